@@ -1,0 +1,61 @@
+"""`coordinator demo`."""
+
+import shutil
+import textwrap
+import time
+from typing import Any
+
+import click
+
+from coordinator.cli.frame import Command, exit_code, note, print_json, run, wants_json
+from coordinator.errors import CoordinatorError
+
+
+@click.command(cls=Command)
+def demo() -> int:
+    """Watch ownership survive a kill and a pause.
+
+    Starts a real Kafka, a real Redis, a worker and three replicas on loopback, checks each step of
+    the story, and removes everything afterwards. The first run fetches the servers.
+    """
+    began = time.monotonic()
+    scenes: list[dict[str, Any]] = []
+    code = run(_tell(scenes, quiet=wants_json()))
+    seconds = round(time.monotonic() - began, 1)
+    if wants_json():
+        print_json({"ok": code == 0, "seconds": seconds, "scenes": scenes})
+    elif code == 0:
+        click.echo(f"\nAll {len(scenes)} steps held, in {seconds} s.")
+    return code
+
+
+async def _tell(scenes: list[dict[str, Any]], quiet: bool) -> int:
+    from coordinator.demo.stage import set_stage
+    from coordinator.demo.story import SCENES
+
+    note("Starting Kafka, Redis and a worker...")
+    async with set_stage() as stage:
+        for name, scene in SCENES.items():
+            code = 0
+            try:
+                text = await scene(stage)
+            except CoordinatorError as error:
+                text, code = str(error), exit_code(error)
+            scenes.append({"name": name, "ok": code == 0, "text": text})
+            if not quiet:
+                _print_scene(name, text, code == 0)
+            if code:
+                return code
+    return 0
+
+
+def _print_scene(name: str, text: str, ok: bool) -> None:
+    verdict = click.style("ok  " if ok else "FAIL", fg="green" if ok else "red", bold=True)
+    indent = len("FAIL resume  ")
+    width = max(min(shutil.get_terminal_size((100, 24)).columns, 100) - indent, 30)
+    lines = [
+        line
+        for part in text.splitlines()
+        for line in textwrap.wrap(part, width, break_on_hyphens=False)
+    ]
+    click.echo(f"{verdict} {name:<8}" + ("\n" + " " * indent).join(lines))

@@ -1,0 +1,51 @@
+"""`coordinator init`."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from coordinator.cli.frame import Command, print_json, run, wants_json
+from coordinator.config import CONFIG_VARIABLE, read_config
+
+
+@click.command(cls=Command)
+@click.option(
+    "--dir",
+    "directory",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where to write coordinator.toml and keys/.",
+)
+@click.option(
+    "--kafka", required=True, metavar="HOST:PORT", help="Several may be joined by commas."
+)
+@click.option("--redis", required=True, metavar="URL", help="Such as redis://host:6379/0.")
+@click.option("--prefix", default="coordinator", help="Of every topic and Redis key.")
+@click.option("--cell", "cells", multiple=True, default=["default"], help="May be repeated.")
+@click.option("--workspace", default="default", help="Each cell's first workspace.")
+@click.option("--pool", default="default", help="The pool that serves it.")
+@click.option("--waive-receipts", is_flag=True, help="For runtimes that have no fence.")
+@click.option(
+    "--replication",
+    type=click.IntRange(1, 16),
+    default=3,
+    help="Copies of each topic. The guarantees assume 3.",
+)
+def init(directory: Path, waive_receipts: bool, **plan: Any) -> None:
+    """Prepare your own Kafka and Redis.
+
+    Writes the configuration and five keys with mode 0600, creates the topics with safe settings,
+    and signs each cell's first record. Running it again keeps whatever is already there.
+    """
+    from streams.provision import Plan, provision
+
+    path = run(provision(directory.expanduser(), Plan(receipts=not waive_receipts, **plan)))
+    config = read_config(path, {})
+    if wants_json():
+        print_json({"config": str(path), "root_key": config.root_key, "cells": config.cells})
+        return
+    click.echo(f"Cells {', '.join(config.cells)} are ready for `coordinator serve`.")
+    click.echo(f"No running process needs {config.keys.root}, so move it somewhere safe.")
+    click.echo(f"\nexport {CONFIG_VARIABLE}={shlex.quote(str(path))}")

@@ -1,0 +1,83 @@
+"""`coordinator local`."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from coordinator.cli.frame import Group, Seconds, note, print_json, print_table, run, wants_json
+from coordinator.config import CONFIG_VARIABLE
+from coordinator.errors import InvalidInput
+from coordinator.model.timing import MAX_LEASE_MS, MIN_LEASE_MS
+
+if TYPE_CHECKING:
+    from coordinator.local.stack import Stack
+
+directory_option = click.option(
+    "--dir",
+    "directory",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where the stack keeps its configuration, keys, data and logs.",
+)
+
+
+@click.group(cls=Group)
+def local() -> None:
+    """Run Kafka, Redis and workers on this machine."""
+
+
+@local.command()
+@directory_option
+@click.option("--workers", type=click.IntRange(0, 16), help="How many.  [default: 1, or as before]")
+@click.option(
+    "--lease",
+    type=Seconds(MIN_LEASE_MS / 1000, MAX_LEASE_MS / 1000),
+    help="The other timings follow it. A change restarts the workers.  [default: 14, or as before]",
+)
+def up(directory: Path, workers: int | None, lease: float | None) -> None:
+    """Start whatever is not running, and return when it is ready.
+
+    A new stack has workspace `default` and pool `default`, which waives receipts.
+    """
+    stack = _stack(directory, must_exist=False)
+    run(stack.up(workers=workers, lease_ms=None if lease is None else round(lease * 1000)))
+    _show(stack)
+
+
+@local.command()
+@directory_option
+def status(directory: Path) -> None:
+    """List the stack's running processes."""
+    _show(_stack(directory))
+
+
+@local.command()
+@directory_option
+def down(directory: Path) -> None:
+    """Stop the stack's processes. Its data stays."""
+    stack = _stack(directory)
+    stack.down()
+    _show(stack)
+
+
+def _stack(directory: Path, must_exist: bool = True) -> "Stack":
+    from coordinator.local.stack import Stack
+
+    stack = Stack(directory)
+    if must_exist and not stack.exists:
+        raise InvalidInput(f"{directory} holds no local stack; `coordinator local up` makes one")
+    return stack
+
+
+def _show(stack: "Stack") -> None:
+    running = sorted(stack.running(), key=lambda process: process.role)
+    processes = [process.model_dump(exclude={"started"}) for process in running]
+    if wants_json():
+        print_json({"config": str(stack.config), "processes": processes})
+    elif processes:
+        print_table(["role", "pid", "address", "log"], processes)
+        click.echo(f"\nexport {CONFIG_VARIABLE}={shlex.quote(str(stack.config))}")
+    else:
+        note(f"Nothing is running. The data is in {stack.directory}.")

@@ -1,0 +1,164 @@
+"""`coordinator replica`."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import click
+
+from coordinator import Operator, Reason, Refused, Replica, ReplicaStatus, Session
+from coordinator.cli import frame
+from coordinator.errors import InvalidInput
+from coordinator.model.values import KEY_ID_PATTERN, MAX_CAPACITY
+from coordinator.model.words import Standing
+
+COLUMNS = ("id", "name", "pool", "state", "sessions", "capacity")
+SHORTEST_PREFIX = 6
+
+_ENDED = (Standing.EVICTED, Standing.EXPIRED, Standing.DEAD, Standing.LEFT)
+
+log = logging.getLogger("coordinator.replica")
+one_id = click.argument("replica_id", metavar="ID")
+
+
+@click.group(cls=frame.Group)
+def replica() -> None:
+    """Run, list and retire replicas."""
+
+
+@replica.command()
+@click.option("--name", required=True, help="A label. Each start is a new replica with a new id.")
+@click.option("--pool", default="default", help="The pool that the enrolment key is for.")
+@click.option(
+    "--capacity", type=click.IntRange(1, MAX_CAPACITY), default=1000, help="The most sessions."
+)
+@frame.timeout_option
+def run(name: str, pool: str, capacity: int, timeout: float) -> None:
+    """Run a stand-in supervisor in the foreground.
+
+    It activates every session and acknowledges every revision. It has no runtimes to get receipts
+    from, so its pool must waive them. SIGTERM or Ctrl-C hands its sessions over.
+    """
+    config = frame.configuration()
+    log.setLevel(logging.INFO)
+
+    async def serve() -> str:
+        joining = Replica.connect(config, name=name, pool=pool, capacity=capacity, timeout=timeout)
+        async with joining as member:
+            log.info("replica %r joined pool %s as %s", name, pool, member.id)
+            with suppress(asyncio.CancelledError):
+                await member.serve(_stand_in)
+        return member.id
+
+    replica_id = frame.run(serve())
+    if frame.wants_json():
+        frame.print_json({"ok": True, "id": replica_id, "name": name})
+
+
+async def _stand_in(session: Session) -> None:
+    if session.grant is not None:
+        log.error("%r needs a runtime's receipt, which a stand-in cannot get", session)
+        return
+    await session.activate()
+    log.info("%r is active", session)
+    try:
+        async for terms in session.revisions():
+            session.acknowledge(terms)
+            log.info("%r is at policy revision %d", session, terms.revision.policy_revision)
+    finally:
+        log.info("%r has ended", session)
+
+
+@replica.command("list")
+@click.option("--all", "everything", is_flag=True, help="Include replicas that ended recently.")
+@frame.timeout_option
+def list_replicas(everything: bool, timeout: float) -> None:
+    """List the replicas that are running or still hold sessions."""
+
+    async def fetch(operator: Operator) -> list[ReplicaStatus]:
+        return [r for r in await operator.replicas() if everything or _matters(r)]
+
+    _show(fetch, timeout)
+
+
+@replica.command()
+@one_id
+@frame.timeout_option
+def drain(replica_id: str, timeout: float) -> None:
+    """Move a replica's sessions away, and give it no more.
+
+    Sessions move as other replicas have room. ID may be a unique prefix, or a name.
+    """
+    _command(Operator.drain, replica_id, timeout, by_name=True)
+
+
+@replica.command()
+@one_id
+@frame.timeout_option
+def evict(replica_id: str, timeout: float) -> None:
+    """End a replica; its sessions move when its lease runs out.
+
+    ID may be a unique prefix, or a name.
+    """
+    _command(Operator.evict, replica_id, timeout, by_name=True)
+
+
+@replica.command()
+@one_id
+@frame.timeout_option
+def fence(replica_id: str, timeout: float) -> None:
+    """Attest that a replica is dead, so its sessions move at once.
+
+    If the process still runs, two replicas may both believe that they own a sandbox. A name is not
+    accepted, because it may by now belong to the dead replica's successor.
+    """
+    _command(Operator.attest_death, replica_id, timeout, by_name=False)
+
+
+def _matters(status: ReplicaStatus) -> bool:
+    return status.state not in _ENDED or status.sessions > 0
+
+
+def _command(
+    act: Callable[[Operator, str], Awaitable[ReplicaStatus | None]],
+    text: str,
+    timeout: float,
+    by_name: bool,
+) -> None:
+    async def send(operator: Operator) -> list[ReplicaStatus]:
+        full = re.fullmatch(KEY_ID_PATTERN, text)
+        status = await act(operator, text if full else await _find(operator, text, by_name))
+        return [] if status is None else [status]
+
+    _show(send, timeout)
+
+
+async def _find(operator: Operator, text: str, by_name: bool) -> str:
+    listed = [status for status in await operator.replicas() if _matters(status)]
+    named = [status.id for status in listed if status.name == text]
+    found = [s.id for s in listed if len(text) >= SHORTEST_PREFIX and s.id.startswith(text)]
+    if named and not (by_name or found):
+        raise InvalidInput(f"give the replica's id, not its name: {' or '.join(named)}")
+    match found or named:
+        case []:
+            raise Refused(Reason.UNKNOWN_REPLICA, "no replica matches; see `replica list`")
+        case [only]:
+            return only
+        case several:
+            raise InvalidInput(f"several replicas match: {', '.join(several)}")
+
+
+def _show(ask: Callable[[Operator], Awaitable[list[ReplicaStatus]]], timeout: float) -> None:
+    config = frame.configuration()
+
+    async def connected() -> list[ReplicaStatus]:
+        async with Operator.connect(config, timeout=timeout) as operator:
+            return await ask(operator)
+
+    rows = [status.model_dump() for status in frame.run(connected())]
+    if frame.wants_json():
+        frame.print_json(rows)
+    else:
+        frame.print_table(COLUMNS, rows)

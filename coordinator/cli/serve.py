@@ -1,0 +1,48 @@
+"""`coordinator serve`."""
+
+import asyncio
+import logging
+import os
+import signal
+from pathlib import Path
+
+import click
+
+from coordinator.cli.frame import Command, configuration, print_json, wants_json
+from coordinator.config import Config
+from coordinator.errors import InvalidInput
+
+
+@click.command(cls=Command)
+@click.option(
+    "--ready-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Create this file once the worker has joined the workers' group.",
+)
+def serve(ready_file: Path | None) -> int:
+    """Run a worker in the foreground.
+
+    It leads some of the configured cells and stands by for the rest. On SIGTERM or Ctrl-C it hands
+    its cells over and exits, with 1 if a cell had halted.
+    """
+    config = configuration()
+    logging.getLogger("coordinator").setLevel(logging.INFO)
+    if ready_file is not None:
+        if not os.access(ready_file.parent, os.W_OK):
+            raise InvalidInput(f"--ready-file: cannot write to {ready_file.parent}")
+        ready_file.unlink(missing_ok=True)
+    halted = asyncio.run(_serve(config, ready_file))
+    if wants_json():
+        print_json({"ok": not halted, "halted": halted})
+    return 1 if halted else 0
+
+
+async def _serve(config: Config, ready_file: Path | None) -> dict[str, str]:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    from streams import worker
+
+    causes = await worker.serve(config, stop, ready_file.touch if ready_file else lambda: None)
+    return {cell: cause for cell, cause in causes.items() if cause}

@@ -1,0 +1,1 @@
+"""The SDKs that send commands: `Authority` and `Operator`."""

@@ -1,0 +1,186 @@
+"""Sending commands and matching their signed replies, with retries that cannot apply twice."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+from coordinator.crypto.frames import Purpose, seal
+from coordinator.crypto.keys import SigningKey
+from coordinator.crypto.trust import Trust
+from coordinator.errors import InvalidInput, OutcomeUnknown, Refused, Unavailable
+from coordinator.model.codec import checked
+from coordinator.model.commands import COMMANDS, Command, Request, Requests, lane_of
+from coordinator.model.replies import Replies, Reply
+from coordinator.model.values import MAX_ENVELOPE_MESSAGES
+from coordinator.model.words import Lane, Reason
+from coordinator.tasks import background
+from coordinator.transport.connection import Connection
+from coordinator.transport.inbox import RETRY_S, Inbox
+from coordinator.transport.ports import Message, Topic
+
+COMMAND_LIFE_S = 60.0
+"""Beyond the call's timeout. It is also how far the sender's wall clock may lag the cell's."""
+MAX_TIMEOUT_S = 300.0
+FIRST_RESEND_S = 1.0
+LAST_RESEND_S = 4.0
+ENVELOPE_BYTES = 128 * 1024
+REQUEST_OVERHEAD_BYTES = 64
+MAX_CALLS = 8192
+"""In progress on each lane. Further callers wait for a place, within their timeout."""
+DIAGNOSIS_S = 0.25
+
+
+@dataclass(eq=False)
+class _Call:
+    request: Request
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
+    reply: Reply | None = None
+    attempts: int = 0
+    delivered: bool = False
+
+
+class _Outbox:
+    def __init__(self) -> None:
+        self.calls: dict[_Call, None] = {}
+        self.ready = asyncio.Event()
+        self.places = asyncio.Semaphore(MAX_CALLS)
+
+    def next_envelope(self) -> list[_Call]:
+        """Whatever has gathered while the last one was sent, so an idle client adds no delay."""
+        calls: list[_Call] = []
+        size = 0
+        for call in self.calls:
+            size += len(call.request.command) + len(call.request.id.encode())
+            size += REQUEST_OVERHEAD_BYTES
+            if calls and (size > ENVELOPE_BYTES or len(calls) == MAX_ENVELOPE_MESSAGES):
+                break
+            calls.append(call)
+        return calls
+
+
+class Channel:
+    def __init__(self, via: Connection, key: SigningKey, timeout: float) -> None:
+        if not 0 < timeout <= MAX_TIMEOUT_S:
+            raise InvalidInput(f"timeout: must be above 0 and at most {MAX_TIMEOUT_S:g} seconds")
+        self._via, self._key, self._timeout = via, key, timeout
+        self._trust = Trust(via.root, via.cell)
+        self._client = via.entropy(16)
+        self._inbox = Inbox(via, Topic.REPLIES)
+        self._outboxes = {Lane.COMMANDS: _Outbox(), Lane.REVOCATIONS: _Outbox()}
+        self._waiting: dict[bytes, list[_Call]] = {}
+        self._needed, self._listening = asyncio.Event(), asyncio.Event()
+        self._trouble: Unavailable | None = None
+        self._unverified: InvalidInput | None = None
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        async with background(self._listen(), *map(self._send_all, self._outboxes)):
+            yield
+
+    async def call(self, command: Command, command_id: str | None) -> Reply:
+        """Raises `Refused`, `OutcomeUnknown`, or `Unavailable` if it was never sent."""
+        via, lane = self._via, lane_of(command)
+        life_ms = int((self._timeout + COMMAND_LIFE_S) * 1000)
+        request = checked(
+            Request,
+            id=via.entropy(16).hex() if command_id is None else command_id,
+            command=COMMANDS.encode(command),
+            expires_ms=via.clock.wall_ms() + life_ms if lane is Lane.COMMANDS else None,
+        )
+        call = _Call(request)
+        with suppress(TimeoutError):
+            async with via.clock.timeout(self._timeout), self._outboxes[lane].places:
+                await self._repeat(call, self._outboxes[lane])
+        if call.reply is None:
+            raise await self._diagnose(call)
+        if (refusal := call.reply.refusal) is None:
+            return call.reply
+        if refusal.reason == Reason.EXPIRED and call.attempts > 1:
+            # An earlier copy may have been applied, and forgotten when it expired.
+            raise OutcomeUnknown("worker", refusal.detail, request.id)
+        raise Refused(refusal.reason, refusal.detail)
+
+    async def _repeat(self, call: _Call, outbox: _Outbox) -> None:
+        digest, wait_s = call.request.digest(), FIRST_RESEND_S
+        self._waiting.setdefault(digest, []).append(call)
+        self._needed.set()
+        try:
+            while call.reply is None:
+                outbox.calls[call] = None
+                outbox.ready.set()
+                await self._via.clock.wait(call.answered, wait_s)
+                wait_s = min(2 * wait_s, LAST_RESEND_S)
+        finally:
+            outbox.calls.pop(call, None)
+            self._waiting[digest].remove(call)
+            if not self._waiting[digest]:
+                del self._waiting[digest]
+
+    async def _diagnose(self, call: _Call) -> Unavailable:
+        waited = f"within {self._timeout:g} s"
+        if self._trouble is not None or not call.delivered:
+            message = str(self._trouble or f"Kafka did not take the command {waited}")
+            if not call.attempts:
+                return Unavailable("kafka", f"{message}; the command was not sent")
+            return OutcomeUnknown("kafka", message, call.request.id)
+        message = f"Kafka took the command, but no worker of cell {self._via.cell} replied {waited}"
+        if self._unverified is not None:
+            message += f" with a reply that root_key verifies ({self._unverified})"
+        with suppress(Unavailable, TimeoutError):
+            async with self._via.clock.timeout(DIAGNOSIS_S):
+                message = (await self._via.lookups.mark()).halted or message
+        return OutcomeUnknown("worker", message, call.request.id)
+
+    async def _listen(self) -> None:
+        await self._needed.wait()  # a client that only looks things up never dials Kafka
+        while not self._listening.is_set():
+            try:
+                await self._inbox.open()
+                self._listening.set()
+            except Unavailable as error:
+                self._trouble = error
+                await self._via.clock.sleep(RETRY_S)
+        await self._inbox.follow(self._receive)
+
+    def _receive(self, recipient: bytes | None, data: bytes) -> None:
+        if recipient != self._client:
+            return
+        try:
+            body = self._trust.open(Replies, Purpose.REPLIES, data)
+        except InvalidInput as error:
+            self._unverified = error
+            return
+        if (body.to, body.client) == (self._key.public.id, self._client):
+            for reply in body.replies:
+                for call in self._waiting.get(reply.digest, ()):
+                    call.reply = call.reply or reply
+                    call.answered.set()
+
+    async def _send_all(self, lane: Lane) -> None:
+        via, outbox = self._via, self._outboxes[lane]
+        await self._listening.wait()
+        async with via.bus.writer() as writer:
+            while True:
+                if not (calls := outbox.next_envelope()):
+                    outbox.ready.clear()
+                    await outbox.ready.wait()
+                    continue
+                body = Requests(
+                    client=self._client,
+                    reply_partition=self._inbox.partition,
+                    requests=tuple(call.request for call in calls),
+                )
+                data = seal(self._key, Purpose(lane), via.cell, body)
+                for call in calls:
+                    call.attempts += 1
+                try:
+                    await writer.send([Message(Topic(lane), via.partition, data)])
+                except Unavailable as error:
+                    self._trouble = error
+                    await via.clock.sleep(RETRY_S)
+                    continue
+                self._trouble = None
+                for call in calls:
+                    call.delivered = True
+                    outbox.calls.pop(call, None)

@@ -1,0 +1,66 @@
+"""Time as a dependency, so that tests can drive it by hand."""
+
+import asyncio
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Protocol
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Clock(ABC):
+    now: Callable[[], float]
+    """Seconds on a clock that never steps, and keeps counting while the process or host sleeps."""
+
+    @abstractmethod
+    def wall_ms(self) -> int:
+        """Unix time. It bounds the age of commands and tokens, and never decides ownership."""
+
+    @abstractmethod
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer: ...
+
+    def now_ms(self) -> int:
+        return int(self.now() * 1000)
+
+    @asynccontextmanager
+    async def timeout(self, seconds: float) -> AsyncIterator[None]:
+        """`asyncio.timeout` on this clock."""
+        async with asyncio.timeout(None) as scope:
+            timer = self.call_later(seconds, lambda: scope.reschedule(0))
+            try:
+                yield
+            finally:
+                timer.cancel()
+
+    async def wait(self, event: asyncio.Event, seconds: float) -> bool:
+        """Wait for `event` for at most `seconds`, and say whether it is set."""
+        if not event.is_set():
+            with suppress(TimeoutError):
+                async with self.timeout(seconds):
+                    await event.wait()
+        return event.is_set()
+
+    async def sleep(self, seconds: float) -> None:
+        await self.wait(asyncio.Event(), seconds)
+
+
+class SystemClock(Clock):
+    def __init__(self) -> None:
+        # time.monotonic() stops during a host suspend, which would stretch a lease.
+        if sys.platform == "linux":
+            source = time.CLOCK_BOOTTIME
+        else:
+            source = time.CLOCK_MONOTONIC  # counts sleep on macOS
+        self.now = partial(time.clock_gettime, source)
+
+    def wall_ms(self) -> int:
+        return time.time_ns() // 1_000_000
+
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
+        return asyncio.get_running_loop().call_later(seconds, callback)

@@ -1,0 +1,194 @@
+"""The one TOML file, and its overrides from the environment."""
+
+import difflib
+import os
+import stat
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, Field, SecretStr, ValidationError, model_validator
+
+from coordinator.crypto.keys import PublicKey, SigningKey
+from coordinator.errors import InvalidInput
+from coordinator.files import read_limited
+from coordinator.model.codec import explain, printable
+from coordinator.model.timing import Milliseconds, Timing
+from coordinator.model.values import Id, Model, Name
+
+CONFIG_VARIABLE = "COORDINATOR_CONFIG"
+CACHE_VARIABLE = "COORDINATOR_CACHE"
+MAVEN_VARIABLE = "COORDINATOR_MAVEN_URL"
+VARIABLE_PREFIX = "COORDINATOR_"
+
+MAX_CONFIG_BYTES = 1024 * 1024
+MAX_KEY_FILE_BYTES = 4096
+
+KeyName = Literal["root", "cell", "operator", "authority", "enrolment"]
+KEY_NAMES: tuple[KeyName, ...] = get_args(KeyName)
+
+
+def _addresses(text: str) -> str:
+    addresses = [address.strip() for address in text.split(",")]
+    for address in addresses:
+        host, _, port = address.rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ValueError("must be host:port, or several with commas between")
+    return ",".join(addresses)
+
+
+def _redis_url(url: SecretStr) -> SecretStr:
+    try:
+        parts = urlsplit(url.get_secret_value())
+        usable = parts.scheme in ("redis", "rediss", "unix") and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.query:
+        raise ValueError("must look like redis://host:port/0, with no query")
+    return url
+
+
+def _public_key(text: str) -> str:
+    return str(PublicKey.parse(text))
+
+
+class KafkaSettings(Model):
+    bootstrap: Annotated[str, AfterValidator(_addresses)]
+    prefix: Name = "coordinator"
+    timeout_ms: Annotated[Milliseconds, Field(ge=1000)] = 5_000
+
+
+class RedisSettings(Model):
+    url: Annotated[SecretStr, AfterValidator(_redis_url)]
+    prefix: Name = "coordinator"
+    timeout_ms: Milliseconds = 2_000
+
+
+class KeyFiles(Model):
+    """Each process needs only its own. Paths are relative to the configuration file."""
+
+    root: Path | None = None
+    cell: Path | None = None
+    operator: Path | None = None
+    authority: Path | None = None
+    enrolment: Path | None = None
+
+
+class WorkerSettings(Model):
+    snapshot_events: Annotated[int, Field(ge=1)] = 100_000
+
+
+class Config(Model):
+    """Settings for any process. `Config.load` reads them."""
+
+    version: Literal[1]
+    root_key: Annotated[str, AfterValidator(_public_key)]
+    cell: Name = "default"
+    workspace: Id = "default"
+    cells: dict[Name, Annotated[int, Field(ge=0, lt=10_000)]] = Field(default={"default": 0})
+    kafka: KafkaSettings
+    redis: RedisSettings
+    keys: KeyFiles = KeyFiles()
+    timing: Timing = Timing()
+    worker: WorkerSettings = WorkerSettings()
+
+    @model_validator(mode="after")
+    def _cells_fit(self) -> Self:
+        if self.cell not in self.cells:
+            raise ValueError(f"cell: {self.cell} is not listed under [cells]")
+        if len(set(self.cells.values())) < len(self.cells):
+            raise ValueError("cells: each cell needs a partition of its own")
+        return self
+
+    @classmethod
+    def load(cls, path: "Config | str | os.PathLike[str] | None" = None) -> "Config":
+        """Read `path`, or the file that COORDINATOR_CONFIG names, then apply the environment."""
+        if isinstance(path, Config):
+            return path
+        path = path or os.environ.get(CONFIG_VARIABLE)
+        if not path:
+            raise InvalidInput(
+                f"no configuration: pass --config or set {CONFIG_VARIABLE}; "
+                "`coordinator local up` and `coordinator init` each write one"
+            )
+        return read_config(Path(path).expanduser(), os.environ)
+
+    @property
+    def root(self) -> PublicKey:
+        return PublicKey.parse(self.root_key)
+
+    def key(self, name: KeyName) -> SigningKey:
+        path: Path | None = getattr(self.keys, name)
+        if path is None:
+            raise InvalidInput(f"this needs the {name} key: set keys.{name} in the configuration")
+        pem = read_limited(path, MAX_KEY_FILE_BYTES, f"the {name} key")
+        # The group may read it, which is how Kubernetes shares a secret with a non-root user.
+        if path.stat().st_mode & (stat.S_IRWXO | stat.S_IWGRP):
+            raise InvalidInput(f"the {name} key {path} is open to other users; chmod 600 it")
+        try:
+            return SigningKey.from_pem(pem)
+        except InvalidInput as error:
+            raise InvalidInput(f"the {name} key {path} is {error}") from None
+
+
+ConfigSource = Config | str | os.PathLike[str] | None
+
+
+def read_config(file: Path, environment: Mapping[str, str]) -> Config:
+    values = read_toml(file)
+    _check_names(Config, values, f"{file}: unknown key ")
+    overridden = _override(values, environment)
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        source = " with ".join([str(file), *overridden])
+        raise InvalidInput(f"{source}: {explain(error)}") from None
+    folder = file.absolute().parent
+    keys = {name: folder / key.expanduser() for name, key in config.keys if key is not None}
+    return config.model_copy(update={"keys": KeyFiles(**keys)})
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    data = read_limited(file, MAX_CONFIG_BYTES, "the configuration")
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return tomllib.loads(data.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except RecursionError:
+        raise InvalidInput(f"{file}: values are nested too deeply") from None
+    except ValueError as error:
+        raise InvalidInput(f"{file}: {printable(str(error))}") from None
+
+
+def _check_names(model: type[BaseModel], values: Mapping[str, Any], complaint: str) -> None:
+    for name, value in values.items():
+        field = model.model_fields.get(name)
+        if field is None:
+            close = difflib.get_close_matches(name, model.model_fields, 1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InvalidInput(f"{complaint}{printable(name)}{hint}")
+        section = field.annotation
+        if isinstance(value, dict) and isinstance(section, type) and issubclass(section, BaseModel):
+            _check_names(section, value, f"{complaint}{name}.")
+
+
+def _override(values: dict[str, Any], environment: Mapping[str, str]) -> list[str]:
+    """COORDINATOR_KAFKA__BOOTSTRAP sets `kafka.bootstrap`. Returns the variables that were used."""
+    used = []
+    for variable, value in sorted(environment.items()):
+        section, _, name = variable.removeprefix(VARIABLE_PREFIX).lower().partition("__")
+        # Other variables share the prefix: Kubernetes sets some for a Service of this name.
+        if not variable.startswith(VARIABLE_PREFIX) or not (name or section in Config.model_fields):
+            continue
+        change: dict[str, Any] = {section: {name: value} if name else value}
+        _check_names(Config, change, f"{variable}: unknown key ")
+        if name and isinstance(values.get(section), dict):
+            values[section][name] = value
+        elif section != "version":  # it describes the file, and images often set it for themselves
+            values.update(change)
+        used.append(variable)
+    return used

@@ -1,0 +1,201 @@
+"""What an authority may do to a sandbox.
+
+It acts only in the workspaces bound to it, and the workspace chooses the pool. A deleted id, a
+retired generation and an older revision never return. Revoke and Delete are recorded even for a
+sandbox that the cell has not seen, because they can overtake its admission. Asking for what already
+holds succeeds, and changes nothing.
+"""
+
+from dataclasses import replace
+from typing import TypedDict
+
+from coordinator.core import sessions
+from coordinator.core.context import Context, Verdict, refuse
+from coordinator.core.evolve import MAX_GENERATIONS
+from coordinator.core.rows import Sandbox
+from coordinator.model import commands as c
+from coordinator.model import events as e
+from coordinator.model.replies import Refusal
+from coordinator.model.values import MAX_POLICY_REVISION, AboutSandbox, Revision, digest_of
+from coordinator.model.words import Cause, Phase, Reason
+
+
+class _Names(TypedDict):
+    workspace: str
+    sandbox: str
+
+
+def _names(command: AboutSandbox) -> _Names:
+    return _Names(workspace=command.workspace, sandbox=command.sandbox)
+
+
+def decide(cx: Context, authority: str, command: c.SandboxCommand) -> Verdict:
+    workspace = cx.state.workspaces.get(command.workspace)
+    if workspace is None or workspace.authority != authority:
+        # One answer for both, so that a tenant cannot learn which workspaces exist.
+        return refuse(Reason.OUT_OF_SCOPE, "the workspace is not bound to this authority")
+    sandbox = cx.state.sandboxes.get(command.key)
+    if sandbox is not None and isinstance(command, c.Inspect):
+        return []
+    if sandbox is not None and sandbox.goal is Phase.DELETED:
+        if isinstance(command, c.Revoke | c.Delete):
+            return []
+        return refuse(Reason.SANDBOX_DELETED, "a deleted id never returns; use a new one")
+    match command:
+        case c.Admit():
+            return _admit(cx, sandbox, command)
+        case c.Revoke():
+            return _revoke(cx, sandbox, command)
+        case c.Delete():
+            ending = sessions.end(cx, sandbox, Cause.DELETED) if sandbox else []
+            return [*ending, e.SandboxDeleted(**_names(command))]
+    if sandbox is None or sandbox.admission is None or isinstance(command, c.Inspect):
+        return refuse(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
+    if isinstance(command, c.Restart):
+        return _restart(cx, sandbox, command)
+    if command.generation not in (None, sandbox.generation):
+        return refuse(Reason.WRONG_GENERATION, f"the current generation is {sandbox.generation}")
+    if isinstance(command, c.Revise):
+        return _revise(cx, sandbox, command)
+    if sandbox.goal is Phase.STOPPED:
+        return _retired(sandbox.generation)
+    if isinstance(command, c.Resume):
+        return [e.SandboxResumed(**_names(command))] if sandbox.goal is Phase.SUSPENDED else []
+    if sandbox.goal is Phase.SUSPENDED:
+        return []
+    return [*sessions.end(cx, sandbox, Cause.SUSPENDED), e.SandboxSuspended(**_names(command))]
+
+
+def _retired(generation: str | None) -> Refusal:
+    detail = f"generation {generation} has stopped for good; start a new generation"
+    return refuse(Reason.GENERATION_RETIRED, detail)
+
+
+def _needs_runtime_key() -> Refusal:
+    detail = "this pool requires receipts, so give the runtime's public key"
+    return refuse(Reason.RUNTIME_KEY_REQUIRED, detail)
+
+
+def _too_many_generations() -> Refusal:
+    return refuse(Reason.LIMIT_REACHED, f"a sandbox has at most {MAX_GENERATIONS} generations")
+
+
+def _store(cx: Context, policy: bytes | None, digest: bytes | None) -> list[e.Event]:
+    if policy is None or digest in cx.state.policies:
+        return []
+    return [e.PolicyStored(document=policy)]
+
+
+def _admit(cx: Context, sandbox: Sandbox | None, command: c.Admit) -> Verdict:
+    revision = Revision(
+        number=1,
+        policy_revision=command.policy_revision,
+        policy_digest=None if command.policy is None else digest_of(command.policy),
+        policy_hash=command.policy_hash,
+        provider_revision=command.provider_revision,
+        config_revision=command.config_revision,
+        auth_epoch=command.auth_epoch,
+    )
+    if sandbox is not None:
+        if command.generation in sandbox.retired:
+            return _retired(command.generation)
+        if sandbox.admission is not None:
+            now = sandbox.generation, sandbox.runtime_key, sandbox.admission.pins, sandbox.revision
+            if now == (command.generation, command.runtime_key, command.pins, revision):
+                return []
+            detail = "it was admitted on other terms; revise or restart it"
+            return refuse(Reason.ALREADY_ADMITTED, detail)
+        if len(sandbox.retired) >= MAX_GENERATIONS:
+            return _too_many_generations()
+    workspace = cx.state.workspaces[command.workspace]
+    receipts = cx.state.pools[workspace.pool].receipts
+    if receipts and command.runtime_key is None:
+        return _needs_runtime_key()
+    admitted = e.SandboxAdmitted(
+        **_names(command),
+        generation=command.generation,
+        authority=workspace.authority,
+        namespace_uid=workspace.namespace_uid,
+        pool=workspace.pool,
+        receipts=receipts,
+        revision=revision,
+        runtime_key=command.runtime_key,
+        pins=command.pins,
+    )
+    return [*_store(cx, command.policy, revision.policy_digest), admitted]
+
+
+def _revoke(cx: Context, sandbox: Sandbox | None, command: c.Revoke) -> Verdict:
+    ending: list[e.Event] = []
+    if sandbox is not None:
+        if command.generation in sandbox.retired:
+            return []
+        if command.generation == sandbox.generation:
+            ending = sessions.end(cx, sandbox, Cause.REVOKED)
+    generation = command.generation
+    return [
+        *ending,
+        e.GenerationStopped(**_names(command), generation=generation, cause=Cause.REVOKED),
+    ]
+
+
+def _restart(cx: Context, sandbox: Sandbox, command: c.Restart) -> Verdict:
+    if command.generation in sandbox.retired:
+        return _retired(command.generation)
+    if command.generation == sandbox.generation:
+        if command.runtime_key == sandbox.runtime_key:
+            return []
+        return refuse(Reason.ALREADY_ADMITTED, "that generation has another runtime key")
+    if len(sandbox.retired) >= MAX_GENERATIONS:
+        return _too_many_generations()
+    if sandbox.admitted.receipts and command.runtime_key is None:
+        return _needs_runtime_key()
+    restarted = e.SandboxRestarted(
+        **_names(command), generation=command.generation, runtime_key=command.runtime_key
+    )
+    return [*sessions.end(cx, sandbox, Cause.RESTARTED), restarted]
+
+
+def _revise(cx: Context, sandbox: Sandbox, command: c.Revise) -> Verdict:
+    old = sandbox.revision
+    new = _revised(old, command)
+    if isinstance(new, Refusal):
+        return new
+    if new == old:
+        return []
+    # A grant binds its revision, so a reservation makes way for one with a fresh grant.
+    reserved = sandbox.phase is Phase.RESERVED
+    revised = e.SandboxRevised(
+        **_names(command),
+        revision=replace(new, number=old.number + 1),
+        acknowledge_by_ms=cx.now.heard_ms + cx.timing.lease_ms,
+    )
+    return [
+        *(sessions.end(cx, sandbox, Cause.REVISED) if reserved else []),
+        *_store(cx, command.policy, new.policy_digest),
+        revised,
+    ]
+
+
+def _revised(old: Revision, command: c.Revise) -> Revision | Refusal:
+    others = {"provider_revision", "config_revision", "auth_epoch"}
+    changes = command.model_dump(include=others, exclude_none=True)
+    number = command.policy_revision
+    if (command.policy, command.policy_hash, number) != (None, None, None) or not changes:
+        digest = old.policy_digest if command.policy is None else digest_of(command.policy)
+        # The hash describes a document, so it does not outlive that document.
+        kept_hash = old.policy_hash if digest == old.policy_digest else None
+        policy_hash = command.policy_hash or kept_hash
+        same = (digest, policy_hash) == (old.policy_digest, old.policy_hash)
+        if number is None:
+            number = old.policy_revision + 1
+        if number > MAX_POLICY_REVISION:
+            return refuse(Reason.LIMIT_REACHED, "the policy revision is at its 32-bit limit")
+        if number < old.policy_revision or (number == old.policy_revision and not same):
+            detail = f"a new policy needs a revision above {old.policy_revision}"
+            return refuse(Reason.STALE_REVISION, detail)
+        changes.update(policy_revision=number, policy_digest=digest, policy_hash=policy_hash)
+    new = replace(old, **changes)
+    if new.auth_epoch < old.auth_epoch:
+        return refuse(Reason.STALE_REVISION, f"the auth epoch is already {old.auth_epoch}")
+    return new

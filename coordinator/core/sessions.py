@@ -1,0 +1,156 @@
+"""How a session starts to count, and how it ends.
+
+A session that was never activated has never passed `check()`, so it can be withdrawn at once. An
+active one is released only when its owner confirms, when every lease that could cover it has run
+out, or when an operator attests that the owner is dead.
+
+A running sandbox that loses an active owner has a recovery window, counted from that owner's last
+renewal. A failed candidate never extends it.
+"""
+
+from typing import TypedDict
+
+from coordinator.core.context import Context, Verdict, refuse
+from coordinator.core.rows import Replica, Sandbox
+from coordinator.crypto import tokens
+from coordinator.crypto.keys import PublicKey
+from coordinator.errors import InvalidInput
+from coordinator.model import reports as r
+from coordinator.model.claims import Receipt
+from coordinator.model.events import (
+    Event,
+    GenerationStopped,
+    ReleaseOrdered,
+    RevisionAcknowledged,
+    SessionActivated,
+    SessionReleased,
+)
+from coordinator.model.replies import Refusal
+from coordinator.model.values import AboutSession
+from coordinator.model.words import Cause, Phase, Reason
+
+FIRST_RETRY_MS = 100
+MAX_RETRY_MS = 30_000
+
+_NOTHING_TO_RECOVER = {
+    Cause.SUSPENDED,
+    Cause.RESTARTED,
+    Cause.REVOKED,
+    Cause.DELETED,
+    Cause.RUNTIME_GONE,
+    Cause.RECOVERY_FAILED,
+}
+_FAILURES = {
+    Cause.ACTIVATION_TIMED_OUT,
+    Cause.REVISION_TIMED_OUT,
+    Cause.RECEIPT_REFUSED,
+    Cause.HANDED_BACK,
+}
+
+
+class Names(TypedDict):
+    workspace: str
+    sandbox: str
+    epoch: int
+    replica: str
+
+
+def names(sandbox: Sandbox) -> Names:
+    workspace, sandbox_id = sandbox.key
+    replica = sandbox.owned.replica
+    return Names(workspace=workspace, sandbox=sandbox_id, epoch=sandbox.epoch, replica=replica)
+
+
+def end(cx: Context, sandbox: Sandbox, cause: Cause) -> list[Event]:
+    """Take the session away, if there is one, as fast as is safe."""
+    if sandbox.phase is Phase.RESERVED:
+        return [released(cx, sandbox, cause)]
+    if sandbox.phase is Phase.ACTIVE:
+        # Later leases name the directive, so they cannot cover this session.
+        deadline_ms = cx.state.replicas[sandbox.owned.replica].deadline_ms
+        return [ReleaseOrdered(**names(sandbox), cause=cause, deadline_ms=deadline_ms)]
+    return []
+
+
+def released(cx: Context, sandbox: Sandbox, cause: Cause) -> SessionReleased:
+    """The owner can no longer act. Work out how the search for the next one starts."""
+    if cause in _NOTHING_TO_RECOVER:
+        return SessionReleased(**names(sandbox), cause=cause)
+    session, search, heard_ms = sandbox.owned, sandbox.search, cx.now.heard_ms
+    failures, recover_by_ms = search.failures, search.recover_by_ms
+    if session.activated_at_ms is not None:
+        recover_by_ms = cx.state.replicas[session.replica].renewed_at_ms + cx.timing.recovery_ms
+        if heard_ms - session.activated_at_ms > cx.timing.lease_ms:
+            failures = 0
+    retry_at_ms = None
+    if cause in _FAILURES:
+        failures += 1
+        if failures > 1:  # otherwise a handler that always fails would spin the log
+            longest_ms = MAX_RETRY_MS if recover_by_ms is None else cx.timing.activation_ms
+            retry_at_ms = heard_ms + min(FIRST_RETRY_MS << min(failures - 2, 16), longest_ms)
+    return SessionReleased(
+        **names(sandbox),
+        cause=cause,
+        failures=failures,
+        retry_at_ms=retry_at_ms,
+        recover_by_ms=recover_by_ms,
+    )
+
+
+def stopped(sandbox: Sandbox, cause: Cause) -> GenerationStopped:
+    workspace, sandbox_id = sandbox.key
+    return GenerationStopped(
+        workspace=workspace, sandbox=sandbox_id, generation=sandbox.generation or "", cause=cause
+    )
+
+
+def held(cx: Context, replica: Replica, report: AboutSession) -> Sandbox | Refusal:
+    """The sandbox, if the report comes from its current session."""
+    sandbox = cx.state.sandboxes.get(report.key)
+    session = sandbox.session if sandbox else None
+    if sandbox and session and (session.replica, sandbox.epoch) == (replica.id, report.epoch):
+        return sandbox
+    return refuse(Reason.STALE_EPOCH, f"this replica does not hold epoch {report.epoch}")
+
+
+def activate(cx: Context, sandbox: Sandbox, report: r.Activate) -> Verdict:
+    if sandbox.phase is not Phase.RESERVED:
+        return []
+    nonce = None
+    if sandbox.admitted.receipts:
+        try:
+            nonce = _receipt(cx, sandbox, report.receipt).nonce
+        except InvalidInput as error:
+            return refuse(Reason.BAD_RECEIPT, str(error))
+    return [SessionActivated(**names(sandbox), activated_at_ms=cx.now.heard_ms, nonce=nonce)]
+
+
+def _receipt(cx: Context, sandbox: Sandbox, token: str | None) -> Receipt:
+    if token is None or sandbox.runtime_key is None:
+        raise InvalidInput("this pool requires the runtime's receipt")
+    receipt = tokens.verify(Receipt, token, PublicKey(sandbox.runtime_key))
+    session = cx.state.cell, *sandbox.key, sandbox.generation, sandbox.epoch, sandbox.owned.replica
+    if receipt.session() != session:
+        raise InvalidInput("the receipt is for another grant")
+    return receipt
+
+
+def acknowledge(cx: Context, sandbox: Sandbox, report: r.Acknowledge) -> Verdict:
+    revision = sandbox.revision
+    if sandbox.phase is not Phase.ACTIVE or report.revision <= sandbox.owned.acknowledged:
+        return []
+    if report.revision != revision.number:
+        return refuse(Reason.STALE_REVISION, f"the current revision is number {revision.number}")
+    return [
+        RevisionAcknowledged(
+            **names(sandbox), revision=revision.number, policy_revision=revision.policy_revision
+        )
+    ]
+
+
+def release(cx: Context, sandbox: Sandbox, report: r.Release) -> Verdict:
+    if sandbox.phase is Phase.RELEASING:
+        return [released(cx, sandbox, sandbox.cause or Cause.HANDED_BACK)]
+    if report.runtime_gone:
+        return [released(cx, sandbox, Cause.RUNTIME_GONE), stopped(sandbox, Cause.RUNTIME_GONE)]
+    return [released(cx, sandbox, Cause.HANDED_BACK)]

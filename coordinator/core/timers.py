@@ -1,0 +1,78 @@
+"""What happens because time has passed.
+
+Leases run on cell time. A replica is expired only while the cell can hear, since otherwise its
+heartbeats may be waiting unread. The other timers run on heard time, and so pause by themselves.
+"""
+
+from collections.abc import Hashable, Iterator
+from typing import TypeVar
+
+from coordinator.core import placement, sessions
+from coordinator.core.context import Context
+from coordinator.core.ranking import Ranking
+from coordinator.core.rows import Sandbox
+from coordinator.model.events import Event, ReplicaEnded, ReplicaFellSilent
+from coordinator.model.words import Cause, Phase, Standing
+
+K = TypeVar("K", bound=Hashable)
+
+_CAUSE_OF_ENDING = {
+    Standing.EVICTED: Cause.REPLICA_EVICTED,
+    Standing.EXPIRED: Cause.REPLICA_EXPIRED,
+    Standing.DEAD: Cause.REPLICA_DEAD,
+    Standing.LEFT: Cause.REPLICA_LEFT,
+}
+
+
+def due(cx: Context, hearing: bool) -> Iterator[list[Event]]:
+    """All that is due now. Each list must be applied before the next is asked for."""
+    index, now = cx.state.index, cx.now
+    if hearing:
+        for replica in _passed(index.lease_ends, now.cell_ms):
+            yield [ReplicaEnded(replica=replica, standing=Standing.EXPIRED, deadline_ms=0)]
+    for replica in _passed(index.last_heard, now.heard_ms - cx.timing.silence_ms):
+        yield [ReplicaFellSilent(replica=replica)]
+    for key in _passed(index.releases, now.cell_ms):
+        yield _let_go(cx, cx.state.sandboxes[key])
+    for key in _passed(index.deadlines, now.heard_ms):
+        yield _missed_deadline(cx, cx.state.sandboxes[key])
+    yield from placement.due(cx)
+
+
+def next_due_in_ms(cx: Context, hearing: bool) -> int | None:
+    """How long until `due` has something new, if no message comes."""
+    index, now = cx.state.index, cx.now
+    timers: list[tuple[tuple[int, object] | None, int]] = [(index.releases.first(), now.cell_ms)]
+    waits = []
+    if hearing:
+        timers.append((index.lease_ends.first(), now.cell_ms))
+        timers.append((index.deadlines.first(), now.heard_ms))
+        retries = (first[0][0] for queue in index.queues.values() if (first := queue.first()))
+        waits = [at_ms - now.heard_ms for at_ms in retries if at_ms > now.heard_ms]
+    waits += [first[0] - now_ms for first, now_ms in timers if first]
+    return min(waits, default=None)
+
+
+def _passed(timers: Ranking[K, int], now_ms: int) -> Iterator[K]:
+    while (first := timers.first()) and first[0] <= now_ms:
+        yield first[1]
+
+
+def _let_go(cx: Context, sandbox: Sandbox) -> list[Event]:
+    if sandbox.phase is Phase.RELEASING:
+        return [sessions.released(cx, sandbox, sandbox.cause or Cause.HANDED_BACK)]
+    owner = cx.state.replicas[sandbox.owned.replica]
+    cause = _CAUSE_OF_ENDING[cx.state.ended[owner.id]]
+    if owner.deadline_ms > cx.now.cell_ms:
+        return sessions.end(cx, sandbox, cause)
+    return [sessions.released(cx, sandbox, cause)]
+
+
+def _missed_deadline(cx: Context, sandbox: Sandbox) -> list[Event]:
+    recover_by_ms = sandbox.search.recover_by_ms
+    if recover_by_ms is not None and recover_by_ms <= cx.now.heard_ms:
+        cause = Cause.RECOVERY_FAILED
+        return [*sessions.end(cx, sandbox, cause), sessions.stopped(sandbox, cause)]
+    if sandbox.phase is Phase.RESERVED:
+        return sessions.end(cx, sandbox, Cause.ACTIVATION_TIMED_OUT)
+    return sessions.end(cx, sandbox, Cause.REVISION_TIMED_OUT)

@@ -1,0 +1,88 @@
+"""Ed25519 keys and their ids."""
+
+import base64
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from coordinator.errors import InvalidInput
+
+_PREFIX = "ed25519:"
+
+
+def key_id(raw: bytes) -> str:
+    return hashlib.sha256(raw).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class PublicKey:
+    """An Ed25519 public key. `str()` gives the form that `parse` reads."""
+
+    raw: bytes
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch(rf"{_PREFIX}[A-Za-z0-9_-]{{43}}", text):
+            raise InvalidInput(f"a public key is {_PREFIX!r} followed by 43 base64url characters")
+        return cls(base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "="))
+
+    def __str__(self) -> str:
+        return _PREFIX + base64.urlsafe_b64encode(self.raw).decode().rstrip("=")
+
+    @cached_property
+    def id(self) -> str:
+        return key_id(self.raw)
+
+    @cached_property
+    def native(self) -> Ed25519PublicKey:
+        """The key as `cryptography` and JWT libraries take it."""
+        return Ed25519PublicKey.from_public_bytes(self.raw)
+
+    def verifies(self, signature: bytes, message: bytes) -> bool:
+        try:
+            self.native.verify(signature, message)
+        except InvalidSignature:
+            return False
+        return True
+
+
+class SigningKey:
+    """An Ed25519 private key. Its `repr` shows only its id."""
+
+    def __init__(self, native: Ed25519PrivateKey) -> None:
+        self.native = native
+        self.public = PublicKey(native.public_key().public_bytes_raw())
+
+    @classmethod
+    def generate(cls) -> Self:
+        return cls(Ed25519PrivateKey.generate())
+
+    @classmethod
+    def from_seed(cls, seed: bytes) -> Self:
+        return cls(Ed25519PrivateKey.from_private_bytes(seed))
+
+    @classmethod
+    def from_pem(cls, pem: bytes) -> Self:
+        try:
+            native = serialization.load_pem_private_key(pem, password=None)
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            native = None
+        if not isinstance(native, Ed25519PrivateKey):
+            raise InvalidInput("not an unencrypted Ed25519 private key in PEM form")
+        return cls(native)
+
+    def to_pem(self) -> bytes:
+        return self.native.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+
+    def __repr__(self) -> str:
+        return f"SigningKey(id={self.public.id})"

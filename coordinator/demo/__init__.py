@@ -1,0 +1,1 @@
+"""The story that `coordinator demo` tells, on real servers and real processes."""

@@ -1,0 +1,52 @@
+"""Everything that the SDK raises on purpose."""
+
+
+class CoordinatorError(Exception):
+    """The base of every error in this package."""
+
+
+class InvalidInput(CoordinatorError, ValueError):
+    """An argument, a file or a message is not usable. Nothing was changed."""
+
+
+class Refused(CoordinatorError):
+    """The cell said no. `reason` is a stable name from `Reason`."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason = reason
+        self.detail = detail
+
+
+class Unavailable(CoordinatorError):
+    """Something did not answer in time. `service` is "kafka", "redis" or "worker"."""
+
+    def __init__(self, service: str, message: str) -> None:
+        super().__init__(message)
+        self.service = service
+
+
+class OutcomeUnknown(Unavailable):
+    """A command may or may not have been applied. Repeat it with `command_id` to find out."""
+
+    def __init__(self, service: str, message: str, command_id: str) -> None:
+        super().__init__(
+            service, f"{message}; the outcome is unknown, so repeat command id {command_id}"
+        )
+        self.command_id = command_id
+
+
+class WaitTimedOut(CoordinatorError, TimeoutError):
+    """A sandbox did not reach the awaited phase in time. The message says where it is."""
+
+
+class Fenced(CoordinatorError):
+    """The caller has no right to act on the sandbox now."""
+
+
+class Dismissed(CoordinatorError):
+    """An operator evicted this replica or attested its death, so it does not join again."""
+
+
+class Halted(CoordinatorError):
+    """A cell's log cannot be trusted from some point on, so nothing more is decided."""

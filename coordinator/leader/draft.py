@@ -1,0 +1,97 @@
+"""The batch that is being decided, and what will be said once it is accepted."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from coordinator.core.evolve import evolve
+from coordinator.core.state import State
+from coordinator.model.events import Event, LeaseRenewed, ReplicaEnded
+from coordinator.model.records import Asked, Decision, Position
+from coordinator.model.replies import Refusal, Reply
+from coordinator.model.words import Lane, Reason, Standing
+
+LANE_MESSAGES = 512
+LANE_BYTES = 128 * 1024
+"""Each lane's share of a batch. The envelope that crosses it is still taken whole."""
+TIMER_EVENTS = 2048
+STRANGERS_ANSWERED = 16
+POLICY_BYTES = 4 * 1024 * 1024
+"""Of documents sent to replicas with one batch. Beyond it, a replica has to ask again."""
+
+
+class Caller(NamedTuple):
+    key: str
+    client: bytes
+    partition: int
+
+
+@dataclass
+class Aside:
+    """What one replica is told besides its lease and its directives."""
+
+    partition: int
+    ended: Standing | None = None
+    refusal: Refusal | None = None
+    policies: dict[bytes, bytes] = field(default_factory=dict)
+
+
+class Draft:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._decisions: list[Decision] = []
+        self._unasked: list[Event] = []
+        self._strangers = 0
+        self.inputs: dict[Lane, Position] = {}
+        self.set_aside: Counter[Reason] = Counter()
+        self.messages: Counter[Lane] = Counter()
+        self.bytes: Counter[Lane] = Counter()
+        self.timer_events = 0
+        self.policy_bytes = 0
+        self.replies: defaultdict[Caller, list[Reply]] = defaultdict(list)
+        self.renewals: dict[str, int] = {}
+        self.asides: dict[str, Aside] = {}
+        self.urgent = False
+        """Someone is waiting for it. Otherwise it is written with the next regular batch."""
+
+    def has_room(self, lane: Lane) -> bool:
+        return self.messages[lane] < LANE_MESSAGES and self.bytes[lane] < LANE_BYTES
+
+    def charge(self, lane: Lane, messages: int, size: int) -> None:
+        self.messages[lane] += messages
+        self.bytes[lane] += size
+        self.urgent = self.urgent or not self.has_room(lane)
+
+    def may_answer_a_stranger(self) -> bool:
+        """An answer costs a signature, and anyone who can reach Kafka can ask for one."""
+        self._strangers += 1
+        return self._strangers <= STRANGERS_ANSWERED
+
+    def aside(self, replica: str, partition: int) -> Aside:
+        return self.asides.setdefault(replica, Aside(partition))
+
+    def apply(self, events: list[Event]) -> None:
+        """Evolve the state. The events must then be passed to `record`."""
+        for event in events:
+            evolve(self._state, event)
+            if isinstance(event, LeaseRenewed):
+                self.renewals[event.replica] = event.heartbeat
+            elif isinstance(event, ReplicaEnded):
+                partition = self._state.replicas[event.replica].ownership_partition
+                self.aside(event.replica, partition).ended = event.standing
+
+    def happen(self, events: list[Event]) -> None:
+        """Apply and record events that name their own cause."""
+        self.apply(events)
+        self._unasked += events
+        self.urgent = self.urgent or bool(events)
+
+    def record(self, asked: Asked, refusal: Refusal | None, events: list[Event]) -> None:
+        self.decisions().append(Decision(asked=asked, refusal=refusal, events=tuple(events)))
+        self.urgent = True
+
+    def decisions(self) -> list[Decision]:
+        if self._unasked:
+            self._decisions.append(Decision(events=tuple(self._unasked)))
+            self._unasked = []
+        return self._decisions

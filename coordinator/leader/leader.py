@@ -1,0 +1,261 @@
+"""The leader of one cell for one term.
+
+The caller repeats: `step` with whatever has arrived, `seal` when a batch is `due`, append the
+record, and `accept` it once the reader's rule has. The next batch is decided while one is in
+flight, so the state runs ahead of the log, and nothing leaves here except through `accept`.
+"""
+
+import zlib
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from coordinator.core import timers
+from coordinator.core.context import Context
+from coordinator.core.evolve import close_batch
+from coordinator.core.status import replica_status
+from coordinator.crypto.frames import Purpose, sign
+from coordinator.crypto.keys import SigningKey
+from coordinator.leader import reports, requests
+from coordinator.leader.draft import TIMER_EVENTS, Draft
+from coordinator.leader.envelopes import open_envelope
+from coordinator.leader.hearing import Hearing
+from coordinator.leader.letters import Letters
+from coordinator.leader.turn import Changes, Publication, Turn
+from coordinator.leader.voice import Voice
+from coordinator.log.chain import Chain, open_head, writers_of
+from coordinator.model.codec import encode
+from coordinator.model.events import InputGapFound
+from coordinator.model.records import Batch, Head, Moment, Position
+from coordinator.model.timing import Timing
+from coordinator.model.words import Lane, Reason
+from coordinator.transport.ports import Record
+
+RECORDS_PER_STEP = 256
+"""For each lane. It bounds the signatures checked between two looks at the other lanes."""
+OWN_HEADS_KEPT = 4096
+
+
+class Gap(NamedTuple):
+    expected: int
+    resumed: int
+
+
+class ReadThrough(NamedTuple):
+    """Everything that the reports lane held at this time, on the worker's clock, came before."""
+
+    ms: int
+
+
+Input = Record | Gap | ReadThrough
+
+
+class Deposed(Exception):
+    """Another claim has sealed this term, or a signed head says that the log has moved on."""
+
+    def __init__(self, witness: Head | None = None) -> None:
+        self.witness = witness
+
+
+class Leader:
+    def __init__(
+        self,
+        chain: Chain,
+        key: SigningKey,
+        timing: Timing,
+        *,
+        now_ms: int,
+        wall_ms: int,
+        last_batch_ms: int,
+        deaf_since_ms: int,
+    ) -> None:
+        """`chain` has accepted this worker's claim, and read its last batch at `last_batch_ms`.
+
+        That batch was written before it was read, so cell time that continues from there never runs
+        ahead of real time.
+        """
+        self.chain, self.state = chain, chain.state
+        self._key, self._timing = key, timing
+        certificate = self.state.keys[key.public.id].certificate or ""
+        self._voice = Voice(chain.cell, key, certificate, timing)
+        self._letters = Letters(self.state)
+        self._hearing = Hearing(timing, deaf_since_ms)
+        self._cell_offset_ms = self.state.time.cell_ms - last_batch_ms
+        # The wall clock is read once, so that a later step of it cannot expire every command.
+        self._wall_offset_ms = wall_ms - now_ms
+        self._now, self._stepped_ms, self._sealed_ms = self.state.time, now_ms, now_ms
+        self._own_heads: dict[bytes, None] = {}
+        self._in_flight: Turn | None = None
+        self._picture_wanted = False
+        self._draft = Draft(self.state)
+        self._draft.urgent = True
+
+    @property
+    def ahead_of_the_log(self) -> bool:
+        """Whether the state holds decisions that the log has not accepted."""
+        return self._in_flight is not None or bool(self._draft.decisions())
+
+    def has_room(self, lane: Lane) -> bool:
+        if lane is Lane.COMMANDS and len(self.state.outcomes) >= requests.MAX_OUTCOMES:
+            return False
+        return self._draft.has_room(lane)
+
+    def want_picture(self) -> None:
+        self._picture_wanted = self._draft.urgent = True
+
+    def step(self, inputs: Mapping[Lane, deque[Input]], now_ms: int) -> None:
+        """Decide what fits in the open batch. `now_ms` must be read after `inputs` arrived."""
+        cx = self._advance(now_ms)
+        for lane in Lane:
+            waiting = inputs[lane]
+            for _ in range(RECORDS_PER_STEP):
+                if not waiting or not self.has_room(lane):
+                    break
+                self._receive(cx, lane, waiting.popleft(), now_ms)
+        draft, due = self._draft, timers.due(cx, self._hearing.hears(now_ms))
+        while draft.timer_events < TIMER_EVENTS and (events := next(due, None)):
+            draft.happen(events)
+            draft.timer_events += len(events)
+
+    def due(self, now_ms: int) -> bool:
+        if self._in_flight is not None:
+            return False
+        regular = now_ms - self._sealed_ms >= self._timing.heartbeat_ms
+        return self._draft.urgent or (regular and self._worth_logging())
+
+    def idle_ms(self, now_ms: int) -> int:
+        """How long the caller may wait for input before the next `step`."""
+        waits = [self._timing.heartbeat_ms]
+        if self._in_flight is None and self._worth_logging():
+            waits.append(self._sealed_ms + self._timing.heartbeat_ms - now_ms)
+        if self._draft.timer_events < TIMER_EVENTS:
+            cx = Context(self.state, self._now, self._timing)
+            if (wait_ms := timers.next_due_in_ms(cx, self._hearing.hears(now_ms))) is not None:
+                waits.append(wait_ms)
+        return max(min(waits), 1)
+
+    def seal(self, now_ms: int, *, resign: bool = False) -> Turn:
+        if self._in_flight is not None:
+            raise RuntimeError("one batch is in flight at a time")
+        state, draft, tip = self.state, self._draft, self.chain.end
+        close_batch(state, self._now, draft.inputs)
+        batch = Batch(
+            incarnation=state.incarnation,
+            term=tip.term,
+            claim=tip.claim,
+            seq=tip.seq + 1,
+            previous=tip.hash,
+            time=self._now,
+            inputs=draft.inputs,
+            decisions=tuple(draft.decisions()),
+            set_aside=dict(draft.set_aside) or None,
+            resigned=resign or None,
+        )
+        frame = sign(self._key, Purpose.BATCH, state.cell, batch)
+        touched = state.take_touched()
+        changes = Changes(
+            version=state.version,
+            sandboxes=[state.sandboxes[key] for key in touched.sandboxes],
+            population={
+                key.workspace: state.population[key.workspace] for key in touched.sandboxes
+            },
+            replicas={
+                name: replica_status(row, len(state.index.loads[name].sessions))
+                if (row := state.replicas.get(name))
+                else None
+                for name in touched.replicas
+            },
+            policies={digest: state.policies.get(digest) for digest in touched.policies},
+        )
+        self._in_flight = Turn(
+            record=encode(frame),
+            hash=frame.digest,
+            writers=writers_of(state),
+            sealed_ms=now_ms,
+            wall_ms=self._now.wall_ms,
+            draft=draft,
+            letters=self._letters.take(touched.replicas, draft.renewals),
+            changes=changes,
+            picture=state.copy() if self._picture_wanted else None,
+        )
+        self._draft, self._sealed_ms, self._picture_wanted = Draft(state), now_ms, False
+        return self._in_flight
+
+    def accept(self, offset: int) -> Publication:
+        """The batch in flight is at `offset`, and the chain has read everything before it."""
+        turn, chain = self._in_flight, self.chain
+        if turn is None:
+            raise RuntimeError("no batch is in flight")
+        self._in_flight = None
+        tip = chain.end._replace(seq=chain.end.seq + 1, hash=turn.hash, offset=offset)
+        chain.advance(tip, turn.writers)
+        voice, draft = self._voice, turn.draft
+        head = voice.head(Head(incarnation=self.state.incarnation, seq=tip.seq, hash=tip.hash))
+        if draft.renewals:
+            self._own_heads[head] = None
+            if len(self._own_heads) > OWN_HEADS_KEPT:
+                del self._own_heads[next(iter(self._own_heads))]
+        posts = [p for letter in turn.letters for p in voice.letter(letter, head, turn.wall_ms)]
+        posts += [p for replica, aside in draft.asides.items() for p in voice.aside(replica, aside)]
+        replies = [
+            (caller, data)
+            for caller, answers in draft.replies.items()
+            for data in voice.replies(caller, answers)
+        ]
+        events = sum(len(decision.events) for decision in draft.decisions())
+        return Publication(tip, head, replies, posts, turn.changes, turn.picture, events)
+
+    def witness(self, signed_head: bytes | None) -> Head | None:
+        """Check a head that was kept elsewhere. Raises `Deposed` if this chain lacks it."""
+        head = open_head(signed_head, self.chain.cell, self.chain.writers)
+        if head is not None and self.chain.lacks(head):
+            raise Deposed(head)
+        return head
+
+    def _advance(self, now_ms: int) -> Context:
+        heard_ms = now_ms - self._stepped_ms if self._hearing.hears(now_ms) else 0
+        self._stepped_ms = now_ms
+        self._now = Moment(
+            cell_ms=now_ms + self._cell_offset_ms,
+            heard_ms=self._now.heard_ms + heard_ms,
+            wall_ms=max(self._now.wall_ms, now_ms + self._wall_offset_ms),
+        )
+        return Context(self.state, self._now, self._timing)
+
+    def _worth_logging(self) -> bool:
+        """Cell time is logged while any timer runs, so that restarts cannot hold it still."""
+        index = self.state.index
+        timers_run = bool(index.lease_ends or index.releases or index.deadlines)
+        return timers_run or bool(self._draft.inputs) or not self.has_room(Lane.COMMANDS)
+
+    def _receive(self, cx: Context, lane: Lane, item: Input, now_ms: int) -> None:
+        draft = self._draft
+        if isinstance(item, ReadThrough):
+            # While the log is stuck no lease or grant goes out, so silence proves nothing.
+            turn = self._in_flight
+            if turn is None or now_ms - turn.sealed_ms <= self._timing.heartbeat_ms:
+                self._hearing.caught_up(item.ms, now_ms)
+        elif isinstance(item, Gap):
+            found = InputGapFound(lane=lane, expected_offset=item[0], resumed_offset=item[1])
+            draft.happen([found])
+            draft.inputs[lane] = Position(offset=item.resumed)
+        else:
+            if fault := self._decide(cx, lane, item.value):
+                draft.set_aside[fault] += 1
+            draft.inputs[lane] = Position(offset=item.offset + 1, checksum=zlib.crc32(item.value))
+
+    def _decide(self, cx: Context, lane: Lane, data: bytes) -> Reason | None:
+        frame = open_envelope(data, lane, self.state.cell)
+        if isinstance(frame, Reason):
+            return frame
+        if lane is not Lane.REPORTS:
+            requests.receive(cx, self._draft, lane, frame, len(data))
+            return None
+        envelope = reports.open_reports(frame, len(data))
+        if isinstance(envelope, Reason):
+            return envelope
+        for head in reports.heads_in(envelope)[-1:]:
+            if head not in self._own_heads:
+                self.witness(head)
+        reports.receive(cx, self._draft, frame, envelope, len(data))
+        return None

@@ -1,0 +1,124 @@
+"""Signing what a cell says. It is used only for batches that the log has accepted."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from coordinator.core.rows import Order, Replica
+from coordinator.crypto import tokens
+from coordinator.crypto.frames import Purpose, seal
+from coordinator.crypto.keys import SigningKey
+from coordinator.leader.draft import Aside, Caller
+from coordinator.leader.letters import Letter
+from coordinator.model.claims import Activation, Claims, Grant, Lease
+from coordinator.model.directives import Apply, Begin, Directive, Drop, Notice, Take
+from coordinator.model.records import Head
+from coordinator.model.replies import Replies, Reply
+from coordinator.model.timing import Timing
+
+DIRECTIVES_PER_NOTICE = 64
+REPLIES_PER_RECORD = 256
+
+
+class Post(NamedTuple):
+    """A signed notice for one replica."""
+
+    replica: str
+    partition: int
+    data: bytes
+    last_directive: int | None = None
+    applied: int = 0
+    standing: bool = False
+    """It carries the replica's lease or its end, and replaces the last one that did."""
+
+
+class Voice:
+    def __init__(self, cell: str, key: SigningKey, certificate: str, timing: Timing) -> None:
+        self._cell = cell
+        self._key = key
+        self._certificate = certificate
+        self._timing = timing
+
+    def head(self, head: Head) -> bytes:
+        return seal(self._key, Purpose.HEAD, self._cell, head)
+
+    def replies(self, caller: Caller, replies: list[Reply]) -> Iterator[bytes]:
+        for start in range(0, len(replies), REPLIES_PER_RECORD):
+            some = tuple(replies[start : start + REPLIES_PER_RECORD])
+            body = Replies(
+                certificate=self._certificate, to=caller.key, client=caller.client, replies=some
+            )
+            yield seal(self._key, Purpose.REPLIES, self._cell, body)
+
+    def letter(self, letter: Letter, head: bytes, wall_ms: int) -> Iterator[Post]:
+        replica, expires_s = letter.replica, (wall_ms + self._timing.token_ms) // 1000
+        to = replica.id, replica.ownership_partition
+        for start in range(0, len(letter.orders), DIRECTIVES_PER_NOTICE):
+            some = letter.orders[start : start + DIRECTIVES_PER_NOTICE]
+            directives = tuple(
+                self._directive(number, order, replica, expires_s)
+                for number, order in enumerate(some, letter.first + start)
+            )
+            data = self._notice(replica.id, directives=directives)
+            yield Post(*to, data, last_directive=directives[-1].number, applied=replica.applied)
+        if letter.heartbeat is not None:
+            lease = Lease(
+                cell=self._cell,
+                replica=replica.id,
+                heartbeat=letter.heartbeat,
+                length_ms=self._timing.lease_ms,
+                directive=letter.latest,
+                heartbeat_ms=self._timing.heartbeat_ms,
+                head=head,
+            )
+            data = self._notice(replica.id, lease=self._token(lease))
+            yield Post(*to, data, applied=replica.applied, standing=True)
+
+    def aside(self, replica: str, aside: Aside) -> Iterator[Post]:
+        if aside.ended or aside.refusal:
+            data = self._notice(replica, ended=aside.ended, refusal=aside.refusal)
+            yield Post(replica, aside.partition, data, standing=True)
+        for policy in aside.policies.values():
+            yield Post(replica, aside.partition, self._notice(replica, policy=policy))
+
+    def _notice(self, replica: str, **content: Any) -> bytes:
+        notice = Notice(certificate=self._certificate, replica=replica, **content)
+        return seal(self._key, Purpose.NOTICE, self._cell, notice)
+
+    def _token(self, claims: Claims) -> str:
+        return tokens.issue(self._key, claims, self._certificate)
+
+    def _directive(self, number: int, order: Order, replica: Replica, expires_s: int) -> Directive:
+        sandbox = order.sandbox
+        admission, revision = sandbox.admitted, sandbox.revision
+        about: dict[str, Any] = {
+            "workspace": sandbox.key.workspace,
+            "sandbox": sandbox.key.id,
+            "epoch": sandbox.epoch,
+        }
+        if order.kind == "drop":
+            return Drop(number=number, **about, cause=str(sandbox.cause))
+        session = {**about, "generation": sandbox.generation}
+        if order.kind == "begin":
+            activation = None
+            if (nonce := sandbox.owned.nonce) is not None:
+                claims = Activation(cell=self._cell, **session, replica=replica.id, nonce=nonce)
+                activation = self._token(claims)
+            return Begin(number=number, **about, activation=activation)
+        scope = {**session, "authority": admission.authority}
+        scope["namespace_uid"] = admission.namespace_uid
+        grant = None
+        if admission.receipts:
+            grant = self._token(
+                Grant(
+                    cell=self._cell,
+                    **scope,
+                    replica=replica.id,
+                    replica_key=replica.key,
+                    auth_epoch=revision.auth_epoch,
+                    policy_revision=revision.policy_revision,
+                    exp=expires_s,
+                )
+            )
+        if order.kind == "apply":
+            return Apply(number=number, **about, revision=revision, grant=grant)
+        return Take(number=number, **scope, revision=revision, pins=admission.pins, grant=grant)

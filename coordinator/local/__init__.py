@@ -1,0 +1,1 @@
+"""A development stack on loopback: real Kafka, real Redis and workers, with no root or Docker."""

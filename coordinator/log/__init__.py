@@ -1,0 +1,1 @@
+"""The log: the rule by which it is read, its first record, and snapshots of it."""

@@ -1,0 +1,47 @@
+"""The keys of a new cell, and the first record of its log."""
+
+from dataclasses import dataclass, field
+
+from coordinator.crypto import tokens
+from coordinator.crypto.frames import Purpose, seal
+from coordinator.crypto.keys import SigningKey
+from coordinator.model.claims import Certificate
+from coordinator.model.codec import checked
+from coordinator.model.events import KeyAdded, PoolDeclared, WorkspaceDeclared
+from coordinator.model.records import Genesis
+from coordinator.model.words import Role
+
+FIRST_HOLDER = "default"
+
+
+@dataclass(frozen=True)
+class Keyring:
+    root: SigningKey = field(default_factory=SigningKey.generate)
+    cell: SigningKey = field(default_factory=SigningKey.generate)
+    operator: SigningKey = field(default_factory=SigningKey.generate)
+    authority: SigningKey = field(default_factory=SigningKey.generate)
+    enrolment: SigningKey = field(default_factory=SigningKey.generate)
+
+
+def genesis(
+    keys: Keyring, cell: str, partition: int, *, workspace: str, pool: str, receipts: bool
+) -> bytes:
+    """A cell with one operator, and one workspace with its authority and pool."""
+    claims = checked(Certificate, cell=cell, incarnation=0, key=keys.cell.public.raw)
+    certificate = tokens.issue(keys.root, claims)
+    events = (
+        checked(PoolDeclared, pool=pool, receipts=receipts),
+        checked(
+            WorkspaceDeclared,
+            workspace=workspace,
+            authority=FIRST_HOLDER,
+            namespace_uid=workspace,
+            pool=pool,
+        ),
+        KeyAdded(key=keys.cell.public.raw, role=Role.CELL, holder=cell, certificate=certificate),
+        KeyAdded(key=keys.operator.public.raw, role=Role.OPERATOR, holder=FIRST_HOLDER),
+        KeyAdded(key=keys.authority.public.raw, role=Role.AUTHORITY, holder=FIRST_HOLDER),
+        KeyAdded(key=keys.enrolment.public.raw, role=Role.ENROLMENT, holder=pool),
+    )
+    first = Genesis(incarnation=0, partition=partition, events=events)
+    return seal(keys.root, Purpose.GENESIS, cell, first)

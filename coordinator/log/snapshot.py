@@ -1,0 +1,120 @@
+"""A cell's tables as chunks and a signed manifest, so that a cold start replays only the tail.
+
+The chunks, joined, are one zlib stream of msgpack values: the small tables first, then pages of
+the large ones. The manifest follows the chunks and names their hashes, so a snapshot that was cut
+short does not exist. Both directions yield often, so that the caller can let other work run.
+"""
+
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import TypeVar
+
+import msgpack
+
+from coordinator.core.rows import Order, Outcome, Sandbox
+from coordinator.core.state import CommandKey, State, Tables
+from coordinator.crypto.frames import Frame, Purpose, seal
+from coordinator.crypto.keys import PublicKey, SigningKey
+from coordinator.errors import InvalidInput
+from coordinator.log.chain import Tip
+from coordinator.model.codec import Codec, decode, encode
+from coordinator.model.values import Digest, Incarnation, Model, digest_of
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 512 * 1024
+PAGE_ROWS = 500
+PAGE_POLICIES = 8
+MAX_PAGE_BYTES = 1024 * 1024 * 1024
+
+
+class Manifest(Model):
+    incarnation: Incarnation
+    tip: Tip
+    chunks: tuple[Digest, ...]
+
+
+class Page(Model):
+    policies: tuple[tuple[bytes, bytes], ...] = ()
+    orders: tuple[tuple[str, Order], ...] = ()
+    sandboxes: tuple[Sandbox, ...] = ()
+    outcomes: tuple[tuple[CommandKey, Outcome], ...] = ()
+
+
+TABLES: Codec[Tables] = Codec(Tables)
+
+
+def write(tables: Tables, tip: Tip, key: SigningKey) -> Iterator[bytes | None]:
+    """The records to append, with None wherever work was done but no chunk is full."""
+    compressor, held, digests = zlib.compressobj(1), b"", []
+    pages = _pages(tables)
+    finished = False
+    while not finished:
+        page = next(pages, None)
+        finished = page is None
+        held += compressor.flush() if page is None else compressor.compress(msgpack.packb(page))
+        while len(held) >= CHUNK_BYTES or (finished and held):
+            chunk, held = held[:CHUNK_BYTES], held[CHUNK_BYTES:]
+            digests.append(digest_of(chunk))
+            yield chunk
+        yield None
+    manifest = Manifest(incarnation=tables.incarnation, tip=tip, chunks=tuple(digests))
+    yield seal(key, Purpose.SNAPSHOT, tables.cell, manifest)
+
+
+def _pages(tables: Tables) -> Iterator[bytes]:
+    yield TABLES.encode(replace(tables, policies={}, orders={}, sandboxes={}, outcomes={}))
+    for policies in _groups(tables.policies.items(), PAGE_POLICIES):
+        yield encode(Page.model_construct(policies=policies))
+    orders = ((replica, order) for replica, queue in tables.orders.items() for order in queue)
+    for some_orders in _groups(orders, PAGE_ROWS):
+        yield encode(Page.model_construct(orders=some_orders))
+    for sandboxes in _groups(tables.sandboxes.values(), PAGE_ROWS):
+        yield encode(Page.model_construct(sandboxes=sandboxes))
+    for outcomes in _groups(tables.outcomes.items(), PAGE_ROWS):
+        yield encode(Page.model_construct(outcomes=outcomes))
+
+
+def _groups(rows: Iterable[T], size: int) -> Iterator[tuple[T, ...]]:
+    remaining = iter(rows)
+    while group := tuple(islice(remaining, size)):
+        yield group
+
+
+def open_manifest(data: bytes, cell: str, signer: PublicKey) -> Manifest | None:
+    """None for a chunk, for another key's manifest, and for a format that is too new."""
+    try:
+        frame = decode(Frame, data)
+        frame.require(Purpose.SNAPSHOT, cell)
+        return frame.read(Manifest) if frame.signer == signer else None
+    except InvalidInput:
+        return None
+
+
+def read(manifest: Manifest, chunks: Mapping[bytes, bytes]) -> Iterator[State]:
+    """Yield the growing state after each page. `chunks` is keyed by each chunk's own hash."""
+    decompressor, state = zlib.decompressobj(), None
+    pages = msgpack.Unpacker(max_buffer_size=MAX_PAGE_BYTES)
+    for digest in manifest.chunks:
+        pages.feed(decompressor.decompress(chunks[digest]))
+        for data in pages:
+            if state is None:
+                tables = TABLES.decode(data)
+                tables.orders = {r.id: deque() for r in tables.replicas.values() if not r.ended}
+                state = State.restore(tables)
+            else:
+                _load(state, decode(Page, data))
+            yield state
+
+
+def _load(state: State, page: Page) -> None:
+    state.policies.update(page.policies)
+    for replica, order in page.orders:
+        state.orders[replica].append(order)
+    for sandbox in page.sandboxes:
+        state.load_sandbox(sandbox)
+    for command, outcome in page.outcomes:
+        state.remember(command, outcome)

@@ -1,0 +1,1 @@
+"""Every message and stored record, as frozen pydantic models."""

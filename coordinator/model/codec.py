@@ -1,0 +1,88 @@
+"""Models to msgpack and back, with errors that a person can act on."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import msgpack
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from coordinator.errors import InvalidInput
+from coordinator.model.values import PATTERNS_IN_WORDS
+
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+P = ParamSpec("P")
+
+MAX_PROBLEMS_NAMED = 3
+MAX_PROBLEM_CHARS = 200
+
+
+class Codec(Generic[T]):
+    """msgpack for one type. Nesting is bounded by the type, which is never recursive."""
+
+    def __init__(self, shape: Any) -> None:
+        self.shape = shape
+        self._adapter: TypeAdapter[T] | None = None
+
+    @property
+    def adapter(self) -> TypeAdapter[T]:
+        if self._adapter is None:  # built on first use: a CLI call needs few of them
+            self._adapter = TypeAdapter(self.shape)
+        return self._adapter
+
+    def encode(self, value: T) -> bytes:
+        data: bytes = msgpack.packb(self.adapter.dump_python(value, exclude_none=True))
+        return data
+
+    def decode(self, data: bytes) -> T:
+        try:
+            plain = msgpack.unpackb(data)
+        except (ValueError, TypeError, msgpack.UnpackException):
+            raise InvalidInput("not one msgpack value") from None
+        try:
+            return self.adapter.validate_python(plain)
+        except ValidationError as error:
+            raise InvalidInput(explain(error)) from None
+
+
+@cache
+def _codec(model: type[BaseModel]) -> Codec[Any]:
+    return Codec(model)
+
+
+def encode(value: BaseModel) -> bytes:
+    return _codec(type(value)).encode(value)
+
+
+def decode(model: type[M], data: bytes) -> M:
+    value: M = _codec(model).decode(data)
+    return value
+
+
+def checked(model: Callable[P, T], *args: P.args, **fields: P.kwargs) -> T:
+    """Build a model from a caller's arguments, raising `InvalidInput` for a bad one."""
+    try:
+        return model(*args, **fields)
+    except ValidationError as error:
+        raise InvalidInput(explain(error)) from None
+
+
+def explain(error: ValidationError) -> str:
+    """Name the fields at fault, in bounded text that leaves out their values."""
+    return "; ".join(_explain(problem) for problem in error.errors()[:MAX_PROBLEMS_NAMED])
+
+
+def _explain(problem: ErrorDetails) -> str:
+    pattern = problem.get("ctx", {}).get("pattern", "")
+    message = PATTERNS_IN_WORDS.get(pattern, problem["msg"].removeprefix("Value error, "))
+    field = ".".join(map(str, problem["loc"]))
+    return printable(f"{field}: {message}" if field else message)[:MAX_PROBLEM_CHARS]
+
+
+def printable(text: str) -> str:
+    """Escape whatever could move a cursor, break a line or reorder text."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,100 @@
+"""What the log is made of."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from coordinator.model.events import Event
+from coordinator.model.replies import Refusal
+from coordinator.model.values import (
+    Count,
+    Digest,
+    Id,
+    Incarnation,
+    KeyId,
+    Model,
+    Nonce,
+    Partition,
+)
+from coordinator.model.words import Lane, Reason
+
+Events = tuple[Annotated[Event, Field(discriminator="kind")], ...]
+
+
+class Genesis(Model):
+    """The first record, signed by the root key. Its events declare the first keys."""
+
+    incarnation: Incarnation
+    partition: Partition
+    events: Events
+
+
+class Claim(Model):
+    incarnation: Incarnation
+    term: Count
+    nonce: Nonce
+    worker: Id
+
+
+class Moment(Model):
+    """A cell's three clocks. None of them ever falls."""
+
+    cell_ms: Count = 0
+    """Measures leases. It never runs faster than real time."""
+    heard_ms: Count = 0
+    """Stands still while the cell cannot hear its replicas. Measures every other timer."""
+    wall_ms: Count = 0
+    """Unix time, against which commands expire."""
+
+
+class Position(Model):
+    """How far a lane has been read."""
+
+    offset: Count = 0
+    checksum: Count | None = None
+    """CRC-32 of the record before `offset`, which tells a recreated topic from the old one."""
+
+
+class Asked(Model):
+    """Who sent a message, and what it was about."""
+
+    key: KeyId
+    kind: str
+    workspace: Id | None = None
+    sandbox: Id | None = None
+    replica: KeyId | None = None
+    epoch: Count | None = None
+    command_id: Id | None = None
+    digest: Digest | None = None
+    remember_until_ms: Count | None = None
+
+
+class Decision(Model):
+    """Events with their cause. `asked` is absent for timers and for reports that were accepted."""
+
+    asked: Asked | None = None
+    refusal: Refusal | None = None
+    events: Events = ()
+
+
+class Batch(Model):
+    incarnation: Incarnation
+    term: Count
+    claim: Digest
+    seq: Count
+    previous: Digest
+    time: Moment
+    inputs: dict[Lane, Position]
+    decisions: tuple[Decision, ...]
+    set_aside: dict[Reason, Count] | None = None
+    """How many input records had no known sender, by fault."""
+    resigned: bool | None = None
+    """The writer is shutting down, so a standby need not wait for silence."""
+
+
+class Head(Model):
+    """A signed statement that the log holds this batch."""
+
+    incarnation: Incarnation
+    seq: Count
+    hash: Digest

@@ -1,0 +1,143 @@
+"""The shapes and limits of the values that messages are made of."""
+
+import hashlib
+from typing import Annotated, NamedTuple
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    Strict,
+)
+from pydantic.dataclasses import dataclass
+
+MAX_POLICY_BYTES = 256 * 1024
+MAX_PINS_BYTES = 4096
+MAX_ENVELOPE_BYTES = 320 * 1024
+MAX_ENVELOPE_MESSAGES = 256
+MAX_RECORD_BYTES = 16 * 1024 * 1024
+MAX_TOKEN_CHARS = 16 * 1024
+MAX_CAPACITY = 1_000_000
+MAX_POLICY_REVISION = 2**32 - 1
+MAX_COMMAND_LIFE_MS = 10 * 60 * 1000
+
+EPOCH_COUNT_BITS = 40
+"""An epoch is `incarnation << 40 | count`, and stays below 2**53 so that JSON keeps it exact."""
+
+
+class Model(BaseModel):
+    """What a worker reads. An unknown field is an error, because ignoring it could widen access."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+        hide_input_in_errors=True,
+        defer_build=True,
+    )
+
+
+class OpenModel(Model):
+    """What a client reads. Unknown fields are ignored, so an old client follows a new worker."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+ID_PATTERN = r"^[^\s\x00-\x1f\x7f-\x9f]+$"
+NAME_PATTERN = r"^[a-z0-9][a-z0-9-]*$"
+GENERATION_PATTERN = r"^[a-z0-9-]+$"
+HASH_PATTERN = r"^[0-9a-fA-F]{64}$"
+KEY_ID_PATTERN = r"^[0-9a-f]{32}$"
+
+PATTERNS_IN_WORDS = {
+    ID_PATTERN: "must have no whitespace or control characters",
+    NAME_PATTERN: "must be lower-case letters, digits and hyphens, and not start with a hyphen",
+    GENERATION_PATTERN: "must be lower-case letters, digits and hyphens",
+    HASH_PATTERN: "must be 64 hex digits",
+    KEY_ID_PATTERN: "must be 32 lower-case hex digits",
+}
+
+Id = Annotated[str, Strict(), Field(min_length=1, max_length=256, pattern=ID_PATTERN)]
+Name = Annotated[str, Strict(), Field(min_length=1, max_length=63, pattern=NAME_PATTERN)]
+Generation = Annotated[
+    str, Strict(), Field(min_length=1, max_length=64, pattern=GENERATION_PATTERN)
+]
+PolicyHash = Annotated[str, Strict(), Field(pattern=HASH_PATTERN)]
+KeyId = Annotated[str, Strict(), Field(pattern=KEY_ID_PATTERN)]
+Token = Annotated[str, Strict(), Field(max_length=MAX_TOKEN_CHARS)]
+
+Count = Annotated[int, Strict(), Field(ge=0, lt=2**53)]
+Partition = Annotated[int, Strict(), Field(ge=0, lt=2**31)]
+Capacity = Annotated[int, Strict(), Field(ge=1, le=MAX_CAPACITY)]
+Incarnation = Annotated[int, Strict(), Field(ge=0, lt=2 ** (53 - EPOCH_COUNT_BITS))]
+PolicyRevision = Annotated[int, Strict(), Field(ge=0, le=MAX_POLICY_REVISION)]
+
+Bytes = Annotated[bytes, Strict()]
+Digest = Annotated[bytes, Strict(), Field(min_length=32, max_length=32)]
+RawKey = Annotated[bytes, Strict(), Field(min_length=32, max_length=32)]
+Nonce = Annotated[bytes, Strict(), Field(min_length=16, max_length=16)]
+Policy = Annotated[bytes, Strict(), Field(max_length=MAX_POLICY_BYTES)]
+
+
+def _from_decimal(value: object) -> object:
+    is_decimal = isinstance(value, str) and value.isascii() and value.isdigit() and len(value) <= 20
+    return int(str(value)) if is_decimal else value
+
+
+U64 = Annotated[
+    int,
+    Strict(),
+    Field(ge=0, lt=2**64),
+    BeforeValidator(_from_decimal),
+    # JSON parsers round integers above 2**53, so there it is a decimal string.
+    PlainSerializer(str, return_type=str, when_used="json"),
+]
+
+
+def _small(pins: dict[str, str]) -> dict[str, str]:
+    if sum(len(name.encode()) + len(pin.encode()) for name, pin in pins.items()) > MAX_PINS_BYTES:
+        raise ValueError(f"must total at most {MAX_PINS_BYTES} bytes")
+    return pins
+
+
+Pins = Annotated[dict[Id, Annotated[str, Strict()]], Field(max_length=32), AfterValidator(_small)]
+
+
+def digest_of(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+# A slotted dataclass and not a Model, because a cell keeps one for each of a million sandboxes.
+@dataclass(frozen=True, slots=True, config=ConfigDict(ser_json_bytes="base64"))
+class Revision:
+    """The terms under which a sandbox runs. `number` counts changes to any of the rest."""
+
+    number: Count
+    policy_revision: PolicyRevision
+    policy_digest: Digest | None = None
+    policy_hash: PolicyHash | None = None
+    provider_revision: U64 = 0
+    config_revision: U64 = 0
+    auth_epoch: U64 = 0
+
+
+class SandboxKey(NamedTuple):
+    workspace: str
+    id: str
+
+
+class AboutSandbox(Model):
+    workspace: Id
+    sandbox: Id
+
+    @property
+    def key(self) -> SandboxKey:
+        return SandboxKey(self.workspace, self.sandbox)
+
+
+class AboutSession(AboutSandbox):
+    epoch: Count

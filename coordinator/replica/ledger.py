@@ -1,0 +1,232 @@
+"""What one replica may act on, worked out from the cell's notices and its own clock.
+
+A tenure is one run of a handler. It is usable while all of these hold: the lease has not run out,
+the cell has accepted the activation, the handler has attached and has acknowledged the latest
+revision, and no directive has ended it. Directives apply in order and at once, and never wait for a
+handler. When the lease lapses every tenure ends; a later lease opens new ones at the same epochs.
+"""
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+from coordinator.crypto.frames import Purpose, seal
+from coordinator.crypto.keys import SigningKey
+from coordinator.crypto.trust import Trust
+from coordinator.errors import InvalidInput
+from coordinator.model import reports as r
+from coordinator.model.claims import Lease
+from coordinator.model.codec import checked
+from coordinator.model.directives import Apply, Begin, Directive, Drop, Notice, Take
+from coordinator.model.replies import Refusal
+from coordinator.model.values import Revision, SandboxKey
+from coordinator.model.words import Standing
+from coordinator.replica.lease import LeaseTimer
+
+FIRST_HEARTBEAT_S = 0.25
+"""Until a lease gives the cell's own interval."""
+MAX_DIRECTIVES_AHEAD = 100_000
+
+LAPSED = "the replica's lease ran out"
+
+
+@dataclass(eq=False, slots=True)
+class Assignment:
+    """A session as the cell has ordered it."""
+
+    take: Take
+    revision: Revision
+    grant: str | None
+    acknowledged: int
+    begin: Begin | None = None
+    tenure: "Tenure | None" = None
+
+
+@dataclass(eq=False, slots=True)
+class Tenure:
+    assignment: Assignment
+    loaded: int = 0
+    """The number of the revision that the handler has loaded."""
+    attached: bool = False
+    ended: str | None = None
+    usable: bool = False
+    """Everything but the lease, which depends on when one asks."""
+
+
+class _About(TypedDict):
+    workspace: str
+    sandbox: str
+    epoch: int
+
+
+def _about(take: Take) -> _About:
+    return _About(workspace=take.workspace, sandbox=take.sandbox, epoch=take.epoch)
+
+
+class Ledger:
+    def __init__(
+        self,
+        trust: Trust,
+        key: SigningKey,
+        enrolment_key: SigningKey,
+        *,
+        name: str,
+        pool: str,
+        capacity: int,
+    ) -> None:
+        self.trust, self.key, self.id = trust, key, key.public.id
+        enrolment = checked(r.Enrolment, replica_key=key.public.raw, pool=pool)
+        signed = seal(enrolment_key, Purpose.ENROLMENT, trust.cell, enrolment)
+        self._join = checked(r.Join, name=name, capacity=capacity, enrolment=signed)
+        self.lease = LeaseTimer()
+        self.heartbeat_s = FIRST_HEARTBEAT_S
+        self.applied = 0
+        self.ready = False
+        """The cell has heard that this replica holds a lease, and so may give it sessions."""
+        self.ended: Standing | None = None
+        self.refusal: Refusal | None = None
+        self.outbox: dict[object, r.Report] = {}
+        """Reports to send. A newer one replaces an older one about the same thing."""
+        self.changed: dict[Tenure, None] = {}
+        self._leased = self._leaving = False
+        self._first_leased_beat: int | None = None
+        self._head: bytes | None = None
+        self._assignments: dict[SandboxKey, Assignment] = {}
+        self._handed_back: dict[SandboxKey, r.Release] = {}
+        self._ahead: dict[int, Directive] = {}
+
+    def beat(self, now: float) -> None:
+        self.tick(now)
+        if self._leaving:
+            self.outbox["leave"] = r.Leave()
+            return
+        if self._head is None:
+            self.outbox["join"] = self._join
+        number = self.lease.beat(now)
+        if self._leased and self._first_leased_beat is None:
+            self._first_leased_beat = number
+        self.outbox["heartbeat"] = r.Heartbeat(
+            number=number, applied=self.applied, leased=self._leased, head=self._head
+        )
+        for key, release in self._handed_back.items():  # until a directive confirms it
+            self.outbox["release", key] = release
+
+    def tick(self, now: float) -> None:
+        if self._leased and now >= self.lease.until:
+            self._stop_all(LAPSED)
+
+    def receive(self, notice: Notice, now: float) -> None:
+        """`notice` must have passed `trust`. Repeats and any order are fine."""
+        if notice.replica != self.id or self.ended:
+            return
+        self.tick(now)
+        if notice.ended or notice.refusal:
+            self.ended, self.refusal = notice.ended or Standing.EXPIRED, notice.refusal
+            self._stop_all(f"the replica has ended: {self.ended}")
+        if self.ended or self._leaving:
+            return
+        for directive in notice.directives:
+            if self.applied < directive.number <= self.applied + MAX_DIRECTIVES_AHEAD:
+                self._ahead[directive.number] = directive
+        while following := self._ahead.pop(self.applied + 1, None):
+            self.applied += 1
+            self._apply(following)
+        if notice.lease is not None:
+            self._offer(notice.lease)
+        answered = self.lease.use(self.applied)
+        self.ready = self.ready or 0 < (self._first_leased_beat or 0) <= answered
+        if not self._leased and now < self.lease.until:
+            self._leased = True
+            for assignment in self._assignments.values():
+                self._open(assignment)
+            self.beat(now)
+
+    def request_activation(self, tenure: Tenure, receipt: str | None) -> None:
+        take = tenure.assignment.take
+        self.outbox["activate", take.key] = checked(r.Activate, **_about(take), receipt=receipt)
+
+    def attach(self, tenure: Tenure) -> None:
+        """The handler has reached the runtime that the activation is for."""
+        tenure.attached = True
+        self._refresh(tenure)
+
+    def acknowledge(self, tenure: Tenure, revision: int) -> None:
+        tenure.loaded = max(tenure.loaded, revision)
+        self._refresh(tenure)
+
+    def ask_for_policy(self, tenure: Tenure) -> None:
+        take = tenure.assignment.take
+        self.outbox["policy", take.key] = r.FetchPolicy(**_about(take))
+
+    def hand_back(self, tenure: Tenure, now: float, *, runtime_gone: bool = False) -> None:
+        self.tick(now)  # a handler that stopped because the lease lapsed keeps its session
+        if tenure.ended is None:
+            take = tenure.assignment.take
+            self._close(self._assignments.pop(take.key), "the handler gave the session back")
+            release = r.Release(**_about(take), runtime_gone=runtime_gone)
+            self.outbox["release", take.key] = self._handed_back[take.key] = release
+
+    def leave(self, now: float) -> None:
+        self._leaving = True
+        self._stop_all("the replica is leaving")
+        self.beat(now)
+
+    def _offer(self, token: str) -> None:
+        try:
+            lease = self.trust.token(Lease, token)
+        except InvalidInput:
+            return
+        if lease.replica == self.id:
+            self.lease.offer(lease)
+            self.heartbeat_s, self._head = lease.heartbeat_ms / 1000, lease.head
+
+    def _apply(self, directive: Directive) -> None:
+        key = directive.key
+        if isinstance(directive, Take):
+            revision = directive.revision
+            taken = Assignment(directive, revision, directive.grant, revision.number)
+            self._assignments[key] = taken
+            if self._leased:
+                self._open(taken)
+            return
+        assignment = self._assignments.get(key)
+        if isinstance(directive, Drop):
+            self._handed_back.pop(key, None)
+            if assignment is not None:
+                self._close(self._assignments.pop(key), f"the session ended: {directive.cause}")
+            self.outbox["applied"] = r.Applied(number=self.applied)
+        elif assignment is not None:
+            if isinstance(directive, Apply):
+                assignment.revision, assignment.grant = directive.revision, directive.grant
+            else:
+                assignment.begin = directive
+            if assignment.tenure is not None:
+                self._refresh(assignment.tenure)
+
+    def _open(self, assignment: Assignment) -> None:
+        assignment.tenure = Tenure(assignment)
+        self.changed[assignment.tenure] = None
+
+    def _refresh(self, tenure: Tenure) -> None:
+        if tenure.ended is not None:
+            return
+        assignment = tenure.assignment
+        current = tenure.attached and tenure.loaded == assignment.revision.number
+        tenure.usable = current and assignment.begin is not None
+        self.changed[tenure] = None
+        if current and tenure.loaded > assignment.acknowledged:
+            assignment.acknowledged = tenure.loaded
+            report = r.Acknowledge(**_about(assignment.take), revision=tenure.loaded)
+            self.outbox["acknowledge", assignment.take.key] = report
+
+    def _close(self, assignment: Assignment, why: str) -> None:
+        tenure, assignment.tenure = assignment.tenure, None
+        for kind in ("activate", "policy"):
+            self.outbox.pop((kind, assignment.take.key), None)
+        if tenure is not None:
+            tenure.usable, tenure.ended = False, why
+            self.changed[tenure] = None
+
+    def _stop_all(self, why: str) -> None:
+        self._leased = False
+        for assignment in self._assignments.values():
+            self._close(assignment, why)

@@ -1,0 +1,260 @@
+"""A supervisor process's membership of its pool."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from itertools import islice
+from typing import Self
+
+from coordinator.config import Config, ConfigSource
+from coordinator.crypto.frames import Purpose, seal
+from coordinator.crypto.keys import SigningKey
+from coordinator.crypto.trust import Trust
+from coordinator.errors import Dismissed, InvalidInput, Refused, Unavailable
+from coordinator.model.directives import Notice
+from coordinator.model.reports import Activate, Report, Reports
+from coordinator.model.values import MAX_ENVELOPE_MESSAGES, AboutSession, digest_of
+from coordinator.model.words import Reason, Standing
+from coordinator.replica.handlers import Handler, Handlers, log
+from coordinator.replica.ledger import Ledger, Tenure
+from coordinator.replica.policies import Policies
+from coordinator.replica.session import Session
+from coordinator.tasks import background
+from coordinator.transport.connection import Connection, connect
+from coordinator.transport.inbox import RETRY_S, Inbox
+from coordinator.transport.ports import Message, Topic
+
+JOIN_TIMEOUT_S = 20.0
+LEAVE_S = 3.0
+ENVELOPE_BYTES = 128 * 1024
+NOTICES_REMEMBERED = 1024
+POLLS_PER_HEARTBEAT = 4
+
+
+class Replica:
+    """Joins a pool, keeps its lease, and runs a handler for each session that it is given.
+
+    Leaving the `connect` block stops every session and hands them over at once. If the cell expires
+    this replica, it joins again under a new key and id.
+    """
+
+    def __init__(
+        self, via: Connection, enrolment_key: SigningKey, *, name: str, pool: str, capacity: int
+    ) -> None:
+        """Use `connect`."""
+        self.name, self.pool, self.capacity = name, pool, capacity
+        self._via, self._enrolment_key = via, enrolment_key
+        self._trust = Trust(via.root, via.cell)
+        self._ledger = self._new_ledger()
+        self._inbox = Inbox(via, Topic.OWNERSHIP)
+        self._policies = Policies(via)
+        self._handlers = Handlers(via.clock)
+        self._seen: dict[bytes, None] = {}
+        self._failure: Exception | None = None
+        self._trouble: Unavailable | None = None
+        self._leaving = False
+        self._to_send, self._retime = asyncio.Event(), asyncio.Event()
+        self._joined, self._over = asyncio.Event(), asyncio.Event()
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls,
+        config: ConfigSource = None,
+        *,
+        pool: str = "default",
+        capacity: int = 1000,
+        name: str | None = None,
+        timeout: float = JOIN_TIMEOUT_S,
+    ) -> AsyncIterator[Self]:
+        """Enter once the pool has accepted this replica. `name` defaults to the host's."""
+        settings = Config.load(config)
+        name = socket.gethostname() if name is None else name
+        async with connect(settings) as via:
+            replica = cls(via, settings.key("enrolment"), name=name, pool=pool, capacity=capacity)
+            async with replica._membership(timeout):
+                yield replica
+
+    @property
+    def id(self) -> str:
+        return self._ledger.id
+
+    async def serve(self, handler: Handler) -> None:
+        """Run `handler` for each session, and cancel it when ownership ends.
+
+        A handler that returns or raises gives its session back. This runs until it is cancelled,
+        which leaves the pool, or raises `Dismissed`.
+        """
+        self._handlers.serve_with(handler)
+        try:
+            await self._over.wait()
+        finally:
+            self._leave()
+        if self._failure is not None:
+            raise self._failure
+
+    @asynccontextmanager
+    async def _membership(self, timeout: float) -> AsyncIterator[None]:
+        clock = self._via.clock
+        give_up = clock.now() + timeout
+        await self._open_inbox(timeout)
+        loops = self._inbox.follow(self._on_record), self._poll(), self._time(), self._send_all()
+        async with background(*loops):
+            try:
+                if not await clock.wait(self._joined, give_up - clock.now()):
+                    nobody = f"no worker of cell {self._via.cell} answered within {timeout:g} s"
+                    raise self._trouble or Unavailable("worker", nobody)
+                if self._failure is not None:
+                    raise self._failure
+                yield
+            finally:
+                self._leave()
+                if self._joined.is_set():
+                    await clock.wait(self._over, LEAVE_S)
+                await self._handlers.finish()
+
+    async def _open_inbox(self, timeout: float) -> None:
+        with suppress(TimeoutError):
+            async with self._via.clock.timeout(timeout):
+                while True:
+                    try:
+                        return await self._inbox.open()
+                    except Unavailable as error:
+                        self._trouble = error
+                    await self._via.clock.sleep(RETRY_S)
+        raise self._trouble or Unavailable("kafka", f"Kafka did not answer within {timeout:g} s")
+
+    def _new_ledger(self) -> Ledger:
+        key = SigningKey.from_seed(self._via.entropy(32))
+        terms = {"name": self.name, "pool": self.pool}
+        return Ledger(self._trust, key, self._enrolment_key, **terms, capacity=self.capacity)
+
+    def _leave(self) -> None:
+        if not self._leaving:
+            self._leaving = True
+            self._ledger.leave(self._via.clock.now())
+            self._settle()
+
+    def _settle(self) -> None:
+        """Carry out whatever the ledger has decided."""
+        ledger = self._ledger
+        changed, ledger.changed = ledger.changed, {}
+        for tenure in changed:
+            self._handlers.update(tenure, self._session)
+        if ledger.outbox:
+            self._to_send.set()
+        if ledger.ready:
+            self._joined.set()
+        if ledger.ended and not self._over.is_set():
+            self._end(ledger)
+
+    def _end(self, ledger: Ledger) -> None:
+        refusal = ledger.refusal
+        if refusal is not None and refusal.reason != Reason.UNKNOWN_REPLICA:
+            self._failure = Refused(refusal.reason, refusal.detail)
+        elif ledger.ended in (Standing.EVICTED, Standing.DEAD):
+            self._failure = Dismissed(f"an operator ended replica {ledger.id}: {ledger.ended}")
+        elif not self._leaving:
+            self._ledger = self._new_ledger()
+            log.warning("replica %s has expired; joining as %s", ledger.id, self.id)
+            self._ledger.beat(self._via.clock.now())
+            self._to_send.set()
+            return
+        self._joined.set()
+        self._over.set()
+
+    def _session(self, tenure: Tenure) -> Session:
+        return Session(self._ledger, tenure, self._policies, self._via.clock.now, self._settle)
+
+    def _on_record(self, recipient: bytes | None, data: bytes) -> None:
+        if recipient == self.id.encode():
+            self._receive(data)
+
+    def _receive(self, data: bytes) -> None:
+        digest = digest_of(data)
+        if digest in self._seen:  # most notices come by both routes
+            return
+        self._seen[digest] = None
+        if len(self._seen) > NOTICES_REMEMBERED:
+            del self._seen[next(iter(self._seen))]
+        try:
+            notice = self._trust.open(Notice, Purpose.NOTICE, data)
+        except InvalidInput as error:
+            why = f"a notice does not verify against root_key ({error})"
+            self._trouble = Unavailable("worker", why)
+            return
+        if notice.policy is not None:
+            self._policies.add(notice.policy)
+        self._ledger.receive(notice, self._via.clock.now())
+        self._retime.set()
+        self._settle()
+
+    async def _poll(self) -> None:
+        while not self._over.is_set():
+            applied = self._ledger.applied
+            with suppress(Unavailable):  # the ownership topic alone is enough
+                for data in await self._via.lookups.notices(self.id, applied):
+                    self._receive(data)
+                if self._ledger.applied > applied:
+                    continue
+            await self._via.clock.sleep(self._ledger.heartbeat_s / POLLS_PER_HEARTBEAT)
+
+    async def _time(self) -> None:
+        """Send heartbeats, and stop the sessions at the moment when the lease runs out."""
+        clock, last_beat = self._via.clock, float("-inf")
+        while not self._over.is_set():
+            ledger, now = self._ledger, clock.now()
+            if now >= last_beat + ledger.heartbeat_s:
+                ledger.beat(now)
+                last_beat = now
+            ledger.tick(now)
+            self._settle()
+            wake_at = last_beat + ledger.heartbeat_s
+            if now < ledger.lease.until:
+                wake_at = min(wake_at, ledger.lease.until)
+            self._retime.clear()
+            await clock.wait(self._retime, wake_at - now)
+
+    async def _send_all(self) -> None:
+        via = self._via
+        async with via.bus.writer() as writer:
+            while True:
+                ledger = self._ledger
+                if not (reports := _next_envelope(ledger.outbox)):
+                    self._to_send.clear()
+                    await self._to_send.wait()
+                    continue
+                partition = self._inbox.partition
+                body = Reports(ownership_partition=partition, reports=tuple(reports.values()))
+                data = seal(ledger.key, Purpose.REPORTS, via.cell, body)
+                try:
+                    await writer.send([Message(Topic.REPORTS, via.partition, data)])
+                except Unavailable as error:
+                    if self._trouble is None:
+                        log.warning("%s; retrying", error)
+                    self._trouble = error
+                    await via.clock.sleep(RETRY_S)
+                    continue
+                if self._trouble is not None and self._trouble.service == "kafka":
+                    self._trouble = None
+                for subject, report in reports.items():
+                    if ledger.outbox.get(subject) is report:
+                        del ledger.outbox[subject]
+
+
+def _next_envelope(outbox: dict[object, Report]) -> dict[object, Report]:
+    """The replica's own reports go first, so no backlog of sessions delays a heartbeat."""
+    chosen: dict[object, Report] = {
+        subject: outbox[subject] for subject in ("join", "heartbeat") if subject in outbox
+    }
+    size = 0
+    for subject, report in islice(outbox.items(), MAX_ENVELOPE_MESSAGES - len(chosen)):
+        chosen[subject] = report
+        if isinstance(report, AboutSession):
+            size += len(report.workspace.encode()) + len(report.sandbox.encode())
+        if isinstance(report, Activate):
+            size += len((report.receipt or "").encode())
+        if size > ENVELOPE_BYTES:
+            break
+    return chosen

@@ -1,0 +1,169 @@
+"""One replica's ownership of one sandbox at one epoch, as its handler sees it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from coordinator.crypto import tokens
+from coordinator.errors import Fenced, InvalidInput
+from coordinator.model.claims import Activation, Proof, Receipt
+from coordinator.model.codec import checked
+from coordinator.model.values import Revision, digest_of
+from coordinator.replica.ledger import LAPSED, Ledger, Tenure
+from coordinator.replica.policies import Policies
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A revision with its policy document, which has been checked against its digest."""
+
+    revision: Revision
+    policy: bytes | None = field(repr=False)
+
+
+class Session:
+    """The replica makes one for each run of a handler."""
+
+    terms: Terms
+    """The terms that the handler started with, or last acknowledged."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        tenure: Tenure,
+        policies: Policies,
+        now: Callable[[], float],
+        settle: Callable[[], None],
+    ) -> None:
+        self._ledger, self._tenure, self._lease = ledger, tenure, ledger.lease
+        self._policies, self._now, self._settle = policies, now, settle
+        self._changed = asyncio.Event()
+        take = tenure.assignment.take
+        self.workspace: str = take.workspace
+        self.sandbox: str = take.sandbox
+        self.generation: str = take.generation
+        self.epoch: int = take.epoch
+        self.authority: str = take.authority
+        self.namespace_uid: str = take.namespace_uid
+        self.pins: Mapping[str, str] = MappingProxyType(take.pins or {})
+
+    def __repr__(self) -> str:
+        return f"Session({self.workspace!r}, {self.sandbox!r}, epoch={self.epoch})"
+
+    def check(self) -> None:
+        """Raise `Fenced` unless this replica may act on the sandbox now. It does no I/O.
+
+        The process can pause right after it returns, so pass `epoch` to whatever is acted on.
+        """
+        if not (self._tenure.usable and self._now() < self._lease.until):
+            raise self._fenced()
+
+    @property
+    def grant(self) -> str | None:
+        """The JWT to present to the runtime, or None where the pool waives receipts."""
+        return self._tenure.assignment.grant
+
+    def prove(self, challenge: str) -> str:
+        """Answer the runtime's challenge with the key that `grant` names."""
+        self._require_open()
+        if self.grant is None:
+            raise InvalidInput("this pool waives receipts, so there is no grant to prove")
+        ledger, digest = self._ledger, digest_of(self.grant.encode())
+        proof = checked(Proof, cell=ledger.trust.cell, challenge=challenge, grant_digest=digest)
+        return tokens.issue(ledger.key, proof)
+
+    async def activate(self, receipt: str | None = None) -> str | None:
+        """Acknowledge `terms`, and wait until the cell accepts the runtime's receipt.
+
+        Returns the activation JWT that thaws the runtime, or None where receipts are waived.
+        """
+        self._require_open()
+        assignment = self._tenure.assignment
+        if self.grant is not None and receipt is None:
+            raise InvalidInput("this pool requires the runtime's receipt")
+        nonce = tokens.unverified(Receipt, receipt)[1].nonce if receipt and self.grant else None
+        if assignment.begin is None:
+            self._ledger.request_activation(self._tenure, receipt)
+            self._settle()
+        while assignment.begin is None:
+            await self._next_change()
+        activation = assignment.begin.activation
+        if activation is not None and tokens.unverified(Activation, activation)[1].nonce != nonce:
+            # The runtime was restarted or restored since this epoch began, and needs a new one.
+            self.release()
+        self._require_open()
+        self._ledger.attach(self._tenure)
+        self._settle()
+        return activation
+
+    async def revisions(self) -> AsyncIterator[Terms]:
+        """Newer terms as they arrive. `check` raises from then until they are acknowledged."""
+        seen = self.terms.revision.number
+        while True:
+            self._require_open()
+            if self._tenure.assignment.revision.number > seen:
+                terms = await self._latest_terms()
+                seen = terms.revision.number
+                yield terms
+            else:
+                await self._next_change()
+
+    def acknowledge(self, terms: Terms) -> None:
+        """The handler now enforces `terms`, and has closed what only the old ones allowed."""
+        if terms.revision.number > self._tenure.assignment.revision.number:
+            raise InvalidInput("these terms did not come from this session")
+        if terms.revision.number > self.terms.revision.number:
+            self.terms = terms
+            self._ledger.acknowledge(self._tenure, terms.revision.number)
+            self._settle()
+
+    def release(self, *, runtime_gone: bool = False) -> None:
+        """Give the session back, as returning from the handler does.
+
+        With `runtime_gone` the generation stops for good, so say it only when that is certain.
+        """
+        self._ledger.hand_back(self._tenure, self._now(), runtime_gone=runtime_gone)
+        self._settle()
+
+    async def _load(self) -> None:
+        self.terms = await self._latest_terms()
+        self._ledger.acknowledge(self._tenure, self.terms.revision.number)
+
+    async def _latest_terms(self) -> Terms:
+        def ask_the_cell() -> None:
+            self._ledger.ask_for_policy(self._tenure)
+            self._settle()
+
+        while True:
+            self._require_open()
+            revision = self._tenure.assignment.revision
+            if revision.policy_digest is None:
+                return Terms(revision, None)
+            policy = await self._policies.fetch(revision.policy_digest, ask_the_cell)
+            if policy is not None:
+                return Terms(revision, policy)
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def _next_change(self) -> None:
+        self._require_open()
+        await self._changed.wait()
+
+    def _require_open(self) -> None:
+        if self._tenure.ended is not None or self._now() >= self._lease.until:
+            raise self._fenced()
+
+    def _fenced(self) -> Fenced:
+        tenure = self._tenure
+        if tenure.ended is not None:
+            why = tenure.ended
+        elif self._now() >= self._lease.until:
+            why = LAPSED
+        elif not tenure.attached:
+            why = "the session is not activated yet"
+        else:
+            why = f"revision {tenure.assignment.revision.number} is not acknowledged yet"
+        return Fenced(f"sandbox {self.sandbox!r} at epoch {self.epoch}: {why}")

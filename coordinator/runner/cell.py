@@ -1,0 +1,76 @@
+"""One cell's life in one worker: stand by, lead, and stand by again."""
+
+import asyncio
+from contextlib import suppress
+from typing import Literal
+
+from coordinator.errors import Halted, Unavailable
+from coordinator.leader.leader import Deposed, Leader
+from coordinator.log.chain import Chain
+from coordinator.model.records import Head
+from coordinator.runner import snapshots
+from coordinator.runner.orders import Orders
+from coordinator.runner.site import Site, log
+from coordinator.runner.standby import Standby
+from coordinator.runner.term import Term
+
+HANDOVER_S = 5.0
+
+
+class CellRunner:
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.orders = Orders()
+        self.role: Literal["standby", "leader", "halted", "stopped"] = "standby"
+        self.chain: Chain | None = None
+        self.halted: str | None = None
+        self._not_leading = asyncio.Event()
+        self._not_leading.set()
+
+    async def run(self) -> None:
+        """Run until cancelled or handed over. A fault halts this cell, and raises nothing."""
+        try:
+            await self._take_turns()
+            self.role = "stopped"
+            return
+        except Halted as error:
+            self.halted = str(error)
+        except Exception as error:
+            log.exception("cell %s: unexpected failure", self.site.cell)
+            self.halted = f"cell {self.site.cell} is halted by a fault in the worker: {error!r}"
+        self.role, self.chain = "halted", None
+        log.error("%s", self.halted)
+        with suppress(Unavailable):
+            await self.site.lookups.note_halt(self.halted)
+
+    async def hand_over(self) -> None:
+        """Finish the batch in hand and resign, so that a standby takes over at once."""
+        self.orders.stop()
+        await self.site.clock.wait(self._not_leading, HANDOVER_S)
+
+    async def _take_turns(self) -> None:
+        site = self.site
+        witness: Head | None = None
+        while not self.orders.stopping:
+            if self.chain is None:
+                self.chain = await site.persist(lambda: snapshots.load(site))
+            leader = await Standby(site, self.chain, self.orders, witness).until_leading()
+            witness = await self._lead(leader)
+            if leader.ahead_of_the_log:
+                self.chain = None  # decisions cannot be undone, so the state is read afresh
+
+    async def _lead(self, leader: Leader) -> Head | None:
+        cell, term = self.site.cell, leader.chain.end.term
+        self.role = "leader"
+        self._not_leading.clear()
+        log.info("cell %s: leading term %d from batch %d", cell, term, leader.chain.end.seq)
+        try:
+            await Term(self.site, leader, self.orders).run()
+            log.info("cell %s: handed over term %d", cell, term)
+            return None
+        except Deposed as deposed:
+            log.warning("cell %s: term %d is over; standing by", cell, term)
+            return deposed.witness
+        finally:
+            self.role = "standby"
+            self._not_leading.set()

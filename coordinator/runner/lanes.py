@@ -1,0 +1,94 @@
+"""Reading one input topic into a bounded queue, from where the log says that it was left."""
+
+import asyncio
+import zlib
+from collections import deque
+from collections.abc import Callable
+
+from coordinator.leader.leader import Gap, Input, ReadThrough
+from coordinator.model.records import Position
+from coordinator.model.words import Lane
+from coordinator.runner.site import Site, log
+from coordinator.transport.ports import OutOfRange, Record, Topic
+
+MAX_QUEUED_RECORDS = 2048
+MAX_QUEUED_BYTES = 16 * 1024 * 1024
+
+
+class LaneReader:
+    def __init__(self, site: Site, lane: Lane, start: Position, wake: asyncio.Event) -> None:
+        self._site, self._lane, self._topic, self._wake = site, lane, Topic(lane), wake
+        self._offset, self._checksum = start.offset, start.checksum
+        self._read_to = -1
+        self._question: tuple[int, int] | None = None
+        self._queued_bytes = 0
+        self.queue: deque[Input] = deque()
+        self.drained = asyncio.Event()
+
+    async def run(self) -> None:
+        while True:
+            await self._site.persist(self._read)
+
+    async def listen(self, reachable: Callable[[], bool]) -> None:
+        """Keep asking where the lane ends, and queue a `ReadThrough` on reaching each answer."""
+        site = self._site
+
+        async def ask() -> tuple[int, int]:
+            asked_ms = site.clock.now_ms()
+            return asked_ms, (await site.bus.bounds(self._topic, site.partition))[1]
+
+        while True:
+            if self._question is None and reachable() and len(self.queue) < MAX_QUEUED_RECORDS:
+                self._question = await site.persist(ask)
+                self._answer()
+            await site.clock.sleep(site.heartbeat_s / 2)
+
+    def _answer(self) -> None:
+        if self._question is not None and self._read_to >= self._question[1]:
+            self.queue.append(ReadThrough(self._question[0]))
+            self._question = None
+            self._wake.set()
+
+    async def _read(self) -> None:
+        site = self._site
+        first, end = await site.bus.bounds(self._topic, site.partition)
+        if not first <= self._offset <= end:
+            self._skip_to(first)
+        # The last record is read again, to see that this is still the topic that held it.
+        recheck = self._checksum is not None and self._offset > first
+        try:
+            start = self._offset - 1 if recheck else self._offset
+            async with site.bus.reader(self._topic, site.partition, start) as reader:
+                self._read_to = start
+                while True:
+                    found = await reader.read(site.heartbeat_s)
+                    if recheck and found:
+                        last, recheck = found.pop(0), False
+                        if (last.offset, zlib.crc32(last.value)) != (start, self._checksum):
+                            return self._skip_to(first)
+                    await self._take(found, reader.position)
+        except OutOfRange:
+            first, _ = await site.bus.bounds(self._topic, site.partition)
+            self._skip_to(first)
+
+    async def _take(self, found: list[Record], position: int) -> None:
+        if found:
+            self._queued_bytes = self._queued_bytes if self.queue else 0
+            self._queued_bytes += sum(len(record.value) for record in found)
+            self.queue.extend(found)
+            self._offset, self._checksum = found[-1].offset + 1, zlib.crc32(found[-1].value)
+            self._wake.set()
+        self._read_to = position
+        self._answer()
+        if len(self.queue) >= MAX_QUEUED_RECORDS or self._queued_bytes >= MAX_QUEUED_BYTES:
+            self.drained.clear()
+            await self.drained.wait()
+
+    def _skip_to(self, first: int) -> None:
+        log.warning(
+            "cell %s: the %s topic was trimmed or recreated; expected offset %d, reading from %d",
+            *(self._site.cell, self._lane, self._offset, first),
+        )
+        self.queue.append(Gap(self._offset, first))
+        self._offset, self._checksum, self._read_to, self._question = first, None, -1, None
+        self._wake.set()

@@ -1,0 +1,23 @@
+"""What the worker wants of one cell's runner."""
+
+import asyncio
+
+
+class Orders:
+    def __init__(self) -> None:
+        self.assigned = False
+        self.summoned = False
+        """Assigned since the last claim. A deposed worker may never learn that it lost its
+        assignment, so it claims at once only on a fresh one."""
+        self.step_down = False
+        self.stopping = False
+        self.changed = asyncio.Event()
+
+    def assign(self, assigned: bool) -> None:
+        self.assigned = self.summoned = assigned
+        self.step_down = not assigned
+        self.changed.set()
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.changed.set()

@@ -1,0 +1,192 @@
+"""Keeping Redis equal to the accepted log, whatever happens to Redis.
+
+Each write names the one before it, and Redis refuses it otherwise. So a flush, a rollback, a lost
+write and another worker's write all look the same, and have the same cure: take a picture of the
+state at a freshly accepted batch, and write the rows that are newer than what Redis holds whole.
+That batch also proves that this worker still leads, so a stale one can never start a repair.
+"""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from itertools import chain, islice
+
+from coordinator.core.rows import Sandbox
+from coordinator.core.state import Tables
+from coordinator.core.status import replica_status, sandbox_status
+from coordinator.errors import Unavailable
+from coordinator.leader.leader import Leader
+from coordinator.leader.turn import Publication
+from coordinator.model.codec import encode
+from coordinator.model.values import SandboxKey
+from coordinator.runner.site import Site, log
+from coordinator.transport.ports import Mark, Write, Written
+
+ROWS_PER_WRITE = 1000
+ROWS_SCANNED_PER_WRITE = 20_000
+POLICIES_PER_WRITE = 16
+WORKSPACES_CHECKED_PER_WRITE = 8
+MAX_BACKLOG = 4096
+"""Batches not yet written. Beyond it they are dropped, and a repair catches up."""
+
+
+class _Diverged(Exception):
+    pass
+
+
+class Projector:
+    def __init__(
+        self, site: Site, leader: Leader, picture: Callable[[], Awaitable[Publication]]
+    ) -> None:
+        self._site, self._leader, self._picture = site, leader, picture
+        self._backlog: deque[Publication] = deque(maxlen=MAX_BACKLOG)
+        self._wake = asyncio.Event()
+        self._mark = Mark()
+        self._name, self._writes = site.entropy(8).hex(), 0
+        self._version = 0
+        self._population: dict[str, int] = {}
+        self._unchecked: list[str] = []
+        self._written_since: set[object] | None = None
+        self._collecting = False
+        self.idle = asyncio.Event()
+        self.failing = False
+
+    def publish(self, publication: Publication) -> None:
+        if self._collecting:
+            self._backlog.append(publication)
+            self.idle.clear()
+            self._wake.set()
+
+    async def run(self) -> None:
+        site = self._site
+        while True:
+            try:
+                await self._repair()
+                await self._keep_up()
+            except _Diverged as why:
+                log.warning("cell %s: Redis is %s; repairing it", site.cell, why)
+            except Unavailable as error:
+                if not self.failing:
+                    log.warning("cell %s: %s; lookups fail until it is back", site.cell, error)
+                self.failing, self._collecting = True, False
+                self._backlog.clear()
+                self.idle.set()
+                await site.clock.sleep(site.heartbeat_s / 2)
+
+    async def _keep_up(self) -> None:
+        while True:
+            await self._write(self._from_backlog())
+            self.failing = False
+            if not self._backlog:
+                self._wake.clear()
+                self.idle.set()
+                # An idle cell writes too, since only a write finds that Redis has lost something.
+                await self._site.clock.wait(self._wake, self._site.heartbeat_s / 2)
+
+    async def _repair(self) -> None:
+        found = await self._site.lookups.mark()
+        head = self._leader.witness(found.head)
+        self._collecting = True
+        first = await self._picture()
+        tables = first.picture
+        if tables is None:
+            raise RuntimeError("a repair needs a picture")
+        believed = head is not None and head.seq == found.seq
+        whole = found.whole if believed and (found.whole or 0) <= tables.version else None
+        while self._backlog and self._backlog[0].tip.seq < first.tip.seq:
+            self._backlog.popleft()  # their rows are in the picture
+        self._mark = Mark(stamp=found.stamp, seq=first.tip.seq - 1, whole=whole or 0)
+        self._written_since, self._population = set(), {}
+        population: Counter[str] = Counter()
+        sessions: Counter[str] = Counter()
+        for number, part in enumerate(self._parts(tables, whole or 0, population, sessions)):
+            write = self._from_backlog(part)
+            if number == 0:
+                write.restart = True
+                write.clear = list(tables.workspaces) if whole is None else None
+            await self._write(write)
+        self._population = {**dict.fromkeys(tables.workspaces, 0), **population, **self._population}
+        self._written_since = None
+
+    def _parts(
+        self, tables: Tables, whole: int, population: Counter[str], sessions: Counter[str]
+    ) -> Iterator[Write]:
+        """The picture as writes, less whatever a later batch has written by then."""
+        newer = self._written_since if self._written_since is not None else set()
+        yield Write()
+        policies = iter(tables.policies.items())
+        while some := list(islice(policies, POLICIES_PER_WRITE)):
+            yield Write(policies={d: doc for d, doc in some if d not in newer})
+        sandboxes = iter(tables.sandboxes.values())
+        while (sandbox := next(sandboxes, None)) is not None:
+            rows: list[Sandbox] = []
+            for row in chain([sandbox], islice(sandboxes, ROWS_SCANNED_PER_WRITE)):
+                population[row.key.workspace] += 1
+                if row.session is not None:
+                    sessions[row.session.replica] += 1
+                if row.version > whole and row.key not in newer:
+                    rows.append(row)
+                    if len(rows) == ROWS_PER_WRITE:
+                        break
+            yield Write(sandboxes=_encoded(rows))
+        replicas: dict[str, bytes | None] = {
+            replica.id: encode(replica_status(replica, sessions[replica.id]))
+            for replica in tables.replicas.values()
+            if replica.id not in newer
+        }
+        yield Write(replicas=replicas)
+
+    def _from_backlog(self, write: Write | None = None) -> Write:
+        """Add the oldest batches to `write`. Of several changes to a row, the last one is sent."""
+        write, mark = write or Write(), self._mark
+        rows: dict[SandboxKey, Sandbox] = {}
+        while self._backlog and len(rows) < ROWS_PER_WRITE:
+            batch = self._backlog.popleft()
+            if batch.tip.seq != mark.seq + 1:
+                raise _Diverged("too far behind")
+            mark = mark._replace(seq=batch.tip.seq, head=batch.head)
+            changes, self._version = batch.changes, batch.changes.version
+            rows.update((row.key, row) for row in changes.sandboxes)
+            write.population.update(changes.population)
+            write.policies.update(changes.policies)
+            for replica, status in changes.replicas.items():
+                write.replicas[replica] = None if status is None else encode(status)
+            for post in batch.posts:
+                if post.standing:
+                    write.leases[post.replica] = post.data
+                if post.last_directive is not None:
+                    write.directives.append((post.replica, post.last_directive, post.data))
+                if post.applied:
+                    write.applied[post.replica] = post.applied
+            if self._written_since is not None:
+                self._written_since.update(rows, changes.policies, changes.replicas)
+        write.sandboxes += _encoded(rows.values())
+        self._population.update(write.population)
+        if self._written_since is None:
+            mark = mark._replace(whole=self._version, ready=True)
+            self._unchecked = self._unchecked or list(self._population)
+            for _ in range(min(WORKSPACES_CHECKED_PER_WRITE, len(self._unchecked))):
+                workspace = self._unchecked.pop()
+                write.population[workspace] = self._population[workspace]
+        else:
+            write.population = {}
+        self._writes += 1
+        write.after, write.mark = mark.stamp, mark._replace(stamp=f"{self._name}.{self._writes}")
+        return write
+
+    async def _write(self, write: Write) -> None:
+        result = await self._site.lookups.write(write)
+        if result is not Written.DONE:
+            raise _Diverged(_TROUBLE[result])
+        self._mark = write.mark
+
+
+_TROUBLE = {
+    Written.STALE: "ahead of this worker",
+    Written.DIVERGED: "not as this worker left it (flushed, rolled back or written by another)",
+    Written.DAMAGED: "missing rows (is its maxmemory-policy noeviction?)",
+}
+
+
+def _encoded(rows: Iterable[Sandbox]) -> list[tuple[str, str, int, bytes]]:
+    return [(*row.key, row.version, encode(sandbox_status(row))) for row in rows]

@@ -1,0 +1,43 @@
+"""What a worker has for one cell."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from coordinator.crypto.keys import SigningKey
+from coordinator.errors import Unavailable
+from coordinator.model.timing import Timing
+from coordinator.transport.connection import Connection
+from coordinator.transport.ports import Projection
+
+T = TypeVar("T")
+
+RETRY_S = 0.1
+
+log = logging.getLogger("coordinator.worker")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site(Connection):
+    lookups: Projection
+    worker: str
+    key: SigningKey
+    timing: Timing
+    snapshot_events: int
+
+    @property
+    def heartbeat_s(self) -> float:
+        return self.timing.heartbeat_ms / 1000
+
+    async def persist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Repeat `attempt` through an outage, which is reported once."""
+        reported = False
+        while True:
+            try:
+                return await attempt()
+            except Unavailable as error:
+                if not reported:
+                    log.warning("cell %s: %s; retrying", self.cell, error)
+                reported = True
+            await self.clock.sleep(RETRY_S)

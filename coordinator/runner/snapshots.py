@@ -1,0 +1,76 @@
+"""Keeping snapshots in their topic."""
+
+import asyncio
+from contextlib import aclosing
+
+from coordinator.core.state import Tables
+from coordinator.crypto.frames import Frame
+from coordinator.errors import InvalidInput, Unavailable
+from coordinator.log import snapshot
+from coordinator.log.chain import Chain, Tip
+from coordinator.model.codec import decode
+from coordinator.model.values import digest_of
+from coordinator.runner.site import Site, log
+from coordinator.runner.tail import end_of_log, records
+from coordinator.transport.ports import Message, OutOfRange, Topic
+
+
+async def save(site: Site, tables: Tables, tip: Tip) -> None:
+    """Write a snapshot. The older ones are dropped only once it is whole."""
+    first = None
+    async with site.bus.writer() as writer:
+        for data in snapshot.write(tables, tip, site.key):
+            if data is None:
+                await asyncio.sleep(0)
+                continue
+            [offset] = await writer.send([Message(Topic.SNAPSHOTS, site.partition, data)])
+            first = offset if first is None else first
+    log.info("cell %s: wrote a snapshot at batch %d", site.cell, tip.seq)
+    await site.bus.trim(Topic.SNAPSHOTS, site.partition, first or 0)
+
+
+async def load(site: Site) -> Chain:
+    """A chain at the newest whole snapshot, or at the start of the log if there is none.
+
+    Only this worker's own key is believed: whether another key was current is log state, which a
+    snapshot cannot prove about itself.
+    """
+    chain = Chain(site.cell, site.partition, site.root)
+    chunks: dict[bytes, bytes] = {}
+    whole: list[snapshot.Manifest] = []
+    try:
+        first, end = await site.bus.bounds(Topic.SNAPSHOTS, site.partition)
+        async with aclosing(records(site, Topic.SNAPSHOTS, first, end)) as found:
+            async for record in found:
+                manifest = snapshot.open_manifest(record.value, site.cell, site.key.public)
+                if manifest is None:
+                    chunks[digest_of(record.value)] = record.value
+                elif all(digest in chunks for digest in manifest.chunks):
+                    whole.append(manifest)
+        if whole:
+            newest = max(whole, key=lambda manifest: (manifest.incarnation, manifest.tip.seq))
+            for state in snapshot.read(newest, chunks):
+                chain.state = state
+                await asyncio.sleep(0)
+            chain.resume(chain.state, newest.tip)
+            await _check_anchor(site, chain)
+            log.info("cell %s: started from the snapshot at batch %d", site.cell, newest.tip.seq)
+    except OutOfRange:
+        raise Unavailable("kafka", "a snapshot was replaced while it was being read") from None
+    return chain
+
+
+async def _check_anchor(site: Site, chain: Chain) -> None:
+    """A snapshot is a signed head too: the log must hold the batch that it ends with."""
+    await end_of_log(site, chain)
+    first, _ = await site.bus.bounds(Topic.LOG, site.partition)
+    tip = chain.end
+    if tip.offset < first:
+        return
+    found = [record async for record in records(site, Topic.LOG, tip.offset, tip.offset + 1)]
+    try:
+        anchored = bool(found) and decode(Frame, found[0].value).digest == tip.hash
+    except InvalidInput:
+        anchored = False
+    if not anchored:
+        raise chain.halt(tip.offset, f"a snapshot names batch {tip.seq}, which the log lacks")

@@ -1,0 +1,71 @@
+"""Reading a cell's log from Kafka into a chain."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from coordinator.errors import Unavailable
+from coordinator.log.chain import Chain, Skipped
+from coordinator.model.records import Batch, Claim, Genesis
+from coordinator.runner.site import log
+from coordinator.transport.connection import Connection
+from coordinator.transport.ports import OutOfRange, Reader, Record, Topic
+
+STALL_S = 10.0
+
+
+async def span(reader: Reader, end: int) -> AsyncGenerator[Record, None]:
+    """The reader's records before `end`, which are known to exist."""
+    while (start := reader.position) < end:
+        for record in await reader.read(STALL_S):
+            if record.offset < end:
+                yield record
+        if reader.position == start:
+            raise Unavailable("kafka", f"Kafka did not deliver offset {start} in {STALL_S:g} s")
+        await asyncio.sleep(0)  # a long replay must not starve the worker's other cells
+
+
+async def records(
+    via: Connection, topic: Topic, start: int, end: int
+) -> AsyncGenerator[Record, None]:
+    if start < end:
+        async with (
+            via.bus.reader(topic, via.partition, start) as reader,
+            aclosing(span(reader, end)) as found,
+        ):
+            async for record in found:
+                yield record
+
+
+async def end_of_log(via: Connection, chain: Chain) -> int:
+    """The log's end, having checked that the log still holds the chain's place in it."""
+    first, end = await via.bus.bounds(Topic.LOG, via.partition)
+    if chain.offset < first:
+        why = f"the log now starts at offset {first}, and no snapshot covers what was trimmed"
+        raise chain.halt(chain.offset, why)
+    if chain.offset > end:
+        why = f"the log ends at offset {end}, so Kafka was restored, truncated or recreated"
+        raise chain.halt(chain.offset, why)
+    return end
+
+
+def read(chain: Chain, record: Record) -> Genesis | Claim | Batch | Skipped:
+    entry = chain.read(record.offset, record.value)
+    if isinstance(entry, Skipped):
+        report = log.warning if entry.foreign else log.debug
+        report("cell %s: skipped log offset %d: %s", chain.cell, record.offset, entry.why)
+    return entry
+
+
+async def replay(via: Connection, chain: Chain | None = None) -> Chain:
+    """Read to the log's present end: from its start, unless `chain` is already under way."""
+    chain = chain or Chain(via.cell, via.partition, via.root)
+    end = await end_of_log(via, chain)
+    try:
+        async with aclosing(records(via, Topic.LOG, chain.offset, end)) as found:
+            async for record in found:
+                read(chain, record)
+    except OutOfRange:
+        raise Unavailable("kafka", "Kafka's log changed while it was being read") from None
+    chain.offset = end
+    return chain

@@ -1,0 +1,159 @@
+"""Leading a cell from a claim until it is handed over or lost."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+from coordinator.errors import Unavailable
+from coordinator.leader.leader import Deposed, Leader
+from coordinator.leader.turn import Publication, Turn
+from coordinator.model.records import Position
+from coordinator.model.words import Lane
+from coordinator.runner import snapshots, tail
+from coordinator.runner.lanes import LaneReader
+from coordinator.runner.orders import Orders
+from coordinator.runner.projector import Projector
+from coordinator.runner.publisher import Publisher
+from coordinator.runner.site import Site, log
+from coordinator.tasks import background
+from coordinator.transport.ports import Message, OutOfRange, Topic, Writer
+
+FLUSH_S = 2.0
+
+
+class Term:
+    def __init__(self, site: Site, leader: Leader, orders: Orders) -> None:
+        self._site, self._leader, self._orders = site, leader, orders
+        self._wake = orders.changed
+        inputs = leader.state.inputs
+        self._lanes = {
+            lane: LaneReader(site, lane, inputs.get(lane, Position()), self._wake) for lane in Lane
+        }
+        self._replies = Publisher(site, Topic.REPLIES)
+        self._notices = Publisher(site, Topic.OWNERSHIP)
+        self._projector = Projector(site, leader, self._picture)
+        self._sealed: asyncio.Queue[Turn] = asyncio.Queue()
+        self._picture_wanted: list[asyncio.Future[Publication]] = []
+        self._picture_in_flight: list[asyncio.Future[Publication]] = []
+        self._snapshot_due = asyncio.Event()
+
+    async def run(self) -> None:
+        """Return after a clean handover. Raises `Deposed` or `Halted`."""
+        self._orders.step_down = False
+        async with background(
+            *(lane.run() for lane in self._lanes.values()),
+            self._lanes[Lane.REPORTS].listen(self._replicas_reachable),
+            self._append_all(),
+            self._replies.run(),
+            self._notices.run(),
+            self._projector.run(),
+            self._snapshot_all(),
+        ):
+            await self._decide()
+            await self._hand_over()
+
+    def _replicas_reachable(self) -> bool:
+        return not (self._notices.failing and self._projector.failing)
+
+    async def _decide(self) -> None:
+        leader, clock, orders = self._leader, self._site.clock, self._orders
+        queues = {lane: reader.queue for lane, reader in self._lanes.items()}
+        while not (orders.stopping or orders.step_down):
+            orders.summoned = False
+            self._wake.clear()
+            leader.step(queues, clock.now_ms())
+            if leader.due(clock.now_ms()):
+                self._seal()
+            for reader in self._lanes.values():
+                if not reader.queue:
+                    reader.drained.set()
+            if any(queue and leader.has_room(lane) for lane, queue in queues.items()):
+                await asyncio.sleep(0)
+            else:
+                await clock.wait(self._wake, leader.idle_ms(clock.now_ms()) / 1000)
+
+    def _seal(self, resign: bool = False) -> None:
+        self._picture_in_flight, self._picture_wanted = self._picture_wanted, []
+        self._sealed.put_nowait(self._leader.seal(self._site.clock.now_ms(), resign=resign))
+
+    async def _hand_over(self) -> None:
+        """Get what was decided into the log and out to its recipients."""
+        await self._sealed.join()
+        if self._orders.stopping or self._leader.ahead_of_the_log:
+            self._seal(resign=self._orders.stopping)
+            await self._sealed.join()
+        with suppress(TimeoutError):
+            async with self._site.clock.timeout(FLUSH_S):
+                for outlet in (self._replies, self._notices, self._projector):
+                    await outlet.idle.wait()
+
+    async def _append_all(self) -> None:
+        site, events = self._site, 0
+        async with site.bus.writer() as writer:
+            while True:
+                turn = await self._sealed.get()
+                publication = self._leader.accept(await self._append(writer, turn))
+                self._publish(publication)
+                self._sealed.task_done()
+                self._wake.set()
+                # A snapshot costs as much as the state is large, so large ones are spaced out.
+                events += publication.events + 1
+                if events >= max(site.snapshot_events, len(self._leader.state.sandboxes)):
+                    events = 0
+                    self._snapshot_due.set()
+
+    async def _append(self, writer: Writer, turn: Turn) -> int:
+        """The offset at which the reader's rule accepts the batch. Raises `Deposed` otherwise."""
+        site, chain = self._site, self._leader.chain
+        message = Message(Topic.LOG, site.partition, turn.record)
+        # A failed append may still land, so it is repeated with the same bytes.
+        [offset] = await site.persist(lambda: writer.send([message]))
+        if offset == chain.offset:
+            return offset
+        if offset < chain.offset:
+            raise chain.halt(offset, "Kafka has lost records that it had acknowledged")
+        return await site.persist(lambda: self._read_between(turn, offset))
+
+    async def _read_between(self, turn: Turn, offset: int) -> int:
+        chain = self._leader.chain
+        tip = chain.end
+        try:
+            async with aclosing(tail.records(self._site, Topic.LOG, chain.offset, offset)) as found:
+                async for record in found:
+                    if record.value == turn.record:
+                        return record.offset
+                    tail.read(chain, record)
+                    if chain.end != tip:
+                        raise Deposed
+        except OutOfRange:
+            raise Deposed from None  # a fresh start will find what happened to the log
+        return offset
+
+    def _publish(self, publication: Publication) -> None:
+        self._notices.publish((p.partition, p.replica.encode(), p.data) for p in publication.posts)
+        self._replies.publish((to.partition, to.client, data) for to, data in publication.replies)
+        self._projector.publish(publication)
+        for waiter in self._picture_in_flight:
+            if not waiter.done():
+                waiter.set_result(publication)
+        self._picture_in_flight = []
+
+    async def _picture(self) -> Publication:
+        """The next batch to be sealed, with the whole state, once it is accepted."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._picture_wanted.append(waiter)
+        self._leader.want_picture()
+        self._wake.set()
+        publication: Publication = await waiter
+        return publication
+
+    async def _snapshot_all(self) -> None:
+        while True:
+            await self._snapshot_due.wait()
+            publication = await self._picture()
+            try:
+                if publication.picture is not None:
+                    await snapshots.save(self._site, publication.picture, publication.tip)
+            except Unavailable as error:
+                log.warning("cell %s: a snapshot is incomplete: %s", self._site.cell, error)
+            del publication
+            self._snapshot_due.clear()

@@ -1,0 +1,1 @@
+"""The SDK for the trusted process inside a sandbox."""

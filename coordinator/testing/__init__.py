@@ -1,0 +1,5 @@
+"""An in-memory cell with a hand-driven clock, for testing supervisors, gateways and runtimes."""
+
+from coordinator.testing.cell import MemoryCell
+
+__all__ = ["MemoryCell"]

@@ -1,0 +1,1 @@
+"""What the coordinator needs of Kafka and Redis, and the adapters that provide it."""

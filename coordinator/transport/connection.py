@@ -1,0 +1,35 @@
+"""One cell as a client sees it: who to believe, and how to reach it."""
+
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+
+from coordinator.clock import Clock, SystemClock
+from coordinator.config import Config
+from coordinator.crypto.keys import PublicKey
+from coordinator.transport.kafka import KafkaBus
+from coordinator.transport.ports import Bus, Lookups
+from coordinator.transport.redis import RedisLookups
+
+
+@dataclass(frozen=True)
+class Connection:
+    cell: str
+    partition: int
+    root: PublicKey
+    bus: Bus
+    lookups: Lookups
+    clock: Clock
+    entropy: Callable[[int], bytes] = secrets.token_bytes
+
+
+@asynccontextmanager
+async def connect(config: Config) -> AsyncIterator[Connection]:
+    """Nothing is dialled until it is used, so each server's outage affects only its own calls."""
+    async with (
+        aclosing(KafkaBus(config.kafka)) as bus,
+        aclosing(RedisLookups(config.redis, config.cell)) as lookups,
+    ):
+        partition = config.cells[config.cell]
+        yield Connection(config.cell, partition, config.root, bus, lookups, SystemClock())

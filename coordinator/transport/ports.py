@@ -1,0 +1,145 @@
+"""The interfaces to the two servers. The real and the in-memory adapters pass the same tests.
+
+Every call has a deadline, and raises `Unavailable` with the server's name when it passes.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple, Protocol
+
+
+class Topic(StrEnum):
+    COMMANDS = "commands"
+    REVOCATIONS = "revocations"
+    REPORTS = "reports"
+    LOG = "log"
+    SNAPSHOTS = "snapshots"
+    CELLS = "cells"
+    """Always empty. The consumer group's assignment of its partitions says who should lead."""
+    OWNERSHIP = "ownership"
+    REPLIES = "replies"
+
+
+SHARED_TOPICS = (Topic.OWNERSHIP, Topic.REPLIES)
+"""Each reader picks one partition of these. In every other topic, a partition is a cell."""
+
+
+class Record(NamedTuple):
+    offset: int
+    key: bytes | None
+    value: bytes
+
+
+class Message(NamedTuple):
+    topic: Topic
+    partition: int
+    value: bytes
+    key: bytes | None = None
+
+
+class OutOfRange(Exception):
+    """The partition no longer holds the reader's position."""
+
+
+class Reader(Protocol):
+    position: int
+    """Every record before it has been returned. Offsets may have holes."""
+
+    async def read(self, wait_s: float) -> list[Record]:
+        """The next records, or none after `wait_s`. An outage looks like silence."""
+
+
+class Writer(Protocol):
+    async def send(self, messages: Sequence[Message]) -> list[int]:
+        """Append in order, and return the offsets. After a failure, any may still land."""
+
+
+class Bus(Protocol):
+    def reader(
+        self, topic: Topic, partition: int, offset: int
+    ) -> AbstractAsyncContextManager[Reader]: ...
+
+    def writer(self) -> AbstractAsyncContextManager[Writer]: ...
+
+    async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:
+        """The first offset held, and the next to be written."""
+
+    async def partitions(self, topic: Topic) -> int: ...
+
+    async def trim(self, topic: Topic, partition: int, before: int) -> None: ...
+
+
+class Mark(NamedTuple):
+    """How far the projection has come."""
+
+    stamp: str = ""
+    """Names the last write. Each write names the one before, so a lost write shows."""
+    seq: int = 0
+    head: bytes | None = None
+    whole: int | None = None
+    """Every change up to this version is present."""
+    ready: bool = False
+    """It is whole as of `seq`. Lookups wait while it is not."""
+    halted: str | None = None
+
+
+@dataclass
+class Write:
+    """One atomic change to the projection."""
+
+    after: str = ""
+    mark: Mark = field(default_factory=Mark)
+    clear: list[str] | None = None
+    """Start afresh: drop these workspaces' rows, and do not mind the position."""
+    restart: bool = False
+    """Drop the replicas and policies, which a repair writes again in full."""
+    sandboxes: list[tuple[str, str, int, bytes]] = field(default_factory=list)
+    """Workspace, id, version and status."""
+    population: dict[str, int] = field(default_factory=dict)
+    """How many rows these workspaces must then have. A difference means that keys were lost."""
+    replicas: dict[str, bytes | None] = field(default_factory=dict)
+    policies: dict[bytes, bytes | None] = field(default_factory=dict)
+    leases: dict[str, bytes] = field(default_factory=dict)
+    directives: list[tuple[str, int, bytes]] = field(default_factory=list)
+    applied: dict[str, int] = field(default_factory=dict)
+
+
+class Written(StrEnum):
+    DONE = "done"
+    STALE = "stale"
+    """Redis is further along the log. Nothing was written."""
+    DIVERGED = "diverged"
+    """Redis does not hold the previous write. Nothing was written."""
+    DAMAGED = "damaged"
+    """Rows were missing, so the projection is now marked as not whole."""
+
+
+class Lookups(Protocol):
+    """One cell's projection, read only. Nothing in it is believed without a signature."""
+
+    async def mark(self) -> Mark: ...
+
+    async def sandboxes(
+        self, workspace: str, ids: Sequence[str]
+    ) -> tuple[Mark, list[bytes | None]]: ...
+
+    async def changed(
+        self, workspace: str, after: int, limit: int
+    ) -> tuple[Mark, list[tuple[str, int]]]:
+        """Ids and versions of the sandboxes changed after a version, oldest change first."""
+
+    async def replicas(self) -> tuple[Mark, list[bytes]]: ...
+
+    async def notices(self, replica: str, applied: int) -> list[bytes]:
+        """A replica's directives after `applied`, then its lease."""
+
+    async def policy(self, digest: bytes) -> bytes | None: ...
+
+
+class Projection(Lookups, Protocol):
+    async def write(self, write: Write) -> Written:
+        """Safe to repeat."""
+
+    async def note_halt(self, cause: str) -> None: ...

@@ -1,0 +1,117 @@
+"""`Lookups` on Redis. It issues no command that writes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from coordinator.config import RedisSettings
+from coordinator.errors import Unavailable
+from coordinator.model.codec import printable
+from coordinator.transport.ports import Mark
+
+FORMAT = 1
+MAX_CONNECTIONS = 16
+NOTICES_PER_READ = 64
+
+
+class RedisKeys:
+    """The braces keep a cell in one hash slot. Users' text comes last, so it cannot move it."""
+
+    def __init__(self, prefix: str, cell: str) -> None:
+        base = f"{prefix}:v{FORMAT}:{{{cell}}}:"
+        self.mark = base + "mark"
+        self.replicas = base + "replicas"
+        self.policies = base + "policies"
+        self.sandboxes = base + "sandboxes:"
+        self.changes = base + "changes:"
+        self.lease = base + "lease:"
+        self.directives = base + "directives:"
+
+
+class RedisLookups:
+    def __init__(self, settings: RedisSettings, cell: str) -> None:
+        self._settings = settings
+        self.keys = RedisKeys(settings.prefix, cell)
+        pool = BlockingConnectionPool.from_url(
+            settings.url.get_secret_value(),
+            max_connections=MAX_CONNECTIONS,
+            # Once, for a connection that died while idle. Every command here is safe to repeat.
+            retry=Retry(NoBackoff(), 1),
+        )
+        self.client: Any = Redis.from_pool(pool)
+
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._settings.timeout_ms / 1000):
+                yield
+        except (TimeoutError, RedisError, OSError) as error:
+            url = urlsplit(self._settings.url.get_secret_value())
+            address = url.netloc.rpartition("@")[2] or url.path  # never the password
+            cause = printable(str(error)) or type(error).__name__
+            raise Unavailable("redis", f"Redis at {address} is unavailable ({cause})") from error
+
+    async def mark(self) -> Mark:
+        async with self.deadline():
+            return _mark(await self.client.hgetall(self.keys.mark))
+
+    async def sandboxes(
+        self, workspace: str, ids: Sequence[str]
+    ) -> tuple[Mark, list[bytes | None]]:
+        return await self._with_mark("hmget", self.keys.sandboxes + workspace, list(ids))
+
+    async def changed(
+        self, workspace: str, after: int, limit: int
+    ) -> tuple[Mark, list[tuple[str, int]]]:
+        key = self.keys.changes + workspace
+        mark, rows = await self._with_mark(
+            "zrangebyscore", key, f"({after}", 2**53, start=0, num=limit, withscores=True
+        )
+        return mark, [(name.decode(errors="replace"), int(version)) for name, version in rows]
+
+    async def replicas(self) -> tuple[Mark, list[bytes]]:
+        return await self._with_mark("hvals", self.keys.replicas)
+
+    async def notices(self, replica: str, applied: int) -> list[bytes]:
+        async with self.deadline(), self.client.pipeline(transaction=False) as pipe:
+            key = self.keys.directives + replica
+            pipe.zrangebyscore(key, f"({applied}", "+inf", start=0, num=NOTICES_PER_READ)
+            directives, lease = await pipe.get(self.keys.lease + replica).execute()
+        return [*directives, lease] if lease else list(directives)
+
+    async def policy(self, digest: bytes) -> bytes | None:
+        async with self.deadline():
+            document: bytes | None = await self.client.hget(self.keys.policies, digest)
+        return document
+
+    async def aclose(self) -> None:
+        await self.client.aclose()
+
+    async def _with_mark(self, command: str, *args: Any, **options: Any) -> tuple[Mark, Any]:
+        async with self.deadline(), self.client.pipeline(transaction=True) as pipe:
+            getattr(pipe.hgetall(self.keys.mark), command)(*args, **options)
+            mark, answer = await pipe.execute()
+        return _mark(mark), answer
+
+
+def _mark(fields: dict[bytes, bytes]) -> Mark:
+    def number(name: bytes) -> int | None:
+        value = fields.get(name, b"")
+        return int(value) if value.isdigit() and len(value) <= 16 else None
+
+    halted = fields.get(b"halted")
+    return Mark(
+        stamp=fields.get(b"stamp", b"").decode("latin-1"),
+        seq=number(b"seq") or 0,
+        head=fields.get(b"head"),
+        whole=number(b"whole"),
+        ready=fields.get(b"ready") == b"1",
+        halted=printable(halted.decode(errors="replace")[:1000]) if halted else None,
+    )

@@ -1,0 +1,129 @@
+"""`coordinator init`: keys, configuration, topics and each cell's first record.
+
+Every step keeps what it finds, so an interrupted run is finished by running it again.
+"""
+
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tomli_w
+
+from coordinator.config import KEY_NAMES, Config, read_config
+from coordinator.crypto.keys import SigningKey
+from coordinator.errors import InvalidInput, Unavailable
+from coordinator.files import write_durably
+from coordinator.log.chain import Chain, open_head
+from coordinator.log.genesis import Keyring, genesis
+from coordinator.model.codec import checked
+from coordinator.runner.tail import records
+from coordinator.transport.connection import Connection, connect
+from coordinator.transport.ports import Message, Topic
+from streams.topics import create_topics
+
+CONFIG_NAME = "coordinator.toml"
+FIRST_RECORD_WITHIN = 100
+
+
+@dataclass(frozen=True)
+class Plan:
+    kafka: str
+    redis: str
+    prefix: str = "coordinator"
+    cells: tuple[str, ...] = ("default",)
+    workspace: str = "default"
+    pool: str = "default"
+    receipts: bool = True
+    replication: int = 3
+    shared_partitions: int = 16
+    timing: dict[str, int] = field(default_factory=dict)
+
+
+async def provision(directory: Path, plan: Plan) -> Path:
+    """Return the configuration's path, once a worker could serve it."""
+    path = directory.absolute() / CONFIG_NAME
+    if not path.exists():
+        _write_files(path, plan)
+    config = read_config(path, {})
+    asked = plan.kafka.replace(" ", ""), plan.prefix
+    if (config.kafka.bootstrap, config.kafka.prefix) != asked or {*plan.cells} - {*config.cells}:
+        raise InvalidInput(
+            f"{path} already names another Kafka, prefix or cells; edit it or use another --dir"
+        )
+    keys = Keyring(**{name: config.key(name) for name in KEY_NAMES})
+    if keys.root.public != config.root:
+        raise InvalidInput(f"{path}: root_key does not match keys.root")
+    await create_topics(
+        config.kafka,
+        cells=max(config.cells.values()) + 1,
+        shared_partitions=plan.shared_partitions,
+        replication=plan.replication,
+    )
+    for cell in config.cells:
+        async with connect(config.model_copy(update={"cell": cell})) as via:
+            await _begin_log(via, keys, plan)
+    return path
+
+
+def _write_files(path: Path, plan: Plan) -> None:
+    keys = Keyring()
+    values = {
+        "version": 1,
+        "root_key": str(keys.root.public),
+        "cell": plan.cells[0],
+        "workspace": plan.workspace,
+        "cells": {cell: partition for partition, cell in enumerate(plan.cells)},
+        "kafka": {"bootstrap": plan.kafka, "prefix": plan.prefix},
+        "redis": {"url": plan.redis, "prefix": plan.prefix},
+        "keys": {name: f"keys/{name}.pem" for name in KEY_NAMES},
+        "timing": plan.timing,
+    }
+    checked(Config.model_validate, values)
+    _first_record(keys, plan.cells[0], 0, plan)  # a bad name fails before any file is written
+    folder = path.parent / "keys"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for name in KEY_NAMES:
+        if not (file := folder / f"{name}.pem").exists():
+            write_durably(file, getattr(keys, name).to_pem())
+    values["root_key"] = str(SigningKey.from_pem((folder / "root.pem").read_bytes()).public)
+    write_durably(path, tomli_w.dumps(values).encode())
+
+
+def _first_record(keys: Keyring, cell: str, partition: int, plan: Plan) -> bytes:
+    return genesis(
+        keys, cell, partition, workspace=plan.workspace, pool=plan.pool, receipts=plan.receipts
+    )
+
+
+async def _begin_log(via: Connection, keys: Keyring, plan: Plan) -> None:
+    first, end = await via.bus.bounds(Topic.LOG, via.partition)
+    if end > 0:
+        if first == 0 and not await _is_ours(via, end):
+            raise InvalidInput(
+                f"the log of cell {via.cell} was begun with another root key; "
+                "use that deployment's --dir, or another --prefix"
+            )
+        return
+    # Beginning again would restart epochs at 1, so any trace of an earlier log forbids it.
+    traces = [
+        (await via.bus.bounds(topic, via.partition))[1]
+        for topic in (Topic.SNAPSHOTS, Topic.REPORTS)
+    ]
+    head = open_head((await via.lookups.mark()).head, via.cell, frozenset([keys.cell.public.raw]))
+    if head is not None or any(traces):
+        raise Unavailable(
+            "kafka", f"cell {via.cell} has run before but its log is empty; restore the log"
+        )
+    async with via.bus.writer() as writer:
+        record = _first_record(keys, via.cell, via.partition, plan)
+        await writer.send([Message(Topic.LOG, via.partition, record)])
+
+
+async def _is_ours(via: Connection, end: int) -> bool:
+    chain = Chain(via.cell, via.partition, via.root)
+    async with aclosing(records(via, Topic.LOG, 0, min(end, FIRST_RECORD_WITHIN))) as found:
+        async for record in found:
+            chain.read(record.offset, record.value)
+            if chain.tip is not None:
+                return True
+    return False

@@ -1,0 +1,92 @@
+"""Making a deployment's topics, with the settings that the guarantees rest on."""
+
+import asyncio
+
+from aiokafka.admin import NewPartitions, NewTopic
+from aiokafka.errors import TopicAlreadyExistsError, for_code
+
+from coordinator.config import KafkaSettings
+from coordinator.errors import InvalidInput, Unavailable
+from coordinator.leader.envelopes import MAX_EXAMINED_BYTES
+from coordinator.model.values import MAX_RECORD_BYTES
+from coordinator.transport.kafka import KafkaBus, admin, topic_name
+from coordinator.transport.ports import SHARED_TOPICS, Topic
+
+HOUR_MS = 60 * 60 * 1000
+READY_S = 30.0
+POLL_S = 0.05
+
+_KEPT_MS = {
+    Topic.LOG: -1,
+    Topic.SNAPSHOTS: -1,
+    Topic.REVOCATIONS: -1,  # they never expire, however long the workers are away
+    Topic.COMMANDS: 24 * HOUR_MS,
+    Topic.REPORTS: 24 * HOUR_MS,
+    Topic.CELLS: HOUR_MS,
+    Topic.OWNERSHIP: HOUR_MS,
+    Topic.REPLIES: HOUR_MS,
+}
+_INPUTS = (Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS)
+
+
+def topic_settings(topic: Topic, replication: int) -> dict[str, str]:
+    return {
+        "cleanup.policy": "delete",
+        "retention.ms": str(_KEPT_MS[topic]),
+        "retention.bytes": "-1",
+        "min.insync.replicas": str(min(2, replication)),
+        "unclean.leader.election.enable": "false",
+        "max.message.bytes": str(MAX_EXAMINED_BYTES if topic in _INPUTS else MAX_RECORD_BYTES),
+        # A record in a codec that the reader lacks would stall its lane, so the broker unpacks all.
+        "compression.type": "uncompressed",
+        # With producers' timestamps, a wrong clock would move retention or be refused.
+        "message.timestamp.type": "LogAppendTime",
+    }
+
+
+async def create_topics(
+    kafka: KafkaSettings, *, cells: int, shared_partitions: int, replication: int
+) -> None:
+    """Make what is missing. An existing topic gains partitions, and keeps its settings."""
+    wanted = {topic: shared_partitions if topic in SHARED_TOPICS else cells for topic in Topic}
+    async with admin(kafka) as client:
+        brokers = len((await client.describe_cluster())["brokers"])
+        if brokers < replication:
+            raise InvalidInput(
+                f"replication {replication} needs as many brokers, and Kafka has {brokers}; "
+                "for development only, pass --replication 1"
+            )
+        answer = await client.create_topics(
+            [
+                NewTopic(topic_name(kafka, topic), count, replication, None, settings)
+                for topic, count in wanted.items()
+                for settings in [topic_settings(topic, replication)]
+            ]
+        )
+    for name, code, *detail in answer.topic_errors:
+        if code not in (0, TopicAlreadyExistsError.errno):
+            cause = f"{for_code(code).__name__} {detail[0] if detail else ''}"
+            raise Unavailable("kafka", f"Kafka would not create topic {name}: {cause}")
+    bus = KafkaBus(kafka)
+    try:
+        for topic, count in wanted.items():
+            await _until_ready(bus, topic, 0)
+            if await bus.partitions(topic) < count:
+                async with admin(kafka) as client:
+                    await client.create_partitions({topic_name(kafka, topic): NewPartitions(count)})
+            await _until_ready(bus, topic, count - 1)
+    finally:
+        await bus.aclose()
+
+
+async def _until_ready(bus: KafkaBus, topic: Topic, partition: int) -> None:
+    """A new partition takes a moment to get its leader."""
+    give_up = asyncio.get_running_loop().time() + READY_S
+    while True:
+        try:
+            await bus.bounds(topic, partition)
+            return
+        except Unavailable:
+            if asyncio.get_running_loop().time() > give_up:
+                raise
+        await asyncio.sleep(POLL_S)

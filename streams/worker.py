@@ -1,0 +1,61 @@
+"""`coordinator serve`: a runner for every cell, led or stood by as the group assigns them."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable
+from contextlib import AsyncExitStack, aclosing
+
+from coordinator.clock import SystemClock
+from coordinator.config import Config
+from coordinator.runner.cell import CellRunner
+from coordinator.runner.site import Site, log
+from coordinator.tasks import background
+from coordinator.transport.kafka import KafkaBus
+from streams.assignment import follow_assignment
+from streams.projection import RedisProjection
+
+
+async def serve(
+    config: Config, stop: asyncio.Event, joined: Callable[[], object]
+) -> dict[str, str | None]:
+    """Run until `stop` is set, then hand over. Returns each cell's cause of halting, or None."""
+    key, name = config.key("cell"), f"{socket.gethostname()}:{os.getpid()}"
+    async with AsyncExitStack() as stack:
+        bus = await stack.enter_async_context(aclosing(KafkaBus(config.kafka)))
+        runners = [
+            CellRunner(
+                Site(
+                    cell=cell,
+                    partition=partition,
+                    root=config.root,
+                    bus=bus,
+                    lookups=await stack.enter_async_context(
+                        aclosing(RedisProjection(config.redis, cell))
+                    ),
+                    clock=SystemClock(),
+                    worker=name,
+                    key=key,
+                    timing=config.timing,
+                    snapshot_events=config.worker.snapshot_events,
+                )
+            )
+            for cell, partition in config.cells.items()
+        ]
+
+        def assigned(partitions: set[int]) -> None:
+            for runner in runners:
+                runner.orders.assign(runner.site.partition in partitions)
+            cells = [runner.site.cell for runner in runners if runner.orders.assigned]
+            log.info("assigned cells: %s", ", ".join(cells) or "none")
+            joined()
+
+        log.info("worker %s is serving cells: %s", name, ", ".join(config.cells))
+        leave = asyncio.Event()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(follow_assignment(config.kafka, assigned, leave))
+            async with background(*(runner.run() for runner in runners)):
+                await stop.wait()
+                await asyncio.gather(*(runner.hand_over() for runner in runners))
+            leave.set()
+    return {runner.site.cell: runner.halted for runner in runners}
