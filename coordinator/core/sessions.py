@@ -79,7 +79,10 @@ def released(cx: Context, sandbox: Sandbox, cause: Cause) -> SessionReleased:
     session, search, heard_ms = sandbox.owned, sandbox.search, cx.now.heard_ms
     failures, recover_by_ms = search.failures, search.recover_by_ms
     if session.activated_at_ms is not None:
-        recover_by_ms = cx.state.replicas[session.replica].renewed_at_ms + cx.timing.recovery_ms
+        # A lease from before the timings were shortened must not use up the whole window.
+        earliest_ms = heard_ms - cx.timing.lease_ms - cx.timing.drift_ms
+        renewed_at_ms = cx.state.replicas[session.replica].renewed_at_ms
+        recover_by_ms = max(renewed_at_ms, earliest_ms) + cx.timing.recovery_ms
         if heard_ms - session.activated_at_ms > cx.timing.lease_ms:
             failures = 0
     retry_at_ms = None

@@ -110,7 +110,7 @@ def _mark(fields: dict[bytes, bytes]) -> Mark:
     return Mark(
         stamp=fields.get(b"stamp", b"").decode("latin-1"),
         seq=number(b"seq") or 0,
-        head=fields.get(b"head"),
+        head=fields.get(b"head") or None,
         whole=number(b"whole"),
         ready=fields.get(b"ready") == b"1",
         halted=printable(halted.decode(errors="replace")[:1000]) if halted else None,

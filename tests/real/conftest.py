@@ -1,0 +1,171 @@
+"""One real Kafka and one real Redis for the whole run, and a deployment for each test."""
+
+import asyncio
+import inspect
+import json
+import os
+import subprocess
+import time
+import uuid
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import pytest
+
+from coordinator import Authority, Operator, Replica, Unavailable
+from coordinator.config import read_config
+from coordinator.core.status import sandbox_status
+from coordinator.local.processes import end, python, spawn
+from coordinator.local.stack import Stack
+from coordinator.runner.tail import replay
+from coordinator.tasks import background
+from coordinator.transport.connection import connect
+from streams.provision import Plan, provision
+from tests.sdk.conftest import Recorder
+
+PATIENCE_S = 60
+
+
+async def until(look):
+    """Wait for a true value from `look`, through any outage."""
+    give_up, last = time.monotonic() + PATIENCE_S, None
+    while time.monotonic() < give_up:
+        try:
+            last = look()
+            if last := await last if inspect.isawaitable(last) else last:
+                return last
+        except Unavailable as error:
+            last = error
+        await asyncio.sleep(0.02)
+    raise AssertionError(f"still {last!r} after {PATIENCE_S} s")
+
+
+def coordinator(*arguments, config=None, **options):
+    environment = {**os.environ, **options.pop("env", {})}
+    if config:
+        environment["COORDINATOR_CONFIG"] = str(config)
+    command = python("coordinator", *map(str, arguments))
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def coordinator_json(*arguments, code=0, **options):
+    done = coordinator(*arguments, "--json", **options)
+    assert done.returncode == code, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="session")
+def session_stack(tmp_path_factory):
+    stack = Stack(tmp_path_factory.mktemp("stack"), tethered=True)
+    yield stack
+    stack.down(0)
+
+
+@pytest.fixture
+async def stack(session_stack):
+    await session_stack.start_servers()
+    yield session_stack
+    end(session_stack.running("worker"), 0)
+
+
+def plan_for(stack, **options):
+    return Plan(
+        kafka=stack.address("kafka"),
+        redis=f"redis://{stack.address('redis')}",
+        prefix=f"t{uuid.uuid4().hex[:8]}",
+        replication=1,
+        shared_partitions=2,
+        **options,
+    )
+
+
+class Deployment:
+    def __init__(self, stack, directory, exits):
+        self.stack, self.directory, self.exits = stack, directory, exits
+
+    async def create(self, lease_ms=6000, workers=1, receipts=False, **plan):
+        plan = plan_for(self.stack, receipts=receipts, timing={"lease_ms": lease_ms}, **plan)
+        self.path = await provision(self.directory, plan)
+        self.config = read_config(self.path, {})
+        self.workers = [await self.add_worker() for _ in range(workers)]
+        self.via = await self.exits.enter_async_context(connect(self.config))
+        self.authority = await self.authority_of(self.config.cell)
+        operator = Operator.connect(self.config, timeout=PATIENCE_S)
+        self.operator = await self.exits.enter_async_context(operator)
+        return self
+
+    async def authority_of(self, cell, timeout=PATIENCE_S):
+        config = self.config.model_copy(update={"cell": cell})
+        return await self.exits.enter_async_context(Authority.connect(config, timeout=timeout))
+
+    async def add_worker(self):
+        return await self.stack.start_worker(self.path)
+
+    async def add_replica(self, name, handler=None, **options):
+        """In this process, so that a test can see its sessions."""
+        handler, joined = handler or Recorder(), asyncio.Event()
+
+        async def serve():
+            async with Replica.connect(self.config, name=name, timeout=60, **options) as replica:
+                joined.set()
+                await replica.serve(handler)
+
+        await self.exits.enter_async_context(background(serve()))
+        await joined.wait()
+        return handler
+
+    async def start_replica(self, name):
+        """In a process of its own, so that a test can kill it."""
+        command = python("coordinator", "replica", "run", "--name", name, "--timeout", "60")
+        command += ["--config", str(self.path)]
+        process, child = spawn("replica", command, self.directory / f"{name}.log", tethered=True)
+        self.exits.callback(child.wait)
+        self.exits.callback(end, [process], 0)
+
+        async def joined():
+            return (name, "live") in [(r.name, r.state) for r in await self.operator.replicas()]
+
+        await until(joined)
+        return process, child
+
+    async def active(self, sandbox, above=0):
+        async def look():
+            status = await self.authority.lookup(sandbox)
+            return status if status and status.acknowledged and status.epoch > above else None
+
+        return await until(look)
+
+    def leads(self, worker, cell="default"):
+        """From the worker's own log."""
+        words = ("leading term", "handed over", "is over", "is halted")
+        log = Path(worker.log).read_text().splitlines()
+        lines = [x for x in log if f"cell {cell}" in x and any(word in x for word in words)]
+        return bool(lines) and "leading term" in lines[-1]
+
+    async def leader_and_standby(self):
+        def settled():
+            ranked = sorted(self.workers, key=self.leads, reverse=True)
+            return ranked if [self.leads(worker) for worker in ranked] == [True, False] else None
+
+        return await until(settled)
+
+    async def redis_equals_the_log(self):
+        async def equal():
+            rows = sorted((await replay(self.via)).state.sandboxes.items())
+            return await self.authority.sandboxes() == [sandbox_status(row) for _, row in rows]
+
+        return await until(equal)
+
+
+@pytest.fixture
+async def deploy(stack, tmp_path):
+    """`async with deploy() as cell`. Tasks start and end inside the test that owns them."""
+
+    @asynccontextmanager
+    async def deployed(**options):
+        async with AsyncExitStack() as exits:
+            yield await Deployment(stack, tmp_path, exits).create(**options)
+
+    return deployed

@@ -1,0 +1,121 @@
+"""Losing Redis and Kafka themselves."""
+
+import signal
+from contextlib import aclosing
+from pathlib import Path
+
+import pytest
+
+from coordinator import Phase, Unavailable
+from coordinator.local.processes import end
+from coordinator.runner.tail import replay
+from coordinator.transport.kafka import admin, topic_name
+from coordinator.transport.ports import Topic
+from coordinator.transport.redis import RedisLookups
+from streams.provision import Plan, provision
+from streams.topics import create_topics
+from tests.real.conftest import coordinator_json, until
+
+
+async def test_without_redis_only_lookups_fail_and_an_empty_one_is_rebuilt(deploy):
+    async with deploy(lease_ms=4000) as cell:
+        handler = await cell.add_replica("a")
+        await cell.authority.admit("box")
+        await cell.active("box")
+        end(cell.stack.running("redis"), 0)
+        chain = await replay(cell.via)
+        lost_at = chain.state.time.cell_ms
+        with pytest.raises(Unavailable, match="Redis at"):
+            await cell.authority.lookup("box")
+        await cell.authority.admit("new", policy=b"sent by the cell")
+
+        async def a_lease_later():
+            return (await replay(cell.via, chain)).state.time.cell_ms > lost_at + 5000
+
+        await until(a_lease_later)
+        assert (handler.usable(), handler.cancelled) == ([("box", 1), ("new", 1)], [])
+        assert handler.sessions[1].terms.policy == b"sent by the cell"
+        await cell.stack.start_servers("redis")
+        await cell.redis_equals_the_log()
+        await cell.authority.restart("box", generation="2")
+        assert (await cell.active("box", above=1)).epoch == 2
+
+
+@pytest.mark.parametrize("damage", ["old dump", "flush", "one key", "wrong type"])
+async def test_a_damaged_redis_repairs_itself_and_the_revoked_owner_stays_out(deploy, damage):
+    async with deploy() as cell, aclosing(RedisLookups(cell.config.redis, "default")) as lookups:
+        redis, rows = lookups.client, lookups.keys.sandboxes + "default"
+        handler = await cell.add_replica("a")
+        for sandbox in ("box", "other"):
+            await cell.authority.admit(sandbox)
+            await cell.active(sandbox)
+        [worker] = cell.workers
+        worker.send(signal.SIGSTOP)
+        dump = {
+            key: await redis.dump(key) for key in await redis.keys(f"{cell.config.redis.prefix}*")
+        }
+        worker.send(signal.SIGCONT)
+        await cell.authority.revoke("box", generation="1")
+        await cell.authority.wait_for("box", Phase.STOPPED)
+        async with redis.pipeline(transaction=True) as pipe:
+            pipe.delete(rows) if damage in ("one key", "wrong type") else pipe.flushall()
+            for key, value in dump.items() if damage == "old dump" else ():
+                pipe.restore(key, 0, value) if value else None
+            if damage == "wrong type":
+                pipe.set(rows, "text")
+            await pipe.execute()
+        await cell.redis_equals_the_log()
+        assert handler.usable() == [("other", 1)]
+
+
+async def test_a_replica_issues_no_write_to_redis(deploy):
+    async with deploy() as cell, aclosing(RedisLookups(cell.config.redis, "default")) as lookups:
+        redis, name = lookups.client, cell.config.redis.prefix
+        rights = ["on", ">secret", "~*", "+@read", "+@connection"]
+        await redis.execute_command("ACL", "SETUSER", name, *rights)
+        await redis.acl_log_reset()
+        url = f"redis://{name}:secret@{cell.stack.address('redis')}"
+        settings = type(cell.config.redis)(url=url, prefix=name)
+        cell.config = cell.config.model_copy(update={"redis": settings})
+        await cell.add_replica("a")
+        await cell.authority.admit("box", policy=b"p")
+        await cell.active("box")
+        assert name in [client["user"] for client in await redis.client_list()]
+        assert await redis.acl_log() == []
+
+
+async def test_sessions_stop_without_kafka_and_reopen_where_they_were(deploy):
+    async with deploy(lease_ms=6000) as cell:
+        handler = await cell.add_replica("a")
+        await cell.authority.admit("box")
+        before = await cell.active("box")
+        end(cell.stack.running("kafka"), 0)
+        await until(lambda: handler.cancelled)
+        assert handler.usable() == []
+        failure = coordinator_json(
+            "sandbox", "suspend", "box", "--timeout", "1", config=cell.path, code=3
+        )
+        assert (failure["service"], "Kafka at" in failure["message"]) == ("kafka", True)
+        await cell.stack.start_servers("kafka")
+        await until(handler.usable)
+        assert await cell.authority.inspect("box") == before
+
+
+async def test_a_recreated_log_halts_the_cell_and_cannot_be_begun_again(deploy):
+    async with deploy() as cell:
+        await cell.authority.admit("box")
+        await cell.authority.wait_for("box", Phase.PENDING)
+        end(cell.workers, 0)
+        kafka = cell.config.kafka
+        async with admin(kafka) as client:
+            await client.delete_topics([topic_name(kafka, Topic.LOG)])
+
+        async def recreated():
+            await create_topics(kafka, cells=1, shared_partitions=2, replication=1)
+            return await cell.via.bus.bounds(Topic.LOG, 0) == (0, 0)
+
+        await until(recreated)
+        worker = await cell.add_worker()
+        await until(lambda: "which the log lacks" in Path(worker.log).read_text())
+        with pytest.raises(Unavailable, match="has run before"):
+            await provision(cell.directory, Plan(kafka.bootstrap, "", kafka.prefix, replication=1))

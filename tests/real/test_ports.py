@@ -1,0 +1,106 @@
+"""One contract for the real adapters and the in-memory ones."""
+
+from contextlib import aclosing
+
+import pytest
+
+from coordinator.config import read_config
+from coordinator.testing.clock import ManualClock
+from coordinator.testing.servers import Link, Servers
+from coordinator.transport.kafka import KafkaBus
+from coordinator.transport.ports import Mark, Message, OutOfRange, Topic, Write, Written
+from streams.projection import RedisProjection
+from streams.provision import provision
+from tests.real.conftest import plan_for
+
+ODD = "é{x}:*'\""
+
+
+@pytest.fixture(params=["memory", "real"])
+def ports(request):
+    if request.param == "real":
+        return request.getfixturevalue("real_ports")
+    link = Link(Servers(ManualClock()))
+    return link, link
+
+
+@pytest.fixture
+async def real_ports(stack, tmp_path):
+    config = read_config(await provision(tmp_path, plan_for(stack)), {})
+    async with (
+        aclosing(KafkaBus(config.kafka)) as bus,
+        aclosing(RedisProjection(config.redis, "default")) as projection,
+    ):
+        yield bus, projection
+
+
+async def test_records_come_back_in_order_from_any_offset(ports):
+    bus, _ = ports
+    values = [b"", b"one", bytes(3_000_000)]
+    async with bus.writer() as writer:
+        offsets = await writer.send([Message(Topic.REPLIES, 1, value, b"k") for value in values])
+    assert (offsets, await bus.bounds(Topic.REPLIES, 1)) == ([0, 1, 2], (0, 3))
+    assert (await bus.partitions(Topic.REPLIES), await bus.bounds(Topic.REPLIES, 0)) == (2, (0, 0))
+    found = []
+    async with bus.reader(Topic.REPLIES, 1, 1) as reader:
+        while reader.position < 3:
+            found += await reader.read(30)
+        assert await reader.read(0) == []
+    assert found == [(1, b"k", values[1]), (2, b"k", values[2])]
+
+
+@pytest.mark.parametrize("offset", [0, 9])
+async def test_a_position_that_the_partition_lacks_is_an_error(ports, offset):
+    bus, _ = ports
+    async with bus.writer() as writer:
+        await writer.send([Message(Topic.SNAPSHOTS, 0, b"x")] * 3)
+    await bus.trim(Topic.SNAPSHOTS, 0, 2)
+    assert await bus.bounds(Topic.SNAPSHOTS, 0) == (2, 3)
+    async with bus.reader(Topic.SNAPSHOTS, 0, offset) as reader:
+        with pytest.raises(OutOfRange):
+            await reader.read(30)
+
+
+async def test_a_write_is_guarded_by_position_and_by_the_write_before_it(ports):
+    _, redis = ports
+    mark = Mark("a", 2**52 + 5, b"\xff\x00head", whole=2**52 + 1, ready=True)
+    first = Write("", mark, sandboxes=[(ODD, ODD, 2**52 + 1, b"new")], population={ODD: 1})
+    assert [await redis.write(first) for _ in range(2)] == [Written.DONE] * 2
+    row = [(ODD, ODD, 1, b"old")]
+    assert await redis.write(Write("a", Mark("b", 2**52 + 4), sandboxes=row)) is Written.STALE
+    assert await redis.write(Write("z", Mark("b", 2**52 + 6), sandboxes=row)) is Written.DIVERGED
+    assert await redis.write(Write("z", Mark("b", 1), clear=[ODD])) is Written.DIVERGED
+    assert await redis.sandboxes(ODD, [ODD, "other"]) == (mark, [b"new", None])
+    assert await redis.changed(ODD, 2**52, 10) == (mark, [(ODD, 2**52 + 1)])
+    assert await redis.write(Write("a", Mark("b", 1), clear=[ODD])) is Written.DONE
+    assert await redis.changed(ODD, 0, 10) == (Mark("b", 1, None), [])
+
+
+async def test_missing_rows_mark_the_projection_as_not_whole(ports):
+    _, redis = ports
+    write = Write("", Mark("a", 1, whole=1, ready=True), population={"w": 1})
+    assert await redis.write(write) is Written.DAMAGED
+    mark = await redis.mark()
+    assert (mark.ready, mark.whole) == (False, None)
+
+
+async def test_a_large_write_is_paged_back_by_version(ports):
+    _, redis = ports
+    rows = [("w", f"s{version}", version, b"row") for version in range(1, 6001)]
+    assert await redis.write(Write("", Mark("a"), sandboxes=rows)) is Written.DONE
+    assert (await redis.changed("w", 5997, 2))[1] == [("s5998", 5998), ("s5999", 5999)]
+
+
+async def test_notices_replicas_and_policies_are_kept_until_they_are_dropped(ports):
+    _, redis = ports
+    first = Write("", Mark("a"), replicas={"r": b"row"}, policies={b"\x00d": b""})
+    first.leases, first.directives = {"r": b"lease"}, [("r", 4, b"3-4"), ("r", 2, b"1-2")]
+    await redis.write(first)
+    assert await redis.notices("r", 1) == [b"1-2", b"3-4", b"lease"]
+    assert ((await redis.replicas())[1], await redis.policy(b"\x00d")) == ([b"row"], b"")
+    await redis.note_halt("why")
+    assert (await redis.mark()).halted == "why"
+    gone = {"replicas": {"r": None}, "policies": {b"\x00d": None}, "applied": {"r": 3}}
+    await redis.write(Write("a", Mark("b"), **gone))
+    assert await redis.notices("r", 0) == [b"3-4", b"lease"]
+    assert (await redis.replicas(), await redis.policy(b"\x00d")) == ((Mark("b"), []), None)

@@ -1,0 +1,246 @@
+"""A cell for stories: the real leader and real replica ledgers, stepped by hand with no I/O."""
+
+import random
+from collections import deque
+
+from coordinator.core.status import replica_status, sandbox_status
+from coordinator.crypto.frames import Purpose, seal
+from coordinator.crypto.keys import SigningKey
+from coordinator.crypto.trust import Trust
+from coordinator.leader.leader import Leader, ReadThrough
+from coordinator.log.chain import Chain
+from coordinator.log.genesis import Keyring, genesis
+from coordinator.model import commands as c
+from coordinator.model.directives import Notice
+from coordinator.model.records import Batch, Claim
+from coordinator.model.replies import Replies
+from coordinator.model.reports import Reports
+from coordinator.model.timing import Timing
+from coordinator.model.values import MAX_ENVELOPE_MESSAGES, SandboxKey
+from coordinator.model.words import Lane
+from coordinator.replica.ledger import Ledger
+from coordinator.transport.ports import Record
+
+NAME = "default"
+WALL_MS = 1_800_000_000_000
+KEYS = Keyring(*(SigningKey.from_seed(bytes([n]) * 32) for n in range(1, 6)))
+
+
+class Puppet:
+    """A replica whose handlers do just what the story says."""
+
+    def __init__(self, cell, name, capacity, enrolment=KEYS.enrolment, pool=NAME):
+        self.cell, self.name = cell, name
+        key = SigningKey.from_seed(cell.random.randbytes(32))
+        self.ledger = Ledger(cell.trust, key, enrolment, name=name, pool=pool, capacity=capacity)
+        self.id = self.ledger.id
+        self.speaks = self.hears = self.activates = self.acknowledges = True
+        self.rate = 1.0
+        self.mail, self.said, self.tenures = [], [], {}
+
+    @property
+    def now(self):
+        return self.cell.now_ms / 1000 * self.rate
+
+    def may_act_on(self, sandbox):
+        """What `Session.check` would say."""
+        tenure = self.tenures.get(sandbox)
+        return bool(tenure and tenure.usable and self.now < self.ledger.lease.until)
+
+    def send(self, *reports):
+        body = Reports(ownership_partition=0, reports=reports)
+        data = seal(self.ledger.key, Purpose.REPORTS, NAME, body)
+        self.said.append(data)
+        self.cell.put(Lane.REPORTS, data)
+
+    def read(self, data):
+        self.ledger.receive(self.cell.trust.open(Notice, Purpose.NOTICE, data), self.now)
+
+    def act(self):
+        ledger = self.ledger
+        while self.hears and self.mail:
+            self.read(self.mail.pop(0).data)
+        for tenure in list(ledger.changed):
+            if not tenure.ended:
+                self._handle(tenure)
+        ledger.changed.clear()
+        reports, ledger.outbox = list(ledger.outbox.values()), {}
+        for start in range(0, len(reports) if self.speaks else 0, MAX_ENVELOPE_MESSAGES):
+            self.send(*reports[start : start + MAX_ENVELOPE_MESSAGES])
+
+    def _handle(self, tenure):
+        assignment = tenure.assignment
+        self.tenures[assignment.take.sandbox] = tenure
+        if self.acknowledges or not tenure.loaded:
+            self.ledger.acknowledge(tenure, assignment.revision.number)
+        if self.activates and assignment.begin is None:
+            self.ledger.request_activation(tenure, None)
+        elif self.activates:
+            self.ledger.attach(tenure)
+
+
+class Cell:
+    def __init__(self, receipts=False, timing=None, first_record=None):
+        self.timing = timing or Timing()
+        self.random = random.Random(0)
+        self.trust = Trust(KEYS.root.public, NAME)
+        self.now_ms, self.wall_error_ms = 0, 0
+        self.log = [
+            first_record or genesis(KEYS, NAME, 0, workspace=NAME, pool=NAME, receipts=receipts)
+        ]
+        self.topics = {lane: [] for lane in Lane}
+        self.replicas, self.replies, self.publications = {}, {}, []
+        self.deaf = False
+        self.watch = lambda: None
+        self.take_over()
+        self.advance(self.timing.takeover_ms)
+
+    @property
+    def state(self):
+        return self.leader.state
+
+    def replay(self):
+        chain = Chain(NAME, 0, KEYS.root.public)
+        self.entries = [chain.read(offset, data) for offset, data in enumerate(self.log)]
+        return chain
+
+    def decisions(self):
+        self.replay()
+        return [d for batch in self.entries if isinstance(batch, Batch) for d in batch.decisions]
+
+    def events(self, kind):
+        return [e for d in self.decisions() for e in d.events if e.kind == kind]
+
+    def take_over(self):
+        """A new worker reads the log from its start and claims the cell."""
+        chain = self.replay()
+        nonce = self.random.randbytes(16)
+        claim = Claim(incarnation=0, term=chain.end.term + 1, nonce=nonce, worker="w")
+        self.log.append(seal(KEYS.cell, Purpose.CLAIM, NAME, claim))
+        chain.read(len(self.log) - 1, self.log[-1])
+        now = self.now_ms
+        self.leader = Leader(
+            chain,
+            KEYS.cell,
+            self.timing,
+            now_ms=now,
+            wall_ms=WALL_MS + now + self.wall_error_ms,
+            last_batch_ms=now,
+            deaf_since_ms=now,
+        )
+        self.queues = {}
+        for lane, records in self.topics.items():
+            position = chain.state.inputs.get(lane)
+            self.queues[lane] = deque(records[position.offset if position else 0 :])
+        return self
+
+    def put(self, lane, data):
+        record = Record(len(self.topics[lane]), None, data)
+        self.topics[lane].append(record)
+        self.queues[lane].append(record)
+
+    def turn(self, publish=True):
+        """Decide and append one batch, if one is due."""
+        queues = {**self.queues, Lane.REPORTS: deque()} if self.deaf else self.queues
+        self.leader.step(queues, self.now_ms)
+        if not self.leader.due(self.now_ms):
+            return any(queues.values())
+        self.log.append(self.leader.seal(self.now_ms).record)
+        publication = self.leader.accept(len(self.log) - 1)
+        self.publications.append(publication)
+        if publish:
+            for _, data in publication.replies:
+                for reply in self.trust.open(Replies, Purpose.REPLIES, data).replies:
+                    self.replies[reply.digest] = reply
+            puppets = {puppet.id: puppet for puppet in self.replicas.values()}
+            for post in publication.posts:
+                if post.replica in puppets:
+                    puppets[post.replica].mail.append(post)
+        return True
+
+    def run(self):
+        """Until nothing more happens without time passing."""
+        busy = True
+        while busy:
+            for puppet in self.replicas.values():
+                puppet.act()
+                self.watch()
+            busy = self.turn()
+        return self
+
+    def advance(self, ms=0, leases=0):
+        end, step = self.now_ms + ms + leases * self.timing.lease_ms, self.timing.heartbeat_ms // 2
+        while self.now_ms < end:
+            self.now_ms = min(end, (self.now_ms // step + 1) * step)
+            if self.now_ms % step == 0 and not self.deaf:
+                self.queues[Lane.REPORTS].append(ReadThrough(self.now_ms))
+            for puppet in self.replicas.values():
+                puppet.ledger.tick(puppet.now)
+                if self.now_ms % (2 * step) == 0 and not puppet.ledger.ended:
+                    puppet.ledger.beat(puppet.now)
+            self.run()
+        return self
+
+    def join(self, name, capacity=100, **options):
+        puppet = self.replicas[name] = Puppet(self, name, capacity, **options)
+        puppet.ledger.beat(puppet.now)
+        self.run()
+        return puppet
+
+    def silence(self, name):
+        self.replicas[name].speaks = self.replicas[name].hears = False
+        return self
+
+    def request(self, command, command_id=None, life_ms=60_000):
+        expires = (
+            None if c.lane_of(command) is Lane.REVOCATIONS else WALL_MS + self.now_ms + life_ms
+        )
+        command_id = command_id or self.random.randbytes(8).hex()
+        return c.Request(id=command_id, command=c.COMMANDS.encode(command), expires_ms=expires)
+
+    def envelope(self, requests, lane=Lane.COMMANDS, key=KEYS.authority, cell=NAME):
+        body = c.Requests(client=bytes(16), reply_partition=0, requests=tuple(requests))
+        return seal(key, Purpose(lane), cell, body)
+
+    def deliver(self, request, lane=Lane.COMMANDS, key=KEYS.authority):
+        self.put(lane, self.envelope([request], lane, key))
+        self.run()
+        return self.replies.pop(request.digest(), None)
+
+    def send(self, command, key=KEYS.authority, **options):
+        """The refusal's reason, or None if the command was accepted."""
+        reply = self.deliver(self.request(command, **options), c.lane_of(command), key)
+        return reply.refusal and reply.refusal.reason
+
+    def do(self, kind, sandbox, workspace=NAME, **fields):
+        return self.send(kind(workspace=workspace, sandbox=sandbox, **fields))
+
+    def admit(self, sandbox, generation="1", **fields):
+        return self.do(c.Admit, sandbox, generation=generation, **fields)
+
+    def admit_many(self, count):
+        commands = [c.Admit(workspace=NAME, sandbox=f"s{n}", generation="1") for n in range(count)]
+        for start in range(0, count, MAX_ENVELOPE_MESSAGES):
+            some = commands[start : start + MAX_ENVELOPE_MESSAGES]
+            self.put(Lane.COMMANDS, self.envelope(map(self.request, some)))
+        return self.run()
+
+    def operate(self, kind, name):
+        return self.send(kind(replica=self.replicas[name].id), KEYS.operator)
+
+    def row(self, sandbox):
+        return self.state.sandboxes[SandboxKey(NAME, sandbox)]
+
+    def status(self, sandbox):
+        return sandbox_status(self.row(sandbox))
+
+    def where(self, sandbox):
+        status = self.status(sandbox)
+        return status.phase, status.owner, status.epoch
+
+    def replica(self, name):
+        row = self.state.replicas[self.replicas[name].id]
+        return replica_status(row, len(self.state.index.loads[row.id].sessions))
+
+    def actors(self, sandbox):
+        return [puppet.name for puppet in self.replicas.values() if puppet.may_act_on(sandbox)]
