@@ -7,7 +7,6 @@ topics have no priority, and Faust's transactions do not fence a writer by its i
 
 import asyncio
 import logging
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -26,23 +25,27 @@ RESTART_S = 1.0
 log = logging.getLogger("coordinator.worker")
 
 
+class _DisklessApp(faust.App):
+    def _create_directories(self) -> None:
+        """There are no tables, so a worker can run on a read-only file system."""
+
+
 async def follow_assignment(
     kafka: KafkaSettings, assigned: Callable[[set[int]], None], leave: asyncio.Event
 ) -> None:
     """Call `assigned` with this worker's partitions after each rebalance, until `leave` is set."""
     while not leave.is_set():
-        with tempfile.TemporaryDirectory(prefix="coordinator-") as scratch:
-            app = _app(kafka, assigned, scratch)
-            member = asyncio.create_task(_be_a_member(app))
-            leaving = asyncio.create_task(leave.wait())
-            try:
-                await asyncio.wait([member, leaving], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                member.cancel()
-                leaving.cancel()
-                stopping = asyncio.create_task(app.stop())
-                await asyncio.wait([stopping], timeout=STOP_S)
-                stopping.cancel()
+        app = _app(kafka, assigned)
+        member = asyncio.create_task(_be_a_member(app))
+        leaving = asyncio.create_task(leave.wait())
+        try:
+            await asyncio.wait([member, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            member.cancel()
+            leaving.cancel()
+            stopping = asyncio.create_task(app.stop())
+            await asyncio.wait([stopping], timeout=STOP_S)
+            stopping.cancel()
         with suppress(TimeoutError):
             await asyncio.wait_for(leave.wait(), RESTART_S)
 
@@ -55,11 +58,10 @@ async def _be_a_member(app: faust.App) -> None:
         log.warning("cannot take part in the workers' group (%r); trying again", error)
 
 
-def _app(kafka: KafkaSettings, assigned: Callable[[set[int]], None], scratch: str) -> faust.App:
-    app = faust.App(
+def _app(kafka: KafkaSettings, assigned: Callable[[set[int]], None]) -> faust.App:
+    app = _DisklessApp(
         f"{kafka.prefix}.workers",
         broker=[f"kafka://{address}" for address in kafka.bootstrap.split(",")],
-        datadir=scratch,
         store="memory://",
         web_enabled=False,
         topic_disable_leader=True,

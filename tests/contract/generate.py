@@ -1,0 +1,125 @@
+"""Make `schemas/` from the models. `make schemas` writes it, and a test fails when it drifts."""
+
+import json
+from pathlib import Path
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from coordinator.core.state import Tables
+from coordinator.crypto import tokens
+from coordinator.crypto.frames import Frame, Purpose
+from coordinator.log.snapshot import Manifest, Page
+from coordinator.model import claims
+from coordinator.model.codec import decode, encode
+from coordinator.model.commands import COMMANDS, Requests
+from coordinator.model.directives import Notice
+from coordinator.model.records import Batch, Claim, Genesis, Head
+from coordinator.model.replies import ReplicaStatus, Replies, SandboxStatus
+from coordinator.model.reports import Enrolment, Reports
+from coordinator.runtime.epochs import StoredEpoch
+from tests.contract.history import RUNTIME, history
+from tests.story import KEYS
+
+SCHEMAS = Path(__file__).parents[2] / "schemas"
+
+BODIES = {
+    Purpose.COMMANDS: Requests,
+    Purpose.REVOCATIONS: Requests,
+    Purpose.REPORTS: Reports,
+    Purpose.ENROLMENT: Enrolment,
+    Purpose.REPLIES: Replies,
+    Purpose.NOTICE: Notice,
+    Purpose.GENESIS: Genesis,
+    Purpose.CLAIM: Claim,
+    Purpose.BATCH: Batch,
+    Purpose.HEAD: Head,
+    Purpose.SNAPSHOT: Manifest,
+}
+TOKENS = {
+    kind.__name__.lower(): kind
+    for kind in (
+        *(claims.Certificate, claims.Lease, claims.Grant),
+        *(claims.Proof, claims.Receipt, claims.Activation),
+    )
+}
+SHAPES = {
+    "frame": Frame,
+    **{model.__name__.lower(): model for model in BODIES.values()},
+    "command": COMMANDS.shape,
+    "sandbox-status": SandboxStatus,
+    "replica-status": ReplicaStatus,
+    "snapshot-tables": Tables,
+    "snapshot-page": Page,
+    "epoch-file": StoredEpoch,
+    **{f"jwt-{name}": kind for name, kind in TOKENS.items()},
+}
+
+
+class Generator(GenerateJsonSchema):
+    def bytes_schema(self, schema):
+        """pydantic would state a length in bytes as if it were the length of the base64 text."""
+        sizes = {f"x-{end}-bytes": schema.get(f"{end}_length") for end in ("min", "max")}
+        sizes = {name: size for name, size in sizes.items() if size is not None}
+        return {"type": "string", "contentEncoding": "base64url", "x-msgpack": "bin", **sizes}
+
+    def field_title_should_be_set(self, schema):
+        return False
+
+
+def schema(shape):
+    made = TypeAdapter(shape).json_schema(mode="serialization", schema_generator=Generator)
+    return {"$schema": Generator.schema_dialect, **made}
+
+
+def vectors():
+    """The first frame of each purpose, and every kind of command, token and status."""
+    told = history()
+    frames, commands = {}, {}
+    for data in told.frames:
+        frame = decode(Frame, data)
+        body = frame.read(BODIES[frame.purpose])
+        vector = {
+            "frame": data.hex(),
+            "digest": frame.digest.hex(),
+            "schema": type(body).__name__.lower(),
+            "body": json.loads(body.model_dump_json(exclude_none=True)),
+        }
+        kinds = [x.kind for x in getattr(body, "directives", ()) + getattr(body, "reports", ())]
+        for name in [f"{frame.purpose}-{kind}" for kind in kinds] or [frame.purpose]:
+            frames.setdefault(name, vector)
+        for request in getattr(body, "requests", ()):
+            command = COMMANDS.decode(request.command)
+            vector = {"msgpack": request.command.hex(), "id": request.id, "schema": "command"}
+            vector["digest"] = request.digest().hex()
+            vector["body"] = json.loads(command.model_dump_json(exclude_none=True))
+            commands.setdefault(command.kind, vector)
+    jwts = {}
+    for name, token in told.tokens.items():
+        header, body = tokens.unverified(TOKENS[name], token)
+        jwts[name] = {"jwt": token, "kid": header["kid"], "schema": f"jwt-{name}"}
+        jwts[name]["body"] = json.loads(body.model_dump_json())
+    statuses = {
+        name: {"msgpack": encode(row).hex(), "schema": name, "body": row.model_dump(mode="json")}
+        for name, row in told.statuses.items()
+    }
+    signers = {**vars(KEYS), "runtime": RUNTIME, "replica": told.replica_key}
+    keys = {
+        name: {"seed": key.native.private_bytes_raw().hex(), "public": str(key.public)}
+        | {"id": key.public.id}
+        for name, key in signers.items()
+    }
+    made = {"frames": frames, "commands": commands, "tokens": jwts, "statuses": statuses}
+    return {"test-keys": keys, **made}
+
+
+def files():
+    documents = {f"v1/{name}.schema.json": schema(shape) for name, shape in SHAPES.items()}
+    documents |= {f"v1/vectors/{name}.json": vector for name, vector in vectors().items()}
+    return {name: json.dumps(document, indent=1) + "\n" for name, document in documents.items()}
+
+
+if __name__ == "__main__":
+    for name, text in files().items():
+        (SCHEMAS / name).parent.mkdir(parents=True, exist_ok=True)
+        (SCHEMAS / name).write_text(text)

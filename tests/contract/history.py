@@ -1,0 +1,81 @@
+"""A fixed history in which every command, report, directive and event occurs."""
+
+from types import SimpleNamespace
+
+from coordinator import SigningKey
+from coordinator.crypto import tokens
+from coordinator.leader.leader import Gap
+from coordinator.model import commands as c
+from coordinator.model.claims import Proof, Receipt
+from coordinator.model.directives import Notice
+from coordinator.model.values import digest_of
+from coordinator.model.words import Lane
+from tests.log.test_snapshot import records_of
+from tests.story import KEYS, Cell
+
+RUNTIME = SigningKey.from_seed(bytes([6]) * 32)
+
+
+def history():
+    cell = Cell(receipts=True)
+    owner = cell.join("a")
+    owner.activates = False
+    terms = {"policy": b"version: 1\n", "policy_hash": "ab" * 32, "provider_revision": 2**64 - 1}
+    cell.admit("box", runtime_key=RUNTIME.public.raw, pins={"svid": "pin"}, **terms)
+
+    tenure = owner.tenures["box"]
+    grant = tenure.assignment.grant
+    session = {"workspace": "default", "sandbox": "box", "generation": "1", "epoch": 1}
+    receipt = Receipt(cell="default", **session, replica=owner.id, nonce=bytes(range(16)))
+    proof = Proof(cell="default", challenge="challenge", grant_digest=digest_of(grant.encode()))
+    receipt, proof = tokens.issue(RUNTIME, receipt), tokens.issue(owner.ledger.key, proof)
+    owner.ledger.ask_for_policy(tenure)
+    owner.ledger.request_activation(tenure, receipt)
+    cell.run()
+    owner.ledger.attach(tenure)
+    cell.do(c.Revise, "box", auth_epoch=1)
+    statuses = {"sandbox-status": cell.status("box"), "replica-status": cell.replica("a")}
+
+    for kind in (c.Inspect, c.Suspend, c.Resume):
+        cell.do(kind, "box")
+    owner.ledger.hand_back(owner.tenures["box"], owner.now)
+    cell.run().do(c.Restart, "box", generation="2", runtime_key=RUNTIME.public.raw)
+    cell.do(c.Revoke, "box", generation="2")
+    cell.do(c.Resume, "box")
+    cell.do(c.Delete, "gone")
+    owner.ledger.leave(owner.now)
+    cell.run().take_over().join("b")
+    for kind in (c.Drain, c.Evict, c.AttestDeath):
+        cell.operate(kind, "b")
+    cell.join("c").activates = False
+    cell.silence("c").admit("waits", runtime_key=RUNTIME.public.raw, policy=b"other")
+    cell.queues[Lane.COMMANDS].append(Gap(99, len(cell.topics[Lane.COMMANDS])))
+    cell.advance(9000)
+
+    posts = [post.data for said in cell.publications for post in said.posts]
+    notices = [cell.trust.open(Notice, "notice", data) for data in posts]
+    snapshot = records_of(cell)
+    frames = [
+        *(record.value for records in cell.topics.values() for record in records),
+        *(data for said in cell.publications for _, data in said.replies),
+        *posts,
+        *cell.log[:2],
+        next(data for data in cell.log if b"sandbox_admitted" in data),
+        *(owner.ledger._join.enrolment, cell.publications[-1].head, snapshot[-1]),
+    ]
+    jwts = {
+        "certificate": cell.state.keys[KEYS.cell.public.id].certificate,
+        "lease": next(notice.lease for notice in notices if notice.lease),
+        "grant": grant,
+        "proof": proof,
+        "receipt": receipt,
+        "activation": tenure.assignment.begin.activation,
+    }
+    return SimpleNamespace(
+        cell=cell,
+        snapshot=snapshot,
+        frames=frames,
+        tokens=jwts,
+        statuses=statuses,
+        replica_key=owner.ledger.key,
+    )

@@ -1,0 +1,73 @@
+import hashlib
+import json
+from typing import get_args
+
+import jsonschema
+import jwt
+import msgpack
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from coordinator.crypto.frames import Purpose
+from coordinator.model.commands import Command
+from coordinator.model.directives import Directive
+from coordinator.model.reports import Report
+from tests.contract.generate import SCHEMAS, files
+
+
+def load(name):
+    return json.loads((SCHEMAS / "v1" / f"{name}.json").read_text())
+
+
+def kinds(union):
+    return {model.model_fields["kind"].default for model in get_args(union)}
+
+
+def test_the_schemas_and_vectors_have_not_drifted():
+    stored = {str(p.relative_to(SCHEMAS)): p.read_text() for p in SCHEMAS.rglob("*.json")}
+    made = files()
+    drifted = [name for name in {*stored, *made} if stored.get(name) != made.get(name)]
+    assert drifted == [], "if the change is meant and is compatible, run `make schemas`"
+
+
+def test_every_kind_of_message_has_a_vector():
+    frames = set(load("vectors/frames"))
+    assert {name.partition("-")[0] for name in frames} == set(Purpose)
+    assert {f"reports-{kind}" for kind in kinds(Report)} <= frames
+    assert {f"notice-{kind}" for kind in kinds(Directive)} <= frames
+    assert set(load("vectors/commands")) == kinds(Command)
+
+
+@pytest.mark.parametrize("group", ["frames", "commands", "tokens", "statuses"])
+def test_each_vector_fits_its_schema(group):
+    for vector in load(f"vectors/{group}").values():
+        schema = load(f"{vector['schema']}.schema")
+        jsonschema.validate(vector["body"], schema)
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate({}, schema)
+
+
+def test_frames_verify_as_the_protocol_page_says_with_none_of_our_code():
+    for vector in load("vectors/frames").values():
+        frame = msgpack.unpackb(bytes.fromhex(vector["frame"]))
+        context = "\0".join(
+            ["sandbox-coordinator", str(frame["v"]), frame["purpose"], frame["cell"]]
+        )
+        digest = hashlib.sha256(context.encode() + b"\0" + frame["key"] + frame["body"]).digest()
+        assert digest.hex() == vector["digest"]
+        Ed25519PublicKey.from_public_bytes(frame["key"]).verify(frame["signature"], digest)
+
+
+def test_tokens_verify_with_a_stock_library():
+    seeds = {key["id"]: bytes.fromhex(key["seed"]) for key in load("vectors/test-keys").values()}
+    tokens = load("vectors/tokens").values()
+    for vector in tokens:
+        key = Ed25519PrivateKey.from_private_bytes(seeds[vector["kid"]]).public_key()
+        options, audience = {"verify_exp": False}, vector["body"]["aud"]
+        assert (
+            jwt.decode(vector["jwt"], key, ["EdDSA"], options, audience=audience) == vector["body"]
+        )
+    assert len({vector["body"]["aud"] for vector in tokens}) == len(tokens)
+    assert len({jwt.get_unverified_header(vector["jwt"])["typ"] for vector in tokens}) == len(
+        tokens
+    )

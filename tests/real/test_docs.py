@@ -1,0 +1,36 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from coordinator.local.stack import Stack
+from tests.test_docs import ROOT, blocks
+
+
+@pytest.mark.parametrize("receipts", [True, False])
+async def test_the_example_supervisor_prints_what_the_guide_says(deploy, receipts):
+    async with deploy(receipts=receipts) as cell:
+        environment = {**os.environ, "COORDINATOR_CONFIG": str(cell.path)}
+        command = [sys.executable, ROOT / "examples" / "supervisor.py"]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert ([done.stdout], done.stderr) == (blocks("docs/supervisor.md", "text"), "")
+
+
+def test_the_readmes_session_runs(tmp_path):
+    script = blocks("README.md", "sh")[1]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    try:
+        done = subprocess.run(
+            ["bash", "-ec", f"trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{script}"],
+            cwd=tmp_path,
+            env={**os.environ, "PATH": path},
+            capture_output=True,
+            text=True,
+        )
+    finally:
+        Stack(tmp_path / "stack").down(0)
+    assert done.returncode == 0, done.stderr
+    rows = [line.split() for line in done.stdout.splitlines()[-2:]]
+    assert [(row[0], row[3]) for row in rows] == [("box-1", "suspended"), ("box-2", "active")]

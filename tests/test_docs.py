@@ -1,0 +1,50 @@
+"""The docs that need no server. `real/test_docs.py` runs the rest."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from coordinator.config import read_config
+from coordinator.model.timing import Timing
+from coordinator.model.words import Cause, Reason
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("*/README.md")]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if not p.parent.name.startswith(".")], ids=lambda p: p.name
+)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"\]\(([^)]+)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], link
+
+
+def test_the_guides_test_passes():
+    [code] = blocks("docs/supervisor.md", "python")
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_sample_configuration_and_the_timing_table_show_the_defaults(tmp_path):
+    [sample] = blocks("docs/operating.md", "toml")
+    (tmp_path / "c.toml").write_text(sample)
+    assert read_config(tmp_path / "c.toml", {}).timing == Timing()
+    page = (ROOT / "docs/operating.md").read_text()
+    assert [name for name, value in Timing() if f"| `{name}` | {value:,} |" not in page] == []
+
+
+def test_every_refusal_and_cause_is_documented():
+    page = (ROOT / "docs/protocol.md").read_text()
+    assert [word for word in (*Reason, *Cause) if f"`{word}`" not in page] == []
