@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint format schemas clean
+.PHONY: install demo test test-browser lint format schemas clean
 
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	@echo "Installing the dependencies into .venv, which takes a minute the first time."
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
@@ -16,6 +17,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest $(ARGS)
+
+test-browser: install
+	$(BIN)/python -m pytest -m browser $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

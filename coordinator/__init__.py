@@ -18,15 +18,18 @@ from coordinator.errors import (
     Unavailable,
     WaitTimedOut,
 )
-from coordinator.model.replies import ReplicaStatus, SandboxStatus
+from coordinator.model.replies import CellStatus, Change, ReplicaStatus, SandboxStatus
 from coordinator.model.values import Revision
 from coordinator.model.words import Phase, Reason
 from coordinator.replica.replica import Replica
 from coordinator.replica.session import Session, Terms
 from coordinator.runtime.fence import Fence
+from coordinator.verifier.verifier import Verifier
 
 __all__ = [
     "Authority",
+    "CellStatus",
+    "Change",
     "Config",
     "CoordinatorError",
     "Dismissed",
@@ -47,5 +50,6 @@ __all__ = [
     "SigningKey",
     "Terms",
     "Unavailable",
+    "Verifier",
     "WaitTimedOut",
 ]

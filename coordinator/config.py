@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import stat
 import tomllib
 from collections.abc import Mapping
@@ -9,14 +10,22 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, Field, SecretStr, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
 
 from coordinator.crypto.keys import PublicKey, SigningKey
 from coordinator.errors import InvalidInput
-from coordinator.files import read_limited
+from coordinator.files import read_limited, read_text
 from coordinator.model.codec import explain, printable
 from coordinator.model.timing import Milliseconds, Timing
-from coordinator.model.values import Id, Model, Name
+from coordinator.model.values import URL_PATTERN, Id, KeyText, Model, Name
 
 CONFIG_VARIABLE = "COORDINATOR_CONFIG"
 CACHE_VARIABLE = "COORDINATOR_CACHE"
@@ -25,8 +34,10 @@ VARIABLE_PREFIX = "COORDINATOR_"
 
 MAX_CONFIG_BYTES = 1024 * 1024
 MAX_KEY_FILE_BYTES = 4096
+_BARE_ID = re.compile(r"^([ \t]*(?:cell|workspace|prefix)[ \t]*=[ \t]*)(\d[\w.+:-]*)", re.MULTILINE)
+"""An unquoted id such as 007 or 1e3, which TOML would refuse or turn into another number."""
 
-KeyName = Literal["root", "cell", "operator", "authority", "enrolment"]
+KeyName = Literal["root", "cell", "operator", "authority", "enrolment", "api"]
 KEY_NAMES: tuple[KeyName, ...] = get_args(KeyName)
 
 
@@ -50,8 +61,20 @@ def _redis_url(url: SecretStr) -> SecretStr:
     return url
 
 
-def _public_key(text: str) -> str:
-    return str(PublicKey.parse(text))
+def _listen(text: str) -> str:
+    """A bare port means loopback."""
+    address = f"127.0.0.1:{text}" if text.isdecimal() else text
+    if "," in _addresses(address):
+        raise ValueError("must be one host:port")
+    return address
+
+
+def _several(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
+Listen = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_listen)]
+PublicKeys = Annotated[tuple[KeyText, ...], BeforeValidator(_several)]
 
 
 class KafkaSettings(Model):
@@ -74,17 +97,34 @@ class KeyFiles(Model):
     operator: Path | None = None
     authority: Path | None = None
     enrolment: Path | None = None
+    api: Path | None = None
 
 
 class WorkerSettings(Model):
     snapshot_events: Annotated[int, Field(ge=1)] = 100_000
 
 
+class ApiSettings(Model):
+    listen: Listen = "127.0.0.1:8420"
+
+
+class TelemetrySettings(Model):
+    listen: Listen | None = None
+    """Where to serve /metrics, /healthz and /readyz."""
+    otlp_endpoint: Annotated[str, Field(pattern=URL_PATTERN)] | None = None
+    log_format: Literal["text", "json"] = "text"
+
+
 class Config(Model):
     """Settings for any process. `Config.load` reads them."""
 
     version: Literal[1]
-    root_key: Annotated[str, AfterValidator(_public_key)]
+    root_key: KeyText
+    """Signed the log's first record."""
+    trusted_roots: PublicKeys = ()
+    """Whose certificates clients believe, if not `root_key`'s."""
+    snapshot_keys: PublicKeys = ()
+    """Cell keys whose snapshots may stand in for the log, besides a worker's own."""
     cell: Name = "default"
     workspace: Id = "default"
     cells: dict[Name, Annotated[int, Field(ge=0, lt=10_000)]] = Field(default={"default": 0})
@@ -93,6 +133,8 @@ class Config(Model):
     keys: KeyFiles = KeyFiles()
     timing: Timing = Timing()
     worker: WorkerSettings = WorkerSettings()
+    api: ApiSettings = ApiSettings()
+    telemetry: TelemetrySettings = TelemetrySettings()
 
     @model_validator(mode="after")
     def _cells_fit(self) -> Self:
@@ -119,21 +161,30 @@ class Config(Model):
     def root(self) -> PublicKey:
         return PublicKey.parse(self.root_key)
 
+    @property
+    def roots(self) -> tuple[PublicKey, ...]:
+        """What to give a `Fence`."""
+        return tuple(map(PublicKey.parse, self.trusted_roots or [self.root_key]))
+
     def key(self, name: KeyName) -> SigningKey:
         path: Path | None = getattr(self.keys, name)
         if path is None:
             raise InvalidInput(f"this needs the {name} key: set keys.{name} in the configuration")
-        pem = read_limited(path, MAX_KEY_FILE_BYTES, f"the {name} key")
-        # The group may read it, which is how Kubernetes shares a secret with a non-root user.
-        if path.stat().st_mode & (stat.S_IRWXO | stat.S_IWGRP):
-            raise InvalidInput(f"the {name} key {path} is open to other users; chmod 600 it")
-        try:
-            return SigningKey.from_pem(pem)
-        except InvalidInput as error:
-            raise InvalidInput(f"the {name} key {path} is {error}") from None
+        return read_key(path, f"the {name} key")
 
 
 ConfigSource = Config | str | os.PathLike[str] | None
+
+
+def read_key(path: Path, what: str) -> SigningKey:
+    pem = read_limited(path, MAX_KEY_FILE_BYTES, what)
+    # The group may read it, which is how Kubernetes shares a secret with a non-root user.
+    if path.stat().st_mode & (stat.S_IRWXO | stat.S_IWGRP):
+        raise InvalidInput(f"{what} {path} is open to other users; chmod 600 it")
+    try:
+        return SigningKey.from_pem(pem)
+    except InvalidInput as error:
+        raise InvalidInput(f"{what} {path} is {error}") from None
 
 
 def read_config(file: Path, environment: Mapping[str, str]) -> Config:
@@ -151,13 +202,9 @@ def read_config(file: Path, environment: Mapping[str, str]) -> Config:
 
 
 def read_toml(file: Path) -> dict[str, Any]:
-    data = read_limited(file, MAX_CONFIG_BYTES, "the configuration")
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    text = read_text(file, MAX_CONFIG_BYTES, "the configuration")
     try:
-        return tomllib.loads(data.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidInput(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
+        return tomllib.loads(_BARE_ID.sub(r'\1"\2"', text))
     except RecursionError:
         raise InvalidInput(f"{file}: values are nested too deeply") from None
     except ValueError as error:

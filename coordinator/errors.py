@@ -12,10 +12,11 @@ class InvalidInput(CoordinatorError, ValueError):
 class Refused(CoordinatorError):
     """The cell said no. `reason` is a stable name from `Reason`."""
 
-    def __init__(self, reason: str, detail: str) -> None:
+    def __init__(self, reason: str, detail: str, path: tuple[str, ...] = ()) -> None:
         super().__init__(f"{reason}: {detail}")
         self.reason = reason
         self.detail = detail
+        self.path = path
 
 
 class Unavailable(CoordinatorError):

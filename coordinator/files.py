@@ -35,3 +35,13 @@ def write_durably(path: Path, data: bytes) -> None:
         os.fsync(directory)
     finally:
         os.close(directory)
+
+
+def read_text(path: Path, limit: int, what: str) -> str:
+    """Text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
+    data = read_limited(path, limit, what)
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None

@@ -7,6 +7,7 @@ topics have no priority, and Faust's transactions do not fence a writer by its i
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -34,6 +35,7 @@ async def follow_assignment(
     kafka: KafkaSettings, assigned: Callable[[set[int]], None], leave: asyncio.Event
 ) -> None:
     """Call `assigned` with this worker's partitions after each rebalance, until `leave` is set."""
+    threading.excepthook = _unless_faust_outlived_its_loop
     while not leave.is_set():
         app = _app(kafka, assigned)
         member = asyncio.create_task(_be_a_member(app))
@@ -48,6 +50,12 @@ async def follow_assignment(
             stopping.cancel()
         with suppress(TimeoutError):
             await asyncio.wait_for(leave.wait(), RESTART_S)
+
+
+def _unless_faust_outlived_its_loop(failure: threading.ExceptHookArgs) -> None:
+    """While Kafka hangs, Faust's thread cannot be stopped, and later trips over the closed loop."""
+    if str(failure.exc_value) != "Event loop is closed":
+        threading.__excepthook__(failure)
 
 
 async def _be_a_member(app: faust.App) -> None:

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import tomli_w
+import yaml
 
 from coordinator.config import KEY_NAMES, Config, read_config
 from coordinator.crypto.keys import SigningKey
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.files import write_durably
 from coordinator.log.chain import Chain, open_head
-from coordinator.log.genesis import Keyring, genesis
+from coordinator.log.genesis import FIRST_HOLDER, Keyring, genesis
 from coordinator.model.codec import checked
 from coordinator.runner.tail import records
 from coordinator.transport.connection import Connection, connect
@@ -22,6 +23,7 @@ from coordinator.transport.ports import Message, Topic
 from streams.topics import create_topics
 
 CONFIG_NAME = "coordinator.toml"
+DECLARATION_NAME = "cell.yaml"
 FIRST_RECORD_WITHIN = 100
 
 
@@ -85,8 +87,30 @@ def _write_files(path: Path, plan: Plan) -> None:
     for name in KEY_NAMES:
         if not (file := folder / f"{name}.pem").exists():
             write_durably(file, getattr(keys, name).to_pem())
-    values["root_key"] = str(SigningKey.from_pem((folder / "root.pem").read_bytes()).public)
+    keys = Keyring(*(SigningKey.from_pem((folder / f"{n}.pem").read_bytes()) for n in KEY_NAMES))
+    values["root_key"] = str(keys.root.public)
+    values["snapshot_keys"] = [str(keys.cell.public)]
+    write_durably(path.with_name(DECLARATION_NAME), _declaration(keys, plan).encode())
     write_durably(path, tomli_w.dumps(values).encode())
+
+
+def _declaration(keys: Keyring, plan: Plan) -> str:
+    """What the first record declares, as a file to edit and apply."""
+    pool = {
+        "placement": "workspace",
+        "receipts": "required" if plan.receipts else "waived",
+        "enrolment_keys": [str(keys.enrolment.public)],
+    }
+    workspace = {"authority": FIRST_HOLDER, "namespace_uid": plan.workspace, "pool": plan.pool}
+    declaration = {
+        "version": 1,
+        "operators": {FIRST_HOLDER: {"keys": [str(keys.operator.public)]}},
+        "api_keys": [str(keys.api.public)],
+        "authorities": {FIRST_HOLDER: {"http": True, "keys": [str(keys.authority.public)]}},
+        "pools": {plan.pool: pool},
+        "workspaces": {plan.workspace: workspace},
+    }
+    return yaml.safe_dump(declaration, sort_keys=False, allow_unicode=True)
 
 
 def _first_record(keys: Keyring, cell: str, partition: int, plan: Plan) -> bytes:

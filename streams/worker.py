@@ -5,9 +5,11 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 
 from coordinator.clock import SystemClock
 from coordinator.config import Config
+from coordinator.crypto.keys import PublicKey
 from coordinator.runner.cell import CellRunner
 from coordinator.runner.site import Site, log
 from coordinator.tasks import background
@@ -17,9 +19,15 @@ from streams.projection import RedisProjection
 
 
 async def serve(
-    config: Config, stop: asyncio.Event, joined: Callable[[], object]
+    config: Config,
+    stop: asyncio.Event,
+    joined: Callable[[], object],
+    checks: dict[str, Callable[[], bool]],
 ) -> dict[str, str | None]:
-    """Run until `stop` is set, then hand over. Returns each cell's cause of halting, or None."""
+    """Run until `stop` is set, then hand over. Returns each cell's cause of halting, or None.
+
+    Each cell's test of readiness is put in `checks`.
+    """
     key, name = config.key("cell"), f"{socket.gethostname()}:{os.getpid()}"
     async with AsyncExitStack() as stack:
         bus = await stack.enter_async_context(aclosing(KafkaBus(config.kafka)))
@@ -34,6 +42,7 @@ async def serve(
                         aclosing(RedisProjection(config.redis, cell))
                     ),
                     clock=SystemClock(),
+                    snapshot_keys=tuple(map(PublicKey.parse, config.snapshot_keys)),
                     worker=name,
                     key=key,
                     timing=config.timing,
@@ -42,6 +51,9 @@ async def serve(
             )
             for cell, partition in config.cells.items()
         ]
+
+        for runner in runners:
+            checks[f"cell {runner.site.cell}"] = partial(getattr, runner, "ready")
 
         def assigned(partitions: set[int]) -> None:
             for runner in runners:

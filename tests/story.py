@@ -1,6 +1,7 @@
 """A cell for stories: the real leader and real replica ledgers, stepped by hand with no I/O."""
 
 import random
+import zlib
 from collections import deque
 
 from coordinator.core.status import replica_status, sandbox_status
@@ -11,6 +12,8 @@ from coordinator.leader.leader import Leader, ReadThrough
 from coordinator.log.chain import Chain
 from coordinator.log.genesis import Keyring, genesis
 from coordinator.model import commands as c
+from coordinator.model.codec import encode
+from coordinator.model.declaration import Declaration
 from coordinator.model.directives import Notice
 from coordinator.model.records import Batch, Claim
 from coordinator.model.replies import Replies
@@ -23,16 +26,18 @@ from coordinator.transport.ports import Record
 
 NAME = "default"
 WALL_MS = 1_800_000_000_000
-KEYS = Keyring(*(SigningKey.from_seed(bytes([n]) * 32) for n in range(1, 6)))
+KEYS = Keyring(*(SigningKey.from_seed(bytes([n]) * 32) for n in (1, 2, 3, 4, 5, 7)))
 
 
 class Puppet:
     """A replica whose handlers do just what the story says."""
 
-    def __init__(self, cell, name, capacity, enrolment=KEYS.enrolment, pool=NAME):
+    def __init__(self, cell, name, capacity, enrolment=KEYS.enrolment, pool=NAME, **about):
         self.cell, self.name = cell, name
         key = SigningKey.from_seed(cell.random.randbytes(32))
-        self.ledger = Ledger(cell.trust, key, enrolment, name=name, pool=pool, capacity=capacity)
+        self.ledger = Ledger(
+            cell.trust, key, enrolment, pool, name=name, capacity=capacity, **about
+        )
         self.id = self.ledger.id
         self.speaks = self.hears = self.activates = self.acknowledges = True
         self.rate = 1.0
@@ -45,7 +50,7 @@ class Puppet:
     def may_act_on(self, sandbox):
         """What `Session.check` would say."""
         tenure = self.tenures.get(sandbox)
-        return bool(tenure and tenure.usable and self.now < self.ledger.lease.until)
+        return bool(tenure and tenure.usable and self.now < self.ledger.lease.grace_until)
 
     def send(self, *reports):
         body = Reports(ownership_partition=0, reports=reports)
@@ -83,7 +88,7 @@ class Cell:
     def __init__(self, receipts=False, timing=None, first_record=None):
         self.timing = timing or Timing()
         self.random = random.Random(0)
-        self.trust = Trust(KEYS.root.public, NAME)
+        self.trust = Trust([KEYS.root.public], NAME)
         self.now_ms, self.wall_error_ms = 0, 0
         self.log = [
             first_record or genesis(KEYS, NAME, 0, workspace=NAME, pool=NAME, receipts=receipts)
@@ -142,11 +147,11 @@ class Cell:
     def turn(self, publish=True):
         """Decide and append one batch, if one is due."""
         queues = {**self.queues, Lane.REPORTS: deque()} if self.deaf else self.queues
-        self.leader.step(queues, self.now_ms)
+        self.leader.step(queues, self.now_ms, WALL_MS + self.now_ms + self.wall_error_ms)
         if not self.leader.due(self.now_ms):
             return any(queues.values())
         self.log.append(self.leader.seal(self.now_ms).record)
-        publication = self.leader.accept(len(self.log) - 1)
+        publication = self.leader.accept(len(self.log) - 1, {})
         self.publications.append(publication)
         if publish:
             for _, data in publication.replies:
@@ -173,7 +178,8 @@ class Cell:
         while self.now_ms < end:
             self.now_ms = min(end, (self.now_ms // step + 1) * step)
             if self.now_ms % step == 0 and not self.deaf:
-                self.queues[Lane.REPORTS].append(ReadThrough(self.now_ms))
+                for queue in self.queues.values():
+                    queue.append(ReadThrough(self.now_ms))
             for puppet in self.replicas.values():
                 puppet.ledger.tick(puppet.now)
                 if self.now_ms % (2 * step) == 0 and not puppet.ledger.ended:
@@ -204,7 +210,8 @@ class Cell:
 
     def deliver(self, request, lane=Lane.COMMANDS, key=KEYS.authority):
         self.put(lane, self.envelope([request], lane, key))
-        self.run()
+        if request.digest() not in self.run().replies:  # a stranger waits for a regular batch
+            self.advance(self.timing.heartbeat_ms)
         return self.replies.pop(request.digest(), None)
 
     def send(self, command, key=KEYS.authority, **options):
@@ -218,24 +225,31 @@ class Cell:
     def admit(self, sandbox, generation="1", **fields):
         return self.do(c.Admit, sandbox, generation=generation, **fields)
 
-    def admit_many(self, count):
-        commands = [c.Admit(workspace=NAME, sandbox=f"s{n}", generation="1") for n in range(count)]
+    def admit_many(self, count, workspace=NAME, prefix="s"):
+        names = [f"{prefix}{number}" for number in range(count)]
+        commands = [c.Admit(workspace=workspace, sandbox=name, generation="1") for name in names]
         for start in range(0, count, MAX_ENVELOPE_MESSAGES):
             some = commands[start : start + MAX_ENVELOPE_MESSAGES]
             self.put(Lane.COMMANDS, self.envelope(map(self.request, some)))
         return self.run()
 
-    def operate(self, kind, name):
-        return self.send(kind(replica=self.replicas[name].id), KEYS.operator)
+    def apply(self, prune=False, dry_run=False, **declared):
+        """The reply to a declaration."""
+        packed = zlib.compress(encode(Declaration(version=1, **declared)))
+        command = c.Configure(declaration=packed, prune=prune, dry_run=dry_run)
+        return self.deliver(self.request(command), key=KEYS.operator)
 
-    def row(self, sandbox):
-        return self.state.sandboxes[SandboxKey(NAME, sandbox)]
+    def operate(self, kind, name, **fields):
+        return self.send(kind(replica=self.replicas[name].id, **fields), KEYS.operator)
 
-    def status(self, sandbox):
-        return sandbox_status(self.row(sandbox))
+    def row(self, sandbox, workspace=NAME):
+        return self.state.sandboxes[SandboxKey(workspace, sandbox)]
 
-    def where(self, sandbox):
-        status = self.status(sandbox)
+    def status(self, sandbox, workspace=NAME):
+        return sandbox_status(self.row(sandbox, workspace))
+
+    def where(self, sandbox, workspace=NAME):
+        status = self.status(sandbox, workspace)
         return status.phase, status.owner, status.epoch
 
     def replica(self, name):

@@ -61,6 +61,17 @@ def test_a_mistake_is_named(load, old, new, named):
         load(SAMPLE.replace(old, new, 1))
 
 
+@pytest.mark.parametrize("typed", ["7", "007", "1e3", "1_000", "0x1f", "2026-01-02", "1.10"])
+def test_an_unquoted_id_that_looks_like_a_number_stays_as_typed(load, typed):
+    assert (
+        load(SAMPLE.replace('workspace = "default"', f"workspace = {typed} # x")).workspace == typed
+    )
+
+
+def test_a_bare_port_means_loopback(load):
+    assert load(SAMPLE.replace('"127.0.0.1:8420"', "9000")).api.listen == "127.0.0.1:9000"
+
+
 def test_another_encoding_is_refused_by_line(load):
     with pytest.raises(InvalidInput, match="line 2 is not UTF-8"):
         load(("\n# Zoë\n" + SAMPLE).encode("cp1252"))

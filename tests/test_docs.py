@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from coordinator.config import read_config
+from coordinator.model import declaration as d
 from coordinator.model.timing import Timing
 from coordinator.model.words import Cause, Reason
 
@@ -46,5 +47,13 @@ def test_the_sample_configuration_and_the_timing_table_show_the_defaults(tmp_pat
 
 
 def test_every_refusal_and_cause_is_documented():
-    page = (ROOT / "docs/protocol.md").read_text()
+    page = (ROOT / "docs/protocol.md").read_text() + (ROOT / "docs/pools.md").read_text()
     assert [word for word in (*Reason, *Cause) if f"`{word}`" not in page] == []
+
+
+def test_every_field_of_a_declaration_is_documented():
+    page = (ROOT / "docs/pools.md").read_text()
+    models = (d.DeclaredPool, d.DeclaredAuthority, d.WorkspaceTerms, d.Quota)
+    assert [
+        name for model in models for name in model.model_fields if f"`{name}`" not in page
+    ] == []

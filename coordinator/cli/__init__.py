@@ -7,8 +7,21 @@ from typing import NoReturn
 
 import click
 
-from coordinator.cli import demo, init, local, replica, sandbox, serve
-from coordinator.cli.frame import Group, describe, exit_code, print_json
+from coordinator.cli import (
+    api,
+    apply,
+    demo,
+    init,
+    key,
+    local,
+    plan,
+    replica,
+    sandbox,
+    serve,
+    tenants,
+)
+from coordinator.cli.frame import Group
+from coordinator.cli.output import describe, exit_code, print_json
 from coordinator.errors import CoordinatorError, InvalidInput
 
 INTERRUPTED = 130
@@ -16,7 +29,11 @@ INTERRUPTED = 130
 
 @click.group(
     cls=Group,
-    commands=[demo.demo, local.local, init.init, serve.serve, sandbox.sandbox, replica.replica],
+    commands=[
+        *(demo.demo, local.local, init.init, apply.apply, serve.serve, api.api, api.token),
+        *(sandbox.sandbox, replica.replica, tenants.pool, tenants.workspace, tenants.authority),
+        *(key.key, plan.plan),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="sandbox-coordinator")
@@ -45,10 +62,10 @@ def main() -> NoReturn:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 1
+    except CoordinatorError as error:  # before OSError, which a timeout is too
+        code = _fail(error)
     except OSError as error:
         code = _fail(InvalidInput(str(error)))
-    except CoordinatorError as error:
-        code = _fail(error)
     sys.exit(code)
 
 

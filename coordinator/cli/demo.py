@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from coordinator.cli.frame import Command, exit_code, note, print_json, run, wants_json
+from coordinator.cli.frame import Command, run
+from coordinator.cli.output import exit_code, note, print_json, wants_json
 from coordinator.errors import CoordinatorError
 
 

@@ -1,30 +1,24 @@
-"""What every command shares: its common options, its output and its exit code."""
+"""What every command shares: its common options, and running with a connection."""
 
 import asyncio
-import json
 import math
 import signal
-import sys
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import click
-from rich.cells import cell_len
 
-from coordinator.client.authority import DEFAULT_TIMEOUT_S
+from coordinator.client.authority import DEFAULT_TIMEOUT_S, Authority
 from coordinator.client.channel import MAX_TIMEOUT_S
+from coordinator.client.operator import Operator
 from coordinator.config import CONFIG_VARIABLE, Config
 from coordinator.errors import (
-    CoordinatorError,
-    InvalidInput,
-    OutcomeUnknown,
     Refused,
-    Unavailable,
-    WaitTimedOut,
 )
-from coordinator.model.codec import printable
+from coordinator.model.words import Reason
 
 T = TypeVar("T")
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def _keep(context: click.Context, option: click.Parameter, value: object) -> None:
@@ -74,12 +68,23 @@ timeout_option = click.option(
 )
 
 
+UNSEEN_HINT = "--unseen records the removal all the same"
+unseen_option = click.option(
+    "--unseen", is_flag=True, help="Do not first ask, on the commands lane, whether it exists."
+)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
 def configuration() -> Config:
     return Config.load(click.get_current_context().meta.get("coordinator.--config"))
-
-
-def wants_json() -> bool:
-    return "coordinator.--json" in click.get_current_context().meta
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
@@ -98,44 +103,28 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         raise click.Abort from None
 
 
-def note(text: str) -> None:
-    click.echo(text, err=True)
+def stop_signal() -> asyncio.Event:
+    """From now on, SIGINT and SIGTERM set this event in place of cancelling."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
 
 
-def print_json(document: object) -> None:
-    click.echo(json.dumps(document, indent=2 if sys.stdout.isatty() else None))
+def as_operator(work: Callable[[Operator], Awaitable[T]], timeout: float) -> T:
+    config = configuration()
+
+    async def connected() -> T:
+        async with Operator.connect(config, timeout=timeout) as operator:
+            return await work(operator)
+
+    return run(connected())
 
 
-def print_table(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
-    """One line for each row, never wrapped or cut, so that ids can be copied and piped."""
-    lines = [[column.upper().replace("_", " ") for column in columns]]
-    lines += [
-        ["-" if row.get(c) is None else printable(str(row[c])) for c in columns] for row in rows
-    ]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = (text + " " * (w - cell_len(text)) for text, w in zip(line, widths, strict=True))
-        click.echo("  ".join(cells).rstrip())
-
-
-def describe(error: CoordinatorError) -> dict[str, str]:
-    described = {"error": "failed", "message": str(error)}
-    if isinstance(error, Refused):
-        described["error"] = error.reason
-    elif isinstance(error, OutcomeUnknown):
-        described.update(
-            error="outcome_unknown", service=error.service, command_id=error.command_id
-        )
-    elif isinstance(error, Unavailable):
-        described.update(error="unavailable", service=error.service)
-    elif isinstance(error, InvalidInput):
-        described["error"] = "invalid_input"
-    elif isinstance(error, WaitTimedOut):
-        described["error"] = "wait_timed_out"
-    return described
-
-
-def exit_code(error: CoordinatorError) -> int:
-    if isinstance(error, InvalidInput):
-        return 2
-    return 3 if isinstance(error, Unavailable) else 1
+async def require_workspace(authority: Authority, workspace: str | None = None) -> None:
+    """Raise `Refused` unless the workspace is live and is this authority's."""
+    try:
+        await authority.inspect("?", workspace=workspace)
+    except Refused as refusal:
+        if refusal.reason != Reason.UNKNOWN_SANDBOX:
+            raise

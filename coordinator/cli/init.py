@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from coordinator.cli.frame import Command, print_json, run, wants_json
+from coordinator.cli.frame import Command, run
+from coordinator.cli.output import print_json, wants_json
 from coordinator.config import CONFIG_VARIABLE, read_config
 
 
@@ -36,8 +37,8 @@ from coordinator.config import CONFIG_VARIABLE, read_config
 def init(directory: Path, waive_receipts: bool, **plan: Any) -> None:
     """Prepare your own Kafka and Redis.
 
-    Writes the configuration and five keys with mode 0600, creates the topics with safe settings,
-    and signs each cell's first record. Running it again keeps whatever is already there.
+    Writes the configuration, a cell.yaml and six keys with mode 0600, creates the topics with safe
+    settings, and signs each cell's first record. Running it again keeps whatever is already there.
     """
     from streams.provision import Plan, provision
 

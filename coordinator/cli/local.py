@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from coordinator.cli.frame import Group, Seconds, note, print_json, print_table, run, wants_json
+from coordinator.cli.frame import Group, Seconds, run
+from coordinator.cli.output import note, print_json, print_table, wants_json
 from coordinator.config import CONFIG_VARIABLE
 from coordinator.errors import InvalidInput
 from coordinator.model.timing import MAX_LEASE_MS, MIN_LEASE_MS
@@ -42,15 +43,22 @@ def up(directory: Path, workers: int | None, lease: float | None) -> None:
     A new stack has workspace `default` and pool `default`, which waives receipts.
     """
     stack = _stack(directory, must_exist=False)
+    before = stack.running("worker")
     run(stack.up(workers=workers, lease_ms=None if lease is None else round(lease * 1000)))
+    if before and not any(worker.find() for worker in before):
+        note("The workers were restarted, because their settings changed.")
     _show(stack)
 
 
 @local.command()
 @directory_option
 def status(directory: Path) -> None:
-    """List the stack's running processes."""
-    _show(_stack(directory))
+    """List the stack's running processes, and name any that is paused or missing."""
+    stack = _stack(directory)
+    _show(stack)
+    if stack.running():
+        for problem in stack.problems():
+            note(f"Warning: {problem}.")
 
 
 @local.command()
@@ -58,7 +66,10 @@ def status(directory: Path) -> None:
 def down(directory: Path) -> None:
     """Stop the stack's processes. Its data stays."""
     stack = _stack(directory)
+    running = len(stack.running())
     stack.down()
+    if running:
+        note(f"Stopped {running} processes.")
     _show(stack)
 
 

@@ -3,19 +3,22 @@
 import asyncio
 import logging
 import re
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import click
 
 from coordinator import Operator, Reason, Refused, Replica, ReplicaStatus, Session
-from coordinator.cli import frame
-from coordinator.errors import InvalidInput
+from coordinator.cli import frame, output
+from coordinator.errors import InvalidInput, WaitTimedOut
 from coordinator.model.values import KEY_ID_PATTERN, MAX_CAPACITY
 from coordinator.model.words import Standing
 
-COLUMNS = ("id", "name", "pool", "state", "sessions", "capacity")
+COLUMNS = ("id", "name", "pool", "state", "sessions", "capacity", "load", "domain")
 SHORTEST_PREFIX = 6
+POLL_S = 0.1
 
 _ENDED = (Standing.EVICTED, Standing.EXPIRED, Standing.DEAD, Standing.LEFT)
 
@@ -34,8 +37,15 @@ def replica() -> None:
 @click.option(
     "--capacity", type=click.IntRange(1, MAX_CAPACITY), default=1000, help="The most sessions."
 )
+@click.option("--domain", help="Its failure domain, such as a zone.")
+@click.option("--node", help="Its node, for a per-node pool.")
+@click.option("--sandbox", help="Its one sandbox, for a dedicated pool.")
+@click.option("--workspace", help="That sandbox's workspace.  [default: the configuration's]")
+@click.option(
+    "--protocol", "protocols", type=int, multiple=True, default=[1], help="May be repeated."
+)
 @frame.timeout_option
-def run(name: str, pool: str, capacity: int, timeout: float) -> None:
+def run(name: str, pool: str, **options: Any) -> None:
     """Run a stand-in supervisor in the foreground.
 
     It activates every session and acknowledges every revision. It has no runtimes to get receipts
@@ -45,16 +55,21 @@ def run(name: str, pool: str, capacity: int, timeout: float) -> None:
     log.setLevel(logging.INFO)
 
     async def serve() -> str:
-        joining = Replica.connect(config, name=name, pool=pool, capacity=capacity, timeout=timeout)
-        async with joining as member:
+        from coordinator.telemetry.export import observed
+
+        async with (
+            observed(config.telemetry, "replica") as checks,
+            Replica.connect(config, name=name, pool=pool, **options) as member,
+        ):
+            checks["lease"] = lambda: member.ready
             log.info("replica %r joined pool %s as %s", name, pool, member.id)
             with suppress(asyncio.CancelledError):
                 await member.serve(_stand_in)
         return member.id
 
     replica_id = frame.run(serve())
-    if frame.wants_json():
-        frame.print_json({"ok": True, "id": replica_id, "name": name})
+    if output.wants_json():
+        output.print_json({"ok": True, "id": replica_id, "name": name})
 
 
 async def _stand_in(session: Session) -> None:
@@ -86,12 +101,58 @@ def list_replicas(everything: bool, timeout: float) -> None:
 @replica.command()
 @one_id
 @frame.timeout_option
-def drain(replica_id: str, timeout: float) -> None:
-    """Move a replica's sessions away, and give it no more.
+def cordon(replica_id: str, timeout: float) -> None:
+    """Give a replica no new sessions. ID may be a unique prefix, or a name."""
+    _command(Operator.cordon, replica_id, timeout, by_name=True)
 
-    Sessions move as other replicas have room. ID may be a unique prefix, or a name.
+
+@replica.command()
+@one_id
+@frame.timeout_option
+def uncordon(replica_id: str, timeout: float) -> None:
+    """Undo a cordon, or call off a drain."""
+    _command(Operator.uncordon, replica_id, timeout, by_name=True)
+
+
+@replica.command()
+@one_id
+@click.option("--batch", type=click.IntRange(1, 1024), default=64, help="Between owners at once.")
+@click.option(
+    "--deadline",
+    type=frame.Seconds(0, 86_400),
+    help="Wait this long for it to empty, with a progress bar, and exit 1 if it has not.",
+)
+@click.option("--force", is_flag=True, help="At the deadline, release the rest with nowhere to go.")
+@frame.timeout_option
+def drain(replica_id: str, batch: int, deadline: float | None, force: bool, timeout: float) -> None:
+    """Cordon a replica and move its sessions away.
+
+    Sessions move as other replicas have room, whether or not this command waits. ID may be a unique
+    prefix, or a name.
     """
-    _command(Operator.drain, replica_id, timeout, by_name=True)
+    if force and deadline is None:
+        raise click.UsageError("--force needs --deadline.")
+
+    async def start(operator: Operator, chosen: str) -> ReplicaStatus | None:
+        status = await operator.drain(chosen, batch=batch, force_after=deadline if force else None)
+        if status is None or deadline is None:
+            return status
+        return await _until_empty(operator, status, deadline + (timeout if force else 0))
+
+    _command(start, replica_id, timeout, by_name=True)
+
+
+async def _until_empty(operator: Operator, status: ReplicaStatus, seconds: float) -> ReplicaStatus:
+    total, give_up = status.sessions, time.monotonic() + seconds
+    with output.progress("Draining", total) as update:
+        while status.sessions or status.state == Standing.LIVE:
+            if time.monotonic() >= give_up:
+                left = f"{status.sessions} of {total} sessions are left at the deadline"
+                raise WaitTimedOut(f"{left}. The drain goes on; `replica uncordon` calls it off")
+            await asyncio.sleep(POLL_S)
+            [status] = [found for found in await operator.replicas() if found.id == status.id]
+            update(total - status.sessions)
+    return status
 
 
 @replica.command()
@@ -136,14 +197,15 @@ def _command(
 
 
 async def _find(operator: Operator, text: str, by_name: bool) -> str:
-    listed = [status for status in await operator.replicas() if _matters(status)]
-    named = [status.id for status in listed if status.name == text]
+    listed = await operator.replicas()
+    namesakes = [status for status in listed if status.name == text]
+    named = [status.id for status in [s for s in namesakes if _matters(s)] or namesakes]
     found = [s.id for s in listed if len(text) >= SHORTEST_PREFIX and s.id.startswith(text)]
     if named and not (by_name or found):
         raise InvalidInput(f"give the replica's id, not its name: {' or '.join(named)}")
     match found or named:
         case []:
-            raise Refused(Reason.UNKNOWN_REPLICA, "no replica matches; see `replica list`")
+            raise Refused(Reason.UNKNOWN_REPLICA, "no replica matches; see `replica list --all`")
         case [only]:
             return only
         case several:
@@ -151,14 +213,4 @@ async def _find(operator: Operator, text: str, by_name: bool) -> str:
 
 
 def _show(ask: Callable[[Operator], Awaitable[list[ReplicaStatus]]], timeout: float) -> None:
-    config = frame.configuration()
-
-    async def connected() -> list[ReplicaStatus]:
-        async with Operator.connect(config, timeout=timeout) as operator:
-            return await ask(operator)
-
-    rows = [status.model_dump() for status in frame.run(connected())]
-    if frame.wants_json():
-        frame.print_json(rows)
-    else:
-        frame.print_table(COLUMNS, rows)
+    output.print_rows(COLUMNS, frame.as_operator(ask, timeout))

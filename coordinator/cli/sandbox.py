@@ -1,8 +1,6 @@
 """`coordinator sandbox`."""
 
-import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +8,10 @@ import click
 
 from coordinator import Authority, Phase, PublicKey, Reason, Refused, SandboxStatus
 from coordinator.cli import frame
+from coordinator.cli.batches import each, print_statuses, warn_if_stale
 from coordinator.client.authority import FIRST_GENERATION
-from coordinator.errors import CoordinatorError, InvalidInput
 from coordinator.files import read_limited
-from coordinator.model.codec import checked, printable
-from coordinator.model.values import MAX_POLICY_BYTES, AboutSandbox, digest_of
-
-COLUMNS = ("id", "workspace", "generation", "phase", "owner", "epoch", "policy_revision", "reason")
-
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-
-def _all(*decorators: Decorator) -> Decorator:
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return decorate
+from coordinator.model.values import MAX_POLICY_BYTES, digest_of
 
 
 def _policy(_context: object, _option: object, path: Path | None) -> bytes | None:
@@ -45,17 +29,21 @@ def _pins(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str
     return pins
 
 
-one_id = click.argument("sandbox_id", metavar="ID")
-scope = _all(
+some_ids = click.argument("ids", metavar="ID...", nargs=-1, required=True)
+node = click.option("--node", help="Where it runs, for a per-node pool.")
+protocol = click.option("--protocol", type=int, help="The version that its runtime speaks.")
+scope = frame.together(
     click.option("--workspace", help="[default: the configuration's]"), frame.timeout_option
 )
-change = _all(scope, click.option("--wait", is_flag=True, help="Wait until it has taken effect."))
+change = frame.together(
+    scope, click.option("--wait", is_flag=True, help="Wait until it has taken effect.")
+)
 repeatable = click.option("--command-id", help="Repeat with the same id to get the first outcome.")
 guard = click.option("--generation", help="Refuse unless this is the current generation.")
 runtime_key = click.option(
     "--runtime-key", metavar="KEY", callback=_public_key, help="The runtime's ed25519:... key."
 )
-terms = _all(
+terms = frame.together(
     click.option(
         "--policy", type=click.Path(path_type=Path), callback=_policy, help="The policy document."
     ),
@@ -69,51 +57,49 @@ terms = _all(
 
 @click.group(cls=frame.Group)
 def sandbox() -> None:
-    """Admit, change and look up sandboxes."""
+    """Admit, change and look up sandboxes. With several ids, --json prints a list."""
 
 
 @sandbox.command()
-@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@some_ids
 @click.option("--generation", default=FIRST_GENERATION, help="Names this run of the sandbox.")
-@runtime_key
+@frame.together(runtime_key, node, protocol)
 @click.option("--pin", "pins", multiple=True, callback=_pins, metavar="NAME=VALUE", help="Opaque.")
 @terms
 @change
 @repeatable
-def admit(ids: tuple[str, ...], command_id: str | None, **options: Any) -> int:
-    """Start sandboxes. With several ids, --json prints a list."""
-    if command_id is not None and len(ids) > 1:
-        raise click.UsageError("--command-id names one command, so it takes one ID.")
-    return _each(ids, Authority.admit, Phase.ACTIVE, command_id=command_id, **options)
+def admit(ids: tuple[str, ...], **options: Any) -> int:
+    """Start sandboxes."""
+    return each(ids, Authority.admit, Phase.ACTIVE, **options)
 
 
 @sandbox.command()
-@_all(one_id, guard, change, repeatable)
-def suspend(sandbox_id: str, **options: Any) -> int:
+@frame.together(some_ids, guard, change, repeatable)
+def suspend(ids: tuple[str, ...], **options: Any) -> int:
     """Release a sandbox's session, and keep its terms."""
-    return _each([sandbox_id], Authority.suspend, Phase.SUSPENDED, **options)
+    return each(ids, Authority.suspend, Phase.SUSPENDED, **options)
 
 
 @sandbox.command()
-@_all(one_id, guard, change, repeatable)
-def resume(sandbox_id: str, **options: Any) -> int:
+@frame.together(some_ids, guard, node, change, repeatable)
+def resume(ids: tuple[str, ...], **options: Any) -> int:
     """Give a suspended sandbox a new session."""
-    return _each([sandbox_id], Authority.resume, Phase.ACTIVE, **options)
+    return each(ids, Authority.resume, Phase.ACTIVE, **options)
 
 
 @sandbox.command()
-@_all(one_id, terms, guard, change, repeatable)
-def revise(sandbox_id: str, **options: Any) -> int:
+@frame.together(some_ids, terms, guard, change, repeatable)
+def revise(ids: tuple[str, ...], **options: Any) -> int:
     """Change a sandbox's policy or credentials.
 
     With no options, it publishes the same policy under the next revision.
     """
-    return _each([sandbox_id], Authority.revise, Phase.ACTIVE, **options)
+    return each(ids, Authority.revise, Phase.ACTIVE, **options)
 
 
 @sandbox.command()
-@_all(one_id, click.option("--generation", help="[default: the current one]"), change)
-def revoke(sandbox_id: str, **options: Any) -> int:
+@frame.together(some_ids, click.option("--generation", help="[default: the current one]"), change)
+def revoke(ids: tuple[str, ...], **options: Any) -> int:
     """Stop a generation for good, even before it is admitted."""
 
     async def revoke_current(authority: Authority, name: str, **given: Any) -> SandboxStatus:
@@ -126,31 +112,38 @@ def revoke(sandbox_id: str, **options: Any) -> int:
                     raise
                 current = None
             given["generation"] = current or FIRST_GENERATION
-        return await authority.revoke(name, **given)
+        status = await authority.revoke(name, **given)
+        if status.generation != given["generation"]:
+            raise Refused(
+                Reason.WRONG_GENERATION,
+                f"generation {given['generation']} can now never run, but the current one is "
+                f"{status.generation}, and it is still {status.phase}",
+            )
+        return status
 
-    return _each([sandbox_id], revoke_current, Phase.STOPPED, **options)
+    return each(ids, revoke_current, Phase.STOPPED, **options)
 
 
 @sandbox.command()
-@_all(one_id, click.option("--generation", help="[default: a new one]"), runtime_key)
-@_all(change, repeatable)
-def restart(sandbox_id: str, generation: str | None, **options: Any) -> int:
+@frame.together(some_ids, click.option("--generation", help="[default: a new one]"), runtime_key)
+@frame.together(node, protocol, change, repeatable)
+def restart(ids: tuple[str, ...], generation: str | None, **options: Any) -> int:
     """Retire the current generation and start another."""
     if generation is None:  # a repeated command id must come with the same generation
         seed = options["command_id"] or secrets.token_hex()
         generation = digest_of(seed.encode(errors="replace")).hex()[:12]
-    return _each([sandbox_id], Authority.restart, Phase.ACTIVE, generation=generation, **options)
+    return each(ids, Authority.restart, Phase.ACTIVE, generation=generation, **options)
 
 
 @sandbox.command()
-@_all(one_id, change)
-def delete(sandbox_id: str, **options: Any) -> int:
+@frame.together(some_ids, change)
+def delete(ids: tuple[str, ...], **options: Any) -> int:
     """End a sandbox. Its id can never be used again."""
-    return _each([sandbox_id], Authority.delete, Phase.DELETED, **options)
+    return each(ids, Authority.delete, Phase.DELETED, **options)
 
 
 @sandbox.command()
-@_all(one_id, scope)
+@frame.together(click.argument("sandbox_id", metavar="ID"), scope)
 @click.option("--from-log", is_flag=True, help="Ask the worker, and not Redis.")
 def show(sandbox_id: str, from_log: bool, **options: Any) -> int:
     """Show a sandbox's phase, owner and epoch."""
@@ -160,7 +153,7 @@ def show(sandbox_id: str, from_log: bool, **options: Any) -> int:
             raise Refused(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
         return status
 
-    return _each([sandbox_id], Authority.inspect if from_log else look_up, None, **options)
+    return each([sandbox_id], Authority.inspect if from_log else look_up, None, **options)
 
 
 @sandbox.command("list")
@@ -175,64 +168,12 @@ def list_sandboxes(
 
     async def fetch() -> list[SandboxStatus]:
         async with Authority.connect(config, timeout=timeout) as authority:
-            return await authority.sandboxes(workspace=workspace)
+            statuses = await authority.sandboxes(workspace=workspace)
+            if not statuses and workspace is not None:  # a typo must not pass for an empty one
+                await frame.require_workspace(authority, workspace)
+            warn_if_stale(authority, config, statuses)
+            return statuses
 
     hidden = None if everything or phase else Phase.DELETED
     statuses = [s for s in frame.run(fetch()) if s.phase != hidden and phase in (None, s.phase)]
-    _print([status.model_dump(mode="json") for status in statuses], as_list=True)
-
-
-def _each(
-    ids: "list[str] | tuple[str, ...]",
-    act: Callable[..., Awaitable[SandboxStatus]],
-    goal: Phase | None,
-    *,
-    timeout: float,
-    wait: bool = False,
-    **options: Any,
-) -> int:
-    """Do one thing to each id at once. Among several, one failure does not hide the others."""
-    config = frame.configuration()
-    given = {name: value for name, value in options.items() if value is not None}
-    workspace = given.setdefault("workspace", config.workspace)
-    for name in ids:  # one bad id stops them all, before any is sent
-        checked(AboutSandbox, workspace=workspace, sandbox=name)
-
-    async def one(authority: Authority, name: str) -> SandboxStatus | CoordinatorError:
-        try:
-            status = await act(authority, name, **given)
-            settled = status.phase in (Phase.SUSPENDED, Phase.STOPPED, Phase.DELETED)
-            if wait and goal and not settled:
-                status = await authority.wait_for(name, goal, workspace=workspace)
-        except CoordinatorError as error:
-            return error
-        return status
-
-    async def together() -> list[SandboxStatus | CoordinatorError]:
-        async with Authority.connect(config, timeout=timeout) as authority:
-            return await asyncio.gather(*(one(authority, name) for name in ids))
-
-    rows, code = [], 0
-    for name, result in zip(ids, frame.run(together()), strict=True):
-        if isinstance(result, SandboxStatus):
-            rows.append(result.model_dump(mode="json"))
-            if result.pool is None and goal is not None:
-                frame.note(f"{printable(name)} was never admitted. Its removal is on record.")
-        elif len(ids) == 1 or isinstance(result, InvalidInput):
-            raise result
-        else:
-            frame.note(f"Error: {printable(name)}: {result}")
-            rows.append({"id": name, "workspace": workspace, **frame.describe(result)})
-            code = max(code, frame.exit_code(result))
-    _print(rows, as_list=len(ids) > 1)
-    return code
-
-
-def _print(rows: list[dict[str, Any]], as_list: bool) -> None:
-    if frame.wants_json():
-        frame.print_json(rows if as_list else rows[0])
-        return
-    shown = [row for row in rows if "error" not in row]
-    for row in shown:
-        row["receipts"] = row["pool"] and ("waived" if row["receipts_waived"] else "required")
-    frame.print_table([*COLUMNS[:-1], "receipts", COLUMNS[-1]], shown)
+    print_statuses([status.model_dump(mode="json") for status in statuses], as_list=True)

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import os
-import signal
 from pathlib import Path
 
 import click
 
-from coordinator.cli.frame import Command, configuration, print_json, wants_json
+from coordinator.cli.frame import Command, configuration, stop_signal
+from coordinator.cli.output import print_json, wants_json
 from coordinator.config import Config
 from coordinator.errors import InvalidInput
 
@@ -38,11 +38,12 @@ def serve(ready_file: Path | None) -> int:
 
 
 async def _serve(config: Config, ready_file: Path | None) -> dict[str, str]:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_signal()
 
+    from coordinator.telemetry.export import observed
     from streams import worker
 
-    causes = await worker.serve(config, stop, ready_file.touch if ready_file else lambda: None)
+    joined = ready_file.touch if ready_file else lambda: None
+    async with observed(config.telemetry, "worker") as checks:
+        causes = await worker.serve(config, stop, joined, checks)
     return {cell: cause for cell, cause in causes.items() if cause}

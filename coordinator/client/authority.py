@@ -51,6 +51,8 @@ class Authority:
         *,
         generation: str = FIRST_GENERATION,
         runtime_key: PublicKey | None = None,
+        node: str | None = None,
+        protocol: int = 1,
         pins: Mapping[str, str] | None = None,
         policy: bytes | None = None,
         policy_revision: int = 1,
@@ -61,12 +63,18 @@ class Authority:
         workspace: str | None = None,
         command_id: str | None = None,
     ) -> SandboxStatus:
-        """Start a sandbox. `runtime_key` is required unless its pool waives receipts."""
+        """Start a sandbox. `runtime_key` is required unless its pool waives receipts.
+
+        `node` is where it runs, which a per-node pool needs. `protocol` is the version that its
+        runtime speaks, which its owner must speak too.
+        """
         return await self._command(
             c.Admit,
             (workspace, sandbox, command_id),
             generation=generation,
             runtime_key=_raw(runtime_key),
+            node=node,
+            protocol=protocol,
             pins=pins or None,
             policy=policy,
             policy_revision=policy_revision,
@@ -92,13 +100,14 @@ class Authority:
         self,
         sandbox: str,
         *,
+        node: str | None = None,
         generation: str | None = None,
         workspace: str | None = None,
         command_id: str | None = None,
     ) -> SandboxStatus:
         """Give it a new session, at a higher epoch, on any replica of its pool."""
         target = workspace, sandbox, command_id
-        return await self._command(c.Resume, target, generation=generation)
+        return await self._command(c.Resume, target, generation=generation, node=node)
 
     async def revise(
         self,
@@ -133,12 +142,33 @@ class Authority:
         *,
         generation: str,
         runtime_key: PublicKey | None = None,
+        node: str | None = None,
+        protocol: int | None = None,
         workspace: str | None = None,
         command_id: str | None = None,
     ) -> SandboxStatus:
         """Retire the current generation and start this one."""
-        target, key = (workspace, sandbox, command_id), _raw(runtime_key)
-        return await self._command(c.Restart, target, generation=generation, runtime_key=key)
+        run = {"generation": generation, "runtime_key": _raw(runtime_key)}
+        target = workspace, sandbox, command_id
+        return await self._command(c.Restart, target, **run, node=node, protocol=protocol)
+
+    async def migrate(
+        self,
+        sandbox: str,
+        *,
+        generation: str,
+        runtime_key: PublicKey | None = None,
+        node: str | None = None,
+        protocol: int | None = None,
+        workspace: str | None = None,
+    ) -> SandboxStatus:
+        """Move it, as a new generation, if its workspace now binds it to another pool.
+
+        Whatever is not given is kept. It is refused if that pool has no room. Safe to repeat.
+        """
+        run = {"generation": generation, "runtime_key": _raw(runtime_key)}
+        target = workspace, sandbox, None
+        return await self._command(c.Migrate, target, **run, node=node, protocol=protocol)
 
     async def revoke(
         self, sandbox: str, *, generation: str, workspace: str | None = None

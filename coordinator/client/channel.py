@@ -5,15 +5,17 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
+from opentelemetry.trace import SpanKind
+
 from coordinator.crypto.frames import Purpose, seal
 from coordinator.crypto.keys import SigningKey
-from coordinator.crypto.trust import Trust
 from coordinator.errors import InvalidInput, OutcomeUnknown, Refused, Unavailable
 from coordinator.model.codec import checked
 from coordinator.model.commands import COMMANDS, Command, Request, Requests, lane_of
 from coordinator.model.replies import Replies, Reply
 from coordinator.model.values import MAX_ENVELOPE_MESSAGES
 from coordinator.model.words import Lane, Reason
+from coordinator.signals import traceparent, tracer
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection
 from coordinator.transport.inbox import RETRY_S, Inbox
@@ -21,11 +23,13 @@ from coordinator.transport.ports import Message, Topic
 
 COMMAND_LIFE_S = 60.0
 """Beyond the call's timeout. It is also how far the sender's wall clock may lag the cell's."""
+KEEP_NAMED_MS = 15 * 60 * 1000
+"""How much longer an outcome is kept when the caller chose the command id."""
 MAX_TIMEOUT_S = 300.0
 FIRST_RESEND_S = 1.0
 LAST_RESEND_S = 4.0
 ENVELOPE_BYTES = 128 * 1024
-REQUEST_OVERHEAD_BYTES = 64
+REQUEST_OVERHEAD_BYTES = 192
 MAX_CALLS = 8192
 """In progress on each lane. Further callers wait for a place, within their timeout."""
 DIAGNOSIS_S = 0.25
@@ -38,6 +42,11 @@ class _Call:
     reply: Reply | None = None
     attempts: int = 0
     delivered: bool = False
+
+    def is_answered_by(self, reply: Reply) -> bool:
+        """The refusal of an earlier call with the same id says nothing about this one."""
+        same_copy = reply.refusal is None or reply.expires_ms == self.request.expires_ms
+        return same_copy and reply.on_behalf_of == self.request.on_behalf_of
 
 
 class _Outbox:
@@ -64,7 +73,7 @@ class Channel:
         if not 0 < timeout <= MAX_TIMEOUT_S:
             raise InvalidInput(f"timeout: must be above 0 and at most {MAX_TIMEOUT_S:g} seconds")
         self._via, self._key, self._timeout = via, key, timeout
-        self._trust = Trust(via.root, via.cell)
+        self._trust = via.trust()
         self._client = via.entropy(16)
         self._inbox = Inbox(via, Topic.REPLIES)
         self._outboxes = {Lane.COMMANDS: _Outbox(), Lane.REVOCATIONS: _Outbox()}
@@ -78,8 +87,16 @@ class Channel:
         async with background(self._listen(), *map(self._send_all, self._outboxes)):
             yield
 
-    async def call(self, command: Command, command_id: str | None) -> Reply:
+    async def call(
+        self, command: Command, command_id: str | None = None, on_behalf_of: str | None = None
+    ) -> Reply:
         """Raises `Refused`, `OutcomeUnknown`, or `Unavailable` if it was never sent."""
+        with tracer.start_as_current_span(command.kind, kind=SpanKind.PRODUCER) as span:
+            return await self._call(command, command_id, on_behalf_of, traceparent(span))
+
+    async def _call(
+        self, command: Command, command_id: str | None, on_behalf_of: str | None, trace: str | None
+    ) -> Reply:
         via, lane = self._via, lane_of(command)
         life_ms = int((self._timeout + COMMAND_LIFE_S) * 1000)
         request = checked(
@@ -87,6 +104,9 @@ class Channel:
             id=via.entropy(16).hex() if command_id is None else command_id,
             command=COMMANDS.encode(command),
             expires_ms=via.clock.wall_ms() + life_ms if lane is Lane.COMMANDS else None,
+            keep_ms=None if command_id is None else KEEP_NAMED_MS,
+            on_behalf_of=on_behalf_of,
+            trace=trace,
         )
         call = _Call(request)
         with suppress(TimeoutError):
@@ -96,10 +116,10 @@ class Channel:
             raise await self._diagnose(call)
         if (refusal := call.reply.refusal) is None:
             return call.reply
-        if refusal.reason == Reason.EXPIRED and call.attempts > 1:
-            # An earlier copy may have been applied, and forgotten when it expired.
+        # These two are not remembered, so they speak for one copy alone, and another may apply.
+        if refusal.reason in (Reason.EXPIRED, Reason.RATE_LIMITED) and call.attempts > 1:
             raise OutcomeUnknown("worker", refusal.detail, request.id)
-        raise Refused(refusal.reason, refusal.detail)
+        raise Refused(refusal.reason, refusal.detail, refusal.path or ())
 
     async def _repeat(self, call: _Call, outbox: _Outbox) -> None:
         digest, wait_s = call.request.digest(), FIRST_RESEND_S
@@ -154,8 +174,9 @@ class Channel:
         if (body.to, body.client) == (self._key.public.id, self._client):
             for reply in body.replies:
                 for call in self._waiting.get(reply.digest, ()):
-                    call.reply = call.reply or reply
-                    call.answered.set()
+                    if call.is_answered_by(reply):
+                        call.reply = call.reply or reply
+                        call.answered.set()
 
     async def _send_all(self, lane: Lane) -> None:
         via, outbox = self._via, self._outboxes[lane]

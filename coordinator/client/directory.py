@@ -21,6 +21,8 @@ LONGEST_POLL_S = 0.1
 class Directory:
     def __init__(self, via: Connection, timeout: float) -> None:
         self._via, self._timeout = via, timeout
+        self.decided_ms = 0
+        """Unix time of the last batch behind the last answer."""
         self.seen = 0
         """The highest version in a reply to this client. No lookup shows anything older."""
 
@@ -56,6 +58,7 @@ class Directory:
                 while True:
                     mark, answer = await read()
                     if mark.ready and (mark.whole or 0) >= self.seen and not mark.halted:
+                        self.decided_ms = mark.wall_ms
                         return answer
                     behind = f"Redis has not caught up with cell {self._via.cell}; is a worker up?"
                     why = Unavailable("worker" if mark.halted else "redis", mark.halted or behind)

@@ -17,6 +17,8 @@ class Context(NamedTuple):
     state: State
     now: Moment
     timing: Timing
+    signer: str
+    """The id of the cell key that will sign this batch."""
 
 
 def refuse(reason: Reason, detail: str) -> Refusal:

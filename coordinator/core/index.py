@@ -4,37 +4,37 @@ All of it is derived from the rows, and none of it is stored.
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 
-from coordinator.core.ranking import Ranking
-from coordinator.core.rows import Replica, Sandbox
+from coordinator.core.queues import ANY_PROTOCOL, Line, Queues
+from coordinator.core.ranking import K, Ranking
+from coordinator.core.rows import Pool, Replica, Sandbox, Session, bucket_of
+from coordinator.core.tallies import Load, PoolTally, Tenant
+from coordinator.model.declaration import Placement
 from coordinator.model.values import SandboxKey
 from coordinator.model.words import Phase
 
-Queue = Ranking[SandboxKey, tuple[int, int]]
-"""Pending sandboxes by (earliest retry, arrival)."""
+_FINISHED = (Phase.STOPPED, Phase.DELETED)
 
-
-@dataclass(slots=True)
-class Load:
-    """One replica's sessions."""
-
-    sessions: dict[SandboxKey, None] = field(default_factory=dict)
-    phases: Counter[Phase] = field(default_factory=Counter)
-    last_reserved: int = 0
-    stalled: bool = False
-    """A reservation timed out there, and none has been activated since."""
+Room = Ranking[str, tuple[float, float, int]]
+"""The replicas that can take a session, by pressure, then share of capacity, then whose turn."""
 
 
 class Index:
-    def __init__(self, replicas: dict[str, Replica]) -> None:
-        self._replicas = replicas
+    def __init__(self, replicas: dict[str, Replica], pools: dict[str, Pool]) -> None:
+        self._replicas, self._pools = replicas, pools
         self.loads: dict[str, Load] = {}
-        self.room: defaultdict[str, Ranking[str, tuple[float, int]]] = defaultdict(Ranking)
-        """For each pool, the replicas that can take a session, least loaded first."""
-        self.queues: dict[tuple[str, bool], Queue] = {}
-        """By pool, and by whether the sandboxes are recovering."""
+        self.pools: defaultdict[str, PoolTally] = defaultdict(PoolTally)
+        self.tenants: defaultdict[str, Tenant] = defaultdict(Tenant)
+        self.queues = Queues()
+        self.rooms: dict[Line, Room] = {}
+        self.members: dict[Line, dict[str, None]] = {}
+        """The live replicas that could serve a line, full or not."""
+        self.moving: Counter[Line] = Counter()
+        """Sessions being released whose sandboxes will need another."""
         self.draining: dict[str, None] = {}
+        self.rebalancing: dict[str, None] = {}
+        self.ending: dict[str, None] = {}
+        """Ended workspaces that may have sandboxes left to stop or delete."""
         self.lease_ends: Ranking[str, int] = Ranking()
         self.last_heard: Ranking[str, int] = Ranking()
         self.releases: Ranking[SandboxKey, int] = Ranking()
@@ -42,38 +42,61 @@ class Index:
         self.deadlines: Ranking[SandboxKey, int] = Ranking()
         """Sandboxes by the heard time of their next deadline."""
 
+    @property
+    def timers_run(self) -> bool:
+        return bool(self.lease_ends or self.releases or self.deadlines or self.ending)
+
+    def line(self, pool: str, key: SandboxKey, node: str | None, protocol: int) -> Line:
+        placement = self._pools[pool].terms.placement
+        if placement is Placement.DEDICATED:
+            return Line(pool, key, protocol)
+        return Line(pool, node if placement is Placement.NODE else None, protocol)
+
+    def line_of(self, sandbox: Sandbox) -> Line:
+        admission = sandbox.admitted
+        return self.line(admission.pool, sandbox.key, admission.node, admission.protocol)
+
+    def update_pool(self, name: str) -> None:
+        _include(self.rebalancing, name, self._pools[name].terms.rebalance_per_minute > 0)
+        self.queues.wake_pool(name)
+
+    def wake_tenant(self, workspace: str) -> None:
+        held_back = self.tenants[workspace].held_back
+        while held_back:
+            self.queues.wake(held_back.popitem()[0])
+
     def update_replica(self, replica: Replica) -> None:
         if replica.id not in self.loads:
-            self.loads[replica.id] = Load()
-        live = replica.ended is None
+            self.loads[replica.id] = Load(self._rooms_of(replica))
+        live, pool = replica.ended is None, self.pools[replica.pool]
+        if live != (replica.id in pool.replicas):
+            self._enrol(replica, live)
         self.lease_ends.set(replica.id, replica.deadline_ms if live else None)
         talking = live and not replica.silent
         self.last_heard.set(replica.id, replica.renewed_at_ms if talking else None)
-        if live and replica.draining:
-            self.draining[replica.id] = None
-        else:
-            self.draining.pop(replica.id, None)
+        _include(self.draining, replica.id, live and replica.drain is not None)
+        pool.capacity += (pool.largest.rank(replica.id) or 0) + replica.capacity * replica.available
+        pool.largest.set(replica.id, -replica.capacity if replica.available else None)
         self._rank(replica)
 
     def update_sandbox(self, old: Sandbox | None, new: Sandbox) -> None:
-        if old is not None and old.phase is Phase.PENDING:
-            self._dequeue(old)
-        if new.phase is Phase.PENDING:
-            self._enqueue(new)
-        before, after = old.session if old else None, new.session
-        if before is not None:
-            load = self.loads[before.replica]
-            load.phases[before.phase] -= 1
-            if after is None:
-                del load.sessions[new.key]
-                self._rank(self._replicas[before.replica])
-        if after is not None:
-            load = self.loads[after.replica]
-            load.phases[after.phase] += 1
-            if before is None:
-                load.sessions[new.key] = None
-                load.last_reserved = new.version
-                self._rank(self._replicas[after.replica])
+        tenant, ticket = self.tenants[new.key.workspace], None
+        sessions = tenant.sessions
+        if old is not None:
+            self._count(tenant, old, -1)
+            if old.phase is Phase.PENDING:
+                ticket = self.queues.remove(self.line_of(old), old)
+        self._count(tenant, new, 1)
+        if new.phase is Phase.PENDING and new.search.retry_at_ms is not None:
+            self.queues.retries.set(new.key, new.search.retry_at_ms)
+        elif new.phase is Phase.PENDING:
+            self.queues.add(self.line_of(new), new, ticket)
+        if old is None or old.goal is not new.goal:
+            _include(tenant.unfinished, new.key, new.goal in (Phase.PENDING, Phase.SUSPENDED))
+            _include(tenant.stopped, new.key, new.goal is Phase.STOPPED)
+        if tenant.sessions < sessions:
+            self.wake_tenant(new.key.workspace)
+        self._move(new, old.session if old else None, new.session)
         self.schedule(new)
 
     def schedule(self, sandbox: Sandbox) -> None:
@@ -91,25 +114,89 @@ class Index:
         self.releases.set(sandbox.key, release_ms)
         self.deadlines.set(sandbox.key, deadline_ms)
 
+    def _count(self, tenant: Tenant, sandbox: Sandbox, sign: int) -> None:
+        phase, session = sandbox.phase, sandbox.session
+        tenant.phases[phase] += sign
+        if sandbox.admission is None:
+            return
+        pool, recovering = self.pools[sandbox.admission.pool], sandbox.search.recover_by_ms
+        pool.phases[phase] += sign
+        pool.recovering += sign * (recovering is not None)
+        tenant.sessions += sign * (session is not None or recovering is not None)
+        tenant.by_pool[sandbox.admission.pool] += sign * (phase not in _FINISHED)
+        if phase is Phase.PENDING:
+            tenant.waiting[sandbox.reason] += sign
+        if sandbox.goal is Phase.PENDING:
+            pool.running += sign
+            tenant.running[sandbox.admission.pool, bucket_of(sandbox.key.id)] += sign
+        if session is not None:
+            load = self.loads[session.replica]
+            load.phases[phase] += sign
+            _add(tenant.by_replica, session.replica, sign)
+            tenant.by_domain[self._replicas[session.replica].domain] += sign
+            if phase is not Phase.RELEASING:
+                _add(load.lines, self.line_of(sandbox), sign)
+            elif sandbox.goal is Phase.PENDING:
+                _add(self.moving, self.line_of(sandbox), sign)
+
+    def _move(self, sandbox: Sandbox, before: Session | None, after: Session | None) -> None:
+        if before is None and after is not None:
+            load = self.loads[after.replica]
+            load.sessions[sandbox.key], load.last_reserved = None, sandbox.version
+            self._rank(self._replicas[after.replica])
+        elif before is not None and after is None:
+            del self.loads[before.replica].sessions[sandbox.key]
+            self._rank(self._replicas[before.replica])
+        elif before is not None and before.phase is Phase.RESERVED:
+            self._wake(self._replicas[before.replica])
+
+    def _rooms_of(self, replica: Replica) -> list[Line]:
+        placement = self._pools[replica.pool].terms.placement
+        places: list[str | SandboxKey | None] = [replica.serves]
+        if placement is Placement.NODE:
+            places.append(replica.node)
+        return [Line(replica.pool, place, p) for place in places for p in {*replica.protocols}]
+
+    def _enrol(self, replica: Replica, live: bool) -> None:
+        pool, rooms = self.pools[replica.pool], self.loads[replica.id].rooms
+        _include(pool.replicas, replica.id, live)
+        for line in {*rooms, *(room._replace(protocol=ANY_PROTOCOL) for room in rooms)}:
+            _include(self.members.setdefault(line, {}), replica.id, live)
+            if not self.members[line]:
+                del self.members[line]
+        self._wake(replica)
+        if len(pool.replicas) <= 1:  # the reason why each sandbox waits may have changed
+            self.queues.wake_pool(replica.pool)
+
     def _rank(self, replica: Replica) -> None:
         load = self.loads[replica.id]
         share = len(load.sessions) / replica.capacity
-        eligible = share < 1 and replica.responsive and not (replica.draining or replica.ended)
-        # Equal loads take turns.
-        self.room[replica.pool].set(replica.id, (share, load.last_reserved) if eligible else None)
+        pressure = max(share, (replica.load or 0) / 100)
+        rank = (pressure, share, load.last_reserved) if pressure < 1 and replica.available else None
+        for line in load.rooms:
+            room = self.rooms.get(line)
+            if room is None:
+                room = self.rooms[line] = Ranking()
+            room.set(replica.id, rank)
+            if not room:
+                del self.rooms[line]
+        self._wake(replica)
 
-    def _enqueue(self, sandbox: Sandbox) -> None:
-        name = queue_of(sandbox)
-        if name not in self.queues:
-            self.queues[name] = Ranking()
-        self.queues[name].set(sandbox.key, (sandbox.search.retry_at_ms or 0, sandbox.version))
-
-    def _dequeue(self, sandbox: Sandbox) -> None:
-        name = queue_of(sandbox)
-        self.queues[name].set(sandbox.key, None)
-        if not self.queues[name]:
-            del self.queues[name]
+    def _wake(self, replica: Replica) -> None:
+        if self._pools[replica.pool].terms.remote_fallback:
+            self.queues.wake_pool(replica.pool)
+        for line in self.loads[replica.id].rooms:
+            self.queues.wake(line)
 
 
-def queue_of(sandbox: Sandbox) -> tuple[str, bool]:
-    return sandbox.admitted.pool, sandbox.search.recover_by_ms is not None
+def _include(members: dict[K, None], key: K, included: bool) -> None:
+    if included:
+        members[key] = None
+    else:
+        members.pop(key, None)
+
+
+def _add(counts: Counter[K], key: K, amount: int) -> None:
+    counts[key] += amount
+    if not counts[key]:
+        del counts[key]

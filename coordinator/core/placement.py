@@ -1,97 +1,160 @@
-"""Which replica gets a pending sandbox, and when a draining replica lets go of one.
+"""Which replica gets a pending sandbox, or why none does.
 
-The least loaded replica with room gets it. Recoveries go before new sandboxes, and each of the two
-is served in order of arrival.
+The candidates are the available replicas of its pool that speak its protocol and, where the pool is
+per node or dedicated, are in its place. The one under least pressure gets it, unless one that is
+nearly as good is in a failure domain where the workspace has fewer sessions. Recoveries go first.
+After them the workspaces take turns, and each one's sandboxes go in order of arrival.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
 from coordinator.core import sessions
 from coordinator.core.context import Context
+from coordinator.core.queues import ANY_PROTOCOL, RECOVERING, Line
 from coordinator.core.rows import Sandbox
-from coordinator.model.events import Event, SessionReserved
+from coordinator.core.state import State
+from coordinator.model.events import Event, SandboxBlocked, SessionReserved
 from coordinator.model.values import EPOCH_COUNT_BITS, SandboxKey
 from coordinator.model.words import Cause, Phase
 
 MAX_RESERVED = 256
 """For each replica. More at once would miss their activation deadlines, and start again."""
-MAX_DRAINING = 64
-"""Sessions that one draining replica hands over at once."""
+CANDIDATES = 16
+NEARLY_AS_GOOD = 0.1
+EXPLAINED_AT_ONCE = 256
 
 
 def due(cx: Context) -> Iterator[list[Event]]:
     """Each list must be applied before the next is asked for."""
-    for pool in dict.fromkeys(pool for pool, _ in cx.state.index.queues):
-        while (sandbox := _next_in(cx, pool)) and (events := _reserve(cx, sandbox)):
-            yield events
-    for replica in list(cx.state.index.draining):
-        for key in _to_drain(cx, replica):
-            yield sessions.end(cx, cx.state.sandboxes[key], Cause.DRAINED)
+    index, queues = cx.state.index, cx.state.index.queues
+    while (retry := queues.retries.first()) and retry[0] <= cx.now.heard_ms:
+        sandbox = cx.state.sandboxes[retry[1]]
+        queues.retries.set(sandbox.key, None)
+        queues.add(index.line_of(sandbox), sandbox)
+    awake = list(queues.awake)
+    for line in awake:
+        if RECOVERING in queues.lines.get(line, ()):
+            yield from _take_turns(cx, line, [RECOVERING])
+    for line in awake:
+        yield from _take_turns(cx, line, list(queues.lines.get(line, ())))
+        queues.awake.pop(line, None)
 
 
 def at_once(cx: Context, key: SandboxKey) -> list[Event]:
-    """Place this sandbox if it is next, so that the reply to its command names its owner."""
-    sandbox = cx.state.sandboxes[key]
-    if sandbox.phase is Phase.PENDING and _next_in(cx, sandbox.admitted.pool) is sandbox:
-        return _reserve(cx, sandbox)
-    return []
-
-
-def _next_in(cx: Context, pool: str) -> Sandbox | None:
-    for recovering in (True, False):
-        queue = cx.state.index.queues.get((pool, recovering))
-        if queue is not None and (first := queue.first()):
-            (retry_at_ms, _), key = first
-            if retry_at_ms <= cx.now.heard_ms:
-                return cx.state.sandboxes[key]
-    return None
-
-
-def _reserve(cx: Context, sandbox: Sandbox) -> list[Event]:
-    replica = _choose(cx, sandbox)
-    if replica is None:
+    """Place this sandbox if nothing is ahead of it, so that its command's reply names its owner."""
+    sandbox, index = cx.state.sandboxes[key], cx.state.index
+    if sandbox.phase is not Phase.PENDING or sandbox.search.retry_at_ms is not None:
         return []
-    reserved = SessionReserved(
-        workspace=sandbox.key.workspace,
+    line = index.line_of(sandbox)
+    found = _attempt(cx, line, sandbox)
+    if isinstance(found, Cause):
+        return [] if found is sandbox.reason else [_blocked(key, found)]
+    queues = index.queues.lines[line]
+    alone = len(queues) == 1 and index.queues.length(line) == 1
+    return [found] if found and alone and not index.pools[line.pool].recovering else []
+
+
+def rooms_for(state: State, line: Line) -> list[Line]:
+    """Where a line's sandboxes may go, in order of preference."""
+    if state.pools[line.pool].terms.remote_fallback:
+        return [line, line._replace(place=None)]
+    return [line]
+
+
+def free_slots(state: State, line: Line) -> int:
+    """Room for this line that no waiting or moving sandbox of it already needs."""
+    index = state.index
+    room = index.rooms.get(rooms_for(state, line)[-1], ())
+    free = sum(state.replicas[r].capacity - len(index.loads[r].sessions) for _, r in room)
+    return free - index.queues.length(line) - index.moving[line]
+
+
+def spare(state: State, pool: str) -> int:
+    """Room that would be left if the pool lost as many replicas as its failure budget."""
+    tally, budget = state.index.pools[pool], state.pools[pool].terms.failure_budget
+    return tally.capacity + sum(rank for rank, _ in islice(tally.largest, budget)) - tally.running
+
+
+def _take_turns(cx: Context, line: Line, names: list[str]) -> Iterator[list[Event]]:
+    queues, turns = cx.state.index.queues.lines.get(line, {}), deque(names)
+    while turns:
+        name = turns.popleft()
+        if name not in queues or (first := queues[name].order.first()) is None:
+            continue
+        sandbox = cx.state.sandboxes[first[1]]
+        if cause := cx.state.ended_workspaces.get(sandbox.key.workspace):
+            if name == RECOVERING:  # others wait behind it; the rest are left to `tenants.tidy`
+                turns.append(name)
+                yield [sessions.stopped(sandbox, cause)]
+            continue
+        found = _attempt(cx, line, sandbox)
+        if isinstance(found, Cause):
+            for reason, keys in list(queues[name].by_reason.items()):
+                while reason is not found and keys:
+                    yield [_blocked(key, found) for key in islice(keys, EXPLAINED_AT_ONCE)]
+        elif found is not None:
+            queues[name] = queues.pop(name)
+            turns.append(name)
+            yield [found]
+
+
+def _blocked(key: SandboxKey, cause: Cause) -> SandboxBlocked:
+    return SandboxBlocked(workspace=key.workspace, sandbox=key.id, cause=cause)
+
+
+def _attempt(cx: Context, line: Line, sandbox: Sandbox) -> SessionReserved | Cause | None:
+    """None means that there is room, but the sandbox must let earlier reservations finish."""
+    state, workspace = cx.state, sandbox.key.workspace
+    tenant, quota = state.index.tenants[workspace], state.workspaces[workspace].terms.quota.sessions
+    if quota is not None and tenant.sessions >= quota and sandbox.search.recover_by_ms is None:
+        tenant.held_back[line] = None
+        return Cause.SESSION_QUOTA
+    rooms = rooms_for(state, line)
+    if not any(room in state.index.rooms for room in rooms):
+        return _why_not(state, rooms[-1])
+    replica = _choose(state, rooms, sandbox)
+    if replica is None:
+        return None
+    return SessionReserved(
+        workspace=workspace,
         sandbox=sandbox.key.id,
-        epoch=max(sandbox.epoch, cx.state.incarnation << EPOCH_COUNT_BITS) + 1,
+        epoch=max(sandbox.epoch, state.incarnation << EPOCH_COUNT_BITS) + 1,
         replica=replica,
         activate_by_ms=cx.now.heard_ms + cx.timing.activation_ms,
     )
-    return [reserved]
 
 
-def _choose(cx: Context, sandbox: Sandbox) -> str | None:
-    last_resort = None
-    for _, replica in cx.state.index.room[sandbox.admitted.pool]:
-        load = cx.state.index.loads[replica]
-        if load.phases[Phase.RESERVED] >= MAX_RESERVED:
-            if load.stalled:
-                continue
-            return None  # waiting for it keeps the spread even
-        if replica != sandbox.search.avoid:
-            return replica
-        last_resort = replica
-    return last_resort
+def _why_not(state: State, line: Line) -> Cause:
+    index = state.index
+    if line in index.members:
+        return Cause.WAITING_FOR_CAPACITY
+    if line._replace(protocol=ANY_PROTOCOL) in index.members:
+        return Cause.NO_COMPATIBLE_REPLICA
+    return Cause.NO_LOCAL_REPLICA if index.pools[line.pool].replicas else Cause.NO_REPLICAS
 
 
-def _to_drain(cx: Context, replica: str) -> list[SandboxKey]:
-    """As many sessions as have somewhere to go. The rest keep their owner."""
-    state, index = cx.state, cx.state.index
-    load, pool = index.loads[replica], state.replicas[replica].pool
-    wanted = min(len(load.sessions), MAX_DRAINING) - load.phases[Phase.RELEASING]
-    if wanted <= 0:
-        return []
-    free = sum(
-        state.replicas[other].capacity - len(index.loads[other].sessions)
-        for _, other in index.room[pool]
-    )
-    free -= sum(len(index.queues.get((pool, recovering), ())) for recovering in (True, False))
-    free -= sum(
-        index.loads[other].phases[Phase.RELEASING]
-        for other in index.draining
-        if state.replicas[other].pool == pool
-    )
-    staying = (key for key in load.sessions if state.sandboxes[key].phase is not Phase.RELEASING)
-    return list(islice(staying, max(0, min(wanted, free))))
+def _choose(state: State, rooms: list[Line], sandbox: Sandbox) -> str | None:
+    index = state.index
+    last_resorts: list[tuple[bool, int, str]] = []
+    for room in rooms:
+        best: list[tuple[float, str]] = []
+        for (pressure, _, turn), replica in index.rooms.get(room, ()):
+            if best and (len(best) == CANDIDATES or pressure > best[0][0] + NEARLY_AS_GOOD):
+                break
+            load, avoided = index.loads[replica], replica == sandbox.search.avoid
+            if load.phases[Phase.RESERVED] >= MAX_RESERVED:
+                if not (best or load.stalled):
+                    return None  # waiting for it keeps the spread even
+            elif avoided or (load.stalled and sandbox.search.failures):
+                # One that activates nothing stays the least loaded, and would get every retry.
+                last_resorts.append((avoided, turn, replica))
+            elif best or (state.replicas[replica].domain and sandbox.cause is not Cause.REBALANCED):
+                best.append((pressure, replica))
+            else:
+                return replica
+        if best:
+            held = index.tenants[sandbox.key.workspace].by_domain
+            return min(best, key=lambda choice: held[state.replicas[choice[1]].domain])[1]
+    return min(last_resorts)[2] if last_resorts else None

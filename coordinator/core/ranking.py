@@ -22,6 +22,9 @@ class Ranking(Generic[K, R]):
     def __iter__(self) -> Iterator[tuple[R, K]]:
         yield from self._order
 
+    def rank(self, key: K) -> R | None:
+        return self._ranks.get(key)
+
     def first(self) -> tuple[R, K] | None:
         return self._order[0] if self._ranks else None
 

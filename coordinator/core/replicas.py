@@ -7,7 +7,8 @@ An ended replica never returns: its id comes from its key, and the id is kept fo
 
 from coordinator.core import sessions
 from coordinator.core.context import Context, Verdict, refuse
-from coordinator.core.rows import Replica
+from coordinator.core.queues import ANY_PROTOCOL, Line
+from coordinator.core.rows import Drain, Replica
 from coordinator.crypto.frames import Frame, Purpose
 from coordinator.crypto.keys import PublicKey
 from coordinator.errors import InvalidInput
@@ -15,6 +16,7 @@ from coordinator.model import commands as c
 from coordinator.model import events as e
 from coordinator.model import reports as r
 from coordinator.model.codec import decode
+from coordinator.model.declaration import Placement
 from coordinator.model.replies import Refusal
 from coordinator.model.words import Reason, Role, Standing
 
@@ -39,18 +41,43 @@ def join(cx: Context, key: PublicKey, report: r.Join, ownership_partition: int) 
         return refuse(Reason.OUT_OF_SCOPE, detail)
     if len(cx.state.orders) >= MAX_LIVE_REPLICAS:
         return refuse(Reason.LIMIT_REACHED, f"a cell has at most {MAX_LIVE_REPLICAS} replicas")
+    placement = cx.state.pools[enrolment.pool].terms.placement
+    if refusal := _misplaced(cx, enrolment.pool, report):
+        return refusal
     joined = e.ReplicaJoined(
         replica=key.id,
         key=key.raw,
         enrolled_by=frame.signer.id,
         name=report.name,
         pool=enrolment.pool,
-        capacity=report.capacity,
+        capacity=1 if placement is Placement.DEDICATED else report.capacity,
         ownership_partition=ownership_partition,
         deadline_ms=_deadline(cx),
         joined_at_ms=cx.now.heard_ms,
+        protocols=report.protocols,
+        domain=report.domain,
+        node=report.node,
+        serves=report.serves,
     )
     return [joined]
+
+
+def _misplaced(cx: Context, name: str, report: r.Join) -> Refusal | None:
+    state, pool = cx.state, cx.state.pools[name].terms
+    if pool.placement is Placement.NODE and report.node is None:
+        return refuse(Reason.WRONG_PLACEMENT, f"pool {name} is per node, so name this node")
+    if (pool.placement is Placement.DEDICATED) != (report.serves is not None):
+        detail = "a replica names its sandbox in a dedicated pool, and only there"
+        return refuse(Reason.WRONG_PLACEMENT, f"pool {name} is {pool.placement}; {detail}")
+    if report.serves is None:
+        return None
+    others = state.index.members.get(Line(name, report.serves.key, ANY_PROTOCOL), ())
+    serving = [
+        row for row in map(state.replicas.__getitem__, others) if not (row.silent or row.cordoned)
+    ]
+    if len(serving) > pool.standby:
+        return refuse(Reason.LIMIT_REACHED, "the sandbox has all the replicas that its pool allows")
+    return None
 
 
 def hear(cx: Context, replica: Replica, report: r.Report) -> Verdict:
@@ -97,7 +124,7 @@ def _renewed(cx: Context, replica: Replica, heartbeat: r.Heartbeat) -> list[e.Ev
     deaf = since_ms is not None and cx.now.heard_ms - since_ms > cx.timing.silence_ms
     if deaf and not heartbeat.leased:
         return []
-    if cx.state.latest_directive(replica) - heartbeat.applied > MAX_UNAPPLIED_DIRECTIVES:
+    if not 0 <= cx.state.latest_directive(replica) - heartbeat.applied <= MAX_UNAPPLIED_DIRECTIVES:
         return []
     renewed = e.LeaseRenewed(
         replica=replica.id,
@@ -105,6 +132,7 @@ def _renewed(cx: Context, replica: Replica, heartbeat: r.Heartbeat) -> list[e.Ev
         deadline_ms=max(replica.deadline_ms, _deadline(cx)),
         renewed_at_ms=cx.now.heard_ms,
         leased=heartbeat.leased,
+        load=heartbeat.load,
     )
     return [renewed]
 
@@ -115,10 +143,10 @@ def decide(cx: Context, command: c.ReplicaCommand) -> Verdict:
     ended = cx.state.ended.get(command.replica)
     if replica is None and ended is None:
         return refuse(Reason.UNKNOWN_REPLICA, "no replica with this id has joined")
-    if isinstance(command, c.Drain):
+    if isinstance(command, c.Cordon | c.Uncordon | c.Drain):
         if replica is None or ended:
             return refuse(Reason.REPLICA_ENDED, f"the replica has ended: {ended}")
-        return [] if replica.draining else [e.DrainStarted(replica=replica.id)]
+        return _plan_work(cx, replica, command)
     if replica is None:
         return []
     if isinstance(command, c.AttestDeath) and ended in (None, Standing.EVICTED):
@@ -128,3 +156,15 @@ def decide(cx: Context, command: c.ReplicaCommand) -> Verdict:
     # An evicted replica is no longer believed, so its sessions wait for its lease to run out.
     deadline_ms = replica.deadline_ms
     return [e.ReplicaEnded(replica=replica.id, standing=Standing.EVICTED, deadline_ms=deadline_ms)]
+
+
+def _plan_work(cx: Context, replica: Replica, command: c.Cordon | c.Uncordon | c.Drain) -> Verdict:
+    if isinstance(command, c.Cordon):
+        return [] if replica.cordoned else [e.ReplicaCordoned(replica=replica.id)]
+    if isinstance(command, c.Uncordon):
+        return [e.ReplicaUncordoned(replica=replica.id)] if replica.cordoned else []
+    after_ms = command.force_after_ms
+    drain = Drain(command.batch, None if after_ms is None else cx.now.heard_ms + after_ms)
+    if drain == replica.drain:
+        return []
+    return [e.DrainStarted(replica=replica.id, batch=drain.batch, force_at_ms=drain.force_at_ms)]

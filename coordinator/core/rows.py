@@ -4,9 +4,11 @@ They are immutable, so a shallow copy of a table is a consistent picture that ca
 leisure. Snapshots store them by position: add fields only at the end, with a default.
 """
 
+import zlib
 from typing import Literal, NamedTuple
 
-from coordinator.model.replies import Refusal
+from coordinator.model.declaration import PoolTerms, WorkspaceTerms
+from coordinator.model.replies import Change, Refusal
 from coordinator.model.values import Revision, SandboxKey
 from coordinator.model.words import Cause, Phase, Role, Standing
 
@@ -15,26 +17,44 @@ class Key(NamedTuple):
     raw: bytes
     role: Role
     holder: str
-    certificate: str | None
+    certificate: str | None = None
+    serial: int | None = None
+    issuer: str | None = None
 
 
 class Pool(NamedTuple):
-    receipts: bool
+    terms: PoolTerms
+    rebalanced_at_ms: int | None = None
+
+
+def bucket_of(sandbox: str) -> int:
+    """Which hundredth of its workspace a sandbox is in. A larger canary keeps a smaller one's."""
+    return zlib.crc32(sandbox.encode()) % 100
 
 
 class Workspace(NamedTuple):
-    authority: str
-    namespace_uid: str
-    pool: str
+    terms: WorkspaceTerms
+    canary_pool: str | None = None
+    canary_percent: int = 0
+
+    def pool_of(self, bucket: int) -> str:
+        chosen = self.canary_pool if bucket < self.canary_percent else None
+        return chosen or self.terms.pool
+
+    def redeclared(self, terms: WorkspaceTerms) -> "Workspace":
+        """Declaring the canary's pool as the workspace's own completes a migration."""
+        return Workspace(terms) if terms.pool == self.canary_pool else self._replace(terms=terms)
 
 
 class Admission(NamedTuple):
-    """What never changes about a sandbox."""
+    """The pins are fixed for good, the node until a resume, and the rest for a generation."""
 
     authority: str
     namespace_uid: str
     pool: str
     receipts: bool
+    protocol: int
+    node: str | None
     pins: dict[str, str] | None
 
 
@@ -59,6 +79,7 @@ class Search(NamedTuple):
     avoid: str | None = None
     retry_at_ms: int | None = None
     recover_by_ms: int | None = None
+    blocked: Cause | None = None
 
 
 NO_SEARCH = Search()
@@ -87,6 +108,12 @@ class Sandbox(NamedTuple):
         return self.session.phase if self.session else self.goal
 
     @property
+    def reason(self) -> Cause | None:
+        if self.phase is Phase.PENDING and self.search.retry_at_ms is None:
+            return self.search.blocked or Cause.WAITING_FOR_CAPACITY
+        return self.cause
+
+    @property
     def admitted(self) -> Admission:
         if self.admission is None:
             raise RuntimeError(f"{self.key} was never admitted")
@@ -97,6 +124,11 @@ class Sandbox(NamedTuple):
         if self.session is None:
             raise RuntimeError(f"{self.key} has no session")
         return self.session
+
+
+class Drain(NamedTuple):
+    batch: int
+    force_at_ms: int | None
 
 
 class Replica(NamedTuple):
@@ -110,21 +142,34 @@ class Replica(NamedTuple):
     deadline_ms: int
     renewed_at_ms: int
     unleased_since_ms: int | None
+    protocols: tuple[int, ...]
+    domain: str | None
+    node: str | None
+    serves: SandboxKey | None
+    load: int | None = None
     heartbeat: int = 0
     applied: int = 0
     silent: bool = False
-    draining: bool = False
+    cordoned: bool = False
+    drain: Drain | None = None
     ended: Standing | None = None
 
     @property
     def responsive(self) -> bool:
         return not self.silent and self.unleased_since_ms is None
 
+    @property
+    def available(self) -> bool:
+        return self.responsive and not (self.cordoned or self.ended)
+
+
+OrderKind = Literal["take", "begin", "apply", "drop", "purge"]
+
 
 class Order(NamedTuple):
     """A directive that its replica has not confirmed, with the sandbox as it was then."""
 
-    kind: Literal["take", "begin", "apply", "drop"]
+    kind: OrderKind
     sandbox: Sandbox
 
 
@@ -135,3 +180,4 @@ class Outcome(NamedTuple):
     until_ms: int
     refusal: Refusal | None
     sandbox: Sandbox | None
+    changes: tuple[Change, ...] | None = None

@@ -9,10 +9,11 @@ holds succeeds, and changes nothing.
 from dataclasses import replace
 from typing import TypedDict
 
-from coordinator.core import sessions
+from coordinator.core import bindings, sessions
 from coordinator.core.context import Context, Verdict, refuse
-from coordinator.core.evolve import MAX_GENERATIONS
+from coordinator.core.evolve.sandboxes import MAX_GENERATIONS
 from coordinator.core.rows import Sandbox
+from coordinator.core.state import State
 from coordinator.model import commands as c
 from coordinator.model import events as e
 from coordinator.model.replies import Refusal
@@ -29,11 +30,17 @@ def _names(command: AboutSandbox) -> _Names:
     return _Names(workspace=command.workspace, sandbox=command.sandbox)
 
 
+def in_scope(state: State, authority: str, workspace: str) -> bool:
+    bound = (
+        workspace in state.workspaces and state.workspaces[workspace].terms.authority == authority
+    )
+    return bound and workspace not in state.ended_workspaces
+
+
 def decide(cx: Context, authority: str, command: c.SandboxCommand) -> Verdict:
-    workspace = cx.state.workspaces.get(command.workspace)
-    if workspace is None or workspace.authority != authority:
-        # One answer for both, so that a tenant cannot learn which workspaces exist.
-        return refuse(Reason.OUT_OF_SCOPE, "the workspace is not bound to this authority")
+    if not in_scope(cx.state, authority, command.workspace):
+        # One answer for every case, so that a tenant cannot learn which workspaces exist.
+        return refuse(Reason.OUT_OF_SCOPE, "no live workspace of this authority has that id")
     sandbox = cx.state.sandboxes.get(command.key)
     if sandbox is not None and isinstance(command, c.Inspect):
         return []
@@ -51,7 +58,7 @@ def decide(cx: Context, authority: str, command: c.SandboxCommand) -> Verdict:
             return [*ending, e.SandboxDeleted(**_names(command))]
     if sandbox is None or sandbox.admission is None or isinstance(command, c.Inspect):
         return refuse(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
-    if isinstance(command, c.Restart):
+    if isinstance(command, c.Restart | c.Migrate):
         return _restart(cx, sandbox, command)
     if command.generation not in (None, sandbox.generation):
         return refuse(Reason.WRONG_GENERATION, f"the current generation is {sandbox.generation}")
@@ -60,20 +67,16 @@ def decide(cx: Context, authority: str, command: c.SandboxCommand) -> Verdict:
     if sandbox.goal is Phase.STOPPED:
         return _retired(sandbox.generation)
     if isinstance(command, c.Resume):
-        return [e.SandboxResumed(**_names(command))] if sandbox.goal is Phase.SUSPENDED else []
+        resumed = e.SandboxResumed(**_names(command), node=command.node)
+        return [resumed] if sandbox.goal is Phase.SUSPENDED else []
     if sandbox.goal is Phase.SUSPENDED:
         return []
     return [*sessions.end(cx, sandbox, Cause.SUSPENDED), e.SandboxSuspended(**_names(command))]
 
 
 def _retired(generation: str | None) -> Refusal:
-    detail = f"generation {generation} has stopped for good; start a new generation"
+    detail = f"generation {generation} has stopped for good; `restart` starts a new one"
     return refuse(Reason.GENERATION_RETIRED, detail)
-
-
-def _needs_runtime_key() -> Refusal:
-    detail = "this pool requires receipts, so give the runtime's public key"
-    return refuse(Reason.RUNTIME_KEY_REQUIRED, detail)
 
 
 def _too_many_generations() -> Refusal:
@@ -101,23 +104,25 @@ def _admit(cx: Context, sandbox: Sandbox | None, command: c.Admit) -> Verdict:
             return _retired(command.generation)
         if sandbox.admission is not None:
             now = sandbox.generation, sandbox.runtime_key, sandbox.admission.pins, sandbox.revision
-            if now == (command.generation, command.runtime_key, command.pins, revision):
+            same = (sandbox.admission.node, sandbox.admission.protocol) == (
+                command.node,
+                command.protocol,
+            )
+            if same and now == (command.generation, command.runtime_key, command.pins, revision):
                 return []
             detail = "it was admitted on other terms; revise or restart it"
             return refuse(Reason.ALREADY_ADMITTED, detail)
         if len(sandbox.retired) >= MAX_GENERATIONS:
             return _too_many_generations()
-    workspace = cx.state.workspaces[command.workspace]
-    receipts = cx.state.pools[workspace.pool].receipts
-    if receipts and command.runtime_key is None:
-        return _needs_runtime_key()
+    binding = bindings.bind(cx, command.key, command.runtime_key, command.node, command.protocol)
+    if isinstance(binding, Refusal):
+        return binding
+    if refusal := bindings.no_room_to_admit(cx, command.workspace, binding):
+        return refusal
     admitted = e.SandboxAdmitted(
         **_names(command),
         generation=command.generation,
-        authority=workspace.authority,
-        namespace_uid=workspace.namespace_uid,
-        pool=workspace.pool,
-        receipts=receipts,
+        binding=binding,
         revision=revision,
         runtime_key=command.runtime_key,
         pins=command.pins,
@@ -139,7 +144,16 @@ def _revoke(cx: Context, sandbox: Sandbox | None, command: c.Revoke) -> Verdict:
     ]
 
 
-def _restart(cx: Context, sandbox: Sandbox, command: c.Restart) -> Verdict:
+def _restart(cx: Context, sandbox: Sandbox, command: c.Restart | c.Migrate) -> Verdict:
+    old, runtime_key, cause = sandbox.admitted, command.runtime_key, Cause.RESTARTED
+    if isinstance(command, c.Migrate):
+        if sandbox.goal is Phase.STOPPED:
+            return _retired(sandbox.generation)
+        if bindings.pool_for(cx.state, sandbox.key) == old.pool:
+            return []
+        if command.generation == sandbox.generation:
+            return refuse(Reason.WRONG_GENERATION, "a migration needs a new generation")
+        runtime_key, cause = runtime_key or sandbox.runtime_key, Cause.MIGRATED
     if command.generation in sandbox.retired:
         return _retired(command.generation)
     if command.generation == sandbox.generation:
@@ -148,12 +162,21 @@ def _restart(cx: Context, sandbox: Sandbox, command: c.Restart) -> Verdict:
         return refuse(Reason.ALREADY_ADMITTED, "that generation has another runtime key")
     if len(sandbox.retired) >= MAX_GENERATIONS:
         return _too_many_generations()
-    if sandbox.admitted.receipts and command.runtime_key is None:
-        return _needs_runtime_key()
+    node, protocol = command.node or old.node, command.protocol or old.protocol
+    binding = bindings.bind(cx, sandbox.key, runtime_key, node, protocol)
+    if isinstance(binding, Refusal):
+        return binding
+    running = cause is Cause.MIGRATED and sandbox.goal is Phase.PENDING
+    if running and (refusal := bindings.no_room_to_move(cx, sandbox.key, binding)):
+        return refusal
     restarted = e.SandboxRestarted(
-        **_names(command), generation=command.generation, runtime_key=command.runtime_key
+        **_names(command),
+        generation=command.generation,
+        binding=binding,
+        cause=cause,
+        runtime_key=runtime_key,
     )
-    return [*sessions.end(cx, sandbox, Cause.RESTARTED), restarted]
+    return [*sessions.end(cx, sandbox, cause), restarted]
 
 
 def _revise(cx: Context, sandbox: Sandbox, command: c.Revise) -> Verdict:

@@ -37,6 +37,9 @@ _NOTHING_TO_RECOVER = {
     Cause.RESTARTED,
     Cause.REVOKED,
     Cause.DELETED,
+    Cause.MIGRATED,
+    Cause.WORKSPACE_DELETED,
+    Cause.AUTHORITY_REVOKED,
     Cause.RUNTIME_GONE,
     Cause.RECOVERY_FAILED,
 }
@@ -117,7 +120,7 @@ def held(cx: Context, replica: Replica, report: AboutSession) -> Sandbox | Refus
 
 
 def activate(cx: Context, sandbox: Sandbox, report: r.Activate) -> Verdict:
-    if sandbox.phase is not Phase.RESERVED:
+    if sandbox.phase is not Phase.RESERVED or report.workspace in cx.state.ended_workspaces:
         return []
     nonce = None
     if sandbox.admitted.receipts:
@@ -142,8 +145,15 @@ def acknowledge(cx: Context, sandbox: Sandbox, report: r.Acknowledge) -> Verdict
     revision = sandbox.revision
     if sandbox.phase is not Phase.ACTIVE or report.revision <= sandbox.owned.acknowledged:
         return []
-    if report.revision != revision.number:
+    if report.revision > revision.number:
         return refuse(Reason.STALE_REVISION, f"the current revision is number {revision.number}")
+    if report.revision < revision.number:  # it is keeping up, so it gets more time for the rest
+        by_ms = cx.now.heard_ms + cx.timing.lease_ms
+        return [
+            RevisionAcknowledged(
+                **names(sandbox), revision=report.revision, acknowledge_by_ms=by_ms
+            )
+        ]
     return [
         RevisionAcknowledged(
             **names(sandbox), revision=revision.number, policy_revision=revision.policy_revision

@@ -7,9 +7,10 @@ from typing import Self
 
 from coordinator.core.index import Index
 from coordinator.core.rows import Key, Order, Outcome, Pool, Replica, Sandbox, Workspace
+from coordinator.model.declaration import AuthorityTerms
 from coordinator.model.records import Moment, Position
 from coordinator.model.values import SandboxKey
-from coordinator.model.words import Lane, Role, Standing
+from coordinator.model.words import Cause, Lane, Role, Standing
 
 ENDED_REPLICAS_LISTED = 256
 """Beyond these, only an ended replica's id is kept."""
@@ -28,8 +29,12 @@ class Tables:
     time: Moment = field(default_factory=Moment)
     inputs: dict[Lane, Position] = field(default_factory=dict)
     keys: dict[str, Key] = field(default_factory=dict)
+    revoked_keys: dict[str, bool] = field(default_factory=dict)
+    authorities: dict[str, AuthorityTerms] = field(default_factory=dict)
+    revoked_authorities: dict[str, bool] = field(default_factory=dict)
     pools: dict[str, Pool] = field(default_factory=dict)
     workspaces: dict[str, Workspace] = field(default_factory=dict)
+    ended_workspaces: dict[str, Cause] = field(default_factory=dict)
     policies: dict[bytes, bytes] = field(default_factory=dict)
     replicas: dict[str, Replica] = field(default_factory=dict)
     ended: dict[str, Standing] = field(default_factory=dict)
@@ -53,7 +58,7 @@ class State(Tables):
 
     def __init__(self, cell: str) -> None:
         super().__init__(cell)
-        self.index = Index(self.replicas)
+        self.index = Index(self.replicas, self.pools)
         self.population: Counter[str] = Counter()
         """Sandbox rows by workspace, tombstones included."""
         self._touched = Touched()
@@ -66,8 +71,11 @@ class State(Tables):
         """Start from `tables`. Sandboxes may follow later, through `load_sandbox`."""
         state = cls(tables.cell)
         for name, table in vars(tables).items():
-            if name not in ("replicas", "sandboxes", "outcomes"):
+            if name not in ("pools", "replicas", "sandboxes", "outcomes"):
                 setattr(state, name, table)
+        for name, pool in tables.pools.items():
+            state.put_pool(name, pool)
+        state.index.ending.update(dict.fromkeys(state.ended_workspaces))
         for replica in tables.replicas.values():
             state.put_replica(replica)
         state._listed.extend(replica for replica in state.ended if replica in state.replicas)
@@ -112,6 +120,10 @@ class State(Tables):
         self._count_policy(old.revision.policy_digest if old else None, sandbox)
         return old
 
+    def put_pool(self, name: str, pool: Pool) -> None:
+        self.pools[name] = pool
+        self.index.update_pool(name)
+
     def put_replica(self, replica: Replica) -> None:
         self.replicas[replica.id] = replica
         self.index.update_replica(replica)
@@ -133,7 +145,7 @@ class State(Tables):
         heapq.heappush(self._expiries, (outcome.until_ms, command))
 
     def forget_the_past(self) -> None:
-        while self._expiries and self._expiries[0][0] < self.time.wall_ms:
+        while self._expiries and self._expiries[0][0] < self.time.read_ms:
             until_ms, command = heapq.heappop(self._expiries)
             outcome = self.outcomes.get(command)
             if outcome is not None and outcome.until_ms == until_ms:

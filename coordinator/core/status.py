@@ -1,15 +1,23 @@
 """Rows as their users see them."""
 
+from coordinator.core.placement import spare
 from coordinator.core.rows import Replica, Sandbox
-from coordinator.model.replies import ReplicaStatus, SandboxStatus
-from coordinator.model.words import Cause, Phase, Standing
+from coordinator.core.state import State
+from coordinator.crypto.keys import PublicKey
+from coordinator.model.replies import (
+    CellStatus,
+    KeyStatus,
+    PoolStatus,
+    ReplicaStatus,
+    SandboxStatus,
+    WorkspaceStatus,
+)
+from coordinator.model.words import Phase, Standing
 
 
 def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
     session, admission, phase = sandbox.session, sandbox.admission, sandbox.phase
-    reason = sandbox.cause
-    if phase is Phase.PENDING and sandbox.search.retry_at_ms is None:
-        reason = Cause.WAITING_FOR_CAPACITY
+    reason = sandbox.reason
     return SandboxStatus(
         id=sandbox.key.id,
         workspace=sandbox.key.workspace,
@@ -23,6 +31,7 @@ def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
         pool=admission.pool if admission else None,
         receipts_waived=admission is not None and not admission.receipts,
         applied_policy_revision=sandbox.applied_policy_revision,
+        recovering=sandbox.search.recover_by_ms is not None,
         acknowledged=phase is Phase.ACTIVE
         and sandbox.owned.acknowledged == sandbox.revision.number,
         version=sandbox.version,
@@ -32,8 +41,10 @@ def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
 def replica_status(replica: Replica, sessions: int) -> ReplicaStatus:
     if replica.ended:
         standing = replica.ended
-    elif replica.draining:
+    elif replica.drain:
         standing = Standing.DRAINING if sessions else Standing.DRAINED
+    elif replica.cordoned:
+        standing = Standing.CORDONED
     else:
         standing = Standing.LIVE if replica.responsive else Standing.SILENT
     return ReplicaStatus(
@@ -43,4 +54,51 @@ def replica_status(replica: Replica, sessions: int) -> ReplicaStatus:
         state=standing.value,
         sessions=sessions,
         capacity=replica.capacity,
+        load=replica.load,
+        domain=replica.domain,
+        node=replica.node,
+    )
+
+
+def pool_status(state: State, name: str) -> PoolStatus:
+    terms, tally, room = state.pools[name].terms, state.index.pools[name], spare(state, name)
+    # A dedicated pool with standbys is whole when it has two replicas for each sandbox.
+    short = room < (tally.running if terms.standby else 0)
+    return PoolStatus(
+        name=name,
+        placement=terms.placement.value,
+        health="degraded" if short else "ok",
+        replicas=len(tally.replicas),
+        capacity=tally.capacity,
+        sessions=sum(tally.phases[p] for p in (Phase.RESERVED, Phase.ACTIVE, Phase.RELEASING)),
+        pending=tally.phases[Phase.PENDING],
+        spare=room,
+    )
+
+
+def workspace_status(state: State, name: str) -> WorkspaceStatus:
+    workspace, tenant = state.workspaces[name], state.index.tenants[name]
+    return WorkspaceStatus(
+        id=name,
+        state=str(state.ended_workspaces.get(name, "live")),
+        authority=workspace.terms.authority,
+        pool=workspace.terms.pool,
+        canary_pool=workspace.canary_pool,
+        canary_percent=workspace.canary_percent,
+        sandboxes=tenant.sandboxes,
+        sessions=tenant.sessions,
+    )
+
+
+def cell_status(state: State) -> CellStatus:
+    keys = (
+        KeyStatus(
+            id=name, role=k.role.value, holder=k.holder, key=str(PublicKey(k.raw)), serial=k.serial
+        )
+        for name, k in state.keys.items()
+    )
+    return CellStatus(
+        pools=tuple(pool_status(state, name) for name in sorted(state.pools)),
+        workspaces=tuple(workspace_status(state, name) for name in sorted(state.workspaces)),
+        keys=tuple(keys),
     )

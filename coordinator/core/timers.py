@@ -7,7 +7,7 @@ heartbeats may be waiting unread. The other timers run on heard time, and so pau
 from collections.abc import Hashable, Iterator
 from typing import TypeVar
 
-from coordinator.core import placement, sessions
+from coordinator.core import moves, placement, sessions, tenants
 from coordinator.core.context import Context
 from coordinator.core.ranking import Ranking
 from coordinator.core.rows import Sandbox
@@ -37,6 +37,8 @@ def due(cx: Context, hearing: bool) -> Iterator[list[Event]]:
     for key in _passed(index.deadlines, now.heard_ms):
         yield _missed_deadline(cx, cx.state.sandboxes[key])
     yield from placement.due(cx)
+    yield from moves.due(cx)
+    yield from tenants.tidy(cx)  # last, so that ending a large workspace delays no other
 
 
 def next_due_in_ms(cx: Context, hearing: bool) -> int | None:
@@ -47,8 +49,8 @@ def next_due_in_ms(cx: Context, hearing: bool) -> int | None:
     if hearing:
         timers.append((index.lease_ends.first(), now.cell_ms))
         timers.append((index.deadlines.first(), now.heard_ms))
-        retries = (first[0][0] for queue in index.queues.values() if (first := queue.first()))
-        waits = [at_ms - now.heard_ms for at_ms in retries if at_ms > now.heard_ms]
+        timers.append((index.queues.retries.first(), now.heard_ms))
+        waits = [at_ms - now.heard_ms for at_ms in moves.next_due_at_ms(cx) if at_ms > now.heard_ms]
     waits += [first[0] - now_ms for first, now_ms in timers if first]
     return min(waits, default=None)
 

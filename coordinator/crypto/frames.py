@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, Strict
 from coordinator.crypto.keys import PublicKey, SigningKey
 from coordinator.errors import InvalidInput
 from coordinator.model.codec import decode, encode
-from coordinator.model.values import Bytes, Count, Model, Name, RawKey, digest_of
+from coordinator.model.values import Bytes, Count, Incoming, Name, RawKey, digest_of
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -41,7 +41,7 @@ def _digest(version: int, purpose: str, cell: str, key: bytes, body: bytes) -> b
     return digest_of(f"sandbox-coordinator\0{version}\0{purpose}\0{cell}\0".encode() + key + body)
 
 
-class Frame(Model):
+class Frame(Incoming):
     v: Count
     purpose: Annotated[str, Strict(), Field(pattern=r"^[a-z_]{1,32}$")]
     cell: Name

@@ -17,10 +17,8 @@ C = TypeVar("C", bound=Claims)
 _BROKEN = (jwt.PyJWTError, ValueError, TypeError, RecursionError)
 
 
-def issue(key: SigningKey, claims: Claims, certificate: str | None = None) -> str:
-    header = {"typ": claims.TYPE, "kid": key.public.id}
-    if certificate is not None:
-        header["crt"] = certificate
+def issue(key: SigningKey, claims: Claims, **headers: object) -> str:
+    header = {"typ": claims.TYPE, "kid": key.public.id, **headers}
     payload = claims.model_dump_json().encode()
     return jwt.api_jws.encode(payload, key.native, algorithm="EdDSA", headers=header)
 

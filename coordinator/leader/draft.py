@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from coordinator.core.evolve import evolve
+from coordinator.core.evolve import evolve, remember
 from coordinator.core.state import State
 from coordinator.model.events import Event, LeaseRenewed, ReplicaEnded
 from coordinator.model.records import Asked, Decision, Position
 from coordinator.model.replies import Refusal, Reply
+from coordinator.model.values import SandboxKey
 from coordinator.model.words import Lane, Reason, Standing
 
 LANE_MESSAGES = 512
@@ -16,6 +17,7 @@ LANE_BYTES = 128 * 1024
 """Each lane's share of a batch. The envelope that crosses it is still taken whole."""
 TIMER_EVENTS = 2048
 STRANGERS_ANSWERED = 16
+AUDITS_PER_ENVELOPE = 16
 POLICY_BYTES = 4 * 1024 * 1024
 """Of documents sent to replicas with one batch. Beyond it, a replica has to ask again."""
 
@@ -24,6 +26,16 @@ class Caller(NamedTuple):
     key: str
     client: bytes
     partition: int
+
+
+class Traced(NamedTuple):
+    """A command that came with a trace context."""
+
+    parent: str
+    kind: str
+    sandbox: SandboxKey | None
+    refusal: str | None
+    wall_ms: int
 
 
 @dataclass
@@ -41,7 +53,7 @@ class Draft:
         self._state = state
         self._decisions: list[Decision] = []
         self._unasked: list[Event] = []
-        self._strangers = 0
+        self._strangers = self._audits_left = 0
         self.inputs: dict[Lane, Position] = {}
         self.set_aside: Counter[Reason] = Counter()
         self.messages: Counter[Lane] = Counter()
@@ -51,16 +63,12 @@ class Draft:
         self.replies: defaultdict[Caller, list[Reply]] = defaultdict(list)
         self.renewals: dict[str, int] = {}
         self.asides: dict[str, Aside] = {}
+        self.traced: list[Traced] = []
         self.urgent = False
         """Someone is waiting for it. Otherwise it is written with the next regular batch."""
 
     def has_room(self, lane: Lane) -> bool:
         return self.messages[lane] < LANE_MESSAGES and self.bytes[lane] < LANE_BYTES
-
-    def charge(self, lane: Lane, messages: int, size: int) -> None:
-        self.messages[lane] += messages
-        self.bytes[lane] += size
-        self.urgent = self.urgent or not self.has_room(lane)
 
     def may_answer_a_stranger(self) -> bool:
         """An answer costs a signature, and anyone who can reach Kafka can ask for one."""
@@ -86,9 +94,25 @@ class Draft:
         self._unasked += events
         self.urgent = self.urgent or bool(events)
 
-    def record(self, asked: Asked, refusal: Refusal | None, events: list[Event]) -> None:
-        self.decisions().append(Decision(asked=asked, refusal=refusal, events=tuple(events)))
+    def record(self, decision: Decision) -> None:
+        """Record a decision whose events are applied."""
+        self.decisions().append(decision)
+        remember(self._state, decision)
         self.urgent = True
+
+    def begin_envelope(self, lane: Lane, messages: int, size: int) -> None:
+        self.messages[lane] += messages
+        self.bytes[lane] += size
+        self.urgent = self.urgent or not self.has_room(lane)
+        self._audits_left = AUDITS_PER_ENVELOPE
+
+    def audit(self, asked: Asked, refusal: Refusal) -> None:
+        """Record a refusal that leaves no other trace. Anyone can replay one, so few are kept."""
+        if self._audits_left:
+            self._audits_left -= 1
+            self.record(Decision(asked=asked, refusal=refusal))
+        else:
+            self.set_aside[Reason(refusal.reason)] += 1
 
     def decisions(self) -> list[Decision]:
         if self._unasked:

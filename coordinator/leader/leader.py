@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from coordinator.core import timers
+from coordinator.core import keys, timers
 from coordinator.core.context import Context
 from coordinator.core.evolve import close_batch
 from coordinator.core.status import replica_status
@@ -21,8 +21,10 @@ from coordinator.leader.draft import TIMER_EVENTS, Draft
 from coordinator.leader.envelopes import open_envelope
 from coordinator.leader.hearing import Hearing
 from coordinator.leader.letters import Letters
+from coordinator.leader.rates import Rates
 from coordinator.leader.turn import Changes, Publication, Turn
-from coordinator.leader.voice import Voice
+from coordinator.leader.voice import Traces, Voice
+from coordinator.leader.wall import Wall
 from coordinator.log.chain import Chain, open_head, writers_of
 from coordinator.model.codec import encode
 from coordinator.model.events import InputGapFound
@@ -31,8 +33,9 @@ from coordinator.model.timing import Timing
 from coordinator.model.words import Lane, Reason
 from coordinator.transport.ports import Record
 
-RECORDS_PER_STEP = 256
-"""For each lane. It bounds the signatures checked between two looks at the other lanes."""
+BYTES_PER_STEP = 512 * 1024
+BYTES_PER_SIGNATURE = 2048
+"""For each lane, strangers' records included: the work between two looks at the other lanes."""
 OWN_HEADS_KEPT = 4096
 
 
@@ -42,7 +45,7 @@ class Gap(NamedTuple):
 
 
 class ReadThrough(NamedTuple):
-    """Everything that the reports lane held at this time, on the worker's clock, came before."""
+    """Everything that the lane held at this time, on the worker's clock, came before."""
 
     ms: int
 
@@ -76,13 +79,13 @@ class Leader:
         """
         self.chain, self.state = chain, chain.state
         self._key, self._timing = key, timing
-        certificate = self.state.keys[key.public.id].certificate or ""
-        self._voice = Voice(chain.cell, key, certificate, timing)
+        self._certificate = self.state.keys[key.public.id].certificate or ""
+        self._rates = Rates()
         self._letters = Letters(self.state)
         self._hearing = Hearing(timing, deaf_since_ms)
         self._cell_offset_ms = self.state.time.cell_ms - last_batch_ms
-        # The wall clock is read once, so that a later step of it cannot expire every command.
-        self._wall_offset_ms = wall_ms - now_ms
+        self._wall = Wall(now_ms, wall_ms, timing.silence_ms)
+        self._read_ms = self.state.time.read_ms
         self._now, self._stepped_ms, self._sealed_ms = self.state.time, now_ms, now_ms
         self._own_heads: dict[bytes, None] = {}
         self._in_flight: Turn | None = None
@@ -103,15 +106,15 @@ class Leader:
     def want_picture(self) -> None:
         self._picture_wanted = self._draft.urgent = True
 
-    def step(self, inputs: Mapping[Lane, deque[Input]], now_ms: int) -> None:
+    def step(self, inputs: Mapping[Lane, deque[Input]], now_ms: int, wall_ms: int) -> None:
         """Decide what fits in the open batch. `now_ms` must be read after `inputs` arrived."""
-        cx = self._advance(now_ms)
+        cx = self._advance(now_ms, wall_ms)
         for lane in Lane:
-            waiting = inputs[lane]
-            for _ in range(RECORDS_PER_STEP):
-                if not waiting or not self.has_room(lane):
-                    break
-                self._receive(cx, lane, waiting.popleft(), now_ms)
+            waiting, budget = inputs[lane], BYTES_PER_STEP
+            while waiting and budget > 0 and self.has_room(lane):
+                item = waiting.popleft()
+                self._receive(cx, lane, item, now_ms)
+                budget -= BYTES_PER_SIGNATURE + (len(item.value) if isinstance(item, Record) else 0)
         draft, due = self._draft, timers.due(cx, self._hearing.hears(now_ms))
         while draft.timer_events < TIMER_EVENTS and (events := next(due, None)):
             draft.happen(events)
@@ -129,7 +132,7 @@ class Leader:
         if self._in_flight is None and self._worth_logging():
             waits.append(self._sealed_ms + self._timing.heartbeat_ms - now_ms)
         if self._draft.timer_events < TIMER_EVENTS:
-            cx = Context(self.state, self._now, self._timing)
+            cx = self._context()
             if (wait_ms := timers.next_due_in_ms(cx, self._hearing.hears(now_ms))) is not None:
                 waits.append(wait_ms)
         return max(min(waits), 1)
@@ -171,8 +174,9 @@ class Leader:
             record=encode(frame),
             hash=frame.digest,
             writers=writers_of(state),
+            floor=keys.floor(state),
             sealed_ms=now_ms,
-            wall_ms=self._now.wall_ms,
+            time=self._now,
             draft=draft,
             letters=self._letters.take(touched.replicas, draft.renewals),
             changes=changes,
@@ -181,7 +185,7 @@ class Leader:
         self._draft, self._sealed_ms, self._picture_wanted = Draft(state), now_ms, False
         return self._in_flight
 
-    def accept(self, offset: int) -> Publication:
+    def accept(self, offset: int, traces: Traces) -> Publication:
         """The batch in flight is at `offset`, and the chain has read everything before it."""
         turn, chain = self._in_flight, self.chain
         if turn is None:
@@ -189,13 +193,14 @@ class Leader:
         self._in_flight = None
         tip = chain.end._replace(seq=chain.end.seq + 1, hash=turn.hash, offset=offset)
         chain.advance(tip, turn.writers)
-        voice, draft = self._voice, turn.draft
+        draft, wall_ms = turn.draft, turn.time.wall_ms
+        voice = Voice(chain.cell, self._key, self._certificate, turn.floor, self._timing)
         head = voice.head(Head(incarnation=self.state.incarnation, seq=tip.seq, hash=tip.hash))
         if draft.renewals:
             self._own_heads[head] = None
             if len(self._own_heads) > OWN_HEADS_KEPT:
                 del self._own_heads[next(iter(self._own_heads))]
-        posts = [p for letter in turn.letters for p in voice.letter(letter, head, turn.wall_ms)]
+        posts = [p for letter in turn.letters for p in voice.letter(letter, head, wall_ms, traces)]
         posts += [p for replica, aside in draft.asides.items() for p in voice.aside(replica, aside)]
         replies = [
             (caller, data)
@@ -203,7 +208,7 @@ class Leader:
             for data in voice.replies(caller, answers)
         ]
         events = sum(len(decision.events) for decision in draft.decisions())
-        return Publication(tip, head, replies, posts, turn.changes, turn.picture, events)
+        return Publication(tip, head, replies, posts, turn.changes, turn.picture, events, wall_ms)
 
     def witness(self, signed_head: bytes | None) -> Head | None:
         """Check a head that was kept elsewhere. Raises `Deposed` if this chain lacks it."""
@@ -212,28 +217,36 @@ class Leader:
             raise Deposed(head)
         return head
 
-    def _advance(self, now_ms: int) -> Context:
+    def _advance(self, now_ms: int, wall_ms: int) -> Context:
         heard_ms = now_ms - self._stepped_ms if self._hearing.hears(now_ms) else 0
         self._stepped_ms = now_ms
+        wall_ms = max(self._now.wall_ms, self._wall.read(now_ms, wall_ms))
+        full = len(self.state.outcomes) >= requests.MAX_OUTCOMES  # then the lane cannot be read
         self._now = Moment(
             cell_ms=now_ms + self._cell_offset_ms,
             heard_ms=self._now.heard_ms + heard_ms,
-            wall_ms=max(self._now.wall_ms, now_ms + self._wall_offset_ms),
+            wall_ms=wall_ms,
+            read_ms=wall_ms if full else max(self._now.read_ms, self._read_ms),
         )
-        return Context(self.state, self._now, self._timing)
+        return self._context()
+
+    def _context(self) -> Context:
+        return Context(self.state, self._now, self._timing, self._key.public.id)
 
     def _worth_logging(self) -> bool:
         """Cell time is logged while any timer runs, so that restarts cannot hold it still."""
-        index = self.state.index
-        timers_run = bool(index.lease_ends or index.releases or index.deadlines)
+        timers_run = self.state.index.timers_run
         return timers_run or bool(self._draft.inputs) or not self.has_room(Lane.COMMANDS)
 
     def _receive(self, cx: Context, lane: Lane, item: Input, now_ms: int) -> None:
         draft = self._draft
-        if isinstance(item, ReadThrough):
+        if isinstance(item, ReadThrough) and lane is Lane.COMMANDS:
+            self._read_ms = max(cx.now.wall_ms - (now_ms - item.ms), 0)
+        elif isinstance(item, ReadThrough):
             # While the log is stuck no lease or grant goes out, so silence proves nothing.
             turn = self._in_flight
-            if turn is None or now_ms - turn.sealed_ms <= self._timing.heartbeat_ms:
+            flowing = turn is None or now_ms - turn.sealed_ms <= self._timing.heartbeat_ms
+            if flowing and lane is Lane.REPORTS:
                 self._hearing.caught_up(item.ms, now_ms)
         elif isinstance(item, Gap):
             found = InputGapFound(lane=lane, expected_offset=item[0], resumed_offset=item[1])
@@ -249,7 +262,7 @@ class Leader:
         if isinstance(frame, Reason):
             return frame
         if lane is not Lane.REPORTS:
-            requests.receive(cx, self._draft, lane, frame, len(data))
+            requests.receive(cx, self._draft, self._rates, lane, frame, len(data))
             return None
         envelope = reports.open_reports(frame, len(data))
         if isinstance(envelope, Reason):

@@ -17,6 +17,7 @@ class Letter(NamedTuple):
     heartbeat: int | None
     """The heartbeat that earned a lease, if one did."""
     latest: int
+    grace_ms: int
 
 
 class Letters:
@@ -53,5 +54,6 @@ class Letters:
         self._sent[replica_id] = replica.applied + end
         if start == end and heartbeat is None:
             return None
+        grace_ms = self._state.pools[replica.pool].terms.outage_grace_ms
         chosen = list(islice(orders, start, end))
-        return Letter(replica, replica.applied + start + 1, chosen, heartbeat, latest)
+        return Letter(replica, replica.applied + start + 1, chosen, heartbeat, latest, grace_ms)

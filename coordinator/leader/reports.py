@@ -39,7 +39,7 @@ def receive(cx: Context, draft: Draft, frame: Frame, envelope: Reports, size: in
                 draft.aside(sender, partition).refusal = verdict
             return
         draft.happen(verdict)
-    draft.charge(Lane.REPORTS, len(envelope.reports), size)
+    draft.begin_envelope(Lane.REPORTS, len(envelope.reports), size)
     for report in envelope.reports:
         if standing := state.ended.get(sender):
             draft.aside(sender, partition).ended = standing
@@ -76,4 +76,4 @@ def _audit(draft: Draft, replica: str, report: Report, refusal: Refusal) -> None
             replica=replica,
             epoch=report.epoch,
         )
-        draft.record(asked, refusal, [])
+        draft.audit(asked, refusal)

@@ -1,128 +1,162 @@
 """Answering the commands and revocations lanes, each command at most once.
 
 A command's outcome is remembered until the command expires, and an expired one is refused, so a
-repeat can never apply twice. A revocation needs no memory: repeating a removal changes nothing.
+repeat can never apply twice. A revocation needs no memory, because repeating a removal changes
+nothing, and nor does a read. A command over its workspace's rate is turned away with no trace but a
+count, so that a flood costs its neighbours neither log nor memory.
 """
 
-from coordinator.core import placement, replicas, sandboxes
-from coordinator.core.context import Context, Verdict, refuse
-from coordinator.core.evolve import remember
-from coordinator.core.rows import Key, Sandbox
-from coordinator.core.status import replica_status, sandbox_status
+from typing import NamedTuple
+
+from coordinator.core import placement
+from coordinator.core.context import Context, refuse
+from coordinator.core.decide import Answer, decide
+from coordinator.core.rows import Outcome
+from coordinator.core.sandboxes import in_scope
+from coordinator.core.status import cell_status, replica_status, sandbox_status
 from coordinator.crypto.frames import Frame
 from coordinator.errors import InvalidInput
-from coordinator.leader.draft import Caller, Draft
-from coordinator.model.commands import COMMANDS, AboutReplica, Command, Request, Requests, lane_of
-from coordinator.model.events import Event
-from coordinator.model.records import Asked
+from coordinator.leader.draft import Caller, Draft, Traced
+from coordinator.leader.rates import Rates
+from coordinator.model import commands as c
+from coordinator.model.records import Asked, Decision
 from coordinator.model.replies import Refusal, Reply
-from coordinator.model.values import (
-    MAX_COMMAND_LIFE_MS,
-    MAX_ENVELOPE_BYTES,
-    AboutSandbox,
-)
+from coordinator.model.values import MAX_COMMAND_LIFE_MS, MAX_ENVELOPE_BYTES, AboutSandbox
 from coordinator.model.words import Lane, Reason, Role
 
 MAX_OUTCOMES = 2_000_000
 """With this many remembered, the commands lane waits for some to expire."""
 MAX_OUTCOMES_FOR_FAST_CLOCKS = 100_000
+FASTEST_CLOCK_MS = 25 * 60 * 60 * 1000
+
+_SENDERS = (Role.AUTHORITY, Role.OPERATOR, Role.API)
 
 
-def receive(cx: Context, draft: Draft, lane: Lane, frame: Frame, size: int) -> None:
-    key_id = frame.signer.id
-    sender = cx.state.keys.get(key_id)
+class _Ask(NamedTuple):
+    sender: str
+    via: str | None
+    request: c.Request
+    digest: bytes
+    command: c.Command | Refusal
+
+
+def receive(cx: Context, draft: Draft, rates: Rates, lane: Lane, frame: Frame, size: int) -> None:
+    signer = frame.signer.id
+    refusal = _not_a_sender(cx, signer)
+    if refusal is not None:
+        draft.set_aside[Reason(refusal.reason)] += 1
+        if not draft.may_answer_a_stranger():
+            return
     try:
-        envelope = frame.read(Requests)
+        envelope = frame.read(c.Requests)
     except InvalidInput as error:
-        if sender is None:
-            draft.set_aside[Reason.UNKNOWN_KEY] += 1
-        else:
-            draft.charge(lane, 1, 0)
-            refusal = refuse(Reason.MALFORMED, str(error))
-            draft.record(Asked(key=key_id, kind="envelope"), refusal, [])
+        if refusal is None:
+            draft.begin_envelope(lane, 1, size)
+            draft.audit(Asked(key=signer, kind="envelope"), refuse(Reason.MALFORMED, str(error)))
         return
-    caller = Caller(key_id, envelope.client, envelope.reply_partition)
-    if sender is None:
-        draft.set_aside[Reason.UNKNOWN_KEY] += 1
-        if draft.may_answer_a_stranger():
-            detail = f"key {key_id} is not a key of cell {cx.state.cell}"
-            _refuse_all(draft, caller, envelope, refuse(Reason.UNKNOWN_KEY, detail))
-        return
-    draft.charge(lane, len(envelope.requests), size)
-    if size > MAX_ENVELOPE_BYTES:
-        refusal = refuse(Reason.OVERSIZED, f"an envelope is at most {MAX_ENVELOPE_BYTES} bytes")
-        draft.record(Asked(key=key_id, kind="envelope"), refusal, [])
-        _refuse_all(draft, caller, envelope, refusal)
-        return
-    # Even an answer that changes nothing waits for a batch, which proves that this worker leads.
-    draft.urgent = True
+    replies = draft.replies[Caller(signer, envelope.client, envelope.reply_partition)]
+    if refusal is None:
+        draft.begin_envelope(lane, len(envelope.requests), size)
+        # Even an answer that changes nothing waits for a batch, to prove that this worker leads.
+        draft.urgent = True
+        if size > MAX_ENVELOPE_BYTES:
+            refusal = refuse(Reason.OVERSIZED, f"an envelope is at most {MAX_ENVELOPE_BYTES} bytes")
+            draft.audit(Asked(key=signer, kind="envelope"), refusal)
     for request in envelope.requests:
-        draft.replies[caller].append(_answer(cx, draft, lane, key_id, request))
+        sender = refusal or _sender(cx, signer, request)
+        if isinstance(sender, Refusal):
+            replies.append(_refused(request, sender))
+            continue
+        via = None if sender == signer else signer
+        ask = _Ask(sender, via, request, request.digest(), _decode(request, lane))
+        replies.append(reply := _answer(cx, draft, rates, lane, ask))
+        if request.trace is not None and not isinstance(ask.command, Refusal):
+            about = ask.command.key if isinstance(ask.command, AboutSandbox) else None
+            reason = reply.refusal.reason if reply.refusal else None
+            draft.traced.append(
+                Traced(request.trace, ask.command.kind, about, reason, cx.now.wall_ms)
+            )
 
 
-def _refuse_all(draft: Draft, caller: Caller, envelope: Requests, refusal: Refusal) -> None:
-    draft.replies[caller] += [Reply(digest=r.digest(), refusal=refusal) for r in envelope.requests]
+def _not_a_sender(cx: Context, key_id: str) -> Refusal | None:
+    key = cx.state.keys.get(key_id)
+    if key_id in cx.state.revoked_keys:
+        return refuse(Reason.KEY_REVOKED, f"key {key_id} was revoked")
+    if key is None:
+        return refuse(Reason.UNKNOWN_KEY, f"key {key_id} is not a key of cell {cx.state.cell}")
+    if key.role not in _SENDERS:
+        return refuse(Reason.OUT_OF_SCOPE, f"{key.role} keys send no commands")
+    return None
 
 
-def _answer(cx: Context, draft: Draft, lane: Lane, key_id: str, request: Request) -> Reply:
-    state, sender, digest = cx.state, cx.state.keys[key_id], request.digest()
-    command = _decode(request, lane)
-    until_ms = request.expires_ms if lane is Lane.COMMANDS else None
-    first = None
-    if until_ms is not None:
-        first = state.outcomes.get((sender.role, sender.holder, request.id))
-    if first is not None and until_ms is not None and first.digest == digest:
-        if first.until_ms < until_ms and _may_remember(cx, until_ms):
-            again = _asked(key_id, request.id, digest, None, until_ms, kind="repeat")
-            draft.record(again, None, [])
-            remember(state, again, None)
-        return _reply(cx, digest, command, first.refusal, first.sandbox)
-
-    verdict: Verdict
-    if first is not None:
-        verdict = refuse(Reason.COMMAND_ID_REUSED, "this id was used for another command")
-    elif isinstance(command, Refusal):
-        verdict = command
-    else:
-        verdict = _untimely(cx, until_ms) or _decide(cx, sender, command)
-    if first is not None or until_ms is None or not _may_remember(cx, until_ms):
-        until_ms = None
-
-    refusal, sandbox = None, None
-    events: list[Event] = []
-    if isinstance(verdict, Refusal):
-        refusal = verdict
-    else:
-        events = verdict
-        draft.apply(events)
-        if isinstance(command, AboutSandbox):
-            placed = placement.at_once(cx, command.key) if events else []
-            draft.apply(placed)
-            events += placed
-            sandbox = state.sandboxes[command.key]
-    if events or refusal or until_ms:
-        asked = _asked(key_id, request.id, digest, command, until_ms)
-        draft.record(asked, refusal, events)
-        remember(state, asked, refusal)
-    return _reply(cx, digest, command, refusal, sandbox)
+def _sender(cx: Context, signer: str, request: c.Request) -> str | Refusal:
+    """Whose command it is. Checked for each, since an earlier one may have revoked the key."""
+    state, principal = cx.state, request.on_behalf_of
+    if refusal := _not_a_sender(cx, signer) or (principal and _not_a_sender(cx, principal)):
+        return refusal
+    if (state.keys[signer].role is Role.API) != (principal is not None):
+        return refuse(Reason.OUT_OF_SCOPE, "an API key, and no other, speaks on another's behalf")
+    if principal is None:
+        return signer
+    key = state.keys[principal]
+    if key.role is not Role.AUTHORITY or not state.authorities[key.holder].http:
+        return refuse(Reason.OUT_OF_SCOPE, "the HTTP API speaks only for authorities that allow it")
+    return principal
 
 
-def _decode(request: Request, lane: Lane) -> Command | Refusal:
+def _decode(request: c.Request, lane: Lane) -> c.Command | Refusal:
     try:
-        command = COMMANDS.decode(request.command)
+        command = c.COMMANDS.decode(request.command)
     except InvalidInput as error:
         return refuse(Reason.MALFORMED, str(error))
-    if lane_of(command) is not lane:
-        return refuse(Reason.MISDIRECTED, f"{command.kind} goes on the {lane_of(command)} lane")
+    if c.lane_of(command) is not lane:
+        return refuse(Reason.MISDIRECTED, f"{command.kind} goes on the {c.lane_of(command)} lane")
     if lane is Lane.COMMANDS and request.expires_ms is None:
         return refuse(Reason.MALFORMED, "expires_ms: a command needs an expiry")
     return command
 
 
+def _answer(cx: Context, draft: Draft, rates: Rates, lane: Lane, ask: _Ask) -> Reply:
+    request, command, key = ask.request, ask.command, cx.state.keys[ask.sender]
+    if isinstance(command, Refusal):
+        draft.audit(_asked(ask), command)
+        return _refused(request, command)
+    once = lane is Lane.COMMANDS and not c.only_reads(command)
+    until_ms = _keep_until_ms(cx, request) if once else None
+    if once and (first := cx.state.outcomes.get((key.role, key.holder, request.id))):
+        if first.digest != ask.digest:
+            reused = refuse(Reason.COMMAND_ID_REUSED, "this id was used for another command")
+            draft.audit(_asked(ask), reused)
+            return _refused(request, reused)
+        if until_ms is not None and until_ms > first.until_ms:
+            draft.record(Decision(asked=_asked(ask, until_ms, kind="repeat")))
+        return _reply(cx, ask, first)
+    untimely = _untimely(cx, request.expires_ms) if lane is Lane.COMMANDS else None
+    if lane is Lane.COMMANDS and not untimely and (hasty := _too_fast(cx, rates, ask)):
+        draft.set_aside[Reason.RATE_LIMITED] += 1
+        return _refused(request, hasty)
+
+    verdict, changes = Answer(untimely) if untimely else decide(cx, ask.sender, command)
+    if isinstance(verdict, Refusal):
+        if until_ms is None:
+            draft.audit(_asked(ask), verdict)
+        else:
+            draft.record(Decision(asked=_asked(ask, until_ms), refusal=verdict))
+        return _refused(request, verdict)
+    draft.apply(verdict)
+    sandbox = None
+    if isinstance(command, AboutSandbox):
+        placed = placement.at_once(cx, command.key) if verdict else []
+        draft.apply(placed)
+        verdict += placed
+        sandbox = cx.state.sandboxes[command.key]
+    if verdict or until_ms:
+        draft.record(Decision(asked=_asked(ask, until_ms), events=tuple(verdict), changes=changes))
+    return _reply(cx, ask, Outcome(ask.digest, 0, None, sandbox, changes))
+
+
 def _untimely(cx: Context, expires_ms: int | None) -> Refusal | None:
-    if expires_ms is None:
-        return None
-    left_ms = expires_ms - cx.now.wall_ms
+    left_ms = (expires_ms or 0) - cx.now.wall_ms
     if left_ms < 0:
         return refuse(
             Reason.EXPIRED,
@@ -138,54 +172,58 @@ def _untimely(cx: Context, expires_ms: int | None) -> Refusal | None:
     return None
 
 
-def _may_remember(cx: Context, until_ms: int) -> bool:
-    left_ms = until_ms - cx.now.wall_ms
-    if left_ms > MAX_COMMAND_LIFE_MS:
-        # Remembered while there is room, so that a replay cannot apply it once its time comes.
-        return len(cx.state.outcomes) < MAX_OUTCOMES_FOR_FAST_CLOCKS
-    return left_ms >= 0
+def _keep_until_ms(cx: Context, request: c.Request) -> int | None:
+    left_ms = (request.expires_ms or 0) - cx.now.wall_ms
+    # One from a fast clock is kept if there is room, so that a replay cannot apply it later.
+    roomy = len(cx.state.outcomes) < MAX_OUTCOMES_FOR_FAST_CLOCKS
+    if 0 <= left_ms <= (FASTEST_CLOCK_MS if roomy else MAX_COMMAND_LIFE_MS):
+        return cx.now.wall_ms + left_ms + (request.keep_ms or 0)
+    return None
 
 
-def _decide(cx: Context, sender: Key, command: Command) -> Verdict:
-    needed = Role.OPERATOR if isinstance(command, AboutReplica) else Role.AUTHORITY
-    if sender.role is not needed:
-        return refuse(Reason.OUT_OF_SCOPE, f"{command.kind} needs an {needed} key")
-    if isinstance(command, AboutReplica):
-        return replicas.decide(cx, command)
-    return sandboxes.decide(cx, sender.holder, command)
+def _too_fast(cx: Context, rates: Rates, ask: _Ask) -> Refusal | None:
+    command, key = ask.command, cx.state.keys[ask.sender]
+    if key.role is not Role.AUTHORITY or not isinstance(command, AboutSandbox):
+        return None
+    if not in_scope(cx.state, key.holder, command.workspace):  # nobody spends another's quota
+        return None
+    limit = cx.state.workspaces[command.workspace].terms.quota.commands_per_second
+    if limit is None or rates.allow(command.workspace, limit, cx.now.cell_ms):
+        return None
+    return refuse(Reason.RATE_LIMITED, f"the workspace may send {limit} commands a second")
 
 
-def _asked(
-    key_id: str,
-    command_id: str,
-    digest: bytes,
-    command: Command | Refusal | None,
-    until_ms: int | None,
-    kind: str = "malformed",
-) -> Asked:
-    about = command if isinstance(command, AboutSandbox) else None
+def _asked(ask: _Ask, until_ms: int | None = None, kind: str | None = None) -> Asked:
+    command = ask.command
     return Asked(
-        key=key_id,
-        kind=command.kind if isinstance(command, Command) else kind,
-        workspace=about.workspace if about else None,
-        sandbox=about.sandbox if about else None,
-        replica=command.replica if isinstance(command, AboutReplica) else None,
-        command_id=command_id,
-        digest=digest,
+        key=ask.sender,
+        via=ask.via,
+        kind=kind or getattr(command, "kind", "malformed"),
+        workspace=getattr(command, "workspace", None),
+        sandbox=getattr(command, "sandbox", None),
+        replica=getattr(command, "replica", None),
+        command_id=ask.request.id,
+        digest=ask.digest,
         remember_until_ms=until_ms,
     )
 
 
-def _reply(
-    cx: Context,
-    digest: bytes,
-    command: Command | Refusal,
-    refusal: Refusal | None,
-    sandbox: Sandbox | None,
-) -> Reply:
-    if refusal is not None:
-        return Reply(digest=digest, refusal=refusal)
-    if isinstance(command, AboutReplica) and (replica := cx.state.replicas.get(command.replica)):
-        sessions = len(cx.state.index.loads[replica.id].sessions)
-        return Reply(digest=digest, replica=replica_status(replica, sessions))
-    return Reply(digest=digest, sandbox=sandbox_status(sandbox) if sandbox else None)
+def _refused(request: c.Request, refusal: Refusal) -> Reply:
+    to = request.on_behalf_of
+    return Reply(
+        digest=request.digest(), on_behalf_of=to, refusal=refusal, expires_ms=request.expires_ms
+    )
+
+
+def _reply(cx: Context, ask: _Ask, outcome: Outcome) -> Reply:
+    state, command = cx.state, ask.command
+    if outcome.refusal is not None:
+        return _refused(ask.request, outcome.refusal)
+    if outcome.sandbox is not None:
+        status = sandbox_status(outcome.sandbox)
+        return Reply(digest=ask.digest, on_behalf_of=ask.request.on_behalf_of, sandbox=status)
+    if isinstance(command, c.AboutReplica) and (replica := state.replicas.get(command.replica)):
+        sessions = len(state.index.loads[replica.id].sessions)
+        return Reply(digest=ask.digest, replica=replica_status(replica, sessions))
+    cell = cell_status(state) if isinstance(command, c.Describe) else None
+    return Reply(digest=ask.digest, cell=cell, changes=outcome.changes)

@@ -9,6 +9,7 @@ from coordinator.leader.draft import Caller, Draft
 from coordinator.leader.letters import Letter
 from coordinator.leader.voice import Post
 from coordinator.log.chain import Tip
+from coordinator.model.records import Moment
 from coordinator.model.replies import ReplicaStatus
 
 
@@ -27,8 +28,9 @@ class Turn:
     record: bytes
     hash: bytes
     writers: frozenset[bytes]
+    floor: int
     sealed_ms: int
-    wall_ms: int
+    time: Moment
     draft: Draft
     letters: list[Letter]
     changes: Changes
@@ -45,3 +47,4 @@ class Publication:
     picture: Tables | None
     """The whole state as of this batch, if `Leader.want_picture` was called."""
     events: int
+    wall_ms: int

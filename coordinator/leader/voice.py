@@ -1,6 +1,6 @@
 """Signing what a cell says. It is used only for batches that the log has accepted."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from coordinator.core.rows import Order, Replica
@@ -10,13 +10,17 @@ from coordinator.crypto.keys import SigningKey
 from coordinator.leader.draft import Aside, Caller
 from coordinator.leader.letters import Letter
 from coordinator.model.claims import Activation, Claims, Grant, Lease
-from coordinator.model.directives import Apply, Begin, Directive, Drop, Notice, Take
+from coordinator.model.directives import Apply, Begin, Directive, Drop, Notice, Purge, Take
 from coordinator.model.records import Head
 from coordinator.model.replies import Replies, Reply
 from coordinator.model.timing import Timing
+from coordinator.model.values import SandboxKey
 
 DIRECTIVES_PER_NOTICE = 64
 REPLIES_PER_RECORD = 256
+
+Traces = Mapping[SandboxKey, str]
+"""The trace context that a sandbox's next owner should continue."""
 
 
 class Post(NamedTuple):
@@ -32,10 +36,13 @@ class Post(NamedTuple):
 
 
 class Voice:
-    def __init__(self, cell: str, key: SigningKey, certificate: str, timing: Timing) -> None:
+    def __init__(
+        self, cell: str, key: SigningKey, certificate: str, floor: int, timing: Timing
+    ) -> None:
         self._cell = cell
         self._key = key
         self._certificate = certificate
+        self._floor = floor
         self._timing = timing
 
     def head(self, head: Head) -> bytes:
@@ -45,17 +52,21 @@ class Voice:
         for start in range(0, len(replies), REPLIES_PER_RECORD):
             some = tuple(replies[start : start + REPLIES_PER_RECORD])
             body = Replies(
-                certificate=self._certificate, to=caller.key, client=caller.client, replies=some
+                certificate=self._certificate,
+                floor=self._floor,
+                to=caller.key,
+                client=caller.client,
+                replies=some,
             )
             yield seal(self._key, Purpose.REPLIES, self._cell, body)
 
-    def letter(self, letter: Letter, head: bytes, wall_ms: int) -> Iterator[Post]:
+    def letter(self, letter: Letter, head: bytes, wall_ms: int, traces: Traces) -> Iterator[Post]:
         replica, expires_s = letter.replica, (wall_ms + self._timing.token_ms) // 1000
         to = replica.id, replica.ownership_partition
         for start in range(0, len(letter.orders), DIRECTIVES_PER_NOTICE):
             some = letter.orders[start : start + DIRECTIVES_PER_NOTICE]
             directives = tuple(
-                self._directive(number, order, replica, expires_s)
+                self._directive(number, order, replica, expires_s, traces)
                 for number, order in enumerate(some, letter.first + start)
             )
             data = self._notice(replica.id, directives=directives)
@@ -67,6 +78,7 @@ class Voice:
                 heartbeat=letter.heartbeat,
                 length_ms=self._timing.lease_ms,
                 directive=letter.latest,
+                grace_ms=letter.grace_ms,
                 heartbeat_ms=self._timing.heartbeat_ms,
                 head=head,
             )
@@ -81,14 +93,20 @@ class Voice:
             yield Post(replica, aside.partition, self._notice(replica, policy=policy))
 
     def _notice(self, replica: str, **content: Any) -> bytes:
-        notice = Notice(certificate=self._certificate, replica=replica, **content)
+        notice = Notice(
+            certificate=self._certificate, floor=self._floor, replica=replica, **content
+        )
         return seal(self._key, Purpose.NOTICE, self._cell, notice)
 
     def _token(self, claims: Claims) -> str:
-        return tokens.issue(self._key, claims, self._certificate)
+        return tokens.issue(self._key, claims, crt=self._certificate, floor=self._floor)
 
-    def _directive(self, number: int, order: Order, replica: Replica, expires_s: int) -> Directive:
+    def _directive(
+        self, number: int, order: Order, replica: Replica, expires_s: int, traces: Traces
+    ) -> Directive:
         sandbox = order.sandbox
+        if order.kind == "purge":
+            return Purge(number=number, workspace=sandbox.key.workspace, cause=str(sandbox.cause))
         admission, revision = sandbox.admitted, sandbox.revision
         about: dict[str, Any] = {
             "workspace": sandbox.key.workspace,
@@ -121,4 +139,12 @@ class Voice:
             )
         if order.kind == "apply":
             return Apply(number=number, **about, revision=revision, grant=grant)
-        return Take(number=number, **scope, revision=revision, pins=admission.pins, grant=grant)
+        return Take(
+            number=number,
+            **scope,
+            revision=revision,
+            pins=admission.pins,
+            protocol=admission.protocol,
+            trace=traces.get(sandbox.key),
+            grant=grant,
+        )

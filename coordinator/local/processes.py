@@ -43,6 +43,14 @@ class Process(Model):
                 return process
         return None
 
+    @property
+    def paused(self) -> bool:
+        with suppress(psutil.Error):
+            return (
+                process := self.find()
+            ) is not None and process.status() == psutil.STATUS_STOPPED
+        return False
+
     def send(self, number: signal.Signals) -> None:
         if process := self.find():
             with suppress(psutil.NoSuchProcess):

@@ -54,6 +54,21 @@ class Stack:
     def running(self, role: str | None = None) -> list[Process]:
         return [p for p in self._recall().processes if role in (None, p.role) and p.find()]
 
+    def problems(self) -> list[str]:
+        wanted = {"kafka": 1, "redis": 1, "worker": self._recall().workers}
+        missing = [role for role, count in wanted.items() if len(self.running(role)) < count]
+        return [
+            *self._paused(),
+            *(f"a {role} process is missing; `local up` starts it" for role in missing),
+        ]
+
+    def _paused(self) -> list[str]:
+        return [
+            f"{p.role} is paused; `kill -CONT {p.pid}` resumes it"
+            for p in self.running()
+            if p.paused
+        ]
+
     def address(self, server: str) -> str:
         return f"{HOST}:{self._recall().ports[server]}"
 
@@ -65,6 +80,8 @@ class Stack:
         checked(Timing.model_validate, timing)
         if self.config.exists() and not self.exists:
             raise InvalidInput(f"{self.config} was not made by `local up`; use another --dir")
+        if paused := self._paused():
+            raise Unavailable("local", "; ".join(paused))
         self._logs.mkdir(parents=True, exist_ok=True)
         async with AsyncFileLock(self.directory / ".lock"):
             if workers is not None:

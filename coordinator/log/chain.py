@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from coordinator.core.evolve import BrokenInvariant, close_batch, evolve, remember
-from coordinator.core.state import State
+from coordinator.core.state import State, Touched
 from coordinator.crypto.frames import Frame, Purpose
 from coordinator.crypto.keys import PublicKey
 from coordinator.errors import Halted, InvalidInput
@@ -59,6 +59,8 @@ class Chain:
         self.offset = 0
         """The next offset to read."""
         self.writers: frozenset[bytes] = frozenset()
+        self.touched = Touched()
+        """The rows that the last batch wrote."""
         self._hashes: deque[bytes] = deque(maxlen=HASHES_KEPT)
 
     @property
@@ -157,10 +159,9 @@ class Chain:
         for decision in batch.decisions:
             for event in decision.events:
                 evolve(state, event)
-            if decision.asked is not None:
-                remember(state, decision.asked, decision.refusal)
+            remember(state, decision)
         close_batch(state, batch.time, batch.inputs)
-        state.take_touched()
+        self.touched = state.take_touched()
         tip = tip._replace(seq=batch.seq, hash=frame.digest, offset=offset)
         self.advance(tip, writers_of(state))
         return batch

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from coordinator.core.declare import API_HOLDER
 from coordinator.crypto import tokens
 from coordinator.crypto.frames import Purpose, seal
 from coordinator.crypto.keys import SigningKey
 from coordinator.model.claims import Certificate
 from coordinator.model.codec import checked
-from coordinator.model.events import KeyAdded, PoolDeclared, WorkspaceDeclared
+from coordinator.model.declaration import AuthorityTerms, PoolTerms, WorkspaceTerms
+from coordinator.model.events import AuthorityDeclared, KeyAdded, PoolDeclared, WorkspaceDeclared
 from coordinator.model.records import Genesis
 from coordinator.model.words import Role
 
@@ -21,6 +23,7 @@ class Keyring:
     operator: SigningKey = field(default_factory=SigningKey.generate)
     authority: SigningKey = field(default_factory=SigningKey.generate)
     enrolment: SigningKey = field(default_factory=SigningKey.generate)
+    api: SigningKey = field(default_factory=SigningKey.generate)
 
 
 def genesis(
@@ -29,16 +32,23 @@ def genesis(
     """A cell with one operator, and one workspace with its authority and pool."""
     claims = checked(Certificate, cell=cell, incarnation=0, key=keys.cell.public.raw)
     certificate = tokens.issue(keys.root, claims)
+    terms = checked(WorkspaceTerms, authority=FIRST_HOLDER, namespace_uid=workspace, pool=pool)
     events = (
-        checked(PoolDeclared, pool=pool, receipts=receipts),
+        AuthorityDeclared(authority=FIRST_HOLDER, terms=AuthorityTerms(http=True)),
         checked(
-            WorkspaceDeclared,
-            workspace=workspace,
-            authority=FIRST_HOLDER,
-            namespace_uid=workspace,
-            pool=pool,
+            PoolDeclared, pool=pool, terms=PoolTerms(receipts="required" if receipts else "waived")
         ),
-        KeyAdded(key=keys.cell.public.raw, role=Role.CELL, holder=cell, certificate=certificate),
+        WorkspaceDeclared(workspace=workspace, terms=terms),
+        KeyAdded(key=keys.root.public.raw, role=Role.ROOT, holder=cell),
+        KeyAdded(
+            key=keys.cell.public.raw,
+            role=Role.CELL,
+            holder=cell,
+            certificate=certificate,
+            serial=0,
+            issuer=keys.root.public.id,
+        ),
+        KeyAdded(key=keys.api.public.raw, role=Role.API, holder=API_HOLDER),
         KeyAdded(key=keys.operator.public.raw, role=Role.OPERATOR, holder=FIRST_HOLDER),
         KeyAdded(key=keys.authority.public.raw, role=Role.AUTHORITY, holder=FIRST_HOLDER),
         KeyAdded(key=keys.enrolment.public.raw, role=Role.ENROLMENT, holder=pool),

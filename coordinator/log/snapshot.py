@@ -7,7 +7,7 @@ short does not exist. Both directions yield often, so that the caller can let ot
 
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
@@ -84,12 +84,12 @@ def _groups(rows: Iterable[T], size: int) -> Iterator[tuple[T, ...]]:
         yield group
 
 
-def open_manifest(data: bytes, cell: str, signer: PublicKey) -> Manifest | None:
+def open_manifest(data: bytes, cell: str, signers: Collection[PublicKey]) -> Manifest | None:
     """None for a chunk, for another key's manifest, and for a format that is too new."""
     try:
         frame = decode(Frame, data)
         frame.require(Purpose.SNAPSHOT, cell)
-        return frame.read(Manifest) if frame.signer == signer else None
+        return frame.read(Manifest) if frame.signer in signers else None
     except InvalidInput:
         return None
 

@@ -27,13 +27,25 @@ class Claims(OpenModel):
 
 
 class Certificate(Claims):
-    """Signed by the root key: `key` speaks for the cell."""
+    """Signed by a root key: `key` speaks for the cell, or is another root."""
 
     TYPE = "coordinator-certificate+jwt"
 
     aud: Literal["coordinator:client"] = "coordinator:client"
     incarnation: Incarnation
     key: RawKey
+    role: Literal["cell", "root"] = "cell"
+    serial: Count = 0
+    """Rises with each new cell key."""
+
+
+class Bearer(Claims):
+    """Signed by an authority or an operator, for the HTTP API."""
+
+    TYPE = "coordinator-bearer+jwt"
+
+    aud: Literal["coordinator:api"] = "coordinator:api"
+    exp: Count
 
 
 class Lease(Claims):
@@ -46,6 +58,8 @@ class Lease(Claims):
     """Counted from when the replica sent that heartbeat."""
     directive: Count
     """The lease is usable only once every directive up to this one is applied."""
+    grace_ms: Count = 0
+    """How much longer sessions that are already running may go on if no renewal comes."""
     heartbeat_ms: Count
     head: Bytes
 

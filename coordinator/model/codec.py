@@ -1,6 +1,6 @@
 """Models to msgpack and back, with errors that a person can act on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -9,7 +9,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from coordinator.errors import InvalidInput
-from coordinator.model.values import PATTERNS_IN_WORDS
+from coordinator.model.values import MAX_ENVELOPE_MESSAGES, PATTERNS_IN_WORDS, Incoming
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
@@ -17,13 +17,15 @@ P = ParamSpec("P")
 
 MAX_PROBLEMS_NAMED = 3
 MAX_PROBLEM_CHARS = 200
+_INCOMING_LIMITS = {"max_array_len": MAX_ENVELOPE_MESSAGES, "max_map_len": 32}
 
 
 class Codec(Generic[T]):
     """msgpack for one type. Nesting is bounded by the type, which is never recursive."""
 
-    def __init__(self, shape: Any) -> None:
+    def __init__(self, shape: Any, incoming: bool = False) -> None:
         self.shape = shape
+        self._limits = _INCOMING_LIMITS if incoming else {}
         self._adapter: TypeAdapter[T] | None = None
 
     @property
@@ -38,9 +40,9 @@ class Codec(Generic[T]):
 
     def decode(self, data: bytes) -> T:
         try:
-            plain = msgpack.unpackb(data)
+            plain = msgpack.unpackb(data, **self._limits)
         except (ValueError, TypeError, msgpack.UnpackException):
-            raise InvalidInput("not one msgpack value") from None
+            raise InvalidInput("not one msgpack value within the limits") from None
         try:
             return self.adapter.validate_python(plain)
         except ValidationError as error:
@@ -49,7 +51,7 @@ class Codec(Generic[T]):
 
 @cache
 def _codec(model: type[BaseModel]) -> Codec[Any]:
-    return Codec(model)
+    return Codec(model, issubclass(model, Incoming))
 
 
 def encode(value: BaseModel) -> bytes:
@@ -71,12 +73,20 @@ def checked(model: Callable[P, T], *args: P.args, **fields: P.kwargs) -> T:
 
 def explain(error: ValidationError) -> str:
     """Name the fields at fault, in bounded text that leaves out their values."""
-    return "; ".join(_explain(problem) for problem in error.errors()[:MAX_PROBLEMS_NAMED])
+    return explain_all(error.errors())
+
+
+def explain_all(problems: Sequence[ErrorDetails]) -> str:
+    return "; ".join(map(_explain, problems[:MAX_PROBLEMS_NAMED]))
+
+
+def in_words(problem: ErrorDetails) -> str:
+    pattern = problem.get("ctx", {}).get("pattern", "")
+    return PATTERNS_IN_WORDS.get(pattern, problem["msg"].removeprefix("Value error, "))
 
 
 def _explain(problem: ErrorDetails) -> str:
-    pattern = problem.get("ctx", {}).get("pattern", "")
-    message = PATTERNS_IN_WORDS.get(pattern, problem["msg"].removeprefix("Value error, "))
+    message = in_words(problem)
     field = ".".join(map(str, problem["loc"]))
     return printable(f"{field}: {message}" if field else message)[:MAX_PROBLEM_CHARS]
 

@@ -33,6 +33,8 @@ class Take(Numbered):
     namespace_uid: Id
     revision: Revision
     pins: Pins | None = None
+    protocol: int = 1
+    trace: str | None = None
     grant: Token | None = None
     """Absent where the pool waives receipts, as are the other tokens."""
 
@@ -55,13 +57,23 @@ class Drop(Numbered):
     cause: str
 
 
-Directive = Take | Begin | Apply | Drop
+class Purge(OpenModel):
+    """Drop every session of a workspace."""
+
+    kind: Literal["purge"] = "purge"
+    number: Count
+    workspace: Id
+    cause: str
+
+
+Directive = Take | Begin | Apply | Drop | Purge
 
 
 class Notice(OpenModel):
     """The body of a record on the ownership topic."""
 
     certificate: Token
+    floor: Count = 0
     replica: KeyId
     directives: tuple[Annotated[Directive, Field(discriminator="kind")], ...] = ()
     lease: Token | None = None

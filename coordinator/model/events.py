@@ -5,6 +5,7 @@
 
 from typing import Literal
 
+from coordinator.model.declaration import AuthorityTerms, PoolTerms, WorkspaceTerms
 from coordinator.model.values import (
     AboutSandbox,
     AboutSession,
@@ -17,8 +18,10 @@ from coordinator.model.values import (
     Name,
     Nonce,
     Partition,
+    Percent,
     Pins,
     Policy,
+    Protocol,
     RawKey,
     Revision,
     Token,
@@ -34,20 +37,57 @@ class KeyAdded(Model):
     """The cell, operator, authority or pool that the key speaks for."""
     certificate: Token | None = None
     """The root's word for a cell key, which clients check in place of reading the log."""
+    serial: Count | None = None
+    issuer: KeyId | None = None
+
+
+class KeyRevoked(Model):
+    kind: Literal["key_revoked"] = "key_revoked"
+    key: KeyId
 
 
 class PoolDeclared(Model):
     kind: Literal["pool_declared"] = "pool_declared"
     pool: Name
-    receipts: bool
+    terms: PoolTerms
+
+
+class PoolRebalanced(Model):
+    kind: Literal["pool_rebalanced"] = "pool_rebalanced"
+    pool: Name
+    rebalanced_at_ms: Count
+
+
+class AuthorityDeclared(Model):
+    kind: Literal["authority_declared"] = "authority_declared"
+    authority: Id
+    terms: AuthorityTerms
+
+
+class AuthorityRevoked(Model):
+    kind: Literal["authority_revoked"] = "authority_revoked"
+    authority: Id
 
 
 class WorkspaceDeclared(Model):
     kind: Literal["workspace_declared"] = "workspace_declared"
     workspace: Id
-    authority: Id
-    namespace_uid: Id
-    pool: Name
+    terms: WorkspaceTerms
+
+
+class WorkspaceEnded(Model):
+    """Its sessions end at once. Its sandboxes are then stopped or deleted, batch by batch."""
+
+    kind: Literal["workspace_ended"] = "workspace_ended"
+    workspace: Id
+    cause: Cause
+
+
+class CanarySet(Model):
+    kind: Literal["canary_set"] = "canary_set"
+    workspace: Id
+    pool: Name | None = None
+    percent: Percent = 0
 
 
 class PolicyStored(Model):
@@ -55,13 +95,21 @@ class PolicyStored(Model):
     document: Policy
 
 
-class SandboxAdmitted(AboutSandbox):
-    kind: Literal["sandbox_admitted"] = "sandbox_admitted"
-    generation: Generation
+class Binding(Model):
+    """Where one generation runs, and on whose word."""
+
     authority: Id
     namespace_uid: Id
     pool: Name
     receipts: bool
+    protocol: Protocol
+    node: Id | None = None
+
+
+class SandboxAdmitted(AboutSandbox):
+    kind: Literal["sandbox_admitted"] = "sandbox_admitted"
+    generation: Generation
+    binding: Binding
     revision: Revision
     runtime_key: RawKey | None = None
     pins: Pins | None = None
@@ -73,6 +121,14 @@ class SandboxSuspended(AboutSandbox):
 
 class SandboxResumed(AboutSandbox):
     kind: Literal["sandbox_resumed"] = "sandbox_resumed"
+    node: Id | None = None
+
+
+class SandboxBlocked(AboutSandbox):
+    """Why a pending sandbox cannot be placed."""
+
+    kind: Literal["sandbox_blocked"] = "sandbox_blocked"
+    cause: Cause
 
 
 class SandboxRevised(AboutSandbox):
@@ -84,6 +140,8 @@ class SandboxRevised(AboutSandbox):
 class SandboxRestarted(AboutSandbox):
     kind: Literal["sandbox_restarted"] = "sandbox_restarted"
     generation: Generation
+    binding: Binding
+    cause: Cause
     runtime_key: RawKey | None = None
 
 
@@ -97,6 +155,7 @@ class GenerationStopped(AboutSandbox):
 
 class SandboxDeleted(AboutSandbox):
     kind: Literal["sandbox_deleted"] = "sandbox_deleted"
+    cause: Cause = Cause.DELETED
 
 
 class SessionEvent(AboutSession):
@@ -117,7 +176,9 @@ class SessionActivated(SessionEvent):
 class RevisionAcknowledged(SessionEvent):
     kind: Literal["revision_acknowledged"] = "revision_acknowledged"
     revision: Count
-    policy_revision: Count
+    policy_revision: Count | None = None
+    acknowledge_by_ms: Count | None = None
+    """Given in place of `policy_revision` when a newer revision is already waiting."""
 
 
 class ReleaseOrdered(SessionEvent):
@@ -149,6 +210,10 @@ class ReplicaJoined(ReplicaEvent):
     ownership_partition: Partition
     deadline_ms: Count
     joined_at_ms: Count
+    protocols: tuple[Protocol, ...]
+    domain: Id | None = None
+    node: Id | None = None
+    serves: AboutSandbox | None = None
 
 
 class LeaseRenewed(ReplicaEvent):
@@ -157,6 +222,7 @@ class LeaseRenewed(ReplicaEvent):
     deadline_ms: Count
     renewed_at_ms: Count
     leased: bool
+    load: Percent | None = None
 
 
 class DirectivesApplied(ReplicaEvent):
@@ -172,6 +238,16 @@ class ReplicaFellSilent(ReplicaEvent):
 
 class DrainStarted(ReplicaEvent):
     kind: Literal["drain_started"] = "drain_started"
+    batch: Count
+    force_at_ms: Count | None = None
+
+
+class ReplicaCordoned(ReplicaEvent):
+    kind: Literal["replica_cordoned"] = "replica_cordoned"
+
+
+class ReplicaUncordoned(ReplicaEvent):
+    kind: Literal["replica_uncordoned"] = "replica_uncordoned"
 
 
 class ReplicaEnded(ReplicaEvent):
@@ -192,12 +268,19 @@ class InputGapFound(Model):
 
 Event = (
     KeyAdded
+    | KeyRevoked
     | PoolDeclared
+    | PoolRebalanced
+    | AuthorityDeclared
+    | AuthorityRevoked
     | WorkspaceDeclared
+    | WorkspaceEnded
+    | CanarySet
     | PolicyStored
     | SandboxAdmitted
     | SandboxSuspended
     | SandboxResumed
+    | SandboxBlocked
     | SandboxRevised
     | SandboxRestarted
     | GenerationStopped
@@ -211,6 +294,8 @@ Event = (
     | LeaseRenewed
     | DirectivesApplied
     | ReplicaFellSilent
+    | ReplicaCordoned
+    | ReplicaUncordoned
     | DrainStarted
     | ReplicaEnded
     | InputGapFound

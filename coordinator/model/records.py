@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from coordinator.model.events import Event
-from coordinator.model.replies import Refusal
+from coordinator.model.replies import Change, Refusal
 from coordinator.model.values import (
     Count,
     Digest,
@@ -37,7 +37,7 @@ class Claim(Model):
 
 
 class Moment(Model):
-    """A cell's three clocks. None of them ever falls."""
+    """A cell's clocks. None of them ever falls."""
 
     cell_ms: Count = 0
     """Measures leases. It never runs faster than real time."""
@@ -45,6 +45,9 @@ class Moment(Model):
     """Stands still while the cell cannot hear its replicas. Measures every other timer."""
     wall_ms: Count = 0
     """Unix time, against which commands expire."""
+    read_ms: Count = 0
+    """Unix time by which the commands lane was last read to its end. Outcomes are forgotten by it,
+    so a retry that was sent in time finds its outcome however long it waited to be read."""
 
 
 class Position(Model):
@@ -60,6 +63,8 @@ class Asked(Model):
 
     key: KeyId
     kind: str
+    via: KeyId | None = None
+    """The HTTP API's key, if it relayed the command."""
     workspace: Id | None = None
     sandbox: Id | None = None
     replica: KeyId | None = None
@@ -75,6 +80,7 @@ class Decision(Model):
     asked: Asked | None = None
     refusal: Refusal | None = None
     events: Events = ()
+    changes: tuple[Change, ...] | None = None
 
 
 class Batch(Model):

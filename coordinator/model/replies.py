@@ -8,6 +8,8 @@ class Refusal(OpenModel):
     reason: str
     """A value of `Reason`. It is plain text here so that an old client can carry a new one."""
     detail: str
+    path: tuple[str, ...] | None = None
+    """Where in a declaration the mistake is."""
 
 
 class SandboxStatus(OpenModel):
@@ -29,6 +31,8 @@ class SandboxStatus(OpenModel):
     receipts_waived: bool = False
     applied_policy_revision: Count | None = None
     """The highest policy revision that an owner has acknowledged."""
+    recovering: bool = False
+    """It lost its owner, and will stop unless it is active again within the recovery window."""
     acknowledged: bool = False
     """Whether the owner has acknowledged every revision, of any kind."""
     version: Count
@@ -42,19 +46,80 @@ class ReplicaStatus(OpenModel):
     state: str
     sessions: Count
     capacity: Count
+    load: int | None = None
+    """In percent, as the replica last reported it."""
+    domain: str | None = None
+    node: str | None = None
+
+
+class PoolStatus(OpenModel):
+    name: str
+    placement: str
+    health: str
+    """`ok`, or `degraded` when it could not hold its sandboxes after its budgeted failures."""
+    replicas: Count
+    capacity: Count
+    """Of the replicas that are answering and not cordoned."""
+    sessions: Count
+    pending: Count
+    spare: int
+    """Room that is left after its running sandboxes and its failure budget."""
+
+
+class WorkspaceStatus(OpenModel):
+    id: str
+    state: str
+    """`live`, `workspace_deleted` or `authority_revoked`."""
+    authority: str
+    pool: str
+    canary_pool: str | None = None
+    canary_percent: Count = 0
+    sandboxes: Count
+    sessions: Count
+
+
+class KeyStatus(OpenModel):
+    id: str
+    role: str
+    holder: str
+    key: str
+    serial: Count | None = None
+
+
+class CellStatus(OpenModel):
+    pools: tuple[PoolStatus, ...]
+    workspaces: tuple[WorkspaceStatus, ...]
+    keys: tuple[KeyStatus, ...]
+
+
+class Change(OpenModel):
+    """One difference between a declaration and a cell."""
+
+    action: str
+    """`add`, `change`, `remove`, or `keep` for what the cell has and the declaration omits."""
+    kind: str
+    name: str
+    detail: str = ""
 
 
 class Reply(OpenModel):
     digest: Digest
     refusal: Refusal | None = None
+    expires_ms: Count | None = None
+    """With a refusal: that of the copy which was refused. Another copy may fare differently."""
+    on_behalf_of: KeyId | None = None
     sandbox: SandboxStatus | None = None
     replica: ReplicaStatus | None = None
+    cell: CellStatus | None = None
+    changes: tuple[Change, ...] | None = None
 
 
 class Replies(OpenModel):
     """The body of a record on the replies topic."""
 
     certificate: Token
+    floor: Count = 0
+    """Cell keys with a lower serial have been revoked."""
     to: KeyId
     client: Nonce
     replies: tuple[Reply, ...]

@@ -6,14 +6,18 @@ from pydantic import Field
 
 from coordinator.model.values import (
     MAX_ENVELOPE_MESSAGES,
+    AboutSandbox,
     AboutSession,
     Bytes,
     Capacity,
     Count,
     Id,
+    Incoming,
     Model,
     Name,
     Partition,
+    Percent,
+    Protocol,
     RawKey,
     Token,
 )
@@ -31,6 +35,12 @@ class Join(Model):
     name: Id
     capacity: Capacity
     enrolment: Annotated[Bytes, Field(max_length=1024)]
+    protocols: Annotated[tuple[Protocol, ...], Field(min_length=1, max_length=8)] = (1,)
+    domain: Id | None = None
+    """Its failure domain, such as a zone."""
+    node: Id | None = None
+    serves: AboutSandbox | None = None
+    """In a dedicated pool, its one sandbox."""
 
 
 class Heartbeat(Model):
@@ -39,6 +49,7 @@ class Heartbeat(Model):
     applied: Count
     leased: bool
     """Whether the replica holds a usable lease. One that can speak but not hear says no."""
+    load: Percent | None = None
     head: Annotated[Bytes, Field(max_length=1024)] | None = None
 
 
@@ -83,11 +94,11 @@ class Leave(Model):
 Report = Join | Heartbeat | Applied | Activate | Acknowledge | Release | FetchPolicy | Leave
 
 
-class Reports(Model):
+class Reports(Incoming):
     """The body of an envelope on the reports lane."""
 
     ownership_partition: Partition
     reports: Annotated[
         tuple[Annotated[Report, Field(discriminator="kind")], ...],
-        Field(max_length=MAX_ENVELOPE_MESSAGES),
+        Field(max_length=MAX_ENVELOPE_MESSAGES, fail_fast=True),
     ]

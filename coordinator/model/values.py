@@ -23,6 +23,7 @@ MAX_TOKEN_CHARS = 16 * 1024
 MAX_CAPACITY = 1_000_000
 MAX_POLICY_REVISION = 2**32 - 1
 MAX_COMMAND_LIFE_MS = 10 * 60 * 1000
+MAX_KEEP_MS = 60 * 60 * 1000
 
 EPOCH_COUNT_BITS = 40
 """An epoch is `incarnation << 40 | count`, and stays below 2**53 so that JSON keeps it exact."""
@@ -41,6 +42,11 @@ class Model(BaseModel):
     )
 
 
+class Incoming(Model):
+    """What anyone may send. Its lists and maps are bounded before validation sees them, because
+    validation pays for every bad element."""
+
+
 class OpenModel(Model):
     """What a client reads. Unknown fields are ignored, so an old client follows a new worker."""
 
@@ -52,6 +58,9 @@ NAME_PATTERN = r"^[a-z0-9][a-z0-9-]*$"
 GENERATION_PATTERN = r"^[a-z0-9-]+$"
 HASH_PATTERN = r"^[0-9a-fA-F]{64}$"
 KEY_ID_PATTERN = r"^[0-9a-f]{32}$"
+KEY_PATTERN = r"^ed25519:[A-Za-z0-9_-]{43}$"
+URL_PATTERN = r"^https?://[^\s/@]+(/\S*)?$"
+TRACE_PATTERN = r"^00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$"
 
 PATTERNS_IN_WORDS = {
     ID_PATTERN: "must have no whitespace or control characters",
@@ -59,6 +68,8 @@ PATTERNS_IN_WORDS = {
     GENERATION_PATTERN: "must be lower-case letters, digits and hyphens",
     HASH_PATTERN: "must be 64 hex digits",
     KEY_ID_PATTERN: "must be 32 lower-case hex digits",
+    URL_PATTERN: "must be an http or https URL with no password",
+    KEY_PATTERN: "must be a public key: 'ed25519:' and 43 base64url characters",
 }
 
 Id = Annotated[str, Strict(), Field(min_length=1, max_length=256, pattern=ID_PATTERN)]
@@ -68,11 +79,16 @@ Generation = Annotated[
 ]
 PolicyHash = Annotated[str, Strict(), Field(pattern=HASH_PATTERN)]
 KeyId = Annotated[str, Strict(), Field(pattern=KEY_ID_PATTERN)]
+KeyText = Annotated[str, Strict(), Field(pattern=KEY_PATTERN)]
+TraceParent = Annotated[str, Strict(), Field(pattern=TRACE_PATTERN)]
 Token = Annotated[str, Strict(), Field(max_length=MAX_TOKEN_CHARS)]
 
 Count = Annotated[int, Strict(), Field(ge=0, lt=2**53)]
 Partition = Annotated[int, Strict(), Field(ge=0, lt=2**31)]
 Capacity = Annotated[int, Strict(), Field(ge=1, le=MAX_CAPACITY)]
+Percent = Annotated[int, Strict(), Field(ge=0, le=100)]
+Protocol = Annotated[int, Strict(), Field(ge=1, le=65_535)]
+"""The version of whatever a runtime and its supervisor speak to each other."""
 Incarnation = Annotated[int, Strict(), Field(ge=0, lt=2 ** (53 - EPOCH_COUNT_BITS))]
 PolicyRevision = Annotated[int, Strict(), Field(ge=0, le=MAX_POLICY_REVISION)]
 

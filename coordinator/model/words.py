@@ -12,7 +12,9 @@ class Lane(StrEnum):
 
 
 class Role(StrEnum):
+    ROOT = "root"
     CELL = "cell"
+    API = "api"
     OPERATOR = "operator"
     AUTHORITY = "authority"
     ENROLMENT = "enrolment"
@@ -33,6 +35,7 @@ class Standing(StrEnum):
 
     LIVE = "live"
     SILENT = "silent"
+    CORDONED = "cordoned"
     DRAINING = "draining"
     DRAINED = "drained"
     EVICTED = "evicted"
@@ -50,6 +53,10 @@ class Cause(StrEnum):
     RESTARTED = "restarted"
     REVISED = "revised"
     DRAINED = "drained"
+    REBALANCED = "rebalanced"
+    MIGRATED = "migrated"
+    WORKSPACE_DELETED = "workspace_deleted"
+    AUTHORITY_REVOKED = "authority_revoked"
     REPLICA_EVICTED = "replica_evicted"
     REPLICA_EXPIRED = "replica_expired"
     REPLICA_DEAD = "replica_dead"
@@ -61,6 +68,10 @@ class Cause(StrEnum):
     RUNTIME_GONE = "runtime_gone"
     RECOVERY_FAILED = "recovery_failed"
     WAITING_FOR_CAPACITY = "waiting_for_capacity"
+    NO_REPLICAS = "no_replicas"
+    NO_LOCAL_REPLICA = "no_local_replica"
+    NO_COMPATIBLE_REPLICA = "no_compatible_replica"
+    SESSION_QUOTA = "session_quota"
 
 
 class Reason(StrEnum):
@@ -88,3 +99,11 @@ class Reason(StrEnum):
     UNKNOWN_REPLICA = "unknown_replica"
     REPLICA_ENDED = "replica_ended"
     LIMIT_REACHED = "limit_reached"
+    BAD_DECLARATION = "bad_declaration"
+    UNKNOWN_NAME = "unknown_name"
+    KEY_IN_USE = "key_in_use"
+    KEY_REVOKED = "key_revoked"
+    QUOTA_EXCEEDED = "quota_exceeded"
+    RATE_LIMITED = "rate_limited"
+    NO_CAPACITY = "no_capacity"
+    WRONG_PLACEMENT = "wrong_placement"

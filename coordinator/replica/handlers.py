@@ -68,7 +68,10 @@ async def _run(handler: Handler, session: Session) -> None:
     try:
         await session._load()
         await handler(session)
-    except* Fenced as fenced:
-        log.debug("%r stopped: %s", session, fenced.exceptions[0])
-    except* Exception:
-        log.exception("the handler of %r failed, so the session is given back", session)
+    except Exception as error:
+        if isinstance(error, ExceptionGroup) and error.split(Fenced)[1] is None:
+            error = error.exceptions[0]
+        if isinstance(error, Fenced):
+            log.debug("%r stopped: %s", session, error)
+        else:
+            log.exception("the handler of %r failed, so the session is given back", session)

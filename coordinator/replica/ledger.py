@@ -3,11 +3,12 @@
 A tenure is one run of a handler. It is usable while all of these hold: the lease has not run out,
 the cell has accepted the activation, the handler has attached and has acknowledged the latest
 revision, and no directive has ended it. Directives apply in order and at once, and never wait for a
-handler. When the lease lapses every tenure ends; a later lease opens new ones at the same epochs.
+handler. When the lease lapses every tenure ends, or in a pool with outage grace every one that is
+not yet attached. A later lease opens new ones at the same epochs.
 """
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from coordinator.crypto.frames import Purpose, seal
 from coordinator.crypto.keys import SigningKey
@@ -16,10 +17,10 @@ from coordinator.errors import InvalidInput
 from coordinator.model import reports as r
 from coordinator.model.claims import Lease
 from coordinator.model.codec import checked
-from coordinator.model.directives import Apply, Begin, Directive, Drop, Notice, Take
+from coordinator.model.directives import Apply, Begin, Directive, Drop, Notice, Purge, Take
 from coordinator.model.replies import Refusal
 from coordinator.model.values import Revision, SandboxKey
-from coordinator.model.words import Standing
+from coordinator.model.words import Reason, Standing
 from coordinator.replica.lease import LeaseTimer
 
 FIRST_HEARTBEAT_S = 0.25
@@ -68,18 +69,18 @@ class Ledger:
         trust: Trust,
         key: SigningKey,
         enrolment_key: SigningKey,
-        *,
-        name: str,
         pool: str,
-        capacity: int,
+        **about: Any,
     ) -> None:
+        """`about` holds the fields of `Join`."""
         self.trust, self.key, self.id = trust, key, key.public.id
         enrolment = checked(r.Enrolment, replica_key=key.public.raw, pool=pool)
         signed = seal(enrolment_key, Purpose.ENROLMENT, trust.cell, enrolment)
-        self._join = checked(r.Join, name=name, capacity=capacity, enrolment=signed)
+        self._join = checked(r.Join, **about, enrolment=signed)
         self.lease = LeaseTimer()
         self.heartbeat_s = FIRST_HEARTBEAT_S
         self.applied = 0
+        self.load: int | None = None
         self.ready = False
         """The cell has heard that this replica holds a lease, and so may give it sessions."""
         self.ended: Standing | None = None
@@ -87,11 +88,13 @@ class Ledger:
         self.outbox: dict[object, r.Report] = {}
         """Reports to send. A newer one replaces an older one about the same thing."""
         self.changed: dict[Tenure, None] = {}
-        self._leased = self._leaving = False
+        self._leased = self._running = self._leaving = False
+        self._lease_s = 0.0
         self._first_leased_beat: int | None = None
         self._head: bytes | None = None
         self._assignments: dict[SandboxKey, Assignment] = {}
         self._handed_back: dict[SandboxKey, r.Release] = {}
+        self._attach_by: dict[Tenure, float] = {}
         self._ahead: dict[int, Directive] = {}
 
     def beat(self, now: float) -> None:
@@ -105,21 +108,39 @@ class Ledger:
         if self._leased and self._first_leased_beat is None:
             self._first_leased_beat = number
         self.outbox["heartbeat"] = r.Heartbeat(
-            number=number, applied=self.applied, leased=self._leased, head=self._head
+            number=number,
+            applied=self.applied,
+            leased=self._leased,
+            head=self._head,
+            load=self.load,
         )
         for key, release in self._handed_back.items():  # until a directive confirms it
             self.outbox["release", key] = release
 
     def tick(self, now: float) -> None:
-        if self._leased and now >= self.lease.until:
+        if self._running and now >= self.lease.grace_until:
             self._stop_all(LAPSED)
+        elif self._leased and now >= self.lease.until:
+            self._leased = False
+            for assignment in self._assignments.values():  # grace is for what already runs
+                if assignment.tenure is not None and not assignment.tenure.attached:
+                    self._close(assignment, LAPSED)
+        # The cell takes a reopened session to be active, so only this deadline can free it.
+        while self._attach_by and next(iter(self._attach_by.values())) <= now:
+            self._give_back(next(iter(self._attach_by)), "the handler did not attach in time")
+
+    @property
+    def leased(self) -> bool:
+        return self._leased
 
     def receive(self, notice: Notice, now: float) -> None:
         """`notice` must have passed `trust`. Repeats and any order are fine."""
         if notice.replica != self.id or self.ended:
             return
         self.tick(now)
-        if notice.ended or notice.refusal:
+        if notice.refusal is not None and notice.refusal.reason == Reason.LIMIT_REACHED:
+            self.refusal = notice.refusal  # a place may come free, so it keeps asking
+        elif notice.ended or notice.refusal:
             self.ended, self.refusal = notice.ended or Standing.EXPIRED, notice.refusal
             self._stop_all(f"the replica has ended: {self.ended}")
         if self.ended or self._leaving:
@@ -135,9 +156,11 @@ class Ledger:
         answered = self.lease.use(self.applied)
         self.ready = self.ready or 0 < (self._first_leased_beat or 0) <= answered
         if not self._leased and now < self.lease.until:
-            self._leased = True
+            self._leased = self._running = True
             for assignment in self._assignments.values():
-                self._open(assignment)
+                if assignment.tenure is None:
+                    tenure = self._open(assignment)
+                    self._attach_by[tenure] = now + self._lease_s
             self.beat(now)
 
     def request_activation(self, tenure: Tenure, receipt: str | None) -> None:
@@ -147,6 +170,7 @@ class Ledger:
     def attach(self, tenure: Tenure) -> None:
         """The handler has reached the runtime that the activation is for."""
         tenure.attached = True
+        self._attach_by.pop(tenure, None)
         self._refresh(tenure)
 
     def acknowledge(self, tenure: Tenure, revision: int) -> None:
@@ -160,10 +184,13 @@ class Ledger:
     def hand_back(self, tenure: Tenure, now: float, *, runtime_gone: bool = False) -> None:
         self.tick(now)  # a handler that stopped because the lease lapsed keeps its session
         if tenure.ended is None:
-            take = tenure.assignment.take
-            self._close(self._assignments.pop(take.key), "the handler gave the session back")
-            release = r.Release(**_about(take), runtime_gone=runtime_gone)
-            self.outbox["release", take.key] = self._handed_back[take.key] = release
+            self._give_back(tenure, "the handler gave the session back", runtime_gone)
+
+    def _give_back(self, tenure: Tenure, why: str, runtime_gone: bool = False) -> None:
+        take = tenure.assignment.take
+        self._close(self._assignments.pop(take.key), why)
+        release = r.Release(**_about(take), runtime_gone=runtime_gone)
+        self.outbox["release", take.key] = self._handed_back[take.key] = release
 
     def leave(self, now: float) -> None:
         self._leaving = True
@@ -178,8 +205,13 @@ class Ledger:
         if lease.replica == self.id:
             self.lease.offer(lease)
             self.heartbeat_s, self._head = lease.heartbeat_ms / 1000, lease.head
+            self._lease_s = lease.length_ms / 1000
 
     def _apply(self, directive: Directive) -> None:
+        if isinstance(directive, Purge):
+            for key in [key for key in self._assignments if key.workspace == directive.workspace]:
+                self._close(self._assignments.pop(key), f"the session ended: {directive.cause}")
+            return
         key = directive.key
         if isinstance(directive, Take):
             revision = directive.revision
@@ -202,9 +234,10 @@ class Ledger:
             if assignment.tenure is not None:
                 self._refresh(assignment.tenure)
 
-    def _open(self, assignment: Assignment) -> None:
-        assignment.tenure = Tenure(assignment)
-        self.changed[assignment.tenure] = None
+    def _open(self, assignment: Assignment) -> Tenure:
+        tenure = assignment.tenure = Tenure(assignment)
+        self.changed[tenure] = None
+        return tenure
 
     def _refresh(self, tenure: Tenure) -> None:
         if tenure.ended is not None:
@@ -213,7 +246,7 @@ class Ledger:
         current = tenure.attached and tenure.loaded == assignment.revision.number
         tenure.usable = current and assignment.begin is not None
         self.changed[tenure] = None
-        if current and tenure.loaded > assignment.acknowledged:
+        if tenure.attached and tenure.loaded > assignment.acknowledged:
             assignment.acknowledged = tenure.loaded
             report = r.Acknowledge(**_about(assignment.take), revision=tenure.loaded)
             self.outbox["acknowledge", assignment.take.key] = report
@@ -224,9 +257,10 @@ class Ledger:
             self.outbox.pop((kind, assignment.take.key), None)
         if tenure is not None:
             tenure.usable, tenure.ended = False, why
+            self._attach_by.pop(tenure, None)
             self.changed[tenure] = None
 
     def _stop_all(self, why: str) -> None:
-        self._leased = False
+        self._leased = self._running = False
         for assignment in self._assignments.values():
             self._close(assignment, why)

@@ -2,20 +2,19 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 from coordinator.config import Config, ConfigSource
 from coordinator.crypto.frames import Purpose, seal
 from coordinator.crypto.keys import SigningKey
-from coordinator.crypto.trust import Trust
 from coordinator.errors import Dismissed, InvalidInput, Refused, Unavailable
 from coordinator.model.directives import Notice
-from coordinator.model.reports import Activate, Report, Reports
-from coordinator.model.values import MAX_ENVELOPE_MESSAGES, AboutSession, digest_of
+from coordinator.model.reports import Reports
+from coordinator.model.values import digest_of
 from coordinator.model.words import Reason, Standing
+from coordinator.replica.envelopes import next_envelope
 from coordinator.replica.handlers import Handler, Handlers, log
 from coordinator.replica.ledger import Ledger, Tenure
 from coordinator.replica.policies import Policies
@@ -27,7 +26,6 @@ from coordinator.transport.ports import Message, Topic
 
 JOIN_TIMEOUT_S = 20.0
 LEAVE_S = 3.0
-ENVELOPE_BYTES = 128 * 1024
 NOTICES_REMEMBERED = 1024
 POLLS_PER_HEARTBEAT = 4
 
@@ -39,13 +37,14 @@ class Replica:
     this replica, it joins again under a new key and id.
     """
 
-    def __init__(
-        self, via: Connection, enrolment_key: SigningKey, *, name: str, pool: str, capacity: int
-    ) -> None:
-        """Use `connect`."""
-        self.name, self.pool, self.capacity = name, pool, capacity
+    def __init__(self, via: Connection, enrolment_key: SigningKey, pool: str, **about: Any) -> None:
+        """Use `connect`. `about` holds the fields of `Join`."""
+        self.name: str = about["name"]
+        self.pool, self._about = pool, about
+        self._load: int | None = None
+        self._was_leased = False
         self._via, self._enrolment_key = via, enrolment_key
-        self._trust = Trust(via.root, via.cell)
+        self._trust = via.trust()
         self._ledger = self._new_ledger()
         self._inbox = Inbox(via, Topic.OWNERSHIP)
         self._policies = Policies(via)
@@ -66,19 +65,48 @@ class Replica:
         pool: str = "default",
         capacity: int = 1000,
         name: str | None = None,
+        protocols: Sequence[int] = (1,),
+        domain: str | None = None,
+        node: str | None = None,
+        sandbox: str | None = None,
+        workspace: str | None = None,
         timeout: float = JOIN_TIMEOUT_S,
     ) -> AsyncIterator[Self]:
-        """Enter once the pool has accepted this replica. `name` defaults to the host's."""
+        """Enter once the pool has accepted this replica. `name` defaults to the host's.
+
+        `protocols` are the versions that it can speak to a runtime, and `domain` is its failure
+        domain. A per-node pool needs its `node`, and a dedicated pool its one `sandbox`.
+        """
         settings = Config.load(config)
         name = socket.gethostname() if name is None else name
+        serves = {"workspace": workspace or settings.workspace, "sandbox": sandbox}
         async with connect(settings) as via:
-            replica = cls(via, settings.key("enrolment"), name=name, pool=pool, capacity=capacity)
+            replica = cls(
+                *(via, settings.key("enrolment"), pool),
+                name=name,
+                capacity=capacity,
+                protocols=protocols,
+                domain=domain,
+                node=node,
+                serves=None if sandbox is None else serves,
+            )
             async with replica._membership(timeout):
                 yield replica
 
     @property
     def id(self) -> str:
         return self._ledger.id
+
+    @property
+    def ready(self) -> bool:
+        """Whether it holds a lease, and so can take new sessions."""
+        return self._ledger.leased and self._via.clock.now() < self._ledger.lease.until
+
+    def report_load(self, load: float | None) -> None:
+        """Say how busy this process is, from 0 to 1. At 1 it is given no new sessions."""
+        if load is not None and not load >= 0:
+            raise InvalidInput("load: must be from 0 to 1")
+        self._ledger.load = self._load = None if load is None else int(min(load, 1) * 100)
 
     async def serve(self, handler: Handler) -> None:
         """Run `handler` for each session, and cancel it when ownership ends.
@@ -103,6 +131,8 @@ class Replica:
         async with background(*loops):
             try:
                 if not await clock.wait(self._joined, give_up - clock.now()):
+                    if refusal := self._ledger.refusal:
+                        raise Refused(refusal.reason, refusal.detail)
                     nobody = f"no worker of cell {self._via.cell} answered within {timeout:g} s"
                     raise self._trouble or Unavailable("worker", nobody)
                 if self._failure is not None:
@@ -127,8 +157,9 @@ class Replica:
 
     def _new_ledger(self) -> Ledger:
         key = SigningKey.from_seed(self._via.entropy(32))
-        terms = {"name": self.name, "pool": self.pool}
-        return Ledger(self._trust, key, self._enrolment_key, **terms, capacity=self.capacity)
+        ledger = Ledger(self._trust, key, self._enrolment_key, self.pool, **self._about)
+        ledger.load = self._load
+        return ledger
 
     def _leave(self) -> None:
         if not self._leaving:
@@ -144,6 +175,9 @@ class Replica:
             self._handlers.update(tenure, self._session)
         if ledger.outbox:
             self._to_send.set()
+        if ledger.leased != self._was_leased and self._joined.is_set() and not self._leaving:
+            log.warning("replica %s %s its lease", ledger.id, "holds" if ledger.leased else "lost")
+        self._was_leased = ledger.leased
         if ledger.ready:
             self._joined.set()
         if ledger.ended and not self._over.is_set():
@@ -211,8 +245,8 @@ class Replica:
             ledger.tick(now)
             self._settle()
             wake_at = last_beat + ledger.heartbeat_s
-            if now < ledger.lease.until:
-                wake_at = min(wake_at, ledger.lease.until)
+            for deadline in (ledger.lease.until, ledger.lease.grace_until):
+                wake_at = min(wake_at, deadline) if now < deadline else wake_at
             self._retime.clear()
             await clock.wait(self._retime, wake_at - now)
 
@@ -221,7 +255,7 @@ class Replica:
         async with via.bus.writer() as writer:
             while True:
                 ledger = self._ledger
-                if not (reports := _next_envelope(ledger.outbox)):
+                if not (reports := next_envelope(ledger.outbox)):
                     self._to_send.clear()
                     await self._to_send.wait()
                     continue
@@ -241,20 +275,3 @@ class Replica:
                 for subject, report in reports.items():
                     if ledger.outbox.get(subject) is report:
                         del ledger.outbox[subject]
-
-
-def _next_envelope(outbox: dict[object, Report]) -> dict[object, Report]:
-    """The replica's own reports go first, so no backlog of sessions delays a heartbeat."""
-    chosen: dict[object, Report] = {
-        subject: outbox[subject] for subject in ("join", "heartbeat") if subject in outbox
-    }
-    size = 0
-    for subject, report in islice(outbox.items(), MAX_ENVELOPE_MESSAGES - len(chosen)):
-        chosen[subject] = report
-        if isinstance(report, AboutSession):
-            size += len(report.workspace.encode()) + len(report.sandbox.encode())
-        if isinstance(report, Activate):
-            size += len((report.receipt or "").encode())
-        if size > ENVELOPE_BYTES:
-            break
-    return chosen

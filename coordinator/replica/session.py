@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
+from opentelemetry.trace import StatusCode
+
 from coordinator.crypto import tokens
 from coordinator.errors import Fenced, InvalidInput
 from coordinator.model.claims import Activation, Proof, Receipt
@@ -12,6 +14,7 @@ from coordinator.model.codec import checked
 from coordinator.model.values import Revision, digest_of
 from coordinator.replica.ledger import LAPSED, Ledger, Tenure
 from coordinator.replica.policies import Policies
+from coordinator.signals import fenced_attempts, parent, tracer
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,9 @@ class Session:
         self.epoch: int = take.epoch
         self.authority: str = take.authority
         self.namespace_uid: str = take.namespace_uid
+        self.protocol: int = take.protocol
+        self._activating = tracer.start_span("activate", parent(take.trace))
+        self._activating.set_attribute("coordinator.epoch", take.epoch)
         self.pins: Mapping[str, str] = MappingProxyType(take.pins or {})
 
     def __repr__(self) -> str:
@@ -56,7 +62,8 @@ class Session:
 
         The process can pause right after it returns, so pass `epoch` to whatever is acted on.
         """
-        if not (self._tenure.usable and self._now() < self._lease.until):
+        if not (self._tenure.usable and self._now() < self._lease.grace_until):
+            fenced_attempts.add(1, {"cell": self._ledger.trust.cell, "by": "replica"})
             raise self._fenced()
 
     @property
@@ -65,11 +72,9 @@ class Session:
         return self._tenure.assignment.grant
 
     def prove(self, challenge: str) -> str:
-        """Answer the runtime's challenge with the key that `grant` names."""
+        """Answer a runtime's or a gateway's challenge with this replica's key."""
         self._require_open()
-        if self.grant is None:
-            raise InvalidInput("this pool waives receipts, so there is no grant to prove")
-        ledger, digest = self._ledger, digest_of(self.grant.encode())
+        ledger, digest = self._ledger, digest_of((self.grant or "").encode())
         proof = checked(Proof, cell=ledger.trust.cell, challenge=challenge, grant_digest=digest)
         return tokens.issue(ledger.key, proof)
 
@@ -92,6 +97,7 @@ class Session:
         if activation is not None and tokens.unverified(Activation, activation)[1].nonce != nonce:
             # The runtime was restarted or restored since this epoch began, and needs a new one.
             self.release()
+        self._ledger.tick(self._now())
         self._require_open()
         self._ledger.attach(self._tenure)
         self._settle()
@@ -145,6 +151,11 @@ class Session:
                 return Terms(revision, policy)
 
     def _wake(self) -> None:
+        tenure = self._tenure
+        if (tenure.attached or tenure.ended) and self._activating.is_recording():
+            if not tenure.attached:
+                self._activating.set_status(StatusCode.ERROR, tenure.ended)
+            self._activating.end()
         self._changed.set()
         self._changed.clear()
 
@@ -153,14 +164,14 @@ class Session:
         await self._changed.wait()
 
     def _require_open(self) -> None:
-        if self._tenure.ended is not None or self._now() >= self._lease.until:
+        if self._tenure.ended is not None or self._now() >= self._lease.grace_until:
             raise self._fenced()
 
     def _fenced(self) -> Fenced:
         tenure = self._tenure
         if tenure.ended is not None:
             why = tenure.ended
-        elif self._now() >= self._lease.until:
+        elif self._now() >= self._lease.grace_until:
             why = LAPSED
         elif not tenure.attached:
             why = "the session is not activated yet"

@@ -15,6 +15,7 @@ from coordinator.runner.standby import Standby
 from coordinator.runner.term import Term
 
 HANDOVER_S = 5.0
+READY_WITHIN_MS = 1000
 
 
 class CellRunner:
@@ -24,8 +25,19 @@ class CellRunner:
         self.role: Literal["standby", "leader", "halted", "stopped"] = "standby"
         self.chain: Chain | None = None
         self.halted: str | None = None
+        self._part: Standby | Term | None = None
         self._not_leading = asyncio.Event()
         self._not_leading.set()
+
+    @property
+    def ready(self) -> bool:
+        """Whether it holds the state up to the log's end, and has lately heard from Kafka."""
+        if self._part is None or self.chain is None or self.orders.stopping:
+            return False
+        return (
+            self.site.clock.now_ms() - self._part.current_ms
+            < READY_WITHIN_MS + self.site.timing.silence_ms
+        )
 
     async def run(self) -> None:
         """Run until cancelled or handed over. A fault halts this cell, and raises nothing."""
@@ -51,11 +63,14 @@ class CellRunner:
     async def _take_turns(self) -> None:
         site = self.site
         witness: Head | None = None
+        let_go, signers = False, (site.key.public, *site.snapshot_keys)
         while not self.orders.stopping:
             if self.chain is None:
-                self.chain = await site.persist(lambda: snapshots.load(site))
-            leader = await Standby(site, self.chain, self.orders, witness).until_leading()
+                self.chain = await site.persist(lambda: snapshots.load(site, signers))
+            standby = self._part = Standby(site, self.chain, self.orders, witness, let_go)
+            leader = await standby.until_leading()
             witness = await self._lead(leader)
+            let_go = witness is None and not leader.ahead_of_the_log
             if leader.ahead_of_the_log:
                 self.chain = None  # decisions cannot be undone, so the state is read afresh
 
@@ -65,7 +80,8 @@ class CellRunner:
         self._not_leading.clear()
         log.info("cell %s: leading term %d from batch %d", cell, term, leader.chain.end.seq)
         try:
-            await Term(self.site, leader, self.orders).run()
+            self._part = Term(self.site, leader, self.orders)
+            await self._part.run()
             log.info("cell %s: handed over term %d", cell, term)
             return None
         except Deposed as deposed:

@@ -4,7 +4,9 @@ import asyncio
 import zlib
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
+from coordinator.errors import Unavailable
 from coordinator.leader.leader import Gap, Input, ReadThrough
 from coordinator.model.records import Position
 from coordinator.model.words import Lane
@@ -24,6 +26,13 @@ class LaneReader:
         self._queued_bytes = 0
         self.queue: deque[Input] = deque()
         self.drained = asyncio.Event()
+        self.alive_ms = site.clock.now_ms()
+        """When the lane last delivered records, or was found to have none."""
+        self._end = start.offset
+
+    @property
+    def lag(self) -> int:
+        return max(self._end - self._offset, 0) + len(self.queue)
 
     async def run(self) -> None:
         while True:
@@ -38,15 +47,20 @@ class LaneReader:
             return asked_ms, (await site.bus.bounds(self._topic, site.partition))[1]
 
         while True:
-            if self._question is None and reachable() and len(self.queue) < MAX_QUEUED_RECORDS:
-                self._question = await site.persist(ask)
-                self._answer()
+            with suppress(Unavailable):  # the reader reports an outage
+                question = await ask()
+                self._end = question[1]
+                if self.queue:
+                    self.alive_ms = site.clock.now_ms()
+                if self._question is None and reachable() and len(self.queue) < MAX_QUEUED_RECORDS:
+                    self._question = question
+                    self._answer()
             await site.clock.sleep(site.heartbeat_s / 2)
 
     def _answer(self) -> None:
         if self._question is not None and self._read_to >= self._question[1]:
             self.queue.append(ReadThrough(self._question[0]))
-            self._question = None
+            self._question, self.alive_ms = None, self._site.clock.now_ms()
             self._wake.set()
 
     async def _read(self) -> None:
@@ -76,6 +90,7 @@ class LaneReader:
             self._queued_bytes = self._queued_bytes if self.queue else 0
             self._queued_bytes += sum(len(record.value) for record in found)
             self.queue.extend(found)
+            self.alive_ms = self._site.clock.now_ms()
             self._offset, self._checksum = found[-1].offset + 1, zlib.crc32(found[-1].value)
             self._wake.set()
         self._read_to = position

@@ -26,6 +26,8 @@ ROWS_PER_WRITE = 1000
 ROWS_SCANNED_PER_WRITE = 20_000
 POLICIES_PER_WRITE = 16
 WORKSPACES_CHECKED_PER_WRITE = 8
+FIRST_PAUSE_S = 0.05
+LONGEST_PAUSE_S = 10.0
 MAX_BACKLOG = 4096
 """Batches not yet written. Beyond it they are dropped, and a repair catches up."""
 
@@ -51,6 +53,10 @@ class Projector:
         self.idle = asyncio.Event()
         self.failing = False
 
+    @property
+    def seq(self) -> int:
+        return self._mark.seq
+
     def publish(self, publication: Publication) -> None:
         if self._collecting:
             self._backlog.append(publication)
@@ -58,13 +64,18 @@ class Projector:
             self._wake.set()
 
     async def run(self) -> None:
-        site = self._site
+        site, pause_s = self._site, 0.0
         while True:
+            began = site.clock.now()
             try:
                 await self._repair()
                 await self._keep_up()
             except _Diverged as why:
                 log.warning("cell %s: Redis is %s; repairing it", site.cell, why)
+                # Each repair costs a batch and a copy, so one that does not hold is not rushed.
+                held = site.clock.now() - began > LONGEST_PAUSE_S
+                pause_s = 0 if held else min(2 * pause_s + FIRST_PAUSE_S, LONGEST_PAUSE_S)
+                await site.clock.sleep(pause_s)
             except Unavailable as error:
                 if not self.failing:
                     log.warning("cell %s: %s; lookups fail until it is back", site.cell, error)
@@ -76,6 +87,8 @@ class Projector:
     async def _keep_up(self) -> None:
         while True:
             await self._write(self._from_backlog())
+            if self.failing:
+                log.info("cell %s: Redis answers again, and is up to date", self._site.cell)
             self.failing = False
             if not self._backlog:
                 self._wake.clear()
@@ -144,7 +157,7 @@ class Projector:
             batch = self._backlog.popleft()
             if batch.tip.seq != mark.seq + 1:
                 raise _Diverged("too far behind")
-            mark = mark._replace(seq=batch.tip.seq, head=batch.head)
+            mark = mark._replace(seq=batch.tip.seq, head=batch.head, wall_ms=batch.wall_ms)
             changes, self._version = batch.changes, batch.changes.version
             rows.update((row.key, row) for row in changes.sandboxes)
             write.population.update(changes.population)

@@ -35,9 +35,13 @@ class Site(Connection):
         reported = False
         while True:
             try:
-                return await attempt()
+                result = await attempt()
             except Unavailable as error:
                 if not reported:
                     log.warning("cell %s: %s; retrying", self.cell, error)
                 reported = True
-            await self.clock.sleep(RETRY_S)
+                await self.clock.sleep(RETRY_S)
+            else:
+                if reported:
+                    log.info("cell %s: Kafka answers again", self.cell)
+                return result

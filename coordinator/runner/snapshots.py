@@ -1,10 +1,12 @@
 """Keeping snapshots in their topic."""
 
 import asyncio
+from collections.abc import Collection
 from contextlib import aclosing
 
 from coordinator.core.state import Tables
 from coordinator.crypto.frames import Frame
+from coordinator.crypto.keys import PublicKey
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.log import snapshot
 from coordinator.log.chain import Chain, Tip
@@ -12,6 +14,7 @@ from coordinator.model.codec import decode
 from coordinator.model.values import digest_of
 from coordinator.runner.site import Site, log
 from coordinator.runner.tail import end_of_log, records
+from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, OutOfRange, Topic
 
 
@@ -29,11 +32,11 @@ async def save(site: Site, tables: Tables, tip: Tip) -> None:
     await site.bus.trim(Topic.SNAPSHOTS, site.partition, first or 0)
 
 
-async def load(site: Site) -> Chain:
+async def load(site: Connection, signers: Collection[PublicKey]) -> Chain:
     """A chain at the newest whole snapshot, or at the start of the log if there is none.
 
-    Only this worker's own key is believed: whether another key was current is log state, which a
-    snapshot cannot prove about itself.
+    Only `signers` are believed: whether a key was current is log state, which a snapshot cannot
+    prove about itself.
     """
     chain = Chain(site.cell, site.partition, site.root)
     chunks: dict[bytes, bytes] = {}
@@ -42,7 +45,7 @@ async def load(site: Site) -> Chain:
         first, end = await site.bus.bounds(Topic.SNAPSHOTS, site.partition)
         async with aclosing(records(site, Topic.SNAPSHOTS, first, end)) as found:
             async for record in found:
-                manifest = snapshot.open_manifest(record.value, site.cell, site.key.public)
+                manifest = snapshot.open_manifest(record.value, site.cell, signers)
                 if manifest is None:
                     chunks[digest_of(record.value)] = record.value
                 elif all(digest in chunks for digest in manifest.chunks):
@@ -60,7 +63,7 @@ async def load(site: Site) -> Chain:
     return chain
 
 
-async def _check_anchor(site: Site, chain: Chain) -> None:
+async def _check_anchor(site: Connection, chain: Chain) -> None:
     """A snapshot is a signed head too: the log must hold the batch that it ends with."""
     await end_of_log(site, chain)
     first, _ = await site.bus.bounds(Topic.LOG, site.partition)

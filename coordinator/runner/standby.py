@@ -17,11 +17,16 @@ HOW_TO_RECOVER = (
 
 
 class Standby:
-    def __init__(self, site: Site, chain: Chain, orders: Orders, witness: Head | None) -> None:
+    def __init__(
+        self, site: Site, chain: Chain, orders: Orders, witness: Head | None, unclaimed: bool
+    ) -> None:
+        """`unclaimed` says that this worker has just let go, and no other has taken over yet."""
         self._site, self._chain, self._orders, self._witness = site, chain, orders, witness
         self._last_batch_ms = self._last_word_ms = site.clock.now_ms()
+        self.current_ms = -(2**62)
+        """When it was last known to have read the whole log."""
         self._wanted_since_ms: int | None = None
-        self._vacant = False
+        self._vacant, self._unclaimed = False, unclaimed
 
     async def until_leading(self) -> Leader:
         while True:
@@ -40,6 +45,8 @@ class Standby:
                 while True:
                     for record in await reader.read(site.heartbeat_s / 8):
                         self._read(record)
+                    if site.clock.now_ms() - self.current_ms > site.timing.heartbeat_ms:
+                        await self._read_to_end(reader)
                     if self._should_claim() and (leader := await self._claim(reader)):
                         return leader
         except OutOfRange:
@@ -49,6 +56,7 @@ class Standby:
         entry = tail.read(self._chain, record)
         if isinstance(entry, Claim | Batch):
             self._last_word_ms, self._wanted_since_ms = self._site.clock.now_ms(), None
+            self._unclaimed = False
             self._vacant = isinstance(entry, Batch) and bool(entry.resigned)
         if isinstance(entry, Batch):
             self._last_batch_ms = self._last_word_ms
@@ -60,6 +68,11 @@ class Standby:
             if reader.position == start:
                 raise Unavailable("kafka", f"Kafka did not deliver log offset {start}")
 
+    async def _read_to_end(self, reader: Reader) -> None:
+        await self._read_to(reader, await tail.end_of_log(self._site, self._chain))
+        if self._chain.tip is not None:
+            self.current_ms = self._site.clock.now_ms()
+
     async def _check_witnesses(self, reader: Reader) -> None:
         """Halt if Redis or a replica has seen a batch that the log, read to its end, lacks."""
         site, chain = self._site, self._chain
@@ -68,7 +81,7 @@ class Standby:
         except Unavailable:
             stored = None  # heartbeats carry heads too, so the cell need not wait for Redis
         # The end is asked for after the heads were seen, so an honest head is never beyond it.
-        await self._read_to(reader, await tail.end_of_log(site, chain))
+        await self._read_to_end(reader)
         in_redis = open_head(stored, site.cell, chain.writers | {site.key.public.raw})
         for head in (in_redis, self._witness):
             if head is not None and chain.lacks(head):
@@ -83,8 +96,8 @@ class Standby:
         """The group's assignment is a hint. Silence is what shows that a leader is gone."""
         orders, index, now_ms = self._orders, self._chain.state.index, self._site.clock.now_ms()
         silent = now_ms - self._last_word_ms > self._site.timing.silence_ms
-        timers_run = bool(index.lease_ends or index.releases or index.deadlines)
-        wanted = orders.summoned or self._vacant or (silent and (timers_run or orders.assigned))
+        expected = index.timers_run or orders.assigned or self._unclaimed
+        wanted = orders.summoned or self._vacant or (silent and expected)
         if wanted and self._wanted_since_ms is None:
             self._wanted_since_ms = now_ms
         return wanted

@@ -10,6 +10,7 @@ from coordinator.model.records import Position
 from coordinator.model.words import Lane
 from coordinator.runner import snapshots, tail
 from coordinator.runner.lanes import LaneReader
+from coordinator.runner.observer import Observer
 from coordinator.runner.orders import Orders
 from coordinator.runner.projector import Projector
 from coordinator.runner.publisher import Publisher
@@ -35,13 +36,21 @@ class Term:
         self._picture_wanted: list[asyncio.Future[Publication]] = []
         self._picture_in_flight: list[asyncio.Future[Publication]] = []
         self._snapshot_due = asyncio.Event()
+        self._observer = Observer(leader.state, site.timing)
+        self._appending_since_ms = self._appended_ms = site.clock.now_ms()
+        self._resign = False
+
+    @property
+    def current_ms(self) -> int:
+        return min(lane.alive_ms for lane in self._lanes.values())
 
     async def run(self) -> None:
         """Return after a clean handover. Raises `Deposed` or `Halted`."""
         self._orders.step_down = False
         async with background(
             *(lane.run() for lane in self._lanes.values()),
-            self._lanes[Lane.REPORTS].listen(self._replicas_reachable),
+            *(lane.listen(self._replicas_reachable) for lane in self._lanes.values()),
+            self._watch(),
             self._append_all(),
             self._replies.run(),
             self._notices.run(),
@@ -50,6 +59,25 @@ class Term:
         ):
             await self._decide()
             await self._hand_over()
+
+    async def _watch(self) -> None:
+        """Take readings, and resign if this worker can write to the log but not read its lanes.
+
+        Its batches would otherwise keep a healthy standby from ever seeing silence.
+        """
+        site, silence_ms = self._site, self._site.timing.silence_ms
+        try:
+            while True:
+                lags = {lane: reader.lag for lane, reader in self._lanes.items()}
+                self._observer.measure(lags, self._leader.chain.end.seq - self._projector.seq)
+                await site.clock.sleep(site.heartbeat_s)
+                deaf_since_ms = max(self.current_ms, self._appending_since_ms)
+                if self._appended_ms - deaf_since_ms > silence_ms and not self._resign:
+                    log.warning("cell %s: resigning, as it cannot read its lanes", site.cell)
+                    self._resign = self._orders.step_down = True
+                    self._wake.set()
+        finally:
+            self._observer.close()
 
     def _replicas_reachable(self) -> bool:
         return not (self._notices.failing and self._projector.failing)
@@ -60,7 +88,7 @@ class Term:
         while not (orders.stopping or orders.step_down):
             orders.summoned = False
             self._wake.clear()
-            leader.step(queues, clock.now_ms())
+            leader.step(queues, clock.now_ms(), clock.wall_ms())
             if leader.due(clock.now_ms()):
                 self._seal()
             for reader in self._lanes.values():
@@ -78,8 +106,9 @@ class Term:
     async def _hand_over(self) -> None:
         """Get what was decided into the log and out to its recipients."""
         await self._sealed.join()
-        if self._orders.stopping or self._leader.ahead_of_the_log:
-            self._seal(resign=self._orders.stopping)
+        resign = self._resign or self._orders.stopping
+        if resign or self._leader.ahead_of_the_log:
+            self._seal(resign)
             await self._sealed.join()
         with suppress(TimeoutError):
             async with self._site.clock.timeout(FLUSH_S):
@@ -91,7 +120,14 @@ class Term:
         async with site.bus.writer() as writer:
             while True:
                 turn = await self._sealed.get()
-                publication = self._leader.accept(await self._append(writer, turn))
+                offset = await self._append(writer, turn)
+                now_ms = site.clock.now_ms()
+                if now_ms - self._appended_ms > 2 * site.timing.heartbeat_ms:
+                    self._appending_since_ms = now_ms
+                self._appended_ms = now_ms
+                self._observer.trace(turn.draft)
+                publication = self._leader.accept(offset, self._observer.traces)
+                self._observer.count(turn.draft, turn.time)
                 self._publish(publication)
                 self._sealed.task_done()
                 self._wake.set()

@@ -8,7 +8,7 @@ so nothing that an old memory image holds, or was ever sent, can thaw it.
 
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +20,7 @@ from coordinator.errors import Fenced, InvalidInput
 from coordinator.model.claims import Activation, Grant, Proof, Receipt, SessionClaims
 from coordinator.model.values import digest_of
 from coordinator.runtime.epochs import EpochFile
+from coordinator.signals import fenced_attempts
 
 T = TypeVar("T")
 C = TypeVar("C", Grant, Activation)
@@ -34,7 +35,7 @@ class Fence:
         self,
         key: SigningKey,
         *,
-        root: PublicKey,
+        root: PublicKey | Sequence[PublicKey],
         sandbox: str,
         generation: str = "1",
         workspace: str = "default",
@@ -46,7 +47,7 @@ class Fence:
 
         With `epoch_file` the highest epoch outlives the process. Keep it outside memory snapshots.
         """
-        self._key, self._trust = key, Trust(root, cell)
+        self._key, self._trust = key, Trust([root] if isinstance(root, PublicKey) else root, cell)
         self._run = cell, workspace, sandbox, generation
         self._clock = clock or SystemClock()
         self._file = None if epoch_file is None else EpochFile(Path(epoch_file), self._run[:3])
@@ -108,6 +109,7 @@ class Fence:
     def check(self, epoch: int) -> None:
         """Call it before acting on anything that a replica sent under `epoch`."""
         if epoch != self._epoch:
+            fenced_attempts.add(1, {"cell": self._run[0], "by": "runtime"})
             raise Fenced(f"epoch {epoch} is shut out; the runtime is at epoch {self._epoch}")
         if not self._thawed:
             raise Fenced(f"the runtime is frozen at epoch {epoch}")

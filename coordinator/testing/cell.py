@@ -78,12 +78,20 @@ class MemoryCell:
         if self._worker.halted:
             raise Halted(self._worker.halted)
 
-    async def add_replica(self, name: str, handler: Handler, *, capacity: int = 1000) -> Replica:
-        """Join a replica that serves its sessions with `handler`."""
+    async def add_replica(
+        self,
+        name: str,
+        handler: Handler,
+        *,
+        capacity: int = 1000,
+        pool: str = NAME,
+        enrolment_key: SigningKey | None = None,
+        **about: Any,
+    ) -> Replica:
+        """Join a replica. It takes `protocols`, `domain` and `node` as `Replica.connect` does."""
+        key = enrolment_key or self._keys.enrolment
         link = Link(self._servers)
-        replica = Replica(
-            self._connect(link), self._keys.enrolment, name=name, pool=NAME, capacity=capacity
-        )
+        replica = Replica(self._connect(link), key, pool, name=name, capacity=capacity, **about)
 
         async def serve() -> None:
             with suppress(Dismissed):
@@ -125,12 +133,14 @@ class MemoryCell:
         self._links[authority] = link
         return authority
 
-    def _start_worker(self, snapshot_events: int = SNAPSHOT_EVENTS) -> CellRunner:
+    def _start_worker(
+        self, snapshot_events: int = SNAPSHOT_EVENTS, key: SigningKey | None = None
+    ) -> CellRunner:
         link = Link(self._servers)
         site = Site(
             **vars(self._connect(link)),
             worker=f"worker-{len(self._links)}",
-            key=self._keys.cell,
+            key=key or self._keys.cell,
             timing=self._timing,
             snapshot_events=snapshot_events,
         )

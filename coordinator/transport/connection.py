@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from coordinator.clock import Clock, SystemClock
 from coordinator.config import Config
 from coordinator.crypto.keys import PublicKey
+from coordinator.crypto.trust import Trust
 from coordinator.transport.kafka import KafkaBus
 from coordinator.transport.ports import Bus, Lookups
 from coordinator.transport.redis import RedisLookups
@@ -22,6 +23,11 @@ class Connection:
     lookups: Lookups
     clock: Clock
     entropy: Callable[[int], bytes] = secrets.token_bytes
+    roots: tuple[PublicKey, ...] = ()
+    snapshot_keys: tuple[PublicKey, ...] = ()
+
+    def trust(self) -> Trust:
+        return Trust(self.roots or [self.root], self.cell)
 
 
 @asynccontextmanager
@@ -32,4 +38,8 @@ async def connect(config: Config) -> AsyncIterator[Connection]:
         aclosing(RedisLookups(config.redis, config.cell)) as lookups,
     ):
         partition = config.cells[config.cell]
-        yield Connection(config.cell, partition, config.root, bus, lookups, SystemClock())
+        yield Connection(
+            *(config.cell, partition, config.root, bus, lookups, SystemClock()),
+            roots=config.roots,
+            snapshot_keys=tuple(map(PublicKey.parse, config.snapshot_keys)),
+        )

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
-from aiokafka.errors import KafkaError, OffsetOutOfRangeError
+from aiokafka.errors import KafkaConnectionError, KafkaError, OffsetOutOfRangeError
 
 from coordinator.config import KafkaSettings
 from coordinator.errors import Unavailable
@@ -38,7 +38,9 @@ async def deadline(settings: KafkaSettings) -> AsyncIterator[None]:
         async with asyncio.timeout(settings.timeout_ms / 1000):
             yield
     except (TimeoutError, KafkaError, OSError) as error:
-        cause = printable(str(error)) or type(error).__name__
+        cause = printable(str(error)) or "no answer in time"
+        if isinstance(error, KafkaConnectionError):
+            cause = "cannot connect"
         message = f"Kafka at {settings.bootstrap} is unavailable ({cause})"
         raise Unavailable("kafka", message) from error
 

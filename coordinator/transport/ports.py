@@ -83,6 +83,8 @@ class Mark(NamedTuple):
     ready: bool = False
     """It is whole as of `seq`. Lookups wait while it is not."""
     halted: str | None = None
+    wall_ms: int = 0
+    """When batch `seq` was decided."""
 
 
 @dataclass

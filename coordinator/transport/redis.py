@@ -55,7 +55,9 @@ class RedisLookups:
         except (TimeoutError, RedisError, OSError) as error:
             url = urlsplit(self._settings.url.get_secret_value())
             address = url.netloc.rpartition("@")[2] or url.path  # never the password
-            cause = printable(str(error)) or type(error).__name__
+            cause = printable(str(error)) or "no answer in time"
+            if cause.startswith("Error ") and " connecting to " in cause:
+                cause = "cannot connect"
             raise Unavailable("redis", f"Redis at {address} is unavailable ({cause})") from error
 
     async def mark(self) -> Mark:
@@ -113,5 +115,6 @@ def _mark(fields: dict[bytes, bytes]) -> Mark:
         head=fields.get(b"head") or None,
         whole=number(b"whole"),
         ready=fields.get(b"ready") == b"1",
+        wall_ms=number(b"wall_ms") or 0,
         halted=printable(halted.decode(errors="replace")[:1000]) if halted else None,
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
+from coordinator.api.app import routes
 from coordinator.core.state import Tables
 from coordinator.crypto import tokens
 from coordinator.crypto.frames import Frame, Purpose
@@ -13,6 +14,7 @@ from coordinator.log.snapshot import Manifest, Page
 from coordinator.model import claims
 from coordinator.model.codec import decode, encode
 from coordinator.model.commands import COMMANDS, Requests
+from coordinator.model.declaration import Declaration
 from coordinator.model.directives import Notice
 from coordinator.model.records import Batch, Claim, Genesis, Head
 from coordinator.model.replies import ReplicaStatus, Replies, SandboxStatus
@@ -40,7 +42,7 @@ TOKENS = {
     kind.__name__.lower(): kind
     for kind in (
         *(claims.Certificate, claims.Lease, claims.Grant),
-        *(claims.Proof, claims.Receipt, claims.Activation),
+        *(claims.Proof, claims.Receipt, claims.Activation, claims.Bearer),
     )
 }
 SHAPES = {
@@ -51,9 +53,15 @@ SHAPES = {
     "replica-status": ReplicaStatus,
     "snapshot-tables": Tables,
     "snapshot-page": Page,
+    "declaration": Declaration,
     "epoch-file": StoredEpoch,
     **{f"jwt-{name}": kind for name, kind in TOKENS.items()},
 }
+
+
+def _is_tag(field):
+    inner = field["schema"].get("schema", {})
+    return inner.get("type") == "literal" and len(inner["expected"]) == 1
 
 
 class Generator(GenerateJsonSchema):
@@ -62,6 +70,10 @@ class Generator(GenerateJsonSchema):
         sizes = {f"x-{end}-bytes": schema.get(f"{end}_length") for end in ("min", "max")}
         sizes = {name: size for name, size in sizes.items() if size is not None}
         return {"type": "string", "contentEncoding": "base64url", "x-msgpack": "bin", **sizes}
+
+    def field_is_required(self, field, total):
+        """`kind` has a default in Python, but a message must carry it."""
+        return _is_tag(field) or super().field_is_required(field, total)
 
     def field_title_should_be_set(self, schema):
         return False
@@ -116,6 +128,7 @@ def vectors():
 def files():
     documents = {f"v1/{name}.schema.json": schema(shape) for name, shape in SHAPES.items()}
     documents |= {f"v1/vectors/{name}.json": vector for name, vector in vectors().items()}
+    documents["v1/openapi.json"] = routes(service=None).openapi()
     return {name: json.dumps(document, indent=1) + "\n" for name, document in documents.items()}
 
 

@@ -6,7 +6,7 @@ from coordinator import SigningKey
 from coordinator.crypto import tokens
 from coordinator.leader.leader import Gap
 from coordinator.model import commands as c
-from coordinator.model.claims import Proof, Receipt
+from coordinator.model.claims import Bearer, Certificate, Proof, Receipt
 from coordinator.model.directives import Notice
 from coordinator.model.values import digest_of
 from coordinator.model.words import Lane
@@ -47,10 +47,38 @@ def history():
     cell.run().take_over().join("b")
     for kind in (c.Drain, c.Evict, c.AttestDeath):
         cell.operate(kind, "b")
+    spare, second = (SigningKey.from_seed(bytes([n]) * 32) for n in (8, 9))
+    cell.apply(
+        authorities={"other": {"keys": [str(spare.public)]}},
+        pools={
+            "canary": {
+                "receipts": "waived",
+                "rebalance_per_minute": 60,
+                "enrolment_keys": [str(second.public)],
+            }
+        },
+    )
+    cell.send(c.SetCanary(workspace="default", pool="canary", percent=100), KEYS.operator)
+    cell.join("d", pool="canary", enrolment=second, domain="zone-a")
+    cell.admit_many(2).join("e", pool="canary", enrolment=second)
+    cell.admit("new", protocol=2)
+    cell.advance(6000).do(c.Migrate, "s0", generation="2")
+    for kind in (c.Cordon, c.Uncordon):
+        cell.operate(kind, "d")
+    cell.do(c.Delete, "new")
+    cell.send(c.SetCanary(workspace="default", pool="canary", percent=0), KEYS.operator)
+    certified = Certificate(cell="default", incarnation=0, key=bytes(range(32)), serial=1)
+    for command in (
+        c.Describe(),
+        c.AddCertifiedKey(certificate=tokens.issue(KEYS.root, certified)),
+        c.RevokeKey(key=second.public.id),
+        c.RevokeAuthority(authority="other"),
+    ):
+        cell.send(command, KEYS.operator)
     cell.join("c").activates = False
     cell.silence("c").admit("waits", runtime_key=RUNTIME.public.raw, policy=b"other")
     cell.queues[Lane.COMMANDS].append(Gap(99, len(cell.topics[Lane.COMMANDS])))
-    cell.advance(9000)
+    cell.advance(9000).send(c.DeleteWorkspace(workspace="default"), KEYS.operator)
 
     posts = [post.data for said in cell.publications for post in said.posts]
     notices = [cell.trust.open(Notice, "notice", data) for data in posts]
@@ -67,6 +95,7 @@ def history():
         "certificate": cell.state.keys[KEYS.cell.public.id].certificate,
         "lease": next(notice.lease for notice in notices if notice.lease),
         "grant": grant,
+        "bearer": tokens.issue(KEYS.authority, Bearer(cell="default", exp=1_800_003_600)),
         "proof": proof,
         "receipt": receipt,
         "activation": tenure.assignment.begin.activation,

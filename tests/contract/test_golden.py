@@ -6,6 +6,7 @@ from pathlib import Path
 import msgpack
 
 from coordinator import Fence
+from coordinator.client.cellfile import CellFile
 from coordinator.config import read_config
 from coordinator.core.status import sandbox_status
 from coordinator.local.stack import Stack
@@ -37,14 +38,15 @@ def test_the_log_and_the_snapshot_give_the_recorded_state():
     assert all(was.items() <= now.items() for was, now in zip(expected, found, strict=True))
 
     *chunks, last = records("snapshot.msgpack")
-    manifest = snapshot.open_manifest(last, "default", KEYS.cell.public)
+    manifest = snapshot.open_manifest(last, "default", [KEYS.cell.public])
     *_, state = snapshot.read(manifest, {digest_of(chunk): chunk for chunk in chunks})
     assert (manifest.tip, state.copy()) == (chain.end, chain.state.copy())
 
 
-def test_the_configuration_the_epoch_file_and_the_stack_file_open():
+def test_the_files_that_users_keep_open():
     config = read_config(V1 / "coordinator.toml", {})
     assert (config.root, config.timing.lease_ms) == (KEYS.root.public, 7000)
     fence = Fence(KEYS.root, root=config.root, sandbox="box", epoch_file=V1 / "epoch.json")
     assert fence.epoch == 7
+    assert CellFile(V1 / "cell.yaml").declaration.workspaces["007"].quota.sessions == 2000
     assert Stack(V1).address("kafka") == "127.0.0.1:20001"

@@ -5,19 +5,17 @@ from collections import Counter
 import msgpack
 import pytest
 
-from coordinator import Reason, SigningKey
+from coordinator import InvalidInput, Reason, SigningKey
 from coordinator.crypto import frames
 from coordinator.crypto.frames import Frame, Purpose, seal
 from coordinator.leader import requests
 from coordinator.leader.draft import LANE_MESSAGES
-from coordinator.log.genesis import genesis
 from coordinator.model import commands as c
 from coordinator.model.codec import decode, encode
-from coordinator.model.events import KeyAdded, WorkspaceDeclared
-from coordinator.model.records import Batch, Genesis, Position
+from coordinator.model.records import Batch, Position
 from coordinator.model.values import MAX_ENVELOPE_BYTES, MAX_POLICY_BYTES
-from coordinator.model.words import Lane, Role
-from tests.story import KEYS, WALL_MS, Cell
+from coordinator.model.words import Lane
+from tests.story import KEYS, WALL_MS
 
 BOX = {"workspace": "default", "sandbox": "box"}
 ADMIT = c.Admit(**BOX, generation="1")
@@ -57,7 +55,7 @@ def test_a_command_id_with_other_content_is_refused(box):
 def test_an_outcome_is_forgotten_only_when_its_command_can_no_longer_apply(box):
     request = box.request(c.Revise(**BOX), life_ms=5000)
     box.deliver(request)
-    assert box.advance(61_500).state.outcomes == {}
+    assert box.advance(63_000).state.outcomes == {}
     assert box.deliver(request).refusal.reason == Reason.EXPIRED
     assert box.status("box").policy_revision == 2
 
@@ -106,16 +104,13 @@ def test_a_full_memory_of_outcomes_delays_commands_but_not_revocations(box, monk
     assert (box.row("box").goal, len(box.queues[Lane.COMMANDS])) == ("deleted", 1)
 
 
-def test_workspaces_never_meet():
+def test_workspaces_never_meet(cell):
     rival = SigningKey.generate()
-    first = genesis(KEYS, "default", 0, workspace="default", pool="default", receipts=False)
-    first = decode(Frame, first).read(Genesis)
-    more = (
-        KeyAdded(key=rival.public.raw, role=Role.AUTHORITY, holder="rival"),
-        WorkspaceDeclared(workspace="theirs", authority="rival", namespace_uid="n", pool="default"),
+    cell.apply(
+        authorities={"rival": {"keys": [str(rival.public)]}},
+        pools={"theirs": {"receipts": "waived"}},
+        workspaces={"theirs": {"authority": "rival", "namespace_uid": "n", "pool": "theirs"}},
     )
-    first = first.model_copy(update={"events": first.events + more})
-    cell = Cell(first_record=seal(KEYS.root, Purpose.GENESIS, "default", first))
     cell.send(ADMIT, command_id="x")
     for command in (c.Inspect(**BOX), c.Delete(**BOX), c.Revoke(**BOX, generation="1"), ADMIT):
         assert cell.send(command, rival) == Reason.OUT_OF_SCOPE
@@ -136,7 +131,6 @@ def test_only_an_operator_ends_replicas(box):
 
 
 def test_an_unknown_key_is_told_so_and_leaves_no_decision(cell):
-    cell.advance(2000)
     assert cell.send(ADMIT, SigningKey.generate()) == Reason.UNKNOWN_KEY
     assert cell.decisions() == []
 
@@ -246,3 +240,55 @@ def test_a_flood_of_commands_delays_no_revocation_or_heartbeat(box):
     assert box.row("box").goal == "deleted"
     assert box.replicas["b"].mail[-1].standing
     assert len(box.replies) <= LANE_MESSAGES + 100
+
+
+def test_a_retry_that_was_sent_in_time_finds_its_outcome_however_late_it_is_read(box):
+    box.send(c.Revise(**BOX), command_id="x")
+    box.now_ms += 50_000
+    retry = box.request(c.Revise(**BOX), "x")
+    box.now_ms += 50_000
+    box.take_over().turn()
+    assert box.deliver(retry).sandbox.policy_revision == box.status("box").policy_revision == 2
+
+
+def test_an_envelope_of_countless_bad_elements_is_refused_before_they_are_validated():
+    body = msgpack.packb({"client": bytes(16), "reply_partition": 0, "requests": [{}] * 300_000})
+    for model, data in (
+        (c.Requests, body),
+        (Frame, msgpack.packb(dict.fromkeys(map(str, range(99))))),
+    ):
+        with pytest.raises(InvalidInput, match="within the limits"):
+            decode(model, data)
+
+
+def test_strangers_bytes_end_a_lanes_step_too(cell):
+    for _ in range(10):
+        cell.put(Lane.COMMANDS, bytes(300_000))
+    cell.turn()
+    assert len(cell.queues[Lane.COMMANDS]) == 8
+
+
+def test_replaying_refused_messages_grows_the_log_by_less_than_their_size(box):
+    expired = box.envelope(box.request(ADMIT, life_ms=-1) for _ in range(256))
+    box.put(Lane.COMMANDS, expired)
+    assert len(box.run().log[-1]) < len(expired) / 4
+
+
+def test_a_key_that_sends_no_commands_leaves_no_outcome(cell):
+    cell.send(ADMIT, KEYS.enrolment)
+    cell.send(ADMIT, life_ms=2**50)
+    assert cell.state.outcomes == {}
+
+
+@pytest.mark.parametrize(("error_ms", "heals_in_ms"), [(-HOUR_MS, 0), (HOUR_MS, HOUR_MS)])
+def test_a_wall_clock_that_was_wrong_at_a_takeover_is_put_right(cell, error_ms, heals_in_ms):
+    cell.wall_error_ms = error_ms
+    cell.take_over().run().wall_error_ms = 0
+    cell.advance(5000).now_ms += heals_in_ms + 600_000
+    assert cell.advance(1000).send(ADMIT) is None
+
+
+def test_a_brief_jump_of_the_wall_clock_is_ignored(box):
+    box.wall_error_ms = HOUR_MS
+    box.advance(3000).wall_error_ms = 0
+    assert box.do(c.Revise, "box") is None

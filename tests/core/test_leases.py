@@ -240,3 +240,17 @@ def test_an_enrolment_cannot_be_borrowed(cell):
     lender, borrower = cell.join("a"), cell.join("b", pool="other")
     borrower.send(lender.ledger._join)
     assert list(cell.run().state.replicas) == [lender.id]
+
+
+def test_a_handler_that_hangs_while_attaching_again_loses_the_session(box):
+    box.deaf, box.replicas["a"].activates = True, False
+    box.advance(leases=2).deaf = False
+    assert box.advance(3000, leases=1).where("box") == ("active", "b", 2)
+
+
+def test_a_replica_that_claims_directives_it_was_never_sent_is_not_renewed(box):
+    box.silence("a")
+    for number in range(100, 116):
+        box.replicas["a"].send(r.Heartbeat(number=number, applied=2**50, leased=True))
+        box.advance(1000)
+    assert box.replica("a").state == "expired"

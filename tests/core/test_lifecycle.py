@@ -1,7 +1,7 @@
 import pytest
 
 from coordinator import Reason
-from coordinator.core import evolve, sandboxes
+from coordinator.core import sandboxes
 from coordinator.model.commands import Delete, Inspect, Restart, Resume, Revise, Revoke, Suspend
 from tests.story import Cell
 
@@ -9,7 +9,7 @@ from tests.story import Cell
 def test_a_sandbox_waits_for_its_first_owner_for_as_long_as_it_takes(cell):
     cell.admit("box")
     cell.advance(leases=10)
-    assert cell.status("box").reason == "waiting_for_capacity"
+    assert cell.status("box").reason == "no_replicas"
     cell.join("a")
     assert cell.where("box") == ("active", "a", 1)
 
@@ -137,7 +137,7 @@ def test_a_pool_that_requires_receipts_needs_the_runtimes_key():
 
 
 def test_the_generation_limit_ends_restarts_but_never_a_revocation(box, monkeypatch):
-    monkeypatch.setattr(evolve, "MAX_GENERATIONS", 2)
+    monkeypatch.setattr("coordinator.core.evolve.sandboxes.MAX_GENERATIONS", 2)
     monkeypatch.setattr(sandboxes, "MAX_GENERATIONS", 2)
     box.do(Restart, "box", generation="2")
     box.do(Restart, "box", generation="3")

@@ -2,6 +2,7 @@ import sys
 
 from coordinator.core.placement import MAX_RESERVED
 from coordinator.model.commands import AttestDeath, Drain, Resume, Suspend
+from coordinator.model.words import Lane
 from tests.story import Cell
 
 
@@ -109,3 +110,61 @@ def test_no_step_scans_the_sandboxes():
         return lines
 
     assert lines_run(3000) < 1.05 * lines_run(30)
+
+
+def test_replicas_that_activate_nothing_cannot_use_up_a_recovery_window(box):
+    box.admit("other")
+    for name in ("bad", "worse"):
+        box.join(name).activates = False
+    box.operate(AttestDeath, "a")
+    assert box.advance(9000).where("box")[:2] == ("active", "b")
+
+
+def test_a_thousand_resumes_at_once_are_spread_evenly_within_capacity(cell):
+    cell.admit_many(1000)
+
+    def send_all(kind):
+        commands = [kind(workspace="default", sandbox=f"s{number}") for number in range(1000)]
+        for start in range(0, 1000, 250):
+            cell.put(Lane.COMMANDS, cell.envelope(map(cell.request, commands[start : start + 250])))
+        cell.run()
+
+    def within_capacity():
+        assert max(loads(cell).values()) <= 340
+
+    send_all(Suspend)
+    for name in "abc":
+        cell.join(name, capacity=340)
+    cell.watch = within_capacity
+    send_all(Resume)
+    assert sorted(loads(cell).values()) == [333, 333, 334]
+
+
+def test_reported_load_steers_new_sessions_and_moves_none(cell):
+    busy = cell.join("busy")
+    cell.admit_many(2).join("calm", capacity=10)
+    busy.ledger.load = 55
+    assert loads(cell.advance(1500).admit_many(6, prefix="t")) == {"busy": 2, "calm": 6}
+    busy.ledger.load = 100
+    assert loads(cell.advance(1500).admit_many(6, prefix="u")) == {"busy": 2, "calm": 10}
+    busy.ledger.load = 99
+    assert loads(cell.advance(1500)) == {"busy": 4, "calm": 10}
+
+
+def test_a_sandbox_goes_only_to_a_replica_that_speaks_its_protocol_and_says_why_it_waits(cell):
+    cell.admit("box", protocol=2)
+    assert cell.status("box").reason == "no_replicas"
+    cell.join("old")
+    assert cell.status("box").reason == "no_compatible_replica"
+    cell.join("new", capacity=1, protocols=(1, 2))
+    cell.admit("second", protocol=2)
+    assert (cell.status("box").owner, cell.status("second").reason) == (
+        "new",
+        "waiting_for_capacity",
+    )
+
+
+def test_a_workspace_is_spread_over_failure_domains(cell):
+    for name in ("a1", "a2", "a3", "b1"):
+        cell.join(name, capacity=1000, domain=name[0])
+    assert loads(cell.admit_many(12)) == {"a1": 2, "a2": 2, "a3": 2, "b1": 6}

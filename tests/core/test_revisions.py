@@ -78,3 +78,15 @@ def test_a_policy_is_stored_once_and_dropped_with_its_last_user(cell):
     assert set(cell.state.policies) == {digest_of(b"shared"), digest_of(b"own")}
     cell.do(Delete, "y")
     assert cell.state.policies == {digest_of(b"own"): b"own"}
+
+
+@pytest.mark.parametrize(("keeps_up", "owner"), [(False, "b"), (True, "a")])
+def test_more_revisions_buy_time_only_for_an_owner_that_is_keeping_up(box, keeps_up, owner):
+    slow = box.replicas["a"]
+    slow.acknowledges = False
+    for number in range(1, 5):
+        box.do(Revise, "box")
+        if keeps_up:
+            slow.ledger.acknowledge(slow.tenures["box"], number)
+        box.advance(10_000)
+    assert box.status("box").owner == owner

@@ -17,7 +17,7 @@ def records_of(cell, key=KEYS.cell):
 
 def through_a_snapshot(cell):
     *chunks, last = records_of(cell)
-    manifest = snapshot.open_manifest(last, "default", KEYS.cell.public)
+    manifest = snapshot.open_manifest(last, "default", [KEYS.cell.public])
     *_, state = snapshot.read(manifest, {digest_of(chunk): chunk for chunk in chunks})
     return state
 
@@ -60,9 +60,9 @@ def test_a_picture_is_not_changed_by_later_decisions(cell):
 def test_only_an_intact_manifest_from_the_expected_key_and_cell_opens():
     cell = Cell()
     manifest = records_of(cell)[-1]
-    assert snapshot.open_manifest(manifest, "default", KEYS.cell.public) is not None
-    assert snapshot.open_manifest(manifest, "other", KEYS.cell.public) is None
+    assert snapshot.open_manifest(manifest, "default", [KEYS.cell.public]) is not None
+    assert snapshot.open_manifest(manifest, "other", [KEYS.cell.public]) is None
     forged = records_of(cell, SigningKey.generate())[-1]
     altered = manifest[:-80] + bytes([manifest[-80] ^ 1]) + manifest[-79:]
     for data in (forged, altered):
-        assert snapshot.open_manifest(data, "default", KEYS.cell.public) is None
+        assert snapshot.open_manifest(data, "default", [KEYS.cell.public]) is None

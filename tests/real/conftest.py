@@ -10,13 +10,17 @@ import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+import httpx
 import pytest
+import yaml
 
 from coordinator import Authority, Operator, Replica, Unavailable
 from coordinator.config import read_config
 from coordinator.core.status import sandbox_status
-from coordinator.local.processes import end, python, spawn
+from coordinator.crypto import tokens
+from coordinator.local.processes import end, free_port, python, spawn
 from coordinator.local.stack import Stack
+from coordinator.model.claims import Bearer
 from coordinator.runner.tail import replay
 from coordinator.tasks import background
 from coordinator.transport.connection import connect
@@ -38,6 +42,13 @@ async def until(look):
             last = error
         await asyncio.sleep(0.02)
     raise AssertionError(f"still {last!r} after {PATIENCE_S} s")
+
+
+def answers(url, status):
+    try:
+        return httpx.get(url).status_code == status
+    except httpx.TransportError:
+        return False
 
 
 def coordinator(*arguments, config=None, **options):
@@ -116,19 +127,45 @@ class Deployment:
         await joined.wait()
         return handler
 
-    async def start_replica(self, name):
+    async def start_replica(self, name, *options):
         """In a process of its own, so that a test can kill it."""
         command = python("coordinator", "replica", "run", "--name", name, "--timeout", "60")
-        command += ["--config", str(self.path)]
-        process, child = spawn("replica", command, self.directory / f"{name}.log", tethered=True)
-        self.exits.callback(child.wait)
-        self.exits.callback(end, [process], 0)
+        command += ["--config", str(self.path), *options]
+        process, child = self.spawn(name, command)
 
         async def joined():
             return (name, "live") in [(r.name, r.state) for r in await self.operator.replicas()]
 
         await until(joined)
         return process, child
+
+    def spawn(self, name, command):
+        process, child = spawn(name, command, self.directory / f"{name}.log", tethered=True)
+        self.exits.callback(child.wait)
+        self.exits.callback(end, [process], 0)
+        return process, child
+
+    async def start_api(self, *options):
+        """Returns its URL, once it is ready."""
+        url = f"http://127.0.0.1:{free_port()}"
+        listen = ["--listen", url.removeprefix("http://"), "--config", str(self.path)]
+        self.api, _ = self.spawn("api", python("coordinator", "api", *listen, *options))
+        await until(lambda: answers(f"{url}/readyz", 200))
+        return url
+
+    def token(self, key="authority", life_s=3600):
+        key = self.config.key(key) if isinstance(key, str) else key
+        return tokens.issue(key, Bearer(cell=self.config.cell, exp=int(time.time() + life_s)))
+
+    async def declare(self, **sections):
+        """Add to the cell's own cell.yaml, and apply it."""
+        file = self.directory / "cell.yaml"
+        declared = yaml.safe_load(file.read_text())
+        for section, entries in sections.items():
+            for name, fields in entries.items():
+                declared[section].setdefault(name, {}).update(fields)
+        file.write_text(yaml.safe_dump(declared))
+        return await self.operator.apply(file)
 
     async def active(self, sandbox, above=0):
         async def look():

@@ -56,6 +56,10 @@ async def test_every_sandbox_command(deploy, tmp_path):
         assert run("show", "good", code=1)["error"] == "unknown_sandbox"
         assert run("revoke", "early")["phase"] == "stopped"
         assert run("admit", "early", code=1)["error"] == "generation_retired"
+        assert "still" in run("revoke", "fresh", "--generation", "7", code=1)["message"]
+        assert run("list", "--workspace", "typo", code=1)["error"] == "out_of_scope"
+        late = run("admit", "late", "--protocol", "9", "--wait", "--timeout", "3", code=1)
+        assert (late["error"], "no_compatible" in late["message"]) == ("wait_timed_out", True)
 
         table = coordinator("--config", cell.path, "sandbox", "list").stdout.splitlines()
         assert table[0].split()[:5] == ["ID", "WORKSPACE", "GENERATION", "PHASE", "OWNER"]
@@ -68,7 +72,7 @@ async def test_every_replica_command(deploy):
         await cell.start_replica("a")
         await cell.authority.admit("box")
         _, evicted = await cell.start_replica("b")
-        assert [(r["name"], r.keys() == REPLICA) for r in run("list")] == [("a", True), ("b", True)]
+        assert [(r["name"], r.keys() >= REPLICA) for r in run("list")] == [("a", True), ("b", True)]
 
         assert run("drain", "a")[0]["state"] == "draining"
         assert (await cell.active("box", above=1)).owner == "b"
@@ -108,7 +112,7 @@ async def test_init_makes_safe_topics_and_private_keys_and_can_be_repeated(stack
     made = init(tmp_path, "--replication", "1")
     assert init(tmp_path, "--replication", "1") == made
     modes = [stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "keys").iterdir()]
-    assert modes == [0o600] * 5
+    assert modes == [0o600] * 6
     assert "another root key" in init(tmp_path / "second", "--replication", "1", code=2)["message"]
 
     async with admin(read_config(Path(made["config"]), {}).kafka) as client:
@@ -132,8 +136,14 @@ async def test_the_local_stack_starts_what_is_missing_and_keeps_its_data(tmp_pat
         admitted = coordinator_json("sandbox", "admit", "box", config=first["config"])
 
         [redis] = Stack(directory).running("redis")
+        redis.send(signal.SIGSTOP)
+        await until(lambda: redis.paused)
+        assert "redis is paused" in local("up", "--dir", directory, code=3)["message"]
         redis.send(signal.SIGKILL)
         await until(lambda: not redis.find())
+        assert (
+            "redis process is missing" in coordinator("local", "status", "--dir", directory).stderr
+        )
         second = local("up", "--dir", directory)
         assert [p["role"] for p in second["processes"] if p["pid"] not in pids] == ["redis"]
 

@@ -8,6 +8,8 @@ import pytest
 from coordinator.local.stack import Stack
 from tests.test_docs import ROOT, blocks
 
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
 
 @pytest.mark.parametrize("receipts", [True, False])
 async def test_the_example_supervisor_prints_what_the_guide_says(deploy, receipts):
@@ -20,12 +22,11 @@ async def test_the_example_supervisor_prints_what_the_guide_says(deploy, receipt
 
 def test_the_readmes_session_runs(tmp_path):
     script = blocks("README.md", "sh")[1]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     try:
         done = subprocess.run(
             ["bash", "-ec", f"trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{script}"],
             cwd=tmp_path,
-            env={**os.environ, "PATH": path},
+            env={**os.environ, "PATH": PATH},
             capture_output=True,
             text=True,
         )
@@ -34,3 +35,14 @@ def test_the_readmes_session_runs(tmp_path):
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()[-2:]]
     assert [(row[0], row[3]) for row in rows] == [("box-1", "suspended"), ("box-2", "active")]
+
+
+async def test_the_api_guides_session_runs(deploy):
+    async with deploy() as cell:
+        script = blocks("docs/api.md", "sh")[1].replace(
+            "http://127.0.0.1:8420", await cell.start_api()
+        )
+        environment = {**os.environ, "PATH": PATH, "COORDINATOR_CONFIG": str(cell.path)}
+        done = subprocess.run(["bash", "-ec", script], env=environment, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        assert (await cell.authority.inspect("box-1")).phase == "suspended"

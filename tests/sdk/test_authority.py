@@ -122,7 +122,7 @@ async def test_concurrent_commands_share_envelopes_and_listing_pages_through_the
 
 async def test_waiting_ends_with_the_phase_or_with_why_not(cell, handler):
     await cell.authority.admit("box")
-    with pytest.raises(WaitTimedOut, match=r"pending \(waiting_for_capacity\)"):
+    with pytest.raises(WaitTimedOut, match=r"pending \(no_replicas\)"):
         await after(cell, 2, cell.authority.wait_for("box", timeout=1))
     waiting = asyncio.ensure_future(cell.authority.wait_for("box"))
     await cell.add_replica("a", handler)
@@ -149,3 +149,13 @@ async def test_a_watch_misses_no_latest_state_across_a_loss_of_redis(cell, owner
     story = [(status.phase, status.epoch) for status in seen]
     assert story == [("active", 1), ("suspended", 1), ("active", 2)]
     assert await anext(cell.authority.watch(after=seen[1].version)) == seen[2]
+
+
+async def test_the_refusal_of_an_expired_copy_does_not_answer_a_later_call(cell, owner):
+    cell._links[cell._worker].cut()
+    with pytest.raises(OutcomeUnknown):
+        await after(cell, 75, cell.authority.suspend("box", command_id="x"))
+    again = asyncio.ensure_future(cell.authority.suspend("box", command_id="x"))
+    await cell.advance(0.5)
+    cell._links[cell._worker].heal()
+    assert (await after(cell, 2, again)).reason == "suspended"

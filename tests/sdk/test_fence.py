@@ -147,7 +147,7 @@ async def test_only_the_cells_grant_for_this_run_is_accepted(cell, handler):
     header, claims = tokens.unverified(Grant, session.grant)
     higher = claims.model_copy(update={"epoch": 99})
     for grant in (
-        tokens.issue(session._ledger.key, higher, header["crt"]),
+        tokens.issue(session._ledger.key, higher, crt=header["crt"]),
         tokens.issue(session._ledger.key, higher),
         jwt.encode(json.loads(higher.model_dump_json()), None, "none", {**header, "alg": "none"}),
         handler.activations[0],

@@ -206,7 +206,7 @@ async def test_a_cold_start_needs_only_the_snapshot_and_the_tail(cell, handler, 
         await cell.authority.revise("box")
         await cell.settle()
     expected = (await replayed(cell)).state.sandboxes
-    covered = (await snapshots.load(cell._worker.site)).offset
+    covered = (await snapshots.load(cell._worker.site, [cell._keys.cell.public])).offset
     await Link(cell._servers).trim(Topic.LOG, 0, covered)
     cell._servers.topics[Topic.SNAPSHOTS, 0].append(b"the first chunk of one that was cut short")
     cell._servers.store = Store()
@@ -249,3 +249,43 @@ async def test_an_idle_cell_with_no_replicas_writes_nothing(cell):
     before = log.end
     await cell.advance(60)
     assert log.end == before
+
+
+async def test_a_leader_that_cannot_read_its_lanes_makes_way(cell, handler, owner):
+    standby = cell._start_worker()
+    cell._links[cell._worker].unreadable = {Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS}
+    await cell.advance(9)
+    assert (standby.role, standby.ready) == ("leader", True)
+    await cell.advance(30)
+    assert handler.cancelled == []
+
+
+async def test_a_cell_that_nobody_takes_up_is_taken_back(cell):
+    cell._worker.orders.assign(False)
+    await cell.advance(5)
+    assert cell._worker.role == "leader"
+
+
+async def test_a_redis_that_keeps_losing_rows_does_not_flood_the_log(cell):
+    await cell.authority.admit("box")
+    link, log = cell._links[cell._worker], cell._servers.topics[Topic.LOG, 0]
+    write, before = link.write, log.end
+
+    async def evicting(change):
+        cell._servers.store.sandboxes.clear()
+        return await write(change)
+
+    link.write = evicting
+    await cell.advance(60)
+    assert 3 < log.end - before < 20
+
+
+async def test_a_worker_is_ready_only_while_its_state_is_current(cell):
+    standby = cell._start_worker()
+    assert not standby.ready
+    await cell.advance(1)
+    assert (cell._worker.ready, standby.ready) == (True, True)
+    for worker in (cell._worker, standby):
+        cell._links[worker].cut()
+    await cell.advance(7)
+    assert (cell._worker.ready, standby.ready) == (False, False)

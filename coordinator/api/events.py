@@ -1,0 +1,105 @@
+"""Routes for events, as pages and as a stream."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Header, Query
+from fastapi.responses import StreamingResponse
+
+from coordinator.api.journal import cursor_after
+from coordinator.api.service import Caller, Who
+from coordinator.api.shapes import EventPage
+from coordinator.errors import CoordinatorError, Refused
+from coordinator.model.events import Event
+from coordinator.model.words import Reason
+
+MAX_PAGE = 1000
+MAX_STREAMS = 256
+IDLE_S = 2.0
+GATHER_S = 0.02
+_CURSOR = r"^[0-9]{1,24}$"
+
+router = APIRouter(prefix="/v1/events", tags=["events"])
+After = Annotated[str | None, Query(pattern=_CURSOR, description="An event's id, or a `cursor`.")]
+
+
+async def _filter(
+    who: Who,
+    workspace: Annotated[str | None, Query(max_length=256)] = None,
+    sandbox: Annotated[str | None, Query(max_length=256)] = None,
+) -> Callable[[Event], bool]:
+    if workspace is not None:
+        who.require(workspace)
+
+    def wanted(event: Event) -> bool:
+        if sandbox not in (None, getattr(event, "sandbox", None)):
+            return False
+        about = getattr(event, "workspace", None)
+        return workspace in (None, about) and who.may_read(about)
+
+    return wanted
+
+
+Wanted = Annotated[Callable[[Event], bool], Depends(_filter)]
+
+
+def _page(who: Caller, wanted: Callable[[Event], bool], after: int | None, limit: int) -> EventPage:
+    journal, end = who.service.journal, cursor_after(who.chain.end.seq)
+    if after is not None and not journal.holds(who.chain, after):
+        raise Refused("cursor_gone", "those events are no longer held; list again for a new cursor")
+    entries = (
+        journal.latest(wanted, limit) if after is None else journal.after(after, wanted, limit)
+    )
+    cursor = entries[-1].id if after is not None and len(entries) == limit else end
+    return EventPage(events=[entry.view(who.state) for entry in entries], cursor=str(cursor))
+
+
+@router.get("")
+async def list_events(
+    who: Who,
+    wanted: Wanted,
+    after: After = None,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
+) -> EventPage:
+    """The events after a cursor, or without one the latest. The oldest comes first."""
+    return _page(who, wanted, None if after is None else int(after), limit)
+
+
+@router.get(
+    "/stream",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+async def stream_events(
+    who: Who,
+    wanted: Wanted,
+    after: After = None,
+    last_event_id: Annotated[str | None, Header(pattern=_CURSOR)] = None,
+) -> StreamingResponse:
+    """Server-sent events, from a cursor or from now. Reconnect with `Last-Event-ID`."""
+    cursor = int(last_event_id or after or cursor_after(who.chain.end.seq))
+    _page(who, wanted, cursor, 1)  # so that a cursor that is gone gets its status code
+    if who.service.streams >= MAX_STREAMS:
+        raise Refused(Reason.RATE_LIMITED, f"this server holds at most {MAX_STREAMS} streams")
+    return StreamingResponse(_stream(who, wanted, cursor), media_type="text/event-stream")
+
+
+async def _stream(who: Caller, wanted: Callable[[Event], bool], cursor: int) -> AsyncIterator[str]:
+    service = who.service
+    service.streams += 1
+    try:
+        with suppress(CoordinatorError):  # the client learns the cause when it reconnects
+            while not service.closing:
+                # An expired token or a revoked key ends a stream that is already open.
+                who = await service.authenticate(who.token)
+                page = _page(who, wanted, cursor, MAX_PAGE)
+                lines = [f"id: {x.id}\ndata: {x.model_dump_json()}\n\n" for x in page.events]
+                # An id with no data moves a quiet client's cursor on, and keeps the line open.
+                yield "".join([*lines, f"id: {page.cursor}\n\n"])
+                cursor = int(page.cursor)
+                if cursor == cursor_after(who.chain.end.seq):
+                    await service.follower.moved(IDLE_S)
+                    await service.via.clock.sleep(GATHER_S)
+    finally:
+        service.streams -= 1

@@ -1,0 +1,115 @@
+"""What happens to every request before routing: limits, authentication and error responses.
+
+It is not a dependency of each route, so a new route is closed unless it is listed here.
+"""
+
+import asyncio
+import base64
+from typing import Any
+
+from opentelemetry import context
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from coordinator.api.service import Service, Unauthenticated
+from coordinator.errors import CoordinatorError, InvalidInput, OutcomeUnknown, Refused, Unavailable
+from coordinator.model.words import Reason
+from coordinator.signals import parent
+
+OPEN_PATHS = ("/healthz", "/readyz", "/.well-known/jwks.json")
+MAX_BODY_BYTES = 1024 * 1024
+BODY_TIMEOUT_S = 10.0
+
+_STATUS = {
+    Reason.OUT_OF_SCOPE: 403,
+    Reason.UNKNOWN_KEY: 403,
+    Reason.KEY_REVOKED: 403,
+    Reason.UNKNOWN_SANDBOX: 404,
+    "cursor_gone": 410,
+    Reason.OVERSIZED: 413,
+    Reason.MALFORMED: 422,
+    Reason.RATE_LIMITED: 429,
+}
+_HEADERS = [
+    (b"cache-control", b"no-store"),
+    (b"x-content-type-options", b"nosniff"),
+    (b"content-security-policy", b"default-src 'self'; frame-ancestors 'none'; base-uri 'none'"),
+]
+
+
+def problem(status: int, error: str, message: str, **more: Any) -> JSONResponse:
+    headers = {"Retry-After": "1"} if status in (429, 503) else {}
+    if status == 401:  # Basic makes a browser ask for the token
+        headers["WWW-Authenticate"] = 'Basic realm="coordinator", Bearer'
+    return JSONResponse({"error": error, "message": message, **more}, status, headers)
+
+
+def response_for(error: CoordinatorError) -> JSONResponse:
+    if isinstance(error, Unauthenticated):
+        return problem(401, "unauthenticated", str(error))
+    if isinstance(error, Refused):
+        return problem(_STATUS.get(error.reason, 409), error.reason, error.detail)
+    if isinstance(error, OutcomeUnknown):
+        return problem(504, "outcome_unknown", str(error), command_id=error.command_id)
+    if isinstance(error, Unavailable):
+        return problem(503, "unavailable", str(error))
+    return problem(422, "invalid_input", str(error))
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+            await send(message)
+
+        scope["path"], headers = scope["raw_path"].decode("latin-1"), Headers(scope=scope)
+        try:
+            if scope["path"] not in OPEN_PATHS:
+                scope["caller"] = await self._service.authenticate(_token(headers, scope["method"]))
+            unread = [{"type": "http.request", "body": await _body(receive)}]
+        except CoordinatorError as error:
+            return await response_for(error)(scope, receive, send_with_headers)
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        restore = context.attach(parent(headers.get("traceparent")))
+        try:
+            await self._app(scope, replay, send_with_headers)
+        finally:
+            context.detach(restore)
+
+
+def _token(headers: Headers, method: str) -> str:
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return credentials.strip()
+    # A browser repeats Basic credentials by itself, so another site could spend them on a POST.
+    if scheme.lower() == "basic" and method == "GET":
+        try:
+            return base64.b64decode(credentials).decode().partition(":")[2]
+        except ValueError:
+            raise Unauthenticated("the credentials are not base64") from None
+    raise Unauthenticated("send `Authorization: Bearer TOKEN`; `coordinator token` makes one")
+
+
+async def _body(receive: Receive) -> bytes:
+    body, more = bytearray(), True
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            while more:
+                message = await receive()
+                if message["type"] != "http.request":
+                    raise InvalidInput("the request was cut short")
+                body += message.get("body", b"")
+                more = message.get("more_body", False)
+                if len(body) > MAX_BODY_BYTES:
+                    raise Refused(Reason.OVERSIZED, f"a body is at most {MAX_BODY_BYTES} bytes")
+    except TimeoutError:
+        raise InvalidInput(f"the body did not arrive within {BODY_TIMEOUT_S:g} s") from None
+    return bytes(body)

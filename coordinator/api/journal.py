@@ -1,0 +1,82 @@
+"""What the API keeps beside the state: recent events, and sandbox ids in order."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from sortedcontainers import SortedSet
+
+from coordinator.api.shapes import EventView
+from coordinator.core.state import State
+from coordinator.log.chain import Chain
+from coordinator.model import events as e
+from coordinator.model.records import Batch
+from coordinator.model.values import SandboxKey
+
+EVENTS_KEPT = 100_000
+_PER_BATCH = 2**20
+_UNINTERESTING = (e.LeaseRenewed, e.DirectivesApplied, e.PolicyStored)
+
+
+class Entry(NamedTuple):
+    id: int
+    """Made of the batch's number and the event's place in it, so every API process agrees."""
+    time_ms: int
+    event: e.Event
+
+    def view(self, state: State) -> EventView:
+        named = ("workspace", "sandbox", "generation", "epoch", "replica", "pool")
+        fields = {name: getattr(self.event, name, None) for name in named}
+        replica = state.replicas.get(fields["replica"] or "")
+        cause = getattr(self.event, "cause", None) or getattr(self.event, "standing", None)
+        return EventView.model_validate(
+            {"id": str(self.id), "time_ms": self.time_ms, "kind": self.event.kind, **fields}
+            | {"replica_name": replica and replica.name, "cause": cause and str(cause)}
+        )
+
+
+def cursor_after(seq: int) -> int:
+    return (seq + 1) * _PER_BATCH - 1
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._entries: list[Entry] = []
+        self._floor: int | None = None
+        self._keys: SortedSet | None = None
+
+    def add(self, chain: Chain, batch: Batch) -> None:
+        if self._floor is None:
+            self._floor = cursor_after(batch.seq - 1)
+        events = (event for decision in batch.decisions for event in decision.events)
+        self._entries += [
+            Entry(batch.seq * _PER_BATCH + place, batch.time.wall_ms, event)
+            for place, event in enumerate(events)
+            if not isinstance(event, _UNINTERESTING)
+        ]
+        if len(self._entries) > EVENTS_KEPT * 1.25:
+            self._floor = self._entries[-EVENTS_KEPT - 1].id
+            del self._entries[:-EVENTS_KEPT]
+        if self._keys is not None:
+            self._keys.update(chain.touched.sandboxes)
+
+    def holds(self, chain: Chain, cursor: int) -> bool:
+        """Whether every event after `cursor` is still here."""
+        end = cursor_after(chain.end.seq)
+        return (end if self._floor is None else self._floor) <= cursor <= end
+
+    def after(self, cursor: int, wanted: Callable[[e.Event], bool], limit: int) -> list[Entry]:
+        start = bisect_right(self._entries, cursor, key=lambda entry: entry.id)
+        later = (self._entries[place] for place in range(start, len(self._entries)))
+        return list(islice((entry for entry in later if wanted(entry.event)), limit))
+
+    def latest(self, wanted: Callable[[e.Event], bool], limit: int) -> list[Entry]:
+        return list(islice((x for x in reversed(self._entries) if wanted(x.event)), limit))[::-1]
+
+    def keys_from(self, state: State, first: SandboxKey, inclusive: bool) -> Iterator[SandboxKey]:
+        """One workspace's ids in order. Use it up before the state can change."""
+        if self._keys is None:
+            self._keys = SortedSet(state.sandboxes)
+        ordered = self._keys.irange(first, inclusive=(inclusive, True))
+        return takewhile(lambda key: key.workspace == first.workspace, ordered)

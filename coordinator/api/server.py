@@ -1,0 +1,54 @@
+"""`coordinator api`: the app on uvicorn."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from coordinator.api.app import build
+from coordinator.api.service import Service
+from coordinator.errors import InvalidInput
+from coordinator.tasks import background
+
+MAX_CONNECTIONS = 4096
+STOP_S = 5
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the caller handles them
+
+
+async def serve(
+    service: Service, address: str, stop: asyncio.Event, listening: Callable[[str], object]
+) -> None:
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        listener = socket.create_server((host.strip("[]"), int(port)), family=family)
+    except OSError as error:
+        raise InvalidInput(f"api.listen: cannot use {address}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config = uvicorn.Config(
+        build(service),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        limit_concurrency=MAX_CONNECTIONS,
+        timeout_graceful_shutdown=STOP_S,
+    )
+    server = _Server(config)
+
+    async def wind_down() -> None:
+        await stop.wait()
+        service.closing = server.should_exit = True
+
+    with listener:
+        async with service.running(), background(wind_down()):
+            listening(f"http://{host}:{listener.getsockname()[1]}")
+            await server.serve([listener])

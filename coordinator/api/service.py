@@ -1,0 +1,107 @@
+"""What every route shares."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, NamedTuple
+from urllib.parse import unquote
+
+from fastapi import Depends, Request
+
+from coordinator.api.journal import Journal
+from coordinator.client.channel import Channel
+from coordinator.core.state import State
+from coordinator.crypto import tokens
+from coordinator.crypto.keys import PublicKey, SigningKey
+from coordinator.errors import CoordinatorError, InvalidInput, Refused
+from coordinator.log.chain import Chain
+from coordinator.model.claims import Bearer
+from coordinator.model.words import Reason, Role
+from coordinator.tasks import background
+from coordinator.transport.connection import Connection
+from coordinator.verifier.follower import Follower
+from coordinator.verifier.verifier import Verifier
+
+MAX_TOKEN_LIFE_S = 24 * 60 * 60
+CLOCK_SKEW_S = 300
+
+
+class Unauthenticated(CoordinatorError):
+    pass
+
+
+class Service:
+    def __init__(self, via: Connection, key: SigningKey, timeout: float) -> None:
+        self.via, self.timeout = via, timeout
+        self.journal = Journal()
+        self.follower = Follower(via, self.journal.add)
+        self.verifier = Verifier(self.follower, "", timeout)
+        self.channel = Channel(via, key, timeout)
+        self.streams = 0
+        self.closing = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with self.channel.open(), background(self.follower.run()):
+            yield
+
+    async def authenticate(self, token: str) -> "Caller":
+        """The token is self-signed, by a key that is current as of this moment in the log."""
+        try:
+            key_id = str(tokens.unverified(Bearer, token)[0].get("kid"))
+            chain = await self.follower.current(self.timeout)
+            key = chain.state.keys.get(key_id)
+            if key is None or key.role not in (Role.AUTHORITY, Role.OPERATOR):
+                raise InvalidInput("its kid is not a current authority or operator key")
+            claims = tokens.verify(Bearer, token, PublicKey(key.raw))
+        except InvalidInput as error:
+            raise Unauthenticated(f"the token is not valid: {error}") from None
+        left_s = claims.exp - self.via.clock.wall_ms() // 1000
+        if claims.cell != self.via.cell:
+            raise Unauthenticated("the token is for another cell")
+        if not 0 < left_s <= MAX_TOKEN_LIFE_S + CLOCK_SKEW_S:
+            raise Unauthenticated(
+                "by the server's clock the token has expired, or lasts over a day"
+            )
+        if key.role is Role.AUTHORITY and not chain.state.authorities[key.holder].http:
+            raise Refused(Reason.OUT_OF_SCOPE, "this authority is not declared with `http: true`")
+        return Caller(self, chain, token, key_id, key.role, key.holder)
+
+
+class Caller(NamedTuple):
+    service: Service
+    chain: Chain
+    token: str
+    key: str
+    role: Role
+    holder: str
+
+    @property
+    def state(self) -> State:
+        return self.chain.state
+
+    def may_read(self, workspace: str | None) -> bool:
+        """An operator reads everything, and an authority only its own workspaces."""
+        found = self.state.workspaces.get(workspace or "")
+        mine = found is not None and found.terms.authority == self.holder
+        return self.role is Role.OPERATOR or mine
+
+    def require(self, workspace: str | None) -> None:
+        if not self.may_read(workspace):
+            what = "an operator's token" if workspace is None else "that workspace's authority"
+            raise Refused(Reason.OUT_OF_SCOPE, f"this needs {what}")
+
+
+def text(segment: str) -> str:
+    """Routes match the path as it was sent, so that an id may hold an encoded slash."""
+    try:
+        return unquote(segment, errors="strict")
+    except UnicodeDecodeError:
+        raise InvalidInput("the path is not percent-encoded UTF-8") from None
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
+Who = Annotated[Caller, Depends(_caller)]

@@ -1,0 +1,159 @@
+"""The API's request and response bodies."""
+
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, Strict, WithJsonSchema
+
+from coordinator.crypto.keys import PublicKey
+from coordinator.model.replies import PoolStatus, ReplicaStatus, SandboxStatus
+from coordinator.model.values import (
+    MAX_POLICY_BYTES,
+    U64,
+    Count,
+    Generation,
+    Id,
+    KeyText,
+    Model,
+    Pins,
+    PolicyHash,
+    PolicyRevision,
+    Protocol,
+    Token,
+)
+
+PolicyText = Annotated[str, Strict(), Field(max_length=MAX_POLICY_BYTES)]
+Wide = Annotated[
+    U64,
+    WithJsonSchema(
+        {
+            "description": "Unsigned 64 bits. Send it as a string if your JSON would round it.",
+            "anyOf": [
+                {"type": "string", "pattern": "^[0-9]{1,20}$"},
+                {"type": "integer", "minimum": 0},
+            ],
+        }
+    ),
+]
+
+
+class Body(Model):
+    model_config = ConfigDict(defer_build=False)  # FastAPI warns about a deferred body
+
+    def fields(self) -> dict[str, Any]:
+        """As the command of the same name takes them."""
+        given = {name: value for name, value in self if value is not None}
+        if "policy" in given:
+            given["policy"] = given["policy"].encode()
+        if "runtime_key" in given:
+            given["runtime_key"] = PublicKey.parse(given["runtime_key"]).raw
+        if "id" in given:
+            given["sandbox"] = given.pop("id")
+        return given
+
+
+class TermsBody(Body):
+    policy: PolicyText | None = None
+    policy_revision: PolicyRevision | None = None
+    policy_hash: PolicyHash | None = None
+    provider_revision: Wide | None = None
+    config_revision: Wide | None = None
+    auth_epoch: Wide | None = None
+
+
+class RunBody(Body):
+    generation: Generation
+    runtime_key: KeyText | None = None
+    node: Id | None = None
+    protocol: Protocol | None = None
+
+
+class AdmitBody(RunBody, TermsBody):
+    id: Id
+    pins: Pins | None = None
+
+
+class GuardBody(Body):
+    generation: Generation | None = Field(
+        None, description="Refuse unless this is the current one."
+    )
+
+
+class ResumeBody(GuardBody):
+    node: Id | None = None
+
+
+class ReviseBody(GuardBody, TermsBody):
+    pass
+
+
+class RevokeBody(Body):
+    generation: Generation
+
+
+class VerifyBody(Body):
+    epoch: Count
+    challenge: Id
+    proof: Token
+
+
+class Verdict(Model):
+    owner: bool
+    why_not: str | None = None
+    sandbox: SandboxStatus | None = None
+
+
+class Problem(Model):
+    error: str
+    message: str
+    command_id: str | None = Field(
+        None, description="With 504: the Idempotency-Key to repeat with."
+    )
+
+
+class SandboxPage(Model):
+    sandboxes: list[SandboxStatus]
+    next: str | None = Field(description="The `after` of the next page, or null at the end.")
+    cursor: str = Field(description="The `after` from which events continue this page.")
+
+
+class EventView(Model):
+    id: str
+    time_ms: int
+    kind: str
+    workspace: str | None = None
+    sandbox: str | None = None
+    generation: str | None = None
+    epoch: int | None = None
+    replica: str | None = None
+    replica_name: str | None = None
+    pool: str | None = None
+    cause: str | None = None
+
+
+class EventPage(Model):
+    events: list[EventView]
+    cursor: str
+
+
+class ReplicaView(ReplicaStatus):
+    lease_left_ms: int
+
+
+class Overview(Model):
+    cell: str
+    seq: int
+    decided_ms: int
+    phases: dict[str, int]
+    waiting: dict[str, int]
+    pools: list[PoolStatus]
+    pool_count: int
+    replicas: list[ReplicaView]
+    replica_count: int
+
+
+class Health(Model):
+    ok: bool
+
+
+class Jwks(Model):
+    keys: list[dict[str, str]]

@@ -1,0 +1,61 @@
+"""`coordinator api` and `coordinator token`."""
+
+import logging
+import time
+
+import click
+
+from coordinator.cli import frame, output
+from coordinator.config import ApiSettings, Config, KeyName
+from coordinator.crypto import tokens
+from coordinator.model.claims import Bearer
+from coordinator.model.codec import checked
+from coordinator.transport.connection import connect
+
+log = logging.getLogger("coordinator.api")
+
+
+@click.command(cls=frame.Command)
+@click.option("--listen", metavar="[HOST:]PORT", help="[default: api.listen, or 127.0.0.1:8420]")
+@frame.timeout_option
+def api(listen: str | None, timeout: float) -> None:
+    """Serve the HTTP API and the operator's page.
+
+    It speaks plain HTTP, so put a TLS proxy in front of it before it leaves loopback.
+    """
+    config = frame.configuration()
+    address = (config.api if listen is None else checked(ApiSettings, listen=listen)).listen
+    logging.getLogger("coordinator").setLevel(logging.INFO)
+    frame.run(_serve(config, address, timeout))
+    if output.wants_json():
+        output.print_json({"ok": True})
+
+
+async def _serve(config: Config, address: str, timeout: float) -> None:
+    from coordinator.api.server import serve
+    from coordinator.api.service import Service
+    from coordinator.telemetry.export import observed
+
+    stop, key = frame.stop_signal(), config.key("api")
+    async with observed(config.telemetry, "api") as checks, connect(config) as via:
+        service = Service(via, key, timeout)
+        checks["log"] = lambda: service.follower.following
+        await serve(service, address, stop, lambda url: log.info("listening on %s", url))
+
+
+@click.command(cls=frame.Command)
+@click.option("--operator", is_flag=True, help="Sign with the operator key: it reads everything.")
+@click.option("--life", type=frame.Seconds(1, 86_400), default=3600, help="How long it lasts.")
+def token(operator: bool, life: float) -> None:
+    """Print a bearer token for the HTTP API, signed with the authority key.
+
+    For the page, make one with --operator, and give it as the password.
+    """
+    config = frame.configuration()
+    name: KeyName = "operator" if operator else "authority"
+    claims = Bearer(cell=config.cell, exp=int(time.time() + life))
+    signed = tokens.issue(config.key(name), claims)
+    if output.wants_json():
+        output.print_json({"token": signed, "expires": claims.exp})
+    else:
+        click.echo(signed)

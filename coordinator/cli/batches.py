@@ -1,0 +1,105 @@
+"""Doing one thing to several sandboxes at once, and showing how each fared."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import click
+
+from coordinator import Authority, Config, Phase, SandboxStatus
+from coordinator.cli import frame, output
+from coordinator.errors import CoordinatorError, InvalidInput, Unavailable
+from coordinator.model.codec import checked, printable
+from coordinator.model.values import AboutSandbox
+
+COLUMNS = ("id", "workspace", "generation", "phase", "owner", "epoch", "policy_revision")
+_AT_REST = (Phase.SUSPENDED, Phase.STOPPED, Phase.DELETED)
+
+
+def each(
+    ids: Sequence[str],
+    act: Callable[..., Awaitable[SandboxStatus]],
+    goal: Phase | None,
+    *,
+    timeout: float,
+    wait: bool = False,
+    **options: Any,
+) -> int:
+    """Among several ids, one failure does not hide the others. Returns the exit code."""
+    if options.get("command_id") is not None and len(ids) > 1:
+        raise click.UsageError("--command-id names one command, so it takes one ID.")
+    config = frame.configuration()
+    given = {name: value for name, value in options.items() if value is not None}
+    workspace = given.setdefault("workspace", config.workspace)
+    for name in ids:  # one bad id stops them all, before any is sent
+        try:
+            checked(AboutSandbox, workspace=workspace, sandbox=name)
+        except InvalidInput as error:
+            raise InvalidInput(f"{printable(name[:300])!r}: {error}") from None
+
+    async def one(authority: Authority, name: str) -> SandboxStatus | CoordinatorError:
+        accepted = False
+        try:
+            status, accepted = await act(authority, name, **given), True
+            if wait and goal and status.phase not in _AT_REST:
+                status = await authority.wait_for(name, goal, workspace=workspace)
+        except Unavailable as error:
+            later = Unavailable(error.service, f"it was accepted, but the wait failed: {error}")
+            return later if accepted else error
+        except CoordinatorError as error:
+            return error
+        warn_if_stale(authority, config, [] if goal else [status])
+        return status
+
+    async def together() -> list[SandboxStatus | CoordinatorError]:
+        async with Authority.connect(config, timeout=timeout) as authority:
+            return await asyncio.gather(*(one(authority, name) for name in ids))
+
+    rows, failures = [], {}
+    with _traced(config):
+        results = frame.run(together())
+    for name, result in zip(ids, results, strict=True):
+        if isinstance(result, SandboxStatus):
+            rows.append(result.model_dump(mode="json"))
+            if result.pool is None and goal is not None:
+                output.note(f"{printable(name)} was never admitted. Its removal is on record.")
+        elif len(ids) == 1 or isinstance(result, InvalidInput):
+            raise result
+        else:
+            failures[name] = result
+            rows.append({"id": name, "workspace": workspace, **output.describe(result)})
+    output.note_failures(failures)
+    print_statuses(rows, as_list=len(ids) > 1)
+    return max(map(output.exit_code, failures.values()), default=0)
+
+
+def warn_if_stale(authority: Authority, config: Config, statuses: list[SandboxStatus]) -> None:
+    """While any session runs, a leader writes a batch at every heartbeat."""
+    decided_ms = authority._directory.decided_ms
+    age_ms = time.time() * 1000 - decided_ms
+    if decided_ms and age_ms > config.timing.lease_ms and any(s.owner for s in statuses):
+        quiet = f"the cell has decided nothing for {age_ms / 1000:.0f} s"
+        output.note(f"Warning: {quiet}, so its leases have lapsed. Are Kafka and a worker up?")
+
+
+def print_statuses(rows: list[dict[str, Any]], as_list: bool) -> None:
+    if output.wants_json():
+        output.print_json(rows if as_list else rows[0])
+        return
+    shown = [row for row in rows if "error" not in row]
+    for row in shown:
+        row["receipts"] = row["pool"] and ("waived" if row["receipts_waived"] else "required")
+        if row["recovering"]:
+            row["reason"] = f"recovering: {row['reason']}" if row["reason"] else "recovering"
+    if shown or not rows:
+        output.print_table([*COLUMNS, "pool", "receipts", "reason"], shown)
+
+
+def _traced(config: Config) -> AbstractContextManager[None]:
+    if config.telemetry.otlp_endpoint is None:
+        return nullcontext()  # the exporters are slow to import
+    from coordinator.telemetry.export import exporting
+
+    return exporting(config.telemetry, "cli")

@@ -1,0 +1,130 @@
+"""`coordinator workspace migrate` and `rollback`.
+
+The operator binds the sandboxes to their pools. Only their authority can start the new generations,
+so moving them takes its key too.
+"""
+
+import asyncio
+import secrets
+from typing import Any
+
+import click
+
+from coordinator import Authority, CoordinatorError, Operator, Phase, Reason, Refused, SandboxStatus
+from coordinator.cli import frame, output
+from coordinator.config import Config
+from coordinator.core.rows import bucket_of
+from coordinator.errors import InvalidInput
+
+RATE_LIMIT_PAUSE_S = 0.25
+
+common = frame.together(
+    click.argument("name", metavar="ID"),
+    click.option("--batch", type=click.IntRange(1, 1024), default=16, help="Moved at once."),
+    click.option("--bind-only", is_flag=True, help="Leave the moving to the workspace's gateway."),
+    click.option(
+        "--runtimes-follow",
+        is_flag=True,
+        help="The gateway watches for new generations and restarts their runtimes.",
+    ),
+    frame.timeout_option,
+)
+
+
+@click.command(cls=frame.Command)
+@click.option("--to", "pool", required=True, help="The canary pool.")
+@click.option("--percent", type=click.IntRange(1, 100), required=True, help="The share to move.")
+@common
+def migrate(pool: str, percent: int, **options: Any) -> int:
+    """Move a share of a workspace to another pool, each as a new generation.
+
+    It first checks that the room is there, and stops at the first batch that fails. To
+    finish, migrate 100 percent and then declare the new pool as the workspace's own.
+    """
+    return frame.run(_rebind(frame.configuration(), pool, percent, **options))
+
+
+@click.command(cls=frame.Command)
+@common
+def rollback(**options: Any) -> int:
+    """Move every sandbox of a workspace to its own pool, each as a new generation.
+
+    It first checks that the room is there.
+    """
+    return frame.run(_rebind(frame.configuration(), None, 0, **options))
+
+
+async def _rebind(
+    config: Config,
+    canary: str | None,
+    percent: int,
+    *,
+    name: str,
+    batch: int,
+    bind_only: bool,
+    runtimes_follow: bool,
+    timeout: float,
+) -> int:
+    config = config.model_copy(update={"workspace": name})
+    async with Operator.connect(config, timeout=timeout) as operator:
+        if bind_only:
+            await operator.set_canary(name, canary, percent)
+            output.done(f"Workspace {name} is bound. Its gateway moves each sandbox.", moved=0)
+            return 0
+        async with Authority.connect(config, timeout=timeout) as authority:
+            await frame.require_workspace(authority)  # before anything is changed
+            fenced = (s for s in await authority.sandboxes() if s.owner and not s.receipts_waived)
+            if not runtimes_follow and next(fenced, None):
+                raise InvalidInput(
+                    "a runtime's fence accepts only its own generation, so these sandboxes must be "
+                    "restarted by their gateway: pass --bind-only or --runtimes-follow"
+                )
+            await operator.set_canary(name, canary, percent)
+            [own] = [w.pool for w in (await operator.describe()).workspaces if w.id == name]
+            misplaced = [
+                status
+                for status in await authority.sandboxes()
+                if status.phase not in (Phase.STOPPED, Phase.DELETED)
+                and status.pool != (canary if bucket_of(status.id) < percent else own)
+            ]
+            return await _move_all(authority, misplaced, batch)
+
+
+async def _move_all(authority: Authority, misplaced: list[SandboxStatus], batch: int) -> int:
+    moved, failures = 0, dict[str, CoordinatorError]()
+
+    async def move(status: SandboxStatus) -> None:
+        nonlocal moved
+        try:
+            await _move(authority, status)
+            moved += 1
+        except CoordinatorError as error:
+            failures[status.id] = error
+
+    with output.progress("Moving", len(misplaced)) as update:
+        for start in range(0, len(misplaced), batch):
+            await asyncio.gather(*map(move, misplaced[start : start + batch]))
+            update(moved)
+            if failures:
+                break
+    output.note_failures(failures)
+    failed = [{"id": name, **output.describe(error)} for name, error in failures.items()]
+    summary = f"Moved {moved} of {len(misplaced)} sandboxes."
+    output.done(summary, ok=not failures, moved=moved, total=len(misplaced), failed=failed)
+    return max(map(output.exit_code, failures.values()), default=0)
+
+
+async def _move(authority: Authority, before: SandboxStatus) -> None:
+    generation = secrets.token_hex(6)
+    while True:
+        try:
+            status = await authority.migrate(before.id, generation=generation)
+            break
+        except Refused as refusal:
+            if refusal.reason in (Reason.GENERATION_RETIRED, Reason.SANDBOX_DELETED):
+                return  # it has ended since it was listed
+            if refusal.reason != Reason.RATE_LIMITED:
+                raise
+        await asyncio.sleep(RATE_LIMIT_PAUSE_S)
+    if before.phase is Phase.ACTIVE and status.phase is not Phase.SUSPENDED:
+        await authority.wait_for(before.id, Phase.ACTIVE)

@@ -1,0 +1,105 @@
+"""How results and failures are shown, to people and to scripts."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+from pydantic import BaseModel
+from rich.cells import cell_len
+
+from coordinator.errors import (
+    CoordinatorError,
+    InvalidInput,
+    OutcomeUnknown,
+    Refused,
+    Unavailable,
+    WaitTimedOut,
+)
+from coordinator.model.codec import printable
+
+FAILURES_SHOWN = 10
+
+
+def wants_json() -> bool:
+    return "coordinator.--json" in click.get_current_context().meta
+
+
+def note(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def print_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2 if sys.stdout.isatty() else None))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
+    """One line for each row, never wrapped or cut, so that ids can be copied and piped."""
+    lines = [[column.upper().replace("_", " ") for column in columns]]
+    lines += [
+        ["-" if row.get(c) is None else printable(str(row[c])) for c in columns] for row in rows
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (text + " " * (w - cell_len(text)) for text, w in zip(line, widths, strict=True))
+        click.echo("  ".join(cells).rstrip())
+
+
+def describe(error: CoordinatorError) -> dict[str, str]:
+    described = {"error": "failed", "message": str(error)}
+    if isinstance(error, Refused):
+        described["error"] = error.reason
+    elif isinstance(error, OutcomeUnknown):
+        described.update(
+            error="outcome_unknown", service=error.service, command_id=error.command_id
+        )
+    elif isinstance(error, Unavailable):
+        described.update(error="unavailable", service=error.service)
+    elif isinstance(error, InvalidInput):
+        described["error"] = "invalid_input"
+    elif isinstance(error, WaitTimedOut):
+        described["error"] = "wait_timed_out"
+    return described
+
+
+def exit_code(error: CoordinatorError) -> int:
+    if isinstance(error, InvalidInput):
+        return 2
+    return 3 if isinstance(error, Unavailable) else 1
+
+
+def print_rows(columns: Sequence[str], models: Iterable[BaseModel]) -> None:
+    rows = [model.model_dump(mode="json") for model in models]
+    if wants_json():
+        print_json(rows)
+    else:
+        print_table(columns, rows)
+
+
+def done(text: str, **document: object) -> None:
+    if wants_json():
+        print_json({"ok": True, **document})
+    else:
+        click.echo(printable(text))
+
+
+def note_failures(failures: Mapping[str, CoordinatorError]) -> None:
+    for name, error in list(failures.items())[:FAILURES_SHOWN]:
+        note(f"Error: {printable(name)}: {error}")
+    if len(failures) > FAILURES_SHOWN:
+        note(f"{len(failures) - FAILURES_SHOWN} more failed; --json lists them all.")
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error, if that is a terminal. Call what it yields with the number done."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
+        bar = bars.add_task(label, total=total)
+        yield lambda number: bars.update(bar, completed=number)

@@ -1,0 +1,60 @@
+"""Where a new generation runs. The workspace chooses the pool; the caller never does."""
+
+from coordinator.core import placement
+from coordinator.core.context import Context, refuse
+from coordinator.core.rows import bucket_of
+from coordinator.core.state import State
+from coordinator.model.declaration import Placement
+from coordinator.model.events import Binding
+from coordinator.model.replies import Refusal
+from coordinator.model.values import SandboxKey
+from coordinator.model.words import Reason
+
+
+def pool_for(state: State, key: SandboxKey) -> str:
+    return state.workspaces[key.workspace].pool_of(bucket_of(key.id))
+
+
+def bind(
+    cx: Context, key: SandboxKey, runtime_key: bytes | None, node: str | None, protocol: int
+) -> Binding | Refusal:
+    workspace, name = cx.state.workspaces[key.workspace].terms, pool_for(cx.state, key)
+    pool = cx.state.pools[name].terms
+    if pool.receipts == "required" and runtime_key is None:
+        detail = f"pool {name} requires receipts, so give the runtime's public key"
+        return refuse(Reason.RUNTIME_KEY_REQUIRED, detail)
+    if pool.placement is Placement.NODE and node is None:
+        return refuse(
+            Reason.WRONG_PLACEMENT, f"pool {name} is per node, so give the sandbox's node"
+        )
+    return Binding(
+        authority=workspace.authority,
+        namespace_uid=workspace.namespace_uid,
+        pool=name,
+        receipts=pool.receipts == "required",
+        protocol=protocol,
+        node=node,
+    )
+
+
+def no_room_to_admit(cx: Context, workspace: str, binding: Binding) -> Refusal | None:
+    state = cx.state
+    quota = state.workspaces[workspace].terms.quota.sandboxes
+    if quota is not None and state.index.tenants[workspace].sandboxes >= quota:
+        detail = f"the workspace may have {quota} sandboxes; delete one to admit another"
+        return refuse(Reason.QUOTA_EXCEEDED, detail)
+    pool = state.pools[binding.pool].terms
+    if pool.when_short == "refuse" and placement.spare(state, binding.pool) < 1:
+        detail = (
+            f"pool {binding.pool} has no room beyond its failure budget of {pool.failure_budget}"
+        )
+        return refuse(Reason.NO_CAPACITY, detail)
+    return None
+
+
+def no_room_to_move(cx: Context, key: SandboxKey, binding: Binding) -> Refusal | None:
+    """A running sandbox is never stopped for a migration that would leave it waiting."""
+    line = cx.state.index.line(binding.pool, key, binding.node, binding.protocol)
+    if placement.free_slots(cx.state, line) < 1:
+        return refuse(Reason.NO_CAPACITY, f"no replica of pool {binding.pool} has room for it")
+    return None

@@ -1,0 +1,97 @@
+"""Applying what happened. Replay runs this package alone.
+
+Nothing here chooses or reads the time. An event that would break a guarantee raises
+`BrokenInvariant`, so a faulty writer halts its cell and its readers in place of misleading them.
+Every change to a session becomes a numbered directive to its owner here, so none can be left out.
+"""
+
+from coordinator.core.evolve import cell, replicas, sandboxes, sessions
+from coordinator.core.evolve.rules import APPLY, BrokenInvariant, applies, direct, require
+from coordinator.core.rows import (
+    NO_REVISION,
+    NO_SEARCH,
+    Admission,
+    Drain,
+    Key,
+    Order,
+    OrderKind,
+    Outcome,
+    Pool,
+    Replica,
+    Sandbox,
+    Search,
+    Session,
+    Workspace,
+)
+from coordinator.core.state import State
+from coordinator.crypto.keys import key_id
+from coordinator.model import events as e
+from coordinator.model.records import Decision, Moment, Position
+from coordinator.model.replies import Refusal
+from coordinator.model.values import SandboxKey, digest_of
+from coordinator.model.words import Cause, Lane, Phase
+
+__all__ = [
+    "NO_REVISION",
+    "NO_SEARCH",
+    "Admission",
+    "BrokenInvariant",
+    "Cause",
+    "Drain",
+    "Key",
+    "Order",
+    "OrderKind",
+    "Phase",
+    "Pool",
+    "Refusal",
+    "Replica",
+    "Sandbox",
+    "Search",
+    "Session",
+    "Workspace",
+    "applies",
+    "cell",
+    "close_batch",
+    "digest_of",
+    "direct",
+    "evolve",
+    "key_id",
+    "remember",
+    "replicas",
+    "sandboxes",
+    "sessions",
+]
+
+
+def evolve(state: State, event: e.Event) -> None:
+    APPLY[type(event)](state, event)
+
+
+def remember(state: State, decision: Decision) -> None:
+    """Keep a command's answer, once its events are applied. A retry only keeps it for longer."""
+    asked, refusal = decision.asked, decision.refusal
+    if not (asked and asked.remember_until_ms and asked.command_id and asked.digest):
+        return
+    sender = state.keys[asked.key]
+    command = (sender.role, sender.holder, asked.command_id)
+    if first := state.outcomes.get(command):
+        state.remember(command, first._replace(until_ms=asked.remember_until_ms))
+        return
+    sandbox = None
+    if refusal is None and asked.workspace is not None and asked.sandbox is not None:
+        sandbox = state.sandboxes[SandboxKey(asked.workspace, asked.sandbox)]
+    outcome = Outcome(asked.digest, asked.remember_until_ms, refusal, sandbox, decision.changes)
+    state.remember(command, outcome)
+
+
+def close_batch(state: State, time: Moment, inputs: dict[Lane, Position]) -> None:
+    then = state.time
+    require(
+        time.cell_ms >= then.cell_ms
+        and time.heard_ms >= then.heard_ms
+        and time.wall_ms >= max(then.wall_ms, time.read_ms),
+        "time fell",
+    )
+    state.time = time
+    state.inputs.update(inputs)
+    state.forget_the_past()

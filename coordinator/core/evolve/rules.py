@@ -1,0 +1,35 @@
+"""What the files of this package share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, get_type_hints
+
+from coordinator.core.rows import (
+    Order,
+    OrderKind,
+    Sandbox,
+)
+from coordinator.core.state import State
+
+E = TypeVar("E")
+
+APPLY: dict[type, Callable[[State, Any], None]] = {}
+
+
+class BrokenInvariant(Exception):
+    pass
+
+
+def applies(function: Callable[[State, E], None]) -> Callable[[State, E], None]:
+    APPLY[get_type_hints(function)["event"]] = function
+    return function
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise BrokenInvariant(otherwise)
+
+
+def direct(state: State, replica: str, kind: OrderKind, sandbox: Sandbox) -> None:
+    orders = state.orders.get(replica)
+    if orders is not None:  # an ended replica gets no more leases, so it needs no directives
+        orders.append(Order(kind, sandbox))

@@ -1,0 +1,148 @@
+"""Events that change what a sandbox is, or should be doing."""
+
+from dataclasses import replace
+from sys import intern
+
+from coordinator.core.evolve.rules import applies, direct, require
+from coordinator.core.rows import (
+    NO_REVISION,
+    NO_SEARCH,
+    Admission,
+    Sandbox,
+)
+from coordinator.core.state import State
+from coordinator.model import events as e
+from coordinator.model.values import SandboxKey
+from coordinator.model.words import Cause, Phase
+
+MAX_GENERATIONS = 10_000
+"""A sandbox that has retired this many can never restart, so no more need be remembered."""
+
+
+def _living(state: State, key: SandboxKey) -> Sandbox:
+    """The row for `key`, or a blank one: a removal may overtake its admission."""
+    sandbox = state.sandboxes.get(key)
+    if sandbox is None:
+        return Sandbox(SandboxKey(intern(key.workspace), key.id), Phase.STOPPED)
+    require(sandbox.goal is not Phase.DELETED, "a deleted sandbox returned")
+    return sandbox
+
+
+def _admission(to: e.Binding, pins: dict[str, str] | None) -> Admission:
+    scope = intern(to.authority), intern(to.namespace_uid), intern(to.pool)
+    return Admission(*scope, to.receipts, to.protocol, to.node and intern(to.node), pins)
+
+
+@applies
+def _sandbox_admitted(state: State, event: e.SandboxAdmitted) -> None:
+    sandbox = _living(state, event.key)
+    require(sandbox.admission is None, "a sandbox was admitted twice")
+    require(event.generation not in sandbox.retired, "a retired generation returned")
+    state.put_sandbox(
+        sandbox,
+        goal=Phase.PENDING,
+        admission=_admission(event.binding, event.pins),
+        generation=event.generation,
+        runtime_key=event.runtime_key,
+        revision=event.revision,
+        cause=None,
+    )
+
+
+@applies
+def _sandbox_suspended(state: State, event: e.SandboxSuspended) -> None:
+    sandbox = state.sandboxes[event.key]
+    require(sandbox.goal is Phase.PENDING, "a sandbox that was not running was suspended")
+    state.put_sandbox(sandbox, goal=Phase.SUSPENDED, cause=Cause.SUSPENDED, search=NO_SEARCH)
+
+
+@applies
+def _sandbox_resumed(state: State, event: e.SandboxResumed) -> None:
+    sandbox = state.sandboxes[event.key]
+    require(sandbox.goal is Phase.SUSPENDED, "a sandbox that was not suspended was resumed")
+    admission = sandbox.admitted._replace(node=event.node) if event.node else sandbox.admission
+    state.put_sandbox(sandbox, goal=Phase.PENDING, admission=admission)
+
+
+@applies
+def _sandbox_blocked(state: State, event: e.SandboxBlocked) -> None:
+    sandbox = state.sandboxes[event.key]
+    state.put_sandbox(
+        sandbox, search=sandbox.search._replace(retry_at_ms=None, blocked=event.cause)
+    )
+
+
+@applies
+def _sandbox_revised(state: State, event: e.SandboxRevised) -> None:
+    sandbox, new = _living(state, event.key), event.revision
+    old, session = sandbox.revision, sandbox.session
+    require(
+        new.number > old.number
+        and new.policy_revision >= old.policy_revision
+        and new.auth_epoch >= old.auth_epoch,
+        "an older revision returned",
+    )
+    require(sandbox.phase is not Phase.RESERVED, "a grant was left with an older revision")
+    if session is not None and session.phase is Phase.ACTIVE:
+        session = session._replace(answer_by_ms=session.answer_by_ms or event.acknowledge_by_ms)
+        sandbox = state.put_sandbox(sandbox, revision=new, session=session)
+        direct(state, session.replica, "apply", sandbox)
+    else:
+        state.put_sandbox(sandbox, revision=new)
+
+
+def _retire(sandbox: Sandbox, generation: str | None) -> tuple[str, ...]:
+    if generation is None or generation in sandbox.retired:
+        return sandbox.retired
+    if generation != sandbox.generation and len(sandbox.retired) >= MAX_GENERATIONS:
+        return sandbox.retired
+    return (*sandbox.retired, generation)
+
+
+@applies
+def _sandbox_restarted(state: State, event: e.SandboxRestarted) -> None:
+    sandbox = _living(state, event.key)
+    retired = _retire(sandbox, sandbox.generation)
+    require(event.generation not in retired, "a retired generation returned")
+    state.put_sandbox(
+        sandbox,
+        goal=sandbox.goal if event.cause is Cause.MIGRATED else Phase.PENDING,
+        admission=_admission(event.binding, sandbox.admitted.pins),
+        generation=event.generation,
+        runtime_key=event.runtime_key,
+        retired=retired,
+        cause=event.cause,
+        search=NO_SEARCH,
+    )
+
+
+@applies
+def _generation_stopped(state: State, event: e.GenerationStopped) -> None:
+    sandbox = _living(state, event.key)
+    retired = _retire(sandbox, event.generation)
+    if sandbox.admission is not None and event.generation != sandbox.generation:
+        state.put_sandbox(sandbox, retired=retired)
+        return
+    state.put_sandbox(
+        sandbox,
+        goal=Phase.STOPPED,
+        generation=event.generation,
+        retired=retired,
+        cause=event.cause,
+        search=NO_SEARCH,
+    )
+
+
+@applies
+def _sandbox_deleted(state: State, event: e.SandboxDeleted) -> None:
+    sandbox = _living(state, event.key)
+    state.put_sandbox(
+        sandbox,
+        goal=Phase.DELETED,
+        admission=sandbox.admission and sandbox.admission._replace(pins=None),
+        runtime_key=None,
+        revision=replace(NO_REVISION, policy_revision=sandbox.revision.policy_revision),
+        retired=(),
+        cause=event.cause,
+        search=NO_SEARCH,
+    )

@@ -1,0 +1,92 @@
+"""Events that give a sandbox an owner, or take it away."""
+
+from coordinator.core.evolve.rules import BrokenInvariant, applies, direct, require
+from coordinator.core.rows import (
+    NO_SEARCH,
+    Sandbox,
+    Search,
+    Session,
+)
+from coordinator.core.state import State
+from coordinator.model import events as e
+from coordinator.model.words import Phase
+
+
+def _session_of(state: State, event: e.SessionEvent) -> tuple[Sandbox, Session]:
+    sandbox = state.sandboxes[event.key]
+    session = sandbox.session
+    if session is None or (session.replica, sandbox.epoch) != (event.replica, event.epoch):
+        raise BrokenInvariant("an event names a session that is not the current one")
+    return sandbox, session
+
+
+@applies
+def _session_reserved(state: State, event: e.SessionReserved) -> None:
+    sandbox, replica = state.sandboxes[event.key], state.replicas[event.replica]
+    require(sandbox.phase is Phase.PENDING, "a sandbox that was not pending got an owner")
+    require(event.epoch > sandbox.epoch, "an epoch did not rise")
+    require(replica.ended is None, "an ended replica got a session")
+    require(replica.pool == sandbox.admitted.pool, "a session left its pool")
+    require(replica.serves in (None, sandbox.key), "a dedicated replica got another sandbox")
+    require(event.workspace not in state.ended_workspaces, "an ended workspace got a session")
+    session = Session(replica.id, replica.name, Phase.RESERVED, event.activate_by_ms)
+    sandbox = state.put_sandbox(sandbox, epoch=event.epoch, session=session, cause=None)
+    direct(state, replica.id, "take", sandbox)
+
+
+@applies
+def _session_activated(state: State, event: e.SessionActivated) -> None:
+    sandbox, session = _session_of(state, event)
+    require(session.phase is Phase.RESERVED, "a session was activated twice")
+    require(sandbox.goal is Phase.PENDING, "a sandbox that should not run was activated")
+    failures = sandbox.search.failures
+    sandbox = state.put_sandbox(
+        sandbox,
+        session=session._replace(
+            phase=Phase.ACTIVE,
+            answer_by_ms=None,
+            activated_at_ms=event.activated_at_ms,
+            nonce=event.nonce,
+            acknowledged=sandbox.revision.number,
+        ),
+        applied_policy_revision=sandbox.revision.policy_revision,
+        search=Search(failures) if failures else NO_SEARCH,
+    )
+    state.index.loads[session.replica].stalled = False
+    direct(state, session.replica, "begin", sandbox)
+
+
+@applies
+def _revision_acknowledged(state: State, event: e.RevisionAcknowledged) -> None:
+    sandbox, session = _session_of(state, event)
+    require(event.revision > session.acknowledged, "an older revision was acknowledged")
+    session = session._replace(acknowledged=event.revision, answer_by_ms=event.acknowledge_by_ms)
+    applied = event.policy_revision or sandbox.applied_policy_revision
+    state.put_sandbox(sandbox, session=session, applied_policy_revision=applied)
+
+
+@applies
+def _release_ordered(state: State, event: e.ReleaseOrdered) -> None:
+    sandbox, session = _session_of(state, event)
+    owner = state.replicas[session.replica]
+    require(event.deadline_ms >= owner.deadline_ms, "a release does not wait out the lease")
+    session = session._replace(
+        phase=Phase.RELEASING,
+        answer_by_ms=None,
+        drop_directive=state.latest_directive(owner) + 1,
+        drop_deadline_ms=event.deadline_ms,
+    )
+    direct(state, owner.id, "drop", state.put_sandbox(sandbox, session=session, cause=event.cause))
+
+
+@applies
+def _session_released(state: State, event: e.SessionReleased) -> None:
+    sandbox, session = _session_of(state, event)
+    search, failures = NO_SEARCH, sandbox.search.failures
+    if event.failures or event.recover_by_ms is not None:
+        search = Search(event.failures, session.replica, event.retry_at_ms, event.recover_by_ms)
+    sandbox = state.put_sandbox(sandbox, session=None, search=search, cause=event.cause)
+    if session.phase is Phase.RESERVED and event.failures > failures:
+        state.index.loads[session.replica].stalled = True
+    if session.phase is not Phase.RELEASING:
+        direct(state, session.replica, "drop", sandbox)

@@ -1,0 +1,118 @@
+"""What an operator declares about a cell.
+
+Numbers and booleans may be given as text, because a YAML file's scalars are all read as text: that
+is what keeps an id such as `007` or `no` as it was typed.
+"""
+
+from enum import StrEnum
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from coordinator.model.values import Id, KeyText, Model, Name
+
+MAX_DECLARATION_BYTES = 4 * 1024 * 1024
+MAX_GRACE_MS = 60 * 60 * 1000
+
+Limit = Annotated[int, Field(ge=0, le=10**9)]
+Keys = Annotated[tuple[KeyText, ...], Field(max_length=16)]
+
+
+class Placement(StrEnum):
+    DEDICATED = "dedicated"
+    WORKSPACE = "workspace"
+    NODE = "node"
+    GATEWAY_GROUP = "gateway-group"
+    BROKER = "broker"
+
+
+_ONLY_FOR = {
+    "standby": Placement.DEDICATED,
+    "remote_fallback": Placement.NODE,
+    "group": Placement.GATEWAY_GROUP,
+    "broker": Placement.BROKER,
+}
+
+
+class PoolTerms(Model):
+    placement: Placement = Placement.WORKSPACE
+    receipts: Literal["required", "waived"] = "required"
+    standby: bool = False
+    remote_fallback: bool = False
+    group: Id | None = None
+    broker: Id | None = None
+    accept_cross_workspace: bool = False
+    """The operator accepts that one process will hold several tenants' sessions."""
+    failure_budget: Annotated[int, Field(ge=0, le=1000)] = 0
+    """How many of its largest replicas the pool must be able to lose."""
+    when_short: Literal["degrade", "refuse"] = "degrade"
+    rebalance_per_minute: Annotated[int, Field(ge=0, le=6000)] = 0
+    outage_grace_ms: Annotated[int, Field(ge=0, le=MAX_GRACE_MS)] = 0
+
+    @property
+    def local(self) -> bool:
+        """Whether a sandbox prefers, or needs, particular replicas of the pool."""
+        return self.placement in (Placement.DEDICATED, Placement.NODE)
+
+    @model_validator(mode="after")
+    def _fit_the_placement(self) -> Self:
+        for name, placement in _ONLY_FOR.items():
+            if getattr(self, name) and self.placement is not placement:
+                raise ValueError(f"{name}: only a {placement} pool has it")
+        if self.placement is Placement.GATEWAY_GROUP and self.group is None:
+            raise ValueError("group: a gateway-group pool must name its group")
+        if self.placement is Placement.BROKER and self.broker is None:
+            raise ValueError("broker: a broker pool must name its authority")
+        if self.placement is Placement.BROKER and not self.accept_cross_workspace:
+            raise ValueError("accept_cross_workspace: must be true, as a broker pool mixes tenants")
+        if self.outage_grace_ms and self.receipts == "waived":
+            raise ValueError("outage_grace_ms: it rests on the fence, so receipts must be required")
+        if self.local and self.rebalance_per_minute:
+            raise ValueError(f"rebalance_per_minute: a {self.placement} pool cannot rebalance")
+        if self.local and self.failure_budget and not self.remote_fallback:
+            raise ValueError("failure_budget: these replicas cannot stand in for one another")
+        return self
+
+
+class AuthorityTerms(Model):
+    group: Id | None = None
+    http: bool = False
+    """Whether the HTTP API may send commands in its name."""
+
+
+class Quota(Model):
+    sandboxes: Limit | None = None
+    sessions: Limit | None = None
+    commands_per_second: Annotated[int, Field(ge=1, le=10**9)] | None = None
+
+
+class WorkspaceTerms(Model):
+    authority: Id
+    namespace_uid: Id
+    pool: Name
+    quota: Quota = Quota()
+
+
+class DeclaredOperator(Model):
+    keys: Keys
+
+
+class DeclaredAuthority(AuthorityTerms):
+    keys: Keys = ()
+
+
+class DeclaredPool(PoolTerms):
+    enrolment_keys: Keys = ()
+
+
+class Declaration(Model):
+    """The contents of `cell.yaml`."""
+
+    version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
+    cell: Name | None = None
+    """When given, the file is refused by any other cell."""
+    operators: dict[Id, DeclaredOperator] = Field(default_factory=dict)
+    api_keys: Keys = ()
+    authorities: dict[Id, DeclaredAuthority] = Field(default_factory=dict)
+    pools: dict[Name, DeclaredPool] = Field(default_factory=dict)
+    workspaces: dict[Id, WorkspaceTerms] = Field(default_factory=dict)

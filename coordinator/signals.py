@@ -1,0 +1,24 @@
+"""Traces and counters for the SDKs. They do nothing until an application sets up OpenTelemetry."""
+
+from opentelemetry import metrics, trace
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+tracer = trace.get_tracer("coordinator")
+meter = metrics.get_meter("coordinator")
+
+fenced_attempts = meter.create_counter(
+    "coordinator.fenced_attempts", description="Acts refused for a stale epoch or a lapsed lease"
+)
+
+_propagator = TraceContextTextMapPropagator()
+
+
+def traceparent(span: trace.Span) -> str | None:
+    carrier: dict[str, str] = {}
+    _propagator.inject(carrier, trace.set_span_in_context(span))
+    return carrier.get("traceparent")
+
+
+def parent(header: str | None) -> Context:
+    return _propagator.extract({"traceparent": header} if header else {})

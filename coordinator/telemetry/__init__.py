@@ -1,0 +1,1 @@
+"""Where a long-running command sends its traces, metrics and logs."""

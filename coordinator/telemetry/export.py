@@ -1,0 +1,92 @@
+"""Setting up OpenTelemetry for a process, and serving its metrics and health."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from aiohttp import web
+from opentelemetry import metrics, trace
+from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from coordinator.config import TelemetrySettings
+from coordinator.errors import InvalidInput
+from coordinator.telemetry.logs import JsonFormatter
+
+EXPORT_TIMEOUT_S = 2
+
+Checks = dict[str, Callable[[], bool]]
+
+
+@contextmanager
+def exporting(settings: TelemetrySettings, service: str, scraped: bool = False) -> Iterator[None]:
+    """OpenTelemetry's own OTEL_* variables, for sampling, headers and intervals, apply too."""
+    resource = Resource.create({"service.name": f"coordinator-{service}"})
+    readers: list[MetricReader] = [PrometheusMetricReader()] if scraped else []
+    traces = TracerProvider(resource=resource, shutdown_on_exit=False)
+    if settings.otlp_endpoint:
+        base = settings.otlp_endpoint.rstrip("/")
+        spans = OTLPSpanExporter(f"{base}/v1/traces", timeout=EXPORT_TIMEOUT_S)
+        traces.add_span_processor(BatchSpanProcessor(spans))
+        trace.set_tracer_provider(traces)
+        pushed = OTLPMetricExporter(f"{base}/v1/metrics", timeout=EXPORT_TIMEOUT_S)
+        readers.append(PeriodicExportingMetricReader(pushed))
+    meters = MeterProvider(readers, resource, shutdown_on_exit=False)
+    metrics.set_meter_provider(meters)
+    try:
+        yield
+    finally:
+        traces.shutdown()
+        meters.shutdown()
+
+
+@asynccontextmanager
+async def observed(settings: TelemetrySettings, service: str) -> AsyncIterator[Checks]:
+    """For a long-running process. It is ready once it has added checks, and while they all pass."""
+    if settings.log_format == "json":
+        for handler in logging.getLogger().handlers:
+            handler.setFormatter(JsonFormatter(service))
+    checks: Checks = {}
+    runner = web.AppRunner(_app(checks), access_log=None)
+    with exporting(settings, service, scraped=settings.listen is not None):
+        await runner.setup()
+        try:
+            if settings.listen is not None:
+                await _listen(runner, settings.listen)
+            yield checks
+        finally:
+            await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, address: str) -> None:
+    host, _, port = address.rpartition(":")
+    try:
+        await web.TCPSite(runner, host.strip("[]"), int(port)).start()
+    except OSError as error:
+        raise InvalidInput(f"telemetry.listen: cannot use {address}: {error.strerror}") from None
+
+
+def _app(checks: Checks) -> web.Application:
+    async def scrape(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def alive(_: web.Request) -> web.Response:
+        return web.json_response({"ok": True})
+
+    async def ready(_: web.Request) -> web.Response:
+        results = {name: check() for name, check in checks.items()}
+        ok = bool(results) and all(results.values())
+        return web.json_response({"ok": ok, "checks": results}, status=200 if ok else 503)
+
+    app = web.Application(client_max_size=1024)
+    app.add_routes(
+        [web.get("/metrics", scrape), web.get("/healthz", alive), web.get("/readyz", ready)]
+    )
+    return app

@@ -1,0 +1,1 @@
+"""Following the log without leading it, for whoever must authorize an owner."""

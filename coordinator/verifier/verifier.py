@@ -1,0 +1,77 @@
+"""Deciding whether a replica owns a sandbox, from the log and never from Redis."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Self
+
+from coordinator.client.authority import DEFAULT_TIMEOUT_S
+from coordinator.config import Config, ConfigSource
+from coordinator.core.rows import Sandbox
+from coordinator.core.state import State
+from coordinator.core.status import sandbox_status
+from coordinator.crypto import tokens
+from coordinator.crypto.keys import PublicKey
+from coordinator.errors import Fenced, InvalidInput
+from coordinator.model.claims import Proof
+from coordinator.model.codec import checked
+from coordinator.model.replies import SandboxStatus
+from coordinator.model.values import AboutSession
+from coordinator.model.words import Phase
+from coordinator.tasks import background
+from coordinator.transport.connection import connect
+from coordinator.verifier.follower import Follower
+
+
+class Verifier:
+    """Holds a whole cell's state in memory, and needs to read its log."""
+
+    def __init__(self, follower: Follower, workspace: str, timeout: float) -> None:
+        """Use `connect`."""
+        self._follower, self._workspace, self._timeout = follower, workspace, timeout
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls, config: ConfigSource = None, *, timeout: float = DEFAULT_TIMEOUT_S
+    ) -> AsyncIterator[Self]:
+        settings = Config.load(config)
+        async with connect(settings) as via, background((follower := Follower(via)).run()):
+            yield cls(follower, settings.workspace, timeout)
+
+    async def verify(
+        self, sandbox: str, *, epoch: int, challenge: str, proof: str, workspace: str | None = None
+    ) -> SandboxStatus:
+        """Raise `Fenced` unless `proof` comes from the active owner at `epoch`.
+
+        `proof` is that replica's `Session.prove(challenge)`, for a fresh challenge of the caller's.
+        Every decision acknowledged before the call counts. If that cannot be known, it raises
+        `Unavailable`.
+        """
+        workspace = self._workspace if workspace is None else workspace
+        key = checked(AboutSession, workspace=workspace, sandbox=sandbox, epoch=epoch).key
+        state = (await self._follower.current(self._timeout)).state
+        _active(state, state.sandboxes.get(key), epoch)
+        now_ms = await self._follower.cell_time_ms(self._timeout)
+        row = _active(state, state.sandboxes.get(key), epoch)  # again: the log may have moved
+        owner = state.replicas[row.owned.replica]
+        if now_ms >= owner.deadline_ms:
+            raise Fenced("the owner's lease has run out")
+        try:
+            claims = tokens.verify(Proof, proof, PublicKey(owner.key))
+        except InvalidInput as error:
+            raise Fenced(f"the proof is not the owner's: {error}") from None
+        if (claims.cell, claims.challenge) != (state.cell, challenge):
+            raise Fenced("the proof answers another challenge")
+        return sandbox_status(row)
+
+
+def _active(state: State, row: Sandbox | None, epoch: int) -> Sandbox:
+    if row is None or row.key.workspace in state.ended_workspaces:
+        raise Fenced("there is no such sandbox, or its workspace has ended")
+    if row.phase is not Phase.ACTIVE or row.epoch != epoch:
+        raise Fenced(f"the sandbox is {row.phase} at epoch {row.epoch}")
+    if row.owned.replica in state.ended:
+        raise Fenced("the owner has ended")
+    if row.owned.acknowledged != row.revision.number:
+        raise Fenced("the owner has not acknowledged the current revision")
+    return row

@@ -1,0 +1,69 @@
+"""The operator's page in Chromium. Screenshots are left in build/screenshots."""
+
+import asyncio
+import shutil
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from coordinator.local.processes import end
+from tests.test_cellfile import EXAMPLE
+from tests.test_docs import ROOT
+
+pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]
+
+SHOTS = ROOT / "build" / "screenshots"
+HOSTILE = "<img/src=x/onerror=alert(1)>&é#?"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+async def test_the_page_with_a_hundred_thousand_sandboxes(deploy):
+    chromium = shutil.which("chromium")
+    assert chromium, "these tests need chromium on PATH"
+    expect.set_options(timeout=60_000)
+    async with deploy(lease_ms=30_000) as cell, async_playwright() as playwright:
+        await cell.operator.apply(EXAMPLE)
+        for name, domain in (("alpha", "zone-a"), ("bravo", "zone-b")):
+            await cell.start_replica(name, "--domain", domain, "--capacity", "400")
+        await cell.authority.admit(HOSTILE)
+        for start in range(1, 100_000, 4000):
+            numbers = range(start, min(start + 4000, 100_000))
+            await asyncio.gather(*(cell.authority.admit(f"box-{number:05}") for number in numbers))
+        url = await cell.start_api()
+
+        browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        credentials = {"username": "", "password": cell.token("operator")}
+        page = await browser.new_page(http_credentials=credentials)
+        requests, complaints = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", complaints.append)
+        page.on("dialog", complaints.append)
+        page.on("console", lambda message: message.type == "error" and complaints.append(message))
+        await page.goto(url)
+
+        await expect(page.locator("#phases")).to_contain_text("pending99,200")
+        await expect(page.locator("#waiting")).to_contain_text("waiting for capacity99,200")
+        await expect(page.locator("#pools")).to_contain_text("degraded")
+        await expect(page.locator("#replicas tbody tr").first).to_contain_text("400 of 400")
+        assert await page.locator("*").count() < 1500
+        await page.screenshot(path=SHOTS / "cell.png", full_page=True)
+
+        await page.get_by_role("searchbox").fill("box-9999")
+        await expect(page.locator("#matches tbody tr")).to_have_count(10)
+        await page.get_by_role("searchbox").fill(HOSTILE[:6])
+        await expect(page.locator("#matches a")).to_have_text(HOSTILE)
+        await page.locator("#matches a").click()
+        await expect(page.locator("#sandbox")).to_contain_text("Phaseactive")
+        await cell.authority.suspend(HOSTILE)
+        await expect(page.locator("#sandbox")).to_contain_text("Phasesuspended")
+        await expect(page.locator("#history")).to_contain_text("session released")
+        await page.screenshot(path=SHOTS / "sandbox.png")
+        await page.set_viewport_size({"width": 390, "height": 800})
+        await page.emulate_media(color_scheme="dark")
+        assert await page.evaluate("document.documentElement.scrollWidth") <= 390
+        await page.screenshot(path=SHOTS / "phone.png")
+        assert (complaints, [x for x in requests if not x.startswith(url)]) == ([], [])
+
+        end([cell.api], 0)
+        await expect(page.get_by_role("status")).to_contain_text("Out of date")
+        await browser.close()
