@@ -68,6 +68,7 @@ def test_anchors_merges_and_blank_entries_mean_what_they_do_in_yaml(load):
         ("- ed25519:", "- rsa:", "public key"),
         ("    pool: acme", "\tpool: acme", "cannot start any token"),
         ("version: 1", "version: 2", "version"),
+        ("group: east", 'group: "\\U99999999"', "names no character"),
     ],
 )
 def test_a_mistake_is_reported_with_its_line_and_cause(load, old, new, cause):

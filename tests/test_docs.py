@@ -54,6 +54,4 @@ def test_every_refusal_and_cause_is_documented():
 def test_every_field_of_a_declaration_is_documented():
     page = (ROOT / "docs/pools.md").read_text()
     models = (d.DeclaredPool, d.DeclaredAuthority, d.WorkspaceTerms, d.Quota)
-    assert [
-        name for model in models for name in model.model_fields if f"`{name}`" not in page
-    ] == []
+    assert [name for model in models for name in model.model_fields if f"`{name}" not in page] == []

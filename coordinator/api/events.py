@@ -15,7 +15,7 @@ from coordinator.model.events import Event
 from coordinator.model.words import Reason
 
 MAX_PAGE = 1000
-MAX_STREAMS = 256
+MAX_STREAMS = 32
 IDLE_S = 2.0
 GATHER_S = 0.02
 _CURSOR = r"^[0-9]{1,24}$"
@@ -80,17 +80,17 @@ async def stream_events(
     """Server-sent events, from a cursor or from now. Reconnect with `Last-Event-ID`."""
     cursor = int(last_event_id or after or cursor_after(who.chain.end.seq))
     _page(who, wanted, cursor, 1)  # so that a cursor that is gone gets its status code
-    if who.service.streams >= MAX_STREAMS:
-        raise Refused(Reason.RATE_LIMITED, f"this server holds at most {MAX_STREAMS} streams")
+    if who.service.streams[who.role, who.holder] >= MAX_STREAMS:
+        raise Refused(Reason.RATE_LIMITED, f"a caller has at most {MAX_STREAMS} streams here")
     return StreamingResponse(_stream(who, wanted, cursor), media_type="text/event-stream")
 
 
 async def _stream(who: Caller, wanted: Callable[[Event], bool], cursor: int) -> AsyncIterator[str]:
-    service = who.service
-    service.streams += 1
+    service, holder = who.service, (who.role, who.holder)
+    service.streams[holder] += 1
     try:
         with suppress(CoordinatorError):  # the client learns the cause when it reconnects
-            while not service.closing:
+            while not service.closing and service.streams[holder] <= MAX_STREAMS:
                 # An expired token or a revoked key ends a stream that is already open.
                 who = await service.authenticate(who.token)
                 page = _page(who, wanted, cursor, MAX_PAGE)
@@ -102,4 +102,4 @@ async def _stream(who: Caller, wanted: Callable[[Event], bool], cursor: int) -> 
                     await service.follower.moved(IDLE_S)
                     await service.via.clock.sleep(GATHER_S)
     finally:
-        service.streams -= 1
+        service.streams[holder] -= 1

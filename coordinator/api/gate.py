@@ -40,9 +40,11 @@ _HEADERS = [
 
 def problem(status: int, error: str, message: str, **more: Any) -> JSONResponse:
     headers = {"Retry-After": "1"} if status in (429, 503) else {}
-    if status == 401:  # Basic makes a browser ask for the token
-        headers["WWW-Authenticate"] = 'Basic realm="coordinator", Bearer'
-    return JSONResponse({"error": error, "message": message, **more}, status, headers)
+    response = JSONResponse({"error": error, "message": message, **more}, status, headers)
+    # Basic makes a browser ask for the token. Chromium ignores it if both share one header.
+    for scheme in ("Basic", "Bearer") if status == 401 else ():
+        response.headers.append("WWW-Authenticate", f'{scheme} realm="coordinator"')
+    return response
 
 
 def response_for(error: CoordinatorError) -> JSONResponse:

@@ -1,5 +1,6 @@
 """What every route shares."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, NamedTuple
@@ -36,7 +37,7 @@ class Service:
         self.follower = Follower(via, self.journal.add)
         self.verifier = Verifier(self.follower, "", timeout)
         self.channel = Channel(via, key, timeout)
-        self.streams = 0
+        self.streams: Counter[tuple[Role, str]] = Counter()
         self.closing = False
 
     @asynccontextmanager

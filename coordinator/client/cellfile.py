@@ -42,7 +42,7 @@ class CellFile:
         self._values = 0
         text = read_text(path, d.MAX_DECLARATION_BYTES, "the declaration")
         try:
-            node = yaml.compose(text, yaml.BaseLoader)
+            node = (loader := yaml.BaseLoader(text)).get_single_node()
         except yaml.MarkedYAMLError as error:
             line = (error.problem_mark.line if error.problem_mark else 0) + 1
             cause = printable(" ".join(filter(None, [error.context, error.problem])))
@@ -50,6 +50,8 @@ class CellFile:
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
             raise InvalidInput(f"{path}:{line}: {error.reason}") from None
+        except (ValueError, OverflowError):
+            raise InvalidInput(f"{path}:{loader.line + 1}: an escape names no character") from None
         except RecursionError:
             raise InvalidInput(f"{path}: values are nested more than {MAX_DEPTH} deep") from None
         if not isinstance(node, yaml.MappingNode):

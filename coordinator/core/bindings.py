@@ -1,9 +1,10 @@
 """Where a new generation runs. The workspace chooses the pool; the caller never does."""
 
-from coordinator.core import placement
+from coordinator.core import capacity
 from coordinator.core.context import Context, refuse
 from coordinator.core.rows import bucket_of
 from coordinator.core.state import State
+from coordinator.crypto.keys import key_id
 from coordinator.model.declaration import Placement
 from coordinator.model.events import Binding
 from coordinator.model.replies import Refusal
@@ -23,6 +24,8 @@ def bind(
     if pool.receipts == "required" and runtime_key is None:
         detail = f"pool {name} requires receipts, so give the runtime's public key"
         return refuse(Reason.RUNTIME_KEY_REQUIRED, detail)
+    if runtime_key is not None and key_id(runtime_key) in cx.state.revoked_keys:
+        return refuse(Reason.KEY_REVOKED, "that runtime key was revoked")
     if pool.placement is Placement.NODE and node is None:
         return refuse(
             Reason.WRONG_PLACEMENT, f"pool {name} is per node, so give the sandbox's node"
@@ -44,7 +47,7 @@ def no_room_to_admit(cx: Context, workspace: str, binding: Binding) -> Refusal |
         detail = f"the workspace may have {quota} sandboxes; delete one to admit another"
         return refuse(Reason.QUOTA_EXCEEDED, detail)
     pool = state.pools[binding.pool].terms
-    if pool.when_short == "refuse" and placement.spare(state, binding.pool) < 1:
+    if pool.when_short == "refuse" and capacity.spare(state, binding.pool) < 1:
         detail = (
             f"pool {binding.pool} has no room beyond its failure budget of {pool.failure_budget}"
         )
@@ -55,6 +58,6 @@ def no_room_to_admit(cx: Context, workspace: str, binding: Binding) -> Refusal |
 def no_room_to_move(cx: Context, key: SandboxKey, binding: Binding) -> Refusal | None:
     """A running sandbox is never stopped for a migration that would leave it waiting."""
     line = cx.state.index.line(binding.pool, key, binding.node, binding.protocol)
-    if placement.free_slots(cx.state, line) < 1:
+    if capacity.free_slots(cx.state, line, 1) < 1:
         return refuse(Reason.NO_CAPACITY, f"no replica of pool {binding.pool} has room for it")
     return None

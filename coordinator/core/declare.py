@@ -17,7 +17,7 @@ from coordinator.core.scopes import outside_its_scope
 from coordinator.crypto.keys import PublicKey
 from coordinator.errors import InvalidInput
 from coordinator.model import events as e
-from coordinator.model.codec import decode
+from coordinator.model.codec import decode, encode
 from coordinator.model.commands import Configure
 from coordinator.model.declaration import (
     MAX_DECLARATION_BYTES,
@@ -29,6 +29,8 @@ from coordinator.model.replies import Change, Refusal
 from coordinator.model.words import Cause, Reason, Role
 
 API_HOLDER = "api"
+MAX_PLAN_BYTES = 3 * 1024 * 1024
+"""They go in one batch, which must fit in one Kafka record."""
 
 
 class Plan(NamedTuple):
@@ -44,11 +46,16 @@ class _Mistake(Exception):
 def plan(cx: Context, command: Configure, sender: str) -> Plan | Refusal:
     try:
         planner = _Planner(cx, _unpack(command.declaration), command.prune, sender)
-        return planner.run()
+        planned = planner.run()
     except InvalidInput as error:
         return Refusal(reason=Reason.MALFORMED.value, detail=str(error))
     except _Mistake as mistake:
         return mistake.refusal
+    logged = [*planned.events, *(change for change in planned.changes if change.action != "keep")]
+    if sum(len(encode(part)) for part in logged) > MAX_PLAN_BYTES:
+        detail = f"the changes are over {MAX_PLAN_BYTES} bytes; apply them as several files"
+        return Refusal(reason=Reason.LIMIT_REACHED.value, detail=detail)
+    return planned
 
 
 def _unpack(data: bytes) -> Declaration:
@@ -69,7 +76,7 @@ class _Planner:
         self._plan = Plan([], [])
         self._authorities = dict(cx.state.authorities)
         self._pools = {name: pool.terms for name, pool in cx.state.pools.items()}
-        self._workspaces = dict(cx.state.workspaces)
+        self._workspaces = cx.state.live_workspaces()
 
     def run(self) -> Plan:
         state = self._state
@@ -122,7 +129,7 @@ class _Planner:
     def _declare_workspaces(self) -> None:
         state = self._state
         for name, terms in self._wanted.workspaces.items():
-            old, ended = self._workspaces.get(name), state.ended_workspaces.get(name)
+            old, ended = state.workspaces.get(name), state.ended_workspaces.get(name)
             if ended is Cause.WORKSPACE_DELETED:
                 raise _Mistake("it was deleted, and never returns", "workspaces", name)
             if ended and state.index.tenants[name].unfinished:
@@ -185,7 +192,7 @@ class _Planner:
             for event in tenants.delete_workspace(self._cx, name):
                 self._remove("workspace", name, "and all its sandboxes", event)
             if self._prune:
-                del self._workspaces[name]
+                self._workspaces.pop(name, None)
         unlisted = state.authorities.keys() - wanted.authorities.keys()
         for name in sorted(unlisted - state.revoked_authorities.keys()):
             self._remove("authority", name, "", e.AuthorityRevoked(authority=name))

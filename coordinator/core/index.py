@@ -7,12 +7,13 @@ from collections import Counter, defaultdict
 
 from coordinator.core.queues import ANY_PROTOCOL, Line, Queues
 from coordinator.core.ranking import K, Ranking
-from coordinator.core.rows import Pool, Replica, Sandbox, Session, bucket_of
+from coordinator.core.rows import Pool, Replica, Sandbox, Session, Workspace, bucket_of
 from coordinator.core.tallies import Load, PoolTally, Tenant
 from coordinator.model.declaration import Placement
 from coordinator.model.values import SandboxKey
-from coordinator.model.words import Phase
+from coordinator.model.words import Cause, Phase
 
+_PLANNED_MOVES = (Cause.DRAINED, Cause.REBALANCED, Cause.MIGRATED)
 _FINISHED = (Phase.STOPPED, Phase.DELETED)
 
 Room = Ranking[str, tuple[float, float, int]]
@@ -20,8 +21,10 @@ Room = Ranking[str, tuple[float, float, int]]
 
 
 class Index:
-    def __init__(self, replicas: dict[str, Replica], pools: dict[str, Pool]) -> None:
-        self._replicas, self._pools = replicas, pools
+    def __init__(
+        self, replicas: dict[str, Replica], pools: dict[str, Pool], workspaces: dict[str, Workspace]
+    ) -> None:
+        self._replicas, self._pools, self._workspaces = replicas, pools, workspaces
         self.loads: dict[str, Load] = {}
         self.pools: defaultdict[str, PoolTally] = defaultdict(PoolTally)
         self.tenants: defaultdict[str, Tenant] = defaultdict(Tenant)
@@ -30,7 +33,7 @@ class Index:
         self.members: dict[Line, dict[str, None]] = {}
         """The live replicas that could serve a line, full or not."""
         self.moving: Counter[Line] = Counter()
-        """Sessions being released whose sandboxes will need another."""
+        """Sessions being released on the promise of room elsewhere."""
         self.draining: dict[str, None] = {}
         self.rebalancing: dict[str, None] = {}
         self.ending: dict[str, None] = {}
@@ -61,9 +64,8 @@ class Index:
         self.queues.wake_pool(name)
 
     def wake_tenant(self, workspace: str) -> None:
-        held_back = self.tenants[workspace].held_back
-        while held_back:
-            self.queues.wake(held_back.popitem()[0])
+        for line in self.tenants[workspace].lines:
+            self.queues.wake(line)
 
     def update_replica(self, replica: Replica) -> None:
         if replica.id not in self.loads:
@@ -94,7 +96,8 @@ class Index:
         if old is None or old.goal is not new.goal:
             _include(tenant.unfinished, new.key, new.goal in (Phase.PENDING, Phase.SUSPENDED))
             _include(tenant.stopped, new.key, new.goal is Phase.STOPPED)
-        if tenant.sessions < sessions:
+        quota = self._workspaces[new.key.workspace].terms.quota.sessions if new.admission else None
+        if quota is not None and (tenant.sessions >= quota) != (sessions >= quota):
             self.wake_tenant(new.key.workspace)
         self._move(new, old.session if old else None, new.session)
         self.schedule(new)
@@ -121,11 +124,14 @@ class Index:
             return
         pool, recovering = self.pools[sandbox.admission.pool], sandbox.search.recover_by_ms
         pool.phases[phase] += sign
+        tenant.sandboxes += sign * (sandbox.goal is not Phase.DELETED)
         pool.recovering += sign * (recovering is not None)
         tenant.sessions += sign * (session is not None or recovering is not None)
         tenant.by_pool[sandbox.admission.pool] += sign * (phase not in _FINISHED)
         if phase is Phase.PENDING:
             tenant.waiting[sandbox.reason] += sign
+            pool.held_back += sign * (sandbox.reason is Cause.SESSION_QUOTA)
+            _add(tenant.lines, self.line_of(sandbox), sign)
         if sandbox.goal is Phase.PENDING:
             pool.running += sign
             tenant.running[sandbox.admission.pool, bucket_of(sandbox.key.id)] += sign
@@ -136,8 +142,9 @@ class Index:
             tenant.by_domain[self._replicas[session.replica].domain] += sign
             if phase is not Phase.RELEASING:
                 _add(load.lines, self.line_of(sandbox), sign)
-            elif sandbox.goal is Phase.PENDING:
+            elif sandbox.goal is Phase.PENDING and sandbox.cause in _PLANNED_MOVES:
                 _add(self.moving, self.line_of(sandbox), sign)
+                self.queues.wake_pool(sandbox.admission.pool)
 
     def _move(self, sandbox: Sandbox, before: Session | None, after: Session | None) -> None:
         if before is None and after is not None:
@@ -164,9 +171,13 @@ class Index:
             _include(self.members.setdefault(line, {}), replica.id, live)
             if not self.members[line]:
                 del self.members[line]
-        self._wake(replica)
-        if len(pool.replicas) <= 1:  # the reason why each sandbox waits may have changed
+        # The reason why a sandbox waits may have changed. One dedicated replica is nothing to the
+        # other sandboxes, unless it is the pool's first or last.
+        if replica.serves is None or len(pool.replicas) <= 1:
             self.queues.wake_pool(replica.pool)
+        for line in self.tenants[replica.serves.workspace].lines if replica.serves else ():
+            if line.place == replica.serves:
+                self.queues.wake(line)
 
     def _rank(self, replica: Replica) -> None:
         load = self.loads[replica.id]

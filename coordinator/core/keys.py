@@ -60,8 +60,9 @@ def revoke(cx: Context, command: RevokeKey) -> Verdict:
     events: list[e.Event] = []
     if command.key not in state.revoked_keys:
         events.append(e.KeyRevoked(key=command.key))
-    for replica in state.replicas.values() if command.evict else ():
-        if replica.enrolled_by == command.key and not replica.ended:
+    for replica in state.replicas.values():
+        enrolled_with_it = command.evict and replica.enrolled_by == command.key
+        if (enrolled_with_it or replica.id == command.key) and not replica.ended:
             ended = e.ReplicaEnded(
                 replica=replica.id, standing=Standing.EVICTED, deadline_ms=replica.deadline_ms
             )

@@ -4,10 +4,12 @@ Both release a session only when it has somewhere to go, and both wait while rec
 way, so planned work never competes with a failure.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 
-from coordinator.core import placement, sessions
+from coordinator.core import capacity, sessions
 from coordinator.core.context import Context
+from coordinator.core.queues import Line
 from coordinator.core.rows import Drain, Sandbox
 from coordinator.model.events import Event, PoolRebalanced
 from coordinator.model.words import Cause, Phase
@@ -35,19 +37,23 @@ def next_due_at_ms(cx: Context) -> Iterator[int]:
 def _to_drain(cx: Context, replica: str, drain: Drain) -> list[Sandbox]:
     state, load = cx.state, cx.state.index.loads[replica]
     wanted = drain.batch - load.phases[Phase.RELEASING]
-    if drain.force_at_ms is not None and drain.force_at_ms <= cx.now.heard_ms:
-        free = dict(load.lines)
-    else:
+    forced = drain.force_at_ms is not None and drain.force_at_ms <= cx.now.heard_ms
+    if not forced:
         wanted -= state.index.pools[state.replicas[replica].pool].recovering
-        free = {line: placement.free_slots(state, line) for line in load.lines if wanted > 0}
-    wanted = min(wanted, sum(min(slots, load.lines[x]) for x, slots in free.items() if slots > 0))
+    allowed: Counter[Line] = Counter()
+    taken: Counter[Line] = Counter()
+    for line, held in load.lines.items() if wanted > 0 else ():
+        group = capacity.rivals(state, line)
+        free = wanted if forced else capacity.free_slots(state, line, wanted) - taken[group]
+        allowed[line] = max(min(held, free, wanted - taken.total()), 0)
+        taken[group] += allowed[line]
     chosen: list[Sandbox] = []
     for key in load.sessions:
-        if len(chosen) >= wanted:
+        if len(chosen) == taken.total():
             break
         sandbox = state.sandboxes[key]
-        if sandbox.phase is not Phase.RELEASING and free[line := state.index.line_of(sandbox)] > 0:
-            free[line] -= 1
+        if sandbox.phase is not Phase.RELEASING and allowed[line := state.index.line_of(sandbox)]:
+            allowed[line] -= 1
             chosen.append(sandbox)
     return chosen
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from coordinator.core import sessions
+from coordinator.core.capacity import promised_away, rooms_for
 from coordinator.core.context import Context
 from coordinator.core.queues import ANY_PROTOCOL, RECOVERING, Line
 from coordinator.core.rows import Sandbox
@@ -56,27 +57,6 @@ def at_once(cx: Context, key: SandboxKey) -> list[Event]:
     return [found] if found and alone and not index.pools[line.pool].recovering else []
 
 
-def rooms_for(state: State, line: Line) -> list[Line]:
-    """Where a line's sandboxes may go, in order of preference."""
-    if state.pools[line.pool].terms.remote_fallback:
-        return [line, line._replace(place=None)]
-    return [line]
-
-
-def free_slots(state: State, line: Line) -> int:
-    """Room for this line that no waiting or moving sandbox of it already needs."""
-    index = state.index
-    room = index.rooms.get(rooms_for(state, line)[-1], ())
-    free = sum(state.replicas[r].capacity - len(index.loads[r].sessions) for _, r in room)
-    return free - index.queues.length(line) - index.moving[line]
-
-
-def spare(state: State, pool: str) -> int:
-    """Room that would be left if the pool lost as many replicas as its failure budget."""
-    tally, budget = state.index.pools[pool], state.pools[pool].terms.failure_budget
-    return tally.capacity + sum(rank for rank, _ in islice(tally.largest, budget)) - tally.running
-
-
 def _take_turns(cx: Context, line: Line, names: list[str]) -> Iterator[list[Event]]:
     queues, turns = cx.state.index.queues.lines.get(line, {}), deque(names)
     while turns:
@@ -105,15 +85,16 @@ def _blocked(key: SandboxKey, cause: Cause) -> SandboxBlocked:
 
 
 def _attempt(cx: Context, line: Line, sandbox: Sandbox) -> SessionReserved | Cause | None:
-    """None means that there is room, but the sandbox must let earlier reservations finish."""
+    """None means that there is room, but earlier reservations or moves must finish first."""
     state, workspace = cx.state, sandbox.key.workspace
     tenant, quota = state.index.tenants[workspace], state.workspaces[workspace].terms.quota.sessions
     if quota is not None and tenant.sessions >= quota and sandbox.search.recover_by_ms is None:
-        tenant.held_back[line] = None
         return Cause.SESSION_QUOTA
     rooms = rooms_for(state, line)
     if not any(room in state.index.rooms for room in rooms):
         return _why_not(state, rooms[-1])
+    if state.index.moving and sandbox.search.recover_by_ms is None and promised_away(state, line):
+        return None
     replica = _choose(state, rooms, sandbox)
     if replica is None:
         return None

@@ -33,6 +33,8 @@ def join(cx: Context, key: PublicKey, report: r.Join, ownership_partition: int) 
         return refuse(Reason.BAD_SIGNATURE, f"the enrolment is not valid: {error}")
     if enrolment.replica_key != key.raw:
         return refuse(Reason.BAD_SIGNATURE, "the enrolment is for another replica's key")
+    if key.id in cx.state.revoked_keys:
+        return refuse(Reason.KEY_REVOKED, "this replica's key was revoked")
     enroller = cx.state.keys.get(frame.signer.id)
     if enroller is None or enroller.role is not Role.ENROLMENT:
         return refuse(Reason.UNKNOWN_KEY, f"{frame.signer.id} is not an enrolment key of this cell")

@@ -14,11 +14,9 @@ def outside_its_scope(
     authorities: Mapping[str, AuthorityTerms],
     workspaces: Mapping[str, Workspace],
 ) -> tuple[str, str] | None:
-    """The first workspace that one of its pools may not serve, and why."""
+    """Of these live workspaces, the first that one of its pools may not serve, and why."""
     tenants: defaultdict[str, list[str]] = defaultdict(list)
     for name, workspace in workspaces.items():
-        if name in state.ended_workspaces:
-            continue
         bound = {workspace.terms.pool, workspace.canary_pool or workspace.terms.pool}
         # A pool still serves a workspace for as long as a sandbox of it could run there.
         lingering = {pool for pool, count in state.index.tenants[name].by_pool.items() if count}

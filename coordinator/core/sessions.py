@@ -134,7 +134,9 @@ def activate(cx: Context, sandbox: Sandbox, report: r.Activate) -> Verdict:
 def _receipt(cx: Context, sandbox: Sandbox, token: str | None) -> Receipt:
     if token is None or sandbox.runtime_key is None:
         raise InvalidInput("this pool requires the runtime's receipt")
-    receipt = tokens.verify(Receipt, token, PublicKey(sandbox.runtime_key))
+    if (key := PublicKey(sandbox.runtime_key)).id in cx.state.revoked_keys:
+        raise InvalidInput("the runtime's key was revoked")
+    receipt = tokens.verify(Receipt, token, key)
     session = cx.state.cell, *sandbox.key, sandbox.generation, sandbox.epoch, sandbox.owned.replica
     if receipt.session() != session:
         raise InvalidInput("the receipt is for another grant")

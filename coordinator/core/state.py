@@ -58,7 +58,7 @@ class State(Tables):
 
     def __init__(self, cell: str) -> None:
         super().__init__(cell)
-        self.index = Index(self.replicas, self.pools)
+        self.index = Index(self.replicas, self.pools, self.workspaces)
         self.population: Counter[str] = Counter()
         """Sandbox rows by workspace, tombstones included."""
         self._touched = Touched()
@@ -71,8 +71,9 @@ class State(Tables):
         """Start from `tables`. Sandboxes may follow later, through `load_sandbox`."""
         state = cls(tables.cell)
         for name, table in vars(tables).items():
-            if name not in ("pools", "replicas", "sandboxes", "outcomes"):
+            if name not in ("pools", "workspaces", "replicas", "sandboxes", "outcomes"):
                 setattr(state, name, table)
+        state.workspaces.update(tables.workspaces)
         for name, pool in tables.pools.items():
             state.put_pool(name, pool)
         state.index.ending.update(dict.fromkeys(state.ended_workspaces))
@@ -97,6 +98,9 @@ class State(Tables):
     def take_touched(self) -> Touched:
         touched, self._touched = self._touched, Touched()
         return touched
+
+    def live_workspaces(self) -> dict[str, Workspace]:
+        return {k: row for k, row in self.workspaces.items() if k not in self.ended_workspaces}
 
     def latest_directive(self, replica: Replica) -> int:
         return replica.applied + len(self.orders.get(replica.id, ()))

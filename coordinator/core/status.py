@@ -1,6 +1,6 @@
 """Rows as their users see them."""
 
-from coordinator.core.placement import spare
+from coordinator.core.capacity import spare
 from coordinator.core.rows import Replica, Sandbox
 from coordinator.core.state import State
 from coordinator.crypto.keys import PublicKey

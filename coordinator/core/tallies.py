@@ -33,6 +33,8 @@ class PoolTally:
     phases: Counter[Phase] = field(default_factory=Counter)
     running: int = 0
     """Sandboxes that should have a session."""
+    held_back: int = 0
+    """Those among them that wait on their own workspace's quota, and so need no room yet."""
     recovering: int = 0
     balanced_at_ms: int | None = None
     """When a rebalance last found nothing to move."""
@@ -45,6 +47,8 @@ class Tenant:
     unfinished: dict[SandboxKey, None] = field(default_factory=dict)
     """Those that should run or are suspended."""
     stopped: dict[SandboxKey, None] = field(default_factory=dict)
+    sandboxes: int = 0
+    """Admitted, and not deleted."""
     sessions: int = 0
     """A recovering sandbox counts too, so that a newcomer cannot take its place in the quota."""
     by_domain: Counter[str | None] = field(default_factory=Counter)
@@ -53,9 +57,5 @@ class Tenant:
     """Those that should have a session, by pool and bucket."""
     by_pool: Counter[str] = field(default_factory=Counter)
     """Those that have a session there, or may get one without a new generation."""
-    held_back: dict[Line, None] = field(default_factory=dict)
-    """The lines in which it waits on its own quota."""
-
-    @property
-    def sandboxes(self) -> int:
-        return len(self.unfinished) + len(self.stopped)
+    lines: Counter[Line] = field(default_factory=Counter)
+    """The lines in which it has sandboxes waiting."""

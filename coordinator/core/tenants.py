@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from coordinator.core import placement, sessions
+from coordinator.core import capacity, sessions
 from coordinator.core.context import Context, Verdict, refuse
 from coordinator.core.rows import Workspace
 from coordinator.core.scopes import outside_its_scope
@@ -72,7 +72,7 @@ def set_canary(cx: Context, command: SetCanary) -> Verdict:
     new = Workspace(old.terms, command.pool, command.percent if command.pool else 0)
     if command.pool is not None:
         pools = {name: pool.terms for name, pool in state.pools.items()}
-        workspaces = {**state.workspaces, command.workspace: new}
+        workspaces = {**state.live_workspaces(), command.workspace: new}
         if problem := outside_its_scope(state, pools, state.authorities, workspaces):
             return refuse(Reason.WRONG_PLACEMENT, problem[1])
     arriving: Counter[str] = Counter()
@@ -80,7 +80,7 @@ def set_canary(cx: Context, command: SetCanary) -> Verdict:
         if new.pool_of(bucket) != pool:
             arriving[new.pool_of(bucket)] += count
     for pool, count in arriving.items():
-        if count and count > (room := placement.spare(state, pool)):
+        if count and count > (room := capacity.spare(state, pool)):
             detail = f"{count} running sandboxes would move to pool {pool}"
             return refuse(Reason.NO_CAPACITY, f"{detail}, which has room for {max(room, 0)}")
     if new == old:

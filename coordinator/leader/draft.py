@@ -53,6 +53,7 @@ class Draft:
         self._state = state
         self._decisions: list[Decision] = []
         self._unasked: list[Event] = []
+        self._configured = False
         self._strangers = self._audits_left = 0
         self.inputs: dict[Lane, Position] = {}
         self.set_aside: Counter[Reason] = Counter()
@@ -74,6 +75,12 @@ class Draft:
         """An answer costs a signature, and anyone who can reach Kafka can ask for one."""
         self._strangers += 1
         return self._strangers <= STRANGERS_ANSWERED
+
+    def may_configure(self) -> bool:
+        """A declaration can be far larger than its envelope, so it uses up its lane's share."""
+        first, self._configured = not self._configured, True
+        self.messages[Lane.COMMANDS] = LANE_MESSAGES
+        return first
 
     def aside(self, replica: str, partition: int) -> Aside:
         return self.asides.setdefault(replica, Aside(partition))

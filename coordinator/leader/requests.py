@@ -136,6 +136,9 @@ def _answer(cx: Context, draft: Draft, rates: Rates, lane: Lane, ask: _Ask) -> R
         draft.set_aside[Reason.RATE_LIMITED] += 1
         return _refused(request, hasty)
 
+    if isinstance(command, c.Configure) and not draft.may_configure():
+        return _refused(request, refuse(Reason.RATE_LIMITED, "send one declaration at a time"))
+
     verdict, changes = Answer(untimely) if untimely else decide(cx, ask.sender, command)
     if isinstance(verdict, Refusal):
         if until_ms is None:
@@ -151,7 +154,8 @@ def _answer(cx: Context, draft: Draft, rates: Rates, lane: Lane, ask: _Ask) -> R
         verdict += placed
         sandbox = cx.state.sandboxes[command.key]
     if verdict or until_ms:
-        draft.record(Decision(asked=_asked(ask, until_ms), events=tuple(verdict), changes=changes))
+        made = changes and tuple(change for change in changes if change.action != "keep")
+        draft.record(Decision(asked=_asked(ask, until_ms), events=tuple(verdict), changes=made))
     return _reply(cx, ask, Outcome(ask.digest, 0, None, sandbox, changes))
 
 

@@ -93,6 +93,9 @@ class Proof(Claims):
     TYPE = "coordinator-proof+jwt"
 
     aud: Literal["coordinator:runtime:proof"] = "coordinator:runtime:proof"
+    workspace: Id
+    sandbox: Id
+    epoch: Count
     challenge: Id
     grant_digest: Digest
 

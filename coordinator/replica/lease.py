@@ -31,10 +31,11 @@ class LeaseTimer:
             if len(self._granted) > HEARTBEATS_KEPT:
                 del self._granted[min(self._granted)]
 
-    def use(self, applied: int) -> int:
+    def use(self, applied: int, gap: bool) -> int:
         """Count every lease whose directives are applied. Returns the last such heartbeat, or 0.
 
-        A replica that missed a revocation therefore cannot renew past it.
+        A replica that missed a revocation therefore cannot renew past it. `gap` says that a later
+        directive has arrived without the next one.
         """
         usable = [lease for lease in self._granted.values() if lease.directive <= applied]
         for lease in usable:
@@ -45,5 +46,5 @@ class LeaseTimer:
             if lease.heartbeat > self._newest:
                 self._newest, self._grace_s = lease.heartbeat, lease.grace_ms / 1000
         # Grace is for not knowing. A replica that knows that it has missed a directive gets none.
-        self.grace_until = self.until + (0 if self._granted else self._grace_s)
+        self.grace_until = self.until + (0 if self._granted or gap else self._grace_s)
         return max((lease.heartbeat for lease in usable), default=0)

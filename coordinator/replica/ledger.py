@@ -153,7 +153,7 @@ class Ledger:
             self._apply(following)
         if notice.lease is not None:
             self._offer(notice.lease)
-        answered = self.lease.use(self.applied)
+        answered = self.lease.use(self.applied, gap=bool(self._ahead))
         self.ready = self.ready or 0 < (self._first_leased_beat or 0) <= answered
         if not self._leased and now < self.lease.until:
             self._leased = self._running = True

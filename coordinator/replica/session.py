@@ -75,7 +75,15 @@ class Session:
         """Answer a runtime's or a gateway's challenge with this replica's key."""
         self._require_open()
         ledger, digest = self._ledger, digest_of((self.grant or "").encode())
-        proof = checked(Proof, cell=ledger.trust.cell, challenge=challenge, grant_digest=digest)
+        proof = checked(
+            Proof,
+            cell=ledger.trust.cell,
+            workspace=self.workspace,
+            sandbox=self.sandbox,
+            epoch=self.epoch,
+            challenge=challenge,
+            grant_digest=digest,
+        )
         return tokens.issue(ledger.key, proof)
 
     async def activate(self, receipt: str | None = None) -> str | None:

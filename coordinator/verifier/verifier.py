@@ -60,7 +60,13 @@ class Verifier:
             claims = tokens.verify(Proof, proof, PublicKey(owner.key))
         except InvalidInput as error:
             raise Fenced(f"the proof is not the owner's: {error}") from None
-        if (claims.cell, claims.challenge) != (state.cell, challenge):
+        if (claims.cell, claims.workspace, claims.sandbox, claims.epoch) != (
+            state.cell,
+            *key,
+            epoch,
+        ):
+            raise Fenced("the proof is for another session")
+        if claims.challenge != challenge:
             raise Fenced("the proof answers another challenge")
         return sandbox_status(row)
 

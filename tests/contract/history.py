@@ -27,7 +27,14 @@ def history():
     grant = tenure.assignment.grant
     session = {"workspace": "default", "sandbox": "box", "generation": "1", "epoch": 1}
     receipt = Receipt(cell="default", **session, replica=owner.id, nonce=bytes(range(16)))
-    proof = Proof(cell="default", challenge="challenge", grant_digest=digest_of(grant.encode()))
+    proof = Proof(
+        cell="default",
+        workspace="default",
+        sandbox="box",
+        epoch=1,
+        challenge="challenge",
+        grant_digest=digest_of(grant.encode()),
+    )
     receipt, proof = tokens.issue(RUNTIME, receipt), tokens.issue(owner.ledger.key, proof)
     owner.ledger.ask_for_policy(tenure)
     owner.ledger.request_activation(tenure, receipt)

@@ -216,3 +216,19 @@ def test_a_canary_obeys_the_pools_scope_and_ends_when_its_pool_is_declared(cell)
     canary(cell, "p", 100)
     cell.apply(workspaces={"default": workspace("p")})
     assert cell.state.workspaces["default"].canary_pool is None
+
+
+@pytest.mark.parametrize("rival", ["another protocol", "another node", "a newcomer"])
+def test_a_drain_promises_each_free_slot_to_one_session(cell, rival):
+    join = use_pool(cell, placement="node", remote_fallback=True)
+    old = join("old", node="n1", protocols=(1, 2))
+    cell.admit("x", node="n1")
+    cell.admit("y", node="n2" if rival == "another node" else "n1", protocol=1 + ("prot" in rival))
+    join("new", 1, node="n3", protocols=(1, 2))
+    old.hears = False
+    cell.operate(c.Drain, "old")
+    if rival == "a newcomer":
+        cell.admit("z", node="n3")
+    old.hears = True
+    cell.advance(leases=4)
+    assert {cell.where(name)[:2] for name in "xy"} == {("active", "old"), ("active", "new")}

@@ -5,9 +5,12 @@ import zlib
 import pytest
 
 from coordinator import Reason, SigningKey
+from coordinator.core.status import pool_status
 from coordinator.crypto import tokens
 from coordinator.model import commands as c
 from coordinator.model.claims import Certificate
+from coordinator.model.codec import encode
+from coordinator.model.declaration import Declaration
 from coordinator.model.words import Lane
 from tests.core.test_pools import workspace
 from tests.story import KEYS
@@ -263,3 +266,60 @@ def test_only_the_api_speaks_for_another_and_only_for_an_authority_that_allows_i
     assert (asked.key, asked.via) == (KEYS.authority.public.id, KEYS.api.public.id)
     cell.apply(authorities={"default": {"http": False}})
     assert relay(KEYS.api, KEYS.authority) == Reason.OUT_OF_SCOPE
+
+
+def test_a_workspace_that_is_declared_again_obeys_the_scope_rules(cell):
+    cell.apply(authorities={"old": {}}, pools={"p": {}}, workspaces={"w": workspace("p", "old")})
+    operate(cell, c.RevokeAuthority(authority="old"))
+    assert (
+        "serves one workspace" in cell.apply(workspaces={"w": workspace("default")}).refusal.detail
+    )
+
+
+def test_no_declaration_can_outgrow_a_batch(cell):
+    def configure(count, prefix):
+        workspaces = {
+            f"{prefix * 250}{n}": workspace("p", namespace_uid="n" * 256) for n in range(count)
+        }
+        declared = Declaration(version=1, pools={"p": BROKER}, workspaces=workspaces)
+        return cell.request(c.Configure(declaration=zlib.compress(encode(declared))))
+
+    assert cell.deliver(configure(4500, "a"), key=KEYS.operator).refusal.reason == "limit_reached"
+    first, second, third = (configure(2000, prefix) for prefix in "bcd")
+    for requests in ([first, second], [third]):
+        cell.put(Lane.COMMANDS, cell.envelope(requests, key=KEYS.operator))
+    assert cell.run().replies[second.digest()].refusal.reason == Reason.RATE_LIMITED
+    assert (len(cell.state.workspaces), max(map(len, cell.log)) < 3_200_000) == (4001, True)
+    cell.apply()
+    assert len(cell.log[-1]) < 1000
+
+
+def test_sandboxes_that_wait_on_their_own_quota_take_no_room_from_others(cell):
+    share_a_pool(cell, capacity=5, sessions=1)
+    cell.admit_many(19, "x").admit("box", workspace="y")
+    assert pool_status(cell.state, "p").spare == 3
+    cell.join("b", 5, pool="p", enrolment=SPARE)
+    cell.operate(c.Drain, "a")
+    assert cell.replica("a").state == "drained"
+
+
+def test_the_reason_for_waiting_follows_the_quota(cell):
+    share_a_pool(cell, sessions=1)
+    cell.admit("odd", workspace="x", protocol=2)
+    cell.admit("box", workspace="x")
+    assert cell.status("odd", "x").reason == "session_quota"
+    cell.do(c.Suspend, "box", "x")
+    assert cell.status("odd", "x").reason == "no_compatible_replica"
+
+
+def test_a_removal_that_came_first_uses_no_quota(cell):
+    share_a_pool(cell, sandboxes=1)
+    cell.do(c.Revoke, "box", "x", generation="1")
+    assert cell.admit("box", "2", workspace="x") is None
+
+
+def test_a_replicas_or_a_runtimes_key_can_be_revoked_too(box):
+    operate(box, c.RevokeKey(key=box.replicas["a"].id))
+    assert (box.replica("a").state, box.actors("box")) == ("evicted", [])
+    operate(box, c.RevokeKey(key=SPARE.public.id))
+    assert box.admit("new", runtime_key=SPARE.public.raw) == Reason.KEY_REVOKED

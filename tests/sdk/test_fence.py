@@ -32,7 +32,14 @@ def present(fence, session):
 def proof(fence, session, grant=None):
     """Signed whether or not the SDK would still agree to."""
     digest = digest_of((grant or session.grant).encode())
-    claims = Proof(cell="default", challenge=fence.challenge(), grant_digest=digest)
+    claims = Proof(
+        cell="default",
+        workspace="default",
+        sandbox="box",
+        epoch=1,
+        challenge=fence.challenge(),
+        grant_digest=digest,
+    )
     return tokens.issue(session._ledger.key, claims)
 
 
@@ -131,7 +138,14 @@ async def test_after_an_outage_the_owner_attaches_again(cell, handler, restarted
 async def test_a_grant_is_useless_without_its_key_and_a_proof_is_good_once(cell, handler):
     fence, session = cell.fence(KEY, "box"), handler.sessions[0]
     digest = digest_of(session.grant.encode())
-    claims = Proof(cell="default", challenge=fence.challenge(), grant_digest=digest)
+    claims = Proof(
+        cell="default",
+        workspace="default",
+        sandbox="box",
+        epoch=1,
+        challenge=fence.challenge(),
+        grant_digest=digest,
+    )
     with pytest.raises(Fenced, match="proof is not a JWT signed"):
         fence.accept(session.grant, tokens.issue(SigningKey.generate(), claims))
     once = session.prove(fence.challenge())

@@ -121,3 +121,13 @@ async def test_the_verifier_fails_closed_when_it_is_behind_or_the_lease_has_laps
     await cell.advance(15)
     with pytest.raises(Fenced, match="lease has run out"):
         await verify()
+
+
+async def test_the_verifier_refuses_the_same_replicas_proof_for_another_sandbox(
+    cell, handler, verify
+):
+    handler.fence = cell.fence(KEY, "other")
+    await cell.authority.admit("other", runtime_key=KEY.public)
+    await cell.settle()
+    with pytest.raises(Fenced, match="another session"):
+        await verify(proof=handler.sessions[1].prove("fresh"))

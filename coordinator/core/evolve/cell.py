@@ -74,6 +74,8 @@ def _canary_set(state: State, event: e.CanarySet) -> None:
 def _workspace_ended(state: State, event: e.WorkspaceEnded) -> None:
     state.ended_workspaces[event.workspace] = event.cause
     state.index.ending[event.workspace] = None
+    if row := state.workspaces.get(event.workspace):
+        state.workspaces[event.workspace] = Workspace(row.terms)
     # A directive is kept with a sandbox. This one needs only its workspace and the cause.
     carrier = Sandbox(SandboxKey(event.workspace, "*"), Phase.STOPPED, cause=event.cause)
     for replica in state.index.tenants[event.workspace].by_replica:
