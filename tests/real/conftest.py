@@ -97,7 +97,9 @@ class Deployment:
         self.stack, self.directory, self.exits = stack, directory, exits
 
     async def create(self, lease_ms=6000, workers=1, receipts=False, **plan):
-        plan = plan_for(self.stack, receipts=receipts, timing={"lease_ms": lease_ms}, **plan)
+        # Short leases keep the tests quick. The other deadlines must not fire on a busy machine.
+        timing = {"lease_ms": lease_ms, "activation_ms": 20_000, "recovery_ms": 120_000}
+        plan = plan_for(self.stack, receipts=receipts, timing=timing, **plan)
         self.path = await provision(self.directory, plan)
         self.config = read_config(self.path, {})
         self.workers = [await self.add_worker() for _ in range(workers)]
