@@ -34,4 +34,4 @@ def apply(file: Path, dry_run: bool, prune: bool, timeout: float) -> None:
     count = f"{len(made)} change{'' if len(made) == 1 else 's'}"
     click.echo(f"{count} {'to apply' if dry_run else 'applied'}." if made else "No changes.")
     if kept:
-        click.echo(f"{len(kept)} marked ? were kept; --prune would remove them for good.")
+        click.echo(f"{len(kept)} marked ? are not in the file; --prune would remove them for good.")

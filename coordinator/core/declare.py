@@ -201,7 +201,7 @@ class _Planner:
         if self._prune:
             self._note("remove", kind, name, detail, [event])
         else:
-            self._note("keep", kind, name, "not in the file", [])
+            self._note("keep", kind, name, detail, [])
 
 
 def _unchanged(old: BaseModel | None, new: BaseModel, fields: tuple[str, ...], *path: str) -> None:

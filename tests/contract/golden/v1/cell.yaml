@@ -1,4 +1,4 @@
-# Every key here is a public test key. Make your own with `coordinator key generate FILE`.
+# Nobody holds these keys. Make your own with `coordinator key generate FILE`.
 version: 1
 
 authorities:
@@ -6,10 +6,10 @@ authorities:
     group: east
     http: true
     keys:
-      - ed25519:1UIH2hlJd9z0atv-wrwudbUtWopCGE_t_cAAJPDj6No
+      - ed25519:RcKC0OjJPLGZjC-kX2ibYJrvEanQ0kc_-4SE8J-1CEs
   broker:
     keys:
-      - ed25519:URw0oaLLUh3xa7JGuN6OeZfOI1x-drIqPXUDokgZ3Yo
+      - ed25519:SdBLatcgCfog4_L99VxQYEGBWwumZD7iK-l2x7dyzVs
 
 pools:
   acme:
@@ -17,30 +17,30 @@ pools:
     failure_budget: 1
     when_short: refuse
     enrolment_keys:
-      - ed25519:Md6-VdN8cidosTcTHKpghwgLLgtguUvXhdFFdc-kmLw
+      - ed25519:okaqO7mnRyLH9aOS4IFgXVFhfQucaVdKt-ssG81afOs
   acme-dedicated:
     placement: dedicated
     standby: true
     enrolment_keys:
-      - ed25519:U0cJYlWKbgg5AirmXGsnI7MncuXAxfR3bLjmo-ELovM
+      - ed25519:kHxrgYIlEKVhul_pH14C4XDj7wl3gM1Ra6MW9-4nQRk
   nodes:
     placement: node
     remote_fallback: true
     enrolment_keys:
-      - ed25519:MfMyLUkj02xBwQm9sAmRkxh77ZmUIJbkkmokx379DS8
+      - ed25519:dpIFYyZYCotxT26lohqsg3Zzpq80w0702Z49mhkP4gA
   east:
     placement: gateway-group
     group: east
     outage_grace_ms: 60000
     enrolment_keys:
-      - ed25519:ZMMIFf8m1cSv-OESdKOO1t0FUwSdpMEDcqlXW3p3aQk
+      - ed25519:8XAlQ83aUVJ75SH09-L8yC5iH37eMGoH1GsoNBbdB0I
   everyone:
     placement: broker
     broker: broker
     accept_cross_workspace: true
     rebalance_per_minute: 30
     enrolment_keys:
-      - ed25519:HioTfH_iJ5-dfwZEAwoOnAtF94Hc5xrkUZwPQ4QDFlQ
+      - ed25519:RYJnTP55O23altEk9316BzWBFRiv9lNZ3MUhCHCNxag
 
 workspaces:
   acme:
