@@ -14,7 +14,7 @@ from coordinator.config import KEY_NAMES, Config, read_config
 from coordinator.crypto.keys import SigningKey
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.files import write_durably
-from coordinator.log.chain import Chain, open_head
+from coordinator.log.chain import Break, Chain, open_head
 from coordinator.log.genesis import FIRST_HOLDER, Keyring, genesis
 from coordinator.model.codec import checked
 from coordinator.runner.tail import records
@@ -135,9 +135,8 @@ async def _begin_log(via: Connection, keys: Keyring, plan: Plan) -> None:
     ]
     head = open_head((await via.lookups.mark()).head, via.cell, frozenset([keys.cell.public.raw]))
     if head is not None or any(traces):
-        raise Unavailable(
-            "kafka", f"cell {via.cell} has run before but its log is empty; restore the log"
-        )
+        lost = f"cell {via.cell} has run before but its log is empty"
+        raise Unavailable("kafka", f"{lost}; restore the log, or see `coordinator recover`")
     async with via.bus.writer() as writer:
         record = _first_record(keys, via.cell, via.partition, plan)
         await writer.send([Message(Topic.LOG, via.partition, record)])
@@ -147,7 +146,10 @@ async def _is_ours(via: Connection, end: int) -> bool:
     chain = Chain(via.cell, via.partition, via.root)
     async with aclosing(records(via, Topic.LOG, 0, min(end, FIRST_RECORD_WITHIN))) as found:
         async for record in found:
-            chain.read(record.offset, record.value)
+            try:
+                chain.read(record.offset, record.value)
+            except Break as broken:
+                return broken.sealed_at is not None  # our root key began it again
             if chain.tip is not None:
                 return True
     return False

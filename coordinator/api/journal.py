@@ -45,8 +45,10 @@ class Journal:
         self._entries: list[Entry] = []
         self._floor: int | None = None
         self._keys: SortedSet | None = None
+        self._incarnation = 0
 
     def add(self, chain: Chain, batch: Batch) -> None:
+        self._follow(chain.state)
         if self._floor is None:
             self._floor = cursor_after(batch.seq - 1)
         events = (event for decision in batch.decisions for event in decision.events)
@@ -63,6 +65,7 @@ class Journal:
 
     def holds(self, chain: Chain, cursor: int) -> bool:
         """Whether every event after `cursor` is still here."""
+        self._follow(chain.state)
         end = cursor_after(chain.end.seq)
         return (end if self._floor is None else self._floor) <= cursor <= end
 
@@ -76,7 +79,14 @@ class Journal:
 
     def keys_from(self, state: State, first: SandboxKey, inclusive: bool) -> Iterator[SandboxKey]:
         """One workspace's ids in order. Use it up before the state can change."""
+        self._follow(state)
         if self._keys is None:
             self._keys = SortedSet(state.sandboxes)
         ordered = self._keys.irange(first, inclusive=(inclusive, True))
         return takewhile(lambda key: key.workspace == first.workspace, ordered)
+
+    def _follow(self, state: State) -> None:
+        """A recovery changes rows without events, so no earlier cursor can be resumed."""
+        if state.incarnation != self._incarnation:
+            self._entries, self._floor, self._keys = [], None, None
+            self._incarnation = state.incarnation

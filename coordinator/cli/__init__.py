@@ -15,6 +15,7 @@ from coordinator.cli import (
     key,
     local,
     plan,
+    recover,
     replica,
     sandbox,
     serve,
@@ -32,7 +33,7 @@ INTERRUPTED = 130
     commands=[
         *(demo.demo, local.local, init.init, apply.apply, serve.serve, api.api, api.token),
         *(sandbox.sandbox, replica.replica, tenants.pool, tenants.workspace, tenants.authority),
-        *(key.key, plan.plan),
+        *(key.key, plan.plan, recover.recover),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

@@ -20,6 +20,7 @@ from coordinator.model.claims import Certificate
 from coordinator.model.codec import checked, encode
 from coordinator.model.declaration import MAX_DECLARATION_BYTES
 from coordinator.model.replies import CellStatus, Change, ReplicaStatus
+from coordinator.model.values import EPOCH_COUNT_BITS
 from coordinator.model.words import Reason
 from coordinator.transport.connection import Connection, connect
 
@@ -123,9 +124,8 @@ class Operator:
     ) -> None:
         """Add a cell key or another root key, on the word of a current `root`."""
         serial = max(known.serial or 0 for known in (await self.describe()).keys) + 1
-        claims = checked(
-            Certificate, cell=self._cell, incarnation=0, key=key.raw, role=role, serial=serial
-        )
+        about = {"cell": self._cell, "incarnation": serial >> EPOCH_COUNT_BITS, "serial": serial}
+        claims = checked(Certificate.model_validate, {**about, "key": key.raw, "role": role})
         await self._channel.call(c.AddCertifiedKey(certificate=tokens.issue(root, claims)))
 
     async def revoke_key(self, key_id: str, *, evict: bool = False) -> None:

@@ -17,7 +17,7 @@ from coordinator.core.queues import ANY_PROTOCOL, RECOVERING, Line
 from coordinator.core.rows import Sandbox
 from coordinator.core.state import State
 from coordinator.model.events import Event, SandboxBlocked, SessionReserved
-from coordinator.model.values import EPOCH_COUNT_BITS, SandboxKey
+from coordinator.model.values import SandboxKey, first_count
 from coordinator.model.words import Cause, Phase
 
 MAX_RESERVED = 256
@@ -101,7 +101,7 @@ def _attempt(cx: Context, line: Line, sandbox: Sandbox) -> SessionReserved | Cau
     return SessionReserved(
         workspace=workspace,
         sandbox=sandbox.key.id,
-        epoch=max(sandbox.epoch, state.incarnation << EPOCH_COUNT_BITS) + 1,
+        epoch=max(sandbox.epoch, first_count(state.incarnation)) + 1,
         replica=replica,
         activate_by_ms=cx.now.heard_ms + cx.timing.activation_ms,
     )

@@ -31,6 +31,7 @@ class Purpose(StrEnum):
     REPLIES = "replies"
     NOTICE = "notice"
     GENESIS = "genesis"
+    RECOVERY = "recovery"
     CLAIM = "claim"
     BATCH = "batch"
     HEAD = "head"

@@ -7,6 +7,7 @@
 | Sealed term, losing claim, or a repeat                     | skips                |
 | Not signed by a current cell key                           | skips and reports    |
 | Signed, but a gap, a wrong previous hash or unknown format | halts                |
+| A root's seal, or any record of a higher incarnation       | halts; see `sequel`  |
 
 A writer acts on its record only once this rule has accepted it. So a worker that was paused or cut
 off can still append, but cannot matter.
@@ -22,10 +23,10 @@ from coordinator.crypto.frames import Frame, Purpose
 from coordinator.crypto.keys import PublicKey
 from coordinator.errors import Halted, InvalidInput
 from coordinator.model.codec import decode
-from coordinator.model.records import Batch, Claim, Genesis, Head
+from coordinator.model.records import Batch, Claim, Genesis, Head, Recovery
 from coordinator.model.words import Role
 
-R = TypeVar("R", Genesis, Claim, Batch)
+R = TypeVar("R", Genesis, Recovery, Claim, Batch)
 
 HASHES_KEPT = 16_384
 """How far back a signed head can be compared with the chain."""
@@ -49,7 +50,21 @@ class Skipped:
     """No current cell key signed it, so somebody should look at who can write to the log."""
 
 
+class Break(Halted):
+    """Where a chain ends, with what a reader needs in order to look for the next incarnation."""
+
+    def __init__(self, chain: "Chain", offset: int, why: str, sealed: bool = False) -> None:
+        super().__init__(
+            f"cell {chain.cell} is halted at log offset {offset}: {why}."
+            + ("" if sealed else " Restore the log and restart the workers, or see `recover`.")
+        )
+        self.why, self.incarnation, self.roots = why, chain.state.incarnation, chain.roots
+        self.sealed_at = offset if sealed else None
+
+
 class Chain:
+    """One incarnation of a cell's log."""
+
     def __init__(self, cell: str, partition: int, root: PublicKey) -> None:
         self.cell = cell
         self.partition = partition
@@ -69,6 +84,14 @@ class Chain:
             raise RuntimeError("the chain has no first record yet")
         return self.tip
 
+    @property
+    def roots(self) -> frozenset[bytes]:
+        """The keys that may start a later incarnation."""
+        current = {key.raw for key in self.state.keys.values() if key.role is Role.ROOT}
+        return frozenset(
+            current if self.root.id in self.state.revoked_keys else {*current, self.root.raw}
+        )
+
     def resume(self, state: State, tip: Tip) -> None:
         """Start from a snapshot."""
         self.state = state
@@ -86,7 +109,7 @@ class Chain:
             frame = decode(Frame, data)
         except InvalidInput:
             return Skipped("it is not a signed record", foreign=True)
-        by_root = frame.purpose == Purpose.GENESIS and frame.key == self.root.raw
+        by_root = frame.purpose in (Purpose.GENESIS, Purpose.RECOVERY) and frame.key in self.roots
         if frame.cell != self.cell or not (by_root or frame.key in self.writers):
             return Skipped("no current key of this cell signed it", foreign=True)
         if not frame.authentic():
@@ -95,6 +118,8 @@ class Chain:
             match frame.purpose:
                 case Purpose.GENESIS if by_root:
                     return self._begin(offset, frame)
+                case Purpose.RECOVERY if by_root:
+                    return self._seal(offset, frame)
                 case Purpose.CLAIM:
                     return self._claim(offset, frame)
                 case Purpose.BATCH:
@@ -111,25 +136,32 @@ class Chain:
         behind = self.tip.seq - head.seq
         return behind < 0 or (behind < len(self._hashes) and self._hashes[-1 - behind] != head.hash)
 
-    def halt(self, offset: int, why: str) -> Halted:
-        return Halted(f"cell {self.cell} is halted at log offset {offset}: {why}")
+    def halt(self, offset: int, why: str) -> Break:
+        return Break(self, offset, why)
 
     def _body(self, offset: int, frame: Frame, model: type[R]) -> R:
         try:
-            return frame.read(model)
+            body = frame.read(model)
         except InvalidInput as error:
             why = f"the record is in an unknown format ({error}); upgrade this reader"
             raise self.halt(offset, why) from None
+        if body.incarnation > self.state.incarnation and model is not Recovery:
+            raise self.halt(offset, f"the start of incarnation {body.incarnation} is missing")
+        return body
+
+    def _seal(self, offset: int, frame: Frame) -> Skipped:
+        later = self._body(offset, frame, Recovery).incarnation
+        if later > self.state.incarnation:
+            why = f"`coordinator recover` has sealed it for incarnation {later}"
+            raise Break(self, offset, why, sealed=True)
+        return Skipped(f"incarnation {later} has already begun")
 
     def _begin(self, offset: int, frame: Frame) -> Genesis | Skipped:
         genesis = self._body(offset, frame, Genesis)
         if self.tip is not None:
-            if genesis.incarnation > self.state.incarnation:
-                raise self.halt(offset, "a later incarnation begins here; upgrade this reader")
             return Skipped("the log has already begun")
         if genesis.partition != self.partition:
             raise self.halt(offset, f"the cell was made on partition {genesis.partition}")
-        self.state.incarnation = genesis.incarnation
         for event in genesis.events:
             evolve(self.state, event)
         self.advance(Tip(0, b"", 0, frame.digest, offset), writers_of(self.state))

@@ -49,7 +49,17 @@ TABLES: Codec[Tables] = Codec(Tables)
 
 def write(tables: Tables, tip: Tip, key: SigningKey) -> Iterator[bytes | None]:
     """The records to append, with None wherever work was done but no chunk is full."""
-    compressor, held, digests = zlib.compressobj(1), b"", []
+    digests = []
+    for chunk in chunks(tables):
+        if chunk is not None:
+            digests.append(digest_of(chunk))
+        yield chunk
+    manifest = Manifest(incarnation=tables.incarnation, tip=tip, chunks=tuple(digests))
+    yield seal(key, Purpose.SNAPSHOT, tables.cell, manifest)
+
+
+def chunks(tables: Tables) -> Iterator[bytes | None]:
+    compressor, held = zlib.compressobj(1), b""
     pages = _pages(tables)
     finished = False
     while not finished:
@@ -58,11 +68,8 @@ def write(tables: Tables, tip: Tip, key: SigningKey) -> Iterator[bytes | None]:
         held += compressor.flush() if page is None else compressor.compress(msgpack.packb(page))
         while len(held) >= CHUNK_BYTES or (finished and held):
             chunk, held = held[:CHUNK_BYTES], held[CHUNK_BYTES:]
-            digests.append(digest_of(chunk))
             yield chunk
         yield None
-    manifest = Manifest(incarnation=tables.incarnation, tip=tip, chunks=tuple(digests))
-    yield seal(key, Purpose.SNAPSHOT, tables.cell, manifest)
 
 
 def _pages(tables: Tables) -> Iterator[bytes]:
@@ -94,12 +101,12 @@ def open_manifest(data: bytes, cell: str, signers: Collection[PublicKey]) -> Man
         return None
 
 
-def read(manifest: Manifest, chunks: Mapping[bytes, bytes]) -> Iterator[State]:
-    """Yield the growing state after each page. `chunks` is keyed by each chunk's own hash."""
+def read(digests: Iterable[bytes], found: Mapping[bytes, bytes]) -> Iterator[State]:
+    """Yield the growing state after each page. `found` is keyed by each chunk's own hash."""
     decompressor, state = zlib.decompressobj(), None
     pages = msgpack.Unpacker(max_buffer_size=MAX_PAGE_BYTES)
-    for digest in manifest.chunks:
-        pages.feed(decompressor.decompress(chunks[digest]))
+    for digest in digests:
+        pages.feed(decompressor.decompress(found[digest]))
         for data in pages:
             if state is None:
                 tables = TABLES.decode(data)

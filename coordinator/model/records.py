@@ -7,6 +7,7 @@ from pydantic import Field
 from coordinator.model.events import Event
 from coordinator.model.replies import Change, Refusal
 from coordinator.model.values import (
+    Bytes,
     Count,
     Digest,
     Id,
@@ -21,12 +22,36 @@ from coordinator.model.words import Lane, Reason
 Events = tuple[Annotated[Event, Field(discriminator="kind")], ...]
 
 
+class Head(Model):
+    """A signed statement that the log holds this batch."""
+
+    incarnation: Incarnation
+    seq: Count
+    hash: Digest
+
+
+class Recovery(Model):
+    """Signed by a root key: every lower incarnation is over."""
+
+    incarnation: Incarnation
+    chunk: Bytes | None = None
+    """A part of the state that this incarnation starts from."""
+
+
+class Salvage(Model):
+    cause: str
+    survivor: Head | None = None
+    """The last batch that could be recovered."""
+    chunks: Annotated[tuple[Digest, ...], Field(min_length=1)]
+
+
 class Genesis(Model):
-    """The first record, signed by the root key. Its events declare the first keys."""
+    """An incarnation's first record, signed by a root key. Its events declare the first keys."""
 
     incarnation: Incarnation
     partition: Partition
     events: Events
+    salvage: Salvage | None = None
 
 
 class Claim(Model):
@@ -96,11 +121,3 @@ class Batch(Model):
     """How many input records had no known sender, by fault."""
     resigned: bool | None = None
     """The writer is shutting down, so a standby need not wait for silence."""
-
-
-class Head(Model):
-    """A signed statement that the log holds this batch."""
-
-    incarnation: Incarnation
-    seq: Count
-    hash: Digest

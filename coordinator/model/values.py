@@ -123,6 +123,11 @@ def _small(pins: dict[str, str]) -> dict[str, str]:
 Pins = Annotated[dict[Id, Annotated[str, Strict()]], Field(max_length=32), AfterValidator(_small)]
 
 
+def first_count(incarnation: int) -> int:
+    """Where epochs, batches, versions and serials start, above all of an earlier incarnation."""
+    return incarnation << EPOCH_COUNT_BITS
+
+
 def digest_of(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 

@@ -67,6 +67,7 @@ class Cause(StrEnum):
     HANDED_BACK = "handed_back"
     RUNTIME_GONE = "runtime_gone"
     RECOVERY_FAILED = "recovery_failed"
+    LOG_LOST = "log_lost"
     WAITING_FOR_CAPACITY = "waiting_for_capacity"
     NO_REPLICAS = "no_replicas"
     NO_LOCAL_REPLICA = "no_local_replica"

@@ -4,12 +4,13 @@ import asyncio
 from contextlib import suppress
 from typing import Literal
 
-from coordinator.errors import Halted, Unavailable
+from coordinator.errors import Unavailable
 from coordinator.leader.leader import Deposed, Leader
-from coordinator.log.chain import Chain
+from coordinator.log.chain import Break, Chain
 from coordinator.model.records import Head
 from coordinator.runner import snapshots
 from coordinator.runner.orders import Orders
+from coordinator.runner.sequels import Search
 from coordinator.runner.site import Site, log
 from coordinator.runner.standby import Standby
 from coordinator.runner.term import Term
@@ -42,18 +43,32 @@ class CellRunner:
     async def run(self) -> None:
         """Run until cancelled or handed over. A fault halts this cell, and raises nothing."""
         try:
-            await self._take_turns()
+            while not self.orders.stopping:
+                try:
+                    await self._take_turns()
+                except Break as broken:
+                    search, why = Search(self.site, broken), str(broken)
+                else:
+                    break
+                self.chain = None
+                self.chain = await self.site.persist(search.look) or await self._idle(search, why)
             self.role = "stopped"
-            return
-        except Halted as error:
-            self.halted = str(error)
         except Exception as error:
             log.exception("cell %s: unexpected failure", self.site.cell)
-            self.halted = f"cell {self.site.cell} is halted by a fault in the worker: {error!r}"
-        self.role, self.chain = "halted", None
-        log.error("%s", self.halted)
+            await self._halt(f"cell {self.site.cell} is halted by a fault in the worker: {error!r}")
+
+    async def _idle(self, search: Search, why: str) -> Chain:
+        """Stay halted until an operator's recovery."""
+        await self._halt(why)
+        chain = await search.wait()
+        self.role, self.halted, self.orders.summoned = "standby", None, self.orders.assigned
+        return chain
+
+    async def _halt(self, why: str) -> None:
+        self.role, self.chain, self.halted, self._part = "halted", None, why, None
+        log.error("%s", why)
         with suppress(Unavailable):
-            await self.site.lookups.note_halt(self.halted)
+            await self.site.lookups.note_halt(why)
 
     async def hand_over(self) -> None:
         """Finish the batch in hand and resign, so that a standby takes over at once."""

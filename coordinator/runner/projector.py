@@ -18,7 +18,7 @@ from coordinator.errors import Unavailable
 from coordinator.leader.leader import Leader
 from coordinator.leader.turn import Publication
 from coordinator.model.codec import encode
-from coordinator.model.values import SandboxKey
+from coordinator.model.values import SandboxKey, first_count
 from coordinator.runner.site import Site, log
 from coordinator.transport.ports import Mark, Write, Written
 
@@ -105,7 +105,8 @@ class Projector:
         if tables is None:
             raise RuntimeError("a repair needs a picture")
         believed = head is not None and head.seq == found.seq
-        whole = found.whole if believed and (found.whole or 0) <= tables.version else None
+        ours = first_count(tables.incarnation) <= (found.whole or 0) <= tables.version
+        whole = found.whole if believed and ours else None
         while self._backlog and self._backlog[0].tip.seq < first.tip.seq:
             self._backlog.popleft()  # their rows are in the picture
         self._mark = Mark(stamp=found.stamp, seq=first.tip.seq - 1, whole=whole or 0)

@@ -5,15 +5,13 @@ from collections.abc import Collection
 from contextlib import aclosing
 
 from coordinator.core.state import Tables
-from coordinator.crypto.frames import Frame
 from coordinator.crypto.keys import PublicKey
-from coordinator.errors import InvalidInput, Unavailable
+from coordinator.errors import Unavailable
 from coordinator.log import snapshot
 from coordinator.log.chain import Chain, Tip
-from coordinator.model.codec import decode
 from coordinator.model.values import digest_of
 from coordinator.runner.site import Site, log
-from coordinator.runner.tail import end_of_log, records
+from coordinator.runner.tail import check_anchor, records
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, OutOfRange, Topic
 
@@ -33,6 +31,15 @@ async def save(site: Site, tables: Tables, tip: Tip) -> None:
 
 
 async def load(site: Connection, signers: Collection[PublicKey]) -> Chain:
+    """The `newest` snapshot. It is a signed head too, so the log must hold its last batch."""
+    chain = await newest(site, signers)
+    if chain.tip is not None:
+        await check_anchor(site, chain)
+        log.info("cell %s: started from the snapshot at batch %d", site.cell, chain.end.seq)
+    return chain
+
+
+async def newest(site: Connection, signers: Collection[PublicKey]) -> Chain:
     """A chain at the newest whole snapshot, or at the start of the log if there is none.
 
     Only `signers` are believed: whether a key was current is log state, which a snapshot cannot
@@ -51,29 +58,11 @@ async def load(site: Connection, signers: Collection[PublicKey]) -> Chain:
                 elif all(digest in chunks for digest in manifest.chunks):
                     whole.append(manifest)
         if whole:
-            newest = max(whole, key=lambda manifest: (manifest.incarnation, manifest.tip.seq))
-            for state in snapshot.read(newest, chunks):
+            chosen = max(whole, key=lambda manifest: manifest.tip.seq)
+            for state in snapshot.read(chosen.chunks, chunks):
                 chain.state = state
                 await asyncio.sleep(0)
-            chain.resume(chain.state, newest.tip)
-            await _check_anchor(site, chain)
-            log.info("cell %s: started from the snapshot at batch %d", site.cell, newest.tip.seq)
+            chain.resume(chain.state, chosen.tip)
     except OutOfRange:
         raise Unavailable("kafka", "a snapshot was replaced while it was being read") from None
     return chain
-
-
-async def _check_anchor(site: Connection, chain: Chain) -> None:
-    """A snapshot is a signed head too: the log must hold the batch that it ends with."""
-    await end_of_log(site, chain)
-    first, _ = await site.bus.bounds(Topic.LOG, site.partition)
-    tip = chain.end
-    if tip.offset < first:
-        return
-    found = [record async for record in records(site, Topic.LOG, tip.offset, tip.offset + 1)]
-    try:
-        anchored = bool(found) and decode(Frame, found[0].value).digest == tip.hash
-    except InvalidInput:
-        anchored = False
-    if not anchored:
-        raise chain.halt(tip.offset, f"a snapshot names batch {tip.seq}, which the log lacks")

@@ -11,10 +11,6 @@ from coordinator.runner.orders import Orders
 from coordinator.runner.site import Site, log
 from coordinator.transport.ports import Message, OutOfRange, Reader, Record, Topic
 
-HOW_TO_RECOVER = (
-    "Kafka was restored, truncated or recreated. Bring back the whole log and restart the workers"
-)
-
 
 class Standby:
     def __init__(
@@ -85,8 +81,8 @@ class Standby:
         in_redis = open_head(stored, site.cell, chain.writers | {site.key.public.raw})
         for head in (in_redis, self._witness):
             if head is not None and chain.lacks(head):
-                why = f"a signed head names batch {head.seq}, which the log lacks. {HOW_TO_RECOVER}"
-                raise chain.halt(chain.offset, why)
+                lacks = f"a signed head names batch {head.seq}, which the log lacks"
+                raise chain.halt(chain.offset, f"{lacks}, so {tail.LOST}")
         if chain.tip is None:
             raise Unavailable(
                 "kafka", "the log has no first record signed by root_key; see `coordinator init`"
@@ -110,6 +106,7 @@ class Standby:
             return None  # the log was not silent: this worker was behind
         if site.key.public.raw not in chain.writers:
             raise chain.halt(chain.offset, f"{site.key.public.id} is not a current key of the cell")
+        await tail.check_anchor(site, chain)
         claim = Claim(
             incarnation=chain.state.incarnation,
             term=chain.end.term + 1,

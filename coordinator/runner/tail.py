@@ -4,14 +4,17 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from coordinator.errors import Unavailable
+from coordinator.crypto.frames import Frame
+from coordinator.errors import InvalidInput, Unavailable
 from coordinator.log.chain import Chain, Skipped
+from coordinator.model.codec import decode
 from coordinator.model.records import Batch, Claim, Genesis
 from coordinator.runner.site import log
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import OutOfRange, Reader, Record, Topic
 
 STALL_S = 10.0
+LOST = "Kafka was restored, truncated or recreated"
 
 
 async def span(reader: Reader, end: int) -> AsyncGenerator[Record, None]:
@@ -44,9 +47,28 @@ async def end_of_log(via: Connection, chain: Chain) -> int:
         why = f"the log now starts at offset {first}, and no snapshot covers what was trimmed"
         raise chain.halt(chain.offset, why)
     if chain.offset > end:
-        why = f"the log ends at offset {end}, so Kafka was restored, truncated or recreated"
-        raise chain.halt(chain.offset, why)
+        raise chain.halt(chain.offset, f"the log ends at offset {end}, so {LOST}")
     return end
+
+
+async def check_anchor(via: Connection, chain: Chain) -> None:
+    """Halt unless the log still has the chain's last batch where the chain found it.
+
+    Kafka's clients do not notice a log that was cut short and has grown back past their position.
+    """
+    await end_of_log(via, chain)
+    first, _ = await via.bus.bounds(Topic.LOG, via.partition)
+    if (tip := chain.tip) is None or tip.offset < first:
+        return
+    try:
+        found = [record async for record in records(via, Topic.LOG, tip.offset, tip.offset + 1)]
+        anchored = bool(found) and decode(Frame, found[0].value).digest == tip.hash
+    except OutOfRange:
+        raise Unavailable("kafka", "Kafka's log changed while it was being read") from None
+    except InvalidInput:
+        anchored = False
+    if not anchored:
+        raise chain.halt(tip.offset, f"batch {tip.seq} was here, and the log now lacks it")
 
 
 def read(chain: Chain, record: Record) -> Genesis | Claim | Batch | Skipped:

@@ -143,6 +143,9 @@ class Term:
         message = Message(Topic.LOG, site.partition, turn.record)
         # A failed append may still land, so it is repeated with the same bytes.
         [offset] = await site.persist(lambda: writer.send([message]))
+        if site.clock.now_ms() - self._appended_ms > site.timing.lease_ms:
+            # Long enough for a recovery, after which the offset could match by chance.
+            await site.persist(lambda: tail.check_anchor(site, chain))
         if offset == chain.offset:
             return offset
         if offset < chain.offset:

@@ -31,6 +31,8 @@ MAX_OPEN_CHALLENGES = 64
 class Fence:
     """Every refusal raises `Fenced`. Call it from one thread, or hold a lock around each use."""
 
+    _entropy: Callable[[int], bytes] = staticmethod(secrets.token_bytes)
+
     def __init__(
         self,
         key: SigningKey,
@@ -67,7 +69,7 @@ class Fence:
 
     def challenge(self) -> str:
         """Something for a replica to sign with `Session.prove`. It is good for one `accept`."""
-        challenge = secrets.token_urlsafe(16)
+        challenge = self._entropy(16).hex()
         self._challenges[challenge] = None
         if len(self._challenges) > MAX_OPEN_CHALLENGES:
             del self._challenges[next(iter(self._challenges))]
@@ -122,7 +124,7 @@ class Fence:
         """Call it before the sandbox is put to sleep or its memory is saved."""
         self._thawed = False
         self._holder = None
-        self._nonce = secrets.token_bytes(16)
+        self._nonce = self._entropy(16)
         self._challenges.clear()
 
     def restore(self) -> None:

@@ -1,22 +1,20 @@
-"""Kafka and Redis in memory, and each process's link to them."""
+"""Kafka in memory, and each process's link to it and to Redis."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from coordinator.errors import Unavailable
 from coordinator.testing.clock import ManualClock
+from coordinator.testing.store import Store, StoreClient, T
 from coordinator.transport.ports import (
     SHARED_TOPICS,
-    Mark,
     Message,
     OutOfRange,
     Record,
     Topic,
-    Write,
-    Written,
 )
 
 SHARED_PARTITIONS = 2
@@ -38,19 +36,18 @@ class Partition:
         self.wake()
         return self.end - 1
 
+    def trim(self, before: int) -> None:
+        del self.records[: max(before - self.first, 0)]
+        self.first = max(before, self.first)
+
+    def read(self, start: int, end: int) -> list[Record]:
+        if not self.first <= start <= self.end:
+            raise OutOfRange
+        return self.records[start - self.first : min(end, start + RECORDS_PER_READ) - self.first]
+
     def wake(self) -> None:
         self.grown.set()
         self.grown = asyncio.Event()
-
-
-@dataclass
-class Store:
-    mark: Mark = field(default_factory=Mark)
-    sandboxes: dict[str, dict[str, tuple[int, bytes]]] = field(default_factory=dict)
-    replicas: dict[str, bytes | None] = field(default_factory=dict)
-    policies: dict[bytes, bytes | None] = field(default_factory=dict)
-    leases: dict[str, bytes] = field(default_factory=dict)
-    directives: dict[str, dict[bytes, int]] = field(default_factory=dict)
 
 
 class Servers:
@@ -60,7 +57,7 @@ class Servers:
         self.store = Store()
 
 
-class Link:
+class Link(StoreClient):
     """`Bus` and `Projection` for one process. Each route can be cut on its own."""
 
     def __init__(self, servers: Servers) -> None:
@@ -107,9 +104,7 @@ class Link:
         return SHARED_PARTITIONS if topic in SHARED_TOPICS else 1
 
     async def trim(self, topic: Topic, partition: int, before: int) -> None:
-        found = self._partition(topic, partition, self.unwritable)
-        del found.records[: max(before - found.first, 0)]
-        found.first = max(before, found.first)
+        self._partition(topic, partition, self.unwritable).trim(before)
 
     def _partition(self, topic: Topic, number: int, cut: set[Topic]) -> Partition:
         self._servers.clock.activity += 1
@@ -117,77 +112,12 @@ class Link:
             raise Unavailable("kafka", "Kafka is unavailable (the link is cut)")
         return self._servers.topics[topic, number]
 
-    async def _store(self) -> Store:
+    async def _ask(self, question: Callable[[Store], T], writes: bool = False) -> T:
         self._servers.clock.activity += 1
         await asyncio.sleep(0)
         if self.redis_down:
             raise Unavailable("redis", "Redis is unavailable (the link is cut)")
-        return self._servers.store
-
-    async def mark(self) -> Mark:
-        return (await self._store()).mark
-
-    async def sandboxes(
-        self, workspace: str, ids: Sequence[str]
-    ) -> tuple[Mark, list[bytes | None]]:
-        store = await self._store()
-        rows = store.sandboxes.get(workspace, {})
-        return store.mark, [rows[name][1] if name in rows else None for name in ids]
-
-    async def changed(
-        self, workspace: str, after: int, limit: int
-    ) -> tuple[Mark, list[tuple[str, int]]]:
-        store = await self._store()
-        rows = store.sandboxes.get(workspace, {})
-        newer = sorted((version, name) for name, (version, _) in rows.items() if version > after)
-        return store.mark, [(name, version) for version, name in newer[:limit]]
-
-    async def replicas(self) -> tuple[Mark, list[bytes]]:
-        store = await self._store()
-        return store.mark, [row for row in store.replicas.values() if row is not None]
-
-    async def notices(self, replica: str, applied: int) -> list[bytes]:
-        store = await self._store()
-        held = store.directives.get(replica, {})
-        notices = sorted((data for data in held if held[data] > applied), key=held.__getitem__)
-        return notices + ([store.leases[replica]] if replica in store.leases else [])
-
-    async def policy(self, digest: bytes) -> bytes | None:
-        return (await self._store()).policies.get(digest)
-
-    async def note_halt(self, cause: str) -> None:
-        store = await self._store()
-        store.mark = store.mark._replace(halted=cause)
-
-    async def write(self, write: Write) -> Written:
-        store = await self._store()
-        if store.mark.stamp == write.mark.stamp:
-            return Written.DONE
-        if write.clear is None and store.mark.seq > write.mark.seq:
-            return Written.STALE
-        if store.mark.stamp != write.after:
-            return Written.DIVERGED
-        for workspace in write.clear or ():
-            store.sandboxes.pop(workspace, None)
-        if write.restart:
-            store.replicas, store.policies = {}, {}
-        for workspace, sandbox, version, status in write.sandboxes:
-            store.sandboxes.setdefault(workspace, {})[sandbox] = version, status
-        store.replicas.update(write.replicas)
-        store.policies.update(write.policies)
-        store.leases.update(write.leases)
-        for replica, last, notice in write.directives:
-            store.directives.setdefault(replica, {})[notice] = last
-        for replica, applied in write.applied.items():
-            held = store.directives.get(replica, {})
-            store.directives[replica] = {
-                data: last for data, last in held.items() if last > applied
-            }
-        if any(len(store.sandboxes.get(w, ())) != rows for w, rows in write.population.items()):
-            store.mark = store.mark._replace(stamp="torn", ready=False, whole=None)
-            return Written.DAMAGED
-        store.mark = write.mark
-        return Written.DONE
+        return question(self._servers.store)
 
 
 class _Reader:
@@ -208,9 +138,6 @@ class _Reader:
         if self._at[0] in self._link.unreadable:
             return []
         partition = self._servers.topics[self._at]
-        if not partition.first <= self.position <= partition.end:
-            raise OutOfRange
-        start = self.position - partition.first
-        found = partition.records[start : start + RECORDS_PER_READ]
+        found = partition.read(self.position, partition.end)
         self.position += len(found)
         return found

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from coordinator.errors import Halted, Unavailable
-from coordinator.log.chain import Chain
+from coordinator.errors import Unavailable
+from coordinator.log.chain import Break, Chain
 from coordinator.model.records import Batch
 from coordinator.runner import snapshots, tail
+from coordinator.runner.sequels import Search
 from coordinator.runner.site import RETRY_S, log
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import OutOfRange, Topic
@@ -32,8 +33,14 @@ class Follower:
         """Whether it has lately been found to be at the log's end."""
         return not self._halted and self.via.clock.now() - self._current_at < FRESH_S
 
+    @property
+    def chain(self) -> Chain:
+        if self._chain is None:
+            raise self._trouble
+        return self._chain
+
     async def run(self) -> None:
-        while not self._halted:
+        while True:
             try:
                 await self._follow()
             except Unavailable as error:
@@ -41,10 +48,8 @@ class Follower:
                 await self.via.clock.sleep(RETRY_S)
             except OutOfRange:
                 continue  # `end_of_log` will say what happened
-            except Halted as error:
-                log.error("%s", error)
-                self._trouble, self._halted = Unavailable("worker", str(error)), True
-                self._wake()
+            except Break as broken:
+                await self._await_sequel(broken)
 
     async def current(self, timeout: float) -> Chain:
         """The chain, with everything that was accepted before this call. Fails closed."""
@@ -98,6 +103,17 @@ class Follower:
                         if self._on_batch is not None:
                             self._on_batch(chain, entry)
                 await asyncio.sleep(0)
+
+    async def _await_sequel(self, broken: Break) -> None:
+        self._chain, self._position, self._live_batch_at = None, -1, None
+        search = Search(self.via, broken)
+        with suppress(Unavailable):
+            self._chain = await search.look()
+        if self._chain is None:
+            log.error("%s", broken)
+            self._trouble, self._halted = Unavailable("worker", str(broken)), True
+            self._wake()
+            self._chain, self._halted = await search.wait(), False
 
     def _wake(self) -> None:
         self._moved.set()

@@ -52,7 +52,8 @@ class Verifier:
         state = (await self._follower.current(self._timeout)).state
         _active(state, state.sandboxes.get(key), epoch)
         now_ms = await self._follower.cell_time_ms(self._timeout)
-        row = _active(state, state.sandboxes.get(key), epoch)  # again: the log may have moved
+        state = self._follower.chain.state  # again: the log may have moved, or been sealed
+        row = _active(state, state.sandboxes.get(key), epoch)
         owner = state.replicas[row.owned.replica]
         if now_ms >= owner.deadline_ms:
             raise Fenced("the owner's lease has run out")

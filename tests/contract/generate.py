@@ -16,7 +16,7 @@ from coordinator.model.codec import decode, encode
 from coordinator.model.commands import COMMANDS, Requests
 from coordinator.model.declaration import Declaration
 from coordinator.model.directives import Notice
-from coordinator.model.records import Batch, Claim, Genesis, Head
+from coordinator.model.records import Batch, Claim, Genesis, Head, Recovery
 from coordinator.model.replies import ReplicaStatus, Replies, SandboxStatus
 from coordinator.model.reports import Enrolment, Reports
 from coordinator.runtime.epochs import StoredEpoch
@@ -33,6 +33,7 @@ BODIES = {
     Purpose.REPLIES: Replies,
     Purpose.NOTICE: Notice,
     Purpose.GENESIS: Genesis,
+    Purpose.RECOVERY: Recovery,
     Purpose.CLAIM: Claim,
     Purpose.BATCH: Batch,
     Purpose.HEAD: Head,

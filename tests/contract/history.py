@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from coordinator import SigningKey
 from coordinator.crypto import tokens
 from coordinator.leader.leader import Gap
+from coordinator.log.sequel import sealing
 from coordinator.model import commands as c
 from coordinator.model.claims import Bearer, Certificate, Proof, Receipt
 from coordinator.model.directives import Notice
@@ -95,6 +96,7 @@ def history():
         *(data for said in cell.publications for _, data in said.replies),
         *posts,
         *cell.log[:2],
+        sealing(KEYS.root, "default", 1),
         next(data for data in cell.log if b"sandbox_admitted" in data),
         *(owner.ledger._join.enrolment, cell.publications[-1].head, snapshot[-1]),
     ]

@@ -18,7 +18,7 @@ def records_of(cell, key=KEYS.cell):
 def through_a_snapshot(cell):
     *chunks, last = records_of(cell)
     manifest = snapshot.open_manifest(last, "default", [KEYS.cell.public])
-    *_, state = snapshot.read(manifest, {digest_of(chunk): chunk for chunk in chunks})
+    *_, state = snapshot.read(manifest.chunks, {digest_of(chunk): chunk for chunk in chunks})
     return state
 
 

@@ -4,10 +4,11 @@ import asyncio
 import inspect
 import json
 import os
+import signal
 import subprocess
 import time
 import uuid
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
 import httpx
@@ -140,6 +141,18 @@ class Deployment:
 
         await until(joined)
         return process, child
+
+    async def cli(self, *arguments, code=0):
+        """In a thread, so that this process's replicas keep their leases."""
+        return await asyncio.to_thread(coordinator_json, *arguments, config=self.path, code=code)
+
+    @contextmanager
+    def paused(self, *processes):
+        for process in processes:
+            process.send(signal.SIGSTOP)
+        yield
+        for process in processes:
+            process.send(signal.SIGCONT)
 
     def spawn(self, name, command):
         process, child = spawn(name, command, self.directory / f"{name}.log", tethered=True)

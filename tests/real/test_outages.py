@@ -2,18 +2,13 @@
 
 import signal
 from contextlib import aclosing
-from pathlib import Path
 
 import pytest
 
 from coordinator import Phase, Unavailable
 from coordinator.local.processes import end
 from coordinator.runner.tail import replay
-from coordinator.transport.kafka import admin, topic_name
-from coordinator.transport.ports import Topic
 from coordinator.transport.redis import RedisLookups
-from streams.provision import Plan, provision
-from streams.topics import create_topics
 from tests.real.conftest import coordinator_json, until
 
 
@@ -99,23 +94,3 @@ async def test_sessions_stop_without_kafka_and_reopen_where_they_were(deploy):
         await cell.stack.start_servers("kafka")
         await until(handler.usable)
         assert await cell.authority.inspect("box") == before
-
-
-async def test_a_recreated_log_halts_the_cell_and_cannot_be_begun_again(deploy):
-    async with deploy() as cell:
-        await cell.authority.admit("box")
-        await cell.authority.wait_for("box", Phase.PENDING)
-        end(cell.workers, 0)
-        kafka = cell.config.kafka
-        async with admin(kafka) as client:
-            await client.delete_topics([topic_name(kafka, Topic.LOG)])
-
-        async def recreated():
-            await create_topics(kafka, cells=1, shared_partitions=2, replication=1)
-            return await cell.via.bus.bounds(Topic.LOG, 0) == (0, 0)
-
-        await until(recreated)
-        worker = await cell.add_worker()
-        await until(lambda: "which the log lacks" in Path(worker.log).read_text())
-        with pytest.raises(Unavailable, match="has run before"):
-            await provision(cell.directory, Plan(kafka.bootstrap, "", kafka.prefix, replication=1))

@@ -1,0 +1,64 @@
+"""`coordinator recover`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from coordinator.cli import frame, output
+from coordinator.client.cellfile import CellFile
+from coordinator.errors import Refused
+from coordinator.transport.connection import connect
+
+if TYPE_CHECKING:
+    from coordinator.recovery.procedure import Outlook
+
+
+@click.command(cls=frame.Command)
+@click.option("--yes", is_flag=True, help="Do it. Without this, only show what it would do.")
+@click.option(
+    "-f",
+    "--file",
+    type=click.Path(path_type=Path),
+    help="A cell.yaml to declare again. Needed if nothing survives of the cell.",
+)
+@click.option("--force", is_flag=True, help="Even though no damage can be found.")
+@click.option(
+    "--incarnation",
+    type=click.IntRange(min=1),
+    help="If every trace of an earlier recovery is lost too, a number above that one's.",
+)
+def recover(yes: bool, file: Path | None, force: bool, incarnation: int | None) -> None:
+    """Start a halted cell again, when its log cannot be restored whole.
+
+    It needs keys.root. Every generation stops for good, every replica must join again, and epochs
+    go on from a higher incarnation. Workers carry on by themselves.
+    """
+    from coordinator.recovery.procedure import Procedure
+
+    config = frame.configuration()
+    root, declared = config.key("root"), CellFile(file) if file else None
+    cell_key = config.key("cell").public if config.keys.cell else None
+
+    async def work() -> "Outlook":
+        async with connect(config) as via:
+            procedure = Procedure(via, root, config.timing, cell_key, declared)
+            plan = await procedure.plan(incarnation)
+            if plan.damage is None and not force:
+                detail = f"nothing shows that cell {config.cell} has lost records; see --force"
+                raise Refused("log_is_whole", detail)
+            if not yes:
+                return plan
+            output.note(f"Sealing the log, then waiting {plan.wait_s:g} s for leases to run out.")
+            return await procedure.carry_out(plan)
+
+    outlook = frame.run(work())
+    if output.wants_json():
+        output.print_json({"ok": True, "done": yes, **outlook._asdict()})
+        return
+    rows = [{"what": name.replace("_", " "), "value": x} for name, x in outlook._asdict().items()]
+    output.print_table(["what", "value"], rows)
+    if yes:
+        click.echo("\nRevise and restart each sandbox that should run, with a new generation.")
+    else:
+        click.echo("\nNothing was changed. Restore the whole log if you can; otherwise add --yes.")

@@ -1,0 +1,80 @@
+"""The records by which a root key starts a new incarnation, after the log has lost some.
+
+A seal comes first, and halts every reader and writer of the older incarnations. Once their leases
+have run out, the state that could be salvaged follows in parts, and then a genesis that names them.
+So a new incarnation needs nothing that came before it.
+"""
+
+from collections.abc import Iterator
+
+from coordinator.core.state import Tables
+from coordinator.crypto.frames import Frame, Purpose, seal
+from coordinator.crypto.keys import PublicKey, SigningKey
+from coordinator.errors import InvalidInput
+from coordinator.log import snapshot
+from coordinator.log.chain import Break, Chain, Tip
+from coordinator.model.codec import decode
+from coordinator.model.records import Genesis, Head, Recovery, Salvage
+from coordinator.model.values import digest_of, first_count
+
+
+def sealing(root: SigningKey, cell: str, incarnation: int) -> bytes:
+    return seal(root, Purpose.RECOVERY, cell, Recovery(incarnation=incarnation))
+
+
+def beginning(
+    root: SigningKey, tables: Tables, partition: int, cause: str, survivor: Head | None
+) -> Iterator[bytes]:
+    digests = []
+    for chunk in filter(None, snapshot.chunks(tables)):
+        digests.append(digest_of(chunk))
+        part = Recovery(incarnation=tables.incarnation, chunk=chunk)
+        yield seal(root, Purpose.RECOVERY, tables.cell, part)
+    salvage = Salvage(cause=cause, survivor=survivor, chunks=tuple(digests))
+    first = Genesis(incarnation=tables.incarnation, partition=partition, events=(), salvage=salvage)
+    yield seal(root, Purpose.GENESIS, tables.cell, first)
+
+
+class Sequel:
+    """Looks through a log for the incarnation that follows a break."""
+
+    def __init__(self, cell: str, partition: int, root: PublicKey, after: Break) -> None:
+        self._cell, self._partition, self._root, self._after = cell, partition, root, after
+        self.sealed = after.incarnation
+        """The highest incarnation that a root has named."""
+        self._chunks: dict[bytes, bytes] = {}
+
+    def read(self, offset: int, data: bytes) -> Chain | None:
+        """The new chain, if this record completes one."""
+        try:
+            frame = decode(Frame, data)
+            if frame.key not in self._after.roots:
+                return None
+            if frame.purpose == Purpose.RECOVERY:
+                frame.require(Purpose.RECOVERY, self._cell)
+                self._keep(frame.read(Recovery))
+                return None
+            frame.require(Purpose.GENESIS, self._cell)
+            return self._begin(offset, frame, frame.read(Genesis))
+        except InvalidInput:
+            return None
+
+    def _keep(self, part: Recovery) -> None:
+        if part.incarnation > self.sealed:
+            self.sealed, self._chunks = part.incarnation, {}
+        if part.incarnation == self.sealed > self._after.incarnation and part.chunk:
+            self._chunks[digest_of(part.chunk)] = part.chunk
+
+    def _begin(self, offset: int, frame: Frame, genesis: Genesis) -> Chain | None:
+        salvage = genesis.salvage
+        if salvage is None or (genesis.incarnation, genesis.partition) != (
+            self.sealed,
+            self._partition,
+        ):
+            return None
+        if not all(digest in self._chunks for digest in salvage.chunks):
+            return None
+        *_, state = snapshot.read(salvage.chunks, self._chunks)
+        chain = Chain(self._cell, self._partition, self._root)
+        chain.resume(state, Tip(0, b"", first_count(genesis.incarnation), frame.digest, offset))
+        return chain

@@ -1,0 +1,114 @@
+"""Starting a new incarnation: survey, seal, wait out every lease, salvage, begin."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from coordinator.client.cellfile import CellFile
+from coordinator.crypto.keys import PublicKey, SigningKey
+from coordinator.errors import InvalidInput
+from coordinator.log import sequel
+from coordinator.model.codec import checked
+from coordinator.model.records import Head, Position, Recovery
+from coordinator.model.timing import Timing
+from coordinator.model.words import Lane, Role
+from coordinator.recovery.salvage import Salvager
+from coordinator.recovery.survey import Remains, survey, unread_revocations
+from coordinator.transport.connection import Connection
+from coordinator.transport.ports import Message, Topic
+
+FORCED = "an operator asked for it"
+
+
+class Outlook(NamedTuple):
+    """What a recovery will do, or did."""
+
+    damage: str | None
+    incarnation: int
+    surviving_batch: int | None
+    wait_s: float
+    generations_stopped: int
+    replicas_retired: int
+    removals_restored: int
+    removals_unverified: int
+    """Envelopes on the revocations lane from keys that the salvaged cell does not know."""
+
+
+@dataclass(frozen=True)
+class Procedure:
+    via: Connection
+    root: SigningKey
+    timing: Timing
+    cell_key: PublicKey | None = None
+    """It is added to the cell, unless it was revoked."""
+    declared: CellFile | None = None
+
+    async def plan(self, incarnation: int | None = None) -> Outlook:
+        """It changes nothing."""
+        remains = await self._survey()
+        lowest = remains.highest_incarnation + 1
+        if incarnation is not None and incarnation < lowest:
+            raise InvalidInput(f"incarnation: {lowest - 1} has been used, so give a higher one")
+        return (await self._salvage(remains, incarnation or lowest))[1]
+
+    async def carry_out(self, plan: Outlook) -> Outlook:
+        """If it is interrupted, the cell stays halted until a new plan is carried out."""
+        via = self.via
+        async with via.bus.writer() as writer:
+
+            async def append(record: bytes) -> None:
+                await writer.send([Message(Topic.LOG, via.partition, record)])
+
+            await append(sequel.sealing(self.root, via.cell, plan.incarnation))
+            # No batch is accepted after the seal, so every lease is for an earlier heartbeat.
+            await via.clock.sleep(plan.wait_s)
+
+            remains = await self._survey()  # again: a leader may have written up to the seal
+            tip, survivor = remains.chain.tip, None
+            if tip is not None:
+                old = remains.chain.state.incarnation
+                if remains.highest_incarnation > plan.incarnation or old == plan.incarnation:
+                    raise InvalidInput("another recovery has overtaken this one")
+                survivor = Head(incarnation=old, seq=tip.seq, hash=tip.hash)
+            salvager, done = await self._salvage(remains, plan.incarnation)
+            # These lanes may hold messages that were applied and then lost, so none is read again.
+            for lane in (Lane.COMMANDS, Lane.REPORTS):
+                _, end = await via.bus.bounds(Topic(lane), via.partition)
+                salvager.state.inputs[lane] = Position(offset=end)
+            tables, cause = salvager.state.copy(), plan.damage or FORCED
+            for record in sequel.beginning(self.root, tables, via.partition, cause, survivor):
+                await append(record)
+        return done._replace(damage=plan.damage, wait_s=plan.wait_s)
+
+    async def _survey(self) -> Remains:
+        return await survey(self.via, [*filter(None, [self.cell_key]), *self.via.snapshot_keys])
+
+    async def _salvage(self, remains: Remains, incarnation: int) -> tuple[Salvager, Outlook]:
+        chain = remains.chain
+        checked(Recovery, incarnation=incarnation)
+        if self.root.public.raw not in chain.roots:
+            raise InvalidInput("keys.root is neither root_key nor a current root key of the cell")
+        if chain.tip is None and self.declared is None:
+            raise InvalidInput("nothing survives of the cell, so give its cell.yaml with --file")
+        salvager = Salvager(chain.state, incarnation, self.timing)
+        salvager.trust(self.root.public, Role.ROOT)
+        if self.cell_key is not None:
+            salvager.trust(self.cell_key, Role.CELL)
+        if self.declared and (refusal := salvager.declare(self.declared.declaration)):
+            raise InvalidInput(self.declared.at(refusal.path or (), refusal.detail))
+        wait_ms = salvager.longest_hold_ms()
+        read = chain.state.inputs.get(Lane.REVOCATIONS, Position())
+        async for record in unread_revocations(self.via, read):
+            salvager.revoke_again(record)
+        salvager.stop_everything()
+        salvager.certify(self.root)
+        counts = salvager.counts
+        return salvager, Outlook(
+            damage=remains.damage,
+            incarnation=incarnation,
+            surviving_batch=chain.tip.seq if chain.tip else None,
+            wait_s=wait_ms / 1000,
+            generations_stopped=counts["generations"],
+            replicas_retired=counts["replicas"],
+            removals_restored=counts["removals"],
+            removals_unverified=counts["unverified"],
+        )

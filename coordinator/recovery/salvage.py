@@ -1,0 +1,112 @@
+"""Making a surviving state safe to start from. It does no I/O.
+
+Whatever the lost records said, every replica has ended and every generation has stopped. Epochs,
+versions and serials go on from the new incarnation's first, which is above any that was lost.
+"""
+
+import zlib
+from collections import Counter
+
+from coordinator.core import declare, sessions
+from coordinator.core.context import Context
+from coordinator.core.evolve import evolve
+from coordinator.core.state import State
+from coordinator.crypto import tokens
+from coordinator.crypto.keys import PublicKey, SigningKey
+from coordinator.errors import InvalidInput
+from coordinator.leader import requests
+from coordinator.leader.draft import Draft
+from coordinator.leader.envelopes import open_envelope
+from coordinator.leader.rates import Rates
+from coordinator.model import events as e
+from coordinator.model.claims import Certificate
+from coordinator.model.codec import encode
+from coordinator.model.commands import Configure
+from coordinator.model.declaration import Declaration
+from coordinator.model.records import Position
+from coordinator.model.replies import Refusal
+from coordinator.model.timing import Timing
+from coordinator.model.values import first_count
+from coordinator.model.words import Cause, Lane, Phase, Reason, Role, Standing
+from coordinator.transport.ports import Record
+
+
+class Salvager:
+    def __init__(self, state: State, incarnation: int, timing: Timing) -> None:
+        self.state, self._timing = state, timing
+        self._cx = Context(state, state.time, timing, signer="")
+        self.counts: Counter[str] = Counter()
+        state.incarnation, state.version = incarnation, first_count(incarnation)
+
+    def longest_hold_ms(self) -> int:
+        """How long a replica may act on a lease that was issued just now."""
+        state, timing = self.state, self._timing
+        left_ms = [row.deadline_ms - state.time.cell_ms for row in state.replicas.values()]
+        grace_ms = max((pool.terms.outage_grace_ms for pool in state.pools.values()), default=0)
+        hold_ms = max([timing.lease_ms + timing.drift_ms, *left_ms]) + grace_ms
+        return hold_ms + grace_ms * timing.drift_ms // timing.lease_ms
+
+    def declare(self, declaration: Declaration) -> Refusal | None:
+        command = Configure(declaration=zlib.compress(encode(declaration)))
+        plan = declare.plan(self._cx, command, sender="")
+        if isinstance(plan, Refusal):
+            return plan
+        self._apply(*plan.events)
+        return None
+
+    def trust(self, key: PublicKey, role: Role) -> None:
+        if key.id not in self.state.keys and key.id not in self.state.revoked_keys:
+            self._apply(e.KeyAdded(key=key.raw, role=role, holder=self.state.cell))
+
+    def revoke_again(self, record: Record) -> None:
+        """Removals never expire, so those that the log lost are still in their topic."""
+        state, draft = self.state, Draft(self.state)
+        frame = open_envelope(record.value, Lane.REVOCATIONS, state.cell)
+        if not isinstance(frame, Reason):
+            requests.receive(self._cx, draft, Rates(), Lane.REVOCATIONS, frame, len(record.value))
+        self.counts["removals"] += sum(bool(decision.events) for decision in draft.decisions())
+        self.counts["unverified"] += draft.set_aside[Reason.UNKNOWN_KEY]
+        position = Position(offset=record.offset + 1, checksum=zlib.crc32(record.value))
+        state.inputs[Lane.REVOCATIONS] = position
+
+    def stop_everything(self) -> None:
+        state = self.state
+        for replica in list(state.orders):
+            self._apply(e.ReplicaEnded(replica=replica, standing=Standing.EXPIRED, deadline_ms=0))
+            self.counts["replicas"] += 1
+        for sandbox in list(state.sandboxes.values()):
+            if sandbox.session is not None:
+                cause = sandbox.cause if sandbox.goal is not Phase.PENDING else None
+                self._apply(
+                    e.SessionReleased(**sessions.names(sandbox), cause=cause or Cause.LOG_LOST)
+                )
+            if sandbox.goal in (Phase.PENDING, Phase.SUSPENDED):
+                self._apply(sessions.stopped(sandbox, Cause.LOG_LOST))
+                self.counts["generations"] += 1
+
+    def certify(self, root: SigningKey) -> None:
+        """New serials for the cell's keys, so that clients refuse whatever was signed before."""
+        state = self.state
+        if root.public.id not in state.keys:
+            raise InvalidInput("keys.root was revoked; recover with a current root key")
+        for role, remedy in ((Role.CELL, "a new keys.cell"), (Role.OPERATOR, "--file with one")):
+            if all(key.role is not role for key in state.keys.values()):
+                raise InvalidInput(f"the cell would have no {role} key; give it {remedy}")
+        writers = [key.raw for key in state.keys.values() if key.role is Role.CELL]
+        for serial, raw in enumerate(writers, first_count(state.incarnation)):
+            claims = Certificate(
+                cell=state.cell, incarnation=state.incarnation, key=raw, serial=serial
+            )
+            certified = e.KeyAdded(
+                key=raw,
+                role=Role.CELL,
+                holder=state.cell,
+                certificate=tokens.issue(root, claims),
+                serial=serial,
+                issuer=root.public.id,
+            )
+            self._apply(certified)
+
+    def _apply(self, *events: e.Event) -> None:
+        for event in events:
+            evolve(self.state, event)

@@ -1,0 +1,99 @@
+"""Redis in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from coordinator.transport.ports import Mark, Write, Written
+
+T = TypeVar("T")
+
+
+@dataclass
+class Store:
+    mark: Mark = field(default_factory=Mark)
+    sandboxes: dict[str, dict[str, tuple[int, bytes]]] = field(default_factory=dict)
+    replicas: dict[str, bytes | None] = field(default_factory=dict)
+    policies: dict[bytes, bytes | None] = field(default_factory=dict)
+    leases: dict[str, bytes] = field(default_factory=dict)
+    directives: dict[str, dict[bytes, int]] = field(default_factory=dict)
+
+    def statuses(self, workspace: str, ids: Sequence[str]) -> list[bytes | None]:
+        rows = self.sandboxes.get(workspace, {})
+        return [rows[name][1] if name in rows else None for name in ids]
+
+    def changed(self, workspace: str, after: int, limit: int) -> list[tuple[str, int]]:
+        rows = self.sandboxes.get(workspace, {})
+        newer = sorted((version, name) for name, (version, _) in rows.items() if version > after)
+        return [(name, version) for version, name in newer[:limit]]
+
+    def notices(self, replica: str, applied: int) -> list[bytes]:
+        held = self.directives.get(replica, {})
+        notices = sorted((data for data in held if held[data] > applied), key=held.__getitem__)
+        return notices + ([self.leases[replica]] if replica in self.leases else [])
+
+    def note_halt(self, cause: str) -> None:
+        self.mark = self.mark._replace(halted=cause)
+
+    def write(self, write: Write) -> Written:
+        if self.mark.stamp == write.mark.stamp:
+            return Written.DONE
+        if write.clear is None and self.mark.seq > write.mark.seq:
+            return Written.STALE
+        if self.mark.stamp != write.after:
+            return Written.DIVERGED
+        for workspace in write.clear or ():
+            self.sandboxes.pop(workspace, None)
+        if write.restart:
+            self.replicas, self.policies = {}, {}
+        for workspace, sandbox, version, status in write.sandboxes:
+            self.sandboxes.setdefault(workspace, {})[sandbox] = version, status
+        self.replicas.update(write.replicas)
+        self.policies.update(write.policies)
+        self.leases.update(write.leases)
+        for replica, last, notice in write.directives:
+            self.directives.setdefault(replica, {})[notice] = last
+        for replica, applied in write.applied.items():
+            held = self.directives.get(replica, {})
+            self.directives[replica] = {data: last for data, last in held.items() if last > applied}
+        if any(len(self.sandboxes.get(w, ())) != rows for w, rows in write.population.items()):
+            self.mark = self.mark._replace(stamp="torn", ready=False, whole=None)
+            return Written.DAMAGED
+        self.mark = write.mark
+        return Written.DONE
+
+
+class StoreClient(ABC):
+    """`Projection`, over whatever stands between a process and the store."""
+
+    @abstractmethod
+    async def _ask(self, question: Callable[[Store], T], writes: bool = False) -> T: ...
+
+    async def mark(self) -> Mark:
+        return await self._ask(lambda store: store.mark)
+
+    async def sandboxes(
+        self, workspace: str, ids: Sequence[str]
+    ) -> tuple[Mark, list[bytes | None]]:
+        return await self._ask(lambda store: (store.mark, store.statuses(workspace, ids)))
+
+    async def changed(
+        self, workspace: str, after: int, limit: int
+    ) -> tuple[Mark, list[tuple[str, int]]]:
+        return await self._ask(lambda store: (store.mark, store.changed(workspace, after, limit)))
+
+    async def replicas(self) -> tuple[Mark, list[bytes]]:
+        return await self._ask(lambda store: (store.mark, [*filter(None, store.replicas.values())]))
+
+    async def notices(self, replica: str, applied: int) -> list[bytes]:
+        return await self._ask(lambda store: store.notices(replica, applied))
+
+    async def policy(self, digest: bytes) -> bytes | None:
+        return await self._ask(lambda store: store.policies.get(digest))
+
+    async def note_halt(self, cause: str) -> None:
+        await self._ask(lambda store: store.note_halt(cause), writes=True)
+
+    async def write(self, write: Write) -> Written:
+        return await self._ask(lambda store: store.write(write), writes=True)

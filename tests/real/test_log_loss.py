@@ -1,0 +1,68 @@
+"""The halt and the operator's recovery, on a truncated and on a recreated topic."""
+
+from pathlib import Path
+
+import pytest
+
+from coordinator import Phase, Refused, Unavailable
+from coordinator.runner.tail import records
+from coordinator.transport.kafka import admin, topic_name
+from coordinator.transport.ports import Message, Topic
+from streams.provision import Plan, provision
+from streams.topics import create_topics
+from tests.real.conftest import coordinator_json, until
+
+
+async def restore_an_old_copy(cell, end):
+    """Kafka cannot cut a topic's tail, so the topic is made again with its first records."""
+    kafka, via = cell.config.kafka, cell.via
+    kept = [Message(Topic.LOG, 0, x.value) async for x in records(via, Topic.LOG, 0, end)]
+    with cell.paused(*cell.workers):
+        async with admin(kafka) as client:
+            await client.delete_topics([topic_name(kafka, Topic.LOG)])
+
+        async def recreated():
+            await create_topics(kafka, cells=1, shared_partitions=2, replication=1)
+            return (await via.bus.bounds(Topic.LOG, 0))[1] < 2  # an append may have been in flight
+
+        await until(recreated)
+        async with via.bus.writer() as writer:
+            await writer.send(kept)
+
+
+@pytest.mark.parametrize("loss", ["truncated", "recreated"])
+async def test_the_cell_halts_until_an_operator_recovers_it(deploy, loss):
+    async with deploy(lease_ms=3000) as cell:
+        handler, [worker] = await cell.add_replica("a"), cell.workers
+        for sandbox in ("box", "gone"):
+            await cell.authority.admit(sandbox)
+            await cell.active(sandbox)
+        refused = await cell.cli("recover", "--yes", code=1)
+        assert refused["error"] == "log_is_whole"
+        _, end = await cell.via.bus.bounds(Topic.LOG, 0)
+        await cell.authority.delete("gone")
+        await cell.authority.restart("box", generation="2")
+        await cell.active("box", above=1)
+
+        await restore_an_old_copy(cell, end if loss == "truncated" else 0)
+        await until(lambda: "or see `recover`" in Path(worker.log).read_text())
+        with pytest.raises(Unavailable, match=r"halted at log offset \d+"):
+            await (await cell.authority_of("default", timeout=0.5)).lookup("box")
+        if loss == "recreated":
+            kafka = cell.config.kafka
+            with pytest.raises((Unavailable, ValueError), match=r"has run before|another root"):
+                await provision(
+                    cell.directory, Plan(kafka.bootstrap, "", kafka.prefix, replication=1)
+                )
+            assert "--file" in coordinator_json("recover", config=cell.path, code=2)["message"]
+
+        done = await cell.cli("recover", "--yes", "--file", cell.directory / "cell.yaml")
+        assert (done["incarnation"], done["removals_restored"], handler.usable()) == (1, 1, [])
+        with pytest.raises(Refused, match="sandbox_deleted"):
+            await cell.authority.admit("gone")
+        if loss == "truncated":
+            assert (await cell.authority.wait_for("box", Phase.STOPPED)).reason == "log_lost"
+            await cell.authority.restart("box", generation="3")
+        else:
+            await cell.authority.admit("box", generation="3")
+        assert (await cell.active("box", above=2)).epoch > 2**40
