@@ -47,7 +47,12 @@ class Clock(ABC):
         return event.is_set()
 
     async def sleep(self, seconds: float) -> None:
-        await self.wait(asyncio.Event(), seconds)
+        alarm = asyncio.Event()
+        timer = self.call_later(seconds, alarm.set)
+        try:
+            await alarm.wait()
+        finally:
+            timer.cancel()
 
 
 class SystemClock(Clock):

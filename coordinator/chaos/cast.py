@@ -1,0 +1,62 @@
+"""Two tenants that share one pool, and the empty history of a run among them."""
+
+import zlib
+from collections.abc import Callable
+
+from coordinator.chaos.checker.history import History
+from coordinator.client.channel import Channel
+from coordinator.core.sessions import MAX_RETRY_MS
+from coordinator.crypto.keys import SigningKey
+from coordinator.model.codec import encode
+from coordinator.model.commands import Configure
+from coordinator.model.declaration import Declaration
+from coordinator.model.timing import Timing
+from coordinator.transport.connection import Connection
+
+POOL = "shared"
+WORKSPACES = ("red", "blue")
+KAFKA_TIMEOUT_MS = 5000
+
+
+class Cast:
+    def __init__(self, entropy: Callable[[int], bytes]) -> None:
+        def key() -> SigningKey:
+            return SigningKey.from_seed(entropy(32))
+
+        self.enrolment, self.runtime = key(), key()
+        self.authorities = {name: key() for name in WORKSPACES}
+        self.spare = key()
+        """A second key of the first authority's, which is revoked during the run."""
+
+    async def declare(self, via: Connection, operator: SigningKey, grace_ms: int = 0) -> None:
+        keys = {name: [str(key.public)] for name, key in self.authorities.items()}
+        keys[WORKSPACES[0]].append(str(self.spare.public))
+        pool = {
+            "placement": "gateway-group",
+            "group": POOL,
+            "accept_cross_workspace": True,
+            "outage_grace_ms": grace_ms,
+            "enrolment_keys": [str(self.enrolment.public)],
+        }
+        declared = {
+            "version": 1,
+            "authorities": {name: {"group": POOL, "keys": keys[name]} for name in keys},
+            "pools": {POOL: pool},
+            "workspaces": {n: {"authority": n, "namespace_uid": n, "pool": POOL} for n in keys},
+        }
+        packed = zlib.compress(encode(Declaration.model_validate(declared)))
+        async with (channel := Channel(via, operator, timeout=120)).open():
+            await channel.call(Configure(declaration=packed))
+
+
+def recovery_bound_ms(timing: Timing) -> int:
+    """From the last fault: a call to Kafka times out, a standby takes over and waits to hear, and
+    then a recovery window passes, or the longest back-off and an activation."""
+    placing_ms = max(timing.recovery_ms, MAX_RETRY_MS + timing.activation_ms)
+    return KAFKA_TIMEOUT_MS + timing.takeover_ms + timing.lease_ms + placing_ms
+
+
+def blank_history(via: Connection, timing: Timing) -> History:
+    seconds = (ms / 1000 for ms in (timing.lease_ms, timing.drift_ms, recovery_bound_ms(timing)))
+    lease_s, drift_s, bound_s = seconds
+    return History(via.cell, via.root.raw, lease_s, drift_s, bound_s)

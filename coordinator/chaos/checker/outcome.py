@@ -1,0 +1,59 @@
+"""Guarantees 7 and 8, which are judged from how the run ended."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from coordinator.chaos.checker.account import Account
+from coordinator.chaos.checker.history import Box, Ending, History, Status
+from coordinator.chaos.checker.safety import by_box
+
+_NO_ROOM = ("no_replicas", "waiting_for_capacity")
+
+
+class Picture(NamedTuple):
+    """The checker's own replay, at the batch that Redis last held."""
+
+    statuses: dict[Box, Status]
+    stranded: set[Box]
+    """Those whose pool has no room."""
+
+
+def picture(account: Account) -> Picture:
+    lives = {box: life for box, life in account.lives.items() if life.statuses}
+    held = Counter(life.owner for life in lives.values())
+    roomy = {
+        joined["pool"]
+        for replica, joined in account.replicas.items()
+        if ("replica", replica) not in account.ended and held[replica] < joined["capacity"]
+    }
+    statuses = {box: life.status for box, life in lives.items()}
+    return Picture(statuses, {box for box, life in lives.items() if life.pool not in roomy})
+
+
+def replay(ending: Ending, replayed: Picture) -> Iterator[str]:
+    for box in sorted({*ending.statuses, *replayed.statuses}):
+        shown, logged = ending.statuses.get(box), replayed.statuses.get(box)
+        if shown != logged:
+            yield f"{box}: the cell shows {shown}, and its log gives {logged}"
+
+
+def recovery(history: History, ending: Ending, replayed: Picture) -> Iterator[str]:
+    spans, late = by_box(history.spans), f"{ending.at - history.healed:.0f} s after the last fault"
+    for box, status in ending.statuses.items():
+        reason = ending.reasons[box]
+        if status.phase == "active":
+            serving = [s.since for s in spans[box] if not s.closed and s.epoch == status.epoch]
+            if not serving:
+                yield f"{box}: {late}, its owner's check() fails"
+            elif (took_s := min(serving) - history.healed) > history.recovery_bound_s:
+                yield f"{box}: it took {took_s:.1f} s to recover"
+        elif status.phase == "stopped" and reason is None:
+            yield f"{box}: it stopped, and does not say why"
+        elif status.phase in ("pending", "reserved", "releasing"):
+            excused = status.phase == "pending" and reason in _NO_ROOM and box in replayed.stranded
+            if not excused:
+                yield f"{box}: {late}, it is {status.phase} ({reason})"
+    for box in history.undisturbed:
+        if len(spans[box]) != 1 or spans[box][0].closed:
+            yield f"{box}: its session was interrupted"

@@ -1,0 +1,67 @@
+"""The authorities and the operator of a run. Every call that they make goes into the history."""
+
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from coordinator.chaos.cast import WORKSPACES, Cast
+from coordinator.chaos.checker.history import Box, Call, History, Status
+from coordinator.client.authority import DEFAULT_TIMEOUT_S, Authority
+from coordinator.client.operator import Operator
+from coordinator.clock import Clock
+from coordinator.crypto.keys import SigningKey
+from coordinator.errors import OutcomeUnknown, Refused, Unavailable
+from coordinator.model.replies import SandboxStatus
+from coordinator.transport.connection import Connection
+
+
+def plain(status: SandboxStatus) -> Status:
+    shown = status.phase.value, status.epoch, status.owner_id, status.policy_revision
+    return Status(status.generation, *shown)
+
+
+class Clients:
+    def __init__(
+        self, via: Connection, cast: Cast, operator: SigningKey, history: History, clock: Clock
+    ) -> None:
+        """`clock` is the history's. The SDKs use the connection's."""
+        self.via, self.cast, self.history, self.clock = via, cast, history, clock
+        self.operator = Operator(via, operator, DEFAULT_TIMEOUT_S)
+        self._operator_id = operator.public.id
+        self.authorities = {
+            key: Authority(via, key, WORKSPACES[0], DEFAULT_TIMEOUT_S)
+            for key in (*cast.authorities.values(), cast.spare)
+        }
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as exits:
+            await exits.enter_async_context(self.operator._channel.open())
+            for authority in self.authorities.values():
+                await exits.enter_async_context(authority._channel.open())
+            yield
+
+    async def ask(self, key: SigningKey, kind: str, box: Box, **fields: Any) -> Call:
+        call = Call(kind, key.public.id, self.clock.now(), box=box, target=fields.get("generation"))
+        call.command_id, call.auth_epoch = fields.get("command_id"), fields.get("auth_epoch")
+        method = getattr(self.authorities[key], kind)
+        return await self._note(call, method(box.id, workspace=box.workspace, **fields))
+
+    async def operate(self, kind: str, target: str) -> Call:
+        call = Call(kind, self._operator_id, self.clock.now(), target=target)
+        return await self._note(call, getattr(self.operator, kind)(target))
+
+    async def _note(self, call: Call, answer: Awaitable[object]) -> Call:
+        self.history.calls.append(call)  # as unknown, in case it is cancelled
+        try:
+            result = await answer
+        except Refused as refusal:
+            call.outcome, call.reason = "refused", refusal.reason
+        except Unavailable as error:
+            call.outcome = "unknown" if isinstance(error, OutcomeUnknown) else "unsent"
+        else:
+            call.outcome = "ok"
+            call.status = plain(result) if isinstance(result, SandboxStatus) else None
+        finally:
+            call.ended = self.clock.now()
+        return call

@@ -1,0 +1,116 @@
+"""`Bus` and `Projection` for one simulated process."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from coordinator.chaos.runtimes import Runtimes
+from coordinator.chaos.simulation.network import NEVER, Network
+from coordinator.chaos.simulation.process import Process
+from coordinator.crypto.frames import Frame
+from coordinator.errors import Fenced, Unavailable
+from coordinator.model.codec import decode
+from coordinator.model.directives import Notice
+from coordinator.testing.servers import SHARED_PARTITIONS
+from coordinator.testing.store import Store, StoreClient, T
+from coordinator.transport.ports import SHARED_TOPICS, Message, Record, Topic
+
+FETCH_AGAIN_S = 0.5
+
+
+class Link(StoreClient):
+    def __init__(self, network: Network, process: Process) -> None:
+        self.network, self.process = network, process
+        self.loses: Callable[[Notice], bool] | None = None
+        """Which notices vanish on their way to this process, by either route."""
+
+    @asynccontextmanager
+    async def reader(self, topic: Topic, partition: int, offset: int) -> AsyncIterator["_Reader"]:
+        yield _Reader(self, topic, partition, offset)
+
+    @asynccontextmanager
+    async def writer(self) -> AsyncIterator["Link"]:
+        yield self
+
+    async def send(self, messages: Sequence[Message]) -> list[int]:
+        if not messages:
+            return []
+        # A crash can fall between the messages of one send.
+        cut = self.network.random.randrange(len(messages)) if self.process.trap else 0
+        first = await self.send_at_once(messages[:cut]) if cut else []
+        return first + await self.send_at_once(messages[cut:])
+
+    async def send_at_once(self, messages: Sequence[Message]) -> list[int]:
+        append = self.network.append
+        return await self._effect("kafka", messages[0].topic, lambda: [*map(append, messages)])
+
+    async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:
+        held = self.network.topics[topic, partition]
+        return await self.network.exchange(
+            self.process, "kafka", topic, lambda: (held.first, held.end)
+        )
+
+    async def partitions(self, topic: Topic) -> int:
+        return SHARED_PARTITIONS if topic in SHARED_TOPICS else 1
+
+    async def trim(self, topic: Topic, partition: int, before: int) -> None:
+        await self._effect(
+            "kafka", topic, lambda: self.network.topics[topic, partition].trim(before)
+        )
+
+    async def notices(self, replica: str, applied: int) -> list[bytes]:
+        return [data for data in await super().notices(replica, applied) if self.passes(data)]
+
+    async def call(self, runtimes: Runtimes, *message: Any) -> Any:
+        try:
+            return await self._effect("runtime", None, lambda: runtimes.answer(*message))
+        except Unavailable as error:
+            raise Fenced(str(error)) from None
+
+    def passes(self, data: bytes) -> bool:
+        return self.loses is None or not self.loses(decode(Frame, data).read(Notice))
+
+    async def _ask(self, question: Callable[[Store], T], writes: bool = False) -> T:
+        network = self.network
+        if writes:
+            return await self._effect("redis", None, lambda: question(network.store))
+        return await network.exchange(self.process, "redis", None, lambda: question(network.store))
+
+    async def _effect(self, server: str, topic: Topic | None, effect: Callable[[], T]) -> T:
+        await self.process.edge()
+        result = await self.network.exchange(self.process, server, topic, effect)
+        await self.process.edge()
+        return result
+
+
+class _Reader:
+    def __init__(self, link: Link, topic: Topic, partition: int, offset: int) -> None:
+        self._link, self._topic = link, topic
+        self._partition = link.network.topics[topic, partition]
+        self._fetch: tuple[float, int] | None = None
+        """When the answer to the fetch that is under way arrives, and where its records end."""
+        self.position = offset
+
+    async def read(self, wait_s: float) -> list[Record]:
+        link, partition = self._link, self._partition
+        network, clock, now = link.network, link.process.clock, link.network.loop.time
+        give_up = now() + wait_s
+        while self._fetch is None or self._fetch[0] > now():
+            if (left_s := give_up - now()) <= 0:
+                return []
+            if self._fetch is not None:
+                await clock.sleep(min(self._fetch[0] - now(), left_s))
+            elif self.position == partition.end:
+                await clock.wait(partition.grown, left_s)
+            else:
+                troubles = network.troubling(link.process, "kafka", self._topic, "down")
+                if (transit_s := network.transit_s(troubles)) == NEVER or link.process.dead:
+                    await clock.sleep(min(FETCH_AGAIN_S, left_s))
+                else:
+                    self._fetch = now() + transit_s, partition.end
+        (_, end), self._fetch = self._fetch, None
+        found = partition.read(self.position, end)
+        self.position += len(found)
+        if self._topic is Topic.OWNERSHIP:
+            return [record for record in found if link.passes(record.value)]
+        return found

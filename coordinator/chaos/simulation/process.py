@@ -1,0 +1,69 @@
+"""A simulated process: a clock of its own, and tasks that can be paused or killed together."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any
+
+from coordinator.chaos.simulation.loop import GATE, Gate, VirtualLoop
+from coordinator.clock import Clock, Timer
+from coordinator.testing.clock import RESOLUTION_S, START_WALL_MS
+
+
+class VirtualClock(Clock):
+    def __init__(self, loop: VirtualLoop, rate: float = 1.0, start_s: float = 0.0) -> None:
+        self._loop, self._rate = loop, rate
+        self.now = lambda: start_s + rate * loop.time()
+        self.wall_error_ms = 0
+
+    def wall_ms(self) -> int:
+        return START_WALL_MS + int(self._loop.time() * 1000) + self.wall_error_ms
+
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
+        timer: Timer = self._loop.call_later(max(seconds, 0) / self._rate + RESOLUTION_S, callback)
+        return timer
+
+
+class Process:
+    def __init__(self, name: str, loop: VirtualLoop, clock: VirtualClock) -> None:
+        self.name, self.clock, self._loop = name, clock, loop
+        self.dead = False
+        self.trap: tuple[int, Callable[[], object]] | None = None
+        """Something to spring after this many more edges of effects."""
+        self.task: asyncio.Task[None] | None = None
+        self._gate = Gate()
+        self._pauses = 0
+
+    def start(self, main: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        context = Context()
+        context.run(GATE.set, self._gate)
+        self.task = self._loop.create_task(main, context=context)
+        return self.task
+
+    def pause(self) -> None:
+        self._pauses += 1
+        self._gate.shut = not self.dead
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        if not self._pauses:
+            self._loop.reopen(self._gate)
+
+    def kill(self) -> None:
+        """Its tasks still unwind, but nothing that they do from now on leaves the process."""
+        self.dead = True
+        self._loop.reopen(self._gate)
+        self.terminate()
+
+    def terminate(self) -> None:
+        if self.task is not None and not self.task.cancelling():
+            self.task.cancel()
+
+    async def edge(self) -> None:
+        """Call it just before and just after each effect on the world."""
+        if self.trap is not None:
+            left, spring = self.trap
+            self.trap = (left - 1, spring) if left else None
+            if not left:
+                spring()
+                await asyncio.sleep(0)

@@ -1,0 +1,112 @@
+"""One seed: set up, inject faults under load, heal, and demand recovery."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from random import Random
+
+from coordinator.chaos.checker.history import Fault, History
+from coordinator.chaos.ending import await_ending
+from coordinator.chaos.simulation.faults import FAULTS
+from coordinator.chaos.simulation.loop import Stuck, VirtualLoop
+from coordinator.chaos.simulation.world import World
+from coordinator.model.timing import Timing
+from coordinator.tasks import background
+
+TIMINGS = (Timing(), Timing(lease_ms=7_500, heartbeat_ms=1_500, recovery_ms=24_000))
+STORM_LEASES = 4
+BUSY, BYSTANDERS = 5, 1
+_SAID = {
+    "started from the snapshot": "cold start from a snapshot",
+    "repairing it": "repair of Redis",
+    "is over; standing by": "deposed leader",
+    "handed over term": "clean handover",
+    "cannot read its lanes": "resignation of a deaf leader",
+    "has expired; joining as": "expired replica that joined afresh",
+}
+
+
+def simulate(seed: int) -> tuple[History, Counter[str]]:
+    """The history, and the notable things that happened outside it."""
+    random, loop = Random(seed), VirtualLoop()
+    world = World(loop, random, random.choice(TIMINGS))
+    history, met = world.history, world.network.met
+    with _listening(history, met):
+        try:
+            loop.run(_live(world))
+        except Stuck as error:
+            history.failures.append(str(error))
+    history.failures += loop.failures
+    history.log = history.log or world.network.log
+    met["stale write that a fence refused"] += world.runtimes.stale_writes
+    return history, met
+
+
+async def _live(world: World) -> None:
+    random, history, clock = world.random, world.history, world.clock
+    workers = [world.keep_a_worker() for _ in range(random.choice([1, 2, 2, 2, 3]))]
+    async with background(*workers, world.keep_the_group()), world.clients.open():
+        grace_ms = world.timing.lease_ms if random.random() < 0.1 else 0
+        await world.cast.declare(world.via, world.keys.operator, grace_ms)
+        replicas = [world.keep_a_replica() for _ in range(random.choice([2, 2, 3]))]
+        async with background(*replicas, world.keep_watch()):
+            await world.workload.populate(BUSY, BYSTANDERS)
+            await clock.sleep(1)
+            history.began = clock.now()
+            world.longest_downtime_s = history.lease_s
+            async with background(world.workload.run(disruptive=True, may_delete_a_workspace=True)):
+                await clock.sleep(random.uniform(0, history.lease_s / 2))
+                await _storm(world, clock.now() + STORM_LEASES * history.lease_s)
+            world.longest_downtime_s = 1.0
+            await clock.sleep(max(world.network.quiet_at, world.all_up_at) - clock.now())
+            await await_ending(world.clients, world.watch.look)
+            # Copies, since shutting down closes the spans and may add to the log.
+            history.spans, history.log = [*map(replace, history.spans)], list(world.network.log)
+    await world.shut_down()
+
+
+async def _storm(world: World, end: float) -> None:
+    """Each seed has its own weather: a few kinds of fault, more or less often."""
+    random, lease_s = world.random, world.history.lease_s
+    kinds = random.choices(list(FAULTS), [w for _, w in FAULTS.values()], k=random.randint(2, 12))
+    every_s = lease_s * random.choice([0.25, 0.5, 1])
+    async with asyncio.TaskGroup() as group:
+        while (left_s := end - world.clock.now()) > 0:
+            lasts_s = lease_s * random.choice([0.3, 1, 2.5]) * random.uniform(0.3, 1.3)
+            group.create_task(_inject(world, random.choice(kinds), min(lasts_s, left_s)))
+            await world.clock.sleep(min(random.expovariate(1 / every_s), left_s))
+
+
+async def _inject(world: World, kind: str, seconds: float) -> None:
+    fault = Fault(kind, "", world.clock.now())
+    world.history.faults.append(fault)
+    with FAULTS[kind][0](world, fault):
+        await world.clock.sleep(seconds)
+    fault.ended = fault.ended or world.clock.now()
+
+
+@contextmanager
+def _listening(history: History, met: Counter[str]) -> Iterator[None]:
+    """The processes' own logs show rare states, and any error in them is a failure."""
+
+    class Listener(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.levelno >= logging.ERROR:
+                cause = f": {record.exc_info[1]!r}" if record.exc_info else ""
+                history.failures.append(record.getMessage() + cause)
+            met.update(state for words, state in _SAID.items() if words in record.msg)
+
+    log = logging.getLogger("coordinator")
+    before = log.level, log.propagate
+    log.addHandler(listener := Listener())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(listener)
+        log.setLevel(before[0])
+        log.propagate = before[1]

@@ -1,0 +1,144 @@
+"""One simulated deployment: workers, replicas, runtimes and clients, kept running as pods are."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from random import Random
+from typing import Any
+
+from coordinator.chaos.cast import POOL, Cast, blank_history
+from coordinator.chaos.clients import Clients
+from coordinator.chaos.runtimes import Runtimes
+from coordinator.chaos.simulation.link import Link
+from coordinator.chaos.simulation.loop import VirtualLoop
+from coordinator.chaos.simulation.network import Network
+from coordinator.chaos.simulation.process import Process, VirtualClock
+from coordinator.chaos.supervisor import Supervisor, Watch
+from coordinator.chaos.workload import Workload
+from coordinator.crypto.keys import SigningKey
+from coordinator.errors import Dismissed, Unavailable
+from coordinator.log.genesis import Keyring, genesis
+from coordinator.model.timing import Timing
+from coordinator.replica.replica import JOIN_TIMEOUT_S, Replica
+from coordinator.runner.cell import CellRunner
+from coordinator.runner.site import Site
+from coordinator.transport.connection import Connection
+from coordinator.transport.ports import Message, Topic
+
+CELL = "default"
+CAPACITY = 16
+GROUP_SESSION_S = 6.0
+PACE_S = 3.0
+
+
+class World:
+    def __init__(self, loop: VirtualLoop, random: Random, timing: Timing) -> None:
+        self.loop, self.random, self.timing = loop, random, timing
+        self.clock, self.network = VirtualClock(loop), Network(loop, random)
+        self.keys = Keyring(*(SigningKey.from_seed(random.randbytes(32)) for _ in range(6)))
+        self.cast = Cast(random.randbytes)
+        self._numbers = count(1)
+        self._snapshot_events = random.choice([40, 150, 100_000])
+        self._links: list[Link] = []
+        self.workers: dict[Link, CellRunner] = {}
+        self.replicas: list[Link] = []
+        self.longest_downtime_s, self.all_up_at = 1.0, 0.0
+
+        self.client = self._link("client")
+        self.via = self._connect(self.client)
+        self.history = blank_history(self.via, timing)
+        self.watch = Watch(self.clock.now, self.history.spans.append)
+        self.runtime_clock = VirtualClock(loop)
+        self.runtimes = Runtimes(
+            self.via, self.cast.runtime, self.runtime_clock, self.history.writes, self.clock.now
+        )
+        self.clients = Clients(self.via, self.cast, self.keys.operator, self.history, self.clock)
+        self.workload = Workload(self.clients, self.runtimes, random, PACE_S)
+        first = genesis(self.keys, CELL, 0, workspace=CELL, pool=CELL, receipts=True)
+        self.network.append(Message(Topic.LOG, 0, first))
+
+    async def keep_a_worker(self) -> None:
+        await self._keep("worker", self._work)
+
+    async def keep_a_replica(self) -> None:
+        await self._keep("replica", self._supervise)
+
+    async def keep_the_group(self) -> None:
+        """The consumer group notices a lost worker late, and never tells that worker."""
+        while True:
+            runners = list(self.workers.values())
+            if runners and not any(runner.orders.assigned for runner in runners):
+                self.random.choice(runners).orders.assign(True)
+            await self.clock.sleep(GROUP_SESSION_S if runners else 0.1)
+
+    async def keep_watch(self) -> None:
+        while True:
+            self.watch.look()
+            await self.clock.sleep(self.timing.heartbeat_ms / 4000)
+
+    def kill(self, link: Link) -> None:
+        self.watch.look()
+        self.watch.forget(link.process.name)
+        self.workload.dead.add(link.process.name)
+        link.process.kill()
+
+    async def shut_down(self) -> None:
+        for link in self._links:
+            link.process.kill()
+        await asyncio.wait([link.process.task for link in self._links if link.process.task])
+
+    async def _keep(self, role: str, main: Callable[[Link], Coroutine[Any, Any, None]]) -> None:
+        while True:
+            link = self._link(f"{role}-{next(self._numbers)}")
+            task = link.process.start(main(link))
+            await asyncio.wait([task])
+            if not task.cancelled() and task.exception():
+                self.history.failures.append(f"{link.process.name}: {task.exception()!r}")
+            self.kill(link)
+            down_s = self.random.uniform(0, self.longest_downtime_s)
+            self.all_up_at = max(self.all_up_at, self.clock.now() + down_s)
+            await self.clock.sleep(down_s)
+
+    async def _work(self, link: Link) -> None:
+        site = Site(
+            **vars(self._connect(link)),
+            worker=link.process.name,
+            key=self.keys.cell,
+            timing=self.timing,
+            snapshot_events=self._snapshot_events,
+        )
+        runner = self.workers[link] = CellRunner(site)
+        try:
+            await runner.run()
+        finally:
+            del self.workers[link]
+
+    async def _supervise(self, link: Link) -> None:
+        name, clock = link.process.name, link.process.clock
+        replica = Replica(
+            self._connect(link), self.cast.enrolment, POOL, name=name, capacity=CAPACITY
+        )
+        call, every_s = partial(link.call, self.runtimes), self.timing.heartbeat_ms / 1000
+        self.replicas.append(link)
+        try:
+            with suppress(Dismissed, Unavailable):
+                async with replica._membership(JOIN_TIMEOUT_S):
+                    await replica.serve(
+                        Supervisor(replica, clock, self.watch, call, every_s).supervise
+                    )
+        finally:
+            self.replicas.remove(link)
+
+    def _link(self, name: str) -> Link:
+        # Any two clocks part by at most the drift during one lease, and many by just that.
+        most = 0.49 * self.timing.drift_ms / self.timing.lease_ms
+        rate = 1 + most * self.random.choice([-1, 1, self.random.uniform(-1, 1)])
+        clock = VirtualClock(self.loop, rate, start_s=self.random.uniform(0, 1e6))
+        self._links.append(Link(self.network, Process(name, self.loop, clock)))
+        return self._links[-1]
+
+    def _connect(self, link: Link) -> Connection:
+        root, clock = self.keys.root.public, link.process.clock
+        return Connection(CELL, 0, root, link, link, clock, self.random.randbytes)
