@@ -85,6 +85,8 @@ class KafkaSettings(Model):
 
 class RedisSettings(Model):
     url: Annotated[SecretStr, AfterValidator(_redis_url)]
+    sentinels: Annotated[str, AfterValidator(_addresses)] | None = None
+    """With these, the host in `url` is the name under which they monitor the primary."""
     prefix: Name = "coordinator"
     timeout_ms: Milliseconds = 2_000
 

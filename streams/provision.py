@@ -39,6 +39,7 @@ class Plan:
     replication: int = 3
     shared_partitions: int = 16
     timing: dict[str, int] = field(default_factory=dict)
+    sentinels: str | None = None
 
 
 async def provision(directory: Path, plan: Plan) -> Path:
@@ -69,6 +70,7 @@ async def provision(directory: Path, plan: Plan) -> Path:
 
 def _write_files(path: Path, plan: Plan) -> None:
     keys = Keyring()
+    sentinels = {"sentinels": plan.sentinels} if plan.sentinels else {}
     values = {
         "version": 1,
         "root_key": str(keys.root.public),
@@ -76,7 +78,7 @@ def _write_files(path: Path, plan: Plan) -> None:
         "workspace": plan.workspace,
         "cells": {cell: partition for partition, cell in enumerate(plan.cells)},
         "kafka": {"bootstrap": plan.kafka, "prefix": plan.prefix},
-        "redis": {"url": plan.redis, "prefix": plan.prefix},
+        "redis": {"url": plan.redis, "prefix": plan.prefix, **sentinels},
         "keys": {name: f"keys/{name}.pem" for name in KEY_NAMES},
         "timing": plan.timing,
     }

@@ -60,7 +60,7 @@ class Watch:
 
     def _close(self, watched: _Watched) -> None:
         if watched.span is not None:
-            watched.span.closed, watched.span = True, None
+            watched.span.closed_at, watched.span = self._now(), None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import click
 from coordinator.cli import (
     api,
     apply,
+    chaos,
     demo,
     init,
     key,
@@ -33,7 +34,7 @@ INTERRUPTED = 130
     commands=[
         *(demo.demo, local.local, init.init, apply.apply, serve.serve, api.api, api.token),
         *(sandbox.sandbox, replica.replica, tenants.pool, tenants.workspace, tenants.authority),
-        *(key.key, plan.plan, recover.recover),
+        *(key.key, plan.plan, recover.recover, chaos.chaos),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

@@ -23,6 +23,7 @@ from coordinator.config import CONFIG_VARIABLE, read_config
     "--kafka", required=True, metavar="HOST:PORT", help="Several may be joined by commas."
 )
 @click.option("--redis", required=True, metavar="URL", help="Such as redis://host:6379/0.")
+@click.option("--sentinels", metavar="HOST:PORT", help="Then the host in --redis is the service.")
 @click.option("--prefix", default="coordinator", help="Of every topic and Redis key.")
 @click.option("--cell", "cells", multiple=True, default=["default"], help="May be repeated.")
 @click.option("--workspace", default="default", help="Each cell's first workspace.")

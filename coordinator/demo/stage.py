@@ -14,6 +14,7 @@ from typing import TypeVar
 from coordinator import Authority, Config, CoordinatorError, Operator, SandboxStatus
 from coordinator.config import read_config
 from coordinator.demo.runtimes import Runtimes
+from coordinator.local.calls import listen
 from coordinator.local.processes import Process, end, python, spawn
 from coordinator.local.stack import Stack
 
@@ -104,7 +105,7 @@ async def set_stage() -> AsyncIterator[Stage]:
             await exits.enter_async_context(Authority.connect(config, timeout=PATIENCE_S)),
             await exits.enter_async_context(Operator.connect(config, timeout=PATIENCE_S)),
             runtimes,
-            await exits.enter_async_context(runtimes.listen()),
+            await exits.enter_async_context(listen(runtimes.answer)),
         )
         exits.callback(stage.clear)
         yield stage

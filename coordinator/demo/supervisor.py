@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 
 from coordinator import Fenced, Replica, Session
-from coordinator.demo.runtimes import call
+from coordinator.local.calls import call
 from coordinator.tasks import background
 
 WRITE_EVERY_S = 0.1

@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ PORTS = range(20_000, 32_000)
 POLL_S = 0.02
 KILL_S = 10.0
 _PR_SET_PDEATHSIG = 1
+_given: deque[int] = deque(maxlen=1024)
+"""Their servers may not be listening yet, or may be down for a while."""
 
 
 class Process(Model):
@@ -72,6 +75,7 @@ def spawn(
     *,
     tethered: bool,
     address: str | None = None,
+    variables: Mapping[str, str] | None = None,
     **pipes: Any,
 ) -> tuple[Process, "subprocess.Popen[bytes]"]:
     """Start it in a session of its own. If `tethered`, Linux kills it when this process dies."""
@@ -82,7 +86,7 @@ def spawn(
             command,
             **{"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, **pipes},
             cwd=log.parent,
-            env=environment,
+            env={**environment, **(variables or {})},
             start_new_session=True,
             preexec_fn=_tether() if tethered else None,
         )
@@ -117,7 +121,13 @@ def is_free(port: int) -> bool:
 
 def free_port(*taken: int) -> int:
     candidates = random.SystemRandom().sample(PORTS, len(PORTS))
-    return next(port for port in candidates if port not in taken and is_free(port))
+    port = next(p for p in candidates if p not in taken and p not in _given and is_free(p))
+    _given.append(port)
+    return port
+
+
+def free_ports(count: int) -> list[int]:
+    return [free_port() for _ in range(count)]
 
 
 def _started(process: psutil.Process) -> float:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import os
 import uuid
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from coordinator.errors import Unavailable
@@ -30,8 +31,19 @@ async def redis_command(folder: Path, port: int) -> list[str]:
     ]
 
 
-async def kafka_command(folder: Path, port: int, controller_port: int) -> list[str]:
-    """One node that is both broker and controller. Its storage is formatted on first use."""
+def new_cluster_id() -> str:
+    return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+
+
+async def kafka_command(
+    folder: Path,
+    port: int,
+    controller_port: int,
+    overrides: Mapping[str, object] | None = None,
+    jvm: Sequence[str] = (),
+    cluster: str | None = None,
+) -> list[str]:
+    """A node that is both broker and controller. Its storage is formatted on first use."""
     folder.mkdir(exist_ok=True)
     settings = {
         "process.roles": "broker,controller",
@@ -51,14 +63,15 @@ async def kafka_command(folder: Path, port: int, controller_port: int) -> list[s
         "broker.session.timeout.ms": 4000,
         "broker.heartbeat.interval.ms": 500,
         "log.cleaner.dedupe.buffer.size": 4 * 1024 * 1024,
+        **(overrides or {}),
     }
     properties = folder / "server.properties"
     properties.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
-    java = [str(await programs.find(programs.JAVA)), *_JVM]
+    java = [str(await programs.find(programs.JAVA)), *_JVM, *jvm]
     java += ["-cp", f"{await programs.kafka_jars()}{os.sep}*"]
     config = f"../{folder.name}/{properties.name}"
     if not (folder / "data" / "meta.properties").exists():
-        cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+        cluster = cluster or new_cluster_id()
         format_it = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", config]
         await _run([*java, "-XX:TieredStopAtLevel=1", *format_it], folder / "format.log")
     return [*java, "kafka.Kafka", config]

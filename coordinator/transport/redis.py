@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import ConnectionPool, Redis, Sentinel, SSLConnection
+from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
@@ -39,18 +40,29 @@ class RedisLookups:
     def __init__(self, settings: RedisSettings, cell: str) -> None:
         self._settings = settings
         self.keys = RedisKeys(settings.prefix, cell)
-        pool = BlockingConnectionPool.from_url(
-            settings.url.get_secret_value(),
-            max_connections=MAX_CONNECTIONS,
-            # Once, for a connection that died while idle. Every command here is safe to repeat.
-            retry=Retry(NoBackoff(), 1),
+        self._places = asyncio.Semaphore(MAX_CONNECTIONS)  # a full pool raises, and does not wait
+        url = settings.url.get_secret_value()
+        # One retry, for a connection that died while idle. Every command here is safe to repeat.
+        options: dict[str, Any] = {**parse_url(url), "retry": Retry(NoBackoff(), 1)}
+        self._sentinel: Any = None
+        if settings.sentinels is None:
+            self.client: Any = Redis.from_pool(ConnectionPool(**options))
+            return
+        addresses = (address.rpartition(":") for address in settings.sentinels.split(","))
+        self._sentinel = Sentinel(
+            [(host.strip("[]"), int(port)) for host, _, port in addresses],
+            # So that one which hangs leaves time to ask the others.
+            sentinel_kwargs={"socket_timeout": settings.timeout_ms / 4000},
         )
-        self.client: Any = Redis.from_pool(pool)
+        options.pop("host", None), options.pop("port", None)
+        tls = options.pop("connection_class", None) is SSLConnection
+        service = urlsplit(url).netloc.rpartition("@")[2].partition(":")[0]  # with its capitals
+        self.client = self._sentinel.master_for(service, ssl=tls, **options)
 
     @asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(self._settings.timeout_ms / 1000):
+            async with asyncio.timeout(self._settings.timeout_ms / 1000), self._places:
                 yield
         except (TimeoutError, RedisError, OSError) as error:
             url = urlsplit(self._settings.url.get_secret_value())
@@ -95,6 +107,8 @@ class RedisLookups:
 
     async def aclose(self) -> None:
         await self.client.aclose()
+        for sentinel in self._sentinel.sentinels if self._sentinel else ():
+            await sentinel.aclose()
 
     async def _with_mark(self, command: str, *args: Any, **options: Any) -> tuple[Mark, Any]:
         async with self.deadline(), self.client.pipeline(transaction=True) as pipe:

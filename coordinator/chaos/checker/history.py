@@ -57,7 +57,12 @@ class Span:
     auth_epoch: int
     since: float
     until: float
-    closed: bool = False
+    closed_at: float = float("inf")
+    """When a look first found it over."""
+
+    @property
+    def closed(self) -> bool:
+        return self.closed_at != float("inf")
 
 
 class Write(NamedTuple):

@@ -124,7 +124,7 @@ def revocations(history: History) -> Iterator[tuple[Call, Span]]:
     for call in history.calls:
         if call.outcome == "ok" and call.kind not in ("lookup", "inspect", "admit", "resume"):
             near = history.spans if call.box is None else spans[call.box]
-            yield from ((call, s) for s in near if s.until >= call.began and _ends(call, s))
+            yield from ((call, s) for s in near if s.closed_at >= call.began and _ends(call, s))
 
 
 def _ends(call: Call, span: Span) -> bool:

@@ -1,0 +1,64 @@
+"""How long things took, from the same observations."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from coordinator.chaos.checker.history import Box, History, Span
+from coordinator.chaos.checker.safety import by_box, revocations
+
+
+class Gap(NamedTuple):
+    """Between two spans of one generation, `check()` passed nowhere."""
+
+    box: Box
+    since: float
+    until: float
+    suspended: bool
+
+
+def gaps(history: History) -> Iterator[Gap]:
+    calls = by_box(c for c in history.calls if c.kind == "suspend" and c.outcome != "refused")
+    for box, spans in by_box(history.spans).items():
+        for before, after in pairwise(sorted(spans, key=lambda span: span.since)):
+            revised = before.epoch == after.epoch and _terms(before) != _terms(after)
+            if before.generation != after.generation or revised or after.since <= before.until:
+                continue
+            # One whose outcome is unknown may have been applied long after it was sent.
+            suspended = any(
+                call.began <= after.since
+                and (call.status.epoch >= before.epoch if call.status else True)
+                and call.ended >= before.since - (0 if call.status else history.recovery_bound_s)
+                for call in calls[box]
+            )
+            yield Gap(before.box, before.until, after.since, suspended)
+
+
+def durations(history: History) -> dict[str, list[float]]:
+    """In seconds. A revocation is any call that ends a session's authority, a revision included."""
+    last_passed: defaultdict[tuple[float, float], float] = defaultdict(lambda: -math.inf)
+    for call, span in revocations(history):
+        last_passed[call.began, call.ended] = max(last_passed[call.began, call.ended], span.until)
+    back = [span.since - history.healed for span in history.spans if not span.closed]
+    return {
+        "freeze": [gap.until - gap.since for gap in gaps(history) if not gap.suspended],
+        "revocation": [max(at - ended, 0) for (_, ended), at in last_passed.items()],
+        "revocation_from_call": [max(at - began, 0) for (began, _), at in last_passed.items()],
+        "recovery": [max([0, *back])] if history.ending else [],
+    }
+
+
+def percentiles(seconds: Sequence[float]) -> dict[str, float | None]:
+    """By nearest rank, so each is a value that was measured."""
+    ordered = sorted(seconds)
+    ranks = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
+    return {"count": len(ordered)} | {
+        name: round(ordered[math.ceil(share * len(ordered)) - 1], 3) if ordered else None
+        for name, share in ranks.items()
+    }
+
+
+def _terms(span: Span) -> tuple[int, int]:
+    return span.policy_revision, span.auth_epoch

@@ -1,0 +1,92 @@
+"""One Kafka node or three, with a wire between each pair."""
+
+import asyncio
+import socket
+from itertools import permutations
+from pathlib import Path
+from typing import Any
+
+from coordinator.chaos.real.crew import Crew, until
+from coordinator.chaos.real.wires import Switchboard, Wire
+from coordinator.config import KafkaSettings
+from coordinator.local import servers
+from coordinator.local.processes import HOST, free_ports
+from coordinator.transport.kafka import admin, topic_name
+from coordinator.transport.ports import Topic
+
+
+class Brokers:
+    def __init__(self, count: int, folder: Path, crew: Crew, switchboard: Switchboard) -> None:
+        self._folder, self._crew, self._switchboard = folder, crew, switchboard
+        self.names = {node: f"broker-{node}" for node in range(1, count + 1)}
+        self._ports = {node: free_ports(3) for node in self.names}
+        """For clients, for other brokers and for other controllers."""
+        self.mesh: dict[tuple[int, int], Wire] = {}
+
+    @property
+    def ports(self) -> dict[int, int]:
+        return {node: ports[0] for node, ports in self._ports.items()}
+
+    def settings(self, *nodes: int, prefix: str = "coordinator") -> KafkaSettings:
+        addresses = (f"{HOST}:{self.ports[node]}" for node in nodes or self.names)
+        return KafkaSettings(bootstrap=",".join(addresses), prefix=prefix, timeout_ms=2000)
+
+    async def start(self) -> None:
+        # Each node knows the others by names that its own hosts file sends to its own wires.
+        for source, target in permutations(self.names, 2):
+            wire = self.mesh[source, target] = Wire()
+            for port in self._ports[target][1:]:
+                self._switchboard.do(wire.relay(port, (_alias(source, target), port), None))
+        cluster = servers.new_cluster_id()
+        commands = await asyncio.gather(*(self._command(node, cluster) for node in self.names))
+        for name, command in zip(self.names.values(), commands, strict=True):
+            self._crew.start(name, command)
+        await self.until_whole()
+
+    async def log(self, prefix: str, *asking: int) -> dict[str, Any]:
+        """The `leader` and the `isr` of a deployment's log."""
+        settings = self.settings(*asking, prefix=prefix)
+        async with admin(settings) as client:
+            [topic] = await client.describe_topics([topic_name(settings, Topic.LOG)])
+        return dict(topic["partitions"][0]) if topic["partitions"] else {"leader": -1, "isr": []}
+
+    async def until_whole(self) -> None:
+        async def whole() -> bool:
+            self._crew.require_running(*self.names.values())
+            async with admin(self.settings()) as client:
+                brokers = (await client.describe_cluster())["brokers"]
+                topics = await client.describe_topics()
+            return len(brokers) == len(self.names) and all(
+                len(partition["isr"]) == len(partition["replicas"]) and partition["leader"] > 0
+                for topic in topics
+                for partition in topic["partitions"]
+            )
+
+        await until(whole, "every broker to be in sync")
+
+    async def _command(self, node: int, cluster: str) -> list[str]:
+        name, (outer, inner, quorum) = self.names[node], self._ports[node]
+        hosts = self._folder / f"{name}.hosts"
+        lines = [f"{_alias(node, other)} {known}" for other, known in self.names.items()]
+        hosts.write_text("\n".join([*lines, f"{HOST} localhost {socket.gethostname()}\n"]))
+        voters = (f"{other}@{known}:{self._ports[other][2]}" for other, known in self.names.items())
+        listening = f"INNER://{HOST}:{inner},CONTROLLER://{HOST}:{quorum}"
+        advertised = f"INNER://{name}:{inner},CONTROLLER://{name}:{quorum}"
+        settings = {
+            "node.id": node,
+            "controller.quorum.voters": ",".join(voters),
+            "listeners": f"PLAINTEXT://{HOST}:{outer},{listening}",
+            "advertised.listeners": f"PLAINTEXT://{HOST}:{outer},{advertised}",
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,INNER:PLAINTEXT,"
+            "CONTROLLER:PLAINTEXT",
+            "inter.broker.listener.name": "INNER",
+            "offsets.topic.replication.factor": len(self.names),
+        }
+        jvm = ["-XX:TieredStopAtLevel=1", f"-Djdk.net.hosts.file={hosts}"]
+        return await servers.kafka_command(
+            self._folder / name, outer, quorum, settings, jvm, cluster
+        )
+
+
+def _alias(source: int, target: int) -> str:
+    return HOST if source == target else f"127.0.{source}.{target}"

@@ -1,0 +1,83 @@
+"""A replica's process in a real run. It appends its spans to a file, for the run to read."""
+
+import asyncio
+import json
+import logging
+import os
+import sys
+from contextlib import suppress
+from dataclasses import astuple
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+from coordinator import Config, Dismissed, Replica, Unavailable
+from coordinator.chaos.cast import POOL
+from coordinator.chaos.checker.history import Box, Span
+from coordinator.chaos.supervisor import Supervisor, Watch
+from coordinator.clock import SystemClock
+from coordinator.config import KeyFiles
+from coordinator.local.calls import call
+from coordinator.tasks import background
+
+LOOK_EVERY_S = 0.01
+LOOKS_PER_NOTE = 10
+WRITE_EVERY_S = 0.5
+
+
+class SpanFiles:
+    """The reading side. A later line about a span replaces the earlier one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._read: dict[Path, int] = {}
+        self._spans: dict[tuple[Path, int], Span] = {}
+
+    def read(self, dead: set[str]) -> list[Span]:
+        for path in self._folder.glob("spans-*.jsonl"):
+            with path.open("rb") as file:
+                file.seek(self._read.get(path, 0))
+                whole, newline, _ = file.read().rpartition(b"\n")
+            self._read[path] = self._read.get(path, 0) + len(whole + newline)
+            for number, box, *fields in map(json.loads, whole.splitlines()):
+                self._spans[path, number] = Span(Box(*box), *fields)
+        for span in self._spans.values():
+            if span.replica_name in dead and not span.closed:
+                span.closed_at = span.until
+        return list(self._spans.values())
+
+
+async def _note(watch: Watch, spans: list[Span], file: TextIO) -> None:
+    unfinished: dict[int, Span] = {}
+    noted = 0
+    while True:
+        for _ in range(LOOKS_PER_NOTE):
+            watch.look()
+            await asyncio.sleep(LOOK_EVERY_S)
+        unfinished.update(enumerate(spans, noted))
+        noted += len(spans)
+        spans.clear()
+        file.writelines(f"{json.dumps([n, *astuple(s)])}\n" for n, s in unfinished.items())
+        file.flush()
+        unfinished = {number: span for number, span in unfinished.items() if not span.closed}
+
+
+async def main(file: TextIO, party: str, port: str, enrolment_key: str) -> None:
+    config = Config.load().model_copy(update={"keys": KeyFiles(enrolment=Path(enrolment_key))})
+    clock, name = SystemClock(), f"{party}:{os.getpid()}"
+    spans: list[Span] = []
+    watch = Watch(clock.now, spans.append)
+    async with background(_note(watch, spans, file)):
+        while True:
+            with suppress(Dismissed, Unavailable):
+                async with Replica.connect(config, pool=POOL, name=name) as replica:
+                    runtimes = partial(call, int(port))
+                    supervisor = Supervisor(replica, clock, watch, runtimes, WRITE_EVERY_S)
+                    await replica.serve(supervisor.supervise)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL + 1)
+    with Path(f"spans-{os.getpid()}.jsonl").open("a") as notes:
+        asyncio.run(main(notes, *sys.argv[1:]))

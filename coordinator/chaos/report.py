@@ -1,0 +1,155 @@
+"""What one run or many came to, as figures and as a page."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from coordinator.chaos.checker import measures
+from coordinator.chaos.checker.history import History
+from coordinator.chaos.checker.verdict import GUARANTEES, judge
+from coordinator.timeline import Band, Bar, Mark, Table, Timeline
+
+MAX_LISTED = 50
+MOST_INCONCLUSIVE = 0.1
+"""Of many seeds, a few will be too quiet to judge."""
+_MEASURES = {
+    "freeze": "Freeze: check() passes nowhere",
+    "revocation": "Revocation, from its acknowledgement",
+    "revocation_from_call": "Revocation, from the call",
+    "recovery": "Recovery, from the last fault",
+}
+
+
+@dataclass
+class Report:
+    runs: Counter[str] = field(default_factory=Counter)
+    """By verdict."""
+    violations: Counter[int] = field(default_factory=Counter)
+    findings: list[dict[str, Any]] = field(default_factory=list)
+    lacking: Counter[str] = field(default_factory=Counter)
+    faults: Counter[str] = field(default_factory=Counter)
+    operations: int = 0
+    seconds: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    states: Counter[str] = field(default_factory=Counter)
+    """How many runs reached each."""
+
+    @classmethod
+    def of(cls, history: History, repeat: str, met: Counter[str] | None = None) -> "Report":
+        verdict = judge(history)
+        findings = [
+            {"guarantee": number, "text": text, "repeat": repeat}
+            for number, text in verdict.violations[:MAX_LISTED]
+        ]
+        return cls(
+            runs=Counter([verdict.word]),
+            violations=Counter(number for number, _ in verdict.violations),
+            findings=findings,
+            lacking=Counter(verdict.lacking),
+            faults=Counter(fault.kind for fault in history.faults if fault.proof),
+            operations=len(history.calls),
+            seconds=defaultdict(list, measures.durations(history)),
+            states=Counter({*(verdict.met + (met or Counter())), *_seen(history)}),
+        )
+
+    def add(self, other: "Report") -> None:
+        for name in ("runs", "violations", "lacking", "faults", "states"):
+            getattr(self, name).update(getattr(other, name))
+        self.findings += other.findings[: min(3, MAX_LISTED - len(self.findings))]
+        self.operations += other.operations
+        for name, values in other.seconds.items():
+            self.seconds[name] += values
+
+    @property
+    def verdict(self) -> str:
+        unsure = self.runs["inconclusive"] > MOST_INCONCLUSIVE * self.runs.total()
+        return "violated" if self.violations else "inconclusive" if unsure else "passed"
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "ok": self.verdict == "passed",
+            "violations": self.violations.total(),
+            "faults": self.faults.total(),
+            "operations": self.operations,
+            "verdict": self.verdict,
+            "runs": dict(self.runs),
+            "findings": self.findings,
+            "lacking": dict(self.lacking),
+            "seconds": {name: measures.percentiles(self.seconds[name]) for name in _MEASURES},
+            "states": dict(sorted(self.states.items())),
+        }
+
+    def summary(self) -> str:
+        counts = self.violations.total(), self.faults.total(), self.operations
+        text = "{:,} violations, {:,} faults, {:,} operations".format(*counts)
+        if self.runs.total() > 1:
+            text += f" in {self.runs.total():,} runs, {self.runs['inconclusive']:,} inconclusive"
+        return f"{self.verdict.capitalize()}: {text}."
+
+    def times(self) -> Table:
+        rows = [
+            [title, *measures.percentiles(self.seconds[name]).values()]
+            for name, title in _MEASURES.items()
+        ]
+        return Table("Times", ["seconds", "count", "p50", "p95", "p99", "max"], rows)
+
+    def page(self, title: str, history: History) -> Timeline:
+        """With the ownership and the faults of one run."""
+        held = "inconclusive" if self.verdict == "inconclusive" else "held"
+        verdicts = [
+            [f"{number}. {name}", "violated" if self.violations[number] else held]
+            for number, name in GUARANTEES.items()
+        ]
+        start = history.began
+        faults = [
+            [f"{f.began - start:.1f}", f"{f.ended - f.began:.1f}", f.kind, f.target, f.proof]
+            for f in sorted(history.faults, key=lambda fault: fault.began)
+        ]
+        tables = [
+            Table(
+                "Violations",
+                ["guarantee", "what", "repeat"],
+                [[*f.values()] for f in self.findings],
+            ),
+            Table("Guarantees", ["guarantee", "verdict"], verdicts),
+            self.times(),
+            Table("Inconclusive", ["why", "runs"], self.lacking.most_common()),
+            Table("Faults", ["at (s)", "for (s)", "fault", "target", "proof"], faults),
+            Table("States reached", ["state", "runs"], self.states.most_common()[::-1]),
+        ]
+        bands = [
+            Band(f"{fault.kind}: {fault.target}", fault.began - start, fault.ended - start)
+            for fault in history.faults
+            if fault.proof
+        ]
+        tone: Any = {"passed": "good", "inconclusive": "warn", "violated": "bad"}[self.verdict]
+        shown = [table for table in tables if table.rows]
+        return Timeline(
+            title, self.summary(), [*_bars(history)], [*_marks(history)], bands, shown, tone
+        )
+
+
+def _bars(history: History) -> Iterator[Bar]:
+    start = history.began
+    for box, since, until, suspended in measures.gaps(history):
+        yield Bar(str(box), "suspended" if suspended else "frozen", since - start, until - start)
+    for span in history.spans:
+        times = span.since - start, span.until - start
+        yield Bar(str(span.box), "active", *times, span.replica_name, span.epoch)
+
+
+def _marks(history: History) -> Iterator[Mark]:
+    for call in history.calls:
+        if call.outcome == "ok" and call.kind in ("revise", "revoke", "delete", "restart"):
+            kind: Any = "revision" if call.kind == "revise" else "revocation"
+            yield Mark(str(call.box), kind, call.ended - history.began, f"{call.kind} acknowledged")
+
+
+def _seen(history: History) -> Iterator[str]:
+    yield from (f"call {call.outcome}" for call in history.calls if call.outcome.startswith("un"))
+    last: dict[object, float] = {}
+    for span in history.spans:
+        session = span.box, span.epoch, span.policy_revision, span.auth_epoch
+        if session in last:
+            yield "session reopened at its epoch"
+        last[session] = span.until

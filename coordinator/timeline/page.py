@@ -1,0 +1,73 @@
+"""What a timeline shows, and its page. Users' text reaches it as JSON, never as markup."""
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from string import Template
+from typing import Literal, NamedTuple
+
+
+class Bar(NamedTuple):
+    """A stretch of one sandbox's life. Times are in seconds."""
+
+    sandbox: str
+    kind: Literal["active", "reserved", "frozen", "suspended"]
+    since: float
+    until: float
+    replica: str | None = None
+    epoch: int | None = None
+
+
+class Mark(NamedTuple):
+    sandbox: str
+    kind: Literal["revision", "revocation"]
+    at: float
+    label: str
+
+
+class Band(NamedTuple):
+    """Something that is drawn over every lane, such as a fault."""
+
+    label: str
+    since: float
+    until: float
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+class Timeline(NamedTuple):
+    title: str
+    summary: str
+    bars: Sequence[Bar]
+    marks: Sequence[Mark] = ()
+    bands: Sequence[Band] = ()
+    tables: Sequence[Table] = ()
+    tone: Literal["", "good", "warn", "bad"] = ""
+    unix_time: bool = False
+    """Otherwise times count from the start of a run."""
+
+
+def render(timeline: Timeline) -> str:
+    page, style, script = (
+        files(__package__).joinpath(f"timeline.{suffix}").read_text(encoding="utf-8")
+        for suffix in ("html", "css", "js")
+    )
+    data = json.dumps(timeline._asdict(), separators=(",", ":")).replace("<", "\\u003c")
+    return Template(page).substitute(
+        title=html.escape(timeline.title),
+        policy=f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}",
+        style=style,
+        script=script,
+        data=data,
+    )
+
+
+def _source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
