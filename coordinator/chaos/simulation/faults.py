@@ -92,6 +92,7 @@ def delay(world: World, fault: Fault) -> Block:
 def loss_and_duplication(world: World, fault: Fault) -> Block:
     trouble = _route(world, fault)
     trouble.loss, trouble.repeats, trouble.jitter_s = world.random.uniform(0, 0.4), 0.5, 0.5
+    trouble.repeat_within_s = world.random.choice([0.01, 1, world.history.lease_s])
     return _troubled(world, fault, trouble)
 
 
@@ -112,6 +113,14 @@ def slow_runtime(world: World, fault: Fault) -> Block:
     return _troubled(world, fault, Trouble(process, frozenset(["runtime"]), jitter_s=jitter_s))
 
 
+@_fault(3)
+def stale_writes(world: World, fault: Fault) -> Block:
+    """Copies of what replicas sent to runtimes arrive long after their `check()`."""
+    fault.target, late_s = "runtimes", world.history.lease_s
+    trouble = Trouble(servers=frozenset(["runtime"]), repeats=0.5, repeat_within_s=late_s)
+    return _troubled(world, fault, trouble)
+
+
 @_fault(1)
 def kafka_outage(world: World, fault: Fault) -> Block:
     fault.target = "kafka"
@@ -124,7 +133,7 @@ def redis_outage(world: World, fault: Fault) -> Block:
     return _troubled(world, fault, Trouble(servers=frozenset(["redis"]), refuses=True))
 
 
-@_fault(2)
+@_fault(4)
 def lost_notices(world: World, fault: Fault) -> Block:
     link, which = _victim(world, fault, *world.replicas), world.random.random()
 

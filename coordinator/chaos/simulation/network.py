@@ -37,6 +37,7 @@ class Trouble:
     delay_s: float = 0.0
     jitter_s: float = 0.0
     repeats: float = 0.0
+    repeat_within_s: float = 0.0
     refuses: bool = False
     hits: int = 0
 
@@ -103,8 +104,11 @@ class Network:
                 self._after(back_s, settle, refusal)
 
         self._after(there_s, land)
-        if any(self.random.random() < trouble.repeats for trouble in ups) and not process.dead:
-            self._after(there_s + self.transit_s(ups), land)
+        for trouble in ups:
+            if self.random.random() < trouble.repeats and there_s != NEVER:
+                again_s = there_s + self.random.uniform(0, trouble.repeat_within_s)
+                self.quiet_at = max(self.quiet_at, self.loop.time() + again_s)
+                self._after(again_s, land)
         if there_s + back_s > TIMEOUT_S[server]:
             refused = any(trouble.refuses for trouble in ups + downs)
             failure = Unavailable(server, f"{server} is unavailable (no answer in time)")

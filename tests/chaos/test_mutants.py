@@ -1,0 +1,124 @@
+"""Break one safety rule at a time, and require the simulation's checker to notice.
+
+The breaks exist only here, as patches.
+"""
+
+
+import pytest
+
+from coordinator import Fence
+from coordinator.chaos.checker.verdict import judge
+from coordinator.chaos.simulation.run import simulate
+from coordinator.core import replicas, sandboxes
+from coordinator.core.evolve import sandboxes as evolve_sandboxes
+from coordinator.core.rows import Sandbox
+from coordinator.model import commands as c
+from coordinator.model.words import Phase
+from coordinator.replica.lease import LeaseTimer
+from coordinator.replica.ledger import Ledger
+from coordinator.runner.term import Term
+
+MOST_SEEDS = 150
+
+
+def no_sealing(patch):
+    """A later claim does not end a leader's term: it takes the broker's word for its batches."""
+
+    async def never_deposed(term, turn, offset):
+        return offset
+
+    patch.setattr(Term, "_read_between", never_deposed)
+
+
+def publish_before_accept(patch):
+    """The leader speaks as soon as it has decided, and appends afterwards."""
+    append = Term._append
+
+    async def speak_first(term, writer, turn):
+        leader = term._leader
+        chain = leader.chain
+        before = chain.tip, chain.offset
+        publication = leader.accept(chain.offset, {})
+        term._notices.publish((p.partition, p.replica.encode(), p.data) for p in publication.posts)
+        term._replies.publish((to.partition, to.client, data) for to, data in publication.replies)
+        (chain.tip, chain.offset), leader._in_flight = before, turn
+        chain._hashes.pop()
+        return await append(term, writer, turn)
+
+    patch.setattr(Term, "_append", speak_first)
+
+
+def count_from_arrival(patch):
+    offer = Ledger._offer
+
+    def restart_the_count(ledger, token):
+        offer(ledger, token)
+        for heartbeat in ledger.lease._granted:
+            ledger.lease._sent[heartbeat] = ledger.arrived
+
+    def noting_arrival(ledger, notice, now, receive=Ledger.receive):
+        ledger.arrived = now
+        receive(ledger, notice, now)
+
+    patch.setattr(Ledger, "_offer", restart_the_count)
+    patch.setattr(Ledger, "receive", noting_arrival)
+
+
+def no_directive_number(patch):
+    use = LeaseTimer.use
+    patch.setattr(LeaseTimer, "use", lambda timer, applied, gap: use(timer, 2**53, gap))
+
+
+def no_waiting_out(patch):
+    patch.setattr(replicas, "_deadline", lambda cx: cx.now.cell_ms + cx.timing.lease_ms * 3 // 4)
+
+
+def no_epoch_check(patch):
+    check = Fence.check
+    patch.setattr(Fence, "check", lambda fence, epoch: check(fence, fence.epoch))
+
+
+def no_tombstones(patch):
+    decide, living = sandboxes.decide, evolve_sandboxes._living
+
+    def forgotten(state, key):
+        row = state.sandboxes.get(key)
+        return row is not None and row.goal is Phase.DELETED and row.session is None
+
+    def admit_again(cx, authority, command):
+        if isinstance(command, c.Admit) and forgotten(cx.state, command.key):
+            return sandboxes._admit(cx, None, command)
+        return decide(cx, authority, command)
+
+    def blank(state, key):
+        if forgotten(state, key):
+            return Sandbox(key, Phase.STOPPED, epoch=state.sandboxes[key].epoch)
+        return living(state, key)
+
+    patch.setattr(sandboxes, "decide", admit_again)
+    patch.setattr(evolve_sandboxes, "_living", blank)
+
+
+@pytest.mark.parametrize(
+    ("mutant", "guarantee", "words"),
+    [
+        (no_sealing, 3, "the log did not hold"),
+        (publish_before_accept, 3, "the log did not hold"),
+        (count_from_arrival, 1, "still passed"),
+        (no_directive_number, 4, "s after the"),
+        (no_waiting_out, 1, "still passed"),
+        (no_epoch_check, 1, "the runtime accepted epoch"),
+        (no_tombstones, 5, "deleted"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_the_checker_catches(monkeypatch, mutant, guarantee, words):
+    def caught(seed):
+        found = judge(simulate(seed)[0]).violations
+        return any(number == guarantee and words in text for number, text in found)
+
+    mutant(monkeypatch)
+    seed = next(filter(caught, range(MOST_SEEDS)), None)
+    assert seed is not None
+    monkeypatch.undo()
+    assert judge(simulate(seed)[0]).violations == []
