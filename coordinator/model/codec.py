@@ -17,7 +17,28 @@ P = ParamSpec("P")
 
 MAX_PROBLEMS_NAMED = 3
 MAX_PROBLEM_CHARS = 200
-_INCOMING_LIMITS = {"max_array_len": MAX_ENVELOPE_MESSAGES, "max_map_len": 32}
+MAX_FIELDS = 32
+MAX_CONTAINERS = 8 * MAX_ENVELOPE_MESSAGES
+"""Lists and maps in one incoming value. An empty one is a byte to send, and far more to build."""
+
+
+def _unpack_incoming(data: bytes) -> Any:
+    left = MAX_CONTAINERS
+
+    def count(container: object) -> object:
+        nonlocal left
+        left -= 1
+        if left < 0:
+            raise ValueError("too many lists and maps")
+        return container
+
+    return msgpack.unpackb(
+        data,
+        max_array_len=MAX_ENVELOPE_MESSAGES,
+        max_map_len=MAX_FIELDS,
+        list_hook=count,
+        object_hook=count,
+    )
 
 
 class Codec(Generic[T]):
@@ -25,7 +46,7 @@ class Codec(Generic[T]):
 
     def __init__(self, shape: Any, incoming: bool = False) -> None:
         self.shape = shape
-        self._limits = _INCOMING_LIMITS if incoming else {}
+        self._unpack = _unpack_incoming if incoming else msgpack.unpackb
         self._adapter: TypeAdapter[T] | None = None
 
     @property
@@ -40,7 +61,7 @@ class Codec(Generic[T]):
 
     def decode(self, data: bytes) -> T:
         try:
-            plain = msgpack.unpackb(data, **self._limits)
+            plain = self._unpack(data)
         except (ValueError, TypeError, msgpack.UnpackException):
             raise InvalidInput("not one msgpack value within the limits") from None
         try:
