@@ -2,12 +2,16 @@
 
 import msgpack
 import pytest
+from pydantic import RootModel
 
-from coordinator import InvalidInput
-from coordinator.crypto.frames import Frame
+from coordinator import InvalidInput, SigningKey
+from coordinator.crypto.frames import Frame, Purpose, seal
 from coordinator.model.codec import decode, encode
+from coordinator.model.directives import Notice
+from coordinator.model.replies import Replies
 from coordinator.model.reports import Join, Reports
 from coordinator.model.values import MAX_ENVELOPE_MESSAGES, AboutSandbox
+from tests.story import KEYS, Cell
 
 
 @pytest.mark.parametrize("empty", [[], {}])
@@ -21,3 +25,15 @@ def test_the_envelope_with_the_most_lists_and_maps_is_within_the_limits():
     join = Join(name="a", capacity=1, enrolment=b"", serves=serves)
     fullest = Reports(ownership_partition=0, reports=(join,) * MAX_ENVELOPE_MESSAGES)
     assert decode(Reports, encode(fullest)) == fullest
+
+
+@pytest.mark.parametrize(
+    ("model", "purpose"), [(Notice, Purpose.NOTICE), (Replies, Purpose.REPLIES)]
+)
+def test_a_client_reads_a_body_only_if_a_cell_key_signed_it(model, purpose):
+    cell = Cell()
+    certificate = cell.state.keys[KEYS.cell.public.id].certificate
+    body = {"directives": [[0]] * 1000, "replies": [[0]] * 1000, "certificate": certificate}
+    for key, why in ((SigningKey.generate(), "for another key"), (KEYS.cell, "Field required")):
+        with pytest.raises(InvalidInput, match=why):
+            cell.trust.open(model, purpose, seal(key, purpose, "default", RootModel[dict](body)))

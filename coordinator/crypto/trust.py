@@ -8,7 +8,7 @@ from coordinator.crypto.frames import Frame, Purpose
 from coordinator.crypto.keys import PublicKey
 from coordinator.errors import InvalidInput
 from coordinator.model.claims import Certificate, Claims
-from coordinator.model.codec import decode
+from coordinator.model.codec import decode, peek
 from coordinator.model.directives import Notice
 from coordinator.model.replies import Replies
 
@@ -31,10 +31,11 @@ class Trust:
     def open(self, model: type[B], purpose: Purpose, data: bytes) -> B:
         frame = decode(Frame, data)
         frame.require(purpose, self.cell)
-        body = frame.read(model)
-        key, serial = self._cell_key(body.certificate)
+        # Anyone can sign a frame, and a body may be large, so it is read only if a cell key did.
+        key, serial = self._cell_key(peek(frame.body, "certificate"))
         if key != frame.signer:
             raise InvalidInput("the certificate is for another key")
+        body = frame.read(model)
         self._floor = max(self._floor, min(body.floor, serial))
         return body
 

@@ -1,6 +1,7 @@
 """Models to msgpack and back, with errors that a person can act on."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -82,6 +83,18 @@ def encode(value: BaseModel) -> bytes:
 def decode(model: type[M], data: bytes) -> M:
     value: M = _codec(model).decode(data)
     return value
+
+
+def peek(data: bytes, field: str) -> str | None:
+    """One text field of a msgpack map, if it has it. The rest is passed over and never built."""
+    unpacker = msgpack.Unpacker(max_buffer_size=len(data), max_array_len=0, max_map_len=0)
+    with suppress(ValueError, TypeError, msgpack.UnpackException):
+        unpacker.feed(data)
+        for _ in range(min(unpacker.read_map_header(), MAX_FIELDS)):
+            if unpacker.unpack() == field:
+                return value if isinstance(value := unpacker.unpack(), str) else None
+            unpacker.skip()
+    return None
 
 
 def checked(model: Callable[P, T], *args: P.args, **fields: P.kwargs) -> T:
