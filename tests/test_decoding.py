@@ -2,11 +2,12 @@
 
 import msgpack
 import pytest
-from pydantic import RootModel
+from pydantic import RootModel, ValidationError
 
 from coordinator import InvalidInput, SigningKey
 from coordinator.crypto.frames import Frame, Purpose, seal
 from coordinator.model.codec import decode, encode
+from coordinator.model.declaration import Declaration
 from coordinator.model.directives import Notice
 from coordinator.model.replies import Replies
 from coordinator.model.reports import Join, Reports
@@ -37,3 +38,29 @@ def test_a_client_reads_a_body_only_if_a_cell_key_signed_it(model, purpose):
     for key, why in ((SigningKey.generate(), "for another key"), (KEYS.cell, "Field required")):
         with pytest.raises(InvalidInput, match=why):
             cell.trust.open(model, purpose, seal(key, purpose, "default", RootModel[dict](body)))
+
+
+MANY = {f"n{number}": 0 for number in range(1000)}
+
+
+@pytest.mark.parametrize(
+    ("declared", "first"),
+    [
+        ({"api_keys": [0] * 1000}, ("api_keys", 0)),
+        ({"workspaces": MANY}, ("workspaces", "n0")),
+        ({"pools": {"a": MANY}}, ("pools", "a", "n0")),
+        (MANY, ("n0",)),
+    ],
+)
+def test_checking_a_declaration_stops_after_a_few_mistakes(declared, first):
+    with pytest.raises(ValidationError) as caught:
+        Declaration.model_validate({"version": 1, **declared})
+    assert caught.value.errors()[0]["loc"] == first
+    assert caught.value.error_count() <= 32
+
+
+def test_every_entry_of_a_long_section_is_checked_and_kept():
+    pools = {name: {} for name in MANY}
+    assert list(Declaration(version=1, pools=pools).pools) == list(MANY)
+    with pytest.raises(InvalidInput, match=r"^pools\.last: "):
+        decode(Declaration, msgpack.packb({"version": 1, "pools": pools | {"last": 0}}))

@@ -5,17 +5,48 @@ is what keeps an id such as `007` or `no` as it was typed.
 """
 
 from enum import StrEnum
-from typing import Annotated, Literal, Self
+from itertools import islice
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
+from coordinator.model.codec import MAX_FIELDS
 from coordinator.model.values import Id, KeyText, Model, Name
 
 MAX_DECLARATION_BYTES = 4 * 1024 * 1024
 MAX_GRACE_MS = 60 * 60 * 1000
+ENTRIES_CHECKED_TOGETHER = 16
 
 Limit = Annotated[int, Field(ge=0, le=10**9)]
-Keys = Annotated[tuple[KeyText, ...], Field(max_length=16)]
+Keys = Annotated[tuple[KeyText, ...], Field(max_length=16, fail_fast=True)]
+
+
+def _until_a_mistake(entries: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """Validation pays for every mistake that it lists, and a few compressed bytes hold millions."""
+    if not isinstance(entries, dict):
+        return check(entries)
+    valid, remaining = {}, iter(entries.items())
+    while some := dict(islice(remaining, ENTRIES_CHECKED_TOGETHER)):
+        valid.update(check(some))
+    return valid
+
+
+_SECTION = WrapValidator(_until_a_mistake)
+
+
+class _Declared(Model):
+    @model_validator(mode="before")
+    @classmethod
+    def _few_mistakes(cls, given: Any) -> Any:
+        """No model has this many fields, so what is left is still refused for an unknown one."""
+        too_many = isinstance(given, dict) and len(given) > MAX_FIELDS
+        return dict(islice(given.items(), MAX_FIELDS)) if too_many else given
 
 
 class Placement(StrEnum):
@@ -34,7 +65,7 @@ _ONLY_FOR = {
 }
 
 
-class PoolTerms(Model):
+class PoolTerms(_Declared):
     placement: Placement = Placement.WORKSPACE
     receipts: Literal["required", "waived"] = "required"
     standby: bool = False
@@ -74,26 +105,26 @@ class PoolTerms(Model):
         return self
 
 
-class AuthorityTerms(Model):
+class AuthorityTerms(_Declared):
     group: Id | None = None
     http: bool = False
     """Whether the HTTP API may send commands in its name."""
 
 
-class Quota(Model):
+class Quota(_Declared):
     sandboxes: Limit | None = None
     sessions: Limit | None = None
     commands_per_second: Annotated[int, Field(ge=1, le=10**9)] | None = None
 
 
-class WorkspaceTerms(Model):
+class WorkspaceTerms(_Declared):
     authority: Id
     namespace_uid: Id
     pool: Name
     quota: Quota = Quota()
 
 
-class DeclaredOperator(Model):
+class DeclaredOperator(_Declared):
     keys: Keys
 
 
@@ -105,14 +136,14 @@ class DeclaredPool(PoolTerms):
     enrolment_keys: Keys = ()
 
 
-class Declaration(Model):
+class Declaration(_Declared):
     """The contents of `cell.yaml`."""
 
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
     cell: Name | None = None
     """When given, the file is refused by any other cell."""
-    operators: dict[Id, DeclaredOperator] = Field(default_factory=dict)
+    operators: Annotated[dict[Id, DeclaredOperator], _SECTION] = Field(default_factory=dict)
     api_keys: Keys = ()
-    authorities: dict[Id, DeclaredAuthority] = Field(default_factory=dict)
-    pools: dict[Name, DeclaredPool] = Field(default_factory=dict)
-    workspaces: dict[Id, WorkspaceTerms] = Field(default_factory=dict)
+    authorities: Annotated[dict[Id, DeclaredAuthority], _SECTION] = Field(default_factory=dict)
+    pools: Annotated[dict[Name, DeclaredPool], _SECTION] = Field(default_factory=dict)
+    workspaces: Annotated[dict[Id, WorkspaceTerms], _SECTION] = Field(default_factory=dict)
