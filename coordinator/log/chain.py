@@ -124,7 +124,7 @@ class Chain:
                     return self._claim(offset, frame)
                 case Purpose.BATCH:
                     return self._extend(offset, frame)
-        except (BrokenInvariant, KeyError) as error:
+        except (BrokenInvariant, KeyError, RuntimeError) as error:
             raise self.halt(offset, f"its events break the rules ({error})") from error
         # Anyone can copy a signed reply or notice here, so these must not halt the cell.
         return Skipped(f"it was signed as {frame.purpose}, not for the log", foreign=True)

@@ -111,6 +111,19 @@ def test_a_signed_second_owner_halts(cell, chain):
         append(chain, batch(chain, decisions=(Decision(events=(second,)),)))
 
 
+def test_a_signed_restart_of_a_sandbox_that_was_never_admitted_halts(cell, chain):
+    [admitted] = cell.events("sandbox_admitted")
+    restart = e.SandboxRestarted(
+        workspace="default",
+        sandbox="x",
+        generation="2",
+        binding=admitted.binding,
+        cause="restarted",
+    )
+    with pytest.raises(Halted, match=f"offset {chain.offset}: .*never admitted"):
+        append(chain, batch(chain, decisions=(Decision(events=(restart,)),)))
+
+
 def test_a_cell_read_from_another_partition_halts(cell):
     with pytest.raises(Halted, match="made on partition 0"):
         Chain("default", 1, KEYS.root.public).read(0, cell.log[0])
