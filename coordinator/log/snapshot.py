@@ -45,6 +45,10 @@ class Page(Model):
 
 
 TABLES: Codec[Tables] = Codec(Tables)
+_UNREADABLE = (
+    *(zlib.error, msgpack.UnpackException, ValueError, TypeError),
+    *(LookupError, ArithmeticError, RuntimeError),  # from rows that do not fit together
+)
 
 
 def write(tables: Tables, tip: Tip, key: SigningKey) -> Iterator[bytes | None]:
@@ -105,16 +109,24 @@ def read(digests: Iterable[bytes], found: Mapping[bytes, bytes]) -> Iterator[Sta
     """Yield the growing state after each page. `found` is keyed by each chunk's own hash."""
     decompressor, state = zlib.decompressobj(), None
     pages = msgpack.Unpacker(max_buffer_size=MAX_PAGE_BYTES)
-    for digest in digests:
-        pages.feed(decompressor.decompress(found[digest]))
-        for data in pages:
-            if state is None:
-                tables = TABLES.decode(data)
-                tables.orders = {r.id: deque() for r in tables.replicas.values() if not r.ended}
-                state = State.restore(tables)
-            else:
-                _load(state, decode(Page, data))
-            yield state
+    inflated = used = 0
+    try:
+        for digest in digests:
+            pages.feed(more := decompressor.decompress(found[digest], MAX_PAGE_BYTES))
+            inflated += len(more)
+            for data in pages:
+                if state is None:
+                    tables = TABLES.decode(data)
+                    tables.orders = {r.id: deque() for r in tables.replicas.values() if not r.ended}
+                    state = State.restore(tables)
+                else:
+                    _load(state, decode(Page, data))
+                yield state
+                used = pages.tell()
+    except _UNREADABLE as error:
+        raise InvalidInput(f"the snapshot cannot be read ({error!r:.600})") from error
+    if state is None or not decompressor.eof or used != inflated:
+        raise InvalidInput("the snapshot is cut short")
 
 
 def _load(state: State, page: Page) -> None:

@@ -62,7 +62,12 @@ async def newest(site: Connection, signers: Collection[PublicKey]) -> Chain:
             for state in snapshot.read(chosen.chunks, chunks):
                 chain.state = state
                 await asyncio.sleep(0)
+            if chain.state.cell != site.cell:
+                raise InvalidInput("the snapshot is of another cell")
             chain.resume(chain.state, chosen.tip)
     except OutOfRange:
         raise Unavailable("kafka", "a snapshot was replaced while it was being read") from None
+    except InvalidInput as error:
+        log.warning("cell %s: %s; reading the log from its start", site.cell, error)
+        return Chain(site.cell, site.partition, site.root)
     return chain
