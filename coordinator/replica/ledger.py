@@ -214,6 +214,8 @@ class Ledger:
             return
         key = directive.key
         if isinstance(directive, Take):
+            if earlier := self._assignments.get(key):  # nothing could end its tenure afterwards
+                self._close(earlier, "the cell has assigned the sandbox again")
             revision = directive.revision
             taken = Assignment(directive, revision, directive.grant, revision.number)
             self._assignments[key] = taken
