@@ -11,6 +11,7 @@ Milliseconds = Annotated[int, Field(ge=1, le=24 * 60 * 60 * 1000)]
 DEFAULT_LEASE_MS = 14_000
 MIN_LEASE_MS = 1_000
 MAX_LEASE_MS = 600_000
+MIN_HEARTBEAT_MS = 50
 MIN_DRIFT_PERCENT = 0.1
 CLAIM_MS = 1_000
 """Allowed for appending a claim and reading up to it."""
@@ -34,7 +35,7 @@ class Timing(Model):
     """Whatever is not given follows `lease_ms`."""
 
     lease_ms: Annotated[int, Field(ge=MIN_LEASE_MS, le=MAX_LEASE_MS)] = DEFAULT_LEASE_MS
-    heartbeat_ms: Annotated[Milliseconds, Field(ge=50)] = _DEFAULTS["heartbeat_ms"]
+    heartbeat_ms: Annotated[Milliseconds, Field(ge=MIN_HEARTBEAT_MS)] = _DEFAULTS["heartbeat_ms"]
     drift_ms: Milliseconds = _DEFAULTS["drift_ms"]
     """How far a replica's clock may fall behind a worker's during one lease."""
     activation_ms: Milliseconds = _DEFAULTS["activation_ms"]

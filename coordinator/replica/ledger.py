@@ -19,6 +19,7 @@ from coordinator.model.claims import Lease
 from coordinator.model.codec import checked
 from coordinator.model.directives import Apply, Begin, Directive, Drop, Notice, Purge, Take
 from coordinator.model.replies import Refusal
+from coordinator.model.timing import MIN_HEARTBEAT_MS
 from coordinator.model.values import Revision, SandboxKey
 from coordinator.model.words import Reason, Standing
 from coordinator.replica.lease import LeaseTimer
@@ -204,7 +205,8 @@ class Ledger:
             return
         if lease.replica == self.id:
             self.lease.offer(lease)
-            self.heartbeat_s, self._head = lease.heartbeat_ms / 1000, lease.head
+            self.heartbeat_s = max(lease.heartbeat_ms, MIN_HEARTBEAT_MS) / 1000
+            self._head = lease.head
             self._lease_s = lease.length_ms / 1000
 
     def _apply(self, directive: Directive) -> None:

@@ -1,7 +1,9 @@
 """Notices that a cell's key has signed, but that no sound worker would send."""
 
+from coordinator.crypto import tokens
+from coordinator.model.claims import Lease
 from coordinator.model.directives import Notice
-from tests.story import Cell
+from tests.story import KEYS, Cell
 
 
 def test_a_second_take_ends_the_first_session():
@@ -13,3 +15,18 @@ def test_a_second_take_ends_the_first_session():
     ledger.receive(Notice(certificate="", replica=owner.id, directives=(again,)), owner.now)
     assert not first.usable
     assert [t.assignment.take.epoch for t in ledger.changed if not t.ended] == [2]
+
+
+def lease_notice(cell, owner, **changes):
+    certificate = cell.state.keys[KEYS.cell.public.id].certificate
+    terms = {"heartbeat": 1, "length_ms": 1000, "directive": 0, "heartbeat_ms": 100, "head": b""}
+    lease = Lease(cell="default", replica=owner.id, **terms | changes)
+    token = tokens.issue(KEYS.cell, lease, crt=certificate)
+    return Notice(certificate=certificate, replica=owner.id, lease=token)
+
+
+def test_a_lease_cannot_make_a_replica_beat_without_a_pause():
+    cell = Cell()
+    owner = cell.join("a")
+    owner.ledger.receive(lease_notice(cell, owner, heartbeat_ms=0), owner.now)
+    assert owner.ledger.heartbeat_s == 0.05
