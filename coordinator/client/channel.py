@@ -11,7 +11,15 @@ from coordinator.crypto.frames import Purpose, seal
 from coordinator.crypto.keys import SigningKey
 from coordinator.errors import InvalidInput, OutcomeUnknown, Refused, Unavailable
 from coordinator.model.codec import checked
-from coordinator.model.commands import COMMANDS, Command, Request, Requests, lane_of
+from coordinator.model.commands import (
+    COMMANDS,
+    Command,
+    Describe,
+    Request,
+    Requests,
+    SandboxCommand,
+    lane_of,
+)
 from coordinator.model.replies import Replies, Reply
 from coordinator.model.values import MAX_ENVELOPE_MESSAGES
 from coordinator.model.words import Lane, Reason
@@ -47,6 +55,12 @@ class _Call:
         """The refusal of an earlier call with the same id says nothing about this one."""
         same_copy = reply.refusal is None or reply.expires_ms == self.request.expires_ms
         return same_copy and reply.on_behalf_of == self.request.on_behalf_of
+
+
+def _lacks_its_status(reply: Reply, command: Command) -> bool:
+    if isinstance(command, SandboxCommand):
+        return reply.sandbox is None
+    return isinstance(command, Describe) and reply.cell is None
 
 
 class _Outbox:
@@ -115,6 +129,8 @@ class Channel:
         if call.reply is None:
             raise await self._diagnose(call)
         if (refusal := call.reply.refusal) is None:
+            if _lacks_its_status(call.reply, command):
+                raise OutcomeUnknown("worker", "the cell's reply has no status", request.id)
             return call.reply
         # These two are not remembered, so they speak for one copy alone, and another may apply.
         if refusal.reason in (Reason.EXPIRED, Reason.RATE_LIMITED) and call.attempts > 1:

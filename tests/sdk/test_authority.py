@@ -12,6 +12,8 @@ from coordinator import (
     Unavailable,
     WaitTimedOut,
 )
+from coordinator.leader import requests
+from coordinator.model.replies import Reply
 from coordinator.testing.servers import Store
 from coordinator.transport.ports import Topic
 
@@ -159,3 +161,13 @@ async def test_the_refusal_of_an_expired_copy_does_not_answer_a_later_call(cell,
     await cell.advance(0.5)
     cell._links[cell._worker].heal()
     assert (await after(cell, 2, again)).reason == "suspended"
+
+
+async def test_a_reply_with_no_status_leaves_the_outcome_unknown(cell, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(requests, "_reply", lambda cx, ask, outcome: Reply(digest=ask.digest))
+        with pytest.raises(OutcomeUnknown, match="no status"):
+            await cell.operator.describe()
+        with pytest.raises(OutcomeUnknown, match="no status") as unknown:
+            await cell.authority.admit("box")
+    assert (await cell.authority.admit("box", command_id=unknown.value.command_id)).id == "box"
