@@ -28,7 +28,7 @@ class Directory:
 
     async def sandbox(self, workspace: str, sandbox: str) -> SandboxStatus | None:
         [row] = await self._whole(lambda: self._via.lookups.sandboxes(workspace, [sandbox]))
-        return None if row is None else _status(SandboxStatus, row)
+        return _sandbox_status(workspace, sandbox, row)
 
     async def replicas(self) -> list[ReplicaStatus]:
         return [_status(ReplicaStatus, r) for r in await self._whole(self._via.lookups.replicas)]
@@ -41,8 +41,8 @@ class Directory:
             return [], after, False
         rows = await self._whole(lambda: lookups.sandboxes(workspace, [i for i, _ in changed]))
         statuses = []
-        for (_, version), row in zip(changed, rows, strict=True):
-            status = None if row is None else _status(SandboxStatus, row)
+        for (sandbox, version), row in zip(changed, rows, strict=True):
+            status = _sandbox_status(workspace, sandbox, row)
             if status is None or status.version < version:
                 raise Unavailable("redis", "Redis lost rows while they were being read")
             if status.version == version:  # one that has changed again comes on a later page
@@ -65,6 +65,13 @@ class Directory:
                     await clock.sleep(wait_s)
                     wait_s = min(2 * wait_s, LONGEST_POLL_S)
         raise why
+
+
+def _sandbox_status(workspace: str, sandbox: str, row: bytes | None) -> SandboxStatus | None:
+    status = None if row is None else _status(SandboxStatus, row)
+    if status is not None and (status.workspace, status.id) != (workspace, sandbox):
+        raise Unavailable("redis", "Redis holds a row under another sandbox's id; flush it")
+    return status
 
 
 def _status(model: type[S], row: bytes) -> S:

@@ -171,3 +171,15 @@ async def test_a_reply_with_no_status_leaves_the_outcome_unknown(cell, monkeypat
         with pytest.raises(OutcomeUnknown, match="no status") as unknown:
             await cell.authority.admit("box")
     assert (await cell.authority.admit("box", command_id=unknown.value.command_id)).id == "box"
+
+
+async def test_a_row_under_another_id_is_not_taken_for_that_sandbox(cell):
+    for name in ("box", "other"):
+        await cell.authority.admit(name)
+    await cell.settle()
+    rows = cell._servers.store.sandboxes["default"]
+    rows["box"] = rows["other"]
+    for read in (cell.authority.lookup("box"), cell.authority.sandboxes()):
+        with pytest.raises(Unavailable, match="another sandbox's id"):
+            await read
+    assert (await cell.authority.lookup("other")).id == "other"
