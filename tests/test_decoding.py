@@ -1,10 +1,13 @@
-"""What a message may cost to decode, before anyone knows whether to believe it."""
+"""Input that no sound peer sends: what it may cost to decode, and how it is refused."""
+
+from unittest.mock import AsyncMock
 
 import msgpack
 import pytest
 from pydantic import RootModel, ValidationError
 
-from coordinator import InvalidInput, SigningKey
+from coordinator import InvalidInput, SigningKey, Unavailable
+from coordinator.config import RedisSettings
 from coordinator.crypto.frames import Frame, Purpose, seal
 from coordinator.model.codec import decode, encode
 from coordinator.model.declaration import Declaration
@@ -12,6 +15,8 @@ from coordinator.model.directives import Notice
 from coordinator.model.replies import Replies
 from coordinator.model.reports import Join, Reports
 from coordinator.model.values import MAX_ENVELOPE_MESSAGES, AboutSandbox
+from coordinator.transport.ports import Mark
+from coordinator.transport.redis import RedisLookups
 from tests.story import KEYS, Cell
 
 
@@ -64,3 +69,11 @@ def test_every_entry_of_a_long_section_is_checked_and_kept():
     assert list(Declaration(version=1, pools=pools).pools) == list(MANY)
     with pytest.raises(InvalidInput, match=r"^pools\.last: "):
         decode(Declaration, msgpack.packb({"version": 1, "pools": pools | {"last": 0}}))
+
+
+async def test_a_version_in_redis_must_be_a_whole_number():
+    lookups = RedisLookups(RedisSettings(url="redis://unused.invalid"), "default")
+    lookups._with_mark = AsyncMock(side_effect=[(Mark(), [(b"box", v)]) for v in (3.0, 3.5)])
+    assert await lookups.changed("default", 0, 10) == (Mark(), [("box", 3)])
+    with pytest.raises(Unavailable, match="not whole"):
+        await lookups.changed("default", 0, 10)

@@ -88,6 +88,8 @@ class RedisLookups:
         mark, rows = await self._with_mark(
             "zrangebyscore", key, f"({after}", 2**53, start=0, num=limit, withscores=True
         )
+        if not all(version.is_integer() for _, version in rows):  # no cursor could get past it
+            raise Unavailable("redis", "Redis holds a version that is not whole; flush it")
         return mark, [(name.decode(errors="replace"), int(version)) for name, version in rows]
 
     async def replicas(self) -> tuple[Mark, list[bytes]]:
