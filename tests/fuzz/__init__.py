@@ -1,0 +1,1 @@
+"""Fuzzing every decoder that faces the network. `python -m tests.fuzz` runs it for longer."""

@@ -1,0 +1,107 @@
+"""Targets, and running one round of one.
+
+A target is a function that sets up a receiver, gives it a few inputs from `fuzz`, asserts what must
+hold, and tells `fuzz.judge` whether each was accepted. Any exception is a failure. A round depends
+only on its target, seed and number, so it can be repeated alone.
+"""
+
+import asyncio
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from contextlib import contextmanager
+from random import Random
+from typing import NamedTuple
+from unittest.mock import patch
+
+from jwt.algorithms import OKPAlgorithm
+
+from coordinator.crypto.keys import PublicKey
+from coordinator.model import codec
+from tests.fuzz import corpus, signing
+from tests.fuzz.mutate import Mutator
+
+MAX_PROBLEMS = 2000
+"""Validation pays for each fault that it lists, so a sender must not choose how many."""
+
+
+class Target(NamedTuple):
+    run: Callable
+    covers: tuple[str, ...]
+    """The frame purposes and token types that it mutates."""
+    rounds: int
+    """In the seeded pass."""
+
+
+TARGETS = {}
+
+
+def target(*covers, rounds):
+    def register(run):
+        kinds = tuple(str(getattr(kind, "TYPE", kind)) for kind in covers)
+        TARGETS[run.__name__] = Target(run, kinds, rounds)
+        return run
+
+    return register
+
+
+class Fuzz:
+    def __init__(self, seed):
+        self.random = Random(seed)
+        self.mutate = Mutator(self.random, corpus.vocabulary())
+        self.tally = Counter()
+        self.problems = 0
+        """The most faults that one validation has listed since the last `judge`."""
+        self._verified = set()
+
+    def frame(self, sample, key):
+        return signing.frame(self.random, self.mutate, sample, key)
+
+    def token(self, sample, key):
+        return signing.token(self.random, self.mutate, sample, key)
+
+    def judge(self, given, accepted):
+        assert not (given.forged and accepted), f"a forgery was accepted: {given.data!r:.2000}"
+        assert not given.forged or self.problems <= MAX_PROBLEMS, "a forgery cost too much work"
+        self.problems = 0
+        self.tally.update(inputs=1, forged=given.forged, accepted=bool(accepted))
+        if given.signature in self._verified:
+            self.tally.update(["verified", given.kind])
+
+    @contextmanager
+    def watching(self):
+        """Note which signatures the product itself finds good, and how much it validates."""
+        of_frame, of_token, explain = PublicKey.verifies, OKPAlgorithm.verify, codec.explain_all
+
+        def noted(signature, good):
+            if good:
+                self._verified.add(signature)
+            return good
+
+        def counted(problems):
+            self.problems = max(self.problems, len(problems))
+            return explain(problems)
+
+        with (
+            patch.object(PublicKey, "verifies", lambda k, s, m: noted(s, of_frame(k, s, m))),
+            patch.object(OKPAlgorithm, "verify", lambda a, m, k, s: noted(s, of_token(a, m, k, s))),
+            patch.object(codec, "explain_all", counted),
+        ):
+            yield
+
+
+def run_round(name, seed, number):
+    """How many inputs it tried, and how far they got."""
+    fuzz, run = Fuzz(f"{name} {seed} {number}"), TARGETS[name].run
+    try:
+        with fuzz.watching():
+            if inspect.iscoroutinefunction(run):
+                asyncio.run(run(fuzz))
+            else:
+                run(fuzz)
+    except Exception as error:
+        error.add_note(
+            f"Repeat: python -m tests.fuzz --target {name} --seed {seed} --round {number}"
+        )
+        raise
+    return fuzz.tally

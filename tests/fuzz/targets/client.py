@@ -1,0 +1,71 @@
+"""The replies that an authority and an operator wait for."""
+
+import asyncio
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from coordinator.client.authority import Authority
+from coordinator.client.operator import Operator
+from coordinator.crypto.frames import Purpose
+from coordinator.errors import InvalidInput, OutcomeUnknown, Refused
+from coordinator.model.commands import Request
+from coordinator.transport.ports import Topic
+from tests.fuzz import corpus
+from tests.fuzz.harness import target
+from tests.fuzz.mutate import pack
+from tests.fuzz.signing import body_of, sign_frame
+from tests.fuzz.wire import connect
+from tests.story import KEYS
+
+CELL_FILE = f"version: 1\napi_keys: ['{KEYS.api.public}']\npools: {{default: {{}}}}\n"
+MISTAKE = {"reason": "bad_declaration", "detail": "no", "path": ["api_keys", "0"]}
+
+
+def reply_to(servers, key, **fields):
+    """A signed answer to the last command that was sent."""
+    envelope = body_of(servers.topics[Topic.COMMANDS, 0].records[-1].value)
+    request = Request(**envelope["requests"][0])
+    reply = {"digest": request.digest(), "expires_ms": request.expires_ms, **fields}
+    body = {"certificate": corpus.past().tokens["certificate"], "to": key.public.id}
+    body |= {"client": envelope["client"], "replies": [reply]}
+    return pack(sign_frame(KEYS.cell, Purpose.REPLIES, pack(body)))
+
+
+async def deliver(servers, data):
+    envelope = body_of(servers.topics[Topic.COMMANDS, 0].records[-1].value)
+    servers.topics[Topic.REPLIES, envelope["reply_partition"]].append(data, envelope["client"])
+    await servers.clock.settle()
+
+
+def _said(field):
+    replies = (reply for data in corpus.frames("replies") for reply in body_of(data)["replies"])
+    return {field: next(reply[field] for reply in replies if field in reply)}
+
+
+@target(Purpose.REPLIES, rounds=8)
+async def replies(fuzz):
+    via, servers = connect(entropy=fuzz.random.randbytes)
+    key = KEYS.operator  # no worker is there to mind its role
+    authority, operator = Authority(via, key, "default", 1), Operator(via, key, 1)
+    with TemporaryDirectory() as directory:
+        (file := Path(directory) / "cell.yaml").write_text(CELL_FILE)
+        calls = (
+            (lambda: authority.inspect("box"), _said("sandbox")),
+            (lambda: authority.resume("box"), _said("refusal")),
+            (lambda: operator.cordon("0" * 32), _said("replica")),
+            (operator.describe, _said("cell")),
+            (lambda: operator.apply(file), _said("changes")),
+            (lambda: operator.apply(file), {"refusal": MISTAKE}),
+        )
+        async with authority._channel.open(), operator._channel.open():
+            for call, answer in calls * 2:
+                task = asyncio.create_task(call())
+                await via.clock.settle()
+                sample = reply_to(servers, key, **answer)
+                given = fuzz.frame(sample, KEYS.cell)
+                await deliver(servers, given.data)
+                fuzz.judge(given, task.done())
+                if not task.done():
+                    await deliver(servers, sample)
+                if not isinstance(task.exception(), Refused | InvalidInput | OutcomeUnknown):
+                    task.result()

@@ -1,0 +1,128 @@
+"""The log reader and the snapshot loader."""
+
+import zlib
+from functools import cache
+
+import msgpack
+
+from coordinator.core.state import State
+from coordinator.core.status import cell_status, sandbox_status
+from coordinator.crypto.frames import Purpose
+from coordinator.errors import Halted
+from coordinator.log.chain import Chain, Skipped
+from coordinator.model.values import digest_of
+from coordinator.runner import snapshots
+from coordinator.transport.ports import Topic
+from tests.fuzz import corpus
+from tests.fuzz.bench import prototype
+from tests.fuzz.harness import target
+from tests.fuzz.mutate import pack
+from tests.fuzz.signing import Input, body_of, sign_frame
+from tests.fuzz.wire import connect
+from tests.log.test_snapshot import records_of
+from tests.story import KEYS
+
+
+@cache
+def _stops():
+    """Each record of the history by its purpose, with where a reader stood before it."""
+    chain, stops = Chain("default", 0, KEYS.root.public), {}
+    for offset, data in enumerate(corpus.past().cell.log):
+        stop = offset, data, chain.state.copy(), chain.tip
+        stops.setdefault(msgpack.unpackb(data)["purpose"], []).append(stop)
+        chain.read(offset, data)
+    return stops
+
+
+def _chain_at(tables, tip):
+    chain = Chain("default", 0, KEYS.root.public)
+    if tip is not None:
+        chain.resume(State.restore(State.copy(tables)), tip)
+    return chain
+
+
+def _show(state):
+    cell_status(state)
+    for row in state.sandboxes.values():
+        sandbox_status(row)
+
+
+@target(Purpose.GENESIS, Purpose.CLAIM, Purpose.BATCH, rounds=16)
+def records(fuzz):
+    for purpose in ("genesis", "claim", *["batch"] * 14):
+        offset, sample, tables, tip = fuzz.random.choice(_stops()[purpose])
+        chain = _chain_at(tables, tip)
+        given = fuzz.frame(sample, KEYS.root if purpose == "genesis" else KEYS.cell)
+        try:
+            entry = chain.read(offset, given.data)
+        except Halted as error:
+            entry = error
+        if isinstance(entry, Halted):
+            assert not given.forged, "a forgery halted the reader"
+            assert f"offset {offset}:" in str(entry)
+        elif isinstance(entry, Skipped):
+            assert entry.foreign or not given.forged
+            assert (chain.state.copy(), chain.tip) == (tables, tip)
+            assert not isinstance(chain.read(offset + 1, sample), Skipped)
+        else:
+            assert isinstance(chain.read(offset + 1, given.data), Skipped), "it applied twice"
+            _show(chain.state)
+        fuzz.judge(given, not isinstance(entry, Halted | Skipped))
+
+
+@cache
+def _snapshot():
+    chunk, manifest = records_of(prototype())
+    pages = msgpack.Unpacker()
+    pages.feed(zlib.decompress(chunk))
+    return chunk, manifest, [msgpack.unpackb(page) for page in pages]
+
+
+async def _load(*records):
+    """The tables that a cold start finds, or None if it has to read the log from its start."""
+    via, servers = connect(prototype().log)
+    for data in records:
+        servers.topics[Topic.SNAPSHOTS, 0].append(data)
+    chain = await snapshots.load(via, [KEYS.cell.public])
+    if chain.tip is None:
+        assert (chain.state.copy(), chain.offset) == (State("default").copy(), 0)
+        return None
+    assert chain.state.cell == "default"
+    return chain.state.copy()
+
+
+@target(Purpose.SNAPSHOT, rounds=6)
+async def manifests(fuzz):
+    chunk, manifest, _ = _snapshot()
+    for _ in range(16):
+        given = fuzz.frame(manifest, KEYS.cell)
+        try:
+            tables = await _load(chunk, given.data)
+        except Halted:  # it names a batch that the log lacks
+            tables = None
+            assert not given.forged, "a forgery halted the reader"
+        assert tables in (None, prototype().state.copy())
+        fuzz.judge(given, tables)
+
+
+@target(rounds=10)
+async def chunks(fuzz):
+    """A manifest vouches for these, so they stand for a faulty or a newer writer."""
+    chunk, manifest, pages = _snapshot()
+    for _ in range(16):
+        packed, at = list(map(pack, pages)), fuzz.random.randrange(len(pages))
+        layer = fuzz.random.choices(("page", "stream", "zlib"), (6, 1, 1))[0]
+        if layer == "page":
+            packed[at] = fuzz.mutate.encoded(pages[at])
+        stream = b"".join(map(pack, packed))
+        data = zlib.compress(fuzz.mutate.octets(stream) if layer == "stream" else stream, 1)
+        data = fuzz.mutate.octets(data) if layer == "zlib" else data
+        if fuzz.random.random() < 0.1:
+            given, last = Input(data, forged=data != chunk), manifest
+        else:
+            body = pack({**body_of(manifest), "chunks": [digest_of(data)]})
+            given, last = Input(data), pack(sign_frame(KEYS.cell, Purpose.SNAPSHOT, body))
+        tables = await _load(data, last)
+        if layer == "zlib":
+            assert tables in (None, prototype().state.copy()), "part of a snapshot passed for all"
+        fuzz.judge(given, tables)

@@ -1,0 +1,149 @@
+"""What is read from Redis, through the real adapter. Redis may hold anything."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import msgpack
+
+from coordinator.client.directory import Directory
+from coordinator.config import RedisSettings
+from coordinator.crypto.frames import Purpose
+from coordinator.errors import Unavailable
+from coordinator.log.chain import open_head
+from coordinator.model.codec import encode
+from coordinator.transport.redis import RedisLookups
+from tests.fuzz import corpus
+from tests.fuzz.harness import target
+from tests.fuzz.mutate import pack
+from tests.fuzz.signing import Input
+from tests.fuzz.wire import connect
+from tests.story import KEYS
+
+MARK = {"stamp": "w.1", "seq": "7", "whole": "9", "ready": "1", "wall_ms": "1800000000000"}
+TIMEOUT_S = 0.01
+MAX_PAGES = 4
+
+
+class Stored:
+    """Stands in for the Redis client, and answers in the shapes that it does."""
+
+    def __init__(self, mark=MARK, rows=(), scores=(), replicas=()):
+        self.mark = {_raw(name): _raw(value) for name, value in mark.items()}
+        self.rows, self.scores, self.replicas = dict(rows), dict(scores), list(replicas)
+        self._answers = []
+
+    def lookups(self):
+        lookups = RedisLookups(RedisSettings(url="redis://unused.invalid"), "default")
+        lookups.client = self
+        return lookups
+
+    @asynccontextmanager
+    async def pipeline(self, transaction):
+        yield self
+
+    def hgetall(self, key):
+        self._answers = [self.mark]
+        return self
+
+    def hmget(self, key, names):
+        self._answers.append([self.rows.get(name.encode()) for name in names])
+
+    def hvals(self, key):
+        self._answers.append(self.replicas)
+
+    def zrangebyscore(self, key, low, high, start, num, withscores):
+        found = [pair for pair in self.scores.items() if float(low[1:]) < pair[1] <= high]
+        self._answers.append(sorted(found, key=lambda pair: pair[::-1])[start : start + num])
+
+    async def execute(self):
+        return self._answers
+
+
+def _raw(value):
+    return value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass")
+
+
+async def _read(stored, read):
+    """What a client's lookup returns, or None if it says that Redis cannot be used."""
+    via, _ = connect()
+    task = asyncio.create_task(read(Directory(replace(via, lookups=stored.lookups()), TIMEOUT_S)))
+    await via.clock.advance(2 * TIMEOUT_S, until=task.done)
+    try:
+        return task.result()
+    except Unavailable as error:
+        said = str(error)
+    assert said.isprintable()
+    assert len(said) < 16 * 1024
+    return None
+
+
+def _status(name):
+    return msgpack.unpackb(encode(corpus.past().statuses[name]))
+
+
+@target(rounds=4)
+async def marks(fuzz):
+    rows = {b"box": pack(_status("sandbox-status"))}
+    for _ in range(16):
+        fields = fuzz.mutate.structure(MARK | fuzz.random.choice(({}, {}, {"halted": "why"})))
+        stored = Stored(fields if isinstance(fields, dict) else {}, rows)
+        mark, _ = await stored.lookups().replicas()
+        assert mark.stamp.encode("latin-1") == stored.mark.get(b"stamp", b"")  # it is sent back
+        assert all(0 <= number < 2**63 for number in (mark.seq, mark.whole or 0, mark.wall_ms))
+        status = await _read(stored, lambda directory: directory.sandbox("default", "box"))
+        assert (status is not None) == (mark.ready and not mark.halted)
+        fuzz.judge(Input(fields), status)
+
+
+@target(rounds=4)
+async def rows(fuzz):
+    for _ in range(8):
+        given = Input(fuzz.mutate.encoded(_status("sandbox-status")))
+        stored = Stored(rows={b"box": given.data})
+        status = await _read(stored, lambda directory: directory.sandbox("default", "box"))
+        assert status is None or (status.workspace, status.id) == ("default", "box")
+        fuzz.judge(given, status)
+        given = Input(fuzz.mutate.encoded(_status("replica-status")))
+        fuzz.judge(given, await _read(Stored(replicas=[given.data]), Directory.replicas))
+
+
+@target(rounds=4)
+async def changes(fuzz):
+    async def list_all(directory):
+        found, after = [], 0
+        for _ in range(MAX_PAGES):
+            statuses, last, more = await directory.changes("default", after)
+            assert last > after or not (more or statuses), "the cursor does not move"
+            found, after = found + statuses, last
+            if not more:
+                assert await directory.changes("default", after) == ([], after, False)
+                return found
+        raise AssertionError("the list does not end")
+
+    random, status = fuzz.random, _status("sandbox-status")
+    for _ in range(16):
+        scores = {f"s{version}".encode(): float(version) for version in (1, 2, 3)}
+        rows = {n: status | {"id": n.decode(), "version": int(v)} for n, v in scores.items()}
+        name = random.choice(list(scores))
+        match random.randrange(3):
+            case 0:
+                odd = (0.5, scores[name] + 0.5, float("inf"), float("-inf"), 1e300)
+                scores[name] = random.choice((*odd, *[float(fuzz.mutate.number(2))] * 3))
+            case 1:
+                scores[fuzz.mutate.octets(name)] = scores.pop(name)
+            case 2:
+                rows[name] = fuzz.mutate.structure(rows[name])
+        stored = Stored(rows={name: pack(row) for name, row in rows.items()}, scores=scores)
+        found = await _read(stored, list_all)
+        assert len({status.id for status in found or ()}) == len(found or ())
+        fuzz.judge(Input((scores, rows)), found)
+
+
+@target(Purpose.HEAD, rounds=4)
+async def stored_heads(fuzz):
+    [sample] = corpus.frames("head")
+    for _ in range(16):
+        given = fuzz.frame(sample, KEYS.cell)
+        mark, _ = await Stored(MARK | {"head": given.data}).lookups().replicas()
+        fuzz.judge(given, open_head(mark.head, "default", frozenset([KEYS.cell.public.raw])))

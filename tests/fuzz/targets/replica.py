@@ -1,0 +1,80 @@
+"""What a replica is told: notices, and the leases and certificates in them."""
+
+from functools import cache
+
+from coordinator.crypto.frames import Purpose
+from coordinator.model.claims import Certificate, Lease
+from coordinator.replica.replica import Replica
+from tests.fuzz import corpus
+from tests.fuzz.harness import target
+from tests.fuzz.mutate import pack
+from tests.fuzz.signing import body_of, sign_frame
+from tests.fuzz.wire import connect
+from tests.story import KEYS
+
+SHORTEST_HEARTBEAT_S = 0.05
+
+
+@cache
+def _mail():
+    """The notices that the history's first replica got, up to its end."""
+    mine = corpus.past().replica_key.public.id
+    return [data for data in corpus.frames("notice") if body_of(data)["replica"] == mine]
+
+
+def _replica():
+    seed = corpus.past().replica_key.native.private_bytes_raw()
+    via, _ = connect(entropy=lambda size: seed[:size])
+    replica = Replica(via, KEYS.enrolment, "default", name="a", capacity=100)
+    replica._ledger.beat(0)
+    return replica
+
+
+def _believes(replica, data):
+    replica._trouble = None
+    replica._seen.clear()
+    replica._on_record(replica.id.encode(), data)
+    assert replica._ledger.heartbeat_s >= SHORTEST_HEARTBEAT_S, "it would beat without a pause"
+    return replica._trouble is None
+
+
+def _first_lease_with(**fields):
+    body = next(body for body in map(body_of, _mail()) if "lease" in body)
+    return pack(sign_frame(KEYS.cell, Purpose.NOTICE, pack(body | fields)))
+
+
+@target(Purpose.NOTICE, rounds=40)
+def notices(fuzz):
+    replica = _replica()
+    ledger, held = replica._ledger, replica._handlers._sessions
+    for sample in _mail()[: fuzz.random.randint(4, len(_mail()))]:
+        if fuzz.random.random() < 0.7:
+            given = fuzz.frame(sample, KEYS.cell)
+            before = ledger.applied, ledger.lease.until, ledger.ended, list(held)
+            believed = _believes(replica, given.data)
+            assert believed or before == (ledger.applied, ledger.lease.until, ledger.ended, [*held])
+            fuzz.judge(given, believed)
+        assert _believes(replica, sample)
+        sandboxes = [tenure.assignment.take.key for tenure in held]
+        assert len(sandboxes) == len(set(sandboxes)), "two handlers hold one sandbox"
+    replica._ledger.tick(float("inf"))
+    replica._settle()
+    assert not held, "a session outlived the lease"
+
+
+@target(Lease, rounds=8)
+def leases(fuzz):
+    for _ in range(16):
+        replica, given = _replica(), fuzz.token(corpus.past().tokens["lease"], KEYS.cell)
+        _believes(replica, _first_lease_with(lease=given.data))
+        fuzz.judge(given, replica.ready)
+        assert _believes(replica, _first_lease_with()), "a key raised the floor above itself"
+        assert replica.ready
+
+
+@target(Certificate, rounds=10)
+def cell_certificates(fuzz):
+    for _ in range(16):
+        replica, given = _replica(), fuzz.token(corpus.past().tokens["certificate"], KEYS.root)
+        fuzz.judge(given, _believes(replica, _first_lease_with(certificate=given.data)))
+        assert _believes(replica, _first_lease_with())
