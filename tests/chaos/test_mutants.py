@@ -3,7 +3,6 @@
 The breaks exist only here, as patches.
 """
 
-
 import pytest
 
 from coordinator import Fence

@@ -10,6 +10,7 @@ from coordinator.core.status import cell_status, sandbox_status
 from coordinator.crypto.frames import Purpose
 from coordinator.errors import Halted
 from coordinator.log.chain import Chain, Skipped
+from coordinator.log.sequel import Sequel, beginning, sealing
 from coordinator.model.values import digest_of
 from coordinator.runner import snapshots
 from coordinator.transport.ports import Topic
@@ -68,6 +69,34 @@ def records(fuzz):
             assert isinstance(chain.read(offset + 1, given.data), Skipped), "it applied twice"
             _show(chain.state)
         fuzz.judge(given, not isinstance(entry, Halted | Skipped))
+
+
+@cache
+def _recovery():
+    tables = prototype().state.copy()
+    tables.incarnation = 1
+    return [
+        sealing(KEYS.root, "default", 1),
+        *beginning(KEYS.root, tables, 0, "lost", None),
+    ], tables
+
+
+@target(Purpose.RECOVERY, rounds=4)
+def recoveries(fuzz):
+    samples, tables = _recovery()
+    for _ in range(16):
+        *_, before, tip = _stops()["batch"][-1]
+        chain, at = _chain_at(before, tip), fuzz.random.randrange(len(samples))
+        given = fuzz.frame(samples[at], KEYS.root)
+        try:
+            assert isinstance(chain.read(tip.offset + 1, given.data), Skipped)
+        except Halted:
+            assert not given.forged, "a forgery halted the reader"
+        sequel = Sequel("default", 0, KEYS.root.public, chain.halt(0, "lost"))
+        records = [*samples[:at], given.data, *samples[at + 1 :]]
+        begun = [sequel.read(offset, data) for offset, data in enumerate(records)][-1]
+        assert begun is None or begun.state.copy() == tables
+        fuzz.judge(given, begun is not None and not (given.forged and at == 0))
 
 
 @cache
