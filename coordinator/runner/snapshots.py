@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from coordinator.core.state import Tables
 from coordinator.crypto.keys import PublicKey
-from coordinator.errors import Unavailable
+from coordinator.errors import InvalidInput, Unavailable
 from coordinator.log import snapshot
 from coordinator.log.chain import Chain, Tip
 from coordinator.model.values import digest_of

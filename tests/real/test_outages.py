@@ -2,12 +2,15 @@
 
 import signal
 from contextlib import aclosing
+from pathlib import Path
 
 import pytest
 
-from coordinator import Phase, Unavailable
+from coordinator import Phase, Refused, Unavailable
 from coordinator.local.processes import end
+from coordinator.runner import snapshots
 from coordinator.runner.tail import replay
+from coordinator.transport.ports import Topic
 from coordinator.transport.redis import RedisLookups
 from tests.real.conftest import coordinator_json, until
 
@@ -94,3 +97,56 @@ async def test_sessions_stop_without_kafka_and_reopen_where_they_were(deploy):
         await cell.stack.start_servers("kafka")
         await until(handler.usable)
         assert await cell.authority.inspect("box") == before
+
+
+@pytest.mark.parametrize(
+    ("policy", "cause"), [("noeviction", "maxmemory"), ("allkeys-random", "Redis is ")]
+)
+async def test_a_redis_that_is_full_or_evicts_permits_nothing_and_is_named(deploy, policy, cause):
+    async with deploy() as cell, aclosing(RedisLookups(cell.config.redis, "default")) as lookups:
+        handler, redis = await cell.add_replica("a"), lookups.client
+        for sandbox in ("box", "doomed"):
+            await cell.authority.admit(sandbox)
+            await cell.active(sandbox)
+        await redis.config_set("maxmemory-policy", policy, "maxmemory", 1)
+        try:
+            await cell.authority.delete("doomed")
+            await cell.authority.restart("box", generation="2")
+            await until(lambda: handler.usable() == [("box", 2)])
+            await until(lambda: cause in Path(cell.workers[0].log).read_text())
+            with pytest.raises(Refused, match="sandbox_deleted"):
+                await cell.authority.admit("doomed")
+        finally:
+            await redis.config_set("maxmemory-policy", "noeviction", "maxmemory", 0)
+        await cell.redis_equals_the_log()
+
+
+@pytest.mark.parametrize("covered", [True, False])
+async def test_a_trimmed_log_and_a_wiped_redis_are_rebuilt_or_halt(deploy, covered):
+    async with (
+        deploy(workers=0) as cell,
+        aclosing(RedisLookups(cell.config.redis, "default")) as lookups,
+    ):
+        cell.path.write_text(cell.path.read_text() + "\n[worker]\nsnapshot_events = 5\n")
+        worker = await cell.add_worker()
+        await cell.add_replica("a")
+        await cell.authority.admit("box")
+        await cell.active("box")
+        await until(lambda: "wrote a snapshot" in Path(worker.log).read_text())
+        await cell.authority.restart("box", generation="2")
+        await cell.active("box", above=1)
+        end([worker], 0)
+        bus, saved = cell.via.bus, await snapshots.newest(cell.via, cell.via.snapshot_keys)
+        await bus.trim(Topic.LOG, 0, saved.offset)
+        if not covered:
+            await bus.trim(Topic.SNAPSHOTS, 0, (await bus.bounds(Topic.SNAPSHOTS, 0))[1])
+        await lookups.client.flushall()
+
+        worker = await cell.add_worker()
+        if covered:
+            await cell.authority.restart("box", generation="3")
+            assert (await cell.active("box", above=2)).generation == "3"
+        else:
+            await until(lambda: "no snapshot covers" in Path(worker.log).read_text())
+            with pytest.raises(Unavailable, match="no snapshot covers"):
+                await (await cell.authority_of("default", timeout=1)).lookup("box")

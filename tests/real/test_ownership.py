@@ -125,3 +125,28 @@ async def test_a_replica_is_told_why_it_cannot_join_or_stay(deploy):
             await cell.operator.evict(replica.id)
             with pytest.raises(Dismissed, match="evicted"):
                 await replica.serve(Recorder())
+
+
+@pytest.mark.timeout(480)
+async def test_ten_thousand_sessions_move_and_the_other_replica_is_undisturbed(deploy):
+    async with deploy(lease_ms=14_000) as cell:
+        doomed, _ = await cell.start_replica("doomed", "--capacity", "10000")
+
+        async def active_on(name):
+            [pool], replicas = (
+                (await cell.operator.describe()).pools,
+                await cell.operator.replicas(),
+            )
+            return pool.pending == 0 and {r.name: r.sessions for r in replicas}[name] >= 10_000
+
+        for start in range(0, 10_000, 2000):
+            await asyncio.gather(
+                *(cell.authority.admit(f"s{n}") for n in range(start, start + 2000))
+            )
+        await until(lambda: active_on("doomed"))
+        heir = await cell.add_replica("heir", capacity=20_000)
+        await cell.authority.admit("bystander")
+        await cell.active("bystander")
+        doomed.send(signal.SIGKILL)
+        await until(lambda: len(heir.sessions) > 10_000 and len(heir.usable()) == 10_001)
+        assert ({epoch for _, epoch in heir.usable()}, heir.cancelled) == ({1, 2}, [])

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 from coordinator.chaos.checker.history import Fault
 from coordinator.chaos.simulation.link import Link
@@ -12,19 +13,29 @@ from coordinator.model.directives import Notice
 from coordinator.testing.store import Store
 from coordinator.transport.ports import Message, Topic
 
-Injection = Callable[[World, Fault], AbstractContextManager[None]]
 Block = Iterator[None]
 
-FAULTS: dict[str, tuple[Injection, int]] = {}
-"""Each with how often it is drawn."""
+
+class Kind(NamedTuple):
+    inject: Callable[[World, Fault], AbstractContextManager[None]]
+    weight: int
+    fewest_leases: float
+    """Some test nothing unless they outlast a lease."""
+
+
+FAULTS: dict[str, Kind] = {}
 HOUR_MS = 3_600_000
 _WAYS: list[list[Direction]] = [["up"], ["down"], ["up", "down"]]
 _LANES = (Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS)
 
 
-def _fault(weight: int) -> Callable[[Callable[[World, Fault], Block]], None]:
+def _fault(
+    weight: int, fewest_leases: float = 0
+) -> Callable[[Callable[[World, Fault], Block]], None]:
     def register(function: Callable[[World, Fault], Block]) -> None:
-        FAULTS[function.__name__.replace("_", " ")] = contextmanager(function), weight
+        FAULTS[function.__name__.replace("_", " ")] = Kind(
+            contextmanager(function), weight, fewest_leases
+        )
 
     return register
 
@@ -96,7 +107,7 @@ def loss_and_duplication(world: World, fault: Fault) -> Block:
     return _troubled(world, fault, trouble)
 
 
-@_fault(2)
+@_fault(2, fewest_leases=2)
 def fading_link(world: World, fault: Fault) -> Block:
     """A replica hears late, and then cannot speak: its last lease is stale when it arrives."""
     process, late_s = _victim(world, fault, *world.replicas).process, world.history.lease_s / 4
@@ -133,7 +144,7 @@ def redis_outage(world: World, fault: Fault) -> Block:
     return _troubled(world, fault, Trouble(servers=frozenset(["redis"]), refuses=True))
 
 
-@_fault(4)
+@_fault(3, fewest_leases=2)
 def lost_notices(world: World, fault: Fault) -> Block:
     link, which = _victim(world, fault, *world.replicas), world.random.random()
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from random import Random
@@ -13,10 +13,11 @@ from coordinator.chaos.ending import await_ending
 from coordinator.chaos.simulation.faults import FAULTS
 from coordinator.chaos.simulation.loop import Stuck, VirtualLoop
 from coordinator.chaos.simulation.world import World
-from coordinator.model.timing import Timing
 from coordinator.tasks import background
 
-TIMINGS = (Timing(), Timing(lease_ms=7_500, heartbeat_ms=1_500, recovery_ms=24_000))
+Storm = Callable[[World, float], Awaitable[None]]
+"""Injects faults until a time."""
+
 STORM_LEASES = 4
 BUSY, BYSTANDERS = 5, 1
 _SAID = {
@@ -29,14 +30,14 @@ _SAID = {
 }
 
 
-def simulate(seed: int) -> tuple[History, Counter[str]]:
+def simulate(seed: int, storm: Storm | None = None) -> tuple[History, Counter[str]]:
     """The history, and the notable things that happened outside it."""
     random, loop = Random(seed), VirtualLoop()
-    world = World(loop, random, random.choice(TIMINGS))
+    world = World(loop, random)
     history, met = world.history, world.network.met
     with _listening(history, met):
         try:
-            loop.run(_live(world))
+            loop.run(_live(world, storm or _storm))
         except Stuck as error:
             history.failures.append(str(error))
     history.failures += loop.failures
@@ -45,7 +46,7 @@ def simulate(seed: int) -> tuple[History, Counter[str]]:
     return history, met
 
 
-async def _live(world: World) -> None:
+async def _live(world: World, storm: Storm) -> None:
     random, history, clock = world.random, world.history, world.clock
     workers = [world.keep_a_worker() for _ in range(random.choice([1, 2, 2, 2, 3]))]
     async with background(*workers, world.keep_the_group()), world.clients.open():
@@ -59,7 +60,7 @@ async def _live(world: World) -> None:
             world.longest_downtime_s = history.lease_s
             async with background(world.workload.run(disruptive=True, may_delete_a_workspace=True)):
                 await clock.sleep(random.uniform(0, history.lease_s / 2))
-                await _storm(world, clock.now() + STORM_LEASES * history.lease_s)
+                await storm(world, clock.now() + STORM_LEASES * history.lease_s)
             world.longest_downtime_s = 1.0
             await clock.sleep(max(world.network.quiet_at, world.all_up_at) - clock.now())
             await await_ending(world.clients, world.watch.look)
@@ -71,19 +72,23 @@ async def _live(world: World) -> None:
 async def _storm(world: World, end: float) -> None:
     """Each seed has its own weather: a few kinds of fault, more or less often."""
     random, lease_s = world.random, world.history.lease_s
-    kinds = random.choices(list(FAULTS), [w for _, w in FAULTS.values()], k=random.randint(2, 12))
+    kinds = random.choices(
+        list(FAULTS), [x.weight for x in FAULTS.values()], k=random.randint(2, 12)
+    )
     every_s = lease_s * random.choice([0.25, 0.5, 1])
     async with asyncio.TaskGroup() as group:
         while (left_s := end - world.clock.now()) > 0:
             lasts_s = lease_s * random.choice([0.3, 1, 2.5]) * random.uniform(0.3, 1.3)
-            group.create_task(_inject(world, random.choice(kinds), min(lasts_s, left_s)))
+            kind = random.choice(kinds)
+            lasts_s = max(lasts_s, FAULTS[kind].fewest_leases * lease_s)
+            group.create_task(_inject(world, kind, min(lasts_s, left_s)))
             await world.clock.sleep(min(random.expovariate(1 / every_s), left_s))
 
 
 async def _inject(world: World, kind: str, seconds: float) -> None:
     fault = Fault(kind, "", world.clock.now())
     world.history.faults.append(fault)
-    with FAULTS[kind][0](world, fault):
+    with FAULTS[kind].inject(world, fault):
         await world.clock.sleep(seconds)
     fault.ended = fault.ended or world.clock.now()
 

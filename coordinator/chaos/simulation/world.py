@@ -28,16 +28,21 @@ from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, Topic
 
 CELL = "default"
+TIMINGS = (Timing(), Timing(lease_ms=7_500, heartbeat_ms=1_500, recovery_ms=24_000))
 CAPACITY = 16
 GROUP_SESSION_S = 6.0
 PACE_S = 3.0
 
 
+def keyring(random: Random) -> Keyring:
+    return Keyring(*(SigningKey.from_seed(random.randbytes(32)) for _ in range(6)))
+
+
 class World:
-    def __init__(self, loop: VirtualLoop, random: Random, timing: Timing) -> None:
-        self.loop, self.random, self.timing = loop, random, timing
+    def __init__(self, loop: VirtualLoop, random: Random) -> None:
+        self.loop, self.random, self.keys = loop, random, keyring(random)
+        self.timing = timing = random.choice(TIMINGS)
         self.clock, self.network = VirtualClock(loop), Network(loop, random)
-        self.keys = Keyring(*(SigningKey.from_seed(random.randbytes(32)) for _ in range(6)))
         self.cast = Cast(random.randbytes)
         self._numbers = count(1)
         self._snapshot_events = random.choice([40, 150, 100_000])

@@ -85,6 +85,7 @@ def activations(fuzz):
 async def verifier_proofs(fuzz):
     cell = prototype()
     follower = SimpleNamespace(
+        chain=cell.reader,
         current=AsyncMock(return_value=cell.reader),
         cell_time_ms=AsyncMock(return_value=cell.state.time.cell_ms),
     )

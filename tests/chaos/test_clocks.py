@@ -1,0 +1,53 @@
+"""Any one machine's wall clock, an hour out either way, while owners are lost."""
+
+import pytest
+
+from coordinator import Fence, Fenced
+from coordinator.chaos.checker.verdict import judge
+from coordinator.chaos.simulation.faults import HOUR_MS
+from coordinator.chaos.simulation.run import simulate
+
+
+@pytest.mark.parametrize(
+    ("machine", "sign", "refusal"),
+    [
+        ("client", 1, "clock_ahead"),
+        ("client", -1, "expired"),
+        ("worker", 1, "expired"),
+        ("worker", -1, None),
+        ("replica", 1, None),
+        ("replica", -1, None),
+        ("runtime", 1, "wall clock"),
+        ("runtime", -1, None),
+    ],
+)
+def test_never_two_owners_and_whatever_is_refused_names_the_clock(
+    monkeypatch, machine, sign, refusal
+):
+    by_runtimes, accept = set(), Fence.accept
+
+    def noting_refusals(fence, *tokens):
+        try:
+            return accept(fence, *tokens)
+        except Fenced as error:
+            by_runtimes.update(["wall clock"] if "wall clock" in str(error) else [])
+            raise
+
+    async def storm(world, end):
+        [leader] = [link for link, runner in world.workers.items() if runner.role == "leader"]
+        links = {"client": world.client, "worker": leader, "replica": world.replicas[0]}
+        clock = links[machine].process.clock if machine in links else world.runtime_clock
+        clock.wall_error_ms = sign * HOUR_MS
+        paused = world.replicas[-1].process
+        paused.pause()
+        await world.clock.sleep(2 * world.history.lease_s)
+        paused.resume()
+        await world.clock.sleep(world.history.lease_s)
+        clock.wall_error_ms = 0
+
+    monkeypatch.setattr(Fence, "accept", noting_refusals)
+    history, _ = simulate(0, storm)
+    verdict = judge(history)
+    assert (verdict.violations, verdict.met["replica_ended: expired"] > 0) == ([], True)
+    by_the_cell = {call.reason for call in history.calls} & {"expired", "clock_ahead"}
+    assert by_the_cell | by_runtimes == ({refusal} if refusal else set())
