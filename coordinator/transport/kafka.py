@@ -13,9 +13,14 @@ from coordinator.config import KafkaSettings
 from coordinator.errors import Unavailable
 from coordinator.model.codec import printable
 from coordinator.model.values import MAX_RECORD_BYTES
+from coordinator.transport.brokers import SLOW_S, Brokers
+from coordinator.transport.guard import Guard
 from coordinator.transport.ports import Message, OutOfRange, Record, Topic
 
 STOP_S = 1.0
+ABANDON_S = 0.05
+QUIET_READ_S = 2.0
+"""Longer than a default heartbeat, so that a reader of a live cell never has to ask."""
 FETCH_BYTES = 1024 * 1024
 
 
@@ -56,85 +61,67 @@ async def admin(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
         await client.close()
 
 
-async def _start(settings: KafkaSettings, client: Any) -> Any:
-    try:
-        async with deadline(settings):
-            await client.start()
-    except BaseException:
-        await _stop(client)
-        raise
-    return client
-
-
-async def _stop(client: Any) -> None:
+async def _stop(client: Any, patience_s: float = STOP_S) -> None:
     """`stop()` can hang on a send that never ends, and lets its own tasks' cancellation escape."""
     stopping = asyncio.ensure_future(client.stop())
     try:
-        await asyncio.wait([stopping], timeout=STOP_S)
+        await asyncio.wait([stopping], timeout=patience_s)
     finally:
         stopping.cancel()
     if stopping.done() and not stopping.cancelled() and stopping.exception() is None:
         return
+    if isinstance(client, AIOKafkaProducer) and client._sender.sender_task is not None:
+        client._sender.sender_task.cancel()  # or it would dial again, and never end
     with suppress(KafkaError, OSError):
-        await (getattr(client, "client", None) or client._client).close()
+        await _inner(client).close()
 
 
-def _consumer(settings: KafkaSettings) -> AIOKafkaConsumer:
-    # No group and no reset: positions live in the log, and a lost one must be noticed.
-    return AIOKafkaConsumer(
-        **client_options(settings),
-        group_id=None,
-        enable_auto_commit=False,
-        auto_offset_reset="none",
-        max_partition_fetch_bytes=FETCH_BYTES,
-    )
+def _inner(client: Any) -> Any:
+    return client.client if isinstance(client, AIOKafkaProducer) else client._client
 
 
 class KafkaReader:
-    def __init__(
-        self, settings: KafkaSettings, consumer: AIOKafkaConsumer, at: TopicPartition, offset: int
-    ) -> None:
-        self._settings, self._consumer, self._at = settings, consumer, at
-        self.position = offset
-        consumer.assign([at])
-        consumer.seek(at, offset)
+    def __init__(self, bus: "KafkaBus", consumer: Any, topic: Topic, at: TopicPartition) -> None:
+        self._bus, self._consumer, self._topic, self._at = bus, consumer, topic, at
+        self.guard = Guard(bus.brokers, lambda: _inner(consumer).cluster, QUIET_READ_S)
+        self.position = 0
 
     async def read(self, wait_s: float) -> list[Record]:
         try:
-            fetched = await self._consumer.getmany(self._at, timeout_ms=max(wait_s * 1000, 1))
-            self.position = await self._consumer.position(self._at)
+            async with self.guard.call([self._at]):
+                fetched = await self._consumer.getmany(self._at, timeout_ms=max(wait_s * 1000, 1))
+                self.position = await self._consumer.position(self._at)
         except OffsetOutOfRangeError:
+            first, end = await self._bus.bounds(self._topic, self._at.partition)
+            if first <= self.position <= end:
+                raise Unavailable("kafka", "a broker that no longer leads was asked") from None
             raise OutOfRange from None
         except KafkaError as error:
-            raise Unavailable("kafka", f"Kafka topic {self._at.topic}: {error!r}") from error
+            raise Unavailable("kafka", f"Kafka topic {self._at.topic}: {error}") from error
+        if fetched:
+            self.guard.progress()
         return [Record(m.offset, m.key, m.value or b"") for m in fetched.get(self._at, ())]
 
 
 class KafkaWriter:
-    def __init__(self, settings: KafkaSettings) -> None:
-        self._settings = settings
-        self._producer: AIOKafkaProducer | None = None
+    def __init__(self, bus: "KafkaBus") -> None:
+        self._bus, self._settings = bus, bus.settings
+        self._open: tuple[AIOKafkaProducer, Guard] | None = None
 
     async def send(self, messages: Sequence[Message]) -> list[int]:
-        settings = self._settings
-        if self._producer is None:
-            # Not idempotent: every reader drops repeats, and an idempotent send never gives up.
-            # Linger would be a real delay, so callers batch.
-            producer = AIOKafkaProducer(
-                **client_options(settings),
-                acks="all",
-                linger_ms=0,
-                max_request_size=MAX_RECORD_BYTES,
-                max_batch_size=256 * 1024,
-            )
-            self._producer = await _start(settings, producer)
+        if not messages:
+            return []
+        places = [self._bus.place(message.topic, message.partition) for message in messages]
+        producer, guard = self._open or await self._start(places[0])
         sent: list[asyncio.Future[Any]] = []
+        guard.progress()
         try:
-            async with deadline(settings):
-                for topic, partition, value, key in messages:
-                    name = topic_name(settings, topic)
+            async with deadline(self._settings), guard.call(set(places)):
+                for (name, partition), message in zip(places, messages, strict=True):
                     try:
-                        sent.append(await self._producer.send(name, value, key, partition))
+                        sent.append(
+                            await producer.send(name, message.value, message.key, partition)
+                        )
                     except AssertionError:  # how aiokafka says that it has no such partition
                         raise KafkaError(f"{name} has no partition {partition}") from None
                 return [(await future).offset for future in sent]
@@ -142,74 +129,113 @@ class KafkaWriter:
             for future in sent:
                 if not future.cancel() and not future.cancelled():
                     future.exception()  # or asyncio logs each one that nobody awaited
-            await self.aclose()  # a producer that has failed is not to be trusted again
+            await self.aclose(ABANDON_S)  # a producer that has failed is not to be trusted again
             raise
 
-    async def aclose(self) -> None:
-        producer, self._producer = self._producer, None
-        if producer is not None:
-            await _stop(producer)
+    async def aclose(self, patience_s: float = STOP_S) -> None:
+        was_open, self._open = self._open, None
+        if was_open is not None:
+            was_open[1].close()
+            await _stop(was_open[0], patience_s)
+
+    async def _start(self, at: TopicPartition) -> tuple[AIOKafkaProducer, Guard]:
+        # Not idempotent: every reader drops repeats, and an idempotent send never gives up.
+        # Linger would be a real delay, so callers batch.
+        producer = await self._bus.start(
+            AIOKafkaProducer,
+            at,
+            acks="all",
+            linger_ms=0,
+            max_request_size=MAX_RECORD_BYTES,
+            max_batch_size=256 * 1024,
+        )
+        self._open = producer, Guard(self._bus.brokers, lambda: producer.client.cluster, SLOW_S)
+        return self._open
 
 
 class KafkaBus:
     def __init__(self, settings: KafkaSettings) -> None:
-        self._settings = settings
-        # A connection of its own, so that no question waits behind a long poll.
-        self._asker: AIOKafkaConsumer | None = None
-        self._starting = asyncio.Lock()
+        self.settings = settings
+        options = client_options(settings)
+        self.brokers = Brokers(options.pop("bootstrap_servers"), options)
 
     @asynccontextmanager
     async def reader(self, topic: Topic, partition: int, offset: int) -> AsyncIterator[KafkaReader]:
         # One consumer for each partition: unread data on one stalls a shared consumer's fetches.
-        consumer = await _start(self._settings, _consumer(self._settings))
+        # No group and no reset: positions live in the log, and a lost one must be noticed.
+        at = self.place(topic, partition)
+        consumer = await self.start(
+            AIOKafkaConsumer,
+            at,
+            group_id=None,
+            enable_auto_commit=False,
+            auto_offset_reset="none",
+            max_partition_fetch_bytes=FETCH_BYTES,
+        )
+        reader, patience_s = KafkaReader(self, consumer, topic, at), STOP_S
         try:
-            at = TopicPartition(topic_name(self._settings, topic), partition)
-            yield KafkaReader(self._settings, consumer, at, offset)
+            consumer.assign([at])
+            consumer.seek(at, offset)
+            reader.position = offset
+            yield reader
+        except Unavailable:
+            patience_s = ABANDON_S
+            raise
         finally:
-            await _stop(consumer)
+            reader.guard.close()
+            await _stop(consumer, patience_s)
 
     @asynccontextmanager
     async def writer(self) -> AsyncIterator[KafkaWriter]:
-        writer = KafkaWriter(self._settings)
+        writer = KafkaWriter(self)
         try:
             yield writer
         finally:
             await writer.aclose()
 
     async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:
-        asker = await self._ask()
-        at = TopicPartition(topic_name(self._settings, topic), partition)
-        known = partition in (asker.partitions_for_topic(at.topic) or ())
-        if not known and partition >= await self.partitions(topic):
+        at = self.place(topic, partition)
+        async with deadline(self.settings):
+            found = await self.brokers.bounds(*at)
+        if found is None:
+            await self.partitions(topic)
             raise self._missing(f"partition {partition} of topic {at.topic}")
-        async with deadline(self._settings):
-            first = (await asker.beginning_offsets([at]))[at]
-            return first, (await asker.end_offsets([at]))[at]
+        return found
 
     async def partitions(self, topic: Topic) -> int:
-        asker, name = await self._ask(), topic_name(self._settings, topic)
-        async with deadline(self._settings):
-            await asker._client.force_metadata_update()
-        if not (partitions := asker.partitions_for_topic(name)):
+        name = topic_name(self.settings, topic)
+        async with deadline(self.settings):
+            count = (await self.brokers.agreed(name, 0)).partitions
+        if not count:
             raise self._missing(f"topic {name}")
-        return len(partitions)
+        return count
 
     async def trim(self, topic: Topic, partition: int, before: int) -> None:
-        at = TopicPartition(topic_name(self._settings, topic), partition)
-        async with admin(self._settings) as client:
-            await client.delete_records({at: RecordsToDelete(before_offset=before)})
+        async with admin(self.settings) as client:
+            await client.delete_records({self.place(topic, partition): RecordsToDelete(before)})
 
     async def aclose(self) -> None:
-        asker, self._asker = self._asker, None
-        if asker is not None:
-            await _stop(asker)
+        await self.brokers.aclose()
 
-    async def _ask(self) -> AIOKafkaConsumer:
-        async with self._starting:
-            if self._asker is None:
-                self._asker = await _start(self._settings, _consumer(self._settings))
-            return self._asker
+    def place(self, topic: Topic, partition: int) -> TopicPartition:
+        return TopicPartition(topic_name(self.settings, topic), partition)
+
+    async def start(self, kind: Any, at: TopicPartition, **options: Any) -> Any:
+        """aiokafka tries its brokers one at a time, so it gets only those that just answered."""
+        async with deadline(self.settings):
+            witnesses = (await self.brokers.agreed(*at)).witnesses
+        hosts = [
+            f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in witnesses
+        ]
+        client = kind(**client_options(self.settings) | {"bootstrap_servers": hosts}, **options)
+        try:
+            async with deadline(self.settings):
+                await client.start()
+        except BaseException:
+            await _stop(client, ABANDON_S)
+            raise
+        return client
 
     def _missing(self, what: str) -> Unavailable:
-        where = self._settings.bootstrap
+        where = self.settings.bootstrap
         return Unavailable("kafka", f"Kafka at {where} has no {what}; `coordinator init` makes it")

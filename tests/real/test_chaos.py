@@ -1,8 +1,7 @@
 """`chaos run`, and the faults as users' own tests get them."""
 
-import asyncio
 import sys
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import pytest
 
@@ -120,4 +119,19 @@ async def test_three_brokers_and_sentinel_lose_no_command_and_no_session(lab):
         await until(lambda: handler.usable() == [("box", 1)])
         assert [session.sandbox for session in handler.cancelled] == ["doomed"]
         assert all(fault.proof for fault in proofs)
-        await asyncio.wait_for(authority.delete("box"), 120)
+
+
+@pytest.mark.lab(workers=0, replicated=True)
+@pytest.mark.timeout(480)
+async def test_a_broker_that_was_replaced_unawares_is_not_believed_and_holds_no_reader(lab):
+    """It goes on answering with its old end, which would look like a truncated log."""
+    kafka = lab._servers.kafka
+    stale = kafka.settings(await lab._log_leader(), prefix=lab._prefix)
+    async with aclosing(KafkaBus(stale)) as bus, aclosing(KafkaBus(stale)) as other:
+        _, end = await bus.bounds(Topic.LOG, 0)
+        async with bus.reader(Topic.LOG, 0, end) as reader, lab.isolate_log_leader():
+            async with other.writer() as writer:
+                [offset] = await until(lambda: writer.send([Message(Topic.LOG, 0, b"newer")]))
+            assert (await until(lambda: bus.bounds(Topic.LOG, 0)))[1] > offset
+            with suppress(Unavailable):
+                assert await reader.read(120), "it waited on the old leader"

@@ -111,12 +111,12 @@ SCENARIOS = {
     "isolate-broker": Scenario(
         "Cut the broker that leads the log off from the other two",
         _servers("isolate_log_leader"),
-        *(False, "three brokers", "kafka"),
+        *(True, "three brokers", "kafka"),
     ),
     "blackhole-broker": Scenario(
         "Cut that broker off from its clients too",
         _servers("isolate_log_leader", from_clients=True),
-        *(False, "three brokers", "kafka"),
+        *(True, "three brokers", "kafka"),
     ),
     "kafka-outage": Scenario("Kill all of Kafka", _servers("stop_kafka"), holds="kafka"),
 }
