@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-browser lint format schemas clean
+.PHONY: install demo test test-browser model fuzz simulate soak lint format schemas clean
 
 install: .venv/.installed
 
@@ -21,6 +21,19 @@ test: install
 
 test-browser: install
 	$(BIN)/python -m pytest -m browser $(ARGS)
+
+model:
+	$(PYTHON) -m tests.model.check
+
+# These three take from ten minutes to an hour, so CI runs only a small part of each.
+fuzz: install
+	$(BIN)/python -m tests.fuzz --seconds 600 $(ARGS)
+
+simulate: install
+	$(BIN)/coordinator chaos simulate --seeds 10000 $(ARGS)
+
+soak: install
+	$(BIN)/coordinator chaos run --scenario mixed --duration 1800 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -70,10 +70,15 @@ async def _stop(client: Any, patience_s: float = STOP_S) -> None:
         stopping.cancel()
     if stopping.done() and not stopping.cancelled() and stopping.exception() is None:
         return
+    # Its tasks would otherwise wait for ever: for an answer, or for metadata from a closed client.
     if isinstance(client, AIOKafkaProducer) and client._sender.sender_task is not None:
-        client._sender.sender_task.cancel()  # or it would dial again, and never end
+        client._sender.sender_task.cancel()
+        client._message_accumulator.fail_all(KafkaError("the producer was abandoned"))
+    inner = _inner(client)
+    inner._md_update_fut = inner._md_update_fut or asyncio.Future()
+    inner._md_update_fut.cancel()
     with suppress(KafkaError, OSError):
-        await _inner(client).close()
+        await inner.close()
 
 
 def _inner(client: Any) -> Any:

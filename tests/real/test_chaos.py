@@ -1,5 +1,6 @@
 """`chaos run`, and the faults as users' own tests get them."""
 
+import asyncio
 import sys
 from contextlib import aclosing, asynccontextmanager, suppress
 
@@ -67,6 +68,7 @@ async def test_each_direction_is_obstructed_on_its_own_and_for_one_party_alone(l
         async with lab.delay("mine", "kafka", 5):
             with pytest.raises(Unavailable):
                 await mine.bounds(Topic.COMMANDS, 0)
+    await until(lambda: asyncio.all_tasks() == {asyncio.current_task()})
     async with lab.cut("mine", "redis") as idle:
         pass
     assert idle.proof is None
