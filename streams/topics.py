@@ -22,6 +22,7 @@ _KEPT_MS = {
     Topic.REVOCATIONS: -1,  # they never expire, however long the workers are away
     Topic.COMMANDS: 24 * HOUR_MS,
     Topic.REPORTS: 24 * HOUR_MS,
+    Topic.OCSF: 7 * 24 * HOUR_MS,
     Topic.CELLS: HOUR_MS,
     Topic.OWNERSHIP: HOUR_MS,
     Topic.REPLIES: HOUR_MS,

@@ -22,8 +22,13 @@ Room = Ranking[str, tuple[float, float, int]]
 
 class Index:
     def __init__(
-        self, replicas: dict[str, Replica], pools: dict[str, Pool], workspaces: dict[str, Workspace]
+        self,
+        replicas: dict[str, Replica],
+        pools: dict[str, Pool],
+        workspaces: dict[str, Workspace],
+        held: dict[str, dict[SandboxKey, None]],
     ) -> None:
+        self._held = held
         self._replicas, self._pools, self._workspaces = replicas, pools, workspaces
         self.loads: dict[str, Load] = {}
         self.pools: defaultdict[str, PoolTally] = defaultdict(PoolTally)
@@ -63,13 +68,18 @@ class Index:
         _include(self.rebalancing, name, self._pools[name].terms.rebalance_per_minute > 0)
         self.queues.wake_pool(name)
 
-    def wake_tenant(self, workspace: str) -> None:
+    def update_workspace(self, name: str, ended: bool) -> None:
+        _include(self.ending, name, ended)
+        if not ended:
+            self._wake_tenant(name)
+
+    def _wake_tenant(self, workspace: str) -> None:
         for line in self.tenants[workspace].lines:
             self.queues.wake(line)
 
     def update_replica(self, replica: Replica) -> None:
         if replica.id not in self.loads:
-            self.loads[replica.id] = Load(self._rooms_of(replica))
+            self.loads[replica.id] = Load(self._rooms_of(replica), self._held[replica.id])
         live, pool = replica.ended is None, self.pools[replica.pool]
         if live != (replica.id in pool.replicas):
             self._enrol(replica, live)
@@ -98,7 +108,7 @@ class Index:
             _include(tenant.stopped, new.key, new.goal is Phase.STOPPED)
         quota = self._workspaces[new.key.workspace].terms.quota.sessions if new.admission else None
         if quota is not None and (tenant.sessions >= quota) != (sessions >= quota):
-            self.wake_tenant(new.key.workspace)
+            self._wake_tenant(new.key.workspace)
         self._move(new, old.session if old else None, new.session)
         self.schedule(new)
 
@@ -131,28 +141,25 @@ class Index:
         if phase is Phase.PENDING:
             tenant.waiting[sandbox.reason] += sign
             pool.held_back += sign * (sandbox.reason is Cause.SESSION_QUOTA)
-            _add(tenant.lines, self.line_of(sandbox), sign)
+            add_to(tenant.lines, self.line_of(sandbox), sign)
         if sandbox.goal is Phase.PENDING:
             pool.running += sign
             tenant.running[sandbox.admission.pool, bucket_of(sandbox.key.id)] += sign
         if session is not None:
             load = self.loads[session.replica]
             load.phases[phase] += sign
-            _add(tenant.by_replica, session.replica, sign)
             tenant.by_domain[self._replicas[session.replica].domain] += sign
             if phase is not Phase.RELEASING:
-                _add(load.lines, self.line_of(sandbox), sign)
+                add_to(load.lines, self.line_of(sandbox), sign)
             elif sandbox.goal is Phase.PENDING and sandbox.cause in _PLANNED_MOVES:
-                _add(self.moving, self.line_of(sandbox), sign)
+                add_to(self.moving, self.line_of(sandbox), sign)
                 self.queues.wake_pool(sandbox.admission.pool)
 
     def _move(self, sandbox: Sandbox, before: Session | None, after: Session | None) -> None:
         if before is None and after is not None:
-            load = self.loads[after.replica]
-            load.sessions[sandbox.key], load.last_reserved = None, sandbox.version
+            self.loads[after.replica].last_reserved = sandbox.version
             self._rank(self._replicas[after.replica])
         elif before is not None and after is None:
-            del self.loads[before.replica].sessions[sandbox.key]
             self._rank(self._replicas[before.replica])
         elif before is not None and before.phase is Phase.RESERVED:
             self._wake(self._replicas[before.replica])
@@ -207,7 +214,7 @@ def _include(members: dict[K, None], key: K, included: bool) -> None:
         members.pop(key, None)
 
 
-def _add(counts: Counter[K], key: K, amount: int) -> None:
+def add_to(counts: Counter[K], key: K, amount: int) -> None:
     counts[key] += amount
     if not counts[key]:
         del counts[key]

@@ -1,19 +1,33 @@
 """One cell's state: its tables, and the few ways in which they are written."""
 
 import heapq
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
-from coordinator.core.index import Index
-from coordinator.core.rows import Key, Order, Outcome, Pool, Replica, Sandbox, Workspace
+from coordinator.core.index import Index, add_to
+from coordinator.core.rows import (
+    Admission,
+    Key,
+    Order,
+    Outcome,
+    Pool,
+    Replica,
+    Sandbox,
+    Search,
+    Session,
+    Workspace,
+)
 from coordinator.model.declaration import AuthorityTerms
 from coordinator.model.records import Moment, Position
-from coordinator.model.values import SandboxKey
-from coordinator.model.words import Cause, Lane, Role, Standing
+from coordinator.model.values import Revision, SandboxKey
+from coordinator.model.words import Cause, Lane, Phase, Role, Standing
 
 ENDED_REPLICAS_LISTED = 256
 """Beyond these, only an ended replica's id is kept."""
+
+_SAME: Any = object()
 
 CommandKey = tuple[Role, str, str]
 """The sender's role and name, and the command id. It survives a rotation of the sender's key."""
@@ -58,7 +72,12 @@ class State(Tables):
 
     def __init__(self, cell: str) -> None:
         super().__init__(cell)
-        self.index = Index(self.replicas, self.pools, self.workspaces)
+        self.held: dict[str, dict[SandboxKey, None]] = {}
+        """Each listed replica's sessions."""
+        self.holders: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        """How many of each workspace's sessions each replica has."""
+        self.index = Index(self.replicas, self.pools, self.workspaces, self.held)
+        self.indexed = True
         self.population: Counter[str] = Counter()
         """Sandbox rows by workspace, tombstones included."""
         self._touched = Touched()
@@ -86,6 +105,11 @@ class State(Tables):
             state.remember(command, outcome)
         return state
 
+    def drop_index(self) -> None:
+        """Only deciding needs it, and it is most of the cost of a replay."""
+        del self.index
+        self.indexed = False
+
     def copy(self) -> Tables:
         """A picture that later changes leave alone. It copies pointers, not rows."""
         picture = Tables(self.cell)
@@ -105,32 +129,95 @@ class State(Tables):
     def latest_directive(self, replica: Replica) -> int:
         return replica.applied + len(self.orders.get(replica.id, ()))
 
-    def put_sandbox(self, sandbox: Sandbox, **changes: object) -> Sandbox:
+    def put_sandbox(
+        self,
+        old: Sandbox,
+        *,
+        goal: Phase = _SAME,
+        admission: Admission | None = _SAME,
+        generation: str | None = _SAME,
+        runtime_key: bytes | None = _SAME,
+        revision: Revision = _SAME,
+        applied_policy_revision: int | None = _SAME,
+        epoch: int = _SAME,
+        session: Session | None = _SAME,
+        search: Search = _SAME,
+        cause: Cause | None = _SAME,
+        retired: tuple[str, ...] = _SAME,
+    ) -> Sandbox:
+        """Spelled out, because nearly every event comes here and `_replace` is slower."""
         self.version += 1
-        sandbox = sandbox._replace(version=self.version, **changes)  # type: ignore[arg-type]
-        old = self.load_sandbox(sandbox)
-        self._touched.sandboxes[sandbox.key] = None
-        if session := sandbox.session or (old and old.session):
-            self._touched.replicas[session.replica] = None
+        applied = applied_policy_revision
+        sandbox = Sandbox(
+            old.key,
+            old.goal if goal is _SAME else goal,
+            old.admission if admission is _SAME else admission,
+            old.generation if generation is _SAME else generation,
+            old.runtime_key if runtime_key is _SAME else runtime_key,
+            old.revision if revision is _SAME else revision,
+            old.applied_policy_revision if applied is _SAME else applied,
+            old.epoch if epoch is _SAME else epoch,
+            old.session if session is _SAME else session,
+            old.search if search is _SAME else search,
+            old.cause if cause is _SAME else cause,
+            old.retired if retired is _SAME else retired,
+            self.version,
+        )
+        self.load_sandbox(sandbox)
+        self._touched.sandboxes[old.key] = None
+        if either := sandbox.session or old.session:
+            self._touched.replicas[either.replica] = None
         return sandbox
 
-    def load_sandbox(self, sandbox: Sandbox) -> Sandbox | None:
-        """Store a row as it is, and return the one that it replaces."""
-        old = self.sandboxes.get(sandbox.key)
-        self.sandboxes[sandbox.key] = sandbox
-        self.index.update_sandbox(old, sandbox)
+    def load_sandbox(self, sandbox: Sandbox) -> None:
+        """Store a row as it is."""
+        key, session = sandbox.key, sandbox.session
+        old = self.sandboxes.get(key)
+        self.sandboxes[key] = sandbox
         if old is None:
-            self.population[sandbox.key.workspace] += 1
-        self._count_policy(old.revision.policy_digest if old else None, sandbox)
-        return old
+            self.population[key.workspace] += 1
+        if old is None or old.revision is not sandbox.revision:
+            self._count_policy(old.revision.policy_digest if old else None, sandbox)
+        before = old.session if old else None
+        if session and not before:
+            self.held[session.replica][key] = None
+            self.holders[key.workspace][session.replica] += 1
+        elif before and not session:
+            del self.held[before.replica][key]
+            add_to(self.holders[key.workspace], before.replica, -1)
+        if self.indexed:
+            self.index.update_sandbox(old, sandbox)
 
     def put_pool(self, name: str, pool: Pool) -> None:
         self.pools[name] = pool
-        self.index.update_pool(name)
+        if self.indexed:
+            self.index.update_pool(name)
+
+    def put_workspace(self, name: str, workspace: Workspace | None, ended: Cause | None) -> None:
+        """A workspace can end before it is declared."""
+        if workspace is not None:
+            self.workspaces[name] = workspace
+        if ended is None:
+            self.ended_workspaces.pop(name, None)
+        else:
+            self.ended_workspaces[name] = ended
+        if self.indexed:
+            self.index.update_workspace(name, ended is not None)
+
+    def reschedule(self, keys: Iterable[SandboxKey]) -> None:
+        """Something has changed about their owner."""
+        for key in keys if self.indexed else ():
+            self.index.schedule(self.sandboxes[key])
+
+    def note_stalled(self, replica: str, stalled: bool) -> None:
+        if self.indexed:
+            self.index.loads[replica].stalled = stalled
 
     def put_replica(self, replica: Replica) -> None:
         self.replicas[replica.id] = replica
-        self.index.update_replica(replica)
+        self.held.setdefault(replica.id, {})
+        if self.indexed:
+            self.index.update_replica(replica)
         self._touched.replicas[replica.id] = None
 
     def end_replica(self, replica: Replica, standing: Standing) -> None:
@@ -154,10 +241,11 @@ class State(Tables):
             outcome = self.outcomes.get(command)
             if outcome is not None and outcome.until_ms == until_ms:
                 del self.outcomes[command]
-        loads = self.index.loads
-        while len(self._listed) > ENDED_REPLICAS_LISTED and not loads[self._listed[0]].sessions:
+        while len(self._listed) > ENDED_REPLICAS_LISTED and not self.held[self._listed[0]]:
             replica = self._listed.popleft()
-            del self.replicas[replica], loads[replica]
+            del self.replicas[replica], self.held[replica]
+            if self.indexed:
+                del self.index.loads[replica]
             self._touched.replicas[replica] = None
 
     def _count_policy(self, before: bytes | None, sandbox: Sandbox) -> None:

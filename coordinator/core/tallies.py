@@ -15,7 +15,7 @@ class Load:
 
     rooms: list[Line]
     """The lines that it can serve."""
-    sessions: dict[SandboxKey, None] = field(default_factory=dict)
+    sessions: dict[SandboxKey, None]
     phases: Counter[Phase] = field(default_factory=Counter)
     lines: Counter[Line] = field(default_factory=Counter)
     last_reserved: int = 0
@@ -52,7 +52,6 @@ class Tenant:
     sessions: int = 0
     """A recovering sandbox counts too, so that a newcomer cannot take its place in the quota."""
     by_domain: Counter[str | None] = field(default_factory=Counter)
-    by_replica: Counter[str] = field(default_factory=Counter)
     running: Counter[tuple[str, int]] = field(default_factory=Counter)
     """Those that should have a session, by pool and bucket."""
     by_pool: Counter[str] = field(default_factory=Counter)

@@ -163,7 +163,7 @@ class Leader:
                 key.workspace: state.population[key.workspace] for key in touched.sandboxes
             },
             replicas={
-                name: replica_status(row, len(state.index.loads[name].sessions))
+                name: replica_status(row, len(state.held[name]))
                 if (row := state.replicas.get(name))
                 else None
                 for name in touched.replicas

@@ -227,7 +227,7 @@ def _reply(cx: Context, ask: _Ask, outcome: Outcome) -> Reply:
         status = sandbox_status(outcome.sandbox)
         return Reply(digest=ask.digest, on_behalf_of=ask.request.on_behalf_of, sandbox=status)
     if isinstance(command, c.AboutReplica) and (replica := state.replicas.get(command.replica)):
-        sessions = len(state.index.loads[replica.id].sessions)
+        sessions = len(state.held[replica.id])
         return Reply(digest=ask.digest, replica=replica_status(replica, sessions))
     cell = cell_status(state) if isinstance(command, c.Describe) else None
     return Reply(digest=ask.digest, cell=cell, changes=outcome.changes)

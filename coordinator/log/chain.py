@@ -14,10 +14,12 @@ off can still append, but cannot matter.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from coordinator.core.evolve import BrokenInvariant, close_batch, evolve, remember
+from coordinator.core.evolve import apply_decisions, close_batch, evolve
+from coordinator.core.evolve.rules import BrokenInvariant
 from coordinator.core.state import State, Touched
 from coordinator.crypto.frames import Frame, Purpose
 from coordinator.crypto.keys import PublicKey
@@ -76,6 +78,8 @@ class Chain:
         self.writers: frozenset[bytes] = frozenset()
         self.touched = Touched()
         """The rows that the last batch wrote."""
+        self.apply: Callable[[State, Batch], None] = apply_decisions
+        """An auditor puts its own in place, which also looks at each step."""
         self._hashes: deque[bytes] = deque(maxlen=HASHES_KEPT)
 
     @property
@@ -188,10 +192,7 @@ class Chain:
             raise self.halt(offset, f"batch {batch.seq} follows batch {tip.seq}")
         if batch.previous != tip.hash:
             raise self.halt(offset, f"batch {batch.seq} does not follow the batch before it")
-        for decision in batch.decisions:
-            for event in decision.events:
-                evolve(state, event)
-            remember(state, decision)
+        self.apply(state, batch)
         close_batch(state, batch.time, batch.inputs)
         self.touched = state.take_touched()
         tip = tip._replace(seq=batch.seq, hash=frame.digest, offset=offset)

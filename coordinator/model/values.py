@@ -157,7 +157,7 @@ class AboutSandbox(Model):
 
     @property
     def key(self) -> SandboxKey:
-        return SandboxKey(self.workspace, self.sandbox)
+        return tuple.__new__(SandboxKey, (self.workspace, self.sandbox))  # half the cost
 
 
 class AboutSession(AboutSandbox):

@@ -20,6 +20,7 @@ class Topic(StrEnum):
     """Always empty. The consumer group's assignment of its partitions says who should lead."""
     OWNERSHIP = "ownership"
     REPLIES = "replies"
+    OCSF = "ocsf"
 
 
 SHARED_TOPICS = (Topic.OWNERSHIP, Topic.REPLIES)

@@ -27,6 +27,7 @@ FAULTS: dict[str, Kind] = {}
 HOUR_MS = 3_600_000
 _WAYS: list[list[Direction]] = [["up"], ["down"], ["up", "down"]]
 _LANES = (Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS)
+_TOPICS = [topic for topic in Topic if topic is not Topic.OCSF]
 
 
 def _fault(
@@ -71,7 +72,7 @@ def _route(world: World, fault: Fault) -> Trouble:
     )
     trouble.directions = frozenset(random.choice(_WAYS))
     if trouble.servers == {"kafka"} and random.random() < 0.5:
-        trouble.topics = frozenset(random.sample(list(Topic), 3))
+        trouble.topics = frozenset(random.sample(_TOPICS, 3))
     parts = (sorted(some) for some in (trouble.servers, trouble.topics, trouble.directions))
     fault.target += "".join(f", {' '.join(part)}" for part in parts if part)
     return trouble

@@ -5,62 +5,21 @@ Nothing here chooses or reads the time. An event that would break a guarantee ra
 Every change to a session becomes a numbered directive to its owner here, so none can be left out.
 """
 
-from coordinator.core.evolve import cell, replicas, sandboxes, sessions
-from coordinator.core.evolve.rules import APPLY, BrokenInvariant, applies, direct, require
-from coordinator.core.rows import (
-    NO_REVISION,
-    NO_SEARCH,
-    Admission,
-    Drain,
-    Key,
-    Order,
-    OrderKind,
-    Outcome,
-    Pool,
-    Replica,
-    Sandbox,
-    Search,
-    Session,
-    Workspace,
-)
+from coordinator.core.evolve import cell, replicas, sandboxes, sessions  # noqa: F401 - they fill APPLY
+from coordinator.core.evolve.rules import APPLY, require
+from coordinator.core.rows import Outcome
 from coordinator.core.state import State
-from coordinator.crypto.keys import key_id
 from coordinator.model import events as e
-from coordinator.model.records import Decision, Moment, Position
-from coordinator.model.replies import Refusal
-from coordinator.model.values import SandboxKey, digest_of
-from coordinator.model.words import Cause, Lane, Phase
+from coordinator.model.records import Batch, Decision, Moment, Position
+from coordinator.model.values import SandboxKey
+from coordinator.model.words import Lane
 
-__all__ = [
-    "NO_REVISION",
-    "NO_SEARCH",
-    "Admission",
-    "BrokenInvariant",
-    "Cause",
-    "Drain",
-    "Key",
-    "Order",
-    "OrderKind",
-    "Phase",
-    "Pool",
-    "Refusal",
-    "Replica",
-    "Sandbox",
-    "Search",
-    "Session",
-    "Workspace",
-    "applies",
-    "cell",
-    "close_batch",
-    "digest_of",
-    "direct",
-    "evolve",
-    "key_id",
-    "remember",
-    "replicas",
-    "sandboxes",
-    "sessions",
-]
+
+def apply_decisions(state: State, batch: Batch) -> None:
+    for decision in batch.decisions:
+        for event in decision.events:
+            evolve(state, event)
+        remember(state, decision)
 
 
 def evolve(state: State, event: e.Event) -> None:

@@ -57,11 +57,9 @@ def _pool_rebalanced(state: State, event: e.PoolRebalanced) -> None:
 @applies
 def _workspace_declared(state: State, event: e.WorkspaceDeclared) -> None:
     name, old = event.workspace, state.workspaces.get(event.workspace)
-    ended = state.ended_workspaces.pop(name, None)
+    ended = state.ended_workspaces.get(name)
     require(ended is not Cause.WORKSPACE_DELETED, "a deleted workspace returned")
-    state.index.ending.pop(name, None)
-    state.workspaces[name] = old.redeclared(event.terms) if old else Workspace(event.terms)
-    state.index.wake_tenant(name)
+    state.put_workspace(name, old.redeclared(event.terms) if old else Workspace(event.terms), None)
 
 
 @applies
@@ -72,13 +70,11 @@ def _canary_set(state: State, event: e.CanarySet) -> None:
 
 @applies
 def _workspace_ended(state: State, event: e.WorkspaceEnded) -> None:
-    state.ended_workspaces[event.workspace] = event.cause
-    state.index.ending[event.workspace] = None
-    if row := state.workspaces.get(event.workspace):
-        state.workspaces[event.workspace] = Workspace(row.terms)
+    row = state.workspaces.get(event.workspace)
+    state.put_workspace(event.workspace, Workspace(row.terms) if row else None, event.cause)
     # A directive is kept with a sandbox. This one needs only its workspace and the cause.
     carrier = Sandbox(SandboxKey(event.workspace, "*"), Phase.STOPPED, cause=event.cause)
-    for replica in state.index.tenants[event.workspace].by_replica:
+    for replica in state.holders[event.workspace]:
         direct(state, replica, "purge", carrier)
         state.put_replica(state.replicas[replica])  # marks it as having something to be told
 

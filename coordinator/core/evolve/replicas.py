@@ -70,10 +70,8 @@ def _directives_applied(state: State, event: e.DirectivesApplied) -> None:
     )
     state.put_replica(replica._replace(applied=event.number))
     orders = state.orders[replica.id]
-    for _ in range(event.number - replica.applied):
-        order = orders.popleft()
-        if order.kind == "drop":
-            state.index.schedule(state.sandboxes[order.sandbox.key])
+    confirmed = [orders.popleft() for _ in range(event.number - replica.applied)]
+    state.reschedule(order.sandbox.key for order in confirmed if order.kind == "drop")
 
 
 @applies
@@ -101,5 +99,4 @@ def _replica_uncordoned(state: State, event: e.ReplicaUncordoned) -> None:
 def _replica_ended(state: State, event: e.ReplicaEnded) -> None:
     replica = state.replicas[event.replica]
     state.end_replica(replica._replace(deadline_ms=event.deadline_ms), event.standing)
-    for key in state.index.loads[replica.id].sessions:
-        state.index.schedule(state.sandboxes[key])
+    state.reschedule(state.held[replica.id])

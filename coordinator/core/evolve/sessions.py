@@ -42,8 +42,10 @@ def _session_activated(state: State, event: e.SessionActivated) -> None:
     failures = sandbox.search.failures
     sandbox = state.put_sandbox(
         sandbox,
-        session=session._replace(
-            phase=Phase.ACTIVE,
+        session=Session(
+            session.replica,
+            session.replica_name,
+            Phase.ACTIVE,
             answer_by_ms=None,
             activated_at_ms=event.activated_at_ms,
             nonce=event.nonce,
@@ -52,7 +54,7 @@ def _session_activated(state: State, event: e.SessionActivated) -> None:
         applied_policy_revision=sandbox.revision.policy_revision,
         search=Search(failures) if failures else NO_SEARCH,
     )
-    state.index.loads[session.replica].stalled = False
+    state.note_stalled(session.replica, False)
     direct(state, session.replica, "begin", sandbox)
 
 
@@ -70,9 +72,14 @@ def _release_ordered(state: State, event: e.ReleaseOrdered) -> None:
     sandbox, session = _session_of(state, event)
     owner = state.replicas[session.replica]
     require(event.deadline_ms >= owner.deadline_ms, "a release does not wait out the lease")
-    session = session._replace(
-        phase=Phase.RELEASING,
+    session = Session(
+        session.replica,
+        session.replica_name,
+        Phase.RELEASING,
         answer_by_ms=None,
+        activated_at_ms=session.activated_at_ms,
+        nonce=session.nonce,
+        acknowledged=session.acknowledged,
         drop_directive=state.latest_directive(owner) + 1,
         drop_deadline_ms=event.deadline_ms,
     )
@@ -87,6 +94,6 @@ def _session_released(state: State, event: e.SessionReleased) -> None:
         search = Search(event.failures, session.replica, event.retry_at_ms, event.recover_by_ms)
     sandbox = state.put_sandbox(sandbox, session=None, search=search, cause=event.cause)
     if session.phase is Phase.RESERVED and event.failures > failures:
-        state.index.loads[session.replica].stalled = True
+        state.note_stalled(session.replica, True)
     if session.phase is not Phase.RELEASING:
         direct(state, session.replica, "drop", sandbox)
