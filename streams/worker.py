@@ -42,6 +42,7 @@ async def serve(
                         aclosing(RedisProjection(config.redis, cell))
                     ),
                     clock=SystemClock(),
+                    roots=config.roots,
                     snapshot_keys=tuple(map(PublicKey.parse, config.snapshot_keys)),
                     worker=name,
                     key=key,

@@ -12,18 +12,22 @@ LOOKS_PER_LEASE = 8
 _MOVING = ("pending", "reserved", "releasing")
 
 
-async def await_ending(clients: Clients, refresh_spans: Callable[[], object]) -> None:
+async def await_ending(clients: Clients, refresh_spans: Callable[[], object]) -> bool:
+    """Whether it settled within the bound."""
     history, clock = clients.history, clients.clock
-    history.healed = clock.now()
+    history.healed, history.ending = clock.now(), None
     # Whatever passes `check()` after this holds a lease that was issued since the last fault.
     await clock.sleep(history.lease_s)
     while True:
         with suppress(Unavailable):
             history.ending = await _look(clients) or history.ending
         refresh_spans()
-        overdue = clock.now() > history.healed + history.recovery_bound_s
-        if overdue or (history.ending and _settled(history, history.ending)):
-            return
+        if history.ending and _settled(history, history.ending):
+            back = [span.since - history.healed for span in history.spans if not span.closed]
+            history.recoveries_s.append(max([0, *back]))
+            return history.recoveries_s[-1] <= history.recovery_bound_s
+        if clock.now() > history.healed + history.recovery_bound_s:
+            return False
         await clock.sleep(history.lease_s / LOOKS_PER_LEASE)
 
 

@@ -30,6 +30,8 @@ class Report:
     lacking: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
     operations: int = 0
+    lost: int = 0
+    """Generations whose recovery window closed. They are in none of the times."""
     seconds: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     states: Counter[str] = field(default_factory=Counter)
     """How many runs reached each."""
@@ -48,6 +50,7 @@ class Report:
             lacking=Counter(verdict.lacking),
             faults=Counter(fault.kind for fault in history.faults if fault.proof),
             operations=len(history.calls),
+            lost=verdict.met["generation_stopped: recovery_failed"],
             seconds=defaultdict(list, measures.durations(history)),
             states=Counter({*(verdict.met + (met or Counter())), *_seen(history)}),
         )
@@ -57,6 +60,7 @@ class Report:
             getattr(self, name).update(getattr(other, name))
         self.findings += other.findings[: min(3, MAX_LISTED - len(self.findings))]
         self.operations += other.operations
+        self.lost += other.lost
         for name, values in other.seconds.items():
             self.seconds[name] += values
 
@@ -76,6 +80,7 @@ class Report:
             "findings": self.findings,
             "lacking": dict(self.lacking),
             "seconds": {name: measures.percentiles(self.seconds[name]) for name in _MEASURES},
+            "never_recovered": self.lost,
             "states": dict(sorted(self.states.items())),
         }
 
@@ -91,6 +96,7 @@ class Report:
             [title, *measures.percentiles(self.seconds[name]).values()]
             for name, title in _MEASURES.items()
         ]
+        rows.append(["Frozen until its recovery window closed", self.lost, *[None] * 4])
         return Table("Times", ["seconds", "count", "p50", "p95", "p99", "max"], rows)
 
     def page(self, title: str, history: History) -> Timeline:

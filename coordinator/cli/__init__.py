@@ -1,5 +1,6 @@
 """The `coordinator` command."""
 
+import gc
 import logging
 import os
 import sys
@@ -50,6 +51,9 @@ def coordinator() -> None:
 
 
 def main() -> NoReturn:
+    # A batch makes thousands of objects that die without the collector. At its default threshold
+    # it would move them all to the old generation, and then walk the whole state again and again.
+    gc.set_threshold(50_000, 20, 100)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     # These log every retry, with a traceback. Our own messages name an outage once.
     for library in ("aiokafka", "faust", "mode"):

@@ -8,6 +8,7 @@ import click
 from coordinator.cli import frame, output
 from coordinator.client.cellfile import CellFile
 from coordinator.errors import Refused
+from coordinator.model.words import Reason
 from coordinator.transport.connection import connect
 
 if TYPE_CHECKING:
@@ -22,13 +23,21 @@ if TYPE_CHECKING:
     type=click.Path(path_type=Path),
     help="A cell.yaml to declare again. Needed if nothing survives of the cell.",
 )
-@click.option("--force", is_flag=True, help="Even though no damage can be found.")
+@click.option("--force", is_flag=True, help="Even if no damage is found, or a removal is refused.")
+@click.option(
+    "--wait",
+    type=frame.Seconds(0, 86_400),
+    default=0,
+    help="At least this long, if leases were longer than is known.",
+)
 @click.option(
     "--incarnation",
     type=click.IntRange(min=1),
     help="If every trace of an earlier recovery is lost too, a number above that one's.",
 )
-def recover(yes: bool, file: Path | None, force: bool, incarnation: int | None) -> None:
+def recover(
+    yes: bool, file: Path | None, force: bool, wait: float, incarnation: int | None
+) -> None:
     """Start a halted cell again, when its log cannot be restored whole.
 
     It needs keys.root. Every generation stops for good, every replica must join again, and epochs
@@ -47,6 +56,10 @@ def recover(yes: bool, file: Path | None, force: bool, incarnation: int | None) 
             if plan.damage is None and not force:
                 detail = f"nothing shows that cell {config.cell} has lost records; see --force"
                 raise Refused("log_is_whole", detail)
+            if plan.removals_refused and not force:
+                detail = "the log lost the revocation of a key that the cell would depend on"
+                raise Refused(Reason.KEY_IN_USE, f"{detail}; give it the successor, or see --force")
+            plan = plan._replace(wait_s=max(plan.wait_s, wait))
             if not yes:
                 return plan
             output.note(f"Sealing the log, then waiting {plan.wait_s:g} s for leases to run out.")

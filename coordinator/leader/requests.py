@@ -63,7 +63,7 @@ def receive(cx: Context, draft: Draft, rates: Rates, lane: Lane, frame: Frame, s
             refusal = refuse(Reason.OVERSIZED, f"an envelope is at most {MAX_ENVELOPE_BYTES} bytes")
             draft.audit(Asked(key=signer, kind="envelope"), refusal)
     for request in envelope.requests:
-        sender = refusal or _sender(cx, signer, request)
+        sender = refusal or sender_of(cx, signer, request)
         if isinstance(sender, Refusal):
             replies.append(_refused(request, sender))
             continue
@@ -89,7 +89,7 @@ def _not_a_sender(cx: Context, key_id: str) -> Refusal | None:
     return None
 
 
-def _sender(cx: Context, signer: str, request: c.Request) -> str | Refusal:
+def sender_of(cx: Context, signer: str, request: c.Request) -> str | Refusal:
     """Whose command it is. Checked for each, since an earlier one may have revoked the key."""
     state, principal = cx.state, request.on_behalf_of
     if refusal := _not_a_sender(cx, signer) or (principal and _not_a_sender(cx, principal)):

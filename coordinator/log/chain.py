@@ -14,7 +14,7 @@ off can still append, but cannot matter.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -61,13 +61,18 @@ class Break(Halted):
             + ("" if sealed else " Restore the log and restart the workers, or see `recover`.")
         )
         self.why, self.incarnation, self.roots = why, chain.state.incarnation, chain.roots
+        self.offset, self.wall_ms = offset, chain.state.time.wall_ms
         self.sealed_at = offset if sealed else None
 
 
 class Chain:
     """One incarnation of a cell's log."""
 
-    def __init__(self, cell: str, partition: int, root: PublicKey) -> None:
+    def __init__(
+        self, cell: str, partition: int, root: PublicKey, successors: Iterable[PublicKey] = ()
+    ) -> None:
+        """`successors` are roots that the reader was told of, which the log may have lost."""
+        self._told = [root, *successors]
         self.cell = cell
         self.partition = partition
         self.root = root
@@ -92,9 +97,8 @@ class Chain:
     def roots(self) -> frozenset[bytes]:
         """The keys that may start a later incarnation."""
         current = {key.raw for key in self.state.keys.values() if key.role is Role.ROOT}
-        return frozenset(
-            current if self.root.id in self.state.revoked_keys else {*current, self.root.raw}
-        )
+        told = {key.raw for key in self._told if key.id not in self.state.revoked_keys}
+        return frozenset(current | told)
 
     def resume(self, state: State, tip: Tip) -> None:
         """Start from a snapshot."""
@@ -154,7 +158,10 @@ class Chain:
         return body
 
     def _seal(self, offset: int, frame: Frame) -> Skipped:
-        later = self._body(offset, frame, Recovery).incarnation
+        seal = self._body(offset, frame, Recovery)
+        later = seal.incarnation
+        if later > self.state.incarnation and seal.expires_ms < self.state.time.wall_ms:
+            return Skipped("it is a recovery that has expired", foreign=True)
         if later > self.state.incarnation:
             why = f"`coordinator recover` has sealed it for incarnation {later}"
             raise Break(self, offset, why, sealed=True)
@@ -164,6 +171,8 @@ class Chain:
         genesis = self._body(offset, frame, Genesis)
         if self.tip is not None:
             return Skipped("the log has already begun")
+        if frame.key != self.root.raw:
+            return Skipped("root_key did not sign it", foreign=True)
         if genesis.partition != self.partition:
             raise self.halt(offset, f"the cell was made on partition {genesis.partition}")
         for event in genesis.events:

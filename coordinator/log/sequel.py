@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from coordinator.core.state import Tables
 from coordinator.crypto.frames import Frame, Purpose, seal
-from coordinator.crypto.keys import PublicKey, SigningKey
+from coordinator.crypto.keys import SigningKey
 from coordinator.errors import InvalidInput
 from coordinator.log import snapshot
 from coordinator.log.chain import Break, Chain, Tip
@@ -17,18 +17,22 @@ from coordinator.model.codec import decode
 from coordinator.model.records import Genesis, Head, Recovery, Salvage
 from coordinator.model.values import digest_of, first_count
 
+LIFE_MS = 10 * 60 * 1000
 
-def sealing(root: SigningKey, cell: str, incarnation: int) -> bytes:
-    return seal(root, Purpose.RECOVERY, cell, Recovery(incarnation=incarnation))
+
+def sealing(root: SigningKey, cell: str, incarnation: int, now_ms: int) -> bytes:
+    return seal(
+        root, Purpose.RECOVERY, cell, Recovery(incarnation=incarnation, expires_ms=now_ms + LIFE_MS)
+    )
 
 
 def beginning(
-    root: SigningKey, tables: Tables, partition: int, cause: str, survivor: Head | None
+    root: SigningKey, tables: Tables, partition: int, cause: str, survivor: Head | None, now_ms: int
 ) -> Iterator[bytes]:
     digests = []
     for chunk in filter(None, snapshot.chunks(tables)):
         digests.append(digest_of(chunk))
-        part = Recovery(incarnation=tables.incarnation, chunk=chunk)
+        part = Recovery(incarnation=tables.incarnation, expires_ms=now_ms + LIFE_MS, chunk=chunk)
         yield seal(root, Purpose.RECOVERY, tables.cell, part)
     salvage = Salvage(cause=cause, survivor=survivor, chunks=tuple(digests))
     first = Genesis(incarnation=tables.incarnation, partition=partition, events=(), salvage=salvage)
@@ -38,8 +42,13 @@ def beginning(
 class Sequel:
     """Looks through a log for the incarnation that follows a break."""
 
-    def __init__(self, cell: str, partition: int, root: PublicKey, after: Break) -> None:
-        self._cell, self._partition, self._root, self._after = cell, partition, root, after
+    def __init__(self, blank: Chain, after: Break) -> None:
+        self._cell, self._partition, self._blank, self._after = (
+            blank.cell,
+            blank.partition,
+            blank,
+            after,
+        )
         self.sealed = after.incarnation
         """The highest incarnation that a root has named."""
         self._chunks: dict[bytes, bytes] = {}
@@ -60,6 +69,8 @@ class Sequel:
             return None
 
     def _keep(self, part: Recovery) -> None:
+        if part.expires_ms < self._after.wall_ms:
+            return
         if part.incarnation > self.sealed:
             self.sealed, self._chunks = part.incarnation, {}
         if part.incarnation == self.sealed > self._after.incarnation and part.chunk:
@@ -75,6 +86,6 @@ class Sequel:
         if not all(digest in self._chunks for digest in salvage.chunks):
             return None
         *_, state = snapshot.read(salvage.chunks, self._chunks)
-        chain = Chain(self._cell, self._partition, self._root)
+        chain = self._blank
         chain.resume(state, Tip(0, b"", first_count(genesis.incarnation), frame.digest, offset))
         return chain

@@ -34,6 +34,8 @@ class Recovery(Model):
     """Signed by a root key: every lower incarnation is over."""
 
     incarnation: Incarnation
+    expires_ms: Count
+    """It means nothing to a log whose wall time is past this, so a copy cannot be used later."""
     chunk: Bytes | None = None
     """A part of the state that this incarnation starts from."""
 

@@ -1,21 +1,25 @@
 """Starting a new incarnation: survey, seal, wait out every lease, salvage, begin."""
 
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from coordinator.client.cellfile import CellFile
+from coordinator.crypto.frames import Frame, Purpose
 from coordinator.crypto.keys import PublicKey, SigningKey
-from coordinator.errors import InvalidInput
+from coordinator.errors import InvalidInput, Unavailable
 from coordinator.log import sequel
-from coordinator.model.codec import checked
+from coordinator.model.codec import checked, decode
 from coordinator.model.records import Head, Position, Recovery
 from coordinator.model.timing import Timing
 from coordinator.model.words import Lane, Role
 from coordinator.recovery.salvage import Salvager
-from coordinator.recovery.survey import Remains, survey, unread_revocations
+from coordinator.recovery.survey import Remains, survey, unread
+from coordinator.runner.tail import records
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, Topic
 
+MOST_SEALS = 4
 FORCED = "an operator asked for it"
 
 
@@ -25,10 +29,13 @@ class Outlook(NamedTuple):
     damage: str | None
     incarnation: int
     surviving_batch: int | None
+    last_decided_ms: int
     wait_s: float
     generations_stopped: int
     replicas_retired: int
     removals_restored: int
+    removals_refused: int
+    """Revocations of keys that the salvaged cell cannot do without, such as `keys.root`."""
     removals_unverified: int
     """Envelopes on the revocations lane from keys that the salvaged cell does not know."""
 
@@ -55,12 +62,19 @@ class Procedure:
         via = self.via
         async with via.bus.writer() as writer:
 
-            async def append(record: bytes) -> None:
-                await writer.send([Message(Topic.LOG, via.partition, record)])
+            async def append(record: bytes) -> int:
+                return (await writer.send([Message(Topic.LOG, via.partition, record)]))[0]
 
-            await append(sequel.sealing(self.root, via.cell, plan.incarnation))
-            # No batch is accepted after the seal, so every lease is for an earlier heartbeat.
-            await via.clock.sleep(plan.wait_s)
+            # A leader that is ahead of a shortened log can miss a seal. Once a whole wait has
+            # passed with no batch, every lease is for a heartbeat from before it.
+            for _ in range(MOST_SEALS):
+                now_ms = max(via.clock.wall_ms(), plan.last_decided_ms)
+                offset = await append(sequel.sealing(self.root, via.cell, plan.incarnation, now_ms))
+                await via.clock.sleep(plan.wait_s)
+                if not await self._led_since(offset):
+                    break
+            else:
+                raise Unavailable("worker", "batches keep landing after the seal; stop the workers")
 
             remains = await self._survey()  # again: a leader may have written up to the seal
             tip, survivor = remains.chain.tip, None
@@ -75,30 +89,46 @@ class Procedure:
                 _, end = await via.bus.bounds(Topic(lane), via.partition)
                 salvager.state.inputs[lane] = Position(offset=end)
             tables, cause = salvager.state.copy(), plan.damage or FORCED
-            for record in sequel.beginning(self.root, tables, via.partition, cause, survivor):
+            for record in sequel.beginning(
+                self.root, tables, via.partition, cause, survivor, now_ms
+            ):
                 await append(record)
         return done._replace(damage=plan.damage, wait_s=plan.wait_s)
+
+    async def _led_since(self, offset: int) -> bool:
+        _, end = await self.via.bus.bounds(Topic.LOG, self.via.partition)
+        async with aclosing(records(self.via, Topic.LOG, offset, end)) as found:
+            async for record in found:
+                with suppress(InvalidInput):
+                    decode(Frame, record.value).require(Purpose.BATCH, self.via.cell)
+                    return True
+        return False
 
     async def _survey(self) -> Remains:
         return await survey(self.via, [*filter(None, [self.cell_key]), *self.via.snapshot_keys])
 
     async def _salvage(self, remains: Remains, incarnation: int) -> tuple[Salvager, Outlook]:
         chain = remains.chain
-        checked(Recovery, incarnation=incarnation)
+        checked(Recovery, incarnation=incarnation, expires_ms=0)
         if self.root.public.raw not in chain.roots:
-            raise InvalidInput("keys.root is neither root_key nor a current root key of the cell")
+            raise InvalidInput("keys.root is not a current root key, nor in trusted_roots")
         if chain.tip is None and self.declared is None:
             raise InvalidInput("nothing survives of the cell, so give its cell.yaml with --file")
-        salvager = Salvager(chain.state, incarnation, self.timing)
+        salvager, inputs = Salvager(chain.state, incarnation, self.timing), chain.state.inputs
+        wait_ms = salvager.longest_hold_ms(remains.longest_lease_ms)
         salvager.trust(self.root.public, Role.ROOT)
         if self.cell_key is not None:
             salvager.trust(self.cell_key, Role.CELL)
         if self.declared and (refusal := salvager.declare(self.declared.declaration)):
             raise InvalidInput(self.declared.at(refusal.path or (), refusal.detail))
-        wait_ms = salvager.longest_hold_ms()
-        read = chain.state.inputs.get(Lane.REVOCATIONS, Position())
-        async for record in unread_revocations(self.via, read):
-            salvager.revoke_again(record)
+        wait_ms = max(wait_ms, salvager.longest_hold_ms(remains.longest_lease_ms))
+        salvager.certify(self.root)  # now too, or the revocation of an older root would be refused
+        for lane, read in (
+            (Lane.COMMANDS, salvager.heed),
+            (Lane.REVOCATIONS, salvager.revoke_again),
+        ):
+            async for record in unread(self.via, lane, inputs.get(lane, Position())):
+                read(record)
         salvager.stop_everything()
         salvager.certify(self.root)
         counts = salvager.counts
@@ -106,9 +136,11 @@ class Procedure:
             damage=remains.damage,
             incarnation=incarnation,
             surviving_batch=chain.tip.seq if chain.tip else None,
+            last_decided_ms=chain.state.time.wall_ms,
             wait_s=wait_ms / 1000,
             generations_stopped=counts["generations"],
             replicas_retired=counts["replicas"],
             removals_restored=counts["removals"],
+            removals_refused=counts["refused"],
             removals_unverified=counts["unverified"],
         )

@@ -6,11 +6,12 @@ versions and serials go on from the new incarnation's first, which is above any 
 
 import zlib
 from collections import Counter
+from contextlib import suppress
 
-from coordinator.core import declare, sessions
+from coordinator.core import declare, sandboxes, sessions
 from coordinator.core.context import Context
 from coordinator.core.evolve import evolve
-from coordinator.core.state import State
+from coordinator.core.state import CommandKey, State
 from coordinator.crypto import tokens
 from coordinator.crypto.keys import PublicKey, SigningKey
 from coordinator.errors import InvalidInput
@@ -18,10 +19,10 @@ from coordinator.leader import requests
 from coordinator.leader.draft import Draft
 from coordinator.leader.envelopes import open_envelope
 from coordinator.leader.rates import Rates
+from coordinator.model import commands as c
 from coordinator.model import events as e
 from coordinator.model.claims import Certificate
 from coordinator.model.codec import encode
-from coordinator.model.commands import Configure
 from coordinator.model.declaration import Declaration
 from coordinator.model.records import Position
 from coordinator.model.replies import Refusal
@@ -35,19 +36,21 @@ class Salvager:
     def __init__(self, state: State, incarnation: int, timing: Timing) -> None:
         self.state, self._timing = state, timing
         self._cx = Context(state, state.time, timing, signer="")
+        self._heeded: set[CommandKey] = set()
+        self._started: list[tuple[str, c.Revoke]] = []
         self.counts: Counter[str] = Counter()
         state.incarnation, state.version = incarnation, first_count(incarnation)
 
-    def longest_hold_ms(self) -> int:
+    def longest_hold_ms(self, seen_ms: int) -> int:
         """How long a replica may act on a lease that was issued just now."""
         state, timing = self.state, self._timing
         left_ms = [row.deadline_ms - state.time.cell_ms for row in state.replicas.values()]
         grace_ms = max((pool.terms.outage_grace_ms for pool in state.pools.values()), default=0)
-        hold_ms = max([timing.lease_ms + timing.drift_ms, *left_ms]) + grace_ms
-        return hold_ms + grace_ms * timing.drift_ms // timing.lease_ms
+        hold_ms = max(max([timing.lease_ms, *left_ms]) + grace_ms, seen_ms)
+        return hold_ms + hold_ms * timing.drift_ms // timing.lease_ms
 
     def declare(self, declaration: Declaration) -> Refusal | None:
-        command = Configure(declaration=zlib.compress(encode(declaration)))
+        command = c.Configure(declaration=zlib.compress(encode(declaration)))
         plan = declare.plan(self._cx, command, sender="")
         if isinstance(plan, Refusal):
             return plan
@@ -58,6 +61,34 @@ class Salvager:
         if key.id not in self.state.keys and key.id not in self.state.revoked_keys:
             self._apply(e.KeyAdded(key=key.raw, role=role, holder=self.state.cell))
 
+    def heed(self, record: Record) -> None:
+        """A lost command may have started a generation, or replaced a revision."""
+        state = self.state
+        frame = open_envelope(record.value, Lane.COMMANDS, state.cell)
+        if isinstance(frame, Reason) or frame.signer.id not in state.keys:
+            return
+        with suppress(InvalidInput):
+            for request in frame.read(c.Requests).requests:
+                sender = requests.sender_of(self._cx, frame.signer.id, request)
+                if isinstance(sender, str) and state.keys[sender].role is Role.AUTHORITY:
+                    self._heed(state.keys[sender].holder, request)
+
+    def _heed(self, authority: str, request: c.Request) -> None:
+        known = Role.AUTHORITY, authority, request.id
+        if known in self.state.outcomes or known in self._heeded:
+            return
+        command = c.COMMANDS.decode(request.command)
+        if isinstance(command, c.Admit | c.Restart | c.Migrate):
+            about = {"workspace": command.workspace, "sandbox": command.sandbox}
+            self._started.append((authority, c.Revoke(**about, generation=command.generation)))
+        elif isinstance(command, c.Revise):
+            self._heeded.add(known)
+            self._obey(authority, command.model_copy(update={"generation": None}))
+
+    def _obey(self, authority: str, command: c.SandboxCommand) -> None:
+        verdict = sandboxes.decide(self._cx, authority, command)
+        self._apply(*([] if isinstance(verdict, Refusal) else verdict))
+
     def revoke_again(self, record: Record) -> None:
         """Removals never expire, so those that the log lost are still in their topic."""
         state, draft = self.state, Draft(self.state)
@@ -65,6 +96,9 @@ class Salvager:
         if not isinstance(frame, Reason):
             requests.receive(self._cx, draft, Rates(), Lane.REVOCATIONS, frame, len(record.value))
         self.counts["removals"] += sum(bool(decision.events) for decision in draft.decisions())
+        for decision in draft.decisions():
+            if decision.refusal and decision.refusal.reason == Reason.KEY_IN_USE:
+                self.counts["refused"] += 1
         self.counts["unverified"] += draft.set_aside[Reason.UNKNOWN_KEY]
         position = Position(offset=record.offset + 1, checksum=zlib.crc32(record.value))
         state.inputs[Lane.REVOCATIONS] = position
@@ -83,6 +117,8 @@ class Salvager:
             if sandbox.goal in (Phase.PENDING, Phase.SUSPENDED):
                 self._apply(sessions.stopped(sandbox, Cause.LOG_LOST))
                 self.counts["generations"] += 1
+        for authority, revocation in self._started:
+            self._obey(authority, revocation)
 
     def certify(self, root: SigningKey) -> None:
         """New serials for the cell's keys, so that clients refuse whatever was signed before."""

@@ -3,14 +3,19 @@
 import zlib
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from coordinator.crypto.frames import Frame
+from coordinator.crypto import tokens
+from coordinator.crypto.frames import Frame, Purpose
 from coordinator.crypto.keys import PublicKey
+from coordinator.crypto.trust import Trust
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.leader.reports import heads_in
 from coordinator.log.chain import Break, Chain, open_head
+from coordinator.model.claims import Certificate, Lease
 from coordinator.model.codec import decode
+from coordinator.model.directives import Notice
 from coordinator.model.records import Head, Position
 from coordinator.model.reports import Reports
 from coordinator.model.words import Lane
@@ -20,6 +25,7 @@ from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Record, Topic
 
 REPORTS_SEARCHED = 2000
+NOTICES_SEARCHED = 500
 
 
 class Remains(NamedTuple):
@@ -27,6 +33,8 @@ class Remains(NamedTuple):
     """As far as anything that survives can take it."""
     damage: str | None
     highest_incarnation: int
+    longest_lease_ms: int = 0
+    """With its grace, among the leases that are still on the ownership topic."""
 
 
 async def survey(via: Connection, cell_keys: Collection[PublicKey]) -> Remains:
@@ -36,22 +44,25 @@ async def survey(via: Connection, cell_keys: Collection[PublicKey]) -> Remains:
     remains = await _read_from(via, saved)
     if remains.damage is not None and saved.tip is not None:
         # The snapshot may be all that is out of place, or may know more than the log still does.
-        unaided = await _read_from(via, Chain(via.cell, via.partition, via.root))
+        unaided = await _read_from(via, tail.blank_chain(via))
         if unaided.chain.tip is not None and unaided.chain.end.seq > remains.chain.end.seq:
             remains = unaided._replace(damage=remains.damage)
-    chain, damage, highest = remains
+    chain, damage, highest, _ = remains
     believed = chain.writers | {key.raw for key in cell_keys}
     heads: list[Head] = [h for data in signed_heads if (h := open_head(data, via.cell, believed))]
     if lacking := [head.seq for head in heads if chain.lacks(head)]:
         damage = damage or f"a signed head names batch {max(lacking)}, which the log lacks"
     if chain.tip is None:
         damage = damage or "the log has no first record signed by root_key"
-    return Remains(chain, damage, max([highest, *(head.incarnation for head in heads)]))
+    leases = await _recent_leases(via, chain)
+    named = [head.incarnation for head in heads] + [incarnation for incarnation, _ in leases]
+    longest_ms = max((lease.length_ms + lease.grace_ms for _, lease in leases), default=0)
+    return Remains(chain, damage, max([highest, *named]), longest_ms)
 
 
-async def unread_revocations(via: Connection, read: Position) -> AsyncGenerator[Record, None]:
+async def unread(via: Connection, lane: Lane, read: Position) -> AsyncGenerator[Record, None]:
     """Those after a position, or all of them if the topic is no longer the one that was read."""
-    topic = Topic(Lane.REVOCATIONS)
+    topic = Topic(lane)
     start, end = await via.bus.bounds(topic, via.partition)
     if start < read.offset <= end:
         last = [record async for record in tail.records(via, topic, read.offset - 1, read.offset)]
@@ -85,3 +96,18 @@ async def _signed_heads(via: Connection) -> set[bytes]:
         with suppress(InvalidInput):
             heads.update(heads_in(decode(Frame, record.value).read(Reports)))
     return heads
+
+
+async def _recent_leases(via: Connection, chain: Chain) -> list[tuple[int, Lease]]:
+    """Each with its incarnation. A root vouches for these, whichever cell key signed them."""
+    leases = []
+    for partition in range(await via.bus.partitions(Topic.OWNERSHIP)):
+        first, end = await via.bus.bounds(Topic.OWNERSHIP, partition)
+        there, start = replace(via, partition=partition), max(first, end - NOTICES_SEARCHED)
+        async for record in tail.records(there, Topic.OWNERSHIP, start, end):
+            trust = Trust(map(PublicKey, chain.roots), via.cell)  # afresh, so that no floor applies
+            with suppress(InvalidInput):
+                notice = trust.open(Notice, Purpose.NOTICE, record.value)
+                incarnation = tokens.unverified(Certificate, notice.certificate)[1].incarnation
+                leases.append((incarnation, trust.token(Lease, notice.lease or "")))
+    return leases

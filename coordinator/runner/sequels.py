@@ -6,7 +6,7 @@ from coordinator.errors import Unavailable
 from coordinator.log.chain import Break, Chain
 from coordinator.log.sequel import Sequel
 from coordinator.runner.site import log
-from coordinator.runner.tail import records
+from coordinator.runner.tail import blank_chain, records
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import OutOfRange, Topic
 
@@ -16,7 +16,7 @@ LOOK_EVERY_S = 0.5
 class Search:
     def __init__(self, via: Connection, broken: Break) -> None:
         self._via = via
-        self._sequel = Sequel(via.cell, via.partition, via.root, broken)
+        self._sequel = Sequel(blank_chain(via), broken)
         # A log that was cut or replaced may have its recovery at any offset.
         self._offset = broken.sealed_at or 0
 

@@ -11,7 +11,7 @@ from coordinator.log import snapshot
 from coordinator.log.chain import Chain, Tip
 from coordinator.model.values import digest_of
 from coordinator.runner.site import Site, log
-from coordinator.runner.tail import check_anchor, records
+from coordinator.runner.tail import blank_chain, check_anchor, records
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, OutOfRange, Topic
 
@@ -45,7 +45,7 @@ async def newest(site: Connection, signers: Collection[PublicKey]) -> Chain:
     Only `signers` are believed: whether a key was current is log state, which a snapshot cannot
     prove about itself.
     """
-    chain = Chain(site.cell, site.partition, site.root)
+    chain = blank_chain(site)
     chunks: dict[bytes, bytes] = {}
     whole: list[snapshot.Manifest] = []
     try:
@@ -69,5 +69,5 @@ async def newest(site: Connection, signers: Collection[PublicKey]) -> Chain:
         raise Unavailable("kafka", "a snapshot was replaced while it was being read") from None
     except InvalidInput as error:
         log.warning("cell %s: %s; reading the log from its start", site.cell, error)
-        return Chain(site.cell, site.partition, site.root)
+        return blank_chain(site)
     return chain

@@ -17,6 +17,10 @@ STALL_S = 10.0
 LOST = "Kafka was restored, truncated or recreated"
 
 
+def blank_chain(via: Connection) -> Chain:
+    return Chain(via.cell, via.partition, via.root, via.roots)
+
+
 async def span(reader: Reader, end: int) -> AsyncGenerator[Record, None]:
     """The reader's records before `end`, which are known to exist."""
     while (start := reader.position) < end:
@@ -81,7 +85,7 @@ def read(chain: Chain, record: Record) -> Genesis | Claim | Batch | Skipped:
 
 async def replay(via: Connection, chain: Chain | None = None) -> Chain:
     """Read to the log's present end: from its start, unless `chain` is already under way."""
-    chain = chain or Chain(via.cell, via.partition, via.root)
+    chain = chain or blank_chain(via)
     end = await end_of_log(via, chain)
     try:
         async with aclosing(records(via, Topic.LOG, chain.offset, end)) as found:

@@ -55,7 +55,9 @@ class Brokers:
         asked, unreachable = set(wanted), set()
         answers: dict[Address, View] = {}
         while asking:
-            done, _ = await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(
+                asking, timeout=SLOW_S, return_when=asyncio.FIRST_COMPLETED
+            )
             for task in done:
                 address = asking.pop(task)
                 if (response := task.result()) is None:
@@ -72,8 +74,9 @@ class Brokers:
                 # They disagree, so a change of leader is under way.
                 for address in answers.keys() - {*asking.values()} - unreachable:
                     asking[self._ask(address, request, ASK_AGAIN_S)] = address
-            if not asking and not answers and (spare := {*self._bootstrap} - asked):
-                asking = {self._ask(address, request): address for address in spare}
+            if not (asking and done):  # the brokers may have moved, and left their addresses dark
+                spare = {*self._bootstrap} - asked
+                asking.update({self._ask(address, request): address for address in spare})
                 asked |= spare
         if answers:
             raise KafkaError(f"too few of the brokers that hold {topic} can be reached")

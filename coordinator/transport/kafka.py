@@ -105,7 +105,8 @@ class KafkaReader:
             raise Unavailable("kafka", f"Kafka topic {self._at.topic}: {error}") from error
         if fetched:
             self.guard.progress()
-        return [Record(m.offset, m.key, m.value or b"") for m in fetched.get(self._at, ())]
+        found = fetched.get(self._at, ())
+        return [Record(m.offset, m.key, m.value or b"", m.timestamp) for m in found]
 
 
 class KafkaWriter:

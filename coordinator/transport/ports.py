@@ -31,6 +31,8 @@ class Record(NamedTuple):
     offset: int
     key: bytes | None
     value: bytes
+    at_ms: int = 0
+    """When the broker appended it, if known."""
 
 
 class Message(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from coordinator.errors import Unavailable
-from coordinator.log.chain import Break, Chain
+from coordinator.log.chain import Break, Chain, Skipped
 from coordinator.model.records import Batch
 from coordinator.runner import snapshots, tail
 from coordinator.runner.sequels import Search
@@ -79,6 +79,7 @@ class Follower:
     async def _follow(self) -> None:
         via = self.via
         chain = self._chain = self._chain or await snapshots.load(via, via.snapshot_keys)
+        await tail.check_anchor(via, chain)
         backlog_end = await tail.end_of_log(via, chain)
         self._trouble = Unavailable("kafka", BEHIND)
         async with via.bus.reader(Topic.LOG, via.partition, chain.offset) as reader:
@@ -94,14 +95,18 @@ class Follower:
                     and reader.position >= await tail.end_of_log(via, chain)
                 ):
                     self._current_at = via.clock.now()
+                strange = False
                 for record in await reader.read(WAIT_S):
                     entry = tail.read(chain, record)
+                    strange = strange or (isinstance(entry, Skipped) and entry.foreign)
                     if isinstance(entry, Batch):
                         self._live_batch_at = (
                             via.clock.now() if record.offset >= backlog_end else None
                         )
                         if self._on_batch is not None:
                             self._on_batch(chain, entry)
+                if strange:  # they may belong to another log, which has grown in this one's place
+                    await tail.check_anchor(via, chain)
                 await asyncio.sleep(0)
 
     async def _await_sequel(self, broken: Break) -> None:

@@ -33,7 +33,11 @@ def legal():
         graceless = b"outage_grace_ms\x00" in b"".join(
             r.data for r in history.log if b"gateway" in r.data
         )
-        if graceless and kinds >= {"revoke", "delete", "revise", "restart", "resume"}:
+        if (
+            graceless
+            and history.survivors
+            and kinds >= {"revoke", "delete", "revise", "restart", "resume"}
+        ):
             assert judge(history).word == "passed"
             history.key = keyring(random.Random(seed)).cell
             return history
@@ -322,6 +326,13 @@ def waiting_for_room_that_is_there(history):
 def stopped_without_a_reason(history):
     box, ending = running(history).box, history.ending
     ending.statuses[box] = ending.statuses[box]._replace(phase="stopped")
+
+
+@illegal(8, "could have recovered")
+def a_recovery_that_failed_for_no_cause(history):
+    box, ending = history.survivors[0], history.ending
+    ending.statuses[box] = ending.statuses[box]._replace(phase="stopped")
+    ending.reasons[box] = "recovery_failed"
 
 
 @illegal(8, "was interrupted")

@@ -46,7 +46,7 @@ def test_never_two_owners_and_whatever_is_refused_names_the_clock(
         clock.wall_error_ms = 0
 
     monkeypatch.setattr(Fence, "accept", noting_refusals)
-    history, _ = simulate(0, storm)
+    history, _ = simulate(1, storm)
     verdict = judge(history)
     assert (verdict.violations, verdict.met["replica_ended: expired"] > 0) == ([], True)
     by_the_cell = {call.reason for call in history.calls} & {"expired", "clock_ahead"}

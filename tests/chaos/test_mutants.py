@@ -8,7 +8,7 @@ import pytest
 from coordinator import Fence
 from coordinator.chaos.checker.verdict import judge
 from coordinator.chaos.simulation.run import simulate
-from coordinator.core import replicas, sandboxes
+from coordinator.core import placement, replicas, sandboxes
 from coordinator.core.evolve import sandboxes as evolve_sandboxes
 from coordinator.core.rows import Sandbox
 from coordinator.model import commands as c
@@ -98,6 +98,15 @@ def no_tombstones(patch):
     patch.setattr(evolve_sandboxes, "_living", blank)
 
 
+def no_failover(patch):
+    attempt = placement._attempt
+
+    def never_a_recovery(cx, line, sandbox):
+        return attempt(cx, line, sandbox) if sandbox.search.recover_by_ms is None else None
+
+    patch.setattr(placement, "_attempt", never_a_recovery)
+
+
 @pytest.mark.parametrize(
     ("mutant", "guarantee", "words"),
     [
@@ -108,6 +117,7 @@ def no_tombstones(patch):
         (no_waiting_out, 1, "still passed"),
         (no_epoch_check, 1, "the runtime accepted epoch"),
         (no_tombstones, 5, "deleted"),
+        (no_failover, 8, "could have recovered"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

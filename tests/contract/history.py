@@ -96,7 +96,7 @@ def history():
         *(data for said in cell.publications for _, data in said.replies),
         *posts,
         *cell.log[:2],
-        sealing(KEYS.root, "default", 1),
+        sealing(KEYS.root, "default", 1, 2**42),
         next(data for data in cell.log if b"sandbox_admitted" in data),
         *(owner.ledger._join.enrolment, cell.publications[-1].head, snapshot[-1]),
     ]

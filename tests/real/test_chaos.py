@@ -64,7 +64,7 @@ async def test_each_direction_is_obstructed_on_its_own_and_for_one_party_alone(l
                 await until(lambda count=sent + 1 + during: landed(count))
                 assert not await landed(sent + 2 + during)
             await until(lambda count=sent + 1 + afterwards: landed(count))
-            assert "none went round it" in fault.proof
+            assert fault.proof.startswith("it met")
         async with lab.delay("mine", "kafka", 5):
             with pytest.raises(Unavailable):
                 await mine.bounds(Topic.COMMANDS, 0)
@@ -113,6 +113,7 @@ async def test_three_brokers_and_sentinel_lose_no_command_and_no_session(lab):
         fresh = Authority.connect(lab.config("newcomer"), timeout=120)
         async with fresh as newcomer:
             await until(lambda: newcomer.wait_for("doomed", Phase.STOPPED))
+        assert "missed 0" not in failover.proof
         proofs = [failover]
         for revision, inject in enumerate((lab.kill_log_leader, lab.isolate_log_leader), 2):
             async with inject() as fault:

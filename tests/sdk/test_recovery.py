@@ -1,12 +1,14 @@
 """Losing the log, and the operator's recovery. `real/test_log_loss.py` does it on Kafka."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from coordinator import Fenced, InvalidInput, Refused, SigningKey, Unavailable, Verifier
 from coordinator.client.cellfile import CellFile
-from coordinator.log.sequel import sealing
+from coordinator.log.sequel import beginning, sealing
+from coordinator.model.timing import Timing
 from coordinator.recovery.procedure import Procedure
 from coordinator.testing import MemoryCell
 from coordinator.testing.servers import Link, Partition, Store
@@ -25,7 +27,8 @@ def log_of(cell):
 
 def procedure(cell, **options):
     options = {"root": cell._keys.root, "cell_key": cell._keys.cell.public, **options}
-    return Procedure(cell._connect(Link(cell._servers)), timing=cell._timing, **options)
+    via = replace(cell._connect(Link(cell._servers)), roots=options.pop("roots", ()))
+    return Procedure(via, **{"timing": cell._timing, **options})
 
 
 async def recover(cell, during=lambda: False, **options):
@@ -51,6 +54,7 @@ async def truncated(cell, owner):
     await cell.advance(1)
     kept = log_of(cell).end
     await cell.authority.delete("gone")
+    await cell.authority.revise("box", policy=b"tighter")
     for generation in "23":
         await cell.authority.restart("box", generation=generation)
         await cell.advance(1)
@@ -73,8 +77,12 @@ async def test_a_recovery_stops_everything_and_epochs_go_on_from_above(
     assert (handler.usable(), owner.ready, owner.id != old_id) == ([], True, True)
     with pytest.raises(Refused, match="sandbox_deleted"):
         await cell.authority.admit("gone")
+    for generation in "123":
+        with pytest.raises(Refused, match="generation_retired"):
+            await cell.authority.restart("box", generation=generation)
     await cell.authority.restart("box", generation="4")
     assert await where(cell, "box") == ("active", "a", FIRST + 1)
+    assert handler.sessions[-1].terms.policy == b"tighter"
 
     cell._servers.store = Store()
     await replace_worker(cell)
@@ -101,7 +109,7 @@ async def test_nothing_begins_until_a_lease_that_the_log_forgot_has_run_out(cell
     await recover(cell, during=never_both)
     cell.heal(forgotten)
     await cell.advance(10)
-    await cell.authority.admit("box")
+    await cell.authority.admit("box", generation="2")
     assert await where(cell, "box") == ("active", "a", FIRST + 1)
 
 
@@ -121,6 +129,9 @@ async def test_a_recreated_log_starts_from_the_declaration_and_the_removals(cell
 
     cell._servers.topics[Topic.LOG, 0], cell._servers.store = Partition(), Store()
     await cell._clock.advance(3)
+    another = SigningKey.generate().public
+    assert (await procedure(cell, declared=declared, cell_key=another).plan()).incarnation == 2
+    cell._servers.topics[Topic.OWNERSHIP, owner._inbox.partition] = Partition()
     assert (await recover(cell, declared=declared)).incarnation == 2, "heartbeats name the first"
 
 
@@ -136,7 +147,7 @@ async def test_a_snapshot_that_outlives_the_log_is_what_survives(cell, owner):
 
 
 async def test_an_interrupted_recovery_stays_halted_until_it_is_repeated(cell, truncated):
-    log_of(cell).append(sealing(cell._keys.root, "default", 1))
+    log_of(cell).append(sealing(cell._keys.root, "default", 1, 2**42))
     await cell._clock.advance(60)
     assert cell._worker.role == "halted"
     with pytest.raises(InvalidInput, match="1 has been used"):
@@ -156,8 +167,8 @@ async def test_only_a_current_root_can_seal_the_log(cell, owner):
     for key in (cell._keys.cell, cell._keys.root):
         await cell.operator.revoke_key(key.public.id)
     for key in (SigningKey.generate(), new_cell_key, cell._keys.operator, cell._keys.root):
-        log_of(cell).append(sealing(key, "default", 1))
-        with pytest.raises(InvalidInput, match="neither root_key nor a current root"):
+        log_of(cell).append(sealing(key, "default", 1, 2**42))
+        with pytest.raises(InvalidInput, match="not a current root"):
             await procedure(cell, root=key).plan()
     await cell.advance(3)
     assert (await recover(cell, root=successor)).incarnation == 1
@@ -207,7 +218,7 @@ async def test_a_verifier_fails_closed_and_then_follows_the_new_incarnation(cell
 
     old = handler.sessions[0], handler.sessions[0].prove("c")
     assert (await verify(*old)).owner == "a"
-    log_of(cell).append(sealing(cell._keys.root, "default", 1))
+    log_of(cell).append(sealing(cell._keys.root, "default", 1, 2**42))
     with pytest.raises(Unavailable, match="has sealed it"):
         await verify(*old)
     await recover(cell)
@@ -236,3 +247,69 @@ async def test_cell_keys_still_rotate_after_a_recovery(cell, truncated):
         await cell.authority.admit(sandbox)
     await cell.settle()
     assert [passes(session) for session in handler.sessions] == [True]
+
+
+async def test_a_leader_that_misses_the_seal_is_sealed_again(cell, handler, owner):
+    """The log has lost one record, and the seal takes its place."""
+    await cell.advance(2)
+    cell.isolate(owner)
+    cell.heal(owner)
+    del log_of(cell).records[-1:]
+
+    def never_both():
+        assert not (handler.usable() and b"genesis" in log_of(cell).records[-1].value[:40])
+
+    await recover(cell, during=never_both)
+    assert sum(b"recovery" in record.value[:40] for record in log_of(cell).records) > 2
+
+
+async def test_the_wait_follows_the_leases_and_not_the_operators_own_settings(handler):
+    async with MemoryCell(lease=60) as cell:
+        kept = log_of(cell).end
+        await cell.add_replica("a", handler)
+        del log_of(cell).records[kept:]
+        assert (await procedure(cell, timing=Timing()).plan()).wait_s == pytest.approx(60.6)
+
+
+async def test_a_lost_rotation_of_the_root_is_finished_by_its_successor(cell):
+    kept, old = log_of(cell).end, cell._keys.root
+    successor, cell_key = SigningKey.generate(), SigningKey.generate()
+    cell.operator._channel._trust._roots[successor.public.id] = successor.public
+    await cell.operator.certify(successor.public, "root", old)
+    await cell.operator.certify(cell_key.public, "cell", successor)
+    await replace_worker(cell, key=cell_key)
+    for key in (cell._keys.cell, old):
+        await cell.operator.revoke_key(key.public.id)
+    del log_of(cell).records[kept:]
+    assert (await procedure(cell, cell_key=cell_key.public).plan()).removals_refused == 1
+    done = await recover(cell, root=successor, cell_key=cell_key.public, roots=[successor.public])
+    assert (done.removals_refused, cell._worker.chain.roots) == (0, {successor.public.raw})
+
+
+async def test_a_copy_of_an_old_rehearsal_cannot_roll_the_cell_back(cell, owner):
+    tables, root, then_ms = cell._worker.chain.state.copy(), cell._keys.root, cell._clock.wall_ms()
+    tables.incarnation = 1
+    copies = [sealing(root, "default", 1, then_ms - 600_000)]
+    copies += beginning(root, tables, 0, "a rehearsal", None, then_ms - 600_000)
+    await cell.advance(5)
+    for record in copies[:-1]:
+        log_of(cell).append(record)
+    await cell.advance(5)
+    log_of(cell).append(copies[-1])
+    await cell._clock.advance(5)
+    assert "the start of incarnation 1 is missing" in cell._worker.halted
+
+
+async def test_a_follower_notices_that_another_log_has_grown_in_its_place(cell, owner):
+    link = Link(cell._servers)
+    follower = Follower(cell._connect(link))
+    cell._run("follower", follower.run())
+    await cell.advance(10)
+    link.cut()
+    end = log_of(cell).end
+    del log_of(cell).records[2:]
+    while log_of(cell).end <= end:
+        log_of(cell).append(b"signed by a key that it has never heard of")
+    link.heal()
+    await cell._clock.advance(10)
+    assert not follower.following

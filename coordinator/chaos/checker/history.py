@@ -118,6 +118,10 @@ class History:
     ending: Ending | None = None
     undisturbed: list[Box] = field(default_factory=list)
     """Sandboxes that, under this run's faults, must never be interrupted."""
+    survivors: list[Box] = field(default_factory=list)
+    """Sandboxes that may change owner, but must be active at the end."""
+    recoveries_s: list[float] = field(default_factory=list)
+    """From the last fault until every sandbox that was to run again was running."""
     failures: list[str] = field(default_factory=list)
     """Halts and crashes that no fault called for."""
     doubts: list[str] = field(default_factory=list)

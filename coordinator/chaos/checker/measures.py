@@ -41,12 +41,11 @@ def durations(history: History) -> dict[str, list[float]]:
     last_passed: defaultdict[tuple[float, float], float] = defaultdict(lambda: -math.inf)
     for call, span in revocations(history):
         last_passed[call.began, call.ended] = max(last_passed[call.began, call.ended], span.until)
-    back = [span.since - history.healed for span in history.spans if not span.closed]
     return {
         "freeze": [gap.until - gap.since for gap in gaps(history) if not gap.suspended],
         "revocation": [max(at - ended, 0) for (_, ended), at in last_passed.items()],
         "revocation_from_call": [max(at - began, 0) for (began, _), at in last_passed.items()],
-        "recovery": [max([0, *back])] if history.ending else [],
+        "recovery": list(history.recoveries_s),
     }
 
 

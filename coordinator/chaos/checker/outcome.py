@@ -54,6 +54,9 @@ def recovery(history: History, ending: Ending, replayed: Picture) -> Iterator[st
             excused = status.phase == "pending" and reason in _NO_ROOM and box in replayed.stranded
             if not excused:
                 yield f"{box}: {late}, it is {status.phase} ({reason})"
+    for box in history.survivors:
+        if (found := ending.statuses.get(box)) and found.phase != "active":
+            yield f"{box}: it could have recovered, and is {found.phase} ({ending.reasons[box]})"
     for box in history.undisturbed:
         if len(spans[box]) != 1 or spans[box][0].closed:
             yield f"{box}: its session was interrupted"

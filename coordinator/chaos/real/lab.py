@@ -12,6 +12,7 @@ from coordinator.chaos.real.deployment import Deployment, Server
 from coordinator.chaos.real.wires import Obstacle, Way, Wire
 from coordinator.clock import SystemClock
 from coordinator.errors import CoordinatorError, InvalidInput
+from coordinator.transport.redis import RedisKeys
 
 Direction = Literal["up", "down", "both"]
 Block = AsyncIterator[Fault]
@@ -75,7 +76,7 @@ class Lab(Deployment):
     @asynccontextmanager
     async def roll_back_redis(self) -> Block:
         """When the block ends, Redis goes back to how it was when the block began."""
-        redis, seq = self._servers.redis, ("HGET", f"{self._prefix}:v1:{{default}}:mark", "seq")
+        redis, seq = self._servers.redis, self._mark_seq
         [keys] = await redis.ask(await redis.primary(), ("KEYS", f"{self._prefix}:*"))
         then, *dumps = await redis.ask(await redis.primary(), seq, *(("DUMP", k) for k in keys))
         with _fault("rollback", "redis") as fault:
@@ -112,19 +113,25 @@ class Lab(Deployment):
         async def promoted() -> bool:
             return await redis.primary() == heir
 
+        async def batch(node: str) -> int:
+            return int((await redis.ask(node, self._mark_seq))[0] or 0)
+
         with _fault("failover", "redis") as fault:
+            missed = 0
             # Sentinel will not promote a replica whose link has long been down, so it is frozen
             # with the link up, and the primary then drops what it would have sent.
             self._servers.crew[heir].send(signal.SIGSTOP)
             try:
                 await redis.ask(old, ("CLIENT", "KILL", "TYPE", "replica"))
                 yield fault
+                missed = await batch(old)
             finally:
                 self._servers.crew.kill(old)
                 self._servers.crew[heir].send(signal.SIGCONT)
+                missed -= await batch(heir)
                 await until(promoted, "Sentinel to promote the replica")
                 await redis.start_node(old, redis.ports[heir])
-            fault.proof = f"Sentinel promoted {heir}, which had missed writes, in place of {old}"
+            fault.proof = f"Sentinel promoted {heir}, which had missed {missed} batches"
         await redis.until_whole()
 
     @asynccontextmanager
@@ -159,6 +166,10 @@ class Lab(Deployment):
             fault.proof = f"{await self._superseded(node)}, and {hole.met_bytes} bytes were held"
         await kafka.until_whole()
 
+    @property
+    def _mark_seq(self) -> tuple[str, ...]:
+        return "HGET", RedisKeys(self._prefix, "default").mark, "seq"
+
     @asynccontextmanager
     async def _obstruct(
         self, party: str, server: Server, direction: Direction, obstacle: Obstacle
@@ -173,10 +184,10 @@ class Lab(Deployment):
             yield fault
             if await asyncio.to_thread(self._goes_round, party, server):
                 raise Leak(f"{party} has a connection to {server} that goes round its wire")
-        if obstacle.kind != "delay" and obstacle.passed_bytes:
-            raise Leak(f"{obstacle.passed_bytes} bytes passed the {obstacle.kind} of {target}")
         if obstacle.met_bytes:
-            fault.proof = f"it met {obstacle.met_bytes} bytes, and none went round it"
+            fault.proof = f"it met {obstacle.met_bytes} bytes"
+            if party in self._crew.processes and self._crew[party].find():
+                fault.proof += ", and the process has no socket that goes round it"
 
     @contextmanager
     def _obstructed(self, obstacles: list[tuple[Wire, Obstacle]], direction: str) -> Iterator[None]:

@@ -19,6 +19,7 @@ from coordinator.chaos.real.scenarios import CLIENT, MIXED, REPLICAS, SCENARIOS
 from coordinator.chaos.real.servers import Servers
 from coordinator.chaos.runtimes import Runtimes
 from coordinator.chaos.workload import Workload
+from coordinator.clock import Clock
 from coordinator.config import read_config
 from coordinator.files import write_durably
 from coordinator.local import calls
@@ -32,12 +33,17 @@ from coordinator.transport.ports import Topic
 BUSY, BYSTANDERS = 12, 6
 PACE_S = 0.5
 SHORTEST_FAULT_S = 1.0
+STAMP_ERROR_S = 0.002
 
 
 def servers_for(scenario: str, folder: Path) -> Servers:
     needs = "both" if scenario == MIXED else SCENARIOS[scenario].needs
     brokers = 3 if needs in ("three brokers", "both") else 1
     return Servers(folder, brokers=brokers, sentinel=needs in ("sentinel", "both"))
+
+
+def _boot_s(clock: Clock) -> float:
+    return clock.wall_ms() / 1000 - clock.now()
 
 
 class Run:
@@ -54,14 +60,19 @@ class Run:
             exits.callback(self._lab._close)
             clients = await self._set_up(exits, timing)
             history, mixed = clients.history, self._scenario == MIXED
-            history.began = clients.clock.now()
+            history.began, boot_s = clients.clock.now(), _boot_s(clients.clock)
             async with background(self._workload.run(disruptive=mixed)):
                 storms = (self._storm(clients, lane, seconds, tell) for lane in range(1 + mixed))
                 await asyncio.gather(*storms)
             await await_ending(clients, lambda: self._read_spans(history))
             via = clients.via
             _, end = await until(lambda: via.bus.bounds(Topic.LOG, 0), "the log's end")
-            history.log = [Logged(r.offset, r.value) async for r in records(via, Topic.LOG, 0, end)]
+            # The brokers stamp records by the wall clock, so any change in it counts for the cell.
+            boot_s = max(boot_s, _boot_s(via.clock)) + STAMP_ERROR_S
+            async for record in records(via, Topic.LOG, 0, end):
+                history.log.append(
+                    Logged(record.offset, record.value, record.at_ms / 1000 - boot_s)
+                )
             history.failures += self._failures()
             return history
 
@@ -99,9 +110,9 @@ class Run:
         await until(joined, "the replicas to join")
         await self._workload.populate(BUSY, BYSTANDERS)
         await until(running, "every sandbox to be active")
-        seamless = self._scenario != MIXED and SCENARIOS[self._scenario].seamless
-        if seamless and config.timing.lease_ms >= DEFAULT_LEASE_MS:
-            history.undisturbed = self._workload.bystanders
+        if self._scenario != MIXED and config.timing.lease_ms >= DEFAULT_LEASE_MS:
+            history.survivors = self._workload.bystanders
+            history.undisturbed = history.survivors if SCENARIOS[self._scenario].seamless else []
         return clients
 
     async def _storm(

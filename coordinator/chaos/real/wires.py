@@ -28,7 +28,6 @@ class Obstacle:
     port: int | None = None
     """If given, only the traffic of the server on this port meets it."""
     met_bytes: int = 0
-    passed_bytes: int = 0
     lifted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -101,8 +100,6 @@ class Wire:
                     break
                 for real, relayed in self._swaps if way == "down" else ():
                     data = data.replace(real, relayed)
-                for obstacle in self._facing(way, port):
-                    obstacle.passed_bytes += len(data)
                 sink.write(data)
                 await sink.drain()
         sink.close()

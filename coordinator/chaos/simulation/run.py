@@ -19,6 +19,8 @@ Storm = Callable[[World, float], Awaitable[None]]
 """Injects faults until a time."""
 
 STORM_LEASES = 4
+FINALES = 0.3
+"""The share of the seeds that have one."""
 BUSY, BYSTANDERS = 5, 1
 _SAID = {
     "started from the snapshot": "cold start from a snapshot",
@@ -63,10 +65,30 @@ async def _live(world: World, storm: Storm) -> None:
                 await storm(world, clock.now() + STORM_LEASES * history.lease_s)
             world.longest_downtime_s = 1.0
             await clock.sleep(max(world.network.quiet_at, world.all_up_at) - clock.now())
-            await await_ending(world.clients, world.watch.look)
+            if await await_ending(world.clients, world.watch.look) and random.random() < FINALES:
+                await _finale(world)
             # Copies, since shutting down closes the spans and may add to the log.
             history.spans, history.log = [*map(replace, history.spans)], list(world.network.log)
     await world.shut_down()
+
+
+async def _finale(world: World) -> None:
+    """A storm can excuse any failed recovery, so one more owner is lost with nothing else wrong."""
+    history, running = world.history, [span for span in world.history.spans if not span.closed]
+    owners = [x for x in world.replicas if x.process.name in {s.replica_name for s in running}]
+    if not owners:
+        return
+    history.survivors, doomed = [span.box for span in running], [world.random.choice(owners)]
+    if world.random.random() < 0.5:
+        doomed += [link for link, runner in world.workers.items() if runner.role == "leader"]
+    for link in doomed:
+        now = world.clock.now()
+        history.faults.append(
+            Fault("crash", link.process.name, now, now, "it died, after the storm")
+        )
+        world.kill(link)
+    await await_ending(world.clients, world.watch.look)
+    del history.recoveries_s[1:]
 
 
 async def _storm(world: World, end: float) -> None:

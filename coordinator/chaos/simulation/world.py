@@ -28,7 +28,9 @@ from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, Topic
 
 CELL = "default"
-TIMINGS = (Timing(), Timing(lease_ms=7_500, heartbeat_ms=1_500, recovery_ms=24_000))
+_TIGHTEST = Timing(lease_ms=7_500, heartbeat_ms=1_500, recovery_ms=24_000)
+TIMINGS = (Timing(), _TIGHTEST, _TIGHTEST, _TIGHTEST)
+"""The fewest heartbeats to a lease leave the least slack, and cost the least to simulate."""
 CAPACITY = 16
 GROUP_SESSION_S = 6.0
 PACE_S = 3.0

@@ -76,8 +76,8 @@ def _recovery():
     tables = prototype().state.copy()
     tables.incarnation = 1
     return [
-        sealing(KEYS.root, "default", 1),
-        *beginning(KEYS.root, tables, 0, "lost", None),
+        sealing(KEYS.root, "default", 1, 2**42),
+        *beginning(KEYS.root, tables, 0, "lost", None, 2**42),
     ], tables
 
 
@@ -92,7 +92,7 @@ def recoveries(fuzz):
             assert isinstance(chain.read(tip.offset + 1, given.data), Skipped)
         except Halted:
             assert not given.forged, "a forgery halted the reader"
-        sequel = Sequel("default", 0, KEYS.root.public, chain.halt(0, "lost"))
+        sequel = Sequel(_chain_at(None, None), chain.halt(0, "lost"))
         records = [*samples[:at], given.data, *samples[at + 1 :]]
         begun = [sequel.read(offset, data) for offset, data in enumerate(records)][-1]
         assert begun is None or begun.state.copy() == tables
