@@ -51,3 +51,11 @@ class Dismissed(CoordinatorError):
 
 class Halted(CoordinatorError):
     """A cell's log cannot be trusted from some point on, so nothing more is decided."""
+
+
+class Damaged(CoordinatorError):
+    """A log, an archive or a snapshot is not whole, so nothing is answered from it."""
+
+    def __init__(self, what: str, offset: int, why: str) -> None:
+        super().__init__(f"{what} cannot be trusted from offset {offset}: {why}")
+        self.what, self.offset, self.why = what, offset, why

@@ -2,7 +2,10 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from coordinator.errors import InvalidInput
 
@@ -20,10 +23,22 @@ def read_limited(path: Path, limit: int, what: str) -> bytes:
 
 def write_durably(path: Path, data: bytes) -> None:
     """Replace `path` atomically with a file of mode 0600, and return once it is on disk."""
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    with replacing(path, "wb") as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: Path, mode: str, **options: Any) -> Iterator[Any]:
+    """The same, for what is written during a block. If the block raises, `path` is left alone."""
+    if path.exists() and not path.is_file():
+        raise InvalidInput(f"cannot write {path}: it is not a regular file")
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
+        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    except OSError as error:
+        raise InvalidInput(f"cannot write {path}: {error.strerror}") from None
+    try:
+        with os.fdopen(descriptor, mode, **options) as file:
+            yield file
             file.flush()
             os.fsync(descriptor)
         Path(name).replace(path)

@@ -1,4 +1,4 @@
-"""Faust's part: membership of the workers' group, and the spread of cells over it.
+"""The spread of cells over the workers' group.
 
 The assignment is only a hint about who should lead; the log decides who does. No command passes
 through an agent or a table, because an agent that raises has its message committed and skipped,
@@ -6,10 +6,7 @@ topics have no priority, and Faust's transactions do not fence a writer by its i
 """
 
 import asyncio
-import logging
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import faust
@@ -17,81 +14,23 @@ import faust
 from coordinator.config import KafkaSettings
 from coordinator.transport.kafka import topic_name
 from coordinator.transport.ports import Topic
-
-SESSION_S = 6.0
-"""The least that a broker allows by default."""
-STOP_S = 5.0
-RESTART_S = 1.0
-
-log = logging.getLogger("coordinator.worker")
-
-
-class _DisklessApp(faust.App):
-    def _create_directories(self) -> None:
-        """There are no tables, so a worker can run on a read-only file system."""
+from streams.membership import make_app, stay_in_group
+from streams.topics import workers_group
 
 
 async def follow_assignment(
     kafka: KafkaSettings, assigned: Callable[[set[int]], None], leave: asyncio.Event
 ) -> None:
     """Call `assigned` with this worker's partitions after each rebalance, until `leave` is set."""
-    threading.excepthook = _unless_faust_outlived_its_loop
-    while not leave.is_set():
-        app = _app(kafka, assigned)
-        member = asyncio.create_task(_be_a_member(app))
-        leaving = asyncio.create_task(leave.wait())
-        try:
-            await asyncio.wait([member, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            member.cancel()
-            leaving.cancel()
-            stopping = asyncio.create_task(app.stop())
-            await asyncio.wait([stopping], timeout=STOP_S)
-            stopping.cancel()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(leave.wait(), RESTART_S)
-
-
-def _unless_faust_outlived_its_loop(failure: threading.ExceptHookArgs) -> None:
-    """While Kafka hangs, Faust's thread cannot be stopped, and later trips over the closed loop."""
-    if str(failure.exc_value) != "Event loop is closed":
-        threading.__excepthook__(failure)
-
-
-async def _be_a_member(app: faust.App) -> None:
-    try:
-        await app.start()
-        await app.wait_until_stopped()
-    except Exception as error:  # cells run on without the hint, so this is never fatal
-        log.warning("cannot take part in the workers' group (%r); trying again", error)
-
-
-def _app(kafka: KafkaSettings, assigned: Callable[[set[int]], None]) -> faust.App:
-    app = _DisklessApp(
-        f"{kafka.prefix}.workers",
-        broker=[f"kafka://{address}" for address in kafka.bootstrap.split(",")],
-        store="memory://",
-        web_enabled=False,
-        topic_disable_leader=True,
-        topic_allow_declare=False,
-        table_standby_replicas=0,
-        broker_session_timeout=SESSION_S,
-        broker_heartbeat_interval=0.5,
-        broker_request_timeout=15.0,
-        broker_rebalance_timeout=10.0,
-        stream_recovery_delay=0.0,
-    )
 
     async def subscribe(stream: Any) -> None:
         """Faust joins the group only for topics that an agent reads."""
         async for _ in stream:
             pass
 
-    async def on_assigned(_app: Any, /, *arguments: Any, **_: Any) -> None:
-        # Every rebalance first revokes everything. Only its result is passed on, so the cells that
-        # this worker keeps never stop.
-        assigned({partition.partition for partition in arguments[0]})
+    def app() -> faust.App:
+        made = make_app(kafka, workers_group(kafka), assigned)
+        made.agent(made.topic(topic_name(kafka, Topic.CELLS), value_serializer="raw"))(subscribe)
+        return made
 
-    app.agent(app.topic(topic_name(kafka, Topic.CELLS), value_serializer="raw"))(subscribe)
-    app.on_partitions_assigned.connect(on_assigned, weak=False)
-    return app
+    await stay_in_group(app, leave)

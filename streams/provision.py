@@ -20,7 +20,7 @@ from coordinator.model.codec import checked
 from coordinator.runner.tail import records
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.ports import Message, Topic
-from streams.topics import create_topics
+from streams.topics import SHARED_PARTITIONS, create_topics
 
 CONFIG_NAME = "coordinator.toml"
 DECLARATION_NAME = "cell.yaml"
@@ -37,7 +37,7 @@ class Plan:
     pool: str = "default"
     receipts: bool = True
     replication: int = 3
-    shared_partitions: int = 16
+    shared_partitions: int = SHARED_PARTITIONS
     timing: dict[str, int] = field(default_factory=dict)
     sentinels: str | None = None
 

@@ -1,6 +1,7 @@
 """Making a deployment's topics, with the settings that the guarantees rest on."""
 
 import asyncio
+from collections.abc import Iterable
 
 from aiokafka.admin import NewPartitions, NewTopic
 from aiokafka.errors import TopicAlreadyExistsError, for_code
@@ -13,6 +14,7 @@ from coordinator.transport.kafka import KafkaBus, admin, topic_name
 from coordinator.transport.ports import SHARED_TOPICS, Topic
 
 HOUR_MS = 60 * 60 * 1000
+SHARED_PARTITIONS = 16
 READY_S = 30.0
 POLL_S = 0.05
 
@@ -28,6 +30,10 @@ _KEPT_MS = {
     Topic.REPLIES: HOUR_MS,
 }
 _INPUTS = (Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS)
+
+
+def workers_group(kafka: KafkaSettings) -> str:
+    return f"{kafka.prefix}.workers"
 
 
 def topic_settings(topic: Topic, replication: int) -> dict[str, str]:
@@ -46,10 +52,15 @@ def topic_settings(topic: Topic, replication: int) -> dict[str, str]:
 
 
 async def create_topics(
-    kafka: KafkaSettings, *, cells: int, shared_partitions: int, replication: int
+    kafka: KafkaSettings,
+    *,
+    cells: int,
+    shared_partitions: int,
+    replication: int,
+    only: Iterable[Topic] = Topic,
 ) -> None:
     """Make what is missing. An existing topic gains partitions, and keeps its settings."""
-    wanted = {topic: shared_partitions if topic in SHARED_TOPICS else cells for topic in Topic}
+    wanted = {topic: shared_partitions if topic in SHARED_TOPICS else cells for topic in only}
     async with admin(kafka) as client:
         brokers = len((await client.describe_cluster())["brokers"])
         if brokers < replication:

@@ -9,7 +9,7 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from coordinator.api import events, overview, sandboxes
+from coordinator.api import events, overview, sandboxes, timeline
 from coordinator.api.gate import Gate, problem, response_for
 from coordinator.api.service import Service
 from coordinator.api.shapes import Health, Jwks, Problem
@@ -51,7 +51,7 @@ def routes(service: Service) -> FastAPI:
         status: {"model": Problem, "description": meaning} for status, meaning in _PROBLEMS.items()
     }
     bearer = Depends(HTTPBearer(bearerFormat="JWT", auto_error=False))  # `Gate` does the checking
-    for module in (sandboxes, events, overview):
+    for module in (sandboxes, events, overview, timeline):
         app.include_router(module.router, responses=problems, dependencies=[bearer])
 
     @app.get("/healthz", tags=["open"])

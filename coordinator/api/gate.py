@@ -66,7 +66,9 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+                own = dict(message.get("headers", ()))
+                added = [(name, value) for name, value in _HEADERS if name not in own]
+                message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
 
         scope["path"], headers = scope["raw_path"].decode("latin-1"), Headers(scope=scope)

@@ -77,6 +77,9 @@ class Journal:
     def latest(self, wanted: Callable[[e.Event], bool], limit: int) -> list[Entry]:
         return list(islice((x for x in reversed(self._entries) if wanted(x.event)), limit))[::-1]
 
+    def all(self) -> list[Entry]:
+        return list(self._entries)
+
     def keys_from(self, state: State, first: SandboxKey, inclusive: bool) -> Iterator[SandboxKey]:
         """One workspace's ids in order. Use it up before the state can change."""
         self._follow(state)

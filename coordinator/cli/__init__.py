@@ -11,6 +11,7 @@ import click
 from coordinator.cli import (
     api,
     apply,
+    audit,
     chaos,
     demo,
     init,
@@ -35,7 +36,7 @@ INTERRUPTED = 130
     commands=[
         *(demo.demo, local.local, init.init, apply.apply, serve.serve, api.api, api.token),
         *(sandbox.sandbox, replica.replica, tenants.pool, tenants.workspace, tenants.authority),
-        *(key.key, plan.plan, recover.recover, chaos.chaos),
+        *(key.key, plan.plan, audit.audit, recover.recover, chaos.chaos),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

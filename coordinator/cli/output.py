@@ -12,6 +12,7 @@ from rich.cells import cell_len
 
 from coordinator.errors import (
     CoordinatorError,
+    Damaged,
     InvalidInput,
     OutcomeUnknown,
     Refused,
@@ -33,6 +34,13 @@ def note(text: str) -> None:
 
 def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2 if sys.stdout.isatty() else None))
+
+
+def print_json_with_list(document: dict[str, Any], name: str, items: Iterable[object]) -> None:
+    """For a list that is too long to hold twice."""
+    sys.stdout.write(json.dumps({**document, name: []}).removesuffix("]}"))
+    sys.stdout.writelines(f"{', ' * bool(n)}{json.dumps(item)}" for n, item in enumerate(items))
+    sys.stdout.write("]}\n")
 
 
 def print_table(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
@@ -59,6 +67,8 @@ def describe(error: CoordinatorError) -> dict[str, str]:
         described.update(error="unavailable", service=error.service)
     elif isinstance(error, InvalidInput):
         described["error"] = "invalid_input"
+    elif isinstance(error, Damaged):
+        described["error"] = "damaged"
     elif isinstance(error, WaitTimedOut):
         described["error"] = "wait_timed_out"
     return described
@@ -93,13 +103,16 @@ def note_failures(failures: Mapping[str, CoordinatorError]) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int | None, shown: bool = True) -> Iterator[Callable[..., None]]:
     """A bar on standard error, if that is a terminal. Call what it yields with the number done."""
+    if not (shown and sys.stderr.isatty()):
+        yield lambda *_: None
+        return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
     console = Console(stderr=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
+    with Progress(*columns, console=console, redirect_stdout=False) as bars:
         bar = bars.add_task(label, total=total)
-        yield lambda number: bars.update(bar, completed=number)
+        yield lambda number, of=None: bars.update(bar, completed=number, total=of)

@@ -165,7 +165,8 @@ def acknowledge(cx: Context, sandbox: Sandbox, report: r.Acknowledge) -> Verdict
 
 def release(cx: Context, sandbox: Sandbox, report: r.Release) -> Verdict:
     if sandbox.phase is Phase.RELEASING:
-        return [released(cx, sandbox, sandbox.cause or Cause.HANDED_BACK)]
+        ordered = released(cx, sandbox, sandbox.cause or Cause.HANDED_BACK)
+        return [ordered.model_copy(update={"handed_back": True})]
     if report.runtime_gone:
         return [released(cx, sandbox, Cause.RUNTIME_GONE), stopped(sandbox, Cause.RUNTIME_GONE)]
     return [released(cx, sandbox, Cause.HANDED_BACK)]

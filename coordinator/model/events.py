@@ -194,6 +194,8 @@ class SessionReleased(SessionEvent):
     failures: Count = 0
     retry_at_ms: Count | None = None
     recover_by_ms: Count | None = None
+    handed_back: bool | None = None
+    """Its owner gave it up before confirming the order to, so no lease had to run out."""
 
 
 class ReplicaEvent(Model):

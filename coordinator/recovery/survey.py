@@ -39,7 +39,7 @@ class Remains(NamedTuple):
 
 async def survey(via: Connection, cell_keys: Collection[PublicKey]) -> Remains:
     # Heads are collected first, so that an honest one is never beyond the log's end.
-    signed_heads = await _signed_heads(via)
+    shown = await signed_heads(via)
     saved = await snapshots.newest(via, cell_keys)
     remains = await _read_from(via, saved)
     if remains.damage is not None and saved.tip is not None:
@@ -49,7 +49,7 @@ async def survey(via: Connection, cell_keys: Collection[PublicKey]) -> Remains:
             remains = unaided._replace(damage=remains.damage)
     chain, damage, highest, _ = remains
     believed = chain.writers | {key.raw for key in cell_keys}
-    heads: list[Head] = [h for data in signed_heads if (h := open_head(data, via.cell, believed))]
+    heads: list[Head] = [h for data in shown if (h := open_head(data, via.cell, believed))]
     if lacking := [head.seq for head in heads if chain.lacks(head)]:
         damage = damage or f"a signed head names batch {max(lacking)}, which the log lacks"
     if chain.tip is None:
@@ -87,7 +87,7 @@ async def _read_from(via: Connection, chain: Chain) -> Remains:
             return Remains(chain, None, chain.state.incarnation)
 
 
-async def _signed_heads(via: Connection) -> set[bytes]:
+async def signed_heads(via: Connection) -> set[bytes]:
     heads: set[bytes] = set()
     with suppress(Unavailable):  # it is one witness among several
         heads.update(filter(None, [(await via.lookups.mark()).head]))

@@ -47,7 +47,7 @@ class CellRunner:
                 try:
                     await self._take_turns()
                 except Break as broken:
-                    search, why = Search(self.site, broken), str(broken)
+                    search, why = Search(self.site, broken, self.site.signers), str(broken)
                 else:
                     break
                 self.chain = None
@@ -78,10 +78,10 @@ class CellRunner:
     async def _take_turns(self) -> None:
         site = self.site
         witness: Head | None = None
-        let_go, signers = False, (site.key.public, *site.snapshot_keys)
+        let_go = False
         while not self.orders.stopping:
             if self.chain is None:
-                self.chain = await site.persist(lambda: snapshots.load(site, signers))
+                self.chain = await site.persist(lambda: snapshots.load(site, site.signers))
             standby = self._part = Standby(site, self.chain, self.orders, witness, let_go)
             leader = await standby.until_leading()
             witness = await self._lead(leader)

@@ -1,10 +1,13 @@
-"""Finding the incarnation that an operator's recovery began after a break in the log."""
+"""Finding where to go on after a break in the log: the incarnation that a recovery began."""
 
+from collections.abc import Collection
 from contextlib import aclosing, suppress
 
+from coordinator.crypto.keys import PublicKey
 from coordinator.errors import Unavailable
 from coordinator.log.chain import Break, Chain
 from coordinator.log.sequel import Sequel
+from coordinator.runner import snapshots
 from coordinator.runner.site import log
 from coordinator.runner.tail import blank_chain, records
 from coordinator.transport.connection import Connection
@@ -14,8 +17,9 @@ LOOK_EVERY_S = 0.5
 
 
 class Search:
-    def __init__(self, via: Connection, broken: Break) -> None:
-        self._via = via
+    def __init__(self, via: Connection, broken: Break, signers: Collection[PublicKey] = ()) -> None:
+        """With `signers`, a reader that a trim has left behind may go on from their snapshot."""
+        self._via, self._broken_at, self._signers = via, broken.offset, signers
         self._sequel = Sequel(blank_chain(via), broken)
         # A log that was cut or replaced may have its recovery at any offset.
         self._offset = broken.sealed_at or 0
@@ -28,6 +32,10 @@ class Search:
         """Read on to the log's present end."""
         via = self._via
         first, end = await via.bus.bounds(Topic.LOG, via.partition)
+        if self._broken_at < first and self._signers:
+            saved, self._signers = await snapshots.newest(via, self._signers), ()
+            if saved.tip is not None and first <= saved.offset <= end:
+                return saved
         if not first <= self._offset <= end:
             self._offset = first
         try:

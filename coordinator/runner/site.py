@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from coordinator.crypto.keys import SigningKey
+from coordinator.crypto.keys import PublicKey, SigningKey
 from coordinator.errors import Unavailable
 from coordinator.model.timing import Timing
 from coordinator.transport.connection import Connection
@@ -29,6 +29,11 @@ class Site(Connection):
     @property
     def heartbeat_s(self) -> float:
         return self.timing.heartbeat_ms / 1000
+
+    @property
+    def signers(self) -> tuple[PublicKey, ...]:
+        """Whose snapshots it believes."""
+        return self.key.public, *self.snapshot_keys
 
     async def persist(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat `attempt` through an outage, which is reported once."""

@@ -5,29 +5,31 @@ from collections.abc import Collection
 from contextlib import aclosing
 
 from coordinator.core.state import Tables
-from coordinator.crypto.keys import PublicKey
+from coordinator.crypto.keys import PublicKey, SigningKey
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.log import snapshot
 from coordinator.log.chain import Chain, Tip
 from coordinator.model.values import digest_of
-from coordinator.runner.site import Site, log
+from coordinator.runner.site import log
 from coordinator.runner.tail import blank_chain, check_anchor, records
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, OutOfRange, Topic
 
 
-async def save(site: Site, tables: Tables, tip: Tip) -> None:
+async def save(site: Connection, key: SigningKey, tables: Tables, tip: Tip) -> None:
     """Write a snapshot. The older ones are dropped only once it is whole."""
     first = None
     async with site.bus.writer() as writer:
-        for data in snapshot.write(tables, tip, site.key):
+        for data in snapshot.write(tables, tip, key):
             if data is None:
                 await asyncio.sleep(0)
                 continue
             [offset] = await writer.send([Message(Topic.SNAPSHOTS, site.partition, data)])
             first = offset if first is None else first
     log.info("cell %s: wrote a snapshot at batch %d", site.cell, tip.seq)
-    await site.bus.trim(Topic.SNAPSHOTS, site.partition, first or 0)
+    # A worker that slept through a trim of the log must not drop the snapshot that covers it.
+    if (await site.bus.bounds(Topic.LOG, site.partition))[0] <= tip.offset:
+        await site.bus.trim(Topic.SNAPSHOTS, site.partition, first or 0)
 
 
 async def load(site: Connection, signers: Collection[PublicKey]) -> Chain:

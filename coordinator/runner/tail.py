@@ -48,7 +48,7 @@ async def end_of_log(via: Connection, chain: Chain) -> int:
     """The log's end, having checked that the log still holds the chain's place in it."""
     first, end = await via.bus.bounds(Topic.LOG, via.partition)
     if chain.offset < first:
-        why = f"the log now starts at offset {first}, and no snapshot covers what was trimmed"
+        why = f"it was trimmed to {first}, and no snapshot covers that (see snapshot_keys)"
         raise chain.halt(chain.offset, why)
     if chain.offset > end:
         raise chain.halt(chain.offset, f"the log ends at offset {end}, so {LOST}")

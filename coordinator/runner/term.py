@@ -191,7 +191,9 @@ class Term:
             publication = await self._picture()
             try:
                 if publication.picture is not None:
-                    await snapshots.save(self._site, publication.picture, publication.tip)
+                    await snapshots.save(
+                        self._site, self._site.key, publication.picture, publication.tip
+                    )
             except Unavailable as error:
                 log.warning("cell %s: a snapshot is incomplete: %s", self._site.cell, error)
             del publication

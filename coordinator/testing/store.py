@@ -83,6 +83,9 @@ class StoreClient(ABC):
     ) -> tuple[Mark, list[tuple[str, int]]]:
         return await self._ask(lambda store: (store.mark, store.changed(workspace, after, limit)))
 
+    async def ids(self, workspace: str) -> set[str]:
+        return await self._ask(lambda store: set(store.sandboxes.get(workspace, ())))
+
     async def replicas(self) -> tuple[Mark, list[bytes]]:
         return await self._ask(lambda store: (store.mark, [*filter(None, store.replicas.values())]))
 

@@ -55,18 +55,26 @@ class Timeline(NamedTuple):
 
 
 def render(timeline: Timeline) -> str:
-    page, style, script = (
-        files(__package__).joinpath(f"timeline.{suffix}").read_text(encoding="utf-8")
-        for suffix in ("html", "css", "js")
-    )
+    page, style, script = map(_part, ("html", "css", "js"))
     data = json.dumps(timeline._asdict(), separators=(",", ":")).replace("<", "\\u003c")
     return Template(page).substitute(
         title=html.escape(timeline.title),
-        policy=f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}",
+        policy=policy(),
         style=style,
         script=script,
         data=data,
     )
+
+
+def policy() -> str:
+    """The Content-Security-Policy under which only the page's own style and script are used."""
+    return (
+        f"default-src 'none'; style-src {_source(_part('css'))}; script-src {_source(_part('js'))}"
+    )
+
+
+def _part(suffix: str) -> str:
+    return files(__package__).joinpath(f"timeline.{suffix}").read_text(encoding="utf-8")
 
 
 def _source(text: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from itertools import chain
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
@@ -73,7 +74,9 @@ async def _stop(client: Any, patience_s: float = STOP_S) -> None:
     # Its tasks would otherwise wait for ever: for an answer, or for metadata from a closed client.
     if isinstance(client, AIOKafkaProducer) and client._sender.sender_task is not None:
         client._sender.sender_task.cancel()
-        client._message_accumulator.fail_all(KafkaError("the producer was abandoned"))
+        held = client._message_accumulator
+        for batch in chain(held._pending_batches, *held._batches.values()):
+            batch.future.cancel()
     inner = _inner(client)
     inner._md_update_fut = inner._md_update_fut or asyncio.Future()
     inner._md_update_fut.cancel()

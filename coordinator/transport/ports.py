@@ -135,6 +135,8 @@ class Lookups(Protocol):
     ) -> tuple[Mark, list[tuple[str, int]]]:
         """Ids and versions of the sandboxes changed after a version, oldest change first."""
 
+    async def ids(self, workspace: str) -> set[str]: ...
+
     async def replicas(self) -> tuple[Mark, list[bytes]]: ...
 
     async def notices(self, replica: str, applied: int) -> list[bytes]:

@@ -20,6 +20,7 @@ from coordinator.transport.ports import Mark
 FORMAT = 1
 MAX_CONNECTIONS = 16
 NOTICES_PER_READ = 64
+IDS_PER_READ = 1000
 
 
 class RedisKeys:
@@ -91,6 +92,15 @@ class RedisLookups:
         if not all(version.is_integer() for _, version in rows):  # no cursor could get past it
             raise Unavailable("redis", "Redis holds a version that is not whole; flush it")
         return mark, [(name.decode(errors="replace"), int(version)) for name, version in rows]
+
+    async def ids(self, workspace: str) -> set[str]:
+        found, cursor = set[str](), None
+        while cursor != 0:
+            async with self.deadline():
+                key = self.keys.sandboxes + workspace
+                cursor, rows = await self.client.hscan(key, cursor or 0, count=IDS_PER_READ)
+            found.update(name.decode(errors="replace") for name in rows)
+        return found
 
     async def replicas(self) -> tuple[Mark, list[bytes]]:
         return await self._with_mark("hvals", self.keys.replicas)

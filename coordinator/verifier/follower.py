@@ -111,7 +111,7 @@ class Follower:
 
     async def _await_sequel(self, broken: Break) -> None:
         self._chain, self._position, self._live_batch_at = None, -1, None
-        search = Search(self.via, broken)
+        search = Search(self.via, broken, self.via.snapshot_keys)
         with suppress(Unavailable):
             self._chain = await search.look()
         if self._chain is None:

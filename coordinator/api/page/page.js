@@ -120,6 +120,7 @@ async function refreshSandbox() {
     .catch((error) => [error, { events: [] }]);
   if (hash !== location.hash) return;
   show("sandbox-name", sandbox);
+  $("sandbox-timeline").href = `timeline?${new URLSearchParams({ workspace, sandbox })}`;
   terms("sandbox", s instanceof Error ? { Problem: s.message } : {
     Workspace: s.workspace, Phase: state(s.phase), Reason: words(s.reason), Owner: s.owner,
     Epoch: s.epoch, Generation: s.generation, Pool: s.pool, "Policy revision": s.policy_revision,

@@ -1,0 +1,145 @@
+"""Long logs, written directly: a worker would take many minutes to decide as much.
+
+The records have the shapes that a worker gives them, which `tests/audit/test_benchmark.py` checks.
+"""
+
+import random
+from collections.abc import Iterator
+from itertools import count, cycle
+from typing import Any
+
+import msgpack
+
+from coordinator.crypto.frames import Frame, Purpose, sign
+from coordinator.crypto.keys import key_id
+from coordinator.log.genesis import Keyring, genesis
+from coordinator.model.codec import decode, encode
+from coordinator.model.records import Claim
+
+Fields = dict[str, Any]
+
+NAME = "default"
+REPLICAS = 20
+CALLERS = 256
+"""Commands to a batch."""
+BATCH_MS = 25
+LEASE_MS = 14_140
+COMMAND_LIFE_MS = 70_000
+START_MS = 1_780_000_000_000
+
+
+class Writer:
+    def __init__(self, keys: Keyring) -> None:
+        self._keys, self._random = keys, random.Random(0)
+        self._replicas = {key_id(raw): raw for raw in map(self._random.randbytes, [32] * REPLICAS)}
+        self._directives = dict.fromkeys(self._replicas, 0)
+        self._seq = self._now_ms = self._beats = self._deadline_ms = 0
+        self._previous = self._claim = b""
+        self.events = 0
+
+    def busy(self, sandboxes: int) -> Iterator[bytes]:
+        """Admit them, and then suspend and resume each in turn, for ever."""
+        yield from self._begin()
+        names = [f"sandbox-{number:07}" for number in range(sandboxes)]
+        owners = dict(zip(names, cycle(self._replicas), strict=False))
+        for epoch in count(1):
+            for start in range(0, sandboxes, CALLERS):
+                boxes = [{"workspace": NAME, "sandbox": name} for name in names[start:][:CALLERS]]
+                held = [{**box, "epoch": epoch, "replica": owners[box["sandbox"]]} for box in boxes]
+                if self._deadline_ms - self._now_ms < LEASE_MS - 1500:
+                    yield self._batch([{"events": self._renewals(*self._replicas)}])
+                if epoch > 1:
+                    yield from self._suspend(boxes, [{**one, "epoch": epoch - 1} for one in held])
+                yield from self._start(boxes, held, "admit" if epoch == 1 else "resume")
+
+    def idle(self) -> Iterator[bytes]:
+        """Only heartbeats, each in a batch of its own."""
+        yield from self._begin()
+        for replica in cycle(self._replicas):
+            yield self._batch([{"events": self._renewals(replica)}])
+
+    def _begin(self) -> Iterator[bytes]:
+        keys = self._keys
+        first = genesis(keys, NAME, 0, workspace=NAME, pool=NAME, receipts=False)
+        term = Claim(incarnation=0, term=1, nonce=bytes(16), worker="benchmark")
+        claim = sign(keys.cell, Purpose.CLAIM, NAME, term)
+        self._previous, self._claim = decode(Frame, first).digest, claim.digest
+        yield from (first, encode(claim))
+        terms = {"pool": NAME, "capacity": 1_000_000, "ownership_partition": 0, "protocols": [1]}
+        terms |= {"enrolled_by": keys.enrolment.public.id, "deadline_ms": 0, "joined_at_ms": 0}
+        joins = [
+            {"kind": "replica_joined", "replica": name, "key": raw, "name": name[:8], **terms}
+            for name, raw in self._replicas.items()
+        ]
+        yield self._batch([{"events": joins}])
+
+    def _start(self, boxes: list[Fields], held: list[Fields], command: str) -> Iterator[bytes]:
+        started: Fields = {"kind": "sandbox_resumed"}
+        if command == "admit":
+            binding = {"authority": NAME, "namespace_uid": NAME, "pool": NAME}
+            revision = {"provider_revision": 0, "config_revision": 0, "auth_epoch": 0}
+            started = {
+                "kind": "sandbox_admitted",
+                "generation": "1",
+                "binding": {**binding, "receipts": False, "protocol": 1},
+                "revision": {"number": 1, "policy_revision": 1, **revision},
+            }
+        reserved = {"kind": "session_reserved", "activate_by_ms": self._now_ms + 3000}
+        pairs = zip(boxes, held, strict=True)
+        yield self._batch([self._asked(command, b, b | started, h | reserved) for b, h in pairs])
+        activated = {"kind": "session_activated", "activated_at_ms": self._now_ms}
+        yield self._batch([{"events": [session | activated for session in held]}])
+        for session in held:
+            self._directives[session["replica"]] += 2
+
+    def _suspend(self, boxes: list[Fields], held: list[Fields]) -> Iterator[bytes]:
+        ordered = {
+            "kind": "release_ordered",
+            "cause": "suspended",
+            "deadline_ms": self._deadline_ms,
+        }
+        asleep, pairs = {"kind": "sandbox_suspended"}, zip(boxes, held, strict=True)
+        yield self._batch([self._asked("suspend", b, h | ordered, b | asleep) for b, h in pairs])
+        for session in held:
+            self._directives[session["replica"]] += 1
+        applied = [
+            {"kind": "directives_applied", "replica": name, "number": self._directives[name]}
+            for name in dict.fromkeys(session["replica"] for session in held)
+        ]
+        released = {"kind": "session_released", "cause": "suspended", "failures": 0}
+        yield self._batch([{"events": applied + [session | released for session in held]}])
+
+    def _renewals(self, *replicas: str) -> list[Fields]:
+        self._beats, self._deadline_ms = self._beats + 1, self._now_ms + LEASE_MS
+        lease = {"heartbeat": self._beats, "deadline_ms": self._deadline_ms, "leased": True}
+        lease |= {"renewed_at_ms": self._now_ms}
+        return [{"kind": "lease_renewed", "replica": name, **lease} for name in replicas]
+
+    def _asked(self, kind: str, box: Fields, *events: Fields) -> Fields:
+        asked = {"key": self._keys.authority.public.id, "kind": kind, **box}
+        asked |= {
+            "command_id": self._random.randbytes(16).hex(),
+            "digest": self._random.randbytes(32),
+        }
+        asked["remember_until_ms"] = START_MS + self._now_ms + COMMAND_LIFE_MS
+        return {"asked": asked, "events": events}
+
+    def _batch(self, decisions: list[Fields]) -> bytes:
+        self._seq, self._now_ms = self._seq + 1, self._now_ms + BATCH_MS
+        self.events += sum(len(decision["events"]) for decision in decisions)
+        now_ms, wall_ms = self._now_ms, START_MS + self._now_ms
+        batch = {
+            "incarnation": 0,
+            "term": 1,
+            "claim": self._claim,
+            "seq": self._seq,
+            "previous": self._previous,
+            "time": {"cell_ms": now_ms, "heard_ms": now_ms, "wall_ms": wall_ms, "read_ms": wall_ms},
+            "inputs": {"reports": {"offset": self._seq, "checksum": self._random.getrandbits(32)}},
+            "decisions": decisions,
+        }
+        key = self._keys.cell
+        about = {"v": 1, "purpose": "batch", "cell": NAME, "key": key.public.raw}
+        frame = Frame(**about, body=msgpack.packb(batch), signature=bytes(64))
+        self._previous = frame.digest
+        return encode(frame.model_copy(update={"signature": key.native.sign(frame.digest)}))

@@ -1,0 +1,185 @@
+"""One pass over a log, through any recoveries, that keeps the state and what was wrong. No I/O."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol
+
+from coordinator.audit.rules import CHECKS, check_command
+from coordinator.core.evolve import remember
+from coordinator.core.evolve.rules import APPLY
+from coordinator.core.state import State
+from coordinator.crypto.frames import Frame, Purpose
+from coordinator.errors import Damaged, InvalidInput
+from coordinator.log.chain import Break, Chain, Skipped, open_head
+from coordinator.log.sequel import Sequel
+from coordinator.model.codec import decode
+from coordinator.model.events import Event
+from coordinator.model.records import Batch, Claim, Decision, Genesis
+from coordinator.transport.ports import Record
+
+NOTES_KEPT = 100
+
+
+class Note(NamedTuple):
+    offset: int
+    why: str
+
+
+class Watcher(Protocol):
+    def record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
+        """A batch is shown before it is applied, and the others after."""
+
+    def step(self, decision: Decision, event: Event | None) -> None:
+        """After each event, and with None for a refusal."""
+
+
+class _Reached(Exception):
+    pass
+
+
+class Reading:
+    def __init__(self, blank: Callable[[], Chain]) -> None:
+        self._blank = blank
+        self.offset = 0
+        """The next to read."""
+        self.counts: Counter[str] = Counter()
+        self.skipped: list[Note] = []
+        """Repeats and the records of deposed workers, which a healthy log has."""
+        self.foreign: list[Note] = []
+        """What no key of the cell signed for the log: inserted, or altered."""
+        self.recoveries: list[Note] = []
+        self.watcher: Watcher | None = None
+        self.until: Callable[[Batch], bool] | None = None
+        """Stop before the first batch for which this holds."""
+        self.reached = False
+        self.head: bytes | None = None
+        self.head_found = False
+        self._head_seq = -1
+        self._signers: set[bytes] = set()
+        self._suspect: Note | None = None
+        self._broken: tuple[Note, Sequel] | None = None
+        self.resume(blank())
+
+    @property
+    def state(self) -> State:
+        return self.chain.state
+
+    @property
+    def broken(self) -> bool:
+        return self._broken is not None
+
+    def resume(self, chain: Chain) -> None:
+        """Start from a snapshot, or go on in a new incarnation."""
+        chain.state.drop_index()
+        chain.apply, self.chain, self.offset = self._apply, chain, chain.offset
+        self._signers |= chain.writers
+        self._broken = self._suspect = None
+
+    def expect(self, head: bytes, seq: int) -> None:
+        self.head, self._head_seq = head, seq
+
+    def read_all(self, records: Iterable[Record]) -> bool:
+        """Whether it wants more."""
+        try:
+            for record in records:
+                self._read(record.offset, record.value)
+        except _Reached:
+            self.reached, self.offset = True, self.offset - 1
+            self.counts["records"] -= 1
+        return not self.reached
+
+    def require_unbroken(self) -> None:
+        if self._broken is not None:
+            raise Damaged("the log", *self._broken[0])
+
+    def finish(self) -> None:
+        """Raise `Damaged` unless the state is that of all the records."""
+        self.require_unbroken()
+        if self.chain.tip is None:
+            raise Damaged(
+                "the log", 0, f"it has no first record signed by root key {self.chain.root}"
+            )
+
+    def _read(self, offset: int, data: bytes) -> None:
+        if offset and not self.offset and self.chain.tip is None:
+            why = f"it starts at offset {offset}, so give the archives of what was trimmed"
+            self._break(self.chain.halt(0, why))
+        self.offset = offset + 1
+        self.counts["records"] += 1
+        if self._broken is not None:
+            return self._seek_sequel(offset, data, *self._broken)
+        try:
+            entry = self.chain.read(offset, data)
+        except Break as broken:
+            return self._seek_sequel(offset, data, *self._break(broken))
+        if isinstance(entry, Skipped):
+            return self._skip(Note(offset, entry.why), entry.foreign and not self._is_deposed(data))
+        self._suspect = None
+        self._signers |= self.chain.writers
+        if isinstance(entry, Batch):
+            self.counts["batches"] += 1
+            if entry.seq == self._head_seq:
+                head = open_head(self.head, self.chain.cell, frozenset(self._signers))
+                self.head_found = head is not None and head.hash == self.chain.end.hash
+            return None
+        self.counts["events"] += len(entry.events) if isinstance(entry, Genesis) else 0
+        return self.watcher.record(offset, entry, self.state) if self.watcher else None
+
+    def _apply(self, state: State, batch: Batch) -> None:
+        if self.until is not None and self.until(batch):
+            raise _Reached
+        watcher, now_ms, events = self.watcher, batch.time.cell_ms, 0
+        if watcher is not None:
+            watcher.record(self.offset - 1, batch, state)
+        for decision in batch.decisions:
+            asked, happened = decision.asked, decision.events
+            if asked is not None and happened:
+                check_command(state, asked, decision)
+            elif watcher is not None and decision.refusal is not None:
+                watcher.step(decision, None)
+            for event in happened:
+                kind = type(event)
+                if kind in CHECKS:
+                    CHECKS[kind](state, event, decision, now_ms)
+                APPLY[kind](state, event)
+                if watcher is not None:
+                    watcher.step(decision, event)
+            if asked is not None:
+                remember(state, decision)
+            events += len(happened)
+        self.counts["events"] += events
+
+    def _break(self, broken: Break) -> tuple[Note, Sequel]:
+        # An altered record is passed over as foreign, and it is the next one that breaks the chain.
+        note = Note(broken.offset, broken.why)
+        if self._suspect is not None and broken.sealed_at is None:
+            note = Note(self._suspect.offset, f"{self._suspect.why}, and then {broken.why}")
+        self._broken = note, Sequel(self._blank(), broken)
+        return self._broken
+
+    def _seek_sequel(self, offset: int, data: bytes, damage: Note, sequel: Sequel) -> None:
+        if chain := sequel.read(offset, data):
+            genesis = decode(Frame, data).read(Genesis)
+            cause = genesis.salvage.cause if genesis.salvage else ""
+            why = f"a root key began incarnation {genesis.incarnation} at offset {offset}: {cause}"
+            self.recoveries.append(Note(damage.offset, why))
+            self.resume(chain)
+            if self.watcher is not None:
+                self.watcher.record(offset, genesis, chain.state)
+
+    def _skip(self, note: Note, foreign: bool) -> None:
+        kind, notes = ("foreign", self.foreign) if foreign else ("skipped", self.skipped)
+        self.counts[kind] += 1
+        if len(notes) < NOTES_KEPT:
+            notes.append(note)
+        if foreign:
+            self._suspect = self._suspect or note
+
+    def _is_deposed(self, data: bytes) -> bool:
+        """A worker that slept through the revocation of its key may still have appended."""
+        try:
+            frame = decode(Frame, data)
+        except InvalidInput:
+            return False
+        ours = frame.cell == self.chain.cell and frame.purpose in (Purpose.CLAIM, Purpose.BATCH)
+        return ours and frame.key in self._signers and frame.authentic()

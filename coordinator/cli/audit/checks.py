@@ -1,0 +1,138 @@
+"""`audit verify`, `head` and `diff`."""
+
+from collections.abc import Collection
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from coordinator.audit import diff as comparison
+from coordinator.audit.heads import HeadFile
+from coordinator.audit.source import Source
+from coordinator.audit.verdict import verdict
+from coordinator.cli import frame, output
+from coordinator.cli.audit.sources import Origin, archives_option, bar, from_log, kafka_of, out_file
+from coordinator.errors import Damaged, InvalidInput, Unavailable
+from coordinator.files import write_durably
+from coordinator.model.codec import printable
+from coordinator.runner import snapshots
+from coordinator.transport.connection import connect
+
+LISTED = 20
+
+
+@click.command(cls=frame.Command)
+@from_log
+@click.option("--head", "head_file", type=click.Path(path_type=Path), help="From `audit head`.")
+@click.option(
+    "--tolerate",
+    type=click.Choice(["foreign", "recovery"]),
+    multiple=True,
+    help="Pass in spite of unsigned records that break nothing, or of a root-signed recovery.",
+)
+def verify(head_file: Path | None, tolerate: tuple[str, ...], **origin: Any) -> int:
+    """Check every signature, the chain and the guarantees, and name the first bad offset.
+
+    Only a signed head that was kept elsewhere can show that the tail was cut.
+    """
+    try:
+        found = Origin(**origin).run(lambda source: judge(source, tolerate, head_file))
+    except Damaged as damage:  # an archive, before any of it was read
+        found = {
+            "ok": False,
+            "events": 0,
+            "first_bad_offset": damage.offset,
+            "problem": str(damage),
+        }
+    if output.wants_json():
+        output.print_json(found)
+    else:
+        print_verdict(found)
+    return 0 if found["ok"] else 1
+
+
+async def judge(
+    source: Source, tolerated: Collection[str], head_file: Path | None = None
+) -> dict[str, Any]:
+    reading, damage = source.reading(), None
+    if head_file is not None:
+        signed = HeadFile.read(head_file, source.cell)
+        reading.expect(signed.frame, signed.seq)
+    try:
+        with bar("Verifying") as update:
+            await source.feed(reading, update)
+        reading.finish()
+    except Damaged as error:
+        damage = error
+    return verdict(reading, damage, tolerated)
+
+
+def print_verdict(found: dict[str, Any]) -> None:
+    for note in found.get("skipped_records", [])[:LISTED]:
+        click.echo(f"Skipped offset {note['offset']}: {note['why']}")
+    for note in found.get("recoveries", []):
+        click.echo(printable(f"Recovered after offset {note['offset']}: {note['why']}"))
+    if not found["ok"]:
+        click.echo(printable(f"FAILED at offset {found['first_bad_offset']}: {found['problem']}"))
+        return
+    counts = "{events:,} events in {batches:,} batches, with {skipped:,} records skipped"
+    click.echo(f"Verified {counts.format_map(found)}, up to batch {found['seq']}.")
+    if not found["head_checked"]:
+        click.echo("A cut tail would not show; for that, give a signed head with --head.")
+
+
+@click.command(cls=frame.Command)
+@click.option("--out", type=out_file, required=True, help="Keep it away from the cell's keepers.")
+def head(out: Path) -> None:
+    """Save the latest signed head, from Redis or else from the replicas' heartbeats."""
+    from coordinator.recovery.survey import signed_heads
+
+    async def latest() -> HeadFile:
+        heads = []
+        async with connect(frame.configuration()) as via:
+            for data in await signed_heads(via):
+                with suppress(InvalidInput):
+                    heads.append(HeadFile.of(data, via.cell))
+            known = {key.raw for key in via.snapshot_keys}
+        ours = [head for head in heads if head.signer in known] or heads
+        if not ours:
+            raise Unavailable("redis", "neither Redis nor any heartbeat holds a signed head")
+        return max(ours, key=lambda head: head.seq)
+
+    found = frame.run(latest())
+    write_durably(out, f"{found.model_dump_json()}\n".encode())
+    output.done(f"{out} holds the signed head of batch {found.seq}.", seq=found.seq, out=str(out))
+
+
+@click.command(cls=frame.Command)
+@archives_option(help="Of what was trimmed. Without any, a trimmed log starts from a snapshot.")
+@click.option("--repair", is_flag=True, help="Rebuild Redis. Lookups wait meanwhile.")
+@frame.timeout_option
+def diff(archives: tuple[Path, ...], repair: bool, timeout: float) -> int:
+    """Compare Redis with a replay of the log. A difference that remains exits 1."""
+    from streams.projection import RedisProjection
+
+    async def compare(source: Source) -> tuple[list[Any], list[Any]]:
+        via, reading = kafka_of(source), source.reading()
+        if (await source.extent())[0] > 0:
+            reading.resume(await snapshots.newest(via, via.snapshot_keys))
+        with bar("Reading the log") as update:
+            await source.feed(reading, update)
+        found = await comparison.differences(via, source, reading, timeout / 5)
+        if not repair:
+            return found, found
+        async with aclosing(RedisProjection(frame.configuration().redis, via.cell)) as redis:
+            await comparison.repair(via, redis, reading, timeout)
+        return found, await comparison.differences(via, source, reading, timeout)
+
+    found, left = Origin(archives, True, None).run(compare)
+    if output.wants_json():
+        listed = [difference._asdict() for difference in found]
+        output.print_json({"ok": not left, "differences": listed, "repaired": repair and not left})
+        return 1 if left else 0
+    if found:
+        output.print_table(["kind", "name", "problem"], (d._asdict() for d in found[:LISTED]))
+    cure = "Redis is rebuilt, and equals the log." if repair else "Redis equals the log."
+    click.echo(f"{len(left):,} differences remain; see --repair." if left else cure)
+    return 1 if left else 0

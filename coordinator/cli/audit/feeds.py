@@ -1,0 +1,188 @@
+"""`audit events`, `export` and `stream`."""
+
+import asyncio
+import logging
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import AsyncExitStack, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from coordinator.audit import export as formats
+from coordinator.audit.archive import Archive
+from coordinator.audit.entries import KINDS, Entries, Entry, Filter
+from coordinator.audit.sentences import sentence
+from coordinator.audit.source import Source
+from coordinator.audit.times import Point, stamp
+from coordinator.cli import frame, output
+from coordinator.cli.audit.sources import Origin, Time, archives_option, from_log, out_file, read
+from coordinator.errors import CoordinatorError, InvalidInput
+from coordinator.files import replacing
+from coordinator.model.codec import printable
+from coordinator.transport.connection import connect
+
+period = frame.together(
+    click.option("--since", type=Time(), metavar="TIME|SEQ", help="From then on."),
+    click.option("--until", type=Time(), metavar="TIME|SEQ", help="Up to and including then."),
+)
+filters = frame.together(
+    click.option("--workspace", help="Only its own, with nothing of another's."),
+    click.option("--sandbox", help="Only this one's."),
+    click.option("--pool", help="Only its replicas' and sandboxes'."),
+    click.option("--replica", help="An id, its first six digits or more, or a name."),
+    click.option(
+        "--kind",
+        "kinds",
+        type=click.Choice(["all", *KINDS]),
+        metavar="KIND",
+        multiple=True,
+        help="May be repeated.  [default: all but renewals and applied directives]",
+    ),
+    period,
+)
+
+
+def _wanted(options: dict[str, Any]) -> Filter:
+    """Takes the filters out of `options`."""
+    names = {
+        name: options.pop(name) for name in ("workspace", "sandbox", "pool", "replica", "since")
+    }
+    kinds = KINDS if "all" in (given := options.pop("kinds")) else given or Filter.kinds
+    return Filter(**names, kinds=frozenset(kinds), discreet=names["workspace"] is not None)
+
+
+def _pass_on(
+    origin: Origin,
+    wanted: Filter,
+    until: Point | None,
+    follow: bool,
+    writer_for: Callable[[str], Callable[[Entry], object]],
+    with_bar: bool,
+) -> None:
+    async def work(source: Source) -> None:
+        entries = Entries(wanted, writer_for(source.cell))
+        reading = await read(source, entries, until, with_bar)
+        if follow:
+            with suppress(asyncio.CancelledError):  # which is how Ctrl-C ends it
+                await source.follow(reading, sys.stdout.flush)
+
+    if follow and until is not None:
+        raise InvalidInput("--follow has no end, so it takes no --until")
+    origin._replace(live=origin.live or follow).run(work)
+
+
+def tell(
+    origin: Origin,
+    wanted: Filter,
+    until: Point | None,
+    follow: bool,
+    keep: Callable[[Entry], bool] = lambda _: True,
+    if_none: CoordinatorError | None = None,
+) -> None:
+    """Print entries. One JSON document is held back until it is whole."""
+    count, as_json = 0, output.wants_json()
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as held:
+
+        def show(entry: Entry) -> None:
+            nonlocal count
+            if not keep(entry):
+                return
+            count += 1
+            if as_json and not follow:
+                held.write(f"{',' if count > 1 else ''}{formats.compact(entry.document())}")
+            elif as_json:
+                print(formats.compact(entry.document()))
+            else:
+                named = entry.sandbox and not wanted.sandbox
+                about = printable(f"{entry.workspace}/{entry.sandbox} ") if named else ""
+                print(f"{stamp(entry.time_ms)}  {about}{sentence(entry)}")
+
+        _pass_on(origin, wanted, until, follow, lambda _: show, as_json or not sys.stdout.isatty())
+        if not count and if_none is not None:
+            raise if_none
+        if as_json and not follow:
+            held.seek(0)
+            print("[", end="")
+            shutil.copyfileobj(held, sys.stdout)
+            print("]")
+
+
+@click.command(cls=frame.Command)
+@from_log
+@filters
+@click.option("-f", "--follow", is_flag=True, help="Go on until Ctrl-C. --json then prints lines.")
+def events(until: Point | None, follow: bool, **options: Any) -> None:
+    """List what happened, the oldest first."""
+    wanted = _wanted(options)
+    tell(Origin(**options), wanted, until, follow)
+
+
+@click.command(cls=frame.Command)
+@from_log
+@filters
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(formats.FORMATS),
+    help="[default: by --out's suffix, or jsonl]",
+)
+@click.option("--out", type=out_file, help="It appears only once it is whole.  [default: stdout]")
+def export(until: Point | None, form: str | None, out: Path | None, **options: Any) -> None:
+    """Write events as JSON lines, as CSV that is safe in a spreadsheet, or as OCSF 1.8.0."""
+    if output.wants_json() and out is None:
+        raise click.UsageError("--json needs --out.")
+    wanted, count = _wanted(options), 0
+    chosen = form or ("csv" if out and out.suffix.lower() == ".csv" else "jsonl")
+    with (
+        replacing(out, "w", encoding="utf-8", newline="")
+        if out
+        else nullcontext(sys.stdout) as file
+    ):
+
+        def writer_for(cell: str) -> Callable[[Entry], None]:
+            write = formats.writer(chosen, file, cell)
+
+            def counted(entry: Entry) -> None:
+                nonlocal count
+                count += 1
+                write(entry)
+
+            return counted
+
+        _pass_on(Origin(**options), wanted, until, False, writer_for, not file.isatty())
+    if out is not None:
+        output.done(f"{out} holds {count:,} events.", out=str(out), events=count)
+
+
+@click.command(cls=frame.Command)
+@archives_option(help="Of what was trimmed, if that is needed to rebuild a cell's state.")
+def stream(archives: tuple[Path, ...]) -> None:
+    """Stream every cell's events as OCSF to the `ocsf` topic, in the foreground.
+
+    Run several, and they share the cells. An event may be sent twice, under the same id.
+    """
+    from streams import siem
+
+    config, opened = frame.configuration(), [Archive(path) for path in archives]
+    logging.getLogger("coordinator").setLevel(logging.INFO)
+
+    async def work() -> None:
+        stop, exporters = frame.stop_signal(), {}
+        async with AsyncExitStack() as exits:
+            for cell, partition in config.cells.items():
+                via = await exits.enter_async_context(
+                    connect(config.model_copy(update={"cell": cell}))
+                )
+                own = [archive for archive in opened if archive.header.cell == cell]
+                source = Source(cell, partition, via.root, via.roots, own, via)
+                writer = await exits.enter_async_context(via.bus.writer())
+                exporters[partition] = siem.Exporter(config.kafka, via, source, writer)
+            await siem.stream(config.kafka, exporters, stop)
+
+    asyncio.run(work())
+    if output.wants_json():
+        output.print_json({"ok": True})

@@ -1,0 +1,106 @@
+"""`audit archive`, `trim` and `restore`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from coordinator.audit import retention
+from coordinator.audit.source import Source
+from coordinator.cli import frame, output
+from coordinator.cli.audit.checks import judge, print_verdict
+from coordinator.cli.audit.sources import Origin, archives_option, bar, kafka_of, out_file
+from coordinator.transport.connection import connect
+from coordinator.transport.ports import Topic
+
+
+@click.command(cls=frame.Command)
+@click.option("--out", type=out_file, required=True, help="If it exists, it is added to.")
+@archives_option(help="Earlier archives, from whose end a new file goes on.")
+@click.option("--no-verify", is_flag=True, help="Only copy. Verifying reads from the log's start.")
+def archive(out: Path, archives: tuple[Path, ...], no_verify: bool) -> int:
+    """Copy the log to a compressed file, adding only what is new, and verify it.
+
+    A log that fails is archived all the same, as evidence, and the exit code is 1.
+    """
+
+    async def work(source: Source) -> dict[str, Any]:
+        with bar("Archiving") as update:
+            added = await retention.extend(kafka_of(source), source, out, update)
+        header = source.archives[-1].header
+        done = {"ok": True, "out": str(out), "added": added, "bytes": header.size}
+        done |= {"first_offset": header.first, "end_offset": header.end}
+        if no_verify:
+            return done
+        return done | await judge(source.without_kafka(), ["foreign", "recovery"])
+
+    earlier = [path for path in archives if path.resolve() != out.resolve()]
+    found = Origin(earlier, True, None).run(work)
+    if output.wants_json():
+        output.print_json(found)
+    else:
+        click.echo("Added {added:,} records to {out}, which is {bytes:,} bytes.".format_map(found))
+        if not no_verify:
+            print_verdict(found | {"head_checked": True})
+    return 0 if found["ok"] else 1
+
+
+@click.command(cls=frame.Command)
+@archives_option(required=True, help="Every archive from the log's start. May be repeated.")
+@click.option("--yes", is_flag=True, help="Do it. Without this, only show what it would do.")
+def trim(archives: tuple[Path, ...], yes: bool) -> None:
+    """Delete from Kafka the records that an archive and a snapshot both cover.
+
+    Both are verified first. With keys.cell, it makes the snapshot if there is none so new.
+    """
+    from streams import siem
+
+    config = frame.configuration()
+    cell_key = config.key("cell") if config.keys.cell else None
+
+    async def work(source: Source) -> retention.Cut:
+        via = kafka_of(source)
+        with bar("Verifying") as update:
+            cut = await retention.plan_cut(via, source, cell_key, yes, update)
+        exported = await siem.committed(config.kafka, via.partition)
+        if exported is not None and exported < cut.before:
+            cut = cut._replace(before=max(exported, cut.first), limited_by="`audit stream`")
+        if yes and cut.before > cut.first:
+            await via.bus.trim(Topic.LOG, via.partition, cut.before)
+        return cut
+
+    cut = Origin(archives, True, None).run(work)
+    count, verb = cut.before - cut.first, "Trimmed" if yes else "With --yes, this would trim"
+    text = (
+        f"{verb} {count:,} records, up to offset {cut.before}, the limit set by {cut.limited_by}."
+    )
+    output.done(text, done=yes, records=count, before=cut.before, limited_by=cut.limited_by)
+
+
+@click.command(cls=frame.Command)
+@archives_option(required=True, help="Every archive from the log's start. May be repeated.")
+@click.option(
+    "--complete",
+    is_flag=True,
+    help="Attest that no worker ran after the last archive was taken. Epochs repeat if one did.",
+)
+@click.option("--replication", type=click.IntRange(1, 16), default=3, help="Copies of each topic.")
+def restore(archives: tuple[Path, ...], complete: bool, replication: int) -> None:
+    """Make the topics in an empty Kafka, and write a cell's log back from its archives.
+
+    It may lack later decisions, so this seals the log with keys.root, and `coordinator recover`
+    must follow. With --complete, the cell goes on where it was.
+    """
+    from streams.restore import restore as write_back
+
+    config = frame.configuration()
+    root = None if complete else config.key("root")
+
+    async def work(source: Source) -> int:
+        async with connect(config) as via:
+            with bar("Restoring") as update:
+                return await write_back(config, via, source, root, replication, update)
+
+    count = Origin(archives, False, None).run(work)
+    then = "Start the workers" if complete else "The log is sealed; run `coordinator recover` next"
+    output.done(f"Restored {count:,} records. {then}.", records=count, sealed=not complete)

@@ -1,0 +1,124 @@
+"""`audit replay`, `history`, `who` and `timeline`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from coordinator.audit.drawing import Drawing
+from coordinator.audit.entries import RECOVERED, Entry, Filter
+from coordinator.audit.times import Point, stamp
+from coordinator.audit.who import Ownership
+from coordinator.cli import frame, output
+from coordinator.cli.audit import feeds
+from coordinator.cli.audit.sources import Origin, Time, from_log, out_file, read, workspace_option
+from coordinator.cli.batches import COLUMNS
+from coordinator.cli.replica import COLUMNS as REPLICA_COLUMNS
+from coordinator.core.status import replica_status, sandbox_status
+from coordinator.errors import Refused
+from coordinator.files import write_durably
+from coordinator.model.codec import checked, printable
+from coordinator.model.values import AboutSandbox
+from coordinator.model.words import Reason
+from coordinator.timeline import render
+
+
+@click.command(cls=frame.Command)
+@from_log
+@click.option("--until", type=Time(), metavar="TIME|SEQ", help="[default: the end]")
+@click.option("--workspace", help="Only its sandboxes.")
+def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
+    """Show every sandbox and replica as they were at some point."""
+    reading = Origin(**origin).run(lambda source: read(source, None, until))
+    state, seq = reading.state, reading.chain.end.seq
+    keys = sorted(key for key in state.sandboxes if workspace in (None, key.workspace))
+    sandboxes = (sandbox_status(state.sandboxes[key]).model_dump(mode="json") for key in keys)
+    replicas = [
+        replica_status(row, len(state.held[name])).model_dump(mode="json")
+        for name, row in state.replicas.items()
+        if state.held[name] or not row.ended
+    ]
+    time = stamp(state.time.wall_ms) if seq else None
+    if output.wants_json():
+        about = {"seq": seq, "time": time, "events": reading.counts["events"], "replicas": replicas}
+        output.print_json_with_list(about, "sandboxes", sandboxes)
+        return
+    click.echo(f"As of batch {seq}, decided at {time}:\n" if seq else "Before the first batch:\n")
+    output.print_table(COLUMNS, sandboxes)
+    click.echo()
+    output.print_table(REPLICA_COLUMNS, replicas)
+
+
+@click.command(cls=frame.Command)
+@click.argument("sandbox")
+@workspace_option
+@from_log
+def history(sandbox: str, workspace: str | None, **origin: Any) -> None:
+    """Tell one sandbox's story: each change, its reason, who asked, and what was refused."""
+    key = checked(
+        AboutSandbox, workspace=Origin(**origin).workspace(workspace), sandbox=sandbox
+    ).key
+    wanted, told = Filter(*key), False
+
+    def since_it_was_named(entry: Entry) -> bool:
+        nonlocal told
+        told = told or (entry.kind != RECOVERED and entry.sandbox is not None)
+        return told
+
+    unknown = Refused(Reason.UNKNOWN_SANDBOX, f"the log never names it in {key.workspace}")
+    feeds.tell(Origin(**origin), wanted, None, False, since_it_was_named, unknown)
+
+
+@click.command(cls=frame.Command)
+@click.argument("sandbox")
+@click.option("--at", type=Time(), metavar="TIME|SEQ", help="[default: the end]")
+@workspace_option
+@from_log
+def who(sandbox: str, at: Point | None, workspace: str | None, **origin: Any) -> None:
+    """Say who owned a sandbox at some moment, and on what terms."""
+    key = checked(
+        AboutSandbox, workspace=Origin(**origin).workspace(workspace), sandbox=sandbox
+    ).key
+    ownership = Ownership(key)
+    reading = Origin(**origin).run(lambda source: read(source, ownership, at))
+    found = ownership.answer(reading.state, reading.chain.end.seq, at and at.ms)
+    if found is None:
+        when = f" at {at}" if at else ""
+        raise Refused(
+            Reason.UNKNOWN_SANDBOX, f"workspace {key.workspace} had no such sandbox{when}"
+        )
+    if output.wants_json():
+        return output.print_json(found)
+    owner = "{owner} ({owner_id})".format_map(found) if found["owner"] else "no owner"
+    why = f" ({found['reason']})" if found["reason"] else ""
+    terms = "epoch {epoch}, generation {generation}, policy revision {policy_revision}"
+    click.echo(printable(f"At {found['at']}, {sandbox} was {found['phase']}{why} with {owner}."))
+    click.echo(f"It was at {terms.format_map(found)}, as of batch {found['seq']}.")
+    if found["note"]:
+        lead = "That moment lies inside a handover" if found["handover"] else "Note"
+        click.echo(printable(f"{lead}: {found['note']}."))
+    return None
+
+
+@click.command(cls=frame.Command)
+@from_log
+@click.option("--out", type=out_file, default="timeline.html", help="Where to write the page.")
+@click.option("--workspace", help="Only its sandboxes.")
+@click.option("--pool", help="Only its sandboxes.")
+@click.option("--sandbox", help="Only this one.")
+@feeds.period
+def timeline(
+    out: Path,
+    workspace: str | None,
+    pool: str | None,
+    sandbox: str | None,
+    since: Point | None,
+    until: Point | None,
+    **origin: Any,
+) -> None:
+    """Draw ownership over time, as one HTML page that needs nothing else."""
+    drawing = Drawing(Filter(workspace, sandbox, pool, since=since))
+    Origin(**origin).run(lambda source: read(source, drawing, until))
+    drawn = drawing.timeline(until and until.ms)
+    write_durably(out, render(drawn).encode())
+    output.done(f"{out} shows {drawn.summary}", out=str(out), bars=len(drawn.bars))

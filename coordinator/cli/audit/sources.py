@@ -1,0 +1,133 @@
+"""What the audit commands share: where the log comes from, times, and reading with a bar."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+from coordinator.audit import times
+from coordinator.audit.archive import Archive
+from coordinator.audit.reading import Reading, Watcher
+from coordinator.audit.source import Source
+from coordinator.audit.times import Point
+from coordinator.cli import frame, output
+from coordinator.clock import SystemClock
+from coordinator.crypto.keys import PublicKey
+from coordinator.errors import InvalidInput
+from coordinator.transport.connection import Connection, connect
+
+T = TypeVar("T")
+Update = Callable[[int, int], object]
+
+CLOCK_SKEW_MS = 2000
+DEFAULT_WORKSPACE = "default"
+
+
+class Time(click.ParamType):
+    name = "time"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> Point:
+        try:
+            return times.parse(value, SystemClock().wall_ms())
+        except InvalidInput as error:
+            self.fail(str(error), param, ctx)
+
+
+def archives_option(**options: Any) -> frame.Decorator:
+    kind = click.Path(dir_okay=False, path_type=Path)
+    return click.option("--archive", "archives", type=kind, multiple=True, **options)
+
+
+from_log = frame.together(
+    archives_option(help="Read this in place of Kafka. May be repeated."),
+    click.option("--live", is_flag=True, help="Go on from the archives' end into Kafka."),
+    click.option("--root", metavar="KEY", help="The root public key.  [default: root_key]"),
+)
+workspace_option = click.option("--workspace", help="[default: the configuration's]")
+out_file = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+class Origin(NamedTuple):
+    archives: Sequence[Path]
+    live: bool
+    root: str | None
+
+    @property
+    def standalone(self) -> bool:
+        """Archives and a root key need no configuration."""
+        return bool(self.archives and self.root and not self.live)
+
+    def workspace(self, given: str | None) -> str:
+        return given or (DEFAULT_WORKSPACE if self.standalone else frame.configuration().workspace)
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Source]:
+        archives = [Archive(path) for path in self.archives]
+        if self.standalone:
+            header = archives[0].header
+            yield Source(
+                header.cell, header.partition, PublicKey.parse(self.root or ""), (), archives
+            )
+            return
+        config = frame.configuration()
+        root = PublicKey.parse(self.root) if self.root else config.root
+        async with connect(config) as via:
+            partition = (
+                archives[0].header.partition if archives and not self.live else via.partition
+            )
+            kafka = via if self.live or not archives else None
+            yield Source(via.cell, partition, root, () if self.root else via.roots, archives, kafka)
+
+    def run(self, work: Callable[[Source], Awaitable[T]]) -> T:
+        async def opened() -> T:
+            async with self.open() as source:
+                return await work(source)
+
+        return frame.run(opened())
+
+
+def kafka_of(source: Source) -> Connection:
+    if source.via is None:
+        raise RuntimeError("the source was opened without Kafka")
+    return source.via
+
+
+@contextmanager
+def bar(label: str, shown: bool = True) -> Iterator[Update]:
+    with output.progress(label, None, shown) as update:
+        yield update
+
+
+async def read(
+    source: Source, watcher: Watcher | None, until: Point | None, with_bar: bool = True
+) -> Reading:
+    """To a point that the source is known to cover, or to its end."""
+    reading = source.reading()
+    reading.watcher = watcher
+    if until is not None:
+        reading.until = lambda batch: until.minus(batch.seq, batch.time.wall_ms) < 0
+    with bar("Reading the log", with_bar) as update:
+        await source.feed(reading, update)
+    reading.finish()
+    if until is not None and not reading.reached:
+        _require_covered(source, reading, until)
+    if count := reading.counts["foreign"]:
+        output.note(f"Warning: {count} records were altered or inserted; see `audit verify`.")
+    for note in reading.recoveries:
+        output.note(f"Warning: records may be lost at offset {note.offset}, as {note.why}.")
+    if source.via is None and source.archived and until is None:
+        output.note(f"The archive was taken at {times.stamp(source.archived.taken_ms)}.")
+    return reading
+
+
+def _require_covered(source: Source, reading: Reading, point: Point) -> None:
+    seq, known_ms = reading.chain.end.seq, SystemClock().wall_ms() + CLOCK_SKEW_MS
+    if source.via is None and source.archived:
+        known_ms = source.archived.taken_ms
+    if point.minus(seq, max(known_ms, reading.state.time.wall_ms)) > 0:
+        end = Point(seq=seq) if point.ms is None else Point(known_ms)
+        raise InvalidInput(f"{point} is beyond the {'log' if source.via else 'archive'}: {end}")

@@ -1,0 +1,85 @@
+"""Being a member of a consumer group, on Faust."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import faust
+
+from coordinator.config import KafkaSettings
+
+SESSION_S = 6.0
+"""The least that a broker allows by default."""
+STOP_S = 5.0
+RESTART_S = 1.0
+
+log = logging.getLogger("coordinator.worker")
+
+
+class _DisklessApp(faust.App):
+    def _create_directories(self) -> None:
+        """There are no tables, so a worker can run on a read-only file system."""
+
+
+async def stay_in_group(new_app: Callable[[], faust.App], leave: asyncio.Event) -> None:
+    """Run an app, and a new one whenever it fails, until `leave` is set."""
+    threading.excepthook = _unless_faust_outlived_its_loop
+    while not leave.is_set():
+        app = new_app()
+        member = asyncio.create_task(_be_a_member(app))
+        leaving = asyncio.create_task(leave.wait())
+        try:
+            await asyncio.wait([member, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            member.cancel()
+            leaving.cancel()
+            stopping = asyncio.create_task(app.stop())
+            await asyncio.wait([stopping], timeout=STOP_S)
+            stopping.cancel()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(leave.wait(), RESTART_S)
+
+
+def _unless_faust_outlived_its_loop(failure: threading.ExceptHookArgs) -> None:
+    """While Kafka hangs, Faust's thread cannot be stopped, and later trips over the closed loop."""
+    if str(failure.exc_value) != "Event loop is closed":
+        threading.__excepthook__(failure)
+
+
+async def _be_a_member(app: faust.App) -> None:
+    try:
+        await app.start()
+        await app.wait_until_stopped()
+    except Exception as error:  # cells run on without the hint, so this is never fatal
+        log.warning("cannot take part in group %s (%r); trying again", app.conf.id, error)
+
+
+def make_app(
+    kafka: KafkaSettings, group: str, assigned: Callable[[set[int]], None], **settings: Any
+) -> faust.App:
+    app = _DisklessApp(
+        group,
+        broker=[f"kafka://{address}" for address in kafka.bootstrap.split(",")],
+        store="memory://",
+        web_enabled=False,
+        topic_disable_leader=True,
+        topic_allow_declare=False,
+        table_standby_replicas=0,
+        broker_session_timeout=SESSION_S,
+        broker_heartbeat_interval=0.5,
+        broker_request_timeout=15.0,
+        broker_rebalance_timeout=10.0,
+        stream_recovery_delay=0.0,
+        **settings,
+    )
+
+    async def on_assigned(_app: Any, /, *arguments: Any, **_: Any) -> None:
+        # Every rebalance first revokes everything. Only its result is passed on, so the cells that
+        # this worker keeps never stop.
+        assigned({partition.partition for partition in arguments[0]})
+
+    app.on_partitions_assigned.connect(on_assigned, weak=False)
+    return app

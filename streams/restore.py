@@ -1,0 +1,80 @@
+"""`coordinator audit restore`: a cell's log from its archives, into a Kafka that lacks it."""
+
+from collections.abc import Callable
+from contextlib import aclosing
+
+from coordinator.audit.source import Source
+from coordinator.config import Config
+from coordinator.crypto.keys import SigningKey
+from coordinator.errors import CoordinatorError, InvalidInput
+from coordinator.log.sequel import sealing
+from coordinator.runner.tail import records
+from coordinator.transport.connection import Connection
+from coordinator.transport.kafka import admin
+from coordinator.transport.ports import Message, Topic
+from streams.topics import SHARED_PARTITIONS, create_topics, workers_group
+
+Update = Callable[[int, int], object]
+
+
+async def restore(
+    config: Config,
+    via: Connection,
+    archives: Source,
+    root: SigningKey | None,
+    replication: int,
+    update: Update,
+) -> int:
+    """With `root` the log is left sealed, as it may lack a tail. Returns the records written."""
+    reading = archives.reading()
+    await archives.feed(reading, update)
+    reading.finish()
+    if archives.partition != via.partition:
+        raise InvalidInput(f"the cell was made on partition {archives.partition}; see [cells]")
+    if root is not None and root.public.raw not in reading.chain.roots:
+        raise InvalidInput("keys.root is not a current root key of the archived cell")
+
+    async def create(*topics: Topic) -> None:
+        sizes = {"cells": max(config.cells.values()) + 1, "shared_partitions": SHARED_PARTITIONS}
+        await create_topics(config.kafka, **sizes, replication=replication, only=topics)
+
+    # A worker cannot start without the snapshots topic, so none can lead a half-restored log.
+    await create(Topic.LOG)
+    async with admin(config.kafka) as client:
+        [described] = await client.describe_consumer_groups([workers_group(config.kafka)])
+    if any(members for *_, members in described.groups):
+        raise CoordinatorError("workers are running, and would lead a half-restored log; stop them")
+
+    first, end = await archives.extent()
+    held = await _restored_already(via, archives, first, end)
+    written = 0
+    async with via.bus.writer() as writer, aclosing(archives.pages(first + held, end)) as pages:
+        async for page in pages:
+            offsets = await writer.send([Message(Topic.LOG, via.partition, r.value) for r in page])
+            written += len(page)
+            if page and offsets[-1] != held + written - 1:
+                raise CoordinatorError("something else wrote to the log; delete it and begin again")
+            update(held + written, end - first)
+        if root is not None:
+            now_ms = max(via.clock.wall_ms(), reading.state.time.wall_ms)
+            seal = sealing(root, via.cell, reading.state.incarnation + 1, now_ms)
+            await writer.send([Message(Topic.LOG, via.partition, seal)])
+    await create(*Topic)
+    return written
+
+
+async def _restored_already(via: Connection, archives: Source, first: int, end: int) -> int:
+    """How much an interrupted run left. Anything else in the log is refused."""
+    start, held = await via.bus.bounds(Topic.LOG, via.partition)
+    refusal = CoordinatorError(f"the log of cell {via.cell} is not empty, and is never overwritten")
+    if start > 0 or held > end - first:
+        raise refusal
+    async with (
+        aclosing(records(via, Topic.LOG, 0, held)) as found,
+        aclosing(archives.pages(first, first + held)) as pages,
+    ):
+        async for page in pages:
+            for record in page:
+                if (await anext(found)).value != record.value:
+                    raise refusal
+    return held

@@ -1,0 +1,160 @@
+"""A Faust agent that turns the log into OCSF events, at least once, on the `ocsf` topic.
+
+The group's committed offset is the only progress that is kept, and a message is acknowledged only
+after Kafka has acknowledged its events. Faust would otherwise commit a message whose agent raised,
+and can drop messages around a rebalance, so each hole in what it delivers is read from the log.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import faust
+
+from coordinator.audit import ocsf
+from coordinator.audit.entries import Entries, Entry, Filter
+from coordinator.audit.export import compact
+from coordinator.audit.reading import Reading
+from coordinator.audit.source import Source
+from coordinator.config import KafkaSettings
+from coordinator.errors import Unavailable
+from coordinator.runner import snapshots
+from coordinator.runner.site import RETRY_S, log
+from coordinator.transport.connection import Connection
+from coordinator.transport.kafka import admin, topic_name
+from coordinator.transport.ports import Message, Record, Topic, Writer
+from streams.membership import make_app, stay_in_group
+
+COMMIT_EVERY_S = 1.0
+CATCH_UP_EVERY_S = 5.0
+EVENTS_PER_SEND = 1000
+
+
+def group(kafka: KafkaSettings) -> str:
+    return f"{kafka.prefix}.ocsf"
+
+
+async def committed(kafka: KafkaSettings, partition: int) -> int | None:
+    """Everything before this offset is on the `ocsf` topic. None if no agent has run."""
+    async with admin(kafka) as client:
+        offsets = await client.list_consumer_group_offsets(group(kafka))
+    found = offsets.get((topic_name(kafka, Topic.LOG), partition))
+    return None if found is None or found.offset < 0 else int(found.offset)
+
+
+class Exporter:
+    """One cell's."""
+
+    def __init__(
+        self, kafka: KafkaSettings, via: Connection, source: Source, writer: Writer
+    ) -> None:
+        self._kafka, self._via, self._source, self._writer = kafka, via, source, writer
+        self._entries = Entries(Filter(), self._hold)
+        self._held: list[Message] = []
+        self._reading: Reading | None = None
+        self._start = 0
+        self._busy = asyncio.Lock()
+
+    async def export(self, delivered: Record | None) -> None:
+        """Return once all up to that record, or else up to the log's end, is on the topic."""
+        reported = False
+        async with self._busy:
+            while True:
+                try:
+                    return await self._export(delivered)
+                except Unavailable as error:
+                    if not reported:
+                        log.warning("cell %s: %s; retrying", self._via.cell, error)
+                    reported = True
+                    await self._via.clock.sleep(RETRY_S)
+
+    async def forget(self) -> None:
+        async with self._busy:
+            self._reading, self._held = None, []
+
+    async def _export(self, delivered: Record | None) -> None:
+        reading = self._reading = self._reading or await self._begin()
+        if delivered is None or delivered.offset > reading.offset:
+            first, end = await self._source.extent()
+            end = end if delivered is None else delivered.offset
+            async with aclosing(self._source.pages(max(reading.offset, first), end)) as pages:
+                async for page in pages:
+                    await self._read(reading, page)
+        await self._read(reading, [delivered] if delivered else [])
+        if reading.broken and delivered is not None:
+            await self._export(None)  # a recovery may follow
+        reading.require_unbroken()
+
+    async def _begin(self) -> Reading:
+        """From a snapshot if it is behind what was exported, and otherwise from the start."""
+        via, reading = self._via, self._source.reading()
+        self._start = await committed(self._kafka, via.partition) or 0
+        saved = await snapshots.newest(via, via.snapshot_keys)
+        if saved.tip is not None and saved.offset <= self._start:
+            reading.resume(saved)
+        reading.watcher = self._entries = Entries(Filter(), self._hold)
+        log.info("cell %s: exporting from log offset %d", via.cell, self._start)
+        return reading
+
+    async def _read(self, reading: Reading, records: Sequence[Record]) -> None:
+        for record in records:
+            if record.offset >= reading.offset:
+                self._entries.muted = record.offset < self._start
+                reading.read_all([record])
+        await asyncio.sleep(0)
+        while self._held:
+            await self._writer.send(self._held[:EVENTS_PER_SEND])
+            del self._held[:EVENTS_PER_SEND]
+
+    def _hold(self, entry: Entry) -> None:
+        value = compact(ocsf.event(entry, self._via.cell)).encode()
+        self._held.append(Message(Topic.OCSF, self._via.partition, value, entry.id.encode()))
+
+
+async def stream(kafka: KafkaSettings, exporters: dict[int, Exporter], stop: asyncio.Event) -> None:
+    """Run until `stop` is set. A log that cannot be read raises, with nothing skipped."""
+    failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    mine: set[int] = set()
+
+    async def or_fail(work: Callable[[], Any]) -> None:
+        try:
+            await work()
+        except Exception as error:  # Faust would restart the agent at the next message
+            if not failure.done():
+                failure.set_exception(error)
+            stop.set()
+            await asyncio.Future()
+
+    async def export(events: Any) -> None:
+        async for event in events.noack().events():
+            message = event.message
+            # Another deployment's cell may share the topic, and must not be marked as exported.
+            if exporter := exporters.get(message.partition):
+                record = Record(message.offset, None, message.value or b"")
+                await or_fail(lambda: exporter.export(record))  # noqa: B023 - it is awaited at once
+                await events.ack(event)
+
+    async def keep_up() -> None:
+        """For a last message that Faust dropped, which no later one would reveal."""
+        while True:
+            await asyncio.sleep(CATCH_UP_EVERY_S)
+            for partition, exporter in exporters.items():
+                await (exporter.export(None) if partition in mine else exporter.forget())
+
+    def assigned(partitions: set[int]) -> None:
+        mine.clear()
+        mine.update(partitions)
+
+    def app() -> faust.App:
+        made = make_app(kafka, group(kafka), assigned, broker_commit_interval=COMMIT_EVERY_S)
+        made.agent(made.topic(topic_name(kafka, Topic.LOG), value_serializer="raw"))(export)
+        return made
+
+    keeping_up = asyncio.create_task(or_fail(keep_up))
+    try:
+        await stay_in_group(app, stop)
+    finally:
+        keeping_up.cancel()
+    if failure.done():
+        failure.result()

@@ -1,0 +1,245 @@
+"""The audit commands on Kafka and Redis."""
+
+import asyncio
+import json
+import signal
+import uuid
+from contextlib import aclosing
+from pathlib import Path
+
+import pytest
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+
+from coordinator import Authority, Phase
+from coordinator.config import read_config
+from coordinator.local.processes import end, python
+from coordinator.runner.tail import records
+from coordinator.transport.kafka import admin, topic_name
+from coordinator.transport.ports import Message, Topic
+from coordinator.transport.redis import RedisLookups
+from streams import siem
+from tests.real.conftest import coordinator_json, until
+
+
+async def test_kafka_and_the_root_key_alone_answer_and_follow(deploy):
+    async with deploy() as cell:
+        await cell.add_replica("a")
+        await cell.authority.admit("box")
+        await cell.active("box")
+        follow = (
+            "audit",
+            "events",
+            "--follow",
+            "--json",
+            "--sandbox",
+            "box",
+            "--config",
+            str(cell.path),
+        )
+        follower, child = cell.spawn("follower", python("coordinator", *follow))
+        await until(lambda: "session_activated" in Path(follower.log).read_text())
+        await cell.authority.suspend("box")
+        await until(lambda: "session_released" in Path(follower.log).read_text())
+        follower.send(signal.SIGINT)
+        assert await asyncio.to_thread(child.wait) == 0
+        await cell.cli("audit", "head", "--out", head := cell.directory / "head")
+
+        end(cell.workers, 0)
+        (auditor := cell.directory / "auditor.toml").write_text(
+            f'version = 1\nroot_key = "{cell.config.root_key}"\n[redis]\nurl = "unix:///none"\n'
+            f'[kafka]\nbootstrap = "{cell.config.kafka.bootstrap}"\n'
+            f'prefix = "{cell.config.kafka.prefix}"'
+        )
+        assert coordinator_json("audit", "verify", "--head", head, config=auditor)["head_checked"]
+        found = coordinator_json("audit", "who", "box", "--at", "now", config=auditor)
+        assert (found["phase"], found["previous_owner"]) == ("suspended", "a")
+        async with cell.via.bus.writer() as writer:
+            [offset] = await writer.send([Message(Topic.LOG, 0, b"inserted")])
+        assert (
+            coordinator_json("audit", "verify", config=auditor, code=1)["first_bad_offset"]
+            == offset
+        )
+
+
+async def test_diff_finds_what_a_worker_would_not_and_repairs_it_with_or_without_one(deploy):
+    async with deploy() as cell, aclosing(RedisLookups(cell.config.redis, "default")) as lookups:
+        handler, redis, rows = (
+            await cell.add_replica("a"),
+            lookups.client,
+            lookups.keys.sandboxes + "default",
+        )
+        for sandbox in ("box", "busy"):
+            await cell.authority.admit(sandbox, policy=b"p")
+        await cell.active("box")
+        stale = await redis.hget(rows, "box")
+        await cell.authority.revoke("box", generation="1")
+        await cell.authority.wait_for("box", Phase.STOPPED)
+
+        async def under_load(*options, code=0):
+            command = asyncio.ensure_future(cell.cli("audit", "diff", *options, code=code))
+            while not command.done():
+                await cell.authority.revise("busy")
+            return [(found["name"], found["problem"]) for found in command.result()["differences"]]
+
+        assert await under_load() == []
+        await redis.hset(rows, "box", stale)
+        [(name, problem)] = await under_load(code=1)
+        assert (name, "phase is active, not stopped" in problem) == ("default/box", True)
+        assert await under_load("--repair") == [(name, problem)]
+        assert ((await cell.authority.lookup("box")).phase, len(handler.cancelled)) == (
+            "stopped",
+            1,
+        )
+
+        end(cell.workers, 0)
+        await redis.flushall()
+        await redis.hset(rows, "ghost", stale)
+        found = await cell.cli("audit", "diff", "--repair", "--timeout", 1)
+        assert {d["kind"] for d in found["differences"]} == {
+            "redis",
+            "sandbox",
+            "policy",
+            "replica",
+        }
+        await cell.redis_equals_the_log()
+
+
+async def test_the_log_is_trimmed_only_behind_an_archive_and_a_snapshot(deploy):
+    async with (
+        deploy(workers=2, lease_ms=10_000) as cell,
+        aclosing(RedisLookups(cell.config.redis, "default")) as lookups,
+    ):
+        await cell.add_replica("a")
+        await cell.authority.admit("box")
+        await cell.active("box")
+        first, second = (
+            ("--archive", cell.directory / "first"),
+            ("--archive", cell.directory / "second"),
+        )
+        leader, standby = await cell.leader_and_standby()
+        before = await cell.cli("audit", "archive", "--out", first[1])
+        await cell.authority.restart("box", generation="2")
+        grown = await cell.cli("audit", "archive", "--out", first[1])
+        assert grown["added"] == grown["end_offset"] - before["end_offset"] > 0
+        planned = await cell.cli("audit", "trim", *first)
+        assert (await cell.via.bus.bounds(Topic.LOG, 0))[0] == 0
+        assert (await cell.cli("audit", "trim", *first, "--yes"))["before"] == planned["before"] > 0
+        assert "give the archives" in (await cell.cli("audit", "who", "box", code=1))["message"]
+
+        end([leader, standby], 0)
+        await lookups.client.flushall()
+        await cell.add_worker()
+        await cell.authority.restart("box", generation="3")
+        assert (await cell.active("box", above=2)).generation == "3"
+        await cell.cli("audit", "archive", *first, "--out", second[1])
+        assert (await cell.cli("audit", "who", "box", *first, *second))["generation"] == "3"
+        assert (await cell.cli("audit", "verify", *first, "--live"))["ok"]
+
+        first[1].write_bytes(first[1].read_bytes()[:-1])
+        assert (await cell.cli("audit", "trim", *first, *second, "--yes", code=1))[
+            "error"
+        ] == "damaged"
+        assert (await cell.via.bus.bounds(Topic.LOG, 0))[0] == planned["before"]
+
+
+@pytest.mark.parametrize("complete", [True, False])
+async def test_a_cell_is_restored_into_an_empty_kafka_and_epochs_never_restart(deploy, complete):
+    async with deploy(lease_ms=2000) as cell:
+        replica, _ = await cell.start_replica("a")
+        await cell.authority.admit("box")
+        await cell.authority.delete("gone")
+        await cell.active("box")
+        await cell.authority.suspend("box")
+        archive = "--archive", cell.directory / "archive"
+        if complete:
+            end([replica, *cell.workers], 5)
+        await cell.cli("audit", "archive", "--out", archive[1])
+        options = "audit", "restore", *archive, "--replication", 1, *["--complete"] * complete
+        if not complete:
+            await cell.authority.resume("box")
+            await cell.active("box", above=1)
+            assert "workers are running" in (await cell.cli(*options, code=1))["message"]
+            end([replica, *cell.workers], 0)
+
+        cell.path.write_text(
+            cell.path.read_text().replace(cell.config.kafka.prefix, f"t{uuid.uuid4().hex[:8]}")
+        )
+        cell.config = read_config(cell.path, {})
+        assert (await cell.cli(*options))["sealed"] is not complete
+        if not complete:
+            assert "never overwritten" in (await cell.cli(*options, code=1))["message"]
+            await cell.cli("recover", "--yes")
+        await cell.add_worker()
+        await cell.add_replica("b")
+        async with Authority.connect(cell.config, timeout=60) as authority:
+            assert (await authority.inspect("gone")).phase == "deleted"
+            await (
+                authority.resume("box") if complete else authority.restart("box", generation="2")
+            )
+            epoch = (await authority.wait_for("box")).epoch
+        assert epoch == 2 if complete else epoch > 2**40
+
+
+async def test_the_siem_stream_loses_nothing_across_a_crash_and_a_rebalance(deploy):
+    async with deploy(lease_ms=20_000) as cell:
+        kafka, streamed, read_to = cell.config.kafka, [], 0
+
+        def start(name):
+            return cell.spawn(
+                name, python("coordinator", "audit", "stream", "--config", str(cell.path))
+            )[0]
+
+        async def arrived(sandbox):
+            nonlocal read_to
+            _, end_offset = await cell.via.bus.bounds(Topic.OCSF, 0)
+            streamed.extend(
+                [
+                    json.loads(r.value)
+                    async for r in records(cell.via, Topic.OCSF, read_to, end_offset)
+                ]
+            )
+            read_to = end_offset
+            return any(event["entity"]["uid"] == sandbox for event in streamed)
+
+        async def load_until_exported(name):
+            async def one_more():
+                await cell.authority.admit(f"{name}-{uuid.uuid4().hex}")
+                return await arrived(name) and await siem.committed(kafka, 0)
+
+            await cell.authority.admit(name)
+            await until(one_more)
+
+        first = start("first")
+        await load_until_exported("before")
+        async with admin(kafka) as client:  # so that it dies holding messages that it cannot send
+            await client.alter_configs([limit_on_size(topic_name(kafka, Topic.OCSF), 1)])
+            while "retrying" not in Path(first.log).read_text():
+                await cell.authority.admit(uuid.uuid4().hex)
+            end([first], 0)
+            await client.alter_configs([limit_on_size(topic_name(kafka, Topic.OCSF), 10**6)])
+        second = start("second")
+        await load_until_exported("after-the-crash")
+        start("third")
+        await load_until_exported("with-two")
+        second.send(signal.SIGTERM)
+        await load_until_exported("after-the-rebalance")
+        await cell.authority.admit("last")
+        await until(lambda: arrived("last"))
+
+        await cell.cli(
+            "audit", "export", "--format", "ocsf", "--out", out := cell.directory / "all"
+        )
+        expected = [json.loads(line) for line in out.read_text().splitlines()]
+
+        async def all_there():
+            await arrived("last")
+            return (
+                list({event["metadata"]["uid"]: event for event in streamed}.values()) == expected
+            )
+
+        await until(all_there)
+        assert "exporting from log offset 0\n" not in Path(second.log).read_text()
+
+
+def limit_on_size(topic, size):
+    return ConfigResource(ConfigResourceType.TOPIC, topic, {"max.message.bytes": str(size)})
