@@ -88,7 +88,7 @@ def test_events_are_filtered(audit, story):
         "term_claimed",
     }
     assert seen("kind", "--kind", "all") - seen("kind") == {"lease_renewed", "directives_applied"}
-    period = "--since", story.at["offered to b"], "--until", story.at["on b"], "--sandbox", "box"
+    period = "--since", story.at["a is silent"], "--until", story.at["on b"], "--sandbox", "box"
     assert seen("kind", *period) == {"session_released", "session_reserved", "session_activated"}
     assert audit("events", "--workspace", "nobody") == []
 
