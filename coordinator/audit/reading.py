@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
+from coordinator.audit import lookalikes
 from coordinator.audit.rules import CHECKS, check_command
 from coordinator.core.evolve import remember
 from coordinator.core.evolve.rules import APPLY
@@ -72,6 +73,7 @@ class Reading:
         """Start from a snapshot, or go on in a new incarnation."""
         chain.state.drop_index()
         chain.apply, self.chain, self.offset = self._apply, chain, chain.offset
+        chain.read_batch = self._read_batch
         self._signers |= chain.writers
         self._broken = self._suspect = None
 
@@ -116,7 +118,7 @@ class Reading:
             return self._skip(Note(offset, entry.why), entry.foreign and not self._is_deposed(data))
         self._suspect = None
         self._signers |= self.chain.writers
-        if isinstance(entry, Batch):
+        if not isinstance(entry, Genesis | Claim):
             self.counts["batches"] += 1
             if entry.seq == self._head_seq:
                 head = open_head(self.head, self.chain.cell, frozenset(self._signers))
@@ -124,6 +126,9 @@ class Reading:
             return None
         self.counts["events"] += len(entry.events) if isinstance(entry, Genesis) else 0
         return self.watcher.record(offset, entry, self.state) if self.watcher else None
+
+    def _read_batch(self, frame: Frame) -> Batch:
+        return lookalikes.read_batch(frame) if self.watcher is None else frame.read(Batch)
 
     def _apply(self, state: State, batch: Batch) -> None:
         if self.until is not None and self.until(batch):
@@ -138,7 +143,7 @@ class Reading:
             elif watcher is not None and decision.refusal is not None:
                 watcher.step(decision, None)
             for event in happened:
-                kind = type(event)
+                kind = event.kind
                 if kind in CHECKS:
                     CHECKS[kind](state, event, decision, now_ms)
                 APPLY[kind](state, event)

@@ -27,7 +27,7 @@ def check_command(state: State, asked: Asked, decision: Decision) -> None:
     bound = key.role is Role.AUTHORITY and state.workspaces[name].terms.authority == key.holder
     for event in decision.events:
         bound = bound and (
-            type(event) is e.PolicyStored or getattr(event, "workspace", None) == name
+            event.kind == "policy_stored" or getattr(event, "workspace", None) == name
         )
     return require(bound, "a key acted outside its own workspaces")
 
@@ -66,7 +66,7 @@ def _commanded(state: State, event: e.Event, decision: Decision, now_ms: int) ->
         require(False, f"nobody asked for {event.kind}")
 
 
-CHECKS: dict[type, Callable[[State, Any, Decision, int], None]] = {
+_BY_TYPE: dict[Any, Callable[[State, Any, Decision, int], None]] = {
     e.SessionReleased: _released,
     e.ReplicaEnded: _ended,
     e.ReplicaJoined: _joined,
@@ -78,3 +78,4 @@ CHECKS: dict[type, Callable[[State, Any, Decision, int], None]] = {
         _commanded,
     ),
 }
+CHECKS = {model.model_fields["kind"].default: check for model, check in _BY_TYPE.items()}

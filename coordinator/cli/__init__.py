@@ -73,6 +73,7 @@ def main() -> NoReturn:
         code = _fail(error)
     except OSError as error:
         code = _fail(InvalidInput(str(error)))
+    gc.freeze()  # or the interpreter would take seconds to free a large state on its way out
     sys.exit(code)
 
 

@@ -12,6 +12,9 @@ from coordinator.model.replies import Change, Refusal
 from coordinator.model.values import Revision, SandboxKey
 from coordinator.model.words import Cause, Phase, Role, Standing
 
+make = tuple.__new__
+"""`make(Row, (every, field))` costs half as much as `Row(...)`, for rows that most events build."""
+
 
 class Key(NamedTuple):
     raw: bytes

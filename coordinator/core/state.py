@@ -18,6 +18,7 @@ from coordinator.core.rows import (
     Search,
     Session,
     Workspace,
+    make,
 )
 from coordinator.model.declaration import AuthorityTerms
 from coordinator.model.records import Moment, Position
@@ -148,7 +149,7 @@ class State(Tables):
         """Spelled out, because nearly every event comes here and `_replace` is slower."""
         self.version += 1
         applied = applied_policy_revision
-        sandbox = Sandbox(
+        fields = (
             old.key,
             old.goal if goal is _SAME else goal,
             old.admission if admission is _SAME else admission,
@@ -163,7 +164,7 @@ class State(Tables):
             old.retired if retired is _SAME else retired,
             self.version,
         )
-        self.load_sandbox(sandbox)
+        self.load_sandbox(sandbox := make(Sandbox, fields))
         self._touched.sandboxes[old.key] = None
         if either := sandbox.session or old.session:
             self._touched.replicas[either.replica] = None

@@ -16,7 +16,7 @@ off can still append, but cannot matter.
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from coordinator.core.evolve import apply_decisions, close_batch, evolve
 from coordinator.core.evolve.rules import BrokenInvariant
@@ -84,7 +84,8 @@ class Chain:
         self.touched = Touched()
         """The rows that the last batch wrote."""
         self.apply: Callable[[State, Batch], None] = apply_decisions
-        """An auditor puts its own in place, which also looks at each step."""
+        self.read_batch: Callable[[Frame], Batch] = lambda frame: frame.read(Batch)
+        """An auditor puts its own two in place, to look at each step and to go faster."""
         self._hashes: deque[bytes] = deque(maxlen=HASHES_KEPT)
 
     @property
@@ -149,13 +150,13 @@ class Chain:
 
     def _body(self, offset: int, frame: Frame, model: type[R]) -> R:
         try:
-            body = frame.read(model)
+            body: Any = self.read_batch(frame) if model is Batch else frame.read(model)
         except InvalidInput as error:
             why = f"the record is in an unknown format ({error}); upgrade this reader"
             raise self.halt(offset, why) from None
         if body.incarnation > self.state.incarnation and model is not Recovery:
             raise self.halt(offset, f"the start of incarnation {body.incarnation} is missing")
-        return body
+        return cast(R, body)
 
     def _seal(self, offset: int, frame: Frame) -> Skipped:
         seal = self._body(offset, frame, Recovery)

@@ -7,15 +7,18 @@ from coordinator import SigningKey
 from coordinator.audit import archive as archive_format
 from coordinator.audit.archive import HEADER_BYTES, Archive
 from coordinator.audit.heads import HeadFile
+from coordinator.audit.reading import Reading
 from coordinator.chaos.simulation.run import simulate
 from coordinator.crypto.frames import Frame, Purpose, seal
 from coordinator.errors import Damaged, InvalidInput
 from coordinator.log import sequel
+from coordinator.log.chain import Chain
 from coordinator.model import events as e
-from coordinator.model.codec import decode
+from coordinator.model.codec import decode, encode
 from coordinator.model.records import Asked, Batch, Decision, Head
 from coordinator.transport.ports import Record
 from tests.audit.conftest import BLUE, write_archive
+from tests.contract.history import history
 from tests.story import KEYS, WALL_MS
 
 
@@ -195,3 +198,23 @@ def test_a_block_that_would_inflate_without_limit_is_refused(tmp_path, monkeypat
     monkeypatch.setattr(archive_format, "MAX_BLOCK_BYTES", 10**5)
     with pytest.raises(Damaged, match="size limit"):
         list(Archive(path).pages())
+
+
+def test_the_fast_reader_gives_the_same_state_without_falling_back(monkeypatch):
+    cell, read = history().cell, Frame.read
+    reading = Reading(lambda: Chain("default", 0, KEYS.root.public))
+    monkeypatch.setattr(
+        Frame, "read", lambda frame, model: model is not Batch and read(frame, model)
+    )
+    reading.read_all(Record(offset, None, data) for offset, data in enumerate(cell.log))
+    assert (reading.state.copy(), reading.chain.end) == (cell.state.copy(), cell.leader.chain.end)
+
+
+def test_a_signed_record_from_a_newer_release_is_not_passed(verify, story):
+    frame = decode(Frame, story.log[-1])
+    frame = frame.model_copy(
+        update={"body": msgpack.packb({**msgpack.unpackb(frame.body), "new": 1})}
+    )
+    frame = Frame(**{name: getattr(frame, name) for name in Frame.model_fields})
+    signed = encode(frame.model_copy(update={"signature": KEYS.cell.native.sign(frame.digest)}))
+    assert "unknown format" in verify([*story.log[:-1], signed])["problem"]

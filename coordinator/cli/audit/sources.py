@@ -1,5 +1,6 @@
 """What the audit commands share: where the log comes from, times, and reading with a bar."""
 
+import gc
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
@@ -99,7 +100,14 @@ def kafka_of(source: Source) -> Connection:
 @contextmanager
 def bar(label: str, shown: bool = True) -> Iterator[Update]:
     with output.progress(label, None, shown) as update:
-        yield update
+
+        def after_a_page(done: int, total: int) -> None:
+            # What has lasted a page is state, which the collector need never walk again.
+            gc.collect(0)
+            gc.freeze()
+            update(done, total)
+
+        yield after_a_page
 
 
 async def read(

@@ -7,7 +7,7 @@ Every change to a session becomes a numbered directive to its owner here, so non
 
 from coordinator.core.evolve import cell, replicas, sandboxes, sessions  # noqa: F401 - they fill APPLY
 from coordinator.core.evolve.rules import APPLY, require
-from coordinator.core.rows import Outcome
+from coordinator.core.rows import Outcome, make
 from coordinator.core.state import State
 from coordinator.model import events as e
 from coordinator.model.records import Batch, Decision, Moment, Position
@@ -23,7 +23,7 @@ def apply_decisions(state: State, batch: Batch) -> None:
 
 
 def evolve(state: State, event: e.Event) -> None:
-    APPLY[type(event)](state, event)
+    APPLY[event.kind](state, event)
 
 
 def remember(state: State, decision: Decision) -> None:
@@ -38,9 +38,9 @@ def remember(state: State, decision: Decision) -> None:
         return
     sandbox = None
     if refusal is None and asked.workspace is not None and asked.sandbox is not None:
-        sandbox = state.sandboxes[SandboxKey(asked.workspace, asked.sandbox)]
-    outcome = Outcome(asked.digest, asked.remember_until_ms, refusal, sandbox, decision.changes)
-    state.remember(command, outcome)
+        sandbox = state.sandboxes[make(SandboxKey, (asked.workspace, asked.sandbox))]
+    outcome = asked.digest, asked.remember_until_ms, refusal, sandbox, decision.changes
+    state.remember(command, make(Outcome, outcome))
 
 
 def close_batch(state: State, time: Moment, inputs: dict[Lane, Position]) -> None:

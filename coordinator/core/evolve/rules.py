@@ -7,12 +7,13 @@ from coordinator.core.rows import (
     Order,
     OrderKind,
     Sandbox,
+    make,
 )
 from coordinator.core.state import State
 
 E = TypeVar("E")
 
-APPLY: dict[type, Callable[[State, Any], None]] = {}
+APPLY: dict[str, Callable[[State, Any], None]] = {}
 
 
 class BrokenInvariant(Exception):
@@ -20,7 +21,7 @@ class BrokenInvariant(Exception):
 
 
 def applies(function: Callable[[State, E], None]) -> Callable[[State, E], None]:
-    APPLY[get_type_hints(function)["event"]] = function
+    APPLY[get_type_hints(function)["event"].model_fields["kind"].default] = function
     return function
 
 
@@ -32,4 +33,4 @@ def require(holds: object, otherwise: str) -> None:
 def direct(state: State, replica: str, kind: OrderKind, sandbox: Sandbox) -> None:
     orders = state.orders.get(replica)
     if orders is not None:  # an ended replica gets no more leases, so it needs no directives
-        orders.append(Order(kind, sandbox))
+        orders.append(make(Order, (kind, sandbox)))

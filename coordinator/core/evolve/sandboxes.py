@@ -23,7 +23,8 @@ def _living(state: State, key: SandboxKey) -> Sandbox:
     """The row for `key`, or a blank one: a removal may overtake its admission."""
     sandbox = state.sandboxes.get(key)
     if sandbox is None:
-        return Sandbox(SandboxKey(intern(key.workspace), key.id), Phase.STOPPED)
+        workspace, name = key
+        return Sandbox(SandboxKey(intern(workspace), name), Phase.STOPPED)
     require(sandbox.goal is not Phase.DELETED, "a deleted sandbox returned")
     return sandbox
 

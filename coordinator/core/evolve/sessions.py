@@ -15,7 +15,7 @@ from coordinator.model.words import Phase
 def _session_of(state: State, event: e.SessionEvent) -> tuple[Sandbox, Session]:
     sandbox = state.sandboxes[event.key]
     session = sandbox.session
-    if session is None or (session.replica, sandbox.epoch) != (event.replica, event.epoch):
+    if session is None or session.replica != event.replica or sandbox.epoch != event.epoch:
         raise BrokenInvariant("an event names a session that is not the current one")
     return sandbox, session
 
