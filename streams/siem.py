@@ -18,9 +18,11 @@ from coordinator.audit.export import compact
 from coordinator.audit.reading import Reading
 from coordinator.audit.source import Source
 from coordinator.config import KafkaSettings
-from coordinator.errors import Unavailable
+from coordinator.errors import Damaged, Unavailable
+from coordinator.log.chain import Break
 from coordinator.runner import snapshots
-from coordinator.runner.site import RETRY_S, log
+from coordinator.runner.site import log
+from coordinator.runner.tail import check_anchor
 from coordinator.transport.connection import Connection
 from coordinator.transport.kafka import admin, topic_name
 from coordinator.transport.ports import Message, Record, Topic, Writer
@@ -28,7 +30,13 @@ from streams.membership import make_app, stay_in_group
 
 COMMIT_EVERY_S = 1.0
 CATCH_UP_EVERY_S = 5.0
+RETRY_S = 0.5
 EVENTS_PER_SEND = 1000
+_SETTINGS = {
+    "broker_commit_interval": COMMIT_EVERY_S,
+    # A log that is deleted is unassigned, and by default its return is not seen for five minutes.
+    "consumer_metadata_max_age_ms": 2000,
+}
 
 
 def group(kafka: KafkaSettings) -> str:
@@ -50,6 +58,7 @@ class Exporter:
         self, kafka: KafkaSettings, via: Connection, source: Source, writer: Writer
     ) -> None:
         self._kafka, self._via, self._source, self._writer = kafka, via, source, writer
+        self.cell = via.cell
         self._entries = Entries(Filter(), self._hold)
         self._held: list[Message] = []
         self._reading: Reading | None = None
@@ -74,6 +83,11 @@ class Exporter:
             self._reading, self._held = None, []
 
     async def _export(self, delivered: Record | None) -> None:
+        if self._reading is not None and delivered is None and not self._reading.broken:
+            try:
+                await check_anchor(self._via, self._reading.chain)
+            except Break:  # the log was cut or trimmed, so the position means nothing
+                self._reading = None
         reading = self._reading = self._reading or await self._begin()
         if delivered is None or delivered.offset > reading.offset:
             first, end = await self._source.extent()
@@ -84,14 +98,23 @@ class Exporter:
         await self._read(reading, [delivered] if delivered else [])
         if reading.broken and delivered is not None:
             await self._export(None)  # a recovery may follow
-        reading.require_unbroken()
+        try:
+            reading.require_unbroken()
+        except Damaged as damage:
+            if reading.chain.tip is None:
+                raise
+            raise Unavailable("worker", f"{damage}; waiting for a recovery") from None
 
     async def _begin(self) -> Reading:
         """From a snapshot if it is behind what was exported, and otherwise from the start."""
         via, reading = self._via, self._source.reading()
-        self._start = await committed(self._kafka, via.partition) or 0
+        start = await committed(self._kafka, via.partition) or 0
+        first, end = await via.bus.bounds(Topic.LOG, via.partition)
+        self._start = start if start <= end else 0
         saved = await snapshots.newest(via, via.snapshot_keys)
-        if saved.tip is not None and saved.offset <= self._start:
+        # A recovery may have reused offsets, so all that follows one is sent again.
+        usable = first > 0 or not saved.state.incarnation
+        if saved.tip is not None and saved.offset <= self._start and usable:
             reading.resume(saved)
         reading.watcher = self._entries = Entries(Filter(), self._hold)
         log.info("cell %s: exporting from log offset %d", via.cell, self._start)
@@ -100,7 +123,9 @@ class Exporter:
     async def _read(self, reading: Reading, records: Sequence[Record]) -> None:
         for record in records:
             if record.offset >= reading.offset:
-                self._entries.muted = record.offset < self._start
+                self._entries.muted = record.offset < self._start and not (
+                    reading.broken or reading.recoveries
+                )
                 reading.read_all([record])
         await asyncio.sleep(0)
         while self._held:
@@ -113,7 +138,7 @@ class Exporter:
 
 
 async def stream(kafka: KafkaSettings, exporters: dict[int, Exporter], stop: asyncio.Event) -> None:
-    """Run until `stop` is set. A log that cannot be read raises, with nothing skipped."""
+    """Run until `stop` is set. At a break in a log it waits, and skips nothing."""
     failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     mine: set[int] = set()
 
@@ -145,9 +170,11 @@ async def stream(kafka: KafkaSettings, exporters: dict[int, Exporter], stop: asy
     def assigned(partitions: set[int]) -> None:
         mine.clear()
         mine.update(partitions)
+        cells = [exporter.cell for at, exporter in exporters.items() if at in mine]
+        log.info("assigned cells: %s", ", ".join(cells) or "none")
 
     def app() -> faust.App:
-        made = make_app(kafka, group(kafka), assigned, broker_commit_interval=COMMIT_EVERY_S)
+        made = make_app(kafka, group(kafka), assigned, **_SETTINGS)
         made.agent(made.topic(topic_name(kafka, Topic.LOG), value_serializer="raw"))(export)
         return made
 

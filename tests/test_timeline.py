@@ -1,18 +1,26 @@
 """The timeline page in Chromium. Screenshots are left in build/screenshots."""
 
+import re
 import shutil
 from contextlib import asynccontextmanager
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from coordinator import PublicKey
+from coordinator.audit.drawing import Drawing
+from coordinator.audit.entries import Filter
+from coordinator.audit.reading import Reading
 from coordinator.chaos.report import Report
 from coordinator.chaos.simulation.run import simulate
+from coordinator.log.chain import Chain
 from coordinator.timeline import Bar, Table, Timeline, render
+from coordinator.transport.ports import Record
 from tests.real.test_page import QUIET, SHOTS
 
 pytestmark = pytest.mark.browser
 
+PICTURED_SEED = 12
 HOSTILE = "</script><img/src=x/onerror=alert(1)>$data"
 
 
@@ -71,3 +79,21 @@ async def test_text_stays_text_and_an_empty_timeline_opens(tmp_path, bars):
         for place in ("h1", "#summary", "h2", "th", "td"):
             await expect(page.locator(place)).to_have_text(HOSTILE)
         await expect(page.locator("#showing")).to_contain_text(f"{len(bars)} lane")
+
+
+async def test_an_audit_timeline_shows_clock_times_and_what_the_log_did(tmp_path):
+    history, _ = simulate(PICTURED_SEED)
+    reading, drawing = (
+        Reading(lambda: Chain("default", 0, PublicKey(history.root))),
+        Drawing(Filter()),
+    )
+    reading.watcher = drawing
+    reading.read_all(Record(offset, None, data) for offset, data, _ in history.log)
+    (path := tmp_path / "timeline.html").write_text(render(drawing.timeline(None)))
+    async with opened(path) as page:
+        await expect(page.locator("#showing")).to_contain_text("2027-01-15T08:00:0")
+        await expect(page.locator("#legend .band")).to_be_hidden()
+        await page.locator("section").screenshot(path=SHOTS / "audit-timeline.png")
+        size = await page.locator("#chart").bounding_box()
+        await page.hover("#chart", position={"x": 173, "y": size["height"] / 3})
+        await expect(page.locator("#detail")).to_contain_text(re.compile(r"box-\d+: .*2027-01-15"))

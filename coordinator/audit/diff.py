@@ -54,10 +54,11 @@ async def differences(
         Difference("policy", d.hex(), "missing or altered") for d in policies & {*state.policies}
     ]
     listed = {status.id: status for status in filter(None, map(_read_replica, stored))}
-    for name in {*replicas, *listed} if state.version == version else ():
-        if replicas.get(name) == now.get(name) and _steady(listed.get(name)) != _steady(
-            now.get(name)
-        ):
+    for name in {*replicas, *listed}:
+        before, after, shown = (
+            _steady(x.get(name), state.version > version) for x in (replicas, now, listed)
+        )
+        if before == after != shown:
             found.append(Difference("replica", name, "missing, extra or altered"))
     return found
 
@@ -136,9 +137,9 @@ def _read_replica(data: bytes) -> ReplicaStatus | None:
     return None
 
 
-def _steady(status: ReplicaStatus | None) -> ReplicaStatus | None:
-    """Its load can change at every heartbeat."""
-    return status and status.model_copy(update={"load": None})
+def _steady(status: ReplicaStatus | None, busy: bool) -> ReplicaStatus | None:
+    """Its load can change at every heartbeat, and in a busy cell its sessions can come and go."""
+    return status and status.model_copy(update={"load": None, **({"sessions": 0} if busy else {})})
 
 
 def _holds(mark: Mark, version: int) -> bool:

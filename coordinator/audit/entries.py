@@ -9,8 +9,9 @@ from coordinator.audit.times import Point, stamp
 from coordinator.core.state import State
 from coordinator.crypto.keys import key_id
 from coordinator.model import events as e
+from coordinator.model.codec import encode
 from coordinator.model.records import Asked, Batch, Claim, Decision, Genesis
-from coordinator.model.values import SandboxKey, digest_of
+from coordinator.model.values import SandboxKey, digest_of, first_count
 from coordinator.model.words import Role
 
 REFUSED, SET_ASIDE, CLAIMED, RECOVERED = "refused", "set_aside", "term_claimed", "log_recovered"
@@ -85,19 +86,24 @@ class Entries:
         self._untimed: list[tuple[int, Genesis | Claim]] = []
 
     def record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
-        if not isinstance(body, Batch):  # these have no time, and take the next batch's
+        """A record with no time takes the last batch's, or before there is one, the first's."""
+        self._state = state
+        if isinstance(body, Batch):
+            self._at = body.time.wall_ms, body.seq, offset
+        else:
             self._untimed.append((offset, body))
-            return
-        since, self._state = self._wanted.since, state
-        self._early = self.muted or bool(since and since.minus(body.seq, body.time.wall_ms) > 0)
-        for at, earlier in self._untimed:
-            self._at = body.time.wall_ms, body.seq, at
-            self._seed, self._place = body.previous + _name(earlier), 0
+            if isinstance(body, Genesis) and body.salvage is not None:
+                self._at = body.salvage.sealed_ms, first_count(body.incarnation), offset
+        (time_ms, seq, _), since = self._at, self._wanted.since
+        self._early = self.muted or bool(since and since.minus(seq, time_ms) > 0)
+        while time_ms and self._untimed:
+            at, earlier = self._untimed.pop(0)
+            self._at, self._seed, self._place = (time_ms, seq, at), encode(earlier), 0
             self._begin(earlier)
-        self._untimed.clear()
-        self._at, self._seed, self._place = (body.time.wall_ms, body.seq, offset), body.previous, 0
-        if body.set_aside:
-            self._offer(SET_ASIDE, detail={str(why): n for why, n in body.set_aside.items()})
+        if isinstance(body, Batch):
+            self._at, self._seed, self._place = (time_ms, seq, offset), body.previous, 0
+            if body.set_aside:
+                self._offer(SET_ASIDE, detail={str(why): n for why, n in body.set_aside.items()})
 
     def step(self, decision: Decision, event: e.Event | None) -> None:
         self._place += 1
@@ -119,9 +125,17 @@ class Entries:
             fields |= {"reason": decision.refusal.reason}
             if not wanted.discreet or sandbox is not None:  # others may name other tenants
                 fields |= {"detail": {"message": decision.refusal.detail}}
+        if wanted.discreet and event is None and self._is_a_stranger(fields):
+            fields |= dict.fromkeys(["replica", "replica_name", "holder", "key"])
         named = wanted.names(fields["replica"], fields["replica_name"])
         if named and wanted.pool in (None, fields["pool"]):
             self._emit(self._entry(kind, workspace=workspace, sandbox=sandbox, **fields))
+
+    def _is_a_stranger(self, fields: dict[str, Any]) -> bool:
+        """Any replica can name any sandbox in a report, and is refused."""
+        replica = self._state.replicas.get(fields["replica"] or "")
+        serves = replica is not None and replica.pool == fields["pool"] and "phase" in fields
+        return fields.get("role") == "replica" and not serves
 
     def _begin(self, body: Genesis | Claim) -> None:
         if isinstance(body, Claim):
@@ -142,7 +156,7 @@ class Entries:
             self._emit(self._entry(kind, **fields))
 
     def _entry(self, kind: str, **fields: Any) -> Entry:
-        digest = digest_of(self._seed + self._place.to_bytes(4))
+        digest = digest_of(self._state.cell.encode() + self._seed + self._place.to_bytes(4))
         return Entry(str(uuid.UUID(bytes=digest[:16], version=5)), *self._at, kind, **fields)
 
     def _where(self, about: object, workspace: str | None, sandbox: str | None) -> dict[str, Any]:
@@ -158,7 +172,7 @@ class Entries:
             )
         fields["epoch"] = getattr(about, "epoch", None) or (row.epoch if row else None)
         known = self._state.replicas.get(replica or "")
-        fields["pool"] = fields["pool"] or (known.pool if known else None)
+        fields["pool"] = fields["pool"] or (known.pool if known and not workspace else None)
         return fields | {"replica": replica, "replica_name": known.name if known else None}
 
     def _who(self, asked: Asked | None, workspace: str | None) -> dict[str, Any]:
@@ -174,10 +188,6 @@ class Entries:
             return {"command": asked.kind, "role": role}  # who it was is another tenant's business
         who = {"role": role, "holder": holder, "key": asked.key, "via": asked.via}
         return {"command": asked.kind, "command_id": asked.command_id, **who}
-
-
-def _name(body: Genesis | Claim) -> bytes:
-    return body.nonce if isinstance(body, Claim) else b"genesis"
 
 
 def _detail(event: e.Event) -> dict[str, Any]:

@@ -39,8 +39,9 @@ class _Reached(Exception):
 
 
 class Reading:
-    def __init__(self, blank: Callable[[], Chain]) -> None:
-        self._blank = blank
+    def __init__(self, blank: Callable[[], Chain], tolerant: bool = False) -> None:
+        """Unless `tolerant`, foreign records at the very end are taken for an altered tail."""
+        self._blank, self._tolerant = blank, tolerant
         self.offset = 0
         """The next to read."""
         self.counts: Counter[str] = Counter()
@@ -49,14 +50,17 @@ class Reading:
         self.foreign: list[Note] = []
         """What no key of the cell signed for the log: inserted, or altered."""
         self.recoveries: list[Note] = []
+        self.gaps: list[Note] = []
+        """Recoveries that began from a later state than the records before them give."""
         self.watcher: Watcher | None = None
-        self.until: Callable[[Batch], bool] | None = None
-        """Stop before the first batch for which this holds."""
+        self.until: Callable[[int, int], bool] | None = None
+        """Stop before the first batch for whose number and time this holds."""
         self.reached = False
         self.head: bytes | None = None
         self.head_found = False
         self._head_seq = -1
-        self._signers: set[bytes] = set()
+        self.signers: set[bytes] = set()
+        self._claimed_at = self._sealed_out_by = 0
         self._suspect: Note | None = None
         self._broken: tuple[Note, Sequel] | None = None
         self.resume(blank())
@@ -74,7 +78,7 @@ class Reading:
         chain.state.drop_index()
         chain.apply, self.chain, self.offset = self._apply, chain, chain.offset
         chain.read_batch = self._read_batch
-        self._signers |= chain.writers
+        self.signers |= chain.writers
         self._broken = self._suspect = None
 
     def expect(self, head: bytes, seq: int) -> None:
@@ -102,6 +106,10 @@ class Reading:
                 "the log", 0, f"it has no first record signed by root key {self.chain.root}"
             )
 
+        if self._suspect is not None and not (self._tolerant or self.reached):
+            at, why = self._suspect
+            raise Damaged("the log", at, f"{why}, so its tail may be altered; see --tolerate")
+
     def _read(self, offset: int, data: bytes) -> None:
         if offset and not self.offset and self.chain.tip is None:
             why = f"it starts at offset {offset}, so give the archives of what was trimmed"
@@ -114,14 +122,19 @@ class Reading:
             entry = self.chain.read(offset, data)
         except Break as broken:
             return self._seek_sequel(offset, data, *self._break(broken))
-        if isinstance(entry, Skipped):
+        if isinstance(entry, Claim):
+            self._claimed_at = offset
+        elif isinstance(entry, Skipped):
+            if entry.why.startswith("term "):
+                self._sealed_out_by = self._sealed_out_by or self._claimed_at
             return self._skip(Note(offset, entry.why), entry.foreign and not self._is_deposed(data))
         self._suspect = None
-        self._signers |= self.chain.writers
+        self.signers |= self.chain.writers
         if not isinstance(entry, Genesis | Claim):
             self.counts["batches"] += 1
+            self._sealed_out_by = 0
             if entry.seq == self._head_seq:
-                head = open_head(self.head, self.chain.cell, frozenset(self._signers))
+                head = open_head(self.head, self.chain.cell, frozenset(self.signers))
                 self.head_found = head is not None and head.hash == self.chain.end.hash
             return None
         self.counts["events"] += len(entry.events) if isinstance(entry, Genesis) else 0
@@ -131,7 +144,7 @@ class Reading:
         return lookalikes.read_batch(frame) if self.watcher is None else frame.read(Batch)
 
     def _apply(self, state: State, batch: Batch) -> None:
-        if self.until is not None and self.until(batch):
+        if self.until is not None and self.until(batch.seq, batch.time.wall_ms):
             raise _Reached
         watcher, now_ms, events = self.watcher, batch.time.cell_ms, 0
         if watcher is not None:
@@ -159,18 +172,32 @@ class Reading:
         note = Note(broken.offset, broken.why)
         if self._suspect is not None and broken.sealed_at is None:
             note = Note(self._suspect.offset, f"{self._suspect.why}, and then {broken.why}")
+        elif self._sealed_out_by and broken.sealed_at is None:
+            note = Note(
+                self._sealed_out_by, f"this claim seals a batch that is needed: {broken.why}"
+            )
         self._broken = note, Sequel(self._blank(), broken)
         return self._broken
 
     def _seek_sequel(self, offset: int, data: bytes, damage: Note, sequel: Sequel) -> None:
-        if chain := sequel.read(offset, data):
-            genesis = decode(Frame, data).read(Genesis)
-            cause = genesis.salvage.cause if genesis.salvage else ""
-            why = f"a root key began incarnation {genesis.incarnation} at offset {offset}: {cause}"
-            self.recoveries.append(Note(damage.offset, why))
-            self.resume(chain)
-            if self.watcher is not None:
-                self.watcher.record(offset, genesis, chain.state)
+        chain, tip = sequel.read(offset, data), self.chain.tip
+        genesis = decode(Frame, data).read(Genesis) if chain else None
+        if chain is None or genesis is None or (salvage := genesis.salvage) is None:
+            self.counts["past_a_break"] += 1
+            return
+        if self.until is not None and self.until(chain.end.seq, salvage.sealed_ms):
+            if tip is None or not self.until(tip.seq + 1, self.state.time.wall_ms + 1):
+                raise Damaged("the log", damage.offset, "what it held of that moment was lost")
+            self._broken = None
+            raise _Reached
+        why = f"a root key began incarnation {genesis.incarnation} at offset {offset}"
+        self.recoveries.append(Note(damage.offset, f"{why}: {salvage.cause}"))
+        if salvage.survivor and salvage.survivor.hash != (tip and tip.hash):
+            lacking = f"from batch {salvage.survivor.seq}, which the records before it do not reach"
+            self.gaps.append(Note(damage.offset, f"{why}, {lacking}"))
+        self.resume(chain)
+        if self.watcher is not None:
+            self.watcher.record(offset, genesis, chain.state)
 
     def _skip(self, note: Note, foreign: bool) -> None:
         kind, notes = ("foreign", self.foreign) if foreign else ("skipped", self.skipped)
@@ -187,4 +214,4 @@ class Reading:
         except InvalidInput:
             return False
         ours = frame.cell == self.chain.cell and frame.purpose in (Purpose.CLAIM, Purpose.BATCH)
-        return ours and frame.key in self._signers and frame.authentic()
+        return ours and frame.key in self.signers and frame.authentic()

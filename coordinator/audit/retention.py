@@ -58,7 +58,9 @@ async def plan_cut(
     await archives_only.feed(reading, update)
     reading.finish()
     first, _ = await via.bus.bounds(Topic.LOG, via.partition)
-    signers = [*via.snapshot_keys, *([cell_key.public] if cell_key else [])]
+    # Every reader must be able to start from it, so one that only its own worker believes won't do.
+    signers = via.snapshot_keys
+    cell_key = cell_key if cell_key and cell_key.public in signers else None
     saved = await snapshots.newest(
         via, [key for key in signers if key.raw in reading.chain.writers]
     )
@@ -75,7 +77,7 @@ async def plan_cut(
         )
     if saved.end.seq < tip.seq:
         reading = source.reading()
-    reading.until = lambda batch: batch.seq > saved.end.seq
+    reading.until = lambda seq, _: seq > saved.end.seq
     await source.feed(reading, update)
     reading.finish()
     same_tip = reading.chain.end[2:] == saved.end[2:]  # a later claim may have changed the term

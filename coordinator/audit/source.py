@@ -29,6 +29,7 @@ class Source:
     archives: list[Archive] = field(default_factory=list)
     via: Connection | None = None
     """None if only the archives are to be read."""
+    tolerated: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         """Every archive is checked whole before anything is answered from it."""
@@ -60,7 +61,10 @@ class Source:
         return archives_only
 
     def reading(self) -> Reading:
-        return Reading(lambda: Chain(self.cell, self.partition, self.root, self.roots))
+        return Reading(
+            lambda: Chain(self.cell, self.partition, self.root, self.roots),
+            "foreign" in self.tolerated,
+        )
 
     async def extent(self) -> tuple[int, int]:
         """The first offset and the end, having checked that Kafka goes on from the archives."""

@@ -23,6 +23,8 @@ _AMBIGUOUS = {
     r"\d{1,2}(:\d\d){1,2}.*|\d{1,2} ?[ap]m": "it has no date",
     r"\d{4}-.*\d ?(?![ap]m$)[a-z]{2,5}": "zone names are shared, so give an offset such as +05:30",
     r"(19|20)\d\d(0\d|1[0-2])([0-2]\d|3[01])": "it is a date or a batch; write dashes, or seq:N",
+    r"[\d-]{8,10}[ t]\d\d(:?\d\d)?[.,]\d.*": "write the time with colons",
+    r"1[5-9]\d{11}": "it is Unix milliseconds or a batch; write @SECONDS, or seq:N",
     r"1\d{9}": "it is a Unix time or a batch; write @N, or seq:N",
 }
 
@@ -46,11 +48,11 @@ def stamp(ms: int) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def parse(typed: str, now_ms: int) -> Point:
-    """A time with no zone is in this machine's."""
+def parse(typed: str, now_ms: int, whole_day: bool = False) -> Point:
+    """A time with no zone is in this machine's. A date is its start, or its end if `whole_day`."""
     text = " ".join(typed[: MAX_CHARS + 1].split())
     try:
-        point = _parse(text, now_ms) if len(typed) <= MAX_CHARS else None
+        point = _parse(text, now_ms, whole_day) if len(typed) <= MAX_CHARS else None
     except InvalidInput as error:
         raise InvalidInput(f"{printable(text)!r} is ambiguous: {error}") from None
     except (ValueError, OverflowError, OSError):
@@ -60,13 +62,15 @@ def parse(typed: str, now_ms: int) -> Point:
     return point
 
 
-def _parse(text: str, now_ms: int) -> Point | None:
+def _parse(text: str, now_ms: int, whole_day: bool) -> Point | None:
     word = re.sub(r" ?(utc|gmt)$", "z", text.lower())
     if word == "now":
         return Point(now_ms)
     if word in ("today", "yesterday"):
         day = datetime.fromtimestamp(now_ms / 1000).date() - timedelta(days=word == "yesterday")
-        return _local(datetime(day.year, day.month, day.day))
+        if whole_day and word == "today":
+            return Point(now_ms)
+        word = day.isoformat()
     if word.endswith(" ago"):
         seconds = _duration_s(text[: -len("ago")])
         return None if seconds is None else Point(now_ms - round(seconds * 1000))
@@ -80,10 +84,14 @@ def _parse(text: str, now_ms: int) -> Point | None:
     if re.fullmatch(r"@[0-9]{1,11}(\.[0-9]+)?", word):
         return Point(round(float(word[1:]) * 1000))
     iso = re.sub(r" (?=z$|[+-]\d)", "", word).upper()
-    if re.fullmatch(r"\d{4}-\d\d-\d\d(Z|[+-].*)", iso):  # Python would read the zone as a time
-        iso = f"{iso[:10]}T00:00{iso[10:]}"
+    if date_only := re.fullmatch(r"\d{4}-\d\d-\d\d(Z|[+-].*)?", iso):
+        iso = f"{iso[:10]}T{'23:59:59.999' if whole_day else '00:00'}{iso[10:]}"
     moment = datetime.fromisoformat(iso)
-    return Point(round(moment.timestamp() * 1000)) if moment.tzinfo else _local(moment)
+    if not -12 * 3600 <= (moment.utcoffset() or timedelta()).total_seconds() <= 14 * 3600:
+        return None
+    point = Point(round(moment.timestamp() * 1000)) if moment.tzinfo else _local(moment)
+    today = date_only and whole_day and 0 < (point.ms or 0) - now_ms < 86_400_000
+    return Point(now_ms) if today else point
 
 
 def _duration_s(text: str) -> float | None:

@@ -4,7 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 from coordinator.audit.reading import Note, Reading
+from coordinator.crypto.frames import Frame
 from coordinator.errors import Damaged
+from coordinator.model.codec import decode
 
 
 def verdict(reading: Reading, damage: Damaged | None, tolerated: Collection[str]) -> dict[str, Any]:
@@ -14,8 +16,12 @@ def verdict(reading: Reading, damage: Damaged | None, tolerated: Collection[str]
         problems += [Note(at, f"it was altered or inserted: {why}") for at, why in reading.foreign]
     if "recovery" not in tolerated:
         problems += [Note(at, f"records may be lost, as {why}") for at, why in reading.recoveries]
+    if "gap" not in tolerated:
+        problems = [*reading.gaps, *problems]
     if reading.head is not None and not reading.head_found and damage is None:
-        problems.append(Note(reading.offset, "the log lacks the signed head, so its tail was cut"))
+        known = decode(Frame, reading.head).key in reading.signers
+        why = "its tail was cut" if known else "its tail was cut or a stranger signed that head"
+        problems.append(Note(reading.offset, f"the log lacks the signed head, so {why}"))
     first = min(problems, key=lambda note: note.offset, default=None)
     tip, counts = reading.chain.tip, reading.counts
     return {
@@ -30,5 +36,6 @@ def verdict(reading: Reading, damage: Damaged | None, tolerated: Collection[str]
         "head_checked": reading.head_found,
         "skipped": counts["skipped"] + counts["foreign"],
         "skipped_records": [note._asdict() for note in sorted(reading.skipped + reading.foreign)],
+        "records_past_a_break": counts["past_a_break"],
         "recoveries": [note._asdict() for note in reading.recoveries],
     }

@@ -11,6 +11,8 @@ from coordinator.errors import Unavailable
 from coordinator.local import programs
 from coordinator.local.processes import HOST, POLL_S, end, spawn
 
+QUICK_START = "-XX:TieredStopAtLevel=1"
+"""For a short life, in which the optimizing compiler would cost more than it saves."""
 _JVM = (
     "-Xmx1g",
     "-XX:+UseSerialGC",
@@ -73,7 +75,7 @@ async def kafka_command(
     if not (folder / "data" / "meta.properties").exists():
         cluster = cluster or new_cluster_id()
         format_it = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", config]
-        await _run([*java, "-XX:TieredStopAtLevel=1", *format_it], folder / "format.log")
+        await _run([*java, QUICK_START, *format_it], folder / "format.log")
     return [*java, "kafka.Kafka", config]
 
 

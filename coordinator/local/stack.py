@@ -109,8 +109,9 @@ class Stack:
             command = await servers.redis_command(self.directory / "redis", self._port("redis"))
             self._start("redis", command, self.address("redis"))
         if "kafka" in needed:
+            quick = [servers.QUICK_START] if self._tethered else []
             ports = self._port("kafka"), self._port("controller")
-            command = await servers.kafka_command(self.directory / "kafka", *ports)
+            command = await servers.kafka_command(self.directory / "kafka", *ports, jvm=quick)
             self._start("kafka", command, self.address("kafka"))
         for role in only or ("redis", "kafka"):
             answers = self._redis_answers if role == "redis" else self._kafka_answers

@@ -34,7 +34,7 @@ def beginning(
         digests.append(digest_of(chunk))
         part = Recovery(incarnation=tables.incarnation, expires_ms=now_ms + LIFE_MS, chunk=chunk)
         yield seal(root, Purpose.RECOVERY, tables.cell, part)
-    salvage = Salvage(cause=cause, survivor=survivor, chunks=tuple(digests))
+    salvage = Salvage(cause=cause, sealed_ms=now_ms, survivor=survivor, chunks=tuple(digests))
     first = Genesis(incarnation=tables.incarnation, partition=partition, events=(), salvage=salvage)
     yield seal(root, Purpose.GENESIS, tables.cell, first)
 

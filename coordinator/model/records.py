@@ -42,6 +42,7 @@ class Recovery(Model):
 
 class Salvage(Model):
     cause: str
+    sealed_ms: Count
     survivor: Head | None = None
     """The last batch that could be recovered."""
     chunks: Annotated[tuple[Digest, ...], Field(min_length=1)]

@@ -69,7 +69,8 @@ class Lanes:
     def _released(self, at: float, event: e.SessionReleased) -> None:
         """A lost owner is drawn as frozen from its last renewal, its last sign of life."""
         if event.cause in _LOSSES and (bar := self._open.get(event.key)):
-            at = max(bar.since, self._renewed.get(event.replica, at))
+            renewed = max(bar.since, self._renewed.get(event.replica, at))
+            self.begin(event.key, renewed, "frozen", bar.replica, bar.epoch)
         if event.key in self._asleep:
             self.begin(event.key, at, "suspended")
         elif event.recover_by_ms is not None:

@@ -93,7 +93,8 @@ function drawItem(item, top, palette) {
   }
   pen.fillRect(left, top + 3, width > 3 ? width - 1 : width, ROW - 6);
   const owner = byReplica ? item.sandbox : item.replica;
-  const text = item.kind === "active" ? `${item.epoch} · ${owner}` : item.label;
+  const text = item.kind === "active" ? `${item.epoch} · ${owner}`
+    : item.kind === "frozen" && item.replica ? `${item.epoch} · not renewing` : item.label;
   if (text && width > 14) {
     pen.fillStyle = "#fff";
     label(text, left + 3, width - 6, top + ROW / 2);

@@ -10,6 +10,7 @@ from coordinator import SigningKey
 from coordinator.audit.archive import Archive, Header
 from coordinator.cli import main
 from coordinator.model import commands as c
+from coordinator.model.reports import Release
 from coordinator.transport.ports import Record
 from tests.story import KEYS, WALL_MS, Cell
 
@@ -51,6 +52,7 @@ def story():
     cell.do(c.Revise, "box")
     cell.send(c.Suspend(workspace="default", sandbox="box"), BLUE, command_id="blue-command")
     cell.send(c.SetCanary(workspace="default", pool="blue-pool", percent=1), KEYS.operator)
+    cell.replicas["blue-replica"].send(Release(workspace="default", sandbox="box", epoch=1))
     cell.advance(1500).join("b").activates = False
     cell.silence("a").advance(6000)
     note("a is silent")

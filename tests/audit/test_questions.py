@@ -13,6 +13,7 @@ from coordinator import InvalidInput
 from coordinator.audit.entries import KINDS
 from coordinator.audit.sentences import _SENTENCES
 from coordinator.audit.times import parse
+from coordinator.clock import SystemClock
 from coordinator.core.status import sandbox_status
 from tests.audit.conftest import BLUE, FORMULA, write_archive
 from tests.contract.history import history
@@ -53,7 +54,7 @@ def test_replay_gives_the_leaders_own_state_and_any_earlier_one(audit, story):
     assert audit("replay", "--until", then["seq"]) == then
     assert [(r["name"], r["sessions"]) for r in then["replicas"]] == [("a", 2), ("blue-replica", 1)]
     assert audit("replay", "--until", 0)["sandboxes"] == []
-    assert "blue-box" not in audit("replay", "--workspace", "default", text=True)
+    assert "blue" not in audit("replay", "--workspace", "default", text=True)
 
 
 def test_history_tells_each_change_its_reason_who_asked_and_what_was_refused(audit):
@@ -90,7 +91,8 @@ def test_events_are_filtered(audit, story):
     assert seen("kind", "--kind", "all") - seen("kind") == {"lease_renewed", "directives_applied"}
     period = "--since", story.at["a is silent"], "--until", story.at["on b"], "--sandbox", "box"
     assert seen("kind", *period) == {"session_released", "session_reserved", "session_activated"}
-    assert audit("events", "--workspace", "nobody") == []
+    assert audit("events", "--pool", "nobody") == []
+    assert audit("events", "--workspace", "nobody", code=1)["error"] == "unknown_name"
 
 
 def test_every_kind_is_valid_ocsf_with_an_id_of_its_own_that_never_changes(audit, tmp_path):
@@ -148,10 +150,17 @@ def test_the_timeline_shows_a_freeze_between_two_owners_and_then_sleep(audit, st
     whole = drawn()
     assert [
         (kind, epoch) for _, kind, since, until, _, epoch in whole["bars"] if until > since
-    ] == [*(("active", 1), ("frozen", None), ("reserved", 2), ("active", 2), ("suspended", None))]
+    ] == [*(("active", 1), ("frozen", 1), ("reserved", 2), ("active", 2), ("suspended", None))]
     assert [mark[1] for mark in whole["marks"]] == ["revision", "revocation"]
     part = drawn("--since", story.at["on b"], "--until", story.at["on b"])
     assert {(bar[2], bar[3]) for bar in part["bars"]} == {(float(story.at["on b"][1:]),) * 2}
+
+
+def test_a_period_of_one_date_is_that_whole_day(audit, story, tmp_path, monkeypatch):
+    there = {"archives": [write_archive(tmp_path / "later", story.log, taken_ms=2**41)]}
+    day = "--since", "2027-01-15Z", "--until", "2027-01-15Z"
+    monkeypatch.setattr(SystemClock, "wall_ms", lambda clock: 2**41)
+    assert audit("events", *day, **there) == audit("events")
 
 
 @pytest.fixture
@@ -201,6 +210,9 @@ def test_a_time_as_people_type_it(in_berlin, typed, meant):
         ("14:05", "no date"),
         ("10m", "add `ago`"),
         ("1M ago", "months and years"),
+        ("2026-03-01 14.05", "with colons"),
+        ("2026-03-01 14:05-15:05", "not a time"),
+        ("1800000010000", "Unix milliseconds"),
         ("20260301", "a date or a batch"),
         ("1700000000", "Unix time or a batch"),
         *(

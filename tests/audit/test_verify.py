@@ -128,8 +128,38 @@ def test_a_recovery_is_never_passed_over_in_silence(audit, verify, story, tmp_pa
     found = verify(log)
     assert (found["first_bad_offset"], "a disk failed" in found["problem"]) == (20, True)
     assert verify(log, "--tolerate", "recovery", code=0)["recoveries"][0]["offset"] == 20
+    after = {"archives": [tmp_path / "other.archive"]}
+    assert audit("who", "box", "--at", 18, **after)["owner"] == "a"
+    assert "was lost" in audit("who", "box", "--at", story.at["on b"], code=1, **after)["message"]
+    assert audit("history", "box", **after)[-1]["kind"] == "log_recovered"
     assert audit("who", "box", archives=[tmp_path / "other.archive"])["phase"] == "stopped"
     assert not verify(log[:-1], "--tolerate", "recovery")["ok"]
+
+    tip = story.cell.leader.chain.end
+    survivor = Head(incarnation=0, seq=tip.seq, hash=tip.hash)
+    recovery = list(sequel.beginning(KEYS.root, tables, 0, "", survivor, now_ms))
+    assert verify([*story.log, *recovery], "--tolerate", "recovery", code=0)["ok"]
+    hidden = verify([*story.log[:30], *story.log[31:], *recovery], "--tolerate", "recovery")
+    assert (hidden["first_bad_offset"], "do not reach" in hidden["problem"]) == (30, True)
+
+
+def test_a_claim_that_was_moved_is_named_itself(verify, story):
+    at = max(n for n, data in enumerate(story.log) if decode(Frame, data).purpose == "claim")
+    assert verify([*story.log[:10], story.log[at], *story.log[10:]])["first_bad_offset"] == 10
+
+
+def test_an_altered_tail_answers_no_question(audit, story, tmp_path):
+    altered = [data[:-1] + bytes([data[-1] ^ 1]) for data in story.log[30:]]
+    there = {"archives": [write_archive(tmp_path / "altered", [*story.log[:30], *altered])]}
+    assert "from offset 30" in audit("who", "box", code=1, **there)["message"]
+    assert audit("who", "box", "--at", story.at["on a"], **there)["owner"] == "a"
+    assert audit("who", "box", "--tolerate", "foreign", **there)["epoch"] == 1
+
+
+@pytest.mark.parametrize("command", ["export", "timeline"])
+def test_no_output_replaces_an_archive(audit, archive, command):
+    assert "never replaced" in audit(command, "--out", archive, code=2)["message"]
+    assert audit("verify")["ok"]
 
 
 def test_an_archive_cut_or_changed_at_any_byte_answers_nothing(audit, story, tmp_path, monkeypatch):

@@ -18,6 +18,17 @@ from coordinator.replica.ledger import Ledger
 from coordinator.runner.term import Term
 
 MOST_SEEDS = 150
+LAST_CAUGHT_BY = {
+    "no_sealing": 12,
+    "publish_before_accept": 0,
+    "count_from_arrival": 26,
+    "no_directive_number": 6,
+    "no_waiting_out": 6,
+    "no_epoch_check": 14,
+    "no_tombstones": 1,
+    "no_failover": 1,
+}
+"""Tried first, to save time. Any change to the code may deal the seeds afresh."""
 
 
 def no_sealing(patch):
@@ -127,7 +138,7 @@ def test_the_checker_catches(monkeypatch, mutant, guarantee, words):
         return any(number == guarantee and words in text for number, text in found)
 
     mutant(monkeypatch)
-    seed = next(filter(caught, range(MOST_SEEDS)), None)
+    seed = next(filter(caught, [LAST_CAUGHT_BY[mutant.__name__], *range(MOST_SEEDS)]), None)
     assert seed is not None
     monkeypatch.undo()
     assert judge(simulate(seed)[0]).violations == []

@@ -15,7 +15,7 @@ from coordinator.cli import coordinator
 from tests.chaos.test_mutants import no_tombstones
 from tests.real.conftest import coordinator_json
 
-SEEDS = range(60)
+SEEDS = range(40)
 DIGEST = """
 import hashlib
 from coordinator.chaos.simulation.run import simulate

@@ -46,3 +46,25 @@ async def test_the_api_guides_session_runs(deploy):
         done = subprocess.run(["bash", "-ec", script], env=environment, capture_output=True)
         assert done.returncode == 0, done.stderr
         assert (await cell.authority.inspect("box-1")).phase == "suspended"
+
+
+async def test_the_auditors_session_runs(deploy):
+    async with deploy() as cell:
+        await cell.start_replica("a")
+        await cell.authority.admit("box-1")
+        await cell.active("box-1")
+        environment = {**os.environ, "PATH": PATH, "COORDINATOR_CONFIG": str(cell.path)}
+        command = ["bash", "-ec", blocks("docs/audit.md", "sh")[0]]
+        done = subprocess.run(
+            command, env=environment, cwd=cell.directory, capture_output=True, text=True
+        )
+    assert done.returncode == 0, done.stderr
+    assert ("was active with a " in done.stdout, "Trimmed" in done.stdout) == (True, True)
+
+
+def test_a_users_own_test_gets_the_lab(tmp_path):
+    (tmp_path / "test_mine.py").write_text(blocks("docs/chaos.md", "python")[0])
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "1 passed" in done.stdout, done.stdout

@@ -5,12 +5,18 @@ from pathlib import Path
 import pytest
 
 from coordinator import Phase, Refused, Unavailable
+from coordinator.local.processes import python
 from coordinator.runner.tail import records
 from coordinator.transport.kafka import admin, topic_name
 from coordinator.transport.ports import Message, Topic
 from streams.provision import Plan, provision
 from streams.topics import create_topics
 from tests.real.conftest import coordinator_json, until
+
+
+async def streamed(cell, words):
+    _, end = await cell.via.bus.bounds(Topic.OCSF, 0)
+    return any([words in record.value async for record in records(cell.via, Topic.OCSF, 0, end)])
 
 
 async def restore_an_old_copy(cell, end):
@@ -37,6 +43,8 @@ async def test_the_cell_halts_until_an_operator_recovers_it(deploy, loss):
         for sandbox in ("box", "gone"):
             await cell.authority.admit(sandbox)
             await cell.active(sandbox)
+        cell.spawn("siem", python("coordinator", "audit", "stream", "--config", str(cell.path)))
+        await until(lambda: streamed(cell, b"session_activated"))
         refused = await cell.cli("recover", "--yes", code=1)
         assert refused["error"] == "log_is_whole"
         _, end = await cell.via.bus.bounds(Topic.LOG, 0)
@@ -66,3 +74,5 @@ async def test_the_cell_halts_until_an_operator_recovers_it(deploy, loss):
         else:
             await cell.authority.admit("box", generation="3")
         assert (await cell.active("box", above=2)).epoch > 2**40
+        await until(lambda: streamed(cell, b"log_recovered"))
+        await until(lambda: streamed(cell, b'"epoch":1099511627777'))

@@ -39,7 +39,7 @@ async def test_the_page_follows_the_cell_and_leads_to_one_sandbox(deploy):
 
         browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET)
         credentials = {"username": "", "password": cell.token("operator")}
-        page = await browser.new_page(http_credentials=credentials)
+        page = await (await browser.new_context(http_credentials=credentials)).new_page()
         requests, complaints = [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", complaints.append)
@@ -76,6 +76,17 @@ async def test_the_page_follows_the_cell_and_leads_to_one_sandbox(deploy):
         for route in ("overview", "events", "search"):
             taken = [entry["duration"] for entry in timings if f"/v1/{route}" in entry["name"]]
             print(f"{route}: median {median(taken):.0f} ms, longest {max(taken):.0f} ms")
+
+        timeline = await page.context.new_page()
+        timeline.on(
+            "console", lambda message: message.type == "error" and complaints.append(message)
+        )
+        for link, lanes in (("#sandbox-timeline", "1 lane,"), ("header a", "801 lanes")):
+            await timeline.goto(await page.locator(link).evaluate("link => link.href"))
+            await expect(timeline.locator("#showing")).to_contain_text(lanes)
+        await timeline.screenshot(path=SHOTS / "recent-timeline.png")
+        assert complaints == []
+        await timeline.close()
 
         end([cell.api], 0)
         await expect(page.get_by_role("status")).to_contain_text("Out of date")

@@ -82,7 +82,7 @@ class Brokers:
             "inter.broker.listener.name": "INNER",
             "offsets.topic.replication.factor": len(self.names),
         }
-        jvm = ["-XX:TieredStopAtLevel=1", f"-Djdk.net.hosts.file={hosts}"]
+        jvm = [servers.QUICK_START, f"-Djdk.net.hosts.file={hosts}"]
         return await servers.kafka_command(
             self._folder / name, outer, quorum, settings, jvm, cluster
         )

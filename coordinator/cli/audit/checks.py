@@ -12,7 +12,15 @@ from coordinator.audit.heads import HeadFile
 from coordinator.audit.source import Source
 from coordinator.audit.verdict import verdict
 from coordinator.cli import frame, output
-from coordinator.cli.audit.sources import Origin, archives_option, bar, from_log, kafka_of, out_file
+from coordinator.cli.audit.sources import (
+    Origin,
+    archives_option,
+    bar,
+    from_log,
+    kafka_of,
+    out_file,
+    tolerate_option,
+)
 from coordinator.errors import Damaged, InvalidInput, Unavailable
 from coordinator.files import write_durably
 from coordinator.model.codec import printable
@@ -25,19 +33,13 @@ LISTED = 20
 @click.command(cls=frame.Command)
 @from_log
 @click.option("--head", "head_file", type=click.Path(path_type=Path), help="From `audit head`.")
-@click.option(
-    "--tolerate",
-    type=click.Choice(["foreign", "recovery"]),
-    multiple=True,
-    help="Pass in spite of unsigned records that break nothing, or of a root-signed recovery.",
-)
-def verify(head_file: Path | None, tolerate: tuple[str, ...], **origin: Any) -> int:
+def verify(head_file: Path | None, **origin: Any) -> int:
     """Check every signature, the chain and the guarantees, and name the first bad offset.
 
     Only a signed head that was kept elsewhere can show that the tail was cut.
     """
     try:
-        found = Origin(**origin).run(lambda source: judge(source, tolerate, head_file))
+        found = Origin(**origin).run(lambda source: judge(source, source.tolerated, head_file))
     except Damaged as damage:  # an archive, before any of it was read
         found = {
             "ok": False,
@@ -73,6 +75,8 @@ def print_verdict(found: dict[str, Any]) -> None:
         click.echo(f"Skipped offset {note['offset']}: {note['why']}")
     for note in found.get("recoveries", []):
         click.echo(printable(f"Recovered after offset {note['offset']}: {note['why']}"))
+    if count := found.get("records_past_a_break"):
+        click.echo(f"{count:,} records lie past a break, and were not read.")
     if not found["ok"]:
         click.echo(printable(f"FAILED at offset {found['first_bad_offset']}: {found['problem']}"))
         return
@@ -107,9 +111,12 @@ def head(out: Path) -> None:
 
 @click.command(cls=frame.Command)
 @archives_option(help="Of what was trimmed. Without any, a trimmed log starts from a snapshot.")
+@tolerate_option
 @click.option("--repair", is_flag=True, help="Rebuild Redis. Lookups wait meanwhile.")
 @frame.timeout_option
-def diff(archives: tuple[Path, ...], repair: bool, timeout: float) -> int:
+def diff(
+    archives: tuple[Path, ...], tolerate: tuple[str, ...], repair: bool, timeout: float
+) -> int:
     """Compare Redis with a replay of the log. A difference that remains exits 1."""
     from streams.projection import RedisProjection
 
@@ -126,7 +133,7 @@ def diff(archives: tuple[Path, ...], repair: bool, timeout: float) -> int:
             await comparison.repair(via, redis, reading, timeout)
         return found, await comparison.differences(via, source, reading, timeout)
 
-    found, left = Origin(archives, True, None).run(compare)
+    found, left = Origin(archives, True, None, tolerate).run(compare)
     if output.wants_json():
         listed = [difference._asdict() for difference in found]
         output.print_json({"ok": not left, "differences": listed, "repaired": repair and not left})

@@ -20,9 +20,10 @@ from coordinator.audit.source import Source
 from coordinator.audit.times import Point, stamp
 from coordinator.cli import frame, output
 from coordinator.cli.audit.sources import Origin, Time, archives_option, from_log, out_file, read
-from coordinator.errors import CoordinatorError, InvalidInput
+from coordinator.errors import CoordinatorError, InvalidInput, Refused
 from coordinator.files import replacing
 from coordinator.model.codec import printable
+from coordinator.model.words import Reason
 from coordinator.transport.connection import connect
 
 period = frame.together(
@@ -66,6 +67,9 @@ def _pass_on(
     async def work(source: Source) -> None:
         entries = Entries(wanted, writer_for(source.cell))
         reading = await read(source, entries, until, with_bar)
+        named = wanted.workspace
+        if named and named not in reading.state.workspaces and not (follow or reading.reached):
+            raise Refused(Reason.UNKNOWN_NAME, f"the log declares no workspace {printable(named)}")
         if follow:
             with suppress(asyncio.CancelledError):  # which is how Ctrl-C ends it
                 await source.follow(reading, sys.stdout.flush)

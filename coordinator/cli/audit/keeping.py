@@ -9,16 +9,24 @@ from coordinator.audit import retention
 from coordinator.audit.source import Source
 from coordinator.cli import frame, output
 from coordinator.cli.audit.checks import judge, print_verdict
-from coordinator.cli.audit.sources import Origin, archives_option, bar, kafka_of, out_file
+from coordinator.cli.audit.sources import Origin, archives_option, bar, kafka_of, tolerate_option
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Topic
 
 
 @click.command(cls=frame.Command)
-@click.option("--out", type=out_file, required=True, help="If it exists, it is added to.")
+@click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+    help="If it exists, it is added to.",
+)
 @archives_option(help="Earlier archives, from whose end a new file goes on.")
 @click.option("--no-verify", is_flag=True, help="Only copy. Verifying reads from the log's start.")
-def archive(out: Path, archives: tuple[Path, ...], no_verify: bool) -> int:
+@tolerate_option
+def archive(
+    out: Path, archives: tuple[Path, ...], no_verify: bool, tolerate: tuple[str, ...]
+) -> int:
     """Copy the log to a compressed file, adding only what is new, and verify it.
 
     A log that fails is archived all the same, as evidence, and the exit code is 1.
@@ -32,10 +40,10 @@ def archive(out: Path, archives: tuple[Path, ...], no_verify: bool) -> int:
         done |= {"first_offset": header.first, "end_offset": header.end}
         if no_verify:
             return done
-        return done | await judge(source.without_kafka(), ["foreign", "recovery"])
+        return done | await judge(source.without_kafka(), ["foreign", "recovery", "gap"])
 
     earlier = [path for path in archives if path.resolve() != out.resolve()]
-    found = Origin(earlier, True, None).run(work)
+    found = Origin(earlier, True, None, tolerate).run(work)
     if output.wants_json():
         output.print_json(found)
     else:
@@ -48,7 +56,8 @@ def archive(out: Path, archives: tuple[Path, ...], no_verify: bool) -> int:
 @click.command(cls=frame.Command)
 @archives_option(required=True, help="Every archive from the log's start. May be repeated.")
 @click.option("--yes", is_flag=True, help="Do it. Without this, only show what it would do.")
-def trim(archives: tuple[Path, ...], yes: bool) -> None:
+@tolerate_option
+def trim(archives: tuple[Path, ...], yes: bool, tolerate: tuple[str, ...]) -> None:
     """Delete from Kafka the records that an archive and a snapshot both cover.
 
     Both are verified first. With keys.cell, it makes the snapshot if there is none so new.
@@ -69,7 +78,7 @@ def trim(archives: tuple[Path, ...], yes: bool) -> None:
             await via.bus.trim(Topic.LOG, via.partition, cut.before)
         return cut
 
-    cut = Origin(archives, True, None).run(work)
+    cut = Origin(archives, True, None, tolerate).run(work)
     count, verb = cut.before - cut.first, "Trimmed" if yes else "With --yes, this would trim"
     text = (
         f"{verb} {count:,} records, up to offset {cut.before}, the limit set by {cut.limited_by}."
@@ -85,7 +94,10 @@ def trim(archives: tuple[Path, ...], yes: bool) -> None:
     help="Attest that no worker ran after the last archive was taken. Epochs repeat if one did.",
 )
 @click.option("--replication", type=click.IntRange(1, 16), default=3, help="Copies of each topic.")
-def restore(archives: tuple[Path, ...], complete: bool, replication: int) -> None:
+@tolerate_option
+def restore(
+    archives: tuple[Path, ...], complete: bool, replication: int, tolerate: tuple[str, ...]
+) -> None:
     """Make the topics in an empty Kafka, and write a cell's log back from its archives.
 
     It may lack later decisions, so this seals the log with keys.root, and `coordinator recover`
@@ -101,6 +113,8 @@ def restore(archives: tuple[Path, ...], complete: bool, replication: int) -> Non
             with bar("Restoring") as update:
                 return await write_back(config, via, source, root, replication, update)
 
-    count = Origin(archives, False, None).run(work)
+    count = Origin(archives, False, None, tolerate).run(work)
     then = "Start the workers" if complete else "The log is sealed; run `coordinator recover` next"
+    if not complete:
+        output.note("If the cell was recovered after this archive, `recover` needs --incarnation.")
     output.done(f"Restored {count:,} records. {then}.", records=count, sealed=not complete)

@@ -36,7 +36,8 @@ def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
     replicas = [
         replica_status(row, len(state.held[name])).model_dump(mode="json")
         for name, row in state.replicas.items()
-        if state.held[name] or not row.ended
+        if (state.held[name] or not row.ended)
+        and (workspace is None or state.holders[workspace][name])
     ]
     time = stamp(state.time.wall_ms) if seq else None
     if output.wants_json():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 from coordinator.audit import times
-from coordinator.audit.archive import Archive
+from coordinator.audit.archive import MAGIC, Archive
 from coordinator.audit.reading import Reading, Watcher
 from coordinator.audit.source import Source
 from coordinator.audit.times import Point
@@ -33,7 +33,9 @@ class Time(click.ParamType):
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> Point:
         try:
-            return times.parse(value, SystemClock().wall_ms())
+            return times.parse(
+                value, SystemClock().wall_ms(), param is not None and param.name == "until"
+            )
         except InvalidInput as error:
             self.fail(str(error), param, ctx)
 
@@ -43,19 +45,41 @@ def archives_option(**options: Any) -> frame.Decorator:
     return click.option("--archive", "archives", type=kind, multiple=True, **options)
 
 
+tolerate_option = click.option(
+    "--tolerate",
+    type=click.Choice(["foreign", "recovery", "gap"]),
+    multiple=True,
+    help="Accept records that no key signed, a root's recovery, or one from beyond the records.",
+)
 from_log = frame.together(
+    tolerate_option,
     archives_option(help="Read this in place of Kafka. May be repeated."),
     click.option("--live", is_flag=True, help="Go on from the archives' end into Kafka."),
     click.option("--root", metavar="KEY", help="The root public key.  [default: root_key]"),
 )
 workspace_option = click.option("--workspace", help="[default: the configuration's]")
-out_file = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+class Output(click.Path):
+    """It is replaced, so it must not be something irreplaceable."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        path = Path(str(super().convert(value, param, ctx)))
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(MAGIC)).startswith((MAGIC, b"-----BEGIN")):
+                    self.fail(f"{path} is an archive or a key, and is never replaced.", param, ctx)
+        return path
+
+
+out_file = Output(dir_okay=False, writable=True)
 
 
 class Origin(NamedTuple):
     archives: Sequence[Path]
     live: bool
     root: str | None
+    tolerate: Sequence[str] = ()
 
     @property
     def standalone(self) -> bool:
@@ -71,7 +95,13 @@ class Origin(NamedTuple):
         if self.standalone:
             header = archives[0].header
             yield Source(
-                header.cell, header.partition, PublicKey.parse(self.root or ""), (), archives
+                header.cell,
+                header.partition,
+                PublicKey.parse(self.root or ""),
+                (),
+                archives,
+                None,
+                self.tolerate,
             )
             return
         config = frame.configuration()
@@ -81,7 +111,15 @@ class Origin(NamedTuple):
                 archives[0].header.partition if archives and not self.live else via.partition
             )
             kafka = via if self.live or not archives else None
-            yield Source(via.cell, partition, root, () if self.root else via.roots, archives, kafka)
+            yield Source(
+                via.cell,
+                partition,
+                root,
+                () if self.root else via.roots,
+                archives,
+                kafka,
+                self.tolerate,
+            )
 
     def run(self, work: Callable[[Source], Awaitable[T]]) -> T:
         async def opened() -> T:
@@ -117,7 +155,7 @@ async def read(
     reading = source.reading()
     reading.watcher = watcher
     if until is not None:
-        reading.until = lambda batch: until.minus(batch.seq, batch.time.wall_ms) < 0
+        reading.until = lambda seq, wall_ms: until.minus(seq, wall_ms) < 0
     with bar("Reading the log", with_bar) as update:
         await source.feed(reading, update)
     reading.finish()
