@@ -20,7 +20,7 @@ from tests.real.test_page import QUIET, SHOTS
 
 pytestmark = pytest.mark.browser
 
-PICTURED_SEED = 12
+PICTURED_SEED = 24
 HOSTILE = "</script><img/src=x/onerror=alert(1)>$data"
 
 
@@ -94,6 +94,6 @@ async def test_an_audit_timeline_shows_clock_times_and_what_the_log_did(tmp_path
         await expect(page.locator("#showing")).to_contain_text("2027-01-15T08:00:0")
         await expect(page.locator("#legend .band")).to_be_hidden()
         await page.locator("section").screenshot(path=SHOTS / "audit-timeline.png")
-        size = await page.locator("#chart").bounding_box()
-        await page.hover("#chart", position={"x": 173, "y": size["height"] / 3})
+        await page.fill("#filter", str(history.spans[0].box))
+        await page.hover("#chart", position={"x": 172, "y": 32})
         await expect(page.locator("#detail")).to_contain_text(re.compile(r"box-\d+: .*2027-01-15"))

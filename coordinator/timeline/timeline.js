@@ -3,7 +3,7 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const canvas = byId("chart"), pen = canvas.getContext("2d"), scroller = byId("scroller");
 const ROW = 20, AXIS = 22, GUTTER = 170, NARROWEST_S = 0.01;
-const OWNERS = ["#2563eb", "#0d9488", "#65a30d", "#0369a1", "#4f46e5", "#15803d", "#0891b2", "#57534e"];
+const OWNERS = ["#2563eb", "#0d9488", "#4d7c0f", "#57534e", "#a21caf", "#1e3a8a", "#92400e", "#0891b2"];
 
 const bars = data.bars.map(([sandbox, kind, since, until, replica, epoch]) =>
   ({ sandbox, kind, since, until: Math.max(since, until), replica, epoch }));

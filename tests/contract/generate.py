@@ -7,6 +7,8 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from coordinator.api.app import routes
+from coordinator.audit.archive import Header
+from coordinator.audit.heads import HeadFile
 from coordinator.core.state import Tables
 from coordinator.crypto import tokens
 from coordinator.crypto.frames import Frame, Purpose
@@ -55,6 +57,8 @@ SHAPES = {
     "snapshot-tables": Tables,
     "snapshot-page": Page,
     "declaration": Declaration,
+    "archive-header": Header,
+    "head-file": HeadFile,
     "epoch-file": StoredEpoch,
     **{f"jwt-{name}": kind for name, kind in TOKENS.items()},
 }

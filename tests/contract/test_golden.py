@@ -6,6 +6,9 @@ from pathlib import Path
 import msgpack
 
 from coordinator import Fence
+from coordinator.audit.archive import Archive
+from coordinator.audit.heads import HeadFile
+from coordinator.audit.source import Source
 from coordinator.client.cellfile import CellFile
 from coordinator.config import read_config
 from coordinator.core.status import sandbox_status
@@ -50,3 +53,13 @@ def test_the_files_that_users_keep_open():
     assert fence.epoch == 7
     assert CellFile(V1 / "cell.yaml").declaration.workspaces["007"].quota.sessions == 2000
     assert Stack(V1).address("kafka") == "127.0.0.1:20001"
+
+
+async def test_an_archive_with_a_recovery_verifies_against_its_saved_head():
+    source = Source("default", 0, KEYS.root.public, archives=[Archive(V1 / "recovered.archive")])
+    reading, head = source.reading(), HeadFile.read(V1 / "head.json", "default")
+    reading.expect(head.frame, head.seq)
+    await source.feed(reading)
+    reading.finish()
+    assert (reading.head_found, reading.state.incarnation, reading.gaps) == (True, 1, [])
+    assert len(reading.state.sandboxes) == len(json.loads((V1 / "statuses.json").read_text()))

@@ -289,3 +289,22 @@ async def test_a_worker_is_ready_only_while_its_state_is_current(cell):
         cell._links[worker].cut()
     await cell.advance(7)
     assert (cell._worker.ready, standby.ready) == (False, False)
+
+
+async def test_a_standby_that_a_trim_left_behind_goes_on_from_the_snapshot(cell, owner):
+    await replace_worker(cell, snapshot_events=10)
+    standby = cell._start_worker()
+    await cell.advance(1)
+    cell._links[standby].cut()
+    for _ in range(30):
+        await cell.authority.revise("box")
+        await cell.settle()
+    covered = (await snapshots.load(cell._worker.site, [cell._keys.cell.public])).offset
+    assert covered > standby.chain.offset
+    await Link(cell._servers).trim(Topic.LOG, 0, covered)
+    cell._links[standby].heal()
+    await cell.advance(3)
+    assert (standby.halted, standby.chain.state.sandboxes) == (
+        None,
+        cell._worker.chain.state.sandboxes,
+    )
