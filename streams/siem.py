@@ -36,6 +36,8 @@ _SETTINGS = {
     "broker_commit_interval": COMMIT_EVERY_S,
     # A log that is deleted is unassigned, and by default its return is not seen for five minutes.
     "consumer_metadata_max_age_ms": 2000,
+    # Faust would not stop or rebalance while a message waits. It is simply delivered again.
+    "stream_wait_empty": False,
 }
 
 
@@ -101,8 +103,8 @@ class Exporter:
         try:
             reading.require_unbroken()
         except Damaged as damage:
-            if reading.chain.tip is None:
-                raise
+            if reading.chain.tip is None and (await self._source.extent())[0] > 0:
+                raise  # waiting would not bring back what was trimmed
             raise Unavailable("worker", f"{damage}; waiting for a recovery") from None
 
     async def _begin(self) -> Reading:

@@ -76,7 +76,8 @@ async def _stop(client: Any, patience_s: float = STOP_S) -> None:
         client._sender.sender_task.cancel()
         held = client._message_accumulator
         for batch in chain(held._pending_batches, *held._batches.values()):
-            batch.future.cancel()
+            batch._drain_waiter.cancel()  # or asyncio logs that nobody awaited its failure
+            batch.failure(KafkaError("the producer was abandoned"))
     inner = _inner(client)
     inner._md_update_fut = inner._md_update_fut or asyncio.Future()
     inner._md_update_fut.cancel()

@@ -8,8 +8,11 @@ from collections import Counter
 import pytest
 from click.testing import CliRunner
 
+from coordinator.chaos.checker.verdict import judge
 from coordinator.chaos.report import Report
 from coordinator.chaos.simulation.faults import FAULTS
+from coordinator.chaos.simulation.network import Trouble
+from coordinator.chaos.simulation.run import simulate
 from coordinator.chaos.simulation.seeds import reports
 from coordinator.cli import coordinator
 from tests.chaos.test_mutants import no_tombstones
@@ -30,11 +33,26 @@ def test_the_fixed_seeds_pass_and_reach_far():
     assert (total.findings, total.verdict) == ([], "passed")
     assert set(total.faults) == set(FAULTS)
     rare = {
-        *("append that landed after its timeout", "batch of a sealed term", "repeated batch"),
+        *("batch of a sealed term", "repeated batch"),
         *("stale write that a fence refused", "session reopened at its epoch", "call unknown"),
         *("replica_ended: expired", "cold start from a snapshot", "repair of Redis"),
     }
     assert rare - set(total.states) == set()
+
+
+def test_an_append_that_lands_after_its_leader_was_replaced_is_sealed_out():
+    async def storm(world, end):
+        [leader] = [link for link, runner in world.workers.items() if runner.role == "leader"]
+        world.network.troubles = [Trouble(leader.process, directions={"up"}, delay_s=12)]
+        await world.clock.sleep(20)
+        world.network.troubles = []
+
+    history, met = simulate(1, storm)
+    verdict = judge(history)
+    assert verdict.violations == []
+    assert (
+        min(met["request to the log that landed late"], verdict.met["batch of a sealed term"]) > 0
+    )
 
 
 def test_a_seed_gives_the_same_bytes_in_any_process_and_after_any_other():

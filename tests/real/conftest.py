@@ -57,7 +57,9 @@ def coordinator(*arguments, config=None, **options):
     if config:
         environment["COORDINATOR_CONFIG"] = str(config)
     command = python("coordinator", *map(str, arguments))
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=environment, timeout=200, **options
+    )
     assert "Traceback" not in done.stderr
     return done
 

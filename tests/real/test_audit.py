@@ -126,6 +126,8 @@ async def test_the_log_is_trimmed_only_behind_an_archive_and_a_snapshot(deploy):
         assert (await cell.cli("audit", "trim", *first, "--yes"))["before"] == planned["before"] > 0
         assert "give the archives" in (await cell.cli("audit", "who", "box", code=1))["message"]
 
+        assert "give the archives" in (await cell.cli("audit", "stream", code=1))["message"]
+
         end([leader, standby], 0)
         await lookups.client.flushall()
         await cell.add_worker()

@@ -46,7 +46,7 @@ async def test_records_come_back_in_order_from_any_offset(ports):
         while reader.position < 3:
             found += await reader.read(30)
         assert await reader.read(0) == []
-    assert found == [(1, b"k", values[1]), (2, b"k", values[2])]
+    assert [record[:3] for record in found] == [(1, b"k", values[1]), (2, b"k", values[2])]
 
 
 @pytest.mark.parametrize("offset", [0, 9])

@@ -97,7 +97,7 @@ class Network:
 
         def land() -> None:
             if answer.done() and topic is Topic.LOG and not answer.cancelled():
-                self.met["append that landed after its timeout"] += 1
+                self.met["request to the log that landed late"] += 1
             try:
                 self._after(back_s, settle, effect())
             except Fenced as refusal:
