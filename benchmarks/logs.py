@@ -116,12 +116,13 @@ class Writer:
         return [{"kind": "lease_renewed", "replica": name, **lease} for name in replicas]
 
     def _asked(self, kind: str, box: Fields, *events: Fields) -> Fields:
+        sent_ms = self._now_ms - self._random.randrange(BATCH_MS)
         asked = {"key": self._keys.authority.public.id, "kind": kind, **box}
         asked |= {
             "command_id": self._random.randbytes(16).hex(),
             "digest": self._random.randbytes(32),
         }
-        asked["remember_until_ms"] = START_MS + self._now_ms + COMMAND_LIFE_MS
+        asked["remember_until_ms"] = START_MS + sent_ms + COMMAND_LIFE_MS
         return {"asked": asked, "events": events}
 
     def _batch(self, decisions: list[Fields]) -> bytes:

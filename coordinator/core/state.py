@@ -83,7 +83,9 @@ class State(Tables):
         """Sandbox rows by workspace, tombstones included."""
         self._touched = Touched()
         self._policy_users: Counter[bytes] = Counter()
-        self._expiries: list[tuple[int, CommandKey]] = []
+        self._expiring: dict[int, list[CommandKey]] = {}
+        self._expiries: list[int] = []
+        """A heap of the keys of `_expiring`, which are far fewer than the commands."""
         self._listed: deque[str] = deque()
 
     @classmethod
@@ -234,14 +236,18 @@ class State(Tables):
 
     def remember(self, command: CommandKey, outcome: Outcome) -> None:
         self.outcomes[command] = outcome
-        heapq.heappush(self._expiries, (outcome.until_ms, command))
+        if (together := self._expiring.get(outcome.until_ms)) is None:
+            together = self._expiring[outcome.until_ms] = []
+            heapq.heappush(self._expiries, outcome.until_ms)
+        together.append(command)
 
     def forget_the_past(self) -> None:
-        while self._expiries and self._expiries[0][0] < self.time.read_ms:
-            until_ms, command = heapq.heappop(self._expiries)
-            outcome = self.outcomes.get(command)
-            if outcome is not None and outcome.until_ms == until_ms:
-                del self.outcomes[command]
+        while self._expiries and self._expiries[0] < self.time.read_ms:
+            until_ms = heapq.heappop(self._expiries)
+            for command in self._expiring.pop(until_ms):
+                outcome = self.outcomes.pop(command, None)
+                if outcome is not None and outcome.until_ms != until_ms:  # a retry has extended it
+                    self.outcomes[command] = outcome
         while len(self._listed) > ENDED_REPLICAS_LISTED and not self.held[self._listed[0]]:
             replica = self._listed.popleft()
             del self.replicas[replica], self.held[replica]
