@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--events", type=int, default=1_000_000)
     parser.add_argument("--quick", action="store_true", help="leave out the log of ten times that")
     given = parser.parse_args()
-    plans = [("busy", given.events, 3), ("idle", given.events // 20, 1)]
+    plans = [("busy", given.events, 5), ("idle", given.events // 20, 1)]
     results = []
     for plan in plans if given.quick else [*plans, ("busy", 10 * given.events, 1)]:
         results.append(measure(*plan))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from coordinator.audit import lookalikes
-from coordinator.audit.rules import CHECKS, check_command
+from coordinator.audit.rules import CHECKS, check_command, note_command
 from coordinator.core.evolve import remember
 from coordinator.core.evolve.rules import APPLY
 from coordinator.core.state import State
@@ -56,6 +56,8 @@ class Reading:
         self.until: Callable[[int, int], bool] | None = None
         """Stop before the first batch for whose number and time this holds."""
         self.reached = False
+        self.keeps_outcomes = False
+        """Set it before reading if the state must equal a worker's in full."""
         self.head: bytes | None = None
         self.head_found = False
         self._head_seq = -1
@@ -162,8 +164,10 @@ class Reading:
                 APPLY[kind](state, event)
                 if watcher is not None:
                     watcher.step(decision, event)
-            if asked is not None:
+            if asked is not None and self.keeps_outcomes:
                 remember(state, decision)
+            elif asked is not None:
+                note_command(state, asked)
             events += len(happened)
         self.counts["events"] += events
 

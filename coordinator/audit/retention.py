@@ -55,6 +55,7 @@ async def plan_cut(
     archived_to = source.archived.end if source.archived else 0
     await source.extent()
     reading, archives_only = source.reading(), source.without_kafka()
+    reading.keeps_outcomes = True
     await archives_only.feed(reading, update)
     reading.finish()
     first, _ = await via.bus.bounds(Topic.LOG, via.partition)
@@ -77,6 +78,7 @@ async def plan_cut(
         )
     if saved.end.seq < tip.seq:
         reading = source.reading()
+        reading.keeps_outcomes = True
     reading.until = lambda seq, _: seq > saved.end.seq
     await source.feed(reading, update)
     reading.finish()

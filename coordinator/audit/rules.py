@@ -1,15 +1,29 @@
 """What an auditor checks besides what `evolve` itself refuses. Each sees the state just before."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from coordinator.core.evolve.rules import require
+from coordinator.core.rows import Outcome
 from coordinator.core.state import State
 from coordinator.model import events as e
 from coordinator.model.records import Asked, Decision
 from coordinator.model.words import Cause, Phase, Role, Standing
 
 _ON_THE_OWNERS_WORD = (Cause.HANDED_BACK, Cause.RUNTIME_GONE)
+
+
+def note_command(state: State, asked: Asked) -> None:
+    """In place of `remember`. To find a second effect, the id is enough, and far smaller."""
+    if asked.remember_until_ms and asked.command_id:
+        key = state.keys[asked.key]
+        state.remember((key.role, key.holder, asked.command_id), _blank(asked.remember_until_ms))
+
+
+@lru_cache(maxsize=1024)
+def _blank(until_ms: int) -> Outcome:
+    return Outcome(b"", until_ms, None, None)
 
 
 def check_command(state: State, asked: Asked, decision: Decision) -> None:

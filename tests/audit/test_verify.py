@@ -233,6 +233,7 @@ def test_a_block_that_would_inflate_without_limit_is_refused(tmp_path, monkeypat
 def test_the_fast_reader_gives_the_same_state_without_falling_back(monkeypatch):
     cell, read = history().cell, Frame.read
     reading = Reading(lambda: Chain("default", 0, KEYS.root.public))
+    reading.keeps_outcomes = True
     monkeypatch.setattr(
         Frame, "read", lambda frame, model: model is not Batch and read(frame, model)
     )
