@@ -51,6 +51,17 @@ def test_an_append_that_lands_after_its_leader_was_replaced_is_sealed_out():
     assert (verdict.violations, verdict.met["batch of a sealed term"] > 0) == ([], True)
 
 
+def test_waiting_is_excused_when_an_operator_has_cordoned_every_replica():
+    async def storm(world, end):
+        for replica in await world.clients.operator.replicas():
+            await world.clients.operate("cordon", replica.id)
+        await world.workload.populate(1, 0)
+
+    history, _ = simulate(1, storm)
+    assert "waiting_for_capacity" in history.ending.reasons.values()
+    assert judge(history).violations == []
+
+
 def test_a_seed_gives_the_same_bytes_in_any_process_and_after_any_other():
     def digests(seeds, hash_seed):
         command, environment = (

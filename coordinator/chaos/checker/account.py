@@ -46,6 +46,7 @@ class Account:
         self.keys: dict[str, tuple[str, str]] = {}
         self.workspaces: dict[str, Fields] = {}
         self.replicas: dict[str, Fields] = {}
+        self.cordoned: dict[str, bool] = {}
         self.ended: dict[tuple[str, str], float] = {}
         """Keys, replicas and workspaces."""
         self.answers: defaultdict[tuple[str, str], list[tuple[float, bool]]] = defaultdict(list)
@@ -112,6 +113,8 @@ class Account:
             self._canaries[event["workspace"]] = event.get("pool")
         elif kind == "workspace_ended" and event["cause"] == "workspace_deleted":
             self.ended.setdefault(("workspace", event["workspace"]), landed)
+        elif kind in ("drain_started", "replica_cordoned", "replica_uncordoned"):
+            self.cordoned[event["replica"]] = kind != "replica_uncordoned"
         elif kind == "replica_ended":
             self.ended.setdefault(("replica", event["replica"]), landed)
         elif kind in ("replica_joined", "lease_renewed"):

@@ -25,7 +25,9 @@ def picture(account: Account) -> Picture:
     roomy = {
         joined["pool"]
         for replica, joined in account.replicas.items()
-        if ("replica", replica) not in account.ended and held[replica] < joined["capacity"]
+        if ("replica", replica) not in account.ended
+        and not account.cordoned.get(replica)
+        and held[replica] < joined["capacity"]
     }
     statuses = {box: life.status for box, life in lives.items()}
     return Picture(statuses, {box for box, life in lives.items() if life.pool not in roomy})
