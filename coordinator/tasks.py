@@ -1,8 +1,8 @@
-"""Background tasks that live exactly as long as a block."""
+"""Tasks that live exactly as long as they are wanted."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 
@@ -23,3 +23,17 @@ async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
         failure = failures.exceptions[0]
     if failure is not None:
         raise failure
+
+
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """Around a library's call, raise a cancellation that it swallowed.
+
+    Before Python 3.12 `asyncio.wait_for` drops one that arrives as its work ends, and the caller's
+    timeout is then lost for good.
+    """
+    task = asyncio.current_task()
+    before = task.cancelling() if task else 0
+    yield
+    if task and task.cancelling() > before:
+        raise asyncio.CancelledError

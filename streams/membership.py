@@ -40,7 +40,8 @@ async def stay_in_group(new_app: Callable[[], faust.App], leave: asyncio.Event) 
             await asyncio.wait([stopping], timeout=STOP_S)
             stopping.cancel()
         with suppress(TimeoutError):
-            await asyncio.wait_for(leave.wait(), RESTART_S)
+            async with asyncio.timeout(RESTART_S):
+                await leave.wait()
 
 
 def _unless_faust_outlived_its_loop(failure: threading.ExceptHookArgs) -> None:

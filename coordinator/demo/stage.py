@@ -69,7 +69,8 @@ class Stage:
             raise RuntimeError("a replica was started without pipes")
         child.stdin.write(f"{session.id} {session.epoch}\n".encode())
         child.stdin.flush()
-        line = await asyncio.wait_for(asyncio.to_thread(child.stdout.readline), PATIENCE_S)
+        async with asyncio.timeout(PATIENCE_S):
+            line = await asyncio.to_thread(child.stdout.readline)
         expect(line, f"an answer from replica {session.owner}")
         refusals: dict[str, str | None] = json.loads(line)
         return refusals

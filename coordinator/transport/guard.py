@@ -50,7 +50,8 @@ class Guard:
             await asyncio.sleep(LOOK_EVERY_S)
             if self._scope and self._loop.time() - self._progressed_at > self._patience_s:
                 with suppress(KafkaError, TimeoutError):
-                    self._moved = await asyncio.wait_for(self._is_stale(), 4 * LOOK_EVERY_S)
+                    async with asyncio.timeout(4 * LOOK_EVERY_S):
+                        self._moved = await self._is_stale()
         if self._scope is not None:
             self._scope.reschedule(0)
 

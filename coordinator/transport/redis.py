@@ -15,6 +15,7 @@ from redis.exceptions import RedisError
 from coordinator.config import RedisSettings
 from coordinator.errors import Unavailable
 from coordinator.model.codec import printable
+from coordinator.tasks import cancellable
 from coordinator.transport.ports import Mark
 
 FORMAT = 1
@@ -45,6 +46,7 @@ class RedisLookups:
         url = settings.url.get_secret_value()
         # One retry, for a connection that died while idle. Every command here is safe to repeat.
         options: dict[str, Any] = {**parse_url(url), "retry": Retry(NoBackoff(), 1)}
+        options["socket_timeout"] = None  # `deadline` covers it, without a task for each command
         self._sentinel: Any = None
         if settings.sentinels is None:
             self.client: Any = Redis.from_pool(ConnectionPool(**options))
@@ -64,7 +66,8 @@ class RedisLookups:
     async def deadline(self) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(self._settings.timeout_ms / 1000), self._places:
-                yield
+                with cancellable():
+                    yield
         except (TimeoutError, RedisError, OSError) as error:
             url = urlsplit(self._settings.url.get_secret_value())
             address = url.netloc.rpartition("@")[2] or url.path  # never the password

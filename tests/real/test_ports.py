@@ -1,5 +1,6 @@
 """One contract for the real adapters and the in-memory ones."""
 
+import asyncio
 from contextlib import aclosing
 
 import pytest
@@ -104,3 +105,15 @@ async def test_notices_replicas_and_policies_are_kept_until_they_are_dropped(por
     await redis.write(Write("a", Mark("b"), **gone))
     assert await redis.notices("r", 0) == [b"3-4", b"lease"]
     assert (await redis.replicas(), await redis.policy(b"\x00d")) == ((Mark("b"), []), None)
+
+
+async def test_a_redis_call_that_is_cancelled_at_any_step_ends_cancelled(real_ports):
+    _, redis = real_ports
+    for steps in range(12):
+        await redis.mark()  # so that the call starts on an open connection
+        call = asyncio.create_task(redis.mark())
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        if call.cancel():
+            await asyncio.wait([call])
+            assert call.cancelled(), f"the cancellation was lost after {steps} steps"
