@@ -65,7 +65,8 @@ async def gateway(authority: Authority, config: Config) -> None:
     async def ask(host: str) -> None:
         await authority.wait_for(sandbox, Phase.ACTIVE)
         runtime.requests.put_nowait(host)
-        print(await asyncio.wait_for(runtime.answers.get(), 10))
+        async with asyncio.timeout(10):
+            print(await runtime.answers.get())
 
     await authority.admit(sandbox, runtime_key=key.public, policy=b"api.example.com")
     await ask("api.example.com")

@@ -1,11 +1,11 @@
 """`coordinator serve`."""
 
-import asyncio
 import logging
 import os
 from pathlib import Path
 
 import click
+import uvloop
 
 from coordinator.cli.frame import Command, configuration, stop_signal
 from coordinator.cli.output import print_json, wants_json
@@ -31,7 +31,7 @@ def serve(ready_file: Path | None) -> int:
         if not os.access(ready_file.parent, os.W_OK):
             raise InvalidInput(f"--ready-file: cannot write to {ready_file.parent}")
         ready_file.unlink(missing_ok=True)
-    halted = asyncio.run(_serve(config, ready_file))
+    halted = uvloop.run(_serve(config, ready_file))
     if wants_json():
         print_json({"ok": not halted, "halted": halted})
     return 1 if halted else 0

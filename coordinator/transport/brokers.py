@@ -7,7 +7,6 @@ that nothing newer has been acknowledged.
 """
 
 import asyncio
-from collections import Counter
 from typing import Any, NamedTuple
 
 from aiokafka.conn import collect_hosts, create_conn
@@ -19,7 +18,8 @@ Address = tuple[str, int]
 
 ASK_AGAIN_S = 0.1
 SLOW_S = 0.5
-_EARLIEST, _LATEST, _CONSUMER, _UNCOMMITTED = -2, -1, -1, 0
+UNCOMMITTED = 0
+_EARLIEST, _LATEST, _CONSUMER = -2, -1, -1
 
 
 class View(NamedTuple):
@@ -27,9 +27,6 @@ class View(NamedTuple):
     """Of the topic. With too few for the one that was asked about, the rest is empty."""
     leader: int = -1
     replicas: tuple[int, ...] = ()
-    live: frozenset[int] = frozenset()
-    witnesses: tuple[Address, ...] = ()
-    """The brokers that gave this answer, which are the ones to start a client from."""
 
 
 class Brokers:
@@ -64,9 +61,9 @@ class Brokers:
                     unreachable.add(address)
                     continue
                 view = answers[address] = self._read(response, partition)
-                if agreed := self._majority(view, address, answers):
-                    self.views[topic, partition] = agreed
-                    return agreed
+                if self._has_majority(view, answers):
+                    self.views[topic, partition] = view
+                    return view
                 others = set(self._addresses_of(view)) - asked
                 asking.update({self._ask(other, request): other for other in others})
                 asked |= others
@@ -95,6 +92,12 @@ class Brokers:
             await asyncio.sleep(ASK_AGAIN_S)
             view = None
 
+    async def dial(self, node: int) -> Any:
+        """A connection for the caller to keep and close."""
+        if node not in self._addresses:
+            raise KafkaConnectionError
+        return await create_conn(*self._addresses[node], **self._options)
+
     async def aclose(self) -> None:
         for address in list(self._connections):
             self._drop(address)
@@ -110,7 +113,7 @@ class Brokers:
         if (leader := self._addresses.get(view.leader)) is None:
             return None
         asks = [
-            self._ask(leader, OffsetRequest(_CONSUMER, _UNCOMMITTED, [(topic, [(partition, end)])]))
+            self._ask(leader, OffsetRequest(_CONSUMER, UNCOMMITTED, [(topic, [(partition, end)])]))
             for end in (_EARLIEST, _LATEST)
         ]
         while (await asyncio.wait(asks, timeout=SLOW_S))[1]:
@@ -126,18 +129,12 @@ class Brokers:
         partitions = response.topics[0][-1]
         for _, number, leader, replicas, *_ in partitions:
             if number == partition:
-                live = frozenset(node for node, *_ in response.brokers)
-                return View(len(partitions), leader, tuple(replicas), live)
+                return View(len(partitions), leader, tuple(replicas))
         return View(len(partitions))
 
-    def _majority(self, view: View, source: Address, answers: dict[Address, View]) -> View | None:
-        if len(view.replicas) <= 1:
-            return view._replace(witnesses=(source,))
-        voters = [address for address in self._addresses_of(view) if address in answers]
-        votes = Counter(answers[address].leader for address in voters)
-        if 2 * votes[view.leader] <= len(view.replicas):
-            return None
-        return view._replace(witnesses=tuple(a for a in voters if answers[a].leader == view.leader))
+    def _has_majority(self, view: View, answers: dict[Address, View]) -> bool:
+        votes = [answers[at].leader for at in self._addresses_of(view) if at in answers]
+        return len(view.replicas) <= 1 or 2 * votes.count(view.leader) > len(view.replicas)
 
     def _addresses_of(self, view: View) -> list[Address]:
         return [self._addresses[node] for node in view.replicas if node in self._addresses]

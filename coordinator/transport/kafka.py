@@ -1,28 +1,46 @@
-"""`Bus` on aiokafka."""
+"""`Bus` on aiokafka's connections, requests and record batches.
+
+Its consumer and producer are not used. They cost several times as much for each round trip, go on
+trusting a leader that has been cut off, and can hang as they stop.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
-from itertools import chain
+from collections import ChainMap
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka import TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
-from aiokafka.errors import KafkaConnectionError, KafkaError, OffsetOutOfRangeError
+from aiokafka.errors import (
+    CorruptRecordException,
+    KafkaConnectionError,
+    KafkaError,
+    NotLeaderForPartitionError,
+    OffsetOutOfRangeError,
+    for_code,
+)
+from aiokafka.protocol.fetch import FetchRequest
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.record.default_records import DefaultRecordBatchBuilder
+from aiokafka.record.memory_records import MemoryRecords
 
 from coordinator.config import KafkaSettings
 from coordinator.errors import Unavailable
 from coordinator.model.codec import printable
-from coordinator.model.values import MAX_RECORD_BYTES
-from coordinator.transport.brokers import SLOW_S, Brokers
-from coordinator.transport.guard import Guard
+from coordinator.transport.brokers import ASK_AGAIN_S, UNCOMMITTED, Brokers
+from coordinator.transport.leaders import Leaders
 from coordinator.transport.ports import Message, OutOfRange, Record, Topic
 
-STOP_S = 1.0
-ABANDON_S = 0.05
-QUIET_READ_S = 2.0
-"""Longer than a default heartbeat, so that a reader of a live cell never has to ask."""
+LONG_POLL_MS = 1000
 FETCH_BYTES = 1024 * 1024
+BATCH_BYTES = 256 * 1024
+ALL_REPLICAS = -1
+
+Batches = dict[TopicPartition, tuple[bytes, int]]
+"""For each partition, a record batch and the number of its records."""
+Appended = dict[TopicPartition, tuple[int, int]]
+"""For each partition, the first offset and the number of records."""
 
 
 def topic_name(settings: KafkaSettings, topic: Topic) -> str:
@@ -39,7 +57,7 @@ def client_options(settings: KafkaSettings) -> dict[str, Any]:
 
 @asynccontextmanager
 async def deadline(settings: KafkaSettings) -> AsyncIterator[None]:
-    """aiokafka retries some calls for ever, so each gets a deadline here."""
+    """Calls are retried until they succeed, so each gets a deadline here."""
     try:
         async with asyncio.timeout(settings.timeout_ms / 1000):
             yield
@@ -62,105 +80,146 @@ async def admin(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
         await client.close()
 
 
-async def _stop(client: Any, patience_s: float = STOP_S) -> None:
-    """`stop()` can hang on a send that never ends, and lets its own tasks' cancellation escape."""
-    stopping = asyncio.ensure_future(client.stop())
-    try:
-        await asyncio.wait([stopping], timeout=patience_s)
-    finally:
-        stopping.cancel()
-    if stopping.done() and not stopping.cancelled() and stopping.exception() is None:
-        return
-    # Its tasks would otherwise wait for ever: for an answer, or for metadata from a closed client.
-    if isinstance(client, AIOKafkaProducer) and client._sender.sender_task is not None:
-        client._sender.sender_task.cancel()
-        held = client._message_accumulator
-        for batch in chain(held._pending_batches, *held._batches.values()):
-            batch._drain_waiter.cancel()  # or asyncio logs that nobody awaited its failure
-            batch.failure(KafkaError("the producer was abandoned"))
-    inner = _inner(client)
-    inner._md_update_fut = inner._md_update_fut or asyncio.Future()
-    inner._md_update_fut.cancel()
-    with suppress(KafkaError, OSError):
-        await inner.close()
-
-
-def _inner(client: Any) -> Any:
-    return client.client if isinstance(client, AIOKafkaProducer) else client._client
-
-
 class KafkaReader:
-    def __init__(self, bus: "KafkaBus", consumer: Any, topic: Topic, at: TopicPartition) -> None:
-        self._bus, self._consumer, self._topic, self._at = bus, consumer, topic, at
-        self.guard = Guard(bus.brokers, lambda: _inner(consumer).cluster, QUIET_READ_S)
-        self.position = 0
+    """It rides out outages and changes of leader, and never moves its own position."""
+
+    def __init__(self, bus: "KafkaBus", topic: Topic, at: TopicPartition, offset: int) -> None:
+        self._bus, self._topic, self._at, self.position = bus, topic, at, offset
+        self._leaders = Leaders(bus.brokers)
+        self._poll_ms = min(LONG_POLL_MS, bus.settings.timeout_ms // 2)
+        self._fetching: asyncio.Task[tuple[list[Record], int]] | None = None
 
     async def read(self, wait_s: float) -> list[Record]:
-        try:
-            async with self.guard.call([self._at]):
-                fetched = await self._consumer.getmany(self._at, timeout_ms=max(wait_s * 1000, 1))
-                self.position = await self._consumer.position(self._at)
-        except OffsetOutOfRangeError:
-            first, end = await self._bus.bounds(self._topic, self._at.partition)
-            if first <= self.position <= end:
-                raise Unavailable("kafka", "a broker that no longer leads was asked") from None
-            raise OutOfRange from None
-        except KafkaError as error:
-            raise Unavailable("kafka", f"Kafka topic {self._at.topic}: {error}") from error
-        if fetched:
-            self.guard.progress()
-        found = fetched.get(self._at, ())
-        return [Record(m.offset, m.key, m.value or b"", m.timestamp) for m in found]
+        if (fetching := self._fetching) is None:
+            fetching = self._fetching = asyncio.create_task(self._fetch())
+        if not fetching.done():
+            await asyncio.wait([fetching], timeout=wait_s)
+        if not fetching.done():
+            return []  # the poll stays open for the next call
+        self._fetching = None
+        records, self.position = fetching.result()
+        return records
+
+    def close(self) -> None:
+        if self._fetching is not None and not self._fetching.cancel():
+            self._fetching.exception()  # or asyncio logs that nobody looked
+        self._leaders.close()
+
+    async def _fetch(self) -> tuple[list[Record], int]:
+        at, leaders, afresh = self._at, self._leaders, False
+        wanted = [(at.topic, [(at.partition, self.position, FETCH_BYTES)])]
+        request = FetchRequest(self._poll_ms, 1, FETCH_BYTES, UNCOMMITTED, wanted)
+        while True:
+            answer = None
+            with suppress(KafkaError):
+                node = await leaders.of(at, afresh)
+                answer = await leaders.ask(node, [at], request, self._poll_ms / 1000)
+            code, data = _fetched(answer)
+            if code == OffsetOutOfRangeError.errno:
+                first, end = await self._bus.bounds(self._topic, at.partition)
+                if not first <= self.position <= end:
+                    raise OutOfRange
+            elif code and not (error := for_code(code)).retriable:
+                raise Unavailable("kafka", f"Kafka topic {at.topic}: {error.__name__}")
+            if afresh := code != 0:
+                await asyncio.sleep(ASK_AGAIN_S)
+            elif data:
+                return _unpack(data, self.position, at)
+            else:
+                await leaders.has_moved(node, at)  # one that is cut off answers with silence
+
+
+def _fetched(answer: Any) -> tuple[int, bytes]:
+    if answer is None or not answer.topics:
+        return NotLeaderForPartitionError.errno, b""
+    [(_, [(_, code, *_, data)])] = answer.topics
+    return code, data
+
+
+def _unpack(data: bytes, position: int, at: TopicPartition) -> tuple[list[Record], int]:
+    """The records from `position` on, and the position after them."""
+    batches, found = MemoryRecords(data), []
+    try:
+        while batches.has_next():
+            batch = batches.next_batch()
+            if not batch.validate_crc():
+                raise CorruptRecordException("a checksum does not match")
+            for record in () if batch.is_control_batch else batch:
+                if record.offset >= position:
+                    value = record.value or b""
+                    found.append(Record(record.offset, record.key, value, record.timestamp))
+            position = max(position, batch.next_offset)
+    except KafkaError as error:
+        raise Unavailable("kafka", f"Kafka topic {at.topic}: {error}") from error
+    return found, position
 
 
 class KafkaWriter:
+    """Not idempotent: every reader drops repeats. Nothing lingers, so callers do the batching."""
+
     def __init__(self, bus: "KafkaBus") -> None:
-        self._bus, self._settings = bus, bus.settings
-        self._open: tuple[AIOKafkaProducer, Guard] | None = None
+        self._bus, self._leaders = bus, Leaders(bus.brokers)
 
     async def send(self, messages: Sequence[Message]) -> list[int]:
-        if not messages:
-            return []
-        places = [self._bus.place(message.topic, message.partition) for message in messages]
-        producer, guard = self._open or await self._start(places[0])
-        sent: list[asyncio.Future[Any]] = []
-        guard.progress()
+        offsets, afresh = [0] * len(messages), False
+        left: dict[TopicPartition, list[int]] = {}
+        for number, message in enumerate(messages):
+            left.setdefault(self._bus.place(message.topic, message.partition), []).append(number)
+        async with deadline(self._bus.settings):
+            while left:
+                by_leader: dict[int, Batches] = {}
+                for at, numbers in left.items():
+                    node = await self._leaders.of(at, afresh)
+                    by_leader.setdefault(node, {})[at] = _pack(messages[n] for n in numbers)
+                appended = await self._append_all(by_leader)
+                afresh = len(appended) < len(left)
+                for at, (first, count) in appended.items():
+                    for offset, number in enumerate(left[at][:count], first):
+                        offsets[number] = offset
+                    if rest := left.pop(at)[count:]:
+                        left[at] = rest
+                if afresh:
+                    await asyncio.sleep(ASK_AGAIN_S)
+        return offsets
+
+    def close(self) -> None:
+        self._leaders.close()
+
+    async def _append_all(self, by_leader: dict[int, Batches]) -> Appended:
+        if len(by_leader) == 1:
+            return await self._append(*by_leader.popitem())
+        appends = [asyncio.create_task(self._append(*each)) for each in by_leader.items()]
         try:
-            async with deadline(self._settings), guard.call(set(places)):
-                for (name, partition), message in zip(places, messages, strict=True):
-                    try:
-                        sent.append(
-                            await producer.send(name, message.value, message.key, partition)
-                        )
-                    except AssertionError:  # how aiokafka says that it has no such partition
-                        raise KafkaError(f"{name} has no partition {partition}") from None
-                return [(await future).offset for future in sent]
-        except BaseException:
-            for future in sent:
-                if not future.cancel() and not future.cancelled():
-                    future.exception()  # or asyncio logs each one that nobody awaited
-            await self.aclose(ABANDON_S)  # a producer that has failed is not to be trusted again
-            raise
+            return dict(ChainMap(*await asyncio.gather(*appends)))
+        finally:
+            for append in appends:
+                append.cancel()
 
-    async def aclose(self, patience_s: float = STOP_S) -> None:
-        was_open, self._open = self._open, None
-        if was_open is not None:
-            was_open[1].close()
-            await _stop(was_open[0], patience_s)
+    async def _append(self, node: int, batches: Batches) -> Appended:
+        topics: dict[str, list[tuple[int, bytes]]] = {}
+        for at, (data, _) in batches.items():
+            topics.setdefault(at.topic, []).append((at.partition, data))
+        timeout_ms = self._bus.settings.timeout_ms
+        request = ProduceRequest(None, ALL_REPLICAS, timeout_ms, list(topics.items()))
+        answer, appended = await self._leaders.ask(node, batches, request), {}
+        for topic, partitions in answer.topics if answer else ():
+            for partition, code, first, *_ in partitions:
+                if not code:
+                    at = TopicPartition(topic, partition)
+                    appended[at] = first, batches[at][1]
+                elif not for_code(code).retriable:
+                    raise for_code(code)(topic)
+        return appended
 
-    async def _start(self, at: TopicPartition) -> tuple[AIOKafkaProducer, Guard]:
-        # Not idempotent: every reader drops repeats, and an idempotent send never gives up.
-        # Linger would be a real delay, so callers batch.
-        producer = await self._bus.start(
-            AIOKafkaProducer,
-            at,
-            acks="all",
-            linger_ms=0,
-            max_request_size=MAX_RECORD_BYTES,
-            max_batch_size=256 * 1024,
-        )
-        self._open = producer, Guard(self._bus.brokers, lambda: producer.client.cluster, SLOW_S)
-        return self._open
+
+def _pack(messages: Iterable[Message]) -> tuple[bytes, int]:
+    """A record batch of as many as fit, and how many that is. The first always fits."""
+    builder, count = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, BATCH_BYTES), 0
+    for message in messages:
+        if builder.append(count, None, message.key, message.value, []) is None:
+            break
+        count += 1
+    return bytes(builder.build()), count
 
 
 class KafkaBus:
@@ -171,37 +230,16 @@ class KafkaBus:
 
     @asynccontextmanager
     async def reader(self, topic: Topic, partition: int, offset: int) -> AsyncIterator[KafkaReader]:
-        # One consumer for each partition: unread data on one stalls a shared consumer's fetches.
-        # No group and no reset: positions live in the log, and a lost one must be noticed.
         at = self.place(topic, partition)
-        consumer = await self.start(
-            AIOKafkaConsumer,
-            at,
-            group_id=None,
-            enable_auto_commit=False,
-            auto_offset_reset="none",
-            max_partition_fetch_bytes=FETCH_BYTES,
-        )
-        reader, patience_s = KafkaReader(self, consumer, topic, at), STOP_S
-        try:
-            consumer.assign([at])
-            consumer.seek(at, offset)
-            reader.position = offset
+        async with deadline(self.settings):
+            await self.brokers.agreed(*at)
+        with closing(KafkaReader(self, topic, at, offset)) as reader:
             yield reader
-        except Unavailable:
-            patience_s = ABANDON_S
-            raise
-        finally:
-            reader.guard.close()
-            await _stop(consumer, patience_s)
 
     @asynccontextmanager
     async def writer(self) -> AsyncIterator[KafkaWriter]:
-        writer = KafkaWriter(self)
-        try:
+        with closing(KafkaWriter(self)) as writer:
             yield writer
-        finally:
-            await writer.aclose()
 
     async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:
         at = self.place(topic, partition)
@@ -229,22 +267,6 @@ class KafkaBus:
 
     def place(self, topic: Topic, partition: int) -> TopicPartition:
         return TopicPartition(topic_name(self.settings, topic), partition)
-
-    async def start(self, kind: Any, at: TopicPartition, **options: Any) -> Any:
-        """aiokafka tries its brokers one at a time, so it gets only those that just answered."""
-        async with deadline(self.settings):
-            witnesses = (await self.brokers.agreed(*at)).witnesses
-        hosts = [
-            f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in witnesses
-        ]
-        client = kind(**client_options(self.settings) | {"bootstrap_servers": hosts}, **options)
-        try:
-            async with deadline(self.settings):
-                await client.start()
-        except BaseException:
-            await _stop(client, ABANDON_S)
-            raise
-        return client
 
     def _missing(self, what: str) -> Unavailable:
         where = self.settings.bootstrap

@@ -1,0 +1,1 @@
+"""The baseline: the same job, as a team would build it on etcd."""

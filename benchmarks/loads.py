@@ -1,0 +1,95 @@
+"""Two ways to offer work: as fast as it is done, and at a fixed rate whatever happens."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from itertools import cycle
+
+from benchmarks.system import System, seen
+
+CALLERS = 256
+Work = Callable[[], Awaitable[object]]
+
+
+async def for_each(
+    names: Iterable[str], work: Callable[[str], Awaitable[object]], callers: int = CALLERS
+) -> None:
+    left = iter(names)
+
+    async def caller() -> None:
+        for name in left:
+            await work(name)
+
+    await asyncio.gather(*(caller() for _ in range(callers)))
+
+
+async def admit(system: System, prefix: str, number: int) -> list[str]:
+    names = [f"{prefix}-{n:07}" for n in range(number)]
+    await for_each(names, partial(seen, system, system.admit))
+    return names
+
+
+async def top_rate(system: System, names: Sequence[str], seconds: float) -> tuple[int, float]:
+    """Cycles done, and the seconds that they took. No two callers share a sandbox."""
+    done, began = 0, time.perf_counter()
+
+    async def caller(own: Sequence[str]) -> None:
+        nonlocal done
+        for name in cycle(own):
+            if time.perf_counter() - began > seconds:
+                return
+            await seen(system, system.suspend, name)
+            await seen(system, system.resume, name)
+            done += 1
+
+    await asyncio.gather(*(caller(names[n::CALLERS]) for n in range(min(CALLERS, len(names)))))
+    return done, time.perf_counter() - began
+
+
+async def at_rate(per_second: float, seconds: float, work: Work) -> list[float]:
+    """Start `work` at random times that average the rate, and time each from when it was due.
+
+    So a stall counts against every arrival that it delays.
+    """
+    times: list[float] = []
+    gaps, due = random.Random(0), time.perf_counter()
+
+    async def timed(since: float) -> None:
+        await work()
+        times.append(time.perf_counter() - since)
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(max(round(per_second * seconds), 1)):
+            due += gaps.expovariate(per_second)
+            if (early_s := due - time.perf_counter()) > 0:
+                await asyncio.sleep(early_s)
+                # Timers tick by the millisecond, which is no delay of the system's.
+                since = min(time.perf_counter(), due + 0.001)
+            else:
+                since = due
+            group.create_task(timed(since))
+    return times
+
+
+async def wakes(
+    system: System, names: Sequence[str], per_second: float, seconds: float
+) -> list[float]:
+    """Time resumes at a fixed rate. Each is suspended again at once, so it is a whole cycle."""
+    asleep, awake = asyncio.Queue[str](), system.sandboxes.active.intersection(names)
+    await for_each(awake, partial(seen, system, system.suspend))
+    for name in names:
+        asleep.put_nowait(name)
+
+    async def put_to_sleep(name: str) -> None:
+        await seen(system, system.suspend, name)
+        asleep.put_nowait(name)
+
+    async def wake() -> None:
+        name = await asleep.get()
+        await seen(system, system.resume, name)
+        afterwards.create_task(put_to_sleep(name))
+
+    async with asyncio.TaskGroup() as afterwards:
+        return await at_rate(per_second, seconds, wake)

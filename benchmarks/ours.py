@@ -1,0 +1,133 @@
+"""Our side: a real worker process, driven through the public SDK."""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from benchmarks.loads import for_each
+from benchmarks.servers import Servers, until
+from benchmarks.system import REPLICAS, Sandboxes
+from coordinator import Authority, Operator, Replica, Session
+from coordinator.config import read_config
+from coordinator.crypto.frames import Frame, Purpose
+from coordinator.local.processes import Process
+from coordinator.model.codec import decode
+from coordinator.model.events import LeaseRenewed
+from coordinator.model.records import Batch
+from coordinator.runner.tail import records
+from coordinator.tasks import background
+from coordinator.transport.connection import connect
+from coordinator.transport.ports import Topic
+from streams.provision import DECLARATION_NAME, Plan, provision
+
+TIMEOUT_S = 60.0
+CAPACITY = 1_000_000
+
+
+class Ours:
+    authority: Authority
+    operator: Operator
+
+    def __init__(self, servers: Servers, path: Path, receipts: bool, exits: AsyncExitStack) -> None:
+        self.servers, self.path, self.exits = servers, path, exits
+        self.config = read_config(path, {})
+        self.sandboxes = Sandboxes(self.config.root, receipts)
+        self.sessions: dict[str, Session] = {}
+        self.workers: list[Process] = []
+
+    async def admit(self, name: str) -> object:
+        return await self.authority.admit(name, runtime_key=self.sandboxes.create(name))
+
+    async def suspend(self, name: str) -> object:
+        return await self.authority.suspend(name)
+
+    async def resume(self, name: str) -> object:
+        return await self.authority.resume(name)
+
+    async def revoke(self, name: str) -> object:
+        return await self.authority.revoke(name, generation="1")
+
+    async def add_worker(self) -> Process:
+        ready = self.path.with_name(self.servers.name("ready"))
+        serve = "coordinator", "serve", "--config", self.path, "--ready-file", ready
+        self.workers.append(self.exits.enter_context(self.servers.running("worker", *serve)))
+        await until(ready.exists)
+        return self.workers[-1]
+
+    async def add_replicas(self, number: int) -> None:
+        for _ in range(number):
+            joining = Replica.connect(self.config, capacity=CAPACITY, timeout=TIMEOUT_S)
+            replica = await self.exits.enter_async_context(joining)
+            await self.exits.enter_async_context(background(replica.serve(self._supervise)))
+
+    async def lose_a_replica_with(self, names: list[str]) -> Callable[[], Awaitable[float]]:
+        run = "replica", "run", "--name", "doomed", "--capacity", CAPACITY, "--config", self.path
+        with self.servers.running("doomed", "coordinator", *run) as doomed:
+            await for_each(names, self.admit)
+            await for_each(names, lambda name: self.authority.wait_for(name), callers=8)
+            [status] = await self.operator.replicas()
+            await self.add_replicas(REPLICAS)
+            start = await self.end_of(Topic.LOG)
+            await until(lambda: self.expiry_of(status.id, start))
+            doomed.send(signal.SIGKILL)
+        return lambda: self.expiry_of(status.id, start)
+
+    async def expiry_of(self, replica: str, start: int) -> float:
+        """The deadline of its last lease in the log, as Unix time."""
+        expiry_ms = 0
+        async for batch in self.batches(start):
+            for event in (event for decision in batch.decisions for event in decision.events):
+                if isinstance(event, LeaseRenewed) and event.replica == replica:
+                    expiry_ms = batch.time.wall_ms + event.deadline_ms - batch.time.cell_ms
+        return expiry_ms / 1000
+
+    async def end_of(self, topic: Topic) -> int:
+        async with connect(self.config) as via:
+            return (await via.bus.bounds(topic, via.partition))[1]
+
+    async def batches(self, start: int) -> AsyncIterator[Batch]:
+        async with connect(self.config) as via:
+            async for record in records(via, Topic.LOG, start, await self.end_of(Topic.LOG)):
+                if (frame := decode(Frame, record.value)).purpose == Purpose.BATCH:
+                    yield frame.read(Batch)
+
+    async def declare(self, **sections: dict[str, dict[str, Any]]) -> None:
+        file = self.path.with_name(DECLARATION_NAME)
+        declared = yaml.safe_load(file.read_text())
+        for section, entries in sections.items():
+            for name, fields in entries.items():
+                declared[section].setdefault(name, {}).update(fields)
+        file.write_text(yaml.safe_dump(declared))
+        await self.operator.apply(file)
+
+    async def _supervise(self, session: Session) -> None:
+        name = session.sandbox
+        try:
+            self.sessions[name] = session
+            await self.sandboxes.attach(name, session.grant, session.prove, session.activate)
+            session.check()
+            await asyncio.get_running_loop().create_future()
+        finally:
+            self.sandboxes.detach(name)
+
+
+@asynccontextmanager
+async def deployed(
+    servers: Servers, *, receipts: bool = False, workers: int = 1, **options: Any
+) -> AsyncIterator[Ours]:
+    """A cell on topics of its own, with no replica yet. `options` are fields of `Plan`."""
+    name = servers.name("cell")
+    plan = Plan(servers.kafka, servers.redis, name, receipts=receipts, replication=1, **options)
+    async with AsyncExitStack() as exits:
+        ours = Ours(servers, await provision(servers.folder / name, plan), receipts, exits)
+        for _ in range(workers):
+            await ours.add_worker()
+        enter = exits.enter_async_context
+        ours.authority = await enter(Authority.connect(ours.config, timeout=TIMEOUT_S))
+        ours.operator = await enter(Operator.connect(ours.config, timeout=TIMEOUT_S))
+        yield ours
