@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-browser model fuzz simulate soak bench-audit lint format schemas clean
+.PHONY: install demo test test-browser model fuzz simulate soak bench bench-quick bench-audit lint format schemas clean
 
 install: .venv/.installed
 
@@ -34,6 +34,12 @@ simulate: install
 
 soak: install
 	$(BIN)/coordinator chaos run --scenario mixed --duration 1800 $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-quick: install
+	$(BIN)/python -m benchmarks --quick $(ARGS)
 
 bench-audit: install
 	$(BIN)/python -m benchmarks.audit $(ARGS)

@@ -1,4 +1,4 @@
-"""Two ways to offer work: as fast as it is done, and at a fixed rate whatever happens."""
+"""Ways to offer work: as fast as it is done, at a fixed rate whatever happens, and alone."""
 
 import asyncio
 import random
@@ -10,6 +10,7 @@ from itertools import cycle
 from benchmarks.system import System, seen
 
 CALLERS = 256
+QUIET_S = 0.03
 Work = Callable[[], Awaitable[object]]
 
 
@@ -70,6 +71,29 @@ async def at_rate(per_second: float, seconds: float, work: Work) -> list[float]:
             else:
                 since = due
             group.create_task(timed(since))
+    return times
+
+
+async def one_at_a_time(seconds: float, work: Work, undo: Work | None = None) -> list[float]:
+    """Time `work` on a system that has nothing else to do."""
+    times, end = list[float](), time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        if undo is not None:
+            await undo()
+        await asyncio.sleep(QUIET_S)
+        began = time.perf_counter()
+        await work()
+        times.append(time.perf_counter() - began)
+    return times
+
+
+async def lone_wakes(system: System, name: str, seconds: float) -> list[float]:
+    """`name` starts and ends suspended."""
+    resume = partial(seen, system, system.resume, name)
+    suspend = partial(seen, system, system.suspend, name)
+    await resume()
+    times = await one_at_a_time(seconds, resume, suspend)
+    await suspend()
     return times
 
 

@@ -28,6 +28,22 @@ COMMAND_LIFE_MS = 70_000
 START_MS = 1_780_000_000_000
 
 
+def long_name(number: int) -> str:
+    """As long as a UUID."""
+    return f"sandbox-{number:028}"
+
+
+def _admitted(provider_revision: int = 0) -> Fields:
+    binding = {"authority": NAME, "namespace_uid": NAME, "pool": NAME}
+    revision = {"provider_revision": provider_revision, "config_revision": 0, "auth_epoch": 0}
+    return {
+        "kind": "sandbox_admitted",
+        "generation": "1",
+        "binding": {**binding, "receipts": False, "protocol": 1},
+        "revision": {"number": 1, "policy_revision": 1, **revision},
+    }
+
+
 class Writer:
     def __init__(self, keys: Keyring) -> None:
         self._keys, self._random = keys, random.Random(0)
@@ -58,13 +74,28 @@ class Writer:
         for replica in cycle(self._replicas):
             yield self._batch([{"events": self._renewals(replica)}])
 
-    def _begin(self) -> Iterator[bytes]:
+    def at_rest(self, sandboxes: int, then: str = "sandbox_suspended") -> Iterator[bytes]:
+        """Admit and at once suspend or delete them. No two share a key, generation or revision."""
+        yield from self._claim_the_log()
+        for start in range(0, sandboxes, CALLERS):
+            events: list[Fields] = []
+            for number in range(start, min(start + CALLERS, sandboxes)):
+                box, own = {"workspace": NAME, "sandbox": long_name(number)}, self._random
+                run = {"generation": own.randbytes(18).hex(), "runtime_key": own.randbytes(32)}
+                events += (box | _admitted(own.getrandbits(64)) | run, box | {"kind": then})
+            yield self._batch([{"events": events}], inputs={})
+
+    def _claim_the_log(self) -> Iterator[bytes]:
         keys = self._keys
         first = genesis(keys, NAME, 0, workspace=NAME, pool=NAME, receipts=False)
         term = Claim(incarnation=0, term=1, nonce=bytes(16), worker="benchmark")
         claim = sign(keys.cell, Purpose.CLAIM, NAME, term)
         self._previous, self._claim = decode(Frame, first).digest, claim.digest
         yield from (first, encode(claim))
+
+    def _begin(self) -> Iterator[bytes]:
+        yield from self._claim_the_log()
+        keys = self._keys
         terms = {"pool": NAME, "capacity": 1_000_000, "ownership_partition": 0, "protocols": [1]}
         terms |= {"enrolled_by": keys.enrolment.public.id, "deadline_ms": 0, "joined_at_ms": 0}
         joins = [
@@ -74,16 +105,7 @@ class Writer:
         yield self._batch([{"events": joins}])
 
     def _start(self, boxes: list[Fields], held: list[Fields], command: str) -> Iterator[bytes]:
-        started: Fields = {"kind": "sandbox_resumed"}
-        if command == "admit":
-            binding = {"authority": NAME, "namespace_uid": NAME, "pool": NAME}
-            revision = {"provider_revision": 0, "config_revision": 0, "auth_epoch": 0}
-            started = {
-                "kind": "sandbox_admitted",
-                "generation": "1",
-                "binding": {**binding, "receipts": False, "protocol": 1},
-                "revision": {"number": 1, "policy_revision": 1, **revision},
-            }
+        started = _admitted() if command == "admit" else {"kind": "sandbox_resumed"}
         reserved = {"kind": "session_reserved", "activate_by_ms": self._now_ms + 3000}
         pairs = zip(boxes, held, strict=True)
         yield self._batch([self._asked(command, b, b | started, h | reserved) for b, h in pairs])
@@ -125,7 +147,7 @@ class Writer:
         asked["remember_until_ms"] = START_MS + sent_ms + COMMAND_LIFE_MS
         return {"asked": asked, "events": events}
 
-    def _batch(self, decisions: list[Fields]) -> bytes:
+    def _batch(self, decisions: list[Fields], **replaced: object) -> bytes:
         self._seq, self._now_ms = self._seq + 1, self._now_ms + BATCH_MS
         self.events += sum(len(decision["events"]) for decision in decisions)
         now_ms, wall_ms = self._now_ms, START_MS + self._now_ms
@@ -138,6 +160,7 @@ class Writer:
             "time": {"cell_ms": now_ms, "heard_ms": now_ms, "wall_ms": wall_ms, "read_ms": wall_ms},
             "inputs": {"reports": {"offset": self._seq, "checksum": self._random.getrandbits(32)}},
             "decisions": decisions,
+            **replaced,
         }
         key = self._keys.cell
         about = {"v": 1, "purpose": "batch", "cell": NAME, "key": key.public.raw}

@@ -18,7 +18,7 @@ from coordinator.crypto.frames import Frame, Purpose
 from coordinator.local.processes import Process
 from coordinator.model.codec import decode
 from coordinator.model.events import LeaseRenewed
-from coordinator.model.records import Batch
+from coordinator.model.records import Batch, Claim
 from coordinator.runner.tail import records
 from coordinator.tasks import background
 from coordinator.transport.connection import connect
@@ -39,6 +39,7 @@ class Ours:
         self.sandboxes = Sandboxes(self.config.root, receipts)
         self.sessions: dict[str, Session] = {}
         self.workers: list[Process] = []
+        self._claims: dict[str, tuple[int, str]] = {}
 
     async def admit(self, name: str) -> object:
         return await self.authority.admit(name, runtime_key=self.sandboxes.create(name))
@@ -54,10 +55,21 @@ class Ours:
 
     async def add_worker(self) -> Process:
         ready = self.path.with_name(self.servers.name("ready"))
-        serve = "coordinator", "serve", "--config", self.path, "--ready-file", ready
+        serve = "benchmarks.worker", "serve", "--config", self.path, "--ready-file", ready
         self.workers.append(self.exits.enter_context(self.servers.running("worker", *serve)))
         await until(ready.exists)
         return self.workers[-1]
+
+    async def leader_of(self, cell: str = "default") -> Process | None:
+        """The worker whose claim is the last in that cell's log."""
+        async with connect(self.config.model_copy(update={"cell": cell})) as via:
+            end = (await via.bus.bounds(Topic.LOG, via.partition))[1]
+            start, pid = self._claims.get(cell, (0, ""))
+            async for record in records(via, Topic.LOG, start, end):
+                if (frame := decode(Frame, record.value)).purpose == Purpose.CLAIM:
+                    pid = frame.read(Claim).worker.rpartition(":")[2]
+        self._claims[cell] = end, pid
+        return next((worker for worker in self.workers if str(worker.pid) == pid), None)
 
     async def add_replicas(self, number: int) -> None:
         for _ in range(number):
@@ -118,7 +130,12 @@ class Ours:
 
 @asynccontextmanager
 async def deployed(
-    servers: Servers, *, receipts: bool = False, workers: int = 1, **options: Any
+    servers: Servers,
+    *,
+    receipts: bool = False,
+    workers: int = 1,
+    timeout: float = TIMEOUT_S,
+    **options: Any,
 ) -> AsyncIterator[Ours]:
     """A cell on topics of its own, with no replica yet. `options` are fields of `Plan`."""
     name = servers.name("cell")
@@ -128,6 +145,6 @@ async def deployed(
         for _ in range(workers):
             await ours.add_worker()
         enter = exits.enter_async_context
-        ours.authority = await enter(Authority.connect(ours.config, timeout=TIMEOUT_S))
+        ours.authority = await enter(Authority.connect(ours.config, timeout=timeout))
         ours.operator = await enter(Operator.connect(ours.config, timeout=TIMEOUT_S))
         yield ours

@@ -1,6 +1,7 @@
 """The processes of one run. Kafka flushes every append to disk, as etcd syncs every commit."""
 
 import asyncio
+import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -28,6 +29,13 @@ async def until(holds: Callable[[], Awaitable[object] | bool]) -> None:
                 if (look := holds()) and (look is True or await look):
                     return
             await asyncio.sleep(POLL_S)
+
+
+def memory_of(process: Process) -> tuple[int, int]:
+    """Resident bytes, now and at their peak."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    kib = dict(re.findall(r"(Vm\w+):\s+(\d+)", status))
+    return 1024 * int(kib["VmRSS"]), 1024 * int(kib["VmHWM"])
 
 
 class Servers:

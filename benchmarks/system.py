@@ -40,6 +40,9 @@ class Sandboxes:
             fence = self._fences[name]
             receipt = fence.accept(grant, prove(fence.challenge()))
             fence.activate(await activate(receipt) or "")
+        self.begin(name)
+
+    def begin(self, name: str) -> None:
         self.active.add(name)
         self.activations += 1
         self._changed(name)

@@ -47,7 +47,10 @@ class Clock(ABC):
         return event.is_set()
 
     async def sleep(self, seconds: float) -> None:
-        alarm = asyncio.Event()
+        await self.doze(asyncio.Event(), seconds)
+
+    async def doze(self, alarm: asyncio.Event, seconds: float) -> None:
+        """Sleep, unless `alarm` is set sooner. It is cheaper than `wait`, but sets the event."""
         timer = self.call_later(seconds, alarm.set)
         try:
             await alarm.wait()

@@ -14,6 +14,11 @@ fenced_attempts = meter.create_counter(
 _propagator = TraceContextTextMapPropagator()
 
 
+def tracing() -> bool:
+    """Even a span that records nothing costs as much as the rest of a call."""
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
 def traceparent(span: trace.Span) -> str | None:
     carrier: dict[str, str] = {}
     _propagator.inject(carrier, trace.set_span_in_context(span))

@@ -63,12 +63,21 @@ async def serve(
             log.info("assigned cells: %s", ", ".join(cells) or "none")
             joined()
 
+        async def join_when_warm() -> None:
+            # A leader lets go as soon as its cell is assigned elsewhere, and a large one takes many
+            # seconds to read.
+            for runner in runners:
+                await runner.orders.warm.wait()
+            await follow_assignment(config.kafka, assigned, leave)
+
         log.info("worker %s is serving cells: %s", name, ", ".join(config.cells))
         leave = asyncio.Event()
         async with asyncio.TaskGroup() as group:
-            group.create_task(follow_assignment(config.kafka, assigned, leave))
+            group.create_task(join_when_warm())
             async with background(*(runner.run() for runner in runners)):
                 await stop.wait()
                 await asyncio.gather(*(runner.hand_over() for runner in runners))
             leave.set()
+            for runner in runners:
+                runner.orders.warm.set()  # in case one was stopped before it began
     return {runner.site.cell: runner.halted for runner in runners}

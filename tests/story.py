@@ -8,7 +8,7 @@ from coordinator.core.status import replica_status, sandbox_status
 from coordinator.crypto.frames import Purpose, seal
 from coordinator.crypto.keys import SigningKey
 from coordinator.crypto.trust import Trust
-from coordinator.leader.leader import Leader, ReadThrough
+from coordinator.leader.leader import RENEWAL_BATCHES_PER_HEARTBEAT, Leader, ReadThrough
 from coordinator.log.chain import Chain
 from coordinator.log.genesis import Keyring, genesis
 from coordinator.model import commands as c
@@ -148,7 +148,8 @@ class Cell:
         """Decide and append one batch, if one is due."""
         queues = {**self.queues, Lane.REPORTS: deque()} if self.deaf else self.queues
         self.leader.step(queues, self.now_ms, WALL_MS + self.now_ms + self.wall_error_ms)
-        if not self.leader.due(self.now_ms):
+        gathering_ms = self.timing.heartbeat_ms // RENEWAL_BATCHES_PER_HEARTBEAT
+        if not self.leader.due(self.now_ms + gathering_ms):
             return any(queues.values())
         self.log.append(self.leader.seal(self.now_ms).record)
         publication = self.leader.accept(len(self.log) - 1, {})

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
-from coordinator.audit import lookalikes
+from coordinator.audit import skimming
 from coordinator.audit.rules import CHECKS, check_command, note_command
 from coordinator.core.evolve import remember
 from coordinator.core.evolve.rules import APPLY
@@ -143,7 +143,7 @@ class Reading:
         return self.watcher.record(offset, entry, self.state) if self.watcher else None
 
     def _read_batch(self, frame: Frame) -> Batch:
-        return lookalikes.read_batch(frame) if self.watcher is None else frame.read(Batch)
+        return skimming.read_batch(frame) if self.watcher is None else frame.read(Batch)
 
     def _apply(self, state: State, batch: Batch) -> None:
         if self.until is not None and self.until(batch.seq, batch.time.wall_ms):

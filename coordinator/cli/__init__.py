@@ -29,6 +29,9 @@ from coordinator.cli.output import describe, exit_code, print_json
 from coordinator.errors import CoordinatorError, InvalidInput
 
 INTERRUPTED = 130
+GC_THRESHOLDS = (50_000, 20, 100)
+"""A batch makes thousands of objects that die without the collector. At its default threshold it
+would move them all to the old generation, and then walk the whole state again and again."""
 
 
 @click.group(
@@ -52,9 +55,7 @@ def coordinator() -> None:
 
 
 def main() -> NoReturn:
-    # A batch makes thousands of objects that die without the collector. At its default threshold
-    # it would move them all to the old generation, and then walk the whole state again and again.
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(*GC_THRESHOLDS)
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     # These log every retry, with a traceback. Our own messages name an outage once.
     for library in ("aiokafka", "faust", "mode"):

@@ -17,7 +17,7 @@ from coordinator.errors import InvalidInput
 @click.option(
     "--ready-file",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Create this file once the worker has joined the workers' group.",
+    help="Create this file once the worker has read its cells and joined the workers' group.",
 )
 def serve(ready_file: Path | None) -> int:
     """Run a worker in the foreground.

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from opentelemetry.trace import SpanKind
@@ -23,7 +23,7 @@ from coordinator.model.commands import (
 from coordinator.model.replies import Replies, Reply
 from coordinator.model.values import MAX_ENVELOPE_MESSAGES
 from coordinator.model.words import Lane, Reason
-from coordinator.signals import traceparent, tracer
+from coordinator.signals import traceparent, tracer, tracing
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection
 from coordinator.transport.inbox import RETRY_S, Inbox
@@ -42,11 +42,13 @@ MAX_CALLS = 8192
 """In progress on each lane. Further callers wait for a place, within their timeout."""
 DIAGNOSIS_S = 0.25
 
+_AT_ONCE = nullcontext()
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class _Call:
     request: Request
-    answered: asyncio.Event = field(default_factory=asyncio.Event)
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
     reply: Reply | None = None
     attempts: int = 0
     delivered: bool = False
@@ -105,6 +107,8 @@ class Channel:
         self, command: Command, command_id: str | None = None, on_behalf_of: str | None = None
     ) -> Reply:
         """Raises `Refused`, `OutcomeUnknown`, or `Unavailable` if it was never sent."""
+        if not tracing():
+            return await self._call(command, command_id, on_behalf_of, None)
         with tracer.start_as_current_span(command.kind, kind=SpanKind.PRODUCER) as span:
             return await self._call(command, command_id, on_behalf_of, traceparent(span))
 
@@ -122,10 +126,15 @@ class Channel:
             on_behalf_of=on_behalf_of,
             trace=trace,
         )
-        call = _Call(request)
+        call, outbox = _Call(request), self._outboxes[lane]
+        give_up = via.clock.now() + self._timeout
         with suppress(TimeoutError):
-            async with via.clock.timeout(self._timeout), self._outboxes[lane].places:
-                await self._repeat(call, self._outboxes[lane])
+            async with via.clock.timeout(self._timeout) if outbox.places.locked() else _AT_ONCE:
+                await outbox.places.acquire()
+            try:
+                await self._repeat(call, outbox, give_up)
+            finally:
+                outbox.places.release()
         if call.reply is None:
             raise await self._diagnose(call)
         if (refusal := call.reply.refusal) is None:
@@ -137,15 +146,18 @@ class Channel:
             raise OutcomeUnknown("worker", refusal.detail, request.id)
         raise Refused(refusal.reason, refusal.detail, refusal.path or ())
 
-    async def _repeat(self, call: _Call, outbox: _Outbox) -> None:
-        digest, wait_s = call.request.digest(), FIRST_RESEND_S
+    async def _repeat(self, call: _Call, outbox: _Outbox, give_up: float) -> None:
+        clock, digest, wait_s = self._via.clock, call.request.digest(), FIRST_RESEND_S
         self._waiting.setdefault(digest, []).append(call)
         self._needed.set()
         try:
-            while call.reply is None:
+            while call.reply is None and (left_s := give_up - clock.now()) > 0:
                 outbox.calls[call] = None
                 outbox.ready.set()
-                await self._via.clock.wait(call.answered, wait_s)
+                call.woken.clear()
+                await clock.doze(call.woken, min(wait_s, left_s))
+                if left_s <= wait_s:
+                    break
                 wait_s = min(2 * wait_s, LAST_RESEND_S)
         finally:
             outbox.calls.pop(call, None)
@@ -192,7 +204,7 @@ class Channel:
                 for call in self._waiting.get(reply.digest, ()):
                     if call.is_answered_by(reply):
                         call.reply = call.reply or reply
-                        call.answered.set()
+                        call.woken.set()
 
     async def _send_all(self, lane: Lane) -> None:
         via, outbox = self._via, self._outboxes[lane]

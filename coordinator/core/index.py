@@ -3,16 +3,20 @@
 All of it is derived from the rows, and none of it is stored.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from coordinator.core.queues import ANY_PROTOCOL, Line, Queues
-from coordinator.core.ranking import K, Ranking
-from coordinator.core.rows import Pool, Replica, Sandbox, Session, Workspace, bucket_of
-from coordinator.core.tallies import Load, PoolTally, Tenant
+from coordinator.core.ranking import Agenda, K, Ranking
+from coordinator.core.rows import Pool, Replica, Sandbox, Session, Workspace, bucket_of, make
+from coordinator.core.tallies import Counts, Load, PoolTally, Tenant, add_to, counts
 from coordinator.model.declaration import Placement
 from coordinator.model.values import SandboxKey
 from coordinator.model.words import Cause, Phase
 
+# Every event comes through here, and on Python 3.11 naming a member costs as much as a call.
+_PENDING, _RESERVED, _RELEASING = Phase.PENDING, Phase.RESERVED, Phase.RELEASING
+_STOPPED, _DELETED = Phase.STOPPED, Phase.DELETED
+_DEDICATED, _PER_NODE = Placement.DEDICATED, Placement.NODE
 _PLANNED_MOVES = (Cause.DRAINED, Cause.REBALANCED, Cause.MIGRATED)
 _FINISHED = (Phase.STOPPED, Phase.DELETED)
 
@@ -37,7 +41,7 @@ class Index:
         self.rooms: dict[Line, Room] = {}
         self.members: dict[Line, dict[str, None]] = {}
         """The live replicas that could serve a line, full or not."""
-        self.moving: Counter[Line] = Counter()
+        self.moving: Counts[Line] = counts()
         """Sessions being released on the promise of room elsewhere."""
         self.draining: dict[str, None] = {}
         self.rebalancing: dict[str, None] = {}
@@ -45,9 +49,9 @@ class Index:
         """Ended workspaces that may have sandboxes left to stop or delete."""
         self.lease_ends: Ranking[str, int] = Ranking()
         self.last_heard: Ranking[str, int] = Ranking()
-        self.releases: Ranking[SandboxKey, int] = Ranking()
+        self.releases: Agenda[SandboxKey] = Agenda()
         """Sessions by the cell time at which their owner's hold ends; 0 is at once."""
-        self.deadlines: Ranking[SandboxKey, int] = Ranking()
+        self.deadlines: Agenda[SandboxKey] = Agenda()
         """Sandboxes by the heard time of their next deadline."""
 
     @property
@@ -56,9 +60,8 @@ class Index:
 
     def line(self, pool: str, key: SandboxKey, node: str | None, protocol: int) -> Line:
         placement = self._pools[pool].terms.placement
-        if placement is Placement.DEDICATED:
-            return Line(pool, key, protocol)
-        return Line(pool, node if placement is Placement.NODE else None, protocol)
+        place = key if placement is _DEDICATED else node if placement is _PER_NODE else None
+        return make(Line, (pool, place, protocol))
 
     def line_of(self, sandbox: Sandbox) -> Line:
         admission = sandbox.admitted
@@ -94,22 +97,27 @@ class Index:
     def update_sandbox(self, old: Sandbox | None, new: Sandbox) -> None:
         tenant, ticket = self.tenants[new.key.workspace], None
         sessions = tenant.sessions
+        if old is None or old.goal is not new.goal or old.admission is not new.admission:
+            if old is not None:
+                self._count_goal(tenant, old, -1)
+            self._count_goal(tenant, new, 1)
+            _include(tenant.unfinished, new.key, new.goal not in _FINISHED)
+            _include(tenant.stopped, new.key, new.goal is _STOPPED)
         if old is not None:
-            self._count(tenant, old, -1)
-            if old.phase is Phase.PENDING:
+            self._count_phase(tenant, old, -1)
+            if old.goal is _PENDING and old.session is None:
                 ticket = self.queues.remove(self.line_of(old), old)
-        self._count(tenant, new, 1)
-        if new.phase is Phase.PENDING and new.search.retry_at_ms is not None:
-            self.queues.retries.set(new.key, new.search.retry_at_ms)
-        elif new.phase is Phase.PENDING:
-            self.queues.add(self.line_of(new), new, ticket)
-        if old is None or old.goal is not new.goal:
-            _include(tenant.unfinished, new.key, new.goal in (Phase.PENDING, Phase.SUSPENDED))
-            _include(tenant.stopped, new.key, new.goal is Phase.STOPPED)
-        quota = self._workspaces[new.key.workspace].terms.quota.sessions if new.admission else None
-        if quota is not None and (tenant.sessions >= quota) != (sessions >= quota):
-            self._wake_tenant(new.key.workspace)
-        self._move(new, old.session if old else None, new.session)
+        self._count_phase(tenant, new, 1)
+        if new.goal is _PENDING and new.session is None:
+            if new.search.retry_at_ms is not None:
+                self.queues.retries.set(new.key, new.search.retry_at_ms)
+            else:
+                self.queues.add(self.line_of(new), new, ticket)
+        if tenant.sessions != sessions:
+            quota = self._workspaces[new.key.workspace].terms.quota.sessions
+            if quota is not None and (tenant.sessions >= quota) != (sessions >= quota):
+                self._wake_tenant(new.key.workspace)
+        self._move(tenant, new, old.session if old else None, new.session)
         self.schedule(new)
 
     def schedule(self, sandbox: Sandbox) -> None:
@@ -117,7 +125,7 @@ class Index:
         release_ms, deadline_ms = None, sandbox.search.recover_by_ms
         if session := sandbox.session:
             owner = self._replicas[session.replica]
-            if session.phase is Phase.RELEASING:
+            if session.phase is _RELEASING:
                 confirmed = owner.applied >= session.drop_directive
                 release_ms = 0 if confirmed else min(session.drop_deadline_ms, owner.deadline_ms)
             elif owner.ended:
@@ -127,42 +135,53 @@ class Index:
         self.releases.set(sandbox.key, release_ms)
         self.deadlines.set(sandbox.key, deadline_ms)
 
-    def _count(self, tenant: Tenant, sandbox: Sandbox, sign: int) -> None:
-        phase, session = sandbox.phase, sandbox.session
-        tenant.phases[phase] += sign
-        if sandbox.admission is None:
+    def _count_goal(self, tenant: Tenant, sandbox: Sandbox, sign: int) -> None:
+        if sandbox.admission is None or sandbox.goal is _DELETED:
             return
-        pool, recovering = self.pools[sandbox.admission.pool], sandbox.search.recover_by_ms
-        pool.phases[phase] += sign
-        tenant.sandboxes += sign * (sandbox.goal is not Phase.DELETED)
-        pool.recovering += sign * (recovering is not None)
-        tenant.sessions += sign * (session is not None or recovering is not None)
-        tenant.by_pool[sandbox.admission.pool] += sign * (phase not in _FINISHED)
-        if phase is Phase.PENDING:
-            tenant.waiting[sandbox.reason] += sign
-            pool.held_back += sign * (sandbox.reason is Cause.SESSION_QUOTA)
-            add_to(tenant.lines, self.line_of(sandbox), sign)
-        if sandbox.goal is Phase.PENDING:
-            pool.running += sign
+        tenant.sandboxes += sign
+        if sandbox.goal is _PENDING:
+            self.pools[sandbox.admission.pool].running += sign
             tenant.running[sandbox.admission.pool, bucket_of(sandbox.key.id)] += sign
-        if session is not None:
+
+    def _count_phase(self, tenant: Tenant, sandbox: Sandbox, sign: int) -> None:
+        session, admission = sandbox.session, sandbox.admission
+        phase = session.phase if session else sandbox.goal
+        tenant.phases[phase] += sign
+        if admission is None:
+            return
+        pool = self.pools[admission.pool]
+        pool.phases[phase] += sign
+        if recovering := sandbox.search.recover_by_ms is not None:
+            pool.recovering += sign
+        if session or recovering:
+            tenant.sessions += sign
+        if phase not in _FINISHED:
+            tenant.by_pool[admission.pool] += sign
+        if session:
             load = self.loads[session.replica]
             load.phases[phase] += sign
-            tenant.by_domain[self._replicas[session.replica].domain] += sign
-            if phase is not Phase.RELEASING:
+            if phase is not _RELEASING:
                 add_to(load.lines, self.line_of(sandbox), sign)
-            elif sandbox.goal is Phase.PENDING and sandbox.cause in _PLANNED_MOVES:
+            elif sandbox.goal is _PENDING and sandbox.cause in _PLANNED_MOVES:
                 add_to(self.moving, self.line_of(sandbox), sign)
-                self.queues.wake_pool(sandbox.admission.pool)
+                self.queues.wake_pool(admission.pool)
+        elif phase is _PENDING:
+            tenant.waiting[reason := sandbox.reason] += sign
+            pool.held_back += sign * (reason is Cause.SESSION_QUOTA)
+            add_to(tenant.lines, self.line_of(sandbox), sign)
 
-    def _move(self, sandbox: Sandbox, before: Session | None, after: Session | None) -> None:
-        if before is None and after is not None:
-            self.loads[after.replica].last_reserved = sandbox.version
-            self._rank(self._replicas[after.replica])
-        elif before is not None and after is None:
-            self._rank(self._replicas[before.replica])
-        elif before is not None and before.phase is Phase.RESERVED:
-            self._wake(self._replicas[before.replica])
+    def _move(
+        self, tenant: Tenant, sandbox: Sandbox, before: Session | None, after: Session | None
+    ) -> None:
+        if before and after:
+            if before.phase is _RESERVED:
+                self._wake(self._replicas[before.replica])
+        elif session := before or after:
+            owner = self._replicas[session.replica]
+            tenant.by_domain[owner.domain] += 1 if after else -1
+            if after:
+                self.loads[owner.id].last_reserved = sandbox.version
+            self._rank(owner)
 
     def _rooms_of(self, replica: Replica) -> list[Line]:
         placement = self._pools[replica.pool].terms.placement
@@ -201,6 +220,8 @@ class Index:
         self._wake(replica)
 
     def _wake(self, replica: Replica) -> None:
+        if not self.queues.lines:
+            return
         if self._pools[replica.pool].terms.remote_fallback:
             self.queues.wake_pool(replica.pool)
         for line in self.loads[replica.id].rooms:
@@ -212,9 +233,3 @@ def _include(members: dict[K, None], key: K, included: bool) -> None:
         members[key] = None
     else:
         members.pop(key, None)
-
-
-def add_to(counts: Counter[K], key: K, amount: int) -> None:
-    counts[key] += amount
-    if not counts[key]:
-        del counts[key]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from coordinator.core.ranking import Ranking
+from coordinator.core.ranking import Agenda
 from coordinator.core.rows import Sandbox
 from coordinator.model.values import SandboxKey
 from coordinator.model.words import Cause
@@ -24,7 +24,7 @@ class Line(NamedTuple):
 
 class Queue:
     def __init__(self) -> None:
-        self.order: Ranking[SandboxKey, int] = Ranking()
+        self.order: Agenda[SandboxKey] = Agenda()
         self.by_reason: defaultdict[Cause | None, dict[SandboxKey, None]] = defaultdict(dict)
 
 
@@ -35,7 +35,7 @@ class Queues:
         self.by_pool: defaultdict[str, dict[Line, None]] = defaultdict(dict)
         self.awake: dict[Line, None] = {}
         """Lines for which something has changed since they were last tried."""
-        self.retries: Ranking[SandboxKey, int] = Ranking()
+        self.retries: Agenda[SandboxKey] = Agenda()
         """Sandboxes that are backing off. They join their line when that time comes."""
 
     def add(self, line: Line, sandbox: Sandbox, ticket: int | None = None) -> None:
@@ -51,7 +51,7 @@ class Queues:
         """Returns its place in the order of arrival, if it had one."""
         self.retries.set(sandbox.key, None)
         queues, name = self.lines.get(line, {}), _queue_name(sandbox)
-        ticket = queues[name].order.rank(sandbox.key) if name in queues else None
+        ticket = queues[name].order.ranks.get(sandbox.key) if name in queues else None
         if ticket is not None:
             queues[name].order.set(sandbox.key, None)
             del queues[name].by_reason[sandbox.reason][sandbox.key]

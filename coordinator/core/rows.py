@@ -5,15 +5,31 @@ leisure. Snapshots store them by position: add fields only at the end, with a de
 """
 
 import zlib
-from typing import Literal, NamedTuple
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from coordinator.model.declaration import PoolTerms, WorkspaceTerms
 from coordinator.model.replies import Change, Refusal
 from coordinator.model.values import Revision, SandboxKey
 from coordinator.model.words import Cause, Phase, Role, Standing
 
+T = TypeVar("T")
+
+VALUES_SHARED = 16_384
+
 make = tuple.__new__
 """`make(Row, (every, field))` costs half as much as `Row(...)`, for rows that most events build."""
+
+
+@lru_cache(VALUES_SHARED, typed=True)
+def _first_seen(value: object) -> Any:
+    return value
+
+
+def shared(value: T) -> T:
+    """An equal value that other rows may hold already. Most of a million sandboxes are alike."""
+    found: T = _first_seen(value)
+    return found
 
 
 class Key(NamedTuple):
@@ -60,6 +76,11 @@ class Admission(NamedTuple):
     node: str | None
     pins: dict[str, str] | None
 
+    def compact(self) -> "Admission":
+        if self.pins is None:
+            return shared(self)
+        return make(Admission, (*map(shared, self[:-1]), self.pins))
+
 
 class Session(NamedTuple):
     replica: str
@@ -105,6 +126,19 @@ class Sandbox(NamedTuple):
     cause: Cause | None = None
     retired: tuple[str, ...] = ()
     version: int = 0
+
+    def compact(self) -> "Sandbox":
+        """The same row, holding as little of its own as one that was built by events."""
+        (workspace, name), goal, admission, generation, runtime_key, revision = self[:6]
+        applied, epoch, session, search, *last = self[6:]
+        if session is not None:
+            session = make(Session, (shared(session[0]), shared(session[1]), *session[2:]))
+        key, admission = (
+            make(SandboxKey, (shared(workspace), name)),
+            admission and admission.compact(),
+        )
+        start = key, goal, admission, shared(generation), runtime_key, shared(revision)
+        return make(Sandbox, (*start, applied, epoch, session, shared(search), *last))
 
     @property
     def phase(self) -> Phase:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from coordinator.core.index import Index, add_to
+from coordinator.core.index import Index
 from coordinator.core.rows import (
     Admission,
     Key,
@@ -20,6 +20,7 @@ from coordinator.core.rows import (
     Workspace,
     make,
 )
+from coordinator.core.tallies import Counts, add_to, counts
 from coordinator.model.declaration import AuthorityTerms
 from coordinator.model.records import Moment, Position
 from coordinator.model.values import Revision, SandboxKey
@@ -75,7 +76,7 @@ class State(Tables):
         super().__init__(cell)
         self.held: dict[str, dict[SandboxKey, None]] = {}
         """Each listed replica's sessions."""
-        self.holders: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.holders: defaultdict[str, Counts[str]] = defaultdict(counts)
         """How many of each workspace's sessions each replica has."""
         self.index = Index(self.replicas, self.pools, self.workspaces, self.held)
         self.indexed = True

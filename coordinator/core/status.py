@@ -4,6 +4,7 @@ from coordinator.core.capacity import spare
 from coordinator.core.rows import Replica, Sandbox
 from coordinator.core.state import State
 from coordinator.crypto.keys import PublicKey
+from coordinator.model.lookalikes import lookalike
 from coordinator.model.replies import (
     CellStatus,
     KeyStatus,
@@ -14,11 +15,13 @@ from coordinator.model.replies import (
 )
 from coordinator.model.words import Phase, Standing
 
+_SandboxStatus = lookalike(SandboxStatus)
 
-def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
+
+def sandbox_status(sandbox: Sandbox, build: type[SandboxStatus] = SandboxStatus) -> SandboxStatus:
     session, admission, phase = sandbox.session, sandbox.admission, sandbox.phase
     reason = sandbox.reason
-    return SandboxStatus(
+    return build(
         id=sandbox.key.id,
         workspace=sandbox.key.workspace,
         generation=sandbox.generation,
@@ -26,7 +29,7 @@ def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
         owner=session.replica_name if session else None,
         epoch=sandbox.epoch,
         policy_revision=sandbox.revision.policy_revision,
-        reason=reason.value if reason else None,
+        reason=reason and str(reason),
         owner_id=session.replica if session else None,
         pool=admission.pool if admission else None,
         receipts_waived=admission is not None and not admission.receipts,
@@ -36,6 +39,11 @@ def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
         and sandbox.owned.acknowledged == sandbox.revision.number,
         version=sandbox.version,
     )
+
+
+def status_to_send(sandbox: Sandbox) -> SandboxStatus:
+    """A lookalike, so it is only good for encoding."""
+    return sandbox_status(sandbox, _SandboxStatus)
 
 
 def replica_status(replica: Replica, sessions: int) -> ReplicaStatus:

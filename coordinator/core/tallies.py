@@ -1,12 +1,26 @@
 """Running counts for each replica, pool and workspace."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from coordinator.core.queues import Line
-from coordinator.core.ranking import Ranking
+from coordinator.core.ranking import K, Ranking
 from coordinator.model.values import SandboxKey
 from coordinator.model.words import Cause, Phase
+
+Counts = defaultdict[K, int]
+"""A `Counter` takes three times as long to change."""
+
+
+def counts() -> Counts[K]:
+    return defaultdict(int)
+
+
+def add_to(table: Counts[K], key: K, amount: int) -> None:
+    """For a table whose keys come and go."""
+    table[key] += amount
+    if not table[key]:
+        del table[key]
 
 
 @dataclass(slots=True)
@@ -16,8 +30,8 @@ class Load:
     rooms: list[Line]
     """The lines that it can serve."""
     sessions: dict[SandboxKey, None]
-    phases: Counter[Phase] = field(default_factory=Counter)
-    lines: Counter[Line] = field(default_factory=Counter)
+    phases: Counts[Phase] = field(default_factory=counts)
+    lines: Counts[Line] = field(default_factory=counts)
     last_reserved: int = 0
     stalled: bool = False
     """A reservation failed there, and none has been activated since."""
@@ -30,7 +44,7 @@ class PoolTally:
     largest: Ranking[str, int] = field(default_factory=Ranking)
     """The available ones, ranked by minus their capacity."""
     capacity: int = 0
-    phases: Counter[Phase] = field(default_factory=Counter)
+    phases: Counts[Phase] = field(default_factory=counts)
     running: int = 0
     """Sandboxes that should have a session."""
     held_back: int = 0
@@ -42,8 +56,8 @@ class PoolTally:
 
 @dataclass(slots=True)
 class Tenant:
-    phases: Counter[Phase] = field(default_factory=Counter)
-    waiting: Counter[Cause | None] = field(default_factory=Counter)
+    phases: Counts[Phase] = field(default_factory=counts)
+    waiting: Counts[Cause | None] = field(default_factory=counts)
     unfinished: dict[SandboxKey, None] = field(default_factory=dict)
     """Those that should run or are suspended."""
     stopped: dict[SandboxKey, None] = field(default_factory=dict)
@@ -51,10 +65,10 @@ class Tenant:
     """Admitted, and not deleted."""
     sessions: int = 0
     """A recovering sandbox counts too, so that a newcomer cannot take its place in the quota."""
-    by_domain: Counter[str | None] = field(default_factory=Counter)
-    running: Counter[tuple[str, int]] = field(default_factory=Counter)
+    by_domain: Counts[str | None] = field(default_factory=counts)
+    running: Counts[tuple[str, int]] = field(default_factory=counts)
     """Those that should have a session, by pool and bucket."""
-    by_pool: Counter[str] = field(default_factory=Counter)
+    by_pool: Counts[str] = field(default_factory=counts)
     """Those that have a session there, or may get one without a new generation."""
-    lines: Counter[Line] = field(default_factory=Counter)
+    lines: Counts[Line] = field(default_factory=counts)
     """The lines in which it has sandboxes waiting."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from coordinator.core import moves, placement, sessions, tenants
 from coordinator.core.context import Context
-from coordinator.core.ranking import Ranking
+from coordinator.core.ranking import Agenda, Ranking
 from coordinator.core.rows import Sandbox
 from coordinator.model.events import Event, ReplicaEnded, ReplicaFellSilent
 from coordinator.model.words import Cause, Phase, Standing
@@ -55,7 +55,7 @@ def next_due_in_ms(cx: Context, hearing: bool) -> int | None:
     return min(waits, default=None)
 
 
-def _passed(timers: Ranking[K, int], now_ms: int) -> Iterator[K]:
+def _passed(timers: Ranking[K, int] | Agenda[K], now_ms: int) -> Iterator[K]:
     while (first := timers.first()) and first[0] <= now_ms:
         yield first[1]
 

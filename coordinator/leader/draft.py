@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from coordinator.core.evolve import evolve, remember
 from coordinator.core.state import State
-from coordinator.model.events import Event, LeaseRenewed, ReplicaEnded
+from coordinator.model.events import Event
+from coordinator.model.lookalikes import lookalike
 from coordinator.model.records import Asked, Decision, Position
 from coordinator.model.replies import Refusal, Reply
 from coordinator.model.values import SandboxKey
@@ -20,6 +21,7 @@ STRANGERS_ANSWERED = 16
 AUDITS_PER_ENVELOPE = 16
 POLICY_BYTES = 4 * 1024 * 1024
 """Of documents sent to replicas with one batch. Beyond it, a replica has to ask again."""
+_Decision = lookalike(Decision)
 
 
 class Caller(NamedTuple):
@@ -66,7 +68,7 @@ class Draft:
         self.asides: dict[str, Aside] = {}
         self.traced: list[Traced] = []
         self.urgent = False
-        """Someone is waiting for it. Otherwise it is written with the next regular batch."""
+        """Someone is waiting for it. Otherwise it can gather more, such as other renewals."""
 
     def has_room(self, lane: Lane) -> bool:
         return self.messages[lane] < LANE_MESSAGES and self.bytes[lane] < LANE_BYTES
@@ -89,9 +91,9 @@ class Draft:
         """Evolve the state. The events must then be passed to `record`."""
         for event in events:
             evolve(self._state, event)
-            if isinstance(event, LeaseRenewed):
+            if event.kind == "lease_renewed":
                 self.renewals[event.replica] = event.heartbeat
-            elif isinstance(event, ReplicaEnded):
+            elif event.kind == "replica_ended":
                 partition = self._state.replicas[event.replica].ownership_partition
                 self.aside(event.replica, partition).ended = event.standing
 
@@ -99,7 +101,7 @@ class Draft:
         """Apply and record events that name their own cause."""
         self.apply(events)
         self._unasked += events
-        self.urgent = self.urgent or bool(events)
+        self.urgent = self.urgent or any(event.kind != "lease_renewed" for event in events)
 
     def record(self, decision: Decision) -> None:
         """Record a decision whose events are applied."""
@@ -117,12 +119,12 @@ class Draft:
         """Record a refusal that leaves no other trace. Anyone can replay one, so few are kept."""
         if self._audits_left:
             self._audits_left -= 1
-            self.record(Decision(asked=asked, refusal=refusal))
+            self.record(_Decision(asked=asked, refusal=refusal))
         else:
             self.set_aside[Reason(refusal.reason)] += 1
 
     def decisions(self) -> list[Decision]:
         if self._unasked:
-            self._decisions.append(Decision(events=tuple(self._unasked)))
+            self._decisions.append(_Decision(events=tuple(self._unasked)))
             self._unasked = []
         return self._decisions

@@ -28,6 +28,7 @@ from coordinator.leader.wall import Wall
 from coordinator.log.chain import Chain, open_head, writers_of
 from coordinator.model.codec import encode
 from coordinator.model.events import InputGapFound
+from coordinator.model.lookalikes import lookalike
 from coordinator.model.records import Batch, Head, Moment, Position
 from coordinator.model.timing import Timing
 from coordinator.model.words import Lane, Reason
@@ -37,6 +38,9 @@ BYTES_PER_STEP = 512 * 1024
 BYTES_PER_SIGNATURE = 2048
 """For each lane, strangers' records included: the work between two looks at the other lanes."""
 OWN_HEADS_KEPT = 4096
+RENEWAL_BATCHES_PER_HEARTBEAT = 32
+"""At most, or a thousand idle replicas would keep the log as busy as it can be."""
+_Batch = lookalike(Batch)
 
 
 class Gap(NamedTuple):
@@ -123,14 +127,13 @@ class Leader:
     def due(self, now_ms: int) -> bool:
         if self._in_flight is not None:
             return False
-        regular = now_ms - self._sealed_ms >= self._timing.heartbeat_ms
-        return self._draft.urgent or (regular and self._worth_logging())
+        return self._draft.urgent or (now_ms >= self._regular_ms() and self._worth_logging())
 
     def idle_ms(self, now_ms: int) -> int:
         """How long the caller may wait for input before the next `step`."""
         waits = [self._timing.heartbeat_ms]
         if self._in_flight is None and self._worth_logging():
-            waits.append(self._sealed_ms + self._timing.heartbeat_ms - now_ms)
+            waits.append(self._regular_ms() - now_ms)
         if self._draft.timer_events < TIMER_EVENTS:
             cx = self._context()
             if (wait_ms := timers.next_due_in_ms(cx, self._hearing.hears(now_ms))) is not None:
@@ -142,7 +145,7 @@ class Leader:
             raise RuntimeError("one batch is in flight at a time")
         state, draft, tip = self.state, self._draft, self.chain.end
         close_batch(state, self._now, draft.inputs)
-        batch = Batch(
+        batch = _Batch(
             incarnation=state.incarnation,
             term=tip.term,
             claim=tip.claim,
@@ -207,8 +210,7 @@ class Leader:
             for caller, answers in draft.replies.items()
             for data in voice.replies(caller, answers)
         ]
-        events = sum(len(decision.events) for decision in draft.decisions())
-        return Publication(tip, head, replies, posts, turn.changes, turn.picture, events, wall_ms)
+        return Publication(tip, head, replies, posts, turn.changes, turn.picture, wall_ms)
 
     def witness(self, signed_head: bytes | None) -> Head | None:
         """Check a head that was kept elsewhere. Raises `Deposed` if this chain lacks it."""
@@ -232,6 +234,11 @@ class Leader:
 
     def _context(self) -> Context:
         return Context(self.state, self._now, self._timing, self._key.public.id)
+
+    def _regular_ms(self) -> int:
+        """When a batch that is not urgent is due."""
+        parts = RENEWAL_BATCHES_PER_HEARTBEAT if self._draft.renewals else 1
+        return self._sealed_ms + self._timing.heartbeat_ms // parts
 
     def _worth_logging(self) -> bool:
         """Cell time is logged while any timer runs, so that restarts cannot hold it still."""

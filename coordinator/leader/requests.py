@@ -13,12 +13,13 @@ from coordinator.core.context import Context, refuse
 from coordinator.core.decide import Answer, decide
 from coordinator.core.rows import Outcome
 from coordinator.core.sandboxes import in_scope
-from coordinator.core.status import cell_status, replica_status, sandbox_status
+from coordinator.core.status import cell_status, replica_status, status_to_send
 from coordinator.crypto.frames import Frame
 from coordinator.errors import InvalidInput
 from coordinator.leader.draft import Caller, Draft, Traced
 from coordinator.leader.rates import Rates
 from coordinator.model import commands as c
+from coordinator.model.lookalikes import lookalike
 from coordinator.model.records import Asked, Decision
 from coordinator.model.replies import Refusal, Reply
 from coordinator.model.values import MAX_COMMAND_LIFE_MS, MAX_ENVELOPE_BYTES, AboutSandbox
@@ -30,6 +31,9 @@ MAX_OUTCOMES_FOR_FAST_CLOCKS = 100_000
 FASTEST_CLOCK_MS = 25 * 60 * 60 * 1000
 
 _SENDERS = (Role.AUTHORITY, Role.OPERATOR, Role.API)
+_Asked = lookalike(Asked)
+_Decision = lookalike(Decision)
+_Reply = lookalike(Reply)
 
 
 class _Ask(NamedTuple):
@@ -52,7 +56,7 @@ def receive(cx: Context, draft: Draft, rates: Rates, lane: Lane, frame: Frame, s
     except InvalidInput as error:
         if refusal is None:
             draft.begin_envelope(lane, 1, size)
-            draft.audit(Asked(key=signer, kind="envelope"), refuse(Reason.MALFORMED, str(error)))
+            draft.audit(_Asked(key=signer, kind="envelope"), refuse(Reason.MALFORMED, str(error)))
         return
     replies = draft.replies[Caller(signer, envelope.client, envelope.reply_partition)]
     if refusal is None:
@@ -61,7 +65,7 @@ def receive(cx: Context, draft: Draft, rates: Rates, lane: Lane, frame: Frame, s
         draft.urgent = True
         if size > MAX_ENVELOPE_BYTES:
             refusal = refuse(Reason.OVERSIZED, f"an envelope is at most {MAX_ENVELOPE_BYTES} bytes")
-            draft.audit(Asked(key=signer, kind="envelope"), refusal)
+            draft.audit(_Asked(key=signer, kind="envelope"), refusal)
     for request in envelope.requests:
         sender = refusal or sender_of(cx, signer, request)
         if isinstance(sender, Refusal):
@@ -129,7 +133,7 @@ def _answer(cx: Context, draft: Draft, rates: Rates, lane: Lane, ask: _Ask) -> R
             draft.audit(_asked(ask), reused)
             return _refused(request, reused)
         if until_ms is not None and until_ms > first.until_ms:
-            draft.record(Decision(asked=_asked(ask, until_ms, kind="repeat")))
+            draft.record(_Decision(asked=_asked(ask, until_ms, kind="repeat")))
         return _reply(cx, ask, first)
     untimely = _untimely(cx, request.expires_ms) if lane is Lane.COMMANDS else None
     if lane is Lane.COMMANDS and not untimely and (hasty := _too_fast(cx, rates, ask)):
@@ -144,7 +148,7 @@ def _answer(cx: Context, draft: Draft, rates: Rates, lane: Lane, ask: _Ask) -> R
         if until_ms is None:
             draft.audit(_asked(ask), verdict)
         else:
-            draft.record(Decision(asked=_asked(ask, until_ms), refusal=verdict))
+            draft.record(_Decision(asked=_asked(ask, until_ms), refusal=verdict))
         return _refused(request, verdict)
     draft.apply(verdict)
     sandbox = None
@@ -155,7 +159,7 @@ def _answer(cx: Context, draft: Draft, rates: Rates, lane: Lane, ask: _Ask) -> R
         sandbox = cx.state.sandboxes[command.key]
     if verdict or until_ms:
         made = changes and tuple(change for change in changes if change.action != "keep")
-        draft.record(Decision(asked=_asked(ask, until_ms), events=tuple(verdict), changes=made))
+        draft.record(_Decision(asked=_asked(ask, until_ms), events=tuple(verdict), changes=made))
     return _reply(cx, ask, Outcome(ask.digest, 0, None, sandbox, changes))
 
 
@@ -198,14 +202,14 @@ def _too_fast(cx: Context, rates: Rates, ask: _Ask) -> Refusal | None:
 
 
 def _asked(ask: _Ask, until_ms: int | None = None, kind: str | None = None) -> Asked:
-    command = ask.command
-    return Asked(
+    named = vars(ask.command)
+    return _Asked(
         key=ask.sender,
         via=ask.via,
-        kind=kind or getattr(command, "kind", "malformed"),
-        workspace=getattr(command, "workspace", None),
-        sandbox=getattr(command, "sandbox", None),
-        replica=getattr(command, "replica", None),
+        kind=kind or named.get("kind", "malformed"),
+        workspace=named.get("workspace"),
+        sandbox=named.get("sandbox"),
+        replica=named.get("replica"),
         command_id=ask.request.id,
         digest=ask.digest,
         remember_until_ms=until_ms,
@@ -214,7 +218,7 @@ def _asked(ask: _Ask, until_ms: int | None = None, kind: str | None = None) -> A
 
 def _refused(request: c.Request, refusal: Refusal) -> Reply:
     to = request.on_behalf_of
-    return Reply(
+    return _Reply(
         digest=request.digest(), on_behalf_of=to, refusal=refusal, expires_ms=request.expires_ms
     )
 
@@ -224,10 +228,10 @@ def _reply(cx: Context, ask: _Ask, outcome: Outcome) -> Reply:
     if outcome.refusal is not None:
         return _refused(ask.request, outcome.refusal)
     if outcome.sandbox is not None:
-        status = sandbox_status(outcome.sandbox)
-        return Reply(digest=ask.digest, on_behalf_of=ask.request.on_behalf_of, sandbox=status)
+        status = status_to_send(outcome.sandbox)
+        return _Reply(digest=ask.digest, on_behalf_of=ask.request.on_behalf_of, sandbox=status)
     if isinstance(command, c.AboutReplica) and (replica := state.replicas.get(command.replica)):
         sessions = len(state.held[replica.id])
-        return Reply(digest=ask.digest, replica=replica_status(replica, sessions))
+        return _Reply(digest=ask.digest, replica=replica_status(replica, sessions))
     cell = cell_status(state) if isinstance(command, c.Describe) else None
-    return Reply(digest=ask.digest, cell=cell, changes=outcome.changes)
+    return _Reply(digest=ask.digest, cell=cell, changes=outcome.changes)

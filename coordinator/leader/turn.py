@@ -46,5 +46,4 @@ class Publication:
     changes: Changes
     picture: Tables | None
     """The whole state as of this batch, if `Leader.want_picture` was called."""
-    events: int
     wall_ms: int

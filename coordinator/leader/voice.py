@@ -11,6 +11,7 @@ from coordinator.leader.draft import Aside, Caller
 from coordinator.leader.letters import Letter
 from coordinator.model.claims import Activation, Claims, Grant, Lease
 from coordinator.model.directives import Apply, Begin, Directive, Drop, Notice, Purge, Take
+from coordinator.model.lookalikes import lookalike
 from coordinator.model.records import Head
 from coordinator.model.replies import Replies, Reply
 from coordinator.model.timing import Timing
@@ -21,6 +22,11 @@ REPLIES_PER_RECORD = 256
 
 Traces = Mapping[SandboxKey, str]
 """The trace context that a sandbox's next owner should continue."""
+_Replies = lookalike(Replies)
+_Notice = lookalike(Notice)
+_Take = lookalike(Take)
+_Begin = lookalike(Begin)
+_Drop = lookalike(Drop)
 
 
 class Post(NamedTuple):
@@ -51,7 +57,7 @@ class Voice:
     def replies(self, caller: Caller, replies: list[Reply]) -> Iterator[bytes]:
         for start in range(0, len(replies), REPLIES_PER_RECORD):
             some = tuple(replies[start : start + REPLIES_PER_RECORD])
-            body = Replies(
+            body = _Replies(
                 certificate=self._certificate,
                 floor=self._floor,
                 to=caller.key,
@@ -93,7 +99,7 @@ class Voice:
             yield Post(replica, aside.partition, self._notice(replica, policy=policy))
 
     def _notice(self, replica: str, **content: Any) -> bytes:
-        notice = Notice(
+        notice = _Notice(
             certificate=self._certificate, floor=self._floor, replica=replica, **content
         )
         return seal(self._key, Purpose.NOTICE, self._cell, notice)
@@ -114,14 +120,14 @@ class Voice:
             "epoch": sandbox.epoch,
         }
         if order.kind == "drop":
-            return Drop(number=number, **about, cause=str(sandbox.cause))
+            return _Drop(number=number, **about, cause=str(sandbox.cause))
         session = {**about, "generation": sandbox.generation}
         if order.kind == "begin":
             activation = None
             if (nonce := sandbox.owned.nonce) is not None:
                 claims = Activation(cell=self._cell, **session, replica=replica.id, nonce=nonce)
                 activation = self._token(claims)
-            return Begin(number=number, **about, activation=activation)
+            return _Begin(number=number, **about, activation=activation)
         scope = {**session, "authority": admission.authority}
         scope["namespace_uid"] = admission.namespace_uid
         grant = None
@@ -139,7 +145,7 @@ class Voice:
             )
         if order.kind == "apply":
             return Apply(number=number, **about, revision=revision, grant=grant)
-        return Take(
+        return _Take(
             number=number,
             **scope,
             revision=revision,

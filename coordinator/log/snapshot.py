@@ -20,7 +20,7 @@ from coordinator.crypto.frames import Frame, Purpose, seal
 from coordinator.crypto.keys import PublicKey, SigningKey
 from coordinator.errors import InvalidInput
 from coordinator.log.chain import Tip
-from coordinator.model.codec import Codec, decode, encode
+from coordinator.model.codec import Codec, decode, pack
 from coordinator.model.values import Digest, Incarnation, Model, digest_of
 
 T = TypeVar("T")
@@ -79,14 +79,14 @@ def chunks(tables: Tables) -> Iterator[bytes | None]:
 def _pages(tables: Tables) -> Iterator[bytes]:
     yield TABLES.encode(replace(tables, policies={}, orders={}, sandboxes={}, outcomes={}))
     for policies in _groups(tables.policies.items(), PAGE_POLICIES):
-        yield encode(Page.model_construct(policies=policies))
+        yield pack({"policies": policies})
     orders = ((replica, order) for replica, queue in tables.orders.items() for order in queue)
     for some_orders in _groups(orders, PAGE_ROWS):
-        yield encode(Page.model_construct(orders=some_orders))
+        yield pack({"orders": some_orders})
     for sandboxes in _groups(tables.sandboxes.values(), PAGE_ROWS):
-        yield encode(Page.model_construct(sandboxes=sandboxes))
+        yield pack({"sandboxes": sandboxes})
     for outcomes in _groups(tables.outcomes.items(), PAGE_ROWS):
-        yield encode(Page.model_construct(outcomes=outcomes))
+        yield pack({"outcomes": outcomes})
 
 
 def _groups(rows: Iterable[T], size: int) -> Iterator[tuple[T, ...]]:
@@ -134,6 +134,6 @@ def _load(state: State, page: Page) -> None:
     for replica, order in page.orders:
         state.orders[replica].append(order)
     for sandbox in page.sandboxes:
-        state.load_sandbox(sandbox)
+        state.load_sandbox(sandbox.compact())
     for command, outcome in page.outcomes:
         state.remember(command, outcome)

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import msgpack
+import msgspec
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
@@ -24,6 +25,8 @@ MAX_CONTAINERS = 8 * MAX_ENVELOPE_MESSAGES
 
 
 def _unpack_incoming(data: bytes) -> Any:
+    if len(data) <= MAX_CONTAINERS:  # too short to hold too many
+        return msgpack.unpackb(data, max_array_len=MAX_ENVELOPE_MESSAGES, max_map_len=MAX_FIELDS)
     left = MAX_CONTAINERS
 
     def count(container: object) -> object:
@@ -42,6 +45,14 @@ def _unpack_incoming(data: bytes) -> Any:
     )
 
 
+def _plain(model: BaseModel) -> Any:
+    return model.__pydantic_serializer__.to_python(model, exclude_none=True)
+
+
+pack: Callable[[object], bytes] = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+"""Models, lookalikes, rows and plain values, nested in any way."""
+
+
 class Codec(Generic[T]):
     """msgpack for one type. Nesting is bounded by the type, which is never recursive."""
 
@@ -57,8 +68,7 @@ class Codec(Generic[T]):
         return self._adapter
 
     def encode(self, value: T) -> bytes:
-        data: bytes = msgpack.packb(self.adapter.dump_python(value, exclude_none=True))
-        return data
+        return pack(self.adapter.serializer.to_python(value, exclude_none=True))
 
     def decode(self, data: bytes) -> T:
         try:
@@ -66,7 +76,7 @@ class Codec(Generic[T]):
         except (ValueError, TypeError, msgpack.UnpackException):
             raise InvalidInput("not one msgpack value within the limits") from None
         try:
-            return self.adapter.validate_python(plain)
+            return cast(T, self.adapter.validator.validate_python(plain))
         except ValidationError as error:
             raise InvalidInput(explain(error)) from None
 
@@ -77,7 +87,7 @@ def _codec(model: type[BaseModel]) -> Codec[Any]:
 
 
 def encode(value: BaseModel) -> bytes:
-    return _codec(type(value)).encode(value)
+    return pack(value)
 
 
 def decode(model: type[M], data: bytes) -> M:

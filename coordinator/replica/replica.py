@@ -220,8 +220,11 @@ class Replica:
             return
         if notice.policy is not None:
             self._policies.add(notice.policy)
+        lease = self._ledger.lease
+        before = lease.until, lease.grace_until
         self._ledger.receive(notice, self._via.clock.now())
-        self._retime.set()
+        if not notice.directives or before != (lease.until, lease.grace_until):
+            self._retime.set()
         self._settle()
 
     async def _poll(self) -> None:
@@ -248,7 +251,7 @@ class Replica:
             for deadline in (ledger.lease.until, ledger.lease.grace_until):
                 wake_at = min(wake_at, deadline) if now < deadline else wake_at
             self._retime.clear()
-            await clock.wait(self._retime, wake_at - now)
+            await clock.doze(self._retime, wake_at - now)
 
     async def _send_all(self) -> None:
         via = self._via

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from opentelemetry.trace import StatusCode
+from opentelemetry.trace import INVALID_SPAN, Span, StatusCode
 
 from coordinator.crypto import tokens
 from coordinator.errors import Fenced, InvalidInput
@@ -14,7 +14,7 @@ from coordinator.model.codec import checked
 from coordinator.model.values import Revision, digest_of
 from coordinator.replica.ledger import LAPSED, Ledger, Tenure
 from coordinator.replica.policies import Policies
-from coordinator.signals import fenced_attempts, parent, tracer
+from coordinator.signals import fenced_attempts, parent, tracer, tracing
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,10 @@ class Session:
         self.authority: str = take.authority
         self.namespace_uid: str = take.namespace_uid
         self.protocol: int = take.protocol
-        self._activating = tracer.start_span("activate", parent(take.trace))
-        self._activating.set_attribute("coordinator.epoch", take.epoch)
+        self._activating: Span = INVALID_SPAN
+        if tracing():
+            self._activating = tracer.start_span("activate", parent(take.trace))
+            self._activating.set_attribute("coordinator.epoch", take.epoch)
         self.pins: Mapping[str, str] = MappingProxyType(take.pins or {})
 
     def __repr__(self) -> str:

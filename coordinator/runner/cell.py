@@ -81,13 +81,20 @@ class CellRunner:
         let_go = False
         while not self.orders.stopping:
             if self.chain is None:
-                self.chain = await site.persist(lambda: snapshots.load(site, site.signers))
+                self.chain = await site.persist(self._load)
             standby = self._part = Standby(site, self.chain, self.orders, witness, let_go)
             leader = await standby.until_leading()
             witness = await self._lead(leader)
             let_go = witness is None and not leader.ahead_of_the_log
             if leader.ahead_of_the_log:
                 self.chain = None  # decisions cannot be undone, so the state is read afresh
+
+    async def _load(self) -> Chain:
+        try:
+            return await snapshots.load(self.site, self.site.signers)
+        except Exception:
+            self.orders.warm.set()
+            raise
 
     async def _lead(self, leader: Leader) -> Head | None:
         cell, term = self.site.cell, leader.chain.end.term

@@ -26,6 +26,7 @@ MAX_REMEMBERED = 200_000
 _SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 20, 30, 60]
 _REMOVALS = {Cause.REVOKED, Cause.DELETED, Cause.WORKSPACE_DELETED, Cause.AUTHORITY_REVOKED}
 _LOSSES = {Cause.REPLICA_EXPIRED, Cause.REPLICA_DEAD, Cause.REPLICA_EVICTED}
+_CALLED_OFF = (e.SandboxSuspended, e.SandboxRestarted, e.SandboxDeleted)
 
 refusals = meter.create_counter("coordinator.refusals", description="Messages refused, by reason")
 recoveries = meter.create_counter("coordinator.recoveries", description="Recoveries, by outcome")
@@ -121,9 +122,9 @@ class Observer:
         _readings.pop(self._state.cell, None)
 
     def _time(self, event: e.Event, heard_ms: int, cell_ms: int) -> None:
-        if isinstance(event, e.ReleaseOrdered):
+        if event.kind == "release_ordered":
             _keep(self._ordered_ms, event.key, cell_ms)
-        elif isinstance(event, e.SessionReleased):
+        elif event.kind == "session_released":
             began_ms = self._ordered_ms.pop(event.key, cell_ms)
             if event.cause in _REMOVALS:
                 revocation_lag.record((cell_ms - began_ms) / 1000, self._labels)
@@ -131,15 +132,15 @@ class Observer:
                 if event.cause in _LOSSES:  # it may have been dead since its last renewal
                     began_ms = cell_ms - (heard_ms - event.recover_by_ms + self._timing.recovery_ms)
                 _keep(self._frozen_ms, event.key, began_ms)
-        elif isinstance(event, e.SessionActivated):
+        elif event.kind == "session_activated":
             self.traces.pop(event.key, None)
             if (frozen_ms := self._frozen_ms.pop(event.key, None)) is not None:
                 freeze_time.record((cell_ms - frozen_ms) / 1000, self._labels)
                 recoveries.add(1, {**self._labels, "outcome": "recovered"})
-        elif isinstance(event, e.GenerationStopped) and event.cause is Cause.RECOVERY_FAILED:
+        elif event.kind == "generation_stopped" and event.cause is Cause.RECOVERY_FAILED:
             self._frozen_ms.pop(event.key, None)
             recoveries.add(1, {**self._labels, "outcome": "failed"})
-        elif isinstance(event, e.SandboxSuspended | e.SandboxRestarted | e.SandboxDeleted):
+        elif self._frozen_ms and isinstance(event, _CALLED_OFF):
             self._frozen_ms.pop(event.key, None)
 
 

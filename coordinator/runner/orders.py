@@ -12,6 +12,8 @@ class Orders:
         self.step_down = False
         self.stopping = False
         self.changed = asyncio.Event()
+        self.warm = asyncio.Event()
+        """The runner's answer: it has read the cell's state, or has found that it cannot."""
 
     def assign(self, assigned: bool) -> None:
         self.assigned = self.summoned = assigned

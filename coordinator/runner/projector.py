@@ -13,7 +13,7 @@ from itertools import chain, islice
 
 from coordinator.core.rows import Sandbox
 from coordinator.core.state import Tables
-from coordinator.core.status import replica_status, sandbox_status
+from coordinator.core.status import replica_status, status_to_send
 from coordinator.errors import Unavailable
 from coordinator.leader.leader import Leader
 from coordinator.leader.turn import Publication
@@ -26,6 +26,8 @@ ROWS_PER_WRITE = 1000
 ROWS_SCANNED_PER_WRITE = 20_000
 POLICIES_PER_WRITE = 16
 WORKSPACES_CHECKED_PER_WRITE = 8
+REST_PER_WRITE = 8
+LONGEST_REST_S = 0.1
 FIRST_PAUSE_S = 0.05
 LONGEST_PAUSE_S = 10.0
 MAX_BACKLOG = 4096
@@ -85,16 +87,22 @@ class Projector:
                 await site.clock.sleep(site.heartbeat_s / 2)
 
     async def _keep_up(self) -> None:
+        clock = self._site.clock
         while True:
-            await self._write(self._from_backlog())
+            began, write = clock.now(), self._from_backlog()
+            caught_up = not self._backlog
+            await self._write(write)
             if self.failing:
                 log.info("cell %s: Redis answers again, and is up to date", self._site.cell)
             self.failing = False
-            if not self._backlog:
+            if caught_up and self._backlog:
+                # A busy cell changes a row several times over, and then only the last is written.
+                await clock.sleep(min(REST_PER_WRITE * (clock.now() - began), LONGEST_REST_S))
+            elif not self._backlog:
                 self._wake.clear()
                 self.idle.set()
                 # An idle cell writes too, since only a write finds that Redis has lost something.
-                await self._site.clock.wait(self._wake, self._site.heartbeat_s / 2)
+                await clock.doze(self._wake, self._site.heartbeat_s / 2)
 
     async def _repair(self) -> None:
         found = await self._site.lookups.mark()
@@ -203,4 +211,4 @@ _TROUBLE = {
 
 
 def _encoded(rows: Iterable[Sandbox]) -> list[tuple[str, str, int, bytes]]:
-    return [(*row.key, row.version, encode(sandbox_status(row))) for row in rows]
+    return [(*row.key, row.version, encode(status_to_send(row))) for row in rows]

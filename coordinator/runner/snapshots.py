@@ -16,6 +16,16 @@ from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, OutOfRange, Topic
 
 
+def due(tables: Tables, least: int, before: int, after: int) -> bool:
+    """Whether a snapshot falls between two counts of the log's changes and batches.
+
+    The places depend on the log alone, so a run of short terms cannot put one off. A snapshot costs
+    as much as the state is large, so large ones are further apart.
+    """
+    spacing = least << ((len(tables.sandboxes) + len(tables.outcomes)) // least).bit_length()
+    return before // spacing != after // spacing
+
+
 async def save(site: Connection, key: SigningKey, tables: Tables, tip: Tip) -> None:
     """Write a snapshot. The older ones are dropped only once it is whole."""
     first = None

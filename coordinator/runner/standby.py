@@ -33,10 +33,11 @@ class Standby:
     async def _follow(self) -> Leader | None:
         site, chain = self._site, self._chain
         self._should_claim()  # an outage that keeps a claim waiting counts as time spent deaf
-        end = await tail.end_of_log(site, chain)
         try:
+            end = await tail.end_of_log(site, chain)
             async with site.bus.reader(Topic.LOG, site.partition, chain.offset) as reader:
                 await self._read_to(reader, end)
+                self._orders.warm.set()
                 await self._check_witnesses(reader)
                 while True:
                     for record in await reader.read(site.heartbeat_s / 8):
@@ -47,6 +48,8 @@ class Standby:
                         return leader
         except OutOfRange:
             return None  # `end_of_log` will say what happened
+        finally:
+            self._orders.warm.set()
 
     def _read(self, record: Record) -> None:
         entry = tail.read(self._chain, record)

@@ -12,6 +12,7 @@ from coordinator.runner import snapshots, tail
 from coordinator.runner.lanes import LaneReader
 from coordinator.runner.observer import Observer
 from coordinator.runner.orders import Orders
+from coordinator.runner.pictures import Pictures
 from coordinator.runner.projector import Projector
 from coordinator.runner.publisher import Publisher
 from coordinator.runner.site import Site, log
@@ -31,10 +32,9 @@ class Term:
         }
         self._replies = Publisher(site, Topic.REPLIES)
         self._notices = Publisher(site, Topic.OWNERSHIP)
-        self._projector = Projector(site, leader, self._picture)
+        self._pictures = Pictures(leader, self._wake)
+        self._projector = Projector(site, leader, self._pictures.take)
         self._sealed: asyncio.Queue[Turn] = asyncio.Queue()
-        self._picture_wanted: list[asyncio.Future[Publication]] = []
-        self._picture_in_flight: list[asyncio.Future[Publication]] = []
         self._snapshot_due = asyncio.Event()
         self._observer = Observer(leader.state, site.timing)
         self._appending_since_ms = self._appended_ms = site.clock.now_ms()
@@ -97,10 +97,10 @@ class Term:
             if any(queue and leader.has_room(lane) for lane, queue in queues.items()):
                 await asyncio.sleep(0)
             else:
-                await clock.wait(self._wake, leader.idle_ms(clock.now_ms()) / 1000)
+                await clock.doze(self._wake, leader.idle_ms(clock.now_ms()) / 1000)
 
     def _seal(self, resign: bool = False) -> None:
-        self._picture_in_flight, self._picture_wanted = self._picture_wanted, []
+        self._pictures.sealed()
         self._sealed.put_nowait(self._leader.seal(self._site.clock.now_ms(), resign=resign))
 
     async def _hand_over(self) -> None:
@@ -116,7 +116,7 @@ class Term:
                     await outlet.idle.wait()
 
     async def _append_all(self) -> None:
-        site, events = self._site, 0
+        site, progress = self._site, self._leader.state.version + self._leader.chain.end.seq
         async with site.bus.writer() as writer:
             while True:
                 turn = await self._sealed.get()
@@ -131,10 +131,8 @@ class Term:
                 self._publish(publication)
                 self._sealed.task_done()
                 self._wake.set()
-                # A snapshot costs as much as the state is large, so large ones are spaced out.
-                events += publication.events + 1
-                if events >= max(site.snapshot_events, len(self._leader.state.sandboxes)):
-                    events = 0
+                before, progress = progress, publication.changes.version + publication.tip.seq
+                if snapshots.due(self._leader.state, site.snapshot_events, before, progress):
                     self._snapshot_due.set()
 
     async def _append(self, writer: Writer, turn: Turn) -> int:
@@ -171,24 +169,12 @@ class Term:
         self._notices.publish((p.partition, p.replica.encode(), p.data) for p in publication.posts)
         self._replies.publish((to.partition, to.client, data) for to, data in publication.replies)
         self._projector.publish(publication)
-        for waiter in self._picture_in_flight:
-            if not waiter.done():
-                waiter.set_result(publication)
-        self._picture_in_flight = []
-
-    async def _picture(self) -> Publication:
-        """The next batch to be sealed, with the whole state, once it is accepted."""
-        waiter = asyncio.get_running_loop().create_future()
-        self._picture_wanted.append(waiter)
-        self._leader.want_picture()
-        self._wake.set()
-        publication: Publication = await waiter
-        return publication
+        self._pictures.accepted(publication)
 
     async def _snapshot_all(self) -> None:
         while True:
             await self._snapshot_due.wait()
-            publication = await self._picture()
+            publication = await self._pictures.take()
             try:
                 if publication.picture is not None:
                     await snapshots.save(

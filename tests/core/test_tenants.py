@@ -1,6 +1,7 @@
 """Declarations, quotas, fair turns, endings and keys."""
 
 import zlib
+from collections import Counter
 
 import pytest
 
@@ -167,7 +168,7 @@ def test_deleting_a_workspace_ends_its_sessions_at_once_and_no_others(cell):
         "kept2",
     ]
     cell.take_over().run()
-    assert +cell.state.index.tenants["x"].phases == {"deleted": 3000}
+    assert +Counter(cell.state.index.tenants["x"].phases) == {"deleted": 3000}
     assert (cell.replica("a").sessions, cell.status("s0", "x").reason) == (3, "workspace_deleted")
     assert cell.admit("new", workspace="x") == Reason.OUT_OF_SCOPE
     assert "never returns" in cell.apply(workspaces={"x": workspace("p")}).refusal.detail

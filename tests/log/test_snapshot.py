@@ -44,7 +44,7 @@ def test_a_snapshot_and_the_tail_give_what_the_whole_log_gives(cell):
     chain = Chain("default", 0, KEYS.root.public)
     chain.resume(through_a_snapshot(cell), cell.leader.chain.end)
     assert chain.state.copy() == cell.state.copy()
-    assert list(chain.state.index.releases) == list(cell.state.index.releases) != []
+    assert chain.state.index.releases.ranks == cell.state.index.releases.ranks != {}
     cell.advance(leases=3).do(Revise, "s0", policy=b"smaller")
     for offset in range(chain.offset, len(cell.log)):
         chain.read(offset, cell.log[offset])

@@ -37,7 +37,7 @@ def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
         replica_status(row, len(state.held[name])).model_dump(mode="json")
         for name, row in state.replicas.items()
         if (state.held[name] or not row.ended)
-        and (workspace is None or state.holders[workspace][name])
+        and (workspace is None or name in state.holders[workspace])
     ]
     time = stamp(state.time.wall_ms) if seq else None
     if output.wants_json():

@@ -1,7 +1,6 @@
 """Events that change what a sandbox is, or should be doing."""
 
 from dataclasses import replace
-from sys import intern
 
 from coordinator.core.evolve.rules import applies, direct, require
 from coordinator.core.rows import (
@@ -9,6 +8,7 @@ from coordinator.core.rows import (
     NO_SEARCH,
     Admission,
     Sandbox,
+    shared,
 )
 from coordinator.core.state import State
 from coordinator.model import events as e
@@ -24,14 +24,14 @@ def _living(state: State, key: SandboxKey) -> Sandbox:
     sandbox = state.sandboxes.get(key)
     if sandbox is None:
         workspace, name = key
-        return Sandbox(SandboxKey(intern(workspace), name), Phase.STOPPED)
+        return Sandbox(SandboxKey(shared(workspace), name), Phase.STOPPED)
     require(sandbox.goal is not Phase.DELETED, "a deleted sandbox returned")
     return sandbox
 
 
 def _admission(to: e.Binding, pins: dict[str, str] | None) -> Admission:
-    scope = intern(to.authority), intern(to.namespace_uid), intern(to.pool)
-    return Admission(*scope, to.receipts, to.protocol, to.node and intern(to.node), pins)
+    scope = to.authority, to.namespace_uid, to.pool
+    return Admission(*scope, to.receipts, to.protocol, to.node, pins).compact()
 
 
 @applies
@@ -43,9 +43,9 @@ def _sandbox_admitted(state: State, event: e.SandboxAdmitted) -> None:
         sandbox,
         goal=Phase.PENDING,
         admission=_admission(event.binding, event.pins),
-        generation=event.generation,
+        generation=shared(event.generation),
         runtime_key=event.runtime_key,
-        revision=event.revision,
+        revision=shared(event.revision),
         cause=None,
     )
 
@@ -61,7 +61,9 @@ def _sandbox_suspended(state: State, event: e.SandboxSuspended) -> None:
 def _sandbox_resumed(state: State, event: e.SandboxResumed) -> None:
     sandbox = state.sandboxes[event.key]
     require(sandbox.goal is Phase.SUSPENDED, "a sandbox that was not suspended was resumed")
-    admission = sandbox.admitted._replace(node=event.node) if event.node else sandbox.admission
+    admission = sandbox.admission
+    if event.node:
+        admission = sandbox.admitted._replace(node=event.node).compact()
     state.put_sandbox(sandbox, goal=Phase.PENDING, admission=admission)
 
 
@@ -140,9 +142,9 @@ def _sandbox_deleted(state: State, event: e.SandboxDeleted) -> None:
     state.put_sandbox(
         sandbox,
         goal=Phase.DELETED,
-        admission=sandbox.admission and sandbox.admission._replace(pins=None),
+        admission=sandbox.admission and sandbox.admission._replace(pins=None).compact(),
         runtime_key=None,
-        revision=replace(NO_REVISION, policy_revision=sandbox.revision.policy_revision),
+        revision=shared(replace(NO_REVISION, policy_revision=sandbox.revision.policy_revision)),
         retired=(),
         cause=event.cause,
         search=NO_SEARCH,

@@ -1,0 +1,41 @@
+"""Four cells on two workers, and then one worker leaves."""
+
+import asyncio
+import signal
+import time
+from collections import Counter
+from contextlib import AsyncExitStack
+
+from benchmarks import ours
+from benchmarks.figures import Figure
+from benchmarks.servers import Servers, until
+from coordinator import Authority
+from coordinator.local.processes import Process
+from coordinator.model.timing import Timing
+
+CELLS = ("default", "b", "c", "d")
+
+
+async def cells(servers: Servers) -> list[Figure]:
+    async with ours.deployed(servers, workers=2, cells=CELLS) as site, AsyncExitStack() as exits:
+        leaving, staying = site.workers
+        clients = [
+            await exits.enter_async_context(
+                Authority.connect(site.config.model_copy(update={"cell": cell}))
+            )
+            for cell in CELLS
+        ]
+
+        async def led_by(*workers: Process) -> bool:
+            leaders = Counter([await site.leader_of(cell) for cell in CELLS])
+            return leaders == dict.fromkeys(workers, len(CELLS) // len(workers))
+
+        await until(lambda: led_by(leaving, staying))
+        await asyncio.gather(*(client.admit("before") for client in clients))
+        began = time.perf_counter()
+        leaving.send(signal.SIGTERM)
+        await until(lambda: led_by(staying))
+        await asyncio.gather(*(client.admit("after") for client in clients))
+        seconds = time.perf_counter() - began
+    crash = [Timing().silence_ms / 1000]
+    return [Figure("cells_handover", "s", [seconds], crash, "a standby's patience", ("at most", 1))]

@@ -1,0 +1,136 @@
+"""The same work on both sides, in alternating runs."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from statistics import median
+
+from benchmarks import floor, loads, ours
+from benchmarks.effort import Effort
+from benchmarks.etcd import system as etcd
+from benchmarks.figures import Figure, percentile_ms
+from benchmarks.servers import Servers, until
+from benchmarks.system import REPLICAS, System
+from coordinator.model.timing import DEFAULT_LEASE_MS, Timing
+
+OURS, ETCD, BATCHED = SIDES = "ours", "etcd", "etcd, batched"
+WAKE_HOPS = 6
+"""The command, its batch, the take, the activation, its batch, and the begin."""
+
+Runs = defaultdict[str, list[float]]
+
+
+@asynccontextmanager
+async def deployed(
+    servers: Servers, side: str, receipts: bool = False, lease_ms: int = DEFAULT_LEASE_MS
+) -> AsyncIterator[System]:
+    if side == OURS:
+        async with ours.deployed(servers, receipts=receipts, timing={"lease_ms": lease_ms}) as cell:
+            yield cell
+    else:
+        options = {"receipts": receipts, "batched": side == BATCHED}
+        async with etcd.deployed(servers, lease_ms=lease_ms, **options) as baseline:
+            yield baseline
+
+
+async def stock(system: System, seconds: float) -> list[str]:
+    """Give it replicas, a sandbox for each caller, and a first run that does not count."""
+    await system.add_replicas(REPLICAS)
+    names = await loads.admit(system, "box", loads.CALLERS)
+    await loads.top_rate(system, names, seconds)
+    return names
+
+
+@asynccontextmanager
+async def _all_sides(
+    servers: Servers, effort: Effort, receipts: bool = False
+) -> AsyncIterator[dict[str, tuple[System, list[str]]]]:
+    async with AsyncExitStack() as exits:
+        sides = {}
+        for side in SIDES:
+            system = await exits.enter_async_context(deployed(servers, side, receipts))
+            sides[side] = system, await stock(system, effort.seconds)
+        yield sides
+
+
+async def warm_up(servers: Servers, effort: Effort) -> float:
+    """Returns half of etcd's top rate, at which latency is measured."""
+    async with deployed(servers, OURS) as cell:
+        names = await stock(cell, effort.warm_up_s / 3)
+        await loads.wakes(cell, names, 200, effort.warm_up_s * 2 / 3)
+    async with deployed(servers, ETCD) as baseline:
+        names = await stock(baseline, effort.seconds)
+        runs = [await loads.top_rate(baseline, names, effort.seconds) for _ in range(3)]
+    return median(done / seconds for done, seconds in runs) / 2
+
+
+async def cycles(servers: Servers, effort: Effort, receipts: bool) -> list[Figure]:
+    rates: Runs = defaultdict(list)
+    cpu_s: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    total: Counter[str] = Counter()
+    async with _all_sides(servers, effort, receipts) as sides:
+        for _ in range(effort.runs):
+            for side, (system, names) in sides.items():
+                before = servers.cpu_s()
+                done, seconds = await loads.top_rate(system, names, effort.seconds)
+                cpu_s[side] += servers.cpu_s() - before
+                total[side] += done
+                rates[side].append(done / seconds)
+    profile = {
+        f"CPU in microseconds a cycle, {side}": {
+            role: round(1e6 * used / total[side]) for role, used in cpu_s[side].items()
+        }
+        for side in SIDES
+    }
+    name, goal = ("fenced_cycles", 1.5) if receipts else ("cycles", 3)
+    return [
+        Figure(name, "cycles/s", rates[OURS], rates[ETCD], ETCD, ("at least", goal), profile),
+        Figure(f"{name}_batched", "cycles/s", rates[OURS], rates[BATCHED], BATCHED),
+    ]
+
+
+async def wake(servers: Servers, effort: Effort, per_second: float) -> list[Figure]:
+    busy: Runs = defaultdict(list)
+    idle: Runs = defaultdict(list)
+    floors: defaultdict[int, list[float]] = defaultdict(list)
+    async with _all_sides(servers, effort) as sides:
+        for _ in range(effort.runs):
+            for side, (system, names) in sides.items():
+                times = await loads.wakes(system, names, per_second, effort.seconds)
+                busy[side].append(percentile_ms(times, 95))
+                if side != BATCHED:
+                    times = await loads.lone_wakes(system, names[0], effort.seconds / 2)
+                    idle[side].append(percentile_ms(times, 50))
+            for hops in (1, WAKE_HOPS):
+                times = await floor.round_trips(servers, hops, effort.seconds / 2)
+                floors[hops].append(percentile_ms(times, 50))
+    load, hopping = {"arrivals a second": round(per_second)}, f"{WAKE_HOPS} Kafka round trips"
+    return [
+        Figure("wake", "ms, p95", busy[OURS], busy[ETCD], ETCD, ("at most", 1), load),
+        Figure("wake_batched", "ms, p95", busy[OURS], busy[BATCHED], BATCHED),
+        Figure("wake_idle", "ms, p50", idle[OURS], floors[WAKE_HOPS], hopping, ("at most", 2)),
+        Figure("wake_idle_etcd", "ms, p50", idle[OURS], idle[ETCD], ETCD),
+        Figure("kafka_round_trip", "ms, p50", idle[OURS], floors[1], "1 Kafka round trip"),
+    ]
+
+
+async def failover(servers: Servers, effort: Effort) -> list[Figure]:
+    times: Runs = defaultdict(list)
+    for _ in range(effort.failovers):
+        for side in SIDES:
+            async with deployed(servers, side, lease_ms=effort.failover_lease_ms) as system:
+                times[side].append(await _fail_over(system, effort.failover_sessions))
+    timing = Timing(lease_ms=effort.failover_lease_ms)
+    left = [(timing.recovery_ms - timing.lease_ms - timing.drift_ms) / 1000]
+    return [
+        Figure("failover", "s", times[OURS], times[ETCD], ETCD, ("at most", 0.5)),
+        Figure("failover_batched", "s", times[OURS], times[BATCHED], BATCHED),
+        Figure("failover_window", "s", times[OURS], left, "the window's rest", ("at most", 0.5)),
+    ]
+
+
+async def _fail_over(system: System, sessions: int) -> float:
+    expiry = await system.lose_a_replica_with([f"box-{n:07}" for n in range(sessions)])
+    await until(lambda: len(system.sandboxes.active) == sessions)
+    return time.time() - await expiry()

@@ -1,0 +1,166 @@
+"""Cells of several sizes on the same fleet: idle, busy, through a snapshot, and losing a worker."""
+
+import asyncio
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Awaitable
+from functools import partial
+from itertools import pairwise
+
+from redis.asyncio import Redis
+
+from benchmarks import fleet, loads, ours
+from benchmarks.effort import Effort
+from benchmarks.figures import Figure
+from benchmarks.logs import Writer, long_name
+from benchmarks.servers import Servers, memory_of, until
+from benchmarks.system import seen
+from coordinator.config import KEY_NAMES
+from coordinator.crypto.frames import Purpose
+from coordinator.log.genesis import Keyring
+from coordinator.model.codec import peek
+from coordinator.model.timing import Timing
+from coordinator.runner.tail import records
+from coordinator.transport.connection import connect
+from coordinator.transport.ports import Message, Topic
+
+CHANGES_BEFORE_A_SNAPSHOT = 40_000
+"""After the cell is filled, so that the snapshot falls under load and not in an idle window."""
+IDLE_WINDOWS = 3
+
+Readings = defaultdict[str, list[float]]
+
+
+async def scale(servers: Servers, effort: Effort) -> list[Figure]:
+    cells = {size: await _visit(servers, effort, size) for size in effort.sizes}
+    first, *_, last = cells
+    small, large, before = cells[first], cells[last], effort.sizes[-2]
+    few, smallest = f"{last // 1000:,} active", f"{first:,} sandboxes"
+    silence = [Timing().silence_ms / 1000]
+
+    def idle(name: str, unit: str, what: str, bound: float) -> Figure:
+        return Figure(
+            name, unit, large[f"{what}, many"], large[f"{what}, few"], few, ("at most", bound)
+        )
+
+    def growth(name: str, what: str) -> Figure:
+        scaled = [seconds * last / before for seconds in cells[before][what]]
+        against = f"{before:,} sandboxes, times {last // before}"
+        return Figure(name, "s", large[what], scaled, against, ("at most", 1.2))
+
+    def pause(name: str, what: str) -> Figure:
+        return Figure(name, "s", large[what], silence, "a standby's patience", ("at most", 1))
+
+    rate = "cycles a second"
+    profile = {f"{size:,} sandboxes": dict(readings) for size, readings in cells.items()}
+    each, lapses = [large["peak bytes"][0] / last], [sum(c["lapses"][0] for c in cells.values())]
+    return [
+        idle("idle", "% of a core", "idle CPU percent", 1.2),
+        idle("idle_traffic", "bytes/s", "idle bytes a second", 1.05),
+        Figure("scale", "bytes/sandbox", each, [1024], "1 KiB", ("at most", 1), profile),
+        Figure("scale_rate", "cycles/s", large[rate], small[rate], smallest, ("at least", 0.8)),
+        pause("scale_snapshot_pause", "snapshot pause"),
+        pause("scale_collection_pause", "collection pause"),
+        Figure("takeover", "s", large["takeover"], small["takeover"], smallest),
+        Figure("takeover_lapses", "leases", lapses, [0], "none", ("at most", 1)),
+        growth("takeover_cold_start", "cold start"),
+        growth("takeover_redis_rebuild", "Redis rebuild"),
+    ]
+
+
+async def _visit(servers: Servers, effort: Effort, size: int) -> Readings:
+    found: Readings = defaultdict(list)
+    active = [long_name(number) for number in range(size // 10)]
+    async with ours.deployed(servers, workers=0) as cell, Redis.from_url(servers.redis) as redis:
+        await redis.flushall()
+        await _fill(cell, size, 2 * size + 3 * len(active) + CHANGES_BEFORE_A_SNAPSHOT)
+        leader = await cell.add_worker()
+        await until(partial(cell.authority.lookup, active[0]))
+        async with fleet.joined(cell, effort.fleet) as replicas:
+            few = len(active) // 100
+            for label, names in (("few", active[:few]), ("many", active[few:])):
+                await loads.for_each(names, partial(seen, cell, cell.resume))
+                for _ in range(IDLE_WINDOWS if size == effort.sizes[-1] else 0):
+                    await _idle(cell, label, effort.seconds, found)
+            found["bytes at rest"].append(memory_of(leader)[0])
+            busy = partial(loads.top_rate, cell, active[: loads.CALLERS], effort.seconds)
+
+            start = await cell.end_of(Topic.LOG)
+            while not await _has_a_snapshot(cell):
+                await busy()
+            found["snapshot pause"].append(await _longest_gap(cell, start))
+            for _ in range(effort.runs):
+                done, seconds = await busy()
+                found["cycles a second"].append(done / seconds)
+            start = await cell.end_of(Topic.LOG) - 1
+            leader.send(signal.SIGUSR1)
+            await busy()
+            found["collection pause"].append(await _longest_gap(cell, start))
+            found["peak bytes"].append(memory_of(leader)[1])
+            found["Redis bytes"].append((await redis.info("memory"))["used_memory"])
+
+            await redis.flushall(asynchronous=True)
+            found["Redis rebuild"].append(
+                await _time(until(partial(cell.authority.lookup, active[0])))
+            )
+            found["cold start"].append(await _time(cell.add_worker()))
+            await _kill_the_leader(cell, active[0], found)
+            found["least lease left"].append(replicas.least_lease_s)
+            found["lapses"].append(len(replicas.lapsed))
+    return found
+
+
+async def _fill(cell: ours.Ours, size: int, snapshot_events: int) -> None:
+    """Write the log of `size` suspended sandboxes, which the worker then replays."""
+    cell.path.write_text(f"{cell.path.read_text()}\n[worker]\n{snapshot_events = }\n")
+    keys = Keyring(**{name: cell.config.key(name) for name in KEY_NAMES})
+    async with connect(cell.config) as via, via.bus.writer() as writer:
+        for data in Writer(keys).at_rest(size):
+            await writer.send([Message(Topic.LOG, via.partition, data)])
+
+
+async def _time(work: Awaitable[object]) -> float:
+    began = time.perf_counter()
+    await work
+    return time.perf_counter() - began
+
+
+async def _idle(cell: ours.Ours, label: str, seconds: float, found: Readings) -> None:
+    starts = {topic: await cell.end_of(topic) for topic in (Topic.REPORTS, Topic.LOG)}
+    before = cell.servers.cpu_s()["worker"]
+    seconds = await _time(asyncio.sleep(seconds))
+    used_s = cell.servers.cpu_s()["worker"] - before
+    size, ends = 0, {topic: await cell.end_of(topic) for topic in starts}
+    async with connect(cell.config) as via:
+        for topic, start in starts.items():
+            size += sum([len(r.value) async for r in records(via, topic, start, ends[topic])])
+    found[f"idle CPU percent, {label}"].append(100 * used_s / seconds)
+    found[f"idle bytes a second, {label}"].append(size / seconds)
+
+
+async def _has_a_snapshot(cell: ours.Ours) -> bool:
+    end = await cell.end_of(Topic.SNAPSHOTS)
+    async with connect(cell.config) as via:
+        last = [record async for record in records(via, Topic.SNAPSHOTS, max(end - 1, 0), end)]
+    return any(peek(record.value, "purpose") == Purpose.SNAPSHOT for record in last)
+
+
+async def _longest_gap(cell: ours.Ours, start: int) -> float:
+    """Between two records of the log, by Kafka's clock."""
+    async with connect(cell.config) as via:
+        since = records(via, Topic.LOG, start, await cell.end_of(Topic.LOG))
+        times = [record.at_ms async for record in since]
+    return max(after - before for before, after in pairwise(times)) / 1000
+
+
+async def _kill_the_leader(cell: ours.Ours, sandbox: str, found: Readings) -> None:
+    """Time it until a command is answered again, and then let every replica renew."""
+    heartbeat_s = cell.config.timing.heartbeat_ms / 1000
+    await asyncio.sleep(heartbeat_s)  # the group may just have moved the cell
+    await cell.authority.inspect(sandbox)
+    if (leader := await cell.leader_of()) is None:
+        raise RuntimeError("nobody leads the cell")
+    leader.send(signal.SIGKILL)
+    found["takeover"].append(await _time(cell.authority.inspect(sandbox)))
+    await asyncio.sleep(2 * heartbeat_s)
