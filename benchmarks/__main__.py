@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
 
+import psutil
 import uvloop
 
 from benchmarks import isolation, races, report
@@ -39,7 +40,10 @@ async def run(effort: Effort, names: Collection[str], folder: Path) -> None:
         print(report.HEADER, flush=True)
         for name in names:
             gc.collect()
-            for figure in await BENCHMARKS[name](servers, effort, load):
+            psutil.cpu_times_percent()
+            found = await BENCHMARKS[name](servers, effort, load)
+            found[0].profile["percent of CPU stolen by the host"] = psutil.cpu_times_percent().steal
+            for figure in found:
                 figures.append(figure)
                 print(report.row(figure), flush=True)
             report.write(figures, folder)

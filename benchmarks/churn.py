@@ -12,31 +12,29 @@ from benchmarks.figures import Figure
 from benchmarks.logs import NAME, Writer, long_name
 from benchmarks.servers import Servers, memory_of
 from benchmarks.system import REPLICAS, seen
+from coordinator.core.rows import shared
 from coordinator.log.chain import Chain
 from coordinator.log.genesis import Keyring
 
-WEIGHED = 20_000
-SHARED = 20_000
-"""Enough to fill the cache of shared values, which is no part of a row's cost."""
-PER_ROUND = 2048
+WEIGHED = 8000
+PER_ROUND = 1024
 TIMEOUT_S = 10.0
 """The SDK's default. An outcome is kept for a minute longer, and memory levels off after that."""
 
 
 def _weigh(last_event: str) -> float:
     """The bytes that a worker holds for each sandbox."""
-    keys, marks = Keyring(), []
-    log, chain = (
-        list(Writer(keys).at_rest(SHARED + WEIGHED, last_event)),
-        Chain(NAME, 0, keys.root.public),
-    )
-    tracemalloc.start()
+    keys = Keyring()
+    log, chain = list(Writer(keys).at_rest(WEIGHED, last_event)), Chain(NAME, 0, keys.root.public)
     for offset, data in enumerate(log):
+        if chain.state.sandboxes and not tracemalloc.is_tracing():  # the models are built by now
+            before = len(chain.state.sandboxes)
+            tracemalloc.start()
         chain.read(offset, data)
-        if len(chain.state.sandboxes) >= SHARED:
-            marks.append((len(chain.state.sandboxes), tracemalloc.get_traced_memory()[0]))
+    shared.cache_clear()
+    held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
+    return held / (WEIGHED - before)
 
 
 async def churn(servers: Servers, effort: Effort) -> list[Figure]:

@@ -36,11 +36,11 @@ FULL = Effort(
 QUICK = Effort(
     runs=3,
     seconds=1,
-    warm_up_s=10,
+    warm_up_s=6,
     failovers=1,
     failover_sessions=10_000,
     failover_lease_ms=4000,
-    sizes=(10_000, 50_000),
-    fleet=100,
-    churn_s=5,
+    sizes=(2000, 20_000),
+    fleet=50,
+    churn_s=3,
 )

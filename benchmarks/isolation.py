@@ -59,11 +59,7 @@ async def neighbour(servers: Servers, effort: Effort) -> list[Figure]:
     p99s: defaultdict[int, list[float]] = defaultdict(list)
     profile: dict[str, Any] = {}
     async with ours.deployed(servers) as cell:
-        terms = {"authority": "default", "namespace_uid": "noisy", "pool": "default"}
-        await cell.declare(
-            pools={"default": {"placement": "gateway"}},
-            workspaces={"noisy": {**terms, "quota": {"commands_per_second": QUOTA}}},
-        )
+        await cell.share_a_pool_with("noisy", {"commands_per_second": QUOTA})
         names = await stock(cell, effort.seconds)
         steady = [cell.sessions[name] for name in await loads.admit(cell, "steady", 4 * REPLICAS)]
         await loads.wakes(cell, names, QUIET_PER_SECOND, 0)

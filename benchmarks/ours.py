@@ -12,9 +12,10 @@ import yaml
 from benchmarks.loads import for_each
 from benchmarks.servers import Servers, until
 from benchmarks.system import REPLICAS, Sandboxes
-from coordinator import Authority, Operator, Replica, Session
+from coordinator import Authority, Operator, Replica, Session, SigningKey
 from coordinator.config import read_config
 from coordinator.crypto.frames import Frame, Purpose
+from coordinator.files import write_durably
 from coordinator.local.processes import Process
 from coordinator.model.codec import decode
 from coordinator.model.events import LeaseRenewed
@@ -39,6 +40,7 @@ class Ours:
         self.sandboxes = Sandboxes(self.config.root, receipts)
         self.sessions: dict[str, Session] = {}
         self.workers: list[Process] = []
+        self._pool = "default"
         self._claims: dict[str, tuple[int, str]] = {}
 
     async def admit(self, name: str) -> object:
@@ -73,7 +75,9 @@ class Ours:
 
     async def add_replicas(self, number: int) -> None:
         for _ in range(number):
-            joining = Replica.connect(self.config, capacity=CAPACITY, timeout=TIMEOUT_S)
+            joining = Replica.connect(
+                self.config, pool=self._pool, capacity=CAPACITY, timeout=TIMEOUT_S
+            )
             replica = await self.exits.enter_async_context(joining)
             await self.exits.enter_async_context(background(replica.serve(self._supervise)))
 
@@ -108,12 +112,17 @@ class Ours:
                 if (frame := decode(Frame, record.value)).purpose == Purpose.BATCH:
                     yield frame.read(Batch)
 
-    async def declare(self, **sections: dict[str, dict[str, Any]]) -> None:
-        file = self.path.with_name(DECLARATION_NAME)
-        declared = yaml.safe_load(file.read_text())
-        for section, entries in sections.items():
-            for name, fields in entries.items():
-                declared[section].setdefault(name, {}).update(fields)
+    async def share_a_pool_with(self, workspace: str, quota: dict[str, int]) -> None:
+        """The replicas that are added after this serve both workspaces."""
+        key, file = SigningKey.generate(), self.path.with_name(DECLARATION_NAME)
+        write_durably(self.path.parent / "keys" / "enrolment.pem", key.to_pem())
+        declared, self._pool = yaml.safe_load(file.read_text()), "shared"
+        pool: dict[str, Any] = {"placement": "gateway-group", "group": "all", "receipts": "waived"}
+        pool |= {"accept_cross_workspace": True}
+        declared["pools"][self._pool] = {**pool, "enrolment_keys": [str(key.public)]}
+        declared["authorities"]["default"]["group"] = "all"
+        (first := declared["workspaces"]["default"])["pool"] = self._pool
+        declared["workspaces"][workspace] = {**first, "namespace_uid": workspace, "quota": quota}
         file.write_text(yaml.safe_dump(declared))
         await self.operator.apply(file)
 

@@ -25,8 +25,6 @@ from coordinator.runner.tail import records
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Message, Topic
 
-CHANGES_BEFORE_A_SNAPSHOT = 40_000
-"""After the cell is filled, so that the snapshot falls under load and not in an idle window."""
 IDLE_WINDOWS = 3
 
 Readings = defaultdict[str, list[float]]
@@ -54,11 +52,13 @@ async def scale(servers: Servers, effort: Effort) -> list[Figure]:
 
     rate = "cycles a second"
     profile = {f"{size:,} sandboxes": dict(readings) for size, readings in cells.items()}
-    each, lapses = [large["peak bytes"][0] / last], [sum(c["lapses"][0] for c in cells.values())]
+    each = [(large["bytes at rest"][0] - small["bytes at rest"][0]) / (last - first)]
+    lapses = [sum(readings["lapses"][0] for readings in cells.values())]
     return [
         idle("idle", "% of a core", "idle CPU percent", 1.2),
         idle("idle_traffic", "bytes/s", "idle bytes a second", 1.05),
         Figure("scale", "bytes/sandbox", each, [1024], "1 KiB", ("at most", 1), profile),
+        Figure("scale_peak", "MiB", large["peak MiB"], small["peak MiB"], smallest),
         Figure("scale_rate", "cycles/s", large[rate], small[rate], smallest, ("at least", 0.8)),
         pause("scale_snapshot_pause", "snapshot pause"),
         pause("scale_collection_pause", "collection pause"),
@@ -74,7 +74,8 @@ async def _visit(servers: Servers, effort: Effort, size: int) -> Readings:
     active = [long_name(number) for number in range(size // 10)]
     async with ours.deployed(servers, workers=0) as cell, Redis.from_url(servers.redis) as redis:
         await redis.flushall()
-        await _fill(cell, size, 2 * size + 3 * len(active) + CHANGES_BEFORE_A_SNAPSHOT)
+        # The snapshot falls some changes after the cell is full: under load, and not while idle.
+        await _fill(cell, size, 2 * size + 3 * len(active) + round(effort.seconds * 5000))
         leader = await cell.add_worker()
         await until(partial(cell.authority.lookup, active[0]))
         async with fleet.joined(cell, effort.fleet) as replicas:
@@ -97,7 +98,7 @@ async def _visit(servers: Servers, effort: Effort, size: int) -> Readings:
             leader.send(signal.SIGUSR1)
             await busy()
             found["collection pause"].append(await _longest_gap(cell, start))
-            found["peak bytes"].append(memory_of(leader)[1])
+            found["peak MiB"].append(memory_of(leader)[1] / 2**20)
             found["Redis bytes"].append((await redis.info("memory"))["used_memory"])
 
             await redis.flushall(asynchronous=True)

@@ -17,13 +17,13 @@ class Sandboxes:
         self.keys: dict[str, PublicKey] = {}
         self.active: set[str] = set()
         self.activations = 0
-        self._fences: dict[str, Fence] = {}
+        self.fences: dict[str, Fence] = {}
         self._waiting: dict[str, asyncio.Future[None]] = {}
 
     def create(self, name: str) -> PublicKey | None:
         if self.receipts:
             key = SigningKey.generate()
-            self._fences[name] = Fence(key, root=self.root, sandbox=name)
+            self.fences[name] = Fence(key, root=self.root, sandbox=name)
             self.keys[name] = key.public
         return self.keys.get(name)
 
@@ -37,7 +37,7 @@ class Sandboxes:
         if grant is None:
             await activate(None)
         else:
-            fence = self._fences[name]
+            fence = self.fences[name]
             receipt = fence.accept(grant, prove(fence.challenge()))
             fence.activate(await activate(receipt) or "")
         self.begin(name)

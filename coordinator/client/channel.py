@@ -27,6 +27,7 @@ from coordinator.signals import traceparent, tracer, tracing
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection
 from coordinator.transport.inbox import RETRY_S, Inbox
+from coordinator.transport.pace import Pace
 from coordinator.transport.ports import Message, Topic
 
 COMMAND_LIFE_S = 60.0
@@ -208,9 +209,12 @@ class Channel:
 
     async def _send_all(self, lane: Lane) -> None:
         via, outbox = self._via, self._outboxes[lane]
+        pace = Pace(via.clock)
         await self._listening.wait()
         async with via.bus.writer() as writer:
             while True:
+                if lane is Lane.COMMANDS and 0 < len(outbox.calls) < MAX_ENVELOPE_MESSAGES:
+                    await pace.rest()
                 if not (calls := outbox.next_envelope()):
                     outbox.ready.clear()
                     await outbox.ready.wait()
@@ -224,7 +228,8 @@ class Channel:
                 for call in calls:
                     call.attempts += 1
                 try:
-                    await writer.send([Message(Topic(lane), via.partition, data)])
+                    with pace:
+                        await writer.send([Message(Topic(lane), via.partition, data)])
                 except Unavailable as error:
                     self._trouble = error
                     await via.clock.sleep(RETRY_S)

@@ -6,7 +6,7 @@ leisure. Snapshots store them by position: add fields only at the end, with a de
 
 import zlib
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar, cast
 
 from coordinator.model.declaration import PoolTerms, WorkspaceTerms
 from coordinator.model.replies import Change, Refusal
@@ -21,15 +21,14 @@ make = tuple.__new__
 """`make(Row, (every, field))` costs half as much as `Row(...)`, for rows that most events build."""
 
 
-@lru_cache(VALUES_SHARED, typed=True)
-def _first_seen(value: object) -> Any:
-    return value
+class _Sharing(Protocol):
+    def __call__(self, value: T, /) -> T: ...
+
+    def cache_clear(self) -> None: ...
 
 
-def shared(value: T) -> T:
-    """An equal value that other rows may hold already. Most of a million sandboxes are alike."""
-    found: T = _first_seen(value)
-    return found
+shared = cast(_Sharing, lru_cache(VALUES_SHARED, typed=True)(lambda value: value))
+"""Gives an equal value that other rows may hold already. Most of a million sandboxes are alike."""
 
 
 class Key(NamedTuple):

@@ -114,6 +114,10 @@ class State(Tables):
         del self.index
         self.indexed = False
 
+    def discard(self) -> None:
+        """Free the tables now. Left to the collector, a large cell's could linger for days."""
+        vars(self).clear()
+
     def copy(self) -> Tables:
         """A picture that later changes leave alone. It copies pointers, not rows."""
         picture = Tables(self.cell)

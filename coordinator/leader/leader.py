@@ -102,6 +102,13 @@ class Leader:
         """Whether the state holds decisions that the log has not accepted."""
         return self._in_flight is not None or bool(self._draft.decisions())
 
+    @property
+    def pressing(self) -> bool:
+        """Whether the open batch holds a removal, or has nothing to gain from waiting."""
+        draft = self._draft
+        full = draft.timer_events >= TIMER_EVENTS or not all(map(draft.has_room, Lane))
+        return full or draft.messages[Lane.REVOCATIONS] > 0
+
     def has_room(self, lane: Lane) -> bool:
         if lane is Lane.COMMANDS and len(self.state.outcomes) >= requests.MAX_OUTCOMES:
             return False

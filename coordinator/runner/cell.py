@@ -50,7 +50,7 @@ class CellRunner:
                     search, why = Search(self.site, broken, self.site.signers), str(broken)
                 else:
                     break
-                self.chain = None
+                self._discard()
                 self.chain = await self.site.persist(search.look) or await self._idle(search, why)
             self.role = "stopped"
         except Exception as error:
@@ -87,7 +87,12 @@ class CellRunner:
             witness = await self._lead(leader)
             let_go = witness is None and not leader.ahead_of_the_log
             if leader.ahead_of_the_log:
-                self.chain = None  # decisions cannot be undone, so the state is read afresh
+                self._discard()  # decisions cannot be undone, so the state is read afresh
+
+    def _discard(self) -> None:
+        if self.chain is not None:
+            self.chain.state.discard()
+        self.chain = None
 
     async def _load(self) -> Chain:
         try:

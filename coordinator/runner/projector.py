@@ -20,6 +20,7 @@ from coordinator.leader.turn import Publication
 from coordinator.model.codec import encode
 from coordinator.model.values import SandboxKey, first_count
 from coordinator.runner.site import Site, log
+from coordinator.transport.pace import Pace
 from coordinator.transport.ports import Mark, Write, Written
 
 ROWS_PER_WRITE = 1000
@@ -88,21 +89,22 @@ class Projector:
 
     async def _keep_up(self) -> None:
         clock = self._site.clock
+        pace = Pace(clock, REST_PER_WRITE, LONGEST_REST_S)
         while True:
-            began, write = clock.now(), self._from_backlog()
-            caught_up = not self._backlog
-            await self._write(write)
+            with pace:
+                write = self._from_backlog()
+                caught_up = not self._backlog
+                await self._write(write)
             if self.failing:
                 log.info("cell %s: Redis answers again, and is up to date", self._site.cell)
             self.failing = False
-            if caught_up and self._backlog:
-                # A busy cell changes a row several times over, and then only the last is written.
-                await clock.sleep(min(REST_PER_WRITE * (clock.now() - began), LONGEST_REST_S))
-            elif not self._backlog:
+            if not self._backlog:
                 self._wake.clear()
                 self.idle.set()
                 # An idle cell writes too, since only a write finds that Redis has lost something.
                 await clock.doze(self._wake, self._site.heartbeat_s / 2)
+            if caught_up:  # a busy cell changes a row several times, and only the last is written
+                await pace.rest()
 
     async def _repair(self) -> None:
         found = await self._site.lookups.mark()

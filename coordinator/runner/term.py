@@ -17,6 +17,7 @@ from coordinator.runner.projector import Projector
 from coordinator.runner.publisher import Publisher
 from coordinator.runner.site import Site, log
 from coordinator.tasks import background
+from coordinator.transport.pace import Pace
 from coordinator.transport.ports import Message, OutOfRange, Topic, Writer
 
 FLUSH_S = 2.0
@@ -38,6 +39,7 @@ class Term:
         self._snapshot_due = asyncio.Event()
         self._observer = Observer(leader.state, site.timing)
         self._appending_since_ms = self._appended_ms = site.clock.now_ms()
+        self._pace = Pace(site.clock)
         self._resign = False
 
     @property
@@ -89,7 +91,8 @@ class Term:
             orders.summoned = False
             self._wake.clear()
             leader.step(queues, clock.now_ms(), clock.wall_ms())
-            if leader.due(clock.now_ms()):
+            rest_s = 0 if leader.pressing else self._pace.left_s
+            if not rest_s and leader.due(clock.now_ms()):
                 self._seal()
             for reader in self._lanes.values():
                 if not reader.queue:
@@ -97,7 +100,7 @@ class Term:
             if any(queue and leader.has_room(lane) for lane, queue in queues.items()):
                 await asyncio.sleep(0)
             else:
-                await clock.doze(self._wake, leader.idle_ms(clock.now_ms()) / 1000)
+                await clock.doze(self._wake, rest_s or leader.idle_ms(clock.now_ms()) / 1000)
 
     def _seal(self, resign: bool = False) -> None:
         self._pictures.sealed()
@@ -120,7 +123,8 @@ class Term:
         async with site.bus.writer() as writer:
             while True:
                 turn = await self._sealed.get()
-                offset = await self._append(writer, turn)
+                with self._pace:
+                    offset = await self._append(writer, turn)
                 now_ms = site.clock.now_ms()
                 if now_ms - self._appended_ms > 2 * site.timing.heartbeat_ms:
                     self._appending_since_ms = now_ms

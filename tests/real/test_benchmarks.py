@@ -1,0 +1,35 @@
+"""Both sides of the benchmarks do the work that they count. No speed is asserted."""
+
+import json
+
+import pytest
+
+from benchmarks import loads, races, report
+from benchmarks.figures import Figure
+from benchmarks.servers import Servers
+from benchmarks.system import REPLICAS, seen
+
+
+@pytest.mark.parametrize("side", races.SIDES)
+async def test_every_counted_cycle_took_a_fence_to_a_new_epoch(stack, tmp_path, side):
+    (tmp_path / "logs").mkdir()
+    servers = Servers(tmp_path, stack.address("kafka"), f"redis://{stack.address('redis')}")
+    async with races.deployed(servers, side, receipts=True) as system:
+        await system.add_replicas(REPLICAS)
+        names = await loads.admit(system, "box", 8)
+        done, _ = await loads.top_rate(system, names, 0.3)
+        fences = system.sandboxes.fences.values()
+        assert sum(fence.epoch for fence in fences) == len(names) + done > len(names)
+        assert not any(fence.frozen for fence in fences)
+        await seen(system, system.revoke, names[0])
+        assert system.sandboxes.active == set(names[1:])
+
+
+def test_the_report_has_medians_and_shows_a_miss(tmp_path):
+    race = Figure("cycles", "cycles/s", [10, 20, 90], [8, 9, 10], "etcd", ("at least", 3))
+    batched = Figure("cycles_batched", "cycles/s", race.ours, [50], "etcd, batched")
+    report.write([race, batched], tmp_path)
+    first, _ = json.loads((tmp_path / "bench.json").read_text())
+    assert first == {"name": "cycles", "ours": 20, "baseline": 9, "unit": "cycles/s"}
+    assert "20 (10 to 90) | 9 (8 to 10) | etcd | 2.22 | at least 3: **missed**" in report.row(race)
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
