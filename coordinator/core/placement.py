@@ -35,12 +35,17 @@ def due(cx: Context) -> Iterator[list[Event]]:
         queues.retries.set(sandbox.key, None)
         queues.add(index.line_of(sandbox), sandbox)
     awake = list(queues.awake)
-    for line in awake:
-        if RECOVERING in queues.lines.get(line, ()):
-            yield from _take_turns(cx, line, [RECOVERING])
+    yield from recoveries(cx)
     for line in awake:
         yield from _take_turns(cx, line, list(queues.lines.get(line, ())))
         queues.awake.pop(line, None)
+
+
+def recoveries(cx: Context) -> Iterator[list[Event]]:
+    queues = cx.state.index.queues
+    for line in list(queues.awake):
+        if RECOVERING in queues.lines.get(line, ()):
+            yield from _take_turns(cx, line, [RECOVERING])
 
 
 def at_once(cx: Context, key: SandboxKey) -> list[Event]:

@@ -32,8 +32,10 @@ def due(cx: Context, hearing: bool) -> Iterator[list[Event]]:
             yield [ReplicaEnded(replica=replica, standing=Standing.EXPIRED, deadline_ms=0)]
     for replica in _passed(index.last_heard, now.heard_ms - cx.timing.silence_ms):
         yield [ReplicaFellSilent(replica=replica)]
-    for key in _passed(index.releases, now.cell_ms):
+    for count, key in enumerate(_passed(index.releases, now.cell_ms), 1):
         yield _let_go(cx, cx.state.sandboxes[key])
+        if count % placement.MAX_RESERVED == 0:  # so the new owners work while the rest are let go
+            yield from placement.recoveries(cx)
     for key in _passed(index.deadlines, now.heard_ms):
         yield _missed_deadline(cx, cx.state.sandboxes[key])
     yield from placement.due(cx)

@@ -16,7 +16,7 @@ from coordinator.model.words import Lane, Reason, Standing
 LANE_MESSAGES = 512
 LANE_BYTES = 128 * 1024
 """Each lane's share of a batch. The envelope that crosses it is still taken whole."""
-TIMER_EVENTS = 2048
+TIMER_EVENTS = 512
 STRANGERS_ANSWERED = 16
 AUDITS_PER_ENVELOPE = 16
 POLICY_BYTES = 4 * 1024 * 1024

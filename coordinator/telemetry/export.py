@@ -39,7 +39,8 @@ def exporting(settings: TelemetrySettings, service: str, scraped: bool = False) 
         pushed = OTLPMetricExporter(f"{base}/v1/metrics", timeout=EXPORT_TIMEOUT_S)
         readers.append(PeriodicExportingMetricReader(pushed))
     meters = MeterProvider(readers, resource, shutdown_on_exit=False)
-    metrics.set_meter_provider(meters)
+    if readers:
+        metrics.set_meter_provider(meters)
     try:
         yield
     finally:
