@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-browser model fuzz simulate soak bench bench-quick bench-audit lint format schemas clean
+.PHONY: install demo test test-browser model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
 
 install: .venv/.installed
 
@@ -43,6 +43,9 @@ bench-quick: install
 
 bench-audit: install
 	$(BIN)/python -m benchmarks.audit $(ARGS)
+
+bench-proxy: install
+	$(BIN)/python -m benchmarks.proxy $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -29,15 +29,15 @@ def row(figure: Figure) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def write(figures: Sequence[Figure], folder: Path) -> None:
+def write(figures: Sequence[Figure], folder: Path, stem: str = "bench") -> None:
     for name, rows in (
-        ("bench.json", [figure.summary() for figure in figures]),
-        ("bench-runs.json", [asdict(figure) for figure in figures]),
+        (f"{stem}.json", [figure.summary() for figure in figures]),
+        (f"{stem}-runs.json", [asdict(figure) for figure in figures]),
     ):
         (folder / name).write_text(json.dumps(rows, indent=1) + "\n")
     by_name = {figure.name: figure for figure in figures}
     if races := [name for name in RACES if name in by_name]:
-        _plot(races, by_name).savefig(folder / "bench.png", dpi=110)
+        _plot(races, by_name).savefig(folder / f"{stem}.png", dpi=110)
 
 
 def _plot(races: list[str], figures: dict[str, Figure]) -> Canvas:

@@ -3,7 +3,6 @@
 import difflib
 import os
 import re
-import stat
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,7 +21,7 @@ from pydantic import (
 
 from coordinator.crypto.keys import PublicKey, SigningKey
 from coordinator.errors import InvalidInput
-from coordinator.files import read_limited, read_text
+from coordinator.files import read_secret, read_text
 from coordinator.model.codec import explain, printable
 from coordinator.model.timing import Milliseconds, Timing
 from coordinator.model.values import URL_PATTERN, Id, KeyText, Model, Name
@@ -179,10 +178,7 @@ ConfigSource = Config | str | os.PathLike[str] | None
 
 
 def read_key(path: Path, what: str) -> SigningKey:
-    pem = read_limited(path, MAX_KEY_FILE_BYTES, what)
-    # The group may read it, which is how Kubernetes shares a secret with a non-root user.
-    if path.stat().st_mode & (stat.S_IRWXO | stat.S_IWGRP):
-        raise InvalidInput(f"{what} {path} is open to other users; chmod 600 it")
+    pem = read_secret(path, MAX_KEY_FILE_BYTES, what)
     try:
         return SigningKey.from_pem(pem)
     except InvalidInput as error:

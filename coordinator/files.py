@@ -1,6 +1,7 @@
 """Reading users' files within a limit, and writing files that survive a crash."""
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,14 @@ def read_limited(path: Path, limit: int, what: str) -> bytes:
         raise InvalidInput(f"cannot read {what} {path}: {error.strerror}") from None
     if len(data) > limit:
         raise InvalidInput(f"{what} {path} is larger than the limit of {limit} bytes")
+    return data
+
+
+def read_secret(path: Path, limit: int, what: str) -> bytes:
+    data = read_limited(path, limit, what)
+    # The group may read it, which is how Kubernetes shares a secret with a non-root user.
+    if path.stat().st_mode & (stat.S_IRWXO | stat.S_IWGRP):
+        raise InvalidInput(f"{what} {path} is open to other users; chmod 600 it")
     return data
 
 
@@ -53,10 +62,13 @@ def replacing(path: Path, mode: str, **options: Any) -> Iterator[Any]:
 
 
 def read_text(path: Path, limit: int, what: str) -> str:
+    return as_text(read_limited(path, limit, what), str(path))
+
+
+def as_text(data: bytes, name: str) -> str:
     """Text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
-    data = read_limited(path, limit, what)
     try:
         return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidInput(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+        raise InvalidInput(f"{name}: line {line} is not UTF-8; save the file as UTF-8") from None

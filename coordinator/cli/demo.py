@@ -3,17 +3,23 @@
 import shutil
 import textwrap
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeVar
 
 import click
 
 from coordinator.cli.frame import Command, run
 from coordinator.cli.output import exit_code, note, print_json, wants_json
+from coordinator.cli.proxy import require_the_extra
 from coordinator.errors import CoordinatorError
+
+S = TypeVar("S")
 
 
 @click.command(cls=Command)
-def demo() -> int:
+@click.option("--proxy", is_flag=True, help="Watch the shared egress proxy govern curl instead.")
+def demo(proxy: bool) -> int:
     """Watch ownership survive a kill and a pause.
 
     Starts a real Kafka, a real Redis, a worker and three replicas on loopback, checks each step of
@@ -21,7 +27,16 @@ def demo() -> int:
     """
     began = time.monotonic()
     scenes: list[dict[str, Any]] = []
-    code = run(_tell(scenes, quiet=wants_json()))
+    if proxy:
+        require_the_extra()
+        from coordinator.demo.proxy import story
+
+        code = run(_tell(story.set_up(), story.SCENES, scenes, wants_json()))
+    else:
+        from coordinator.demo.stage import set_stage
+        from coordinator.demo.story import SCENES
+
+        code = run(_tell(set_stage(), SCENES, scenes, wants_json()))
     seconds = round(time.monotonic() - began, 1)
     if wants_json():
         print_json({"ok": code == 0, "seconds": seconds, "scenes": scenes})
@@ -30,13 +45,15 @@ def demo() -> int:
     return code
 
 
-async def _tell(scenes: list[dict[str, Any]], quiet: bool) -> int:
-    from coordinator.demo.stage import set_stage
-    from coordinator.demo.story import SCENES
-
+async def _tell(
+    setting: AbstractAsyncContextManager[S],
+    script: Mapping[str, Callable[[S], Awaitable[str]]],
+    scenes: list[dict[str, Any]],
+    quiet: bool,
+) -> int:
     note("Starting Kafka, Redis and a worker...")
-    async with set_stage() as stage:
-        for name, scene in SCENES.items():
+    async with setting as stage:
+        for name, scene in script.items():
             code = 0
             try:
                 text = await scene(stage)

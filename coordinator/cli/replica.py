@@ -24,6 +24,23 @@ _ENDED = (Standing.EVICTED, Standing.EXPIRED, Standing.DEAD, Standing.LEFT)
 
 log = logging.getLogger("coordinator.replica")
 one_id = click.argument("replica_id", metavar="ID")
+membership_options = frame.together(
+    click.option(
+        "--name", required=True, help="A label. Each start is a new replica with a new id."
+    ),
+    click.option("--pool", default="default", help="The pool that the enrolment key is for."),
+    click.option(
+        "--capacity", type=click.IntRange(1, MAX_CAPACITY), default=1000, help="The most sessions."
+    ),
+    click.option("--domain", help="Its failure domain, such as a zone."),
+    click.option("--node", help="Its node, for a per-node pool."),
+    click.option("--sandbox", help="Its one sandbox, for a dedicated pool."),
+    click.option("--workspace", help="That sandbox's workspace.  [default: the configuration's]"),
+    click.option(
+        "--protocol", "protocols", type=int, multiple=True, default=[1], help="May be repeated."
+    ),
+    frame.timeout_option,
+)
 
 
 @click.group(cls=frame.Group)
@@ -32,19 +49,7 @@ def replica() -> None:
 
 
 @replica.command()
-@click.option("--name", required=True, help="A label. Each start is a new replica with a new id.")
-@click.option("--pool", default="default", help="The pool that the enrolment key is for.")
-@click.option(
-    "--capacity", type=click.IntRange(1, MAX_CAPACITY), default=1000, help="The most sessions."
-)
-@click.option("--domain", help="Its failure domain, such as a zone.")
-@click.option("--node", help="Its node, for a per-node pool.")
-@click.option("--sandbox", help="Its one sandbox, for a dedicated pool.")
-@click.option("--workspace", help="That sandbox's workspace.  [default: the configuration's]")
-@click.option(
-    "--protocol", "protocols", type=int, multiple=True, default=[1], help="May be repeated."
-)
-@frame.timeout_option
+@membership_options
 def run(name: str, pool: str, **options: Any) -> None:
     """Run a stand-in supervisor in the foreground.
 

@@ -93,12 +93,12 @@ class Stage:
 
 
 @asynccontextmanager
-async def set_stage() -> AsyncIterator[Stage]:
+async def set_stage(lease_s: int = LEASE_S) -> AsyncIterator[Stage]:
     async with AsyncExitStack() as exits:
         folder = exits.enter_context(tempfile.TemporaryDirectory(prefix="coordinator-demo-"))
         stack, runtimes = Stack(Path(folder), tethered=True), Runtimes()
         exits.callback(stack.down, 0)  # the data is thrown away, so nothing need stop gently
-        await stack.up(lease_ms=LEASE_S * 1000, receipts=True)
+        await stack.up(lease_ms=lease_s * 1000, receipts=True)
         config = read_config(stack.config, {})
         stage = Stage(
             stack,

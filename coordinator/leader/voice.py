@@ -149,6 +149,7 @@ class Voice:
             number=number,
             **scope,
             revision=revision,
+            runtime_key=sandbox.runtime_key,
             pins=admission.pins,
             protocol=admission.protocol,
             trace=traces.get(sandbox.key),

@@ -14,6 +14,7 @@ from coordinator.model.values import (
     OpenModel,
     Pins,
     Policy,
+    RawKey,
     Revision,
     Token,
 )
@@ -32,6 +33,7 @@ class Take(Numbered):
     authority: Id
     namespace_uid: Id
     revision: Revision
+    runtime_key: RawKey | None = None
     pins: Pins | None = None
     protocol: int = 1
     trace: str | None = None

@@ -50,6 +50,8 @@ class Tenure:
     """The number of the revision that the handler has loaded."""
     attached: bool = False
     ended: str | None = None
+    cause: str | None = None
+    """The cell's, if a directive ended it."""
     usable: bool = False
     """Everything but the lease, which depends on when one asks."""
 
@@ -212,7 +214,7 @@ class Ledger:
     def _apply(self, directive: Directive) -> None:
         if isinstance(directive, Purge):
             for key in [key for key in self._assignments if key.workspace == directive.workspace]:
-                self._close(self._assignments.pop(key), f"the session ended: {directive.cause}")
+                self._drop(key, directive.cause)
             return
         key = directive.key
         if isinstance(directive, Take):
@@ -228,7 +230,7 @@ class Ledger:
         if isinstance(directive, Drop):
             self._handed_back.pop(key, None)
             if assignment is not None:
-                self._close(self._assignments.pop(key), f"the session ended: {directive.cause}")
+                self._drop(key, directive.cause)
             self.outbox["applied"] = r.Applied(number=self.applied)
         elif assignment is not None:
             if isinstance(directive, Apply):
@@ -237,6 +239,12 @@ class Ledger:
                 assignment.begin = directive
             if assignment.tenure is not None:
                 self._refresh(assignment.tenure)
+
+    def _drop(self, key: SandboxKey, cause: str) -> None:
+        assignment = self._assignments.pop(key)
+        if assignment.tenure is not None:
+            assignment.tenure.cause = cause
+        self._close(assignment, f"the session ended: {cause}")
 
     def _open(self, assignment: Assignment) -> Tenure:
         tenure = assignment.tenure = Tenure(assignment)

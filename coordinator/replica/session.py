@@ -8,6 +8,7 @@ from types import MappingProxyType
 from opentelemetry.trace import INVALID_SPAN, Span, StatusCode
 
 from coordinator.crypto import tokens
+from coordinator.crypto.keys import PublicKey, SigningKey
 from coordinator.errors import Fenced, InvalidInput
 from coordinator.model.claims import Activation, Proof, Receipt
 from coordinator.model.codec import checked
@@ -72,6 +73,22 @@ class Session:
     def grant(self) -> str | None:
         """The JWT to present to the runtime, or None where the pool waives receipts."""
         return self._tenure.assignment.grant
+
+    @property
+    def key(self) -> SigningKey:
+        """This replica's own, which the grant names. It is for binding a connection to that."""
+        return self._ledger.key
+
+    @property
+    def runtime_key(self) -> PublicKey | None:
+        """The one that the authority gave for this generation."""
+        raw = self._tenure.assignment.take.runtime_key
+        return None if raw is None else PublicKey(raw)
+
+    @property
+    def cause(self) -> str | None:
+        """Why the cell ended this session, such as "suspended". None if it has not."""
+        return self._tenure.cause
 
     def prove(self, challenge: str) -> str:
         """Answer a runtime's or a gateway's challenge with this replica's key."""

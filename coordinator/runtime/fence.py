@@ -75,9 +75,14 @@ class Fence:
             del self._challenges[next(iter(self._challenges))]
         return challenge
 
-    def accept(self, grant: str, proof: str) -> str:
-        """Shut out every epoch before the grant's, freeze, and return the receipt."""
+    def accept(self, grant: str, proof: str, *, peer: PublicKey | None = None) -> str:
+        """Shut out every epoch before the grant's, freeze, and return the receipt.
+
+        `peer` is the key that the connection was authenticated with, if it was.
+        """
         claims = self._open(Grant, grant)
+        if peer is not None and peer.raw != claims.replica_key:
+            raise Fenced("the grant is for another key than this connection's")
         self._check_proof(claims, grant, proof)
         holder = self._holder
         if holder is not None and claims.session() == holder.session():

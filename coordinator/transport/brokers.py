@@ -92,6 +92,11 @@ class Brokers:
             await asyncio.sleep(ASK_AGAIN_S)
             view = None
 
+    @property
+    def addresses(self) -> set[Address]:
+        """Of every broker that it has heard of."""
+        return {*self._bootstrap, *self._addresses.values()}
+
     async def dial(self, node: int) -> Any:
         """A connection for the caller to keep and close."""
         if node not in self._addresses:

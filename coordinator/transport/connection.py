@@ -10,7 +10,7 @@ from coordinator.config import Config
 from coordinator.crypto.keys import PublicKey
 from coordinator.crypto.trust import Trust
 from coordinator.transport.kafka import KafkaBus
-from coordinator.transport.ports import Bus, Lookups
+from coordinator.transport.ports import Bus, Lookups, Topic
 from coordinator.transport.redis import RedisLookups
 
 
@@ -28,6 +28,16 @@ class Connection:
 
     def trust(self) -> Trust:
         return Trust(self.roots or [self.root], self.cell)
+
+
+async def server_addresses(config: Config) -> set[tuple[str, int]]:
+    """Every Kafka broker and Redis server, whether the configuration names it or not."""
+    async with (
+        aclosing(KafkaBus(config.kafka)) as bus,
+        aclosing(RedisLookups(config.redis, config.cell)) as lookups,
+    ):
+        await bus.partitions(Topic.OWNERSHIP)
+        return bus.brokers.addresses | await lookups.addresses()
 
 
 @asynccontextmanager

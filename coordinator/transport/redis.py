@@ -120,6 +120,20 @@ class RedisLookups:
             document: bytes | None = await self.client.hget(self.keys.policies, digest)
         return document
 
+    async def addresses(self) -> set[tuple[str, int]]:
+        """Under Sentinel, those of the sentinels and of every server that one of them knows."""
+        if self._sentinel is None:
+            url = urlsplit(self._settings.url.get_secret_value())
+            return (
+                set() if url.scheme == "unix" else {(url.hostname or "localhost", url.port or 6379)}
+            )
+        service = self.client.connection_pool.service_name
+        async with self.deadline():
+            servers = {await self._sentinel.discover_master(service)}
+            servers.update(await self._sentinel.discover_slaves(service))
+        options = (each.connection_pool.connection_kwargs for each in self._sentinel.sentinels)
+        return servers | {(each["host"], each["port"]) for each in options}
+
     async def aclose(self) -> None:
         await self.client.aclose()
         for sentinel in self._sentinel.sentinels if self._sentinel else ():

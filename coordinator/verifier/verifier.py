@@ -15,7 +15,7 @@ from coordinator.errors import Fenced, InvalidInput
 from coordinator.model.claims import Proof
 from coordinator.model.codec import checked
 from coordinator.model.replies import SandboxStatus
-from coordinator.model.values import AboutSession
+from coordinator.model.values import AboutSandbox, AboutSession
 from coordinator.model.words import Phase
 from coordinator.tasks import background
 from coordinator.transport.connection import connect
@@ -37,6 +37,11 @@ class Verifier:
         settings = Config.load(config)
         async with connect(settings) as via, background((follower := Follower(via)).run()):
             yield cls(follower, settings.workspace, timeout)
+
+    @property
+    def ready(self) -> bool:
+        """Whether it has lately been at the log's end."""
+        return self._follower.following
 
     async def verify(
         self, sandbox: str, *, epoch: int, challenge: str, proof: str, workspace: str | None = None
@@ -70,6 +75,13 @@ class Verifier:
         if claims.challenge != challenge:
             raise Fenced("the proof answers another challenge")
         return sandbox_status(row)
+
+    def policy(self, sandbox: str, *, workspace: str | None = None) -> bytes | None:
+        """Its policy document as far as the log has been read. Call it straight after `verify`."""
+        workspace = self._workspace if workspace is None else workspace
+        state = self._follower.chain.state
+        row = state.sandboxes.get(checked(AboutSandbox, workspace=workspace, sandbox=sandbox).key)
+        return state.policies.get(row.revision.policy_digest or b"") if row else None
 
 
 def _active(state: State, row: Sandbox | None, epoch: int) -> Sandbox:

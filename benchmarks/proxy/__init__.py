@@ -1,0 +1,1 @@
+"""The shared supervisor's benchmarks, on its real processes."""

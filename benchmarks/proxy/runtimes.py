@@ -1,0 +1,44 @@
+"""Many sandboxes' real runtimes in one process. Each has a loopback address of its own."""
+
+import asyncio
+import json
+import sys
+from ipaddress import IPv4Address
+from typing import NamedTuple
+
+import uvloop
+
+from coordinator import Fence, PublicKey, SigningKey
+from coordinator.proxy.policy.hosts import Destination
+from coordinator.proxy.runtime.sidecar import Options, Runtime
+
+FIRST_ADDRESS = IPv4Address("127.77.0.1")
+
+
+class Seat(NamedTuple):
+    sandbox: str
+    key: SigningKey
+    listen: Destination
+    proxy: Destination
+
+
+def seats(number: int, ports: list[int]) -> list[Seat]:
+    def seat(n: int) -> Seat:
+        listen, proxy = (Destination(str(FIRST_ADDRESS + n), port) for port in ports)
+        return Seat(f"crowd-{n}", SigningKey.from_seed(n.to_bytes(32)), listen, proxy)
+
+    return [seat(n) for n in range(number)]
+
+
+async def serve(root: str, workspace: str, number: int, ports: list[int]) -> None:
+    async with asyncio.TaskGroup() as group:
+        for sandbox, key, listen, proxy in seats(number, ports):
+            fence = Fence(key, root=PublicKey.parse(root), workspace=workspace, sandbox=sandbox)
+            listening = asyncio.Event()
+            group.create_task(Runtime(fence, key, Options(listen, proxy)).serve(listening.set))
+            await listening.wait()
+        print("ready", flush=True)
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(**json.loads(sys.argv[1])))

@@ -1,0 +1,110 @@
+"""`coordinator policy`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from coordinator.cli import frame, output
+from coordinator.errors import InvalidInput
+from coordinator.files import read_limited
+from coordinator.model.codec import printable
+
+if TYPE_CHECKING:
+    from coordinator.proxy.policy.rules import Policy
+
+policy_file = frame.together(
+    click.argument("file", type=click.Path(dir_okay=False, path_type=Path)),
+    click.option(
+        "--ignore-binaries",
+        is_flag=True,
+        help="Let every program in the sandbox use every entry, as the supervisor's setting does.",
+    ),
+)
+
+
+@click.group(cls=frame.Group)
+def policy() -> None:
+    """Check and explain OpenShell network policies. It needs no server."""
+
+
+@policy.command()
+@policy_file
+def check(file: Path, ignore_binaries: bool) -> int:
+    """Exit 0 if the supervisor can enforce all of the network policy, or 1 and name each field."""
+    from coordinator.proxy.policy.schema import RUNTIME_SECTIONS
+
+    read = _read(file, ignore_binaries)
+    notes = [
+        f"{name} is for the sandbox's runtime, and is not the proxy's to enforce"
+        for name in RUNTIME_SECTIONS
+        if getattr(read.file, name) is not None
+    ]
+    notes += [
+        f"{wide} is not inspected, so it allows requests that {narrow} alone would not"
+        for wide, narrow in read.overlaps()
+    ]
+    if output.wants_json():
+        problems = [{"field": field, "message": why} for field, why in read.problems.items()]
+        output.print_json({"ok": not problems, "problems": problems, "notes": notes})
+    else:
+        verdict = "cannot be enforced, so it allows nothing" if read.problems else "can be enforced"
+        lines = [*read.problems.values(), *(f"Note: {note}." for note in notes)]
+        click.echo("\n".join(map(printable, [*lines, f"The network policy {verdict}."])))
+    return 1 if read.problems else 0
+
+
+@policy.command()
+@policy_file
+@click.argument("method")
+@click.argument("url")
+def explain(file: Path, method: str, url: str, ignore_binaries: bool) -> int:
+    """Say which rule decides a request. It exits 1 if the request is denied.
+
+    It looks no name up, so the supervisor may still refuse a name's addresses.
+    """
+    found = _explain(_read(file, ignore_binaries), method, url)
+    if output.wants_json():
+        output.print_json(found)
+    else:
+        verdict = "Allowed" if found["allowed"] else f"Denied ({found['error']})"
+        rule = f" by {found['rule']}" if found["rule"] else ""
+        click.echo(printable(f"{verdict}{rule}: {found['reason']}"))
+    return 0 if found["allowed"] else 1
+
+
+def _explain(read: "Policy", method: str, url: str) -> dict[str, Any]:
+    from coordinator.proxy.policy import guards
+    from coordinator.proxy.policy.hosts import as_ip
+    from coordinator.proxy.policy.targets import Target, split_url
+    from coordinator.proxy.refusals import Refusal
+
+    if not (method.isascii() and method.replace("-", "").isalpha()):
+        raise InvalidInput("METHOD must be a word such as GET")
+    try:
+        _, destination, rest = split_url(url.partition("#")[0])
+    except ValueError as error:
+        raise InvalidInput(f"URL: {printable(str(error))}") from None
+    found: dict[str, Any] = {"allowed": False, "destination": str(destination), "path": None}
+    try:
+        route = read.route(destination)
+        guards.check(destination, filter(None, [as_ip(destination.host)]), route.reach)
+        if route.is_tcp or route.skips_tls:
+            rule, violation = route.rule, None
+        else:
+            try:
+                target = Target.parse(rest)
+            except ValueError as error:
+                raise Refusal("malformed_request", str(error)) from None
+            found["path"] = target.path
+            rule, violation = route.decide(method, target)
+    except Refusal as refusal:
+        return found | {"rule": refusal.rule, "error": refusal.code, "reason": refusal.detail}
+    reason = f"{violation}, but the endpoint only audits" if violation else "it matches"
+    return found | {"allowed": True, "rule": rule, "audited": bool(violation), "reason": reason}
+
+
+def _read(file: Path, ignore_binaries: bool) -> "Policy":
+    from coordinator.proxy.policy.rules import MAX_POLICY_BYTES, Policy
+
+    return Policy(read_limited(file, MAX_POLICY_BYTES, "the policy"), str(file), ignore_binaries)

@@ -1,0 +1,210 @@
+"""`coordinator runtime`, `supervisor` and `credentials`: the three processes of the proxy."""
+
+import asyncio
+import logging
+import resource
+import shlex
+import signal
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+import uvloop
+
+from coordinator import Fence, InvalidInput, PublicKey, Replica, Verifier
+from coordinator.cli import frame, output
+from coordinator.cli.replica import membership_options
+from coordinator.config import ApiSettings, read_key
+from coordinator.model.codec import checked
+from coordinator.model.values import AboutSandbox
+from coordinator.tasks import background
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+log = logging.getLogger("coordinator.proxy")
+key_option = click.option("--key", "key_file", type=FILE, required=True, help="Its private key.")
+
+
+def require_the_extra() -> None:
+    if missing := [name for name in ("aiolimiter", "anyio", "h11", "h2") if not find_spec(name)]:
+        raise InvalidInput(f"this needs {missing[0]}: pip install 'sandbox-coordinator[proxy]'")
+
+
+def _address(_context: object, option: click.Parameter, text: str) -> Any:
+    from coordinator.proxy.policy.hosts import Destination
+
+    try:
+        return Destination.parse(checked(ApiSettings, listen=text).listen)
+    except ValueError:
+        raise click.BadParameter("must be PORT or HOST:PORT.") from None
+
+
+def _words(_context: object, _option: object, text: str | None) -> list[str]:
+    try:
+        return shlex.split(text or "")
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _address_option(name: str, default: str, text: str) -> frame.Decorator:
+    return click.option(name, default=default, metavar="[HOST:]PORT", callback=_address, help=text)
+
+
+def _hook_option(event: str, text: str) -> frame.Decorator:
+    return click.option(f"--on-{event}", event, metavar="COMMAND", callback=_words, help=text)
+
+
+def _serve(work: Coroutine[Any, Any, None]) -> None:
+    """Until SIGTERM or Ctrl-C, which are its usual end."""
+
+    async def until_stopped() -> None:
+        stop = frame.stop_signal()
+        async with background(work):
+            await stop.wait()
+
+    logging.getLogger("coordinator").setLevel(logging.INFO)
+    with suppress(ValueError, OSError):  # each connection takes a file, and 1,024 is the default
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    uvloop.run(until_stopped())
+    if output.wants_json():
+        output.print_json({"ok": True})
+
+
+@click.command(cls=frame.Command)
+@click.argument("sandbox")
+@key_option
+@click.option("--generation", default="1", help="As it was admitted.")
+@click.option("--workspace", help="[default: the configuration's, or default]")
+@click.option("--root", "roots", multiple=True, metavar="KEY", help="In place of a configuration.")
+@click.option("--cell", default="default", help="With --root.")
+@_address_option("--listen", "127.0.0.1:7443", "Where its owner dials it.")
+@_address_option("--proxy", "127.0.0.1:3128", "The agent's HTTP_PROXY and HTTPS_PROXY.")
+@click.option("--epoch-file", type=FILE, help="Keeps the highest epoch across restarts.")
+@click.option("--svid", "svid_file", type=FILE, help="Holds the sandbox's current JWT-SVID.")
+@_hook_option("freeze", "Run when the owner is lost.")
+@_hook_option("thaw", "Run when an owner is active.")
+@_hook_option("end", "Run before it exits because the run has ended.")
+@click.option(
+    "--silence",
+    "silence_s",
+    type=frame.Seconds(0.5, 3600),
+    default=10.0,
+    help="Freeze when the owner has been silent for this long.",
+)
+@click.option(
+    "--recovery-window",
+    "window_s",
+    type=frame.Seconds(1, 86_400),
+    default=30.0,
+    help="End the run after this long without an owner.",
+)
+def runtime(
+    sandbox: str,
+    key_file: Path,
+    generation: str,
+    workspace: str | None,
+    roots: tuple[str, ...],
+    cell: str,
+    epoch_file: Path | None,
+    **given: Any,
+) -> None:
+    """Run a sandbox's sidecar: its fence, and its agent's proxy.
+
+    SIGUSR1 suspends it before its memory is saved, and SIGUSR2 restores it afterwards. It exits 1
+    when the recovery window closes or a hook fails.
+    """
+    require_the_extra()
+    from coordinator.proxy.runtime.hooks import Hooks
+    from coordinator.proxy.runtime.sidecar import Options, Runtime
+
+    trusted, key = tuple(map(PublicKey.parse, roots)), read_key(key_file, "the runtime's key")
+    if not trusted:
+        config = frame.configuration()
+        trusted, cell, workspace = config.roots, config.cell, workspace or config.workspace
+    workspace = checked(AboutSandbox, workspace=workspace or "default", sandbox=sandbox).workspace
+    run = {"cell": cell, "workspace": workspace, "sandbox": sandbox, "generation": generation}
+    fence = Fence(key, root=trusted, epoch_file=epoch_file, clock=None, **run)
+    options = Options(hooks=Hooks(*map(given.pop, ("freeze", "thaw", "end"))), **given)
+
+    async def serve() -> None:
+        sidecar, loop = Runtime(fence, key, options), asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGUSR1, sidecar.suspend)
+        loop.add_signal_handler(signal.SIGUSR2, sidecar.restore)
+        where = "listening on %s, with the agent's proxy on %s", options.listen, options.proxy
+        await sidecar.serve(partial(log.info, *where))
+
+    _serve(serve())
+
+
+@click.command(cls=frame.Command)
+@click.option("--settings", "file", type=FILE, required=True, help="Its supervisor.yaml.")
+@membership_options
+def supervisor(file: Path, **membership: Any) -> None:
+    """Run a replica of the shared egress proxy.
+
+    SIGTERM or Ctrl-C hands its sessions over.
+    """
+    require_the_extra()
+    from coordinator.proxy.supervisor.dialer import Dialer
+    from coordinator.proxy.supervisor.settings import Settings
+    from coordinator.proxy.supervisor.supervisor import Supervisor
+    from coordinator.telemetry.export import observed
+    from coordinator.transport.connection import server_addresses
+
+    config, settings = frame.configuration(), Settings.read(file)
+    if output.wants_json() and settings.decision_log is None:
+        raise InvalidInput("with --json, set decision_log, or the decisions go to standard output")
+
+    async def serve() -> None:
+        proxy = Supervisor(settings, Dialer(settings, partial(server_addresses, config)))
+        async with (
+            observed(config.telemetry, "supervisor") as checks,
+            proxy.running(),
+            Replica.connect(config, **membership) as member,
+        ):
+            checks["lease"] = lambda: member.ready
+            log.info("replica %r joined pool %s as %s", member.name, member.pool, member.id)
+            await proxy.serve(member)
+
+    _serve(serve())
+
+
+@click.group(cls=frame.Group)
+def credentials() -> None:
+    """Lend secrets and intermediates to each sandbox's owner."""
+
+
+@credentials.command("serve")
+@key_option
+@click.option("--providers", type=FILE, required=True, help="Its credentials.yaml.")
+@click.option(
+    "--ca", type=Path, required=True, metavar="DIR", help="Made by `coordinator ca init`."
+)
+@_address_option("--listen", "127.0.0.1:8443", "Where supervisors dial it.")
+@frame.timeout_option
+def serve_credentials(
+    key_file: Path, providers: Path, ca: Path, listen: Any, timeout: float
+) -> None:
+    """Run the credential service. It follows the cell's log, and holds no key of the cell's."""
+    require_the_extra()
+    from coordinator.proxy.credentials.service import Service
+    from coordinator.telemetry.export import observed
+
+    config, key = frame.configuration(), read_key(key_file, "the service's key")
+
+    async def serve() -> None:
+        async with (
+            observed(config.telemetry, "credentials") as checks,
+            Verifier.connect(config, timeout=timeout) as verifier,
+            Service(verifier, key, providers, ca).listening(listen),
+        ):
+            checks["log"] = lambda: verifier.ready
+            log.info("listening on %s as %s", listen, key.public)
+            await asyncio.Event().wait()
+
+    _serve(serve())

@@ -1,0 +1,137 @@
+"""Every X.509 certificate that the proxy makes, and loading one into a TLS context."""
+
+import secrets
+import ssl
+import tempfile
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_network
+from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from coordinator.proxy.policy.hosts import as_ip
+
+PrivateKey = ec.EllipticCurvePrivateKey | ed25519.Ed25519PrivateKey
+PublicKey = ec.EllipticCurvePublicKey | ed25519.Ed25519PublicKey
+
+BACKDATING = timedelta(minutes=5)
+ROOT_LIFE = timedelta(days=3650)
+INTERMEDIATE_LIFE = timedelta(hours=1)
+PEM = serialization.Encoding.PEM
+
+_USAGES = (
+    *("digital_signature", "content_commitment", "key_encipherment", "data_encipherment"),
+    *("key_agreement", "key_cert_sign", "crl_sign", "encipher_only", "decipher_only"),
+)
+_FOR_SERVERS = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+
+
+class Issuer(NamedTuple):
+    name: x509.Name
+    key: PrivateKey
+
+
+def new_key() -> ec.EllipticCurvePrivateKey:
+    """P-256, which every agent's TLS library accepts."""
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def named(unit: str) -> x509.Name:
+    """With no common name, which old clients would take for a host."""
+    parts = (
+        (NameOID.ORGANIZATION_NAME, "sandbox-coordinator"),
+        (NameOID.ORGANIZATIONAL_UNIT_NAME, unit),
+    )
+    return x509.Name([x509.NameAttribute(*part) for part in parts])
+
+
+def authority(depth: int) -> list[x509.ExtensionType]:
+    return [x509.BasicConstraints(True, depth), _usage("key_cert_sign", "crl_sign")]
+
+
+def end_entity() -> list[x509.ExtensionType]:
+    return [x509.BasicConstraints(False, None), _usage("digital_signature")]
+
+
+def issue(
+    issuer: Issuer,
+    subject: x509.Name,
+    key: PublicKey,
+    valid: tuple[datetime, datetime],
+    critical: Sequence[x509.ExtensionType],
+    plain: Sequence[x509.ExtensionType] = (),
+) -> x509.Certificate:
+    builder = x509.CertificateBuilder(
+        issuer.name, subject, key, x509.random_serial_number(), *valid
+    )
+    for extension in critical:
+        builder = builder.add_extension(extension, critical=True)
+    for extension in plain:
+        builder = builder.add_extension(extension, critical=False)
+    edwards = isinstance(issuer.key, ed25519.Ed25519PrivateKey)
+    return builder.sign(issuer.key, None if edwards else hashes.SHA256())
+
+
+def root(name: str, key: PrivateKey) -> x509.Certificate:
+    issuer, public = Issuer(named(name), key), key.public_key()
+    return issue(
+        issuer, issuer.name, public, _from_now(ROOT_LIFE), authority(1), _ids(issuer, public)
+    )
+
+
+def intermediate(
+    issuer: Issuer, name: str, key: PublicKey, hosts: Collection[str]
+) -> x509.Certificate:
+    """It can vouch for those addresses, and for those domains with whatever is under them."""
+    addresses = [x509.IPAddress(ip_network(host)) for host in sorted(hosts) if as_ip(host)]
+    domains = [x509.DNSName(host) for host in sorted(hosts) if not as_ip(host)]
+    # A kind of name that is not mentioned would be unconstrained.
+    every_address = [x509.IPAddress(ip_network(each)) for each in ("0.0.0.0/0", "::/0")]
+    permitted = [*(domains or [x509.DNSName("invalid")]), *addresses]
+    limits = [*authority(0), x509.NameConstraints(permitted, None if addresses else every_address)]
+    plain = [_FOR_SERVERS, *_ids(issuer, key)]
+    return issue(issuer, named(name), key, _from_now(INTERMEDIATE_LIFE), limits, plain)
+
+
+def for_host(issuer: Issuer, host: str, key: PublicKey) -> x509.Certificate:
+    address = as_ip(host)
+    names = x509.SubjectAlternativeName(
+        [x509.IPAddress(address) if address else x509.DNSName(host)]
+    )
+    plain = [names, _FOR_SERVERS, *_ids(issuer, key)]
+    return issue(issuer, named("host"), key, _from_now(INTERMEDIATE_LIFE), end_entity(), plain)
+
+
+class Keyholder:
+    """Python loads a private key only from a file, so the file gets an encrypted copy."""
+
+    def __init__(self) -> None:
+        key, self._password = new_key(), secrets.token_hex().encode()
+        self.public = key.public_key()
+        encryption = serialization.BestAvailableEncryption(self._password)
+        self._pem = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, encryption)
+
+    def load(self, context: ssl.SSLContext, *chain: x509.Certificate) -> None:
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(b"".join(each.public_bytes(PEM) for each in chain) + self._pem)
+            context.load_cert_chain(file.name, password=self._password)
+
+
+def _from_now(life: timedelta) -> tuple[datetime, datetime]:
+    now = datetime.now(UTC)
+    return now - BACKDATING, now + life
+
+
+def _usage(*wanted: str) -> x509.KeyUsage:
+    return x509.KeyUsage(**{name: name in wanted for name in _USAGES})
+
+
+def _ids(issuer: Issuer, key: PublicKey) -> list[x509.ExtensionType]:
+    return [
+        x509.SubjectKeyIdentifier.from_public_key(key),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer.key.public_key()),
+    ]

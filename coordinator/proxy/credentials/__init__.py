@@ -1,0 +1,1 @@
+"""The authority's side: secrets and intermediates, for the current owner alone."""

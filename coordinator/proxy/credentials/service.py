@@ -1,0 +1,166 @@
+"""The credential service.
+
+It answers only the replica that the log names as a sandbox's active owner, at the current epoch, on
+a connection that is bound to that replica's key. What it gives is for that sandbox alone, and lasts
+a short time. Its files are read afresh, so a change needs no restart and a mistake fails closed.
+"""
+
+import asyncio
+import re
+from collections import Counter
+from contextlib import AbstractAsyncContextManager
+from datetime import UTC, datetime
+from functools import lru_cache
+from pathlib import Path
+
+from anyio.abc import ByteStream
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
+
+from coordinator import Fenced, InvalidInput, PublicKey, SigningKey, Unavailable, Verifier
+from coordinator.files import read_text
+from coordinator.proxy import certificates
+from coordinator.proxy.credentials.exchange import check_svid, exchange
+from coordinator.proxy.credentials.providers import Providers, fill
+from coordinator.proxy.credentials.roots import Roots
+from coordinator.proxy.policy.hosts import Destination
+from coordinator.proxy.policy.rules import Policy
+from coordinator.proxy.policy.targets import Target
+from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.wire import messages as m
+from coordinator.proxy.wire.streams import Messages, listening, log
+from coordinator.proxy.wire.tls import HANDSHAKE_S, Identity
+
+MAX_CONNECTIONS = 512
+MAX_AT_ONCE_FOR_A_WORKSPACE = 64
+POLICIES_KEPT = 256
+_UNSAFE = re.compile(r"[\r\n\0]")
+
+
+class Service:
+    def __init__(self, verifier: Verifier, key: SigningKey, providers: Path, roots: Path) -> None:
+        self._verifier, self._identity = verifier, Identity(key)
+        self._file, self._roots = providers, roots
+        self._busy = Counter[str]()
+        self._providers()
+        Roots.read(roots)
+
+    def listening(self, address: Destination) -> AbstractAsyncContextManager[None]:
+        return listening(address, self._serve, MAX_CONNECTIONS)
+
+    async def _serve(self, socket: ByteStream) -> None:
+        stream, peer = await self._identity.answer(socket)
+        messages = Messages(stream)
+        async with asyncio.timeout(HANDSHAKE_S):
+            request = await messages.receive()
+        if not isinstance(request, m.WantSecret | m.WantIntermediate):
+            return
+        owner = request.owner
+        about = peer.id, owner.workspace[:256], owner.sandbox[:256], owner.epoch
+        try:
+            answer = await self._answer(request, peer)
+        except Refusal as refusal:
+            log.warning("refused %s for %r/%r at epoch %d: %r", *about, refusal.detail[:1024])
+            answer = m.Declined(code=refusal.code, detail=refusal.detail[:1024])
+        except (
+            InvalidInput
+        ) as error:  # the operator's own mistake, and none of the tenant's business
+            log.error("cannot answer %s for %r/%r at epoch %d: %s", *about, error)
+            answer = m.Declined(detail="the credential service's log says why it cannot answer")
+        await messages.send(answer)
+
+    async def _answer(
+        self, request: m.WantSecret | m.WantIntermediate, peer: PublicKey
+    ) -> m.Message:
+        workspace = request.owner.workspace
+        await self._authorize(request.owner, peer)
+        if self._busy[workspace] >= MAX_AT_ONCE_FOR_A_WORKSPACE:
+            raise Refusal("limit_reached", "the workspace has too many credential requests waiting")
+        self._busy[workspace] += 1
+        try:
+            if isinstance(request, m.WantSecret):
+                return await self._release(request, peer)
+            return await self._certify(request, peer)
+        finally:
+            self._busy[workspace] -= 1
+
+    async def _authorize(self, owner: m.Owner, peer: PublicKey) -> None:
+        try:
+            status = await self._verifier.verify(
+                owner.sandbox,
+                workspace=owner.workspace,
+                epoch=owner.epoch,
+                challenge=m.CREDENTIALS_CHALLENGE,
+                proof=owner.proof,
+            )
+            if status.owner_id != peer.id:
+                raise Fenced("the connection is not the owner's")
+        except (Fenced, InvalidInput) as error:
+            raise Refusal("credential_unavailable", f"not the current owner: {error}") from None
+        except Unavailable:
+            raise Refusal("credential_unavailable", "the owner cannot be verified now") from None
+
+    async def _release(self, want: m.WantSecret, peer: PublicKey) -> m.Released:
+        known, folder = self._providers(), self._file.parent
+        who = want.owner.workspace, want.owner.sandbox
+        try:
+            destination, target = Destination.parse(want.destination), Target.parse(want.path)
+        except ValueError:
+            raise Refusal("malformed_request", "the destination or the path is malformed") from None
+        name, binding = known.choose(*who, want.key, destination, want.tls, target)
+        provider, life_s = known.providers[name], known.life_seconds
+        if provider.exchange is not None and known.spiffe is not None:
+            svid = check_svid(want.svid, known.spiffe, folder, *who)
+            token = await exchange(svid, provider.exchange, folder)
+            secret, life_s = token.access_token, min(life_s, (token.expires_in or life_s) * 0.9)
+            await self._authorize(want.owner, peer)  # again, as that took time
+        else:
+            file = folder / fill(provider.file or "", *who)
+            secret = read_text(file, m.MAX_TOKEN_CHARS, "the secret").strip()
+        if not secret or len(secret) > m.MAX_TOKEN_CHARS or _UNSAFE.search(secret):
+            raise Refusal(
+                "credential_unavailable", "the secret is empty, too long, or not one line"
+            )
+        log.info(
+            "lent %r to %s for %r/%r at epoch %d, for %s",
+            name,
+            peer.id,
+            *who,
+            want.owner.epoch,
+            destination,
+        )
+        return m.Released(secret=secret, life_s=life_s, path=binding.path)
+
+    async def _certify(self, want: m.WantIntermediate, peer: PublicKey) -> m.Certified:
+        owner = want.owner
+        try:
+            key = load_pem_public_key(want.key.encode())
+        except (ValueError, UnsupportedAlgorithm):
+            key = None
+        if not isinstance(key, ec.EllipticCurvePublicKey):
+            raise Refusal(
+                "malformed_request", "an intermediate's key must be an elliptic-curve key"
+            )
+        document = self._verifier.policy(owner.sandbox, workspace=owner.workspace)
+        hosts = await asyncio.to_thread(_intercepted, document or b"")
+        issuer = Roots.read(self._roots).signing(datetime.now(UTC)).issuer()
+        made = certificates.intermediate(issuer, f"replica {peer.id}", key, hosts)
+        return m.Certified(certificate=made.public_bytes(certificates.PEM).decode())
+
+    def _providers(self) -> Providers:
+        try:
+            found = self._file.stat()
+        except OSError as error:
+            raise InvalidInput(f"cannot read {self._file}: {error.strerror}") from None
+        return _read(self._file, (found.st_ino, found.st_mtime_ns, found.st_size))
+
+
+@lru_cache(1)
+def _read(file: Path, _version: object) -> Providers:
+    return Providers.read(file)
+
+
+@lru_cache(POLICIES_KEPT)
+def _intercepted(document: bytes) -> set[str]:
+    return Policy(document, "the sandbox's policy", ignore_binaries=True).intercepted()

@@ -1,0 +1,1 @@
+"""OpenShell's network policy: reading it and deciding by it. No I/O."""

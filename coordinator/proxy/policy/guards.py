@@ -1,0 +1,95 @@
+"""Which addresses a sandbox may be connected to, whatever its policy says of their names."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
+from typing import NamedTuple
+
+from coordinator.proxy.policy.globs import Glob
+from coordinator.proxy.policy.hosts import Destination, Ip, as_ip, host_glob, host_pattern
+from coordinator.proxy.refusals import Refusal
+
+Network = IPv4Network | IPv6Network
+
+CONTROL_PLANE_PORTS = frozenset({2379, 2380, 6443, 10250, 10255})
+_NEVER = tuple(
+    map(
+        ip_network,
+        (
+            *("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"),
+            *("::/96", "fe80::/10", "ff00::/8"),
+            *("100.100.100.200/32", "168.63.129.16/32", "fd00:ec2::/32"),  # clouds' own services
+        ),
+    )
+)
+_NAT64 = IPv6Network("64:ff9b::/96")
+
+
+class Reach(NamedTuple):
+    """What the endpoints that match a destination say about its addresses."""
+
+    private: bool
+    inside: tuple[Sequence[Network], ...]
+
+
+class Denial(NamedTuple):
+    """An entry of the operator's deny list."""
+
+    what: Network | Glob
+    port: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Denial":
+        """A host, a wildcard, an address or a network, with or without a port."""
+        with suppress(ValueError):
+            return cls(ip_network(as_ip(text) or text), None)
+        host, colon, port = text.rpartition(":")
+        if not colon:
+            return cls(host_glob(host_pattern(text)), None)
+        if not (port.isascii() and port.isdecimal() and 0 < int(port) < 65_536):
+            raise ValueError("must be a host, an address or a network, with or without a port")
+        return cls(cls.parse(host.removeprefix("[").removesuffix("]")).what, int(port))
+
+    def covers(self, destination: Destination, address: Ip | None) -> bool:
+        if self.port not in (None, destination.port):
+            return False
+        if isinstance(self.what, Glob):
+            return self.what.matches(destination.host.split("."))
+        return address is not None and address in self.what
+
+
+def check(
+    destination: Destination,
+    addresses: Iterable[Ip],
+    reach: Reach,
+    denials: Sequence[Denial] = (),
+    pinned: bool = False,
+) -> None:
+    """Raise unless every address may be dialled. A `pinned` one is the operator's own choice."""
+    for address in (None, *(each for given in addresses for each in _leads_to(given))):
+        if any(denial.covers(destination, address) for denial in denials):
+            why: str | None = "is on the operator's deny list"
+        else:
+            why = None if address is None else _fault(address, destination.port, reach, pinned)
+        if why:
+            raise Refusal("ssrf_denied", f"{destination} {why}")
+
+
+def _leads_to(address: Ip) -> list[Ip]:
+    if isinstance(address, IPv6Address):
+        inner = IPv4Address(address.packed[-4:]) if address in _NAT64 else address.sixtofour
+        if inner is not None:
+            return [address, inner]
+    return [address]
+
+
+def _fault(address: Ip, port: int, reach: Reach, pinned: bool) -> str | None:
+    if not pinned and any(address in network for network in _NEVER):
+        return "is a loopback, link-local, multicast or unspecified address"
+    if not all(any(address in network for network in networks) for networks in reach.inside):
+        return "has an address outside allowed_ips"
+    if address.is_global and not (isinstance(address, IPv6Address) and address.is_site_local):
+        return None
+    if port in CONTROL_PLANE_PORTS:
+        return "is a control-plane port on a private address"
+    return None if reach.private or pinned else "is private, and only a wildcard allows it"

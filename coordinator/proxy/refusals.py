@@ -1,0 +1,41 @@
+"""What an agent is told when its request goes nowhere."""
+
+import json
+from http import HTTPStatus
+from typing import Literal
+
+Code = Literal[
+    "malformed_request",
+    "policy_denied",
+    "ssrf_denied",
+    "credential_endpoint_mismatch",
+    "request_authority_mismatch",
+    "limit_reached",
+    "credential_unavailable",
+    "upstream_failed",
+    "no_owner",
+]
+_STATUS: dict[Code, int] = {
+    "malformed_request": 400,
+    "limit_reached": 429,
+    "credential_unavailable": 500,
+    "upstream_failed": 502,
+    "no_owner": 503,
+}
+
+
+class Refusal(Exception):
+    """`detail` is shown to the agent and logged, so it never holds a secret."""
+
+    def __init__(self, code: Code, detail: str, rule: str | None = None) -> None:
+        super().__init__(detail)
+        self.code, self.detail, self.rule = code, detail, rule
+        self.status = HTTPStatus(_STATUS.get(code, 403))
+
+    def response(self) -> bytes:
+        """A whole HTTP response, after which the connection is closed."""
+        body = json.dumps({"error": self.code, "detail": self.detail, "rule": self.rule}) + "\n"
+        return (
+            f"HTTP/1.1 {self.status.value} {self.status.phrase}\r\nConnection: close\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+        ).encode()

@@ -1,0 +1,1 @@
+"""The trusted sidecar: the agent's only way out."""

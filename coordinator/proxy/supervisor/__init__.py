@@ -1,0 +1,1 @@
+"""The replica: it governs the traffic of each sandbox that it owns."""

@@ -1,0 +1,68 @@
+"""The two ends of a proxied connection, as HTTP/1.1 by h11."""
+
+from contextlib import suppress
+from typing import Any
+
+import h11
+from anyio import EndOfStream
+from anyio.abc import ByteStream
+from anyio.streams.buffered import BufferedByteStream
+
+MAX_HEAD_BYTES = 64 * 1024
+MAX_HEADERS = 256
+
+Headers = list[tuple[bytes, bytes]]
+
+_FOR_ONE_HOP = frozenset(
+    (b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"proxy-connection")
+) | {b"proxy-authenticate", b"proxy-authorization"}
+_NEVER_DROPPED = frozenset((b"host", b"content-length", b"transfer-encoding"))
+
+
+class Peer:
+    def __init__(self, stream: ByteStream, role: Any) -> None:
+        self.stream, self.http = stream, h11.Connection(role, MAX_HEAD_BYTES)
+
+    async def next(self) -> Any:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            await self.read()
+        return event
+
+    async def read(self) -> bool:
+        """False at the end."""
+        data = b""
+        with suppress(EndOfStream):
+            data = await self.stream.receive()
+        self.http.receive_data(data)
+        return bool(data)
+
+    async def send(self, *events: h11.Event) -> None:
+        if data := b"".join(self.http.send(event) or b"" for event in events):
+            await self.stream.send(data)
+
+    def reuse(self) -> bool:
+        if done := self.http.our_state is h11.DONE and self.http.their_state is h11.DONE:
+            self.http.start_next_cycle()
+        return done
+
+    def rest(self) -> BufferedByteStream:
+        """The connection as bytes again, from just after the last message."""
+        stream = BufferedByteStream(self.stream)
+        stream.feed_data(self.http.trailing_data[0])
+        return stream
+
+
+def values(
+    message: h11.Request | h11.Response | h11.InformationalResponse, name: bytes
+) -> list[bytes]:
+    return [value for key, value in message.headers if key == name]
+
+
+def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
+    listed = {
+        name.strip().lower() for v in values(message, b"connection") for name in v.split(b",")
+    }
+    dropped = (_FOR_ONE_HOP | listed) - _NEVER_DROPPED
+    return [
+        (name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped
+    ]

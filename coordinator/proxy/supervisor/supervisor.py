@@ -1,0 +1,135 @@
+"""The handler that a replica runs for each session, and what its sessions have in common."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import lru_cache, partial
+from weakref import WeakValueDictionary
+
+from anyio.abc import ByteStream
+
+from coordinator import InvalidInput, PublicKey, Replica, Session, Terms
+from coordinator.proxy.policy.hosts import Destination
+from coordinator.proxy.policy.rules import Policy
+from coordinator.proxy.supervisor.attachment import Attachment
+from coordinator.proxy.supervisor.context import Context
+from coordinator.proxy.supervisor.decisions import DecisionLog
+from coordinator.proxy.supervisor.dialer import Dialer
+from coordinator.proxy.supervisor.settings import Settings
+from coordinator.proxy.supervisor.sharing import Budget, Share, Turns
+from coordinator.proxy.supervisor.vault import Vault
+from coordinator.proxy.wire.channel import Channel
+from coordinator.proxy.wire.streams import GONE, log
+from coordinator.proxy.wire.tls import identity_of
+from coordinator.tasks import background
+
+RUNTIME_PIN = "runtime"
+REDIAL_S = 0.25
+POLICIES_KEPT = 32
+LOOKUPS_PER_WORKSPACE = 4
+LOAD_EVERY_S = 2.0
+
+
+class _Tenant:
+    def __init__(self, settings: Settings) -> None:
+        self.budget = Budget("workspace", settings.limits.workspace)
+        self.lookups = asyncio.Semaphore(LOOKUPS_PER_WORKSPACE)
+        self.parsing = asyncio.Lock()
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, dialer: Dialer) -> None:
+        self._settings, self._dialer = settings, dialer
+        self._log, self._turns = DecisionLog(settings.decision_log), Turns()
+        self._tenants = WeakValueDictionary[str, _Tenant]()
+        # A large policy takes a second to parse, which the loop cannot spare.
+        self._parser = ThreadPoolExecutor(1, "policies")
+        self._parse = lru_cache(POLICIES_KEPT)(partial(_parse, settings.ignore_binaries))
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._dialer.learn_own_servers()
+        async with background(self._log.run(), self._dialer.keep_learning()):
+            yield
+
+    async def serve(self, replica: Replica) -> None:
+        async with background(_report_load(replica)):
+            await replica.serve(self._supervise)
+
+    async def _supervise(self, session: Session) -> None:
+        """When the channel is lost the session is given back, and returns at a new epoch."""
+        try:
+            address = Destination.parse(session.pins.get(RUNTIME_PIN, ""))
+        except ValueError:
+            return log.error("%r needs a pin %s=HOST:PORT", session, RUNTIME_PIN)
+        if session.grant is None or session.runtime_key is None:
+            return log.error("%r is in a pool that waives receipts, so has no grant", session)
+        tenant = self._tenants.setdefault(session.workspace, _Tenant(self._settings))
+        own = Budget("sandbox", self._settings.limits.sandbox)
+        share = Share(self._turns, session.workspace, own, tenant.budget)
+        make = partial(self._context, session, tenant, share)
+        try:
+            async with await _reach(session, address, session.runtime_key, share) as transport:
+                await Attachment(session, Channel(transport, opens=False), share, make).run()
+        except GONE as error:
+            log.warning("%r lost its runtime: %s", session, str(error) or "it hung up")
+
+    async def _context(
+        self,
+        session: Session,
+        tenant: _Tenant,
+        share: Share,
+        terms: Terms,
+        svid: Callable[[], str | None],
+    ) -> Context:
+        async with tenant.parsing:
+            loop = asyncio.get_running_loop()
+            policy = await loop.run_in_executor(self._parser, self._parse, terms.policy)
+        if isinstance(policy, str):
+            log.warning("%r denies everything: %r", session, policy)
+        return Context(
+            *(session, terms, policy, share),
+            vault=Vault(session, self._settings.credentials, share, svid),
+            dialer=self._dialer,
+            log=self._log,
+            lookups=tenant.lookups,
+            idle_s=self._settings.idle_seconds,
+        )
+
+
+def _parse(ignore_binaries: bool, document: bytes | None) -> Policy | str:
+    if document is None:
+        return "the sandbox has no policy"
+    try:
+        policy = Policy(document, "policy", ignore_binaries)
+    except InvalidInput as error:
+        return f"the policy is invalid: {error}"
+    return next(
+        (f"the policy cannot be enforced: {why}" for why in policy.problems.values()), policy
+    )
+
+
+async def _reach(
+    session: Session, address: Destination, key: PublicKey, share: Share
+) -> ByteStream:
+    """The runtime may still be starting. The cell decides how long that may take."""
+    told = False
+    while True:
+        await share.turn()
+        try:
+            return await identity_of(session.key).dial(address, key)
+        except GONE as error:
+            if not told:
+                log.warning("%r cannot reach its runtime at %s yet: %s", session, address, error)
+            told = True
+        await asyncio.sleep(REDIAL_S)
+
+
+async def _report_load(replica: Replica) -> None:
+    while True:
+        before = time.process_time()
+        await asyncio.sleep(LOAD_EVERY_S)
+        # Never 1, at which even a recovering sandbox would be turned away.
+        replica.report_load(min((time.process_time() - before) / LOAD_EVERY_S, 0.99))

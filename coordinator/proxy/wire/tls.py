@@ -1,0 +1,87 @@
+"""Mutually authenticated TLS 1.3 between Ed25519 keys, with no certificate authority.
+
+Each side's key signs its own certificate, and the other side trusts exactly that key. The client
+knows the server's key beforehand. It names its own in the SNI, so that the server knows what to
+trust; what that key may then do is for the caller to decide.
+"""
+
+import asyncio
+import base64
+import ssl
+from datetime import UTC, datetime
+from functools import lru_cache
+
+import anyio
+from anyio.abc import ByteStream
+from anyio.streams.tls import TLSStream
+
+from coordinator import PublicKey, SigningKey
+from coordinator.proxy import certificates
+from coordinator.proxy.policy.hosts import Destination
+
+HANDSHAKE_S = 10.0
+_ALWAYS = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+"""Grants and leases say how long a key counts, and neither depends on a wall clock."""
+
+
+class Identity:
+    def __init__(self, key: SigningKey) -> None:
+        self._key, self._holder = key, certificates.Keyholder()
+        issuer = certificates.Issuer(certificates.named(key.public.id), key.native)
+        subject, uses = certificates.named("peer"), certificates.end_entity()
+        self._certificate = certificates.issue(issuer, subject, self._holder.public, _ALWAYS, uses)
+
+    async def dial(self, address: Destination, server: PublicKey) -> TLSStream:
+        context = self._context(ssl.PROTOCOL_TLS_CLIENT)
+        self._trust(context, server)
+        name = base64.b32encode(self._key.public.raw).decode().rstrip("=").lower()
+        async with asyncio.timeout(HANDSHAKE_S):
+            socket = await anyio.connect_tcp(*address)
+            try:
+                return await TLSStream.wrap(
+                    socket, hostname=name, ssl_context=context, standard_compatible=False
+                )
+            except BaseException:
+                await socket.aclose()
+                raise
+
+    async def answer(self, socket: ByteStream) -> tuple[TLSStream, PublicKey]:
+        """The connection, and the key that the client has proved to hold."""
+        context, claimed = self._context(ssl.PROTOCOL_TLS_SERVER), list[PublicKey]()
+
+        def on_name(_: object, name: str | None, own: ssl.SSLContext) -> int | None:
+            try:
+                client = PublicKey(base64.b32decode(f"{name}====", casefold=True))
+                if not claimed:  # a second hello must not add a second key
+                    self._trust(own, client)
+                    claimed.append(client)
+            except ValueError:
+                return ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
+            return None
+
+        context.sni_callback, context.num_tickets = on_name, 0
+        async with asyncio.timeout(HANDSHAKE_S):
+            stream = await TLSStream.wrap(
+                socket, server_side=True, ssl_context=context, standard_compatible=False
+            )
+        return stream, claimed[0]
+
+    def _context(self, side: ssl._SSLMethod) -> ssl.SSLContext:
+        """A new one each time, so that no connection trusts another's key."""
+        context = ssl.SSLContext(side)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        self._holder.load(context, self._certificate)
+        return context
+
+    def _trust(self, context: ssl.SSLContext, peer: PublicKey) -> None:
+        # Nobody checks the signature on a trust anchor, so this side can make it.
+        issuer = certificates.Issuer(certificates.named("anchor"), self._key.native)
+        subject, uses = certificates.named(peer.id), certificates.authority(0)
+        anchor = certificates.issue(issuer, subject, peer.native, _ALWAYS, uses)
+        context.load_verify_locations(cadata=anchor.public_bytes(certificates.PEM).decode())
+
+
+identity_of = lru_cache(4)(Identity)
+"""A replica's key changes only when it joins afresh."""

@@ -1,0 +1,198 @@
+"""The parts of the proxy that need no cell."""
+
+import asyncio
+import base64
+import ssl
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
+
+from coordinator import InvalidInput, SigningKey
+from coordinator.local.processes import HOST, free_port
+from coordinator.proxy import certificates
+from coordinator.proxy.credentials import roots
+from coordinator.proxy.credentials.providers import Providers, fill
+from coordinator.proxy.policy.hosts import Destination, as_ip
+from coordinator.proxy.policy.rules import Policy
+from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.supervisor import placeholders
+from coordinator.proxy.supervisor.settings import CONNECTION_BYTES, SandboxLimits, Settings
+from coordinator.proxy.supervisor.sharing import TURNS_PER_ROUND, Budget, Share, Turns
+from coordinator.proxy.wire.channel import STREAM_WINDOW, Channel
+from coordinator.proxy.wire.streams import GONE, listening
+from coordinator.proxy.wire.tls import Identity
+from coordinator.tasks import background
+from tests.proxy.test_policy import document
+
+GOLDEN = Path(__file__).parents[1] / "contract" / "golden" / "v1"
+MARK = "openshell:resolve:env:"
+
+
+async def fetch(key):
+    return {"TOKEN": "s/é t", "NESTED": f"{MARK}TOKEN"}[key]
+
+
+def basic(pair):
+    return "Basic " + base64.b64encode(pair.encode()).decode()
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        (f"{MARK}TOKEN", "s/é t"),
+        (f"Bearer {MARK}v18446744073709551615_TOKEN", "Bearer s/é t"),
+        (basic(f"me:{MARK}TOKEN"), basic("me:s/é t")),
+        (basic(f"{MARK}TOKEN:"), basic("s/é t:")),
+        (f"{MARK}NESTED", f"{MARK}TOKEN"),
+        ("Basic ???é", "Basic ???é"),
+    ],
+)
+async def test_placeholders_in_a_header(given, sent):
+    assert await placeholders.in_header(given.encode(), fetch) == sent.encode()
+
+
+async def test_a_placeholder_in_a_target_is_escaped_and_one_elsewhere_is_refused():
+    target = f"/bot{MARK}TOKEN/x?key={MARK.replace(':', '%3A')}v2_TOKEN&a=b"
+    assert (
+        await placeholders.in_target(target, fetch) == "/bots%2F%C3%A9%20t/x?key=s%2F%C3%A9%20t&a=b"
+    )
+    with pytest.raises(Refusal, match="whole value"):
+        await placeholders.in_header(f"a=b; c={MARK}TOKEN".encode(), fetch)
+
+
+def test_no_id_climbs_out_of_its_folder_or_meets_another():
+    ids = ["..", ".", "%2E%2E", "../x", "a/b", "a%2Fb", "{sandbox}", "x"]
+    names = [fill("{workspace}", each, "x") for each in ids]
+    assert len(set(names)) == len(ids)
+    assert [name for name in names if "/" in name or not name.strip(".")] == []
+
+
+def trusted(bundle, issuer, hosts, host):
+    key = certificates.new_key()
+    middle = certificates.intermediate(issuer, "replica", key.public_key(), hosts)
+    leaf = certificates.for_host(certificates.Issuer(middle.subject, key), host, key.public_key())
+    name = x509.IPAddress(as_ip(host)) if as_ip(host) else x509.DNSName(host)
+    store = Store(x509.load_pem_x509_certificates(bundle.read_bytes()))
+    try:
+        return bool(PolicyBuilder().store(store).build_server_verifier(name).verify(leaf, [middle]))
+    except VerificationError:
+        return False
+
+
+def test_an_intermediate_vouches_only_for_what_the_policy_intercepts(tmp_path):
+    issuer, bundle = roots.create(tmp_path).roots[0].issuer(), tmp_path / roots.BUNDLE
+    endpoints = [{"host": h, "port": 443} for h in ("a.example.com", "*.eu.example.org", "8.8.8.8")]
+    policy = document(*endpoints, {"host": "skipped.example", "port": 443, "tls": "skip"})
+    hosts = Policy(policy.encode(), "p", False).intercepted()
+    for host in ("a.example.com", "x.eu.example.org", "8.8.8.8"):
+        assert trusted(bundle, issuer, hosts, host)
+        assert not trusted(bundle, issuer, set(), host)
+    for host in ("b.example.com", "example.org", "8.8.4.4", "skipped.example"):
+        assert not trusted(bundle, issuer, hosts, host)
+
+
+def test_a_root_is_trusted_before_it_signs_and_until_its_intermediates_expire(tmp_path):
+    [old], bundle = roots.create(tmp_path).roots, tmp_path / roots.BUNDLE
+    stored, now = roots.rotate(tmp_path, timedelta(hours=2)), datetime.now(UTC)
+    new = stored.signing(now + timedelta(hours=3))
+    assert stored.signing(now) == old != new
+    assert roots.retire(tmp_path, at_once=True) == stored
+    assert all(trusted(bundle, root.issuer(), {"a.test"}, "a.test") for root in (old, new))
+
+    *_, newest = roots.rotate(tmp_path, timedelta(0)).roots
+    assert len(roots.retire(tmp_path, at_once=False).roots) == 3
+    assert roots.retire(tmp_path, at_once=True).roots == (newest,)
+    assert not trusted(bundle, old.issuer(), {"a.test"}, "a.test")
+    with pytest.raises(InvalidInput, match="never overwritten"):
+        roots.create(tmp_path)
+
+
+def test_the_golden_files_open(tmp_path):
+    assert Settings.read(GOLDEN / "supervisor.yaml").limits.sandbox.connections == 64
+    assert Providers.read(GOLDEN / "credentials.yaml").providers["github"].key == "GITHUB_TOKEN"
+    (tmp_path / roots.ROOTS).write_bytes((GOLDEN / roots.ROOTS).read_bytes())
+    (tmp_path / roots.ROOTS).chmod(0o600)
+    assert "root" in roots.Roots.read(tmp_path).roots[0].issuer().name.rfc4514_string()
+
+
+@asynccontextmanager
+async def server(serve):
+    key, address = SigningKey.generate(), Destination(HOST, free_port())
+
+    async def answer(socket):
+        await serve(*await Identity(key).answer(socket))
+
+    async with listening(address, answer, 8):
+        yield address, key.public
+
+
+async def test_each_end_of_a_connection_must_hold_the_key_that_it_is_known_by():
+    async def greet(stream, peer):
+        await stream.send(peer.raw)
+        await stream.receive()
+
+    honest, victim = SigningKey.generate(), SigningKey.generate()
+    async with server(greet) as (address, key):
+        async with await Identity(honest).dial(address, key) as stream:
+            assert await stream.receive() == honest.public.raw
+        with pytest.raises(ssl.SSLCertVerificationError):
+            await Identity(honest).dial(address, victim.public)
+        honest.public = victim.public  # it claims that key, and signs with its own
+        async with await Identity(honest).dial(address, key) as stream:
+            with pytest.raises(GONE):
+                await stream.receive()
+
+
+async def test_a_stream_that_nobody_reads_stops_its_sender_and_no_other_stream():
+    opened = asyncio.Queue()
+
+    async def accept(transport, _):
+        await Channel(transport, opens=False).run(opened.put)
+
+    async with server(accept) as (address, key):
+        transport = await Identity(SigningKey.generate()).dial(address, key)
+        channel = Channel(transport, opens=True)
+        async with transport, background(channel.run()):
+            stalled, lively = channel.open(), channel.open()
+            flood = asyncio.create_task(stalled.send(bytes(10 * STREAM_WINDOW)))
+            streams = [await opened.get(), await opened.get()]
+            for _ in range(20):
+                await lively.send(b"x" * 20_000)
+                received = b""
+                while len(received) < 20_000:
+                    received += await streams[1].receive()
+            assert (flood.done(), len(streams[0]._unread)) == (False, STREAM_WINDOW)
+            await streams[0].aclose()
+            with pytest.raises(GONE):
+                await flood
+
+
+async def test_a_flood_of_work_holds_up_neither_the_loop_nor_another_workspace():
+    turns, done = Turns(), []
+
+    async def work(workspace):
+        await turns.take(workspace)
+        done.append(workspace)
+
+    flood = asyncio.gather(*(work("loud") for _ in range(1000)))
+    for rounds in range(1, 6):  # as a heartbeat would, it needs no turn
+        await asyncio.sleep(0)
+        assert len(done) <= rounds * TURNS_PER_ROUND
+    before = len(done)
+    await work("quiet")
+    assert len(done) - before <= 2 * TURNS_PER_ROUND
+    await flood
+    assert len(done) == 1001
+
+
+@pytest.mark.parametrize("limit", [{"connections": 2}, {"buffer_bytes": 2 * CONNECTION_BYTES}])
+def test_a_workspaces_limit_spans_its_sandboxes_and_is_given_back(limit):
+    workspace = Budget("workspace", SandboxLimits(**limit))
+    one, other = (Share(Turns(), "w", Budget("sandbox", SandboxLimits()), workspace) for _ in "12")
+    for _ in range(2):
+        with one.connection(), other.connection(), pytest.raises(Refusal, match="the workspace"):
+            other.connection().__enter__()

@@ -1,0 +1,434 @@
+"""The proxy's real processes, with curl and httpx, against an upstream on loopback."""
+
+import asyncio
+import hashlib
+import json
+import os
+import signal
+import ssl
+import time
+from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
+
+import httpx
+import jsonschema
+import jwt
+import pytest
+from aiohttp import web
+from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
+
+from coordinator import Phase, Replica, SigningKey
+from coordinator.demo.proxy.agent import AUTHORIZATION, PLACEHOLDER
+from coordinator.demo.proxy.site import POOL, SANDBOX, Site
+from coordinator.demo.proxy.story import SCENES
+from coordinator.demo.proxy.upstream import NAME
+from coordinator.local.processes import HOST, free_port
+from coordinator.proxy import certificates
+from coordinator.proxy.credentials import roots
+from coordinator.proxy.policy.hosts import Destination
+from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.supervisor.settings import CredentialService
+from coordinator.proxy.supervisor.vault import ask
+from coordinator.proxy.wire import messages as m
+from coordinator.proxy.wire.channel import Channel
+from coordinator.proxy.wire.streams import Messages
+from coordinator.proxy.wire.tls import Identity
+from coordinator.tasks import background
+from tests.real.conftest import coordinator_json, until
+
+MIB = 1024 * 1024
+
+
+@pytest.fixture
+def proxied(deploy):
+    @asynccontextmanager
+    async def running(*routes):
+        async with deploy(lease_ms=14_000) as cell:
+            site = Site(cell.path, cell.authority, cell.operator)
+            site.cell = cell
+            site.upstream.app.add_routes(routes)
+            async with site.running():
+                yield site
+            assert [name for name in site.processes if "Traceback" in site.log(name)] == []
+
+    return running
+
+
+async def one_sandbox(site, policy, *options, **settings):
+    site.start_supervisor("alpha", **settings)
+    agent = await site.start_sandbox("acme", policy, *options)
+    await site.serving("acme")
+    return agent
+
+
+def client_of(agent):
+    trust = ssl.create_default_context(cafile=agent.bundle)
+    trust.verify_flags |= ssl.VERIFY_X509_STRICT  # the default from Python 3.13
+    return httpx.AsyncClient(proxy=agent.proxy, verify=trust, timeout=60, trust_env=False)
+
+
+@asynccontextmanager
+async def tunnel(agent, destination, sni=None):
+    reader, writer = await asyncio.open_connection(HOST, agent.proxy_port)
+    try:
+        writer.write(f"CONNECT {destination} HTTP/1.1\r\nHost: {destination}\r\n\r\n".encode())
+        assert b" 200 " in await reader.readuntil(b"\r\n\r\n")
+        if sni:
+            await writer.start_tls(
+                ssl.create_default_context(cafile=agent.bundle), server_hostname=sni
+            )
+        yield reader, writer
+    finally:
+        writer.transport.abort()
+
+
+def error_of(answer):
+    status, body = answer
+    return status, body and body.get("error")
+
+
+def test_the_demo_tells_its_whole_story():
+    told = coordinator_json("demo", "--proxy")
+    assert [(scene["name"], scene["ok"]) for scene in told["scenes"]] == [(s, True) for s in SCENES]
+
+
+async def test_what_is_judged_is_what_is_forwarded_and_recorded(proxied):
+    async with proxied() as site:
+        url, port, seen = site.upstream.url, site.upstream.port, site.upstream.seen
+        kafka = Destination.parse(site.cell.config.kafka.bootstrap).port
+        redis = int(site.cell.stack.address("redis").rpartition(":")[2])
+        audited = {"host": NAME, "port": site.upstream.plain_port, "protocol": "rest"}
+        also = [audited | {"access": "read-only"}, {"host": "impostor.test", "port": port}]
+        also += [{"host": NAME, "ports": [kafka, redis]}]
+        policy = site.policy("* /open/**", also=also)
+        agent = await one_sandbox(site, policy, aliases={NAME: HOST, "impostor.test": HOST})
+
+        crooked = f"{url}/x/..//open/%61;v=1/?key={PLACEHOLDER}"
+        status, echoed = await agent.call("GET", crooked, "--path-as-is", "-H", "Upgrade: h2c")
+        assert (status, echoed["target"]) == (200, f"/open/a/?key={site.secrets['acme']}")
+        assert "upgrade" not in echoed["headers"]
+        plain = f"http://{NAME}:{site.upstream.plain_port}/"
+        assert (await agent.curl("-X", "POST", "-U", "a:b", plain))[0] == 200
+        assert "proxy-authorization" not in seen[-1]["headers"]
+
+        refused = {
+            (403, "policy_denied"): [
+                (f"{url}/open/../closed", "--path-as-is"),
+                (f"{url}/open/a", "-H", "X-HTTP-Method-Override: DELETE"),
+                ("http://elsewhere.test/",),
+            ],
+            (403, "request_authority_mismatch"): [
+                (f"{url}/open/a", "-H", f"Host: impostor.test:{port}"),
+                (f"{url}/open/a", "--request-target", f"https://impostor.test:{port}/open/a"),
+            ],
+            (403, "credential_endpoint_mismatch"): [
+                (plain,),
+                (f"http://{NAME}:{port}/open/a",),
+                (f"https://impostor.test:{port}/",),
+                (f"{url}/open/a", "-X", "TRACE"),
+            ],
+            (403, "ssrf_denied"): [(f"http://{NAME}:{kafka}/",), (f"http://{NAME}:{redis}/",)],
+            (500, "credential_unavailable"): [(f"{url}/open/a", "-H", f"Key: {PLACEHOLDER}_2")],
+            (400, "malformed_request"): [
+                (f"{url}/open/%00",),
+                (f"{url}/open/a", "-H", "Content-Length: 0", "-H", "Transfer-Encoding: chunked"),
+                (f"{url}/open/a", "-H", "Long: " + "x" * 100_000),
+            ],
+        }
+        for expected, calls in refused.items():
+            assert [error_of(await agent.call("GET", *c)) for c in calls] == [expected] * len(calls)
+        status, printed = await agent.curl(f"https://impostor.test:{port}/")
+        assert (status, "mismatch" in printed) == (502, True)
+        with pytest.raises(ssl.SSLError, match="UNRECOGNIZED_NAME"):
+            async with tunnel(agent, f"{NAME}:{port}", sni="impostor.test"):
+                pass
+        assert len(seen) == 2
+
+        for broken, why in (
+            (b"version: [", "is invalid"),
+            (policy + b"network_middlewares: {m: 1}", "middleware"),
+        ):
+            await site.authority.revise(SANDBOX, workspace="acme", policy=broken)
+            await site.serving("acme")
+            status, answer = await agent.call("GET", plain)
+            assert (status, why in answer["detail"]) == (403, True)
+
+        await until(lambda: "middleware" in json.dumps(site.decisions()))
+        decisions, schemas = (
+            site.decisions(),
+            OcsfJsonSchemaEmbedded(get_ocsf_schema(version="1.8.0")),
+        )
+        for number, name in ((4001, "network_activity"), (4002, "http_activity")):
+            validator = jsonschema.Draft202012Validator(
+                schemas.get_class_schema(name, ["security_control"])
+            )
+            for decision in (each for each in decisions if each["class_uid"] == number):
+                validator.validate(decision)
+        codes = [decision.get("status_code") for decision in decisions]
+        assert set(codes) == {None, "audit", *(code for _, code in refused)}
+        assert codes.count("request_authority_mismatch") == 3
+        assert site.secrets["acme"] not in json.dumps(decisions)
+
+
+async def test_bodies_stream_with_backpressure_and_nothing_is_sent_twice(proxied):
+    written, attempts, stalled = [0], [], asyncio.Event()
+
+    async def endless(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        with suppress(ConnectionError):
+            while True:
+                writing = asyncio.ensure_future(response.write(bytes(MIB // 16)))
+                if not (await asyncio.wait([writing], timeout=1))[0]:
+                    stalled.set()
+                await writing
+                written[0] += MIB // 16
+        return response
+
+    async def drop(request):
+        attempts.append(request.method)
+        request.transport.abort()
+        return web.Response()
+
+    async def websocket(request):
+        await (socket := web.WebSocketResponse()).prepare(request)
+        await socket.send_str((await socket.receive_str()).upper())
+        return socket
+
+    async def speaks_first(reader, writer):
+        writer.write(b"220 hello\r\n")
+        writer.write((await reader.read())[::-1])
+        writer.close()
+
+    routes = web.get("/endless", endless), web.route("*", "/drop", drop), web.get("/ws", websocket)
+    other = await asyncio.start_server(speaks_first, HOST, raw_port := free_port())
+    async with other, proxied(*routes) as site:
+        url, port = site.upstream.url, site.upstream.port
+        also = [{"host": NAME, "ports": [port, raw_port]}]
+        agent = await one_sandbox(site, site.policy(also=also))
+        async with client_of(agent) as client:
+            body = os.urandom(5 * MIB)
+
+            async def pieces():
+                for start in range(0, len(body), 100_000):
+                    yield body[start : start + 100_000]
+
+            for content in (body, pieces()):
+                echoed = (await client.put(f"{url}/up", content=content)).json()
+                assert echoed["sha256"] == hashlib.sha256(body).hexdigest()
+            assert (await client.head(f"{url}/up")).status_code == 200
+            assert len({each["connection"] for each in site.upstream.seen}) == 1
+
+            async with client.stream("GET", f"{url}/endless") as unread:
+                await stalled.wait()
+                assert written[0] < 64 * MIB  # what the kernel's buffers hold, on three hops
+                assert (await client.get(f"{url}/meanwhile")).status_code == 200
+                received, then = 0, written[0]
+                async for chunk in unread.aiter_raw():
+                    if (received := received + len(chunk)) > then + MIB:
+                        break
+
+            for method in ("GET", "POST"):
+                await client.get(f"{url}/warm")
+                answer = await client.request(method, f"{url}/drop")
+                assert (answer.status_code, answer.json()["error"]) == (502, "upstream_failed")
+            assert attempts == ["GET", "POST"]
+
+        waiting = "-H", "Expect: 100-continue", "--expect100-timeout", "60", "-d", "abc"
+        for options in (waiting, ("--http1.0", "-d", "abc")):
+            _, echoed = await agent.call("POST", f"{url}/up", *options)
+            assert echoed["sha256"] == hashlib.sha256(b"abc").hexdigest()
+        async with (
+            agent.python() as python,
+            python.ws_connect(f"{url}/ws", proxy=agent.proxy) as socket,
+        ):
+            await socket.send_str("hello")
+            assert await socket.receive_str() == "HELLO"
+        async with tunnel(agent, f"{NAME}:{raw_port}") as (reader, writer):
+            assert await reader.readline() == b"220 hello\r\n"
+            writer.write(b"abc")
+            writer.write_eof()
+            assert await reader.read() == b"cba"
+
+        skipping = site.policy(also=[{"host": NAME, "port": port, "tls": "skip"}])
+        await site.authority.revise(SANDBOX, workspace="acme", policy=skipping)
+        await site.serving("acme")
+        _, echoed = await agent.call("GET", url, "--cacert", str(site.folder / "upstream.pem"))
+        assert echoed["headers"]["authorization"] == AUTHORIZATION["Authorization"]
+
+
+async def test_limits_hold_one_sandbox_and_not_its_neighbour(proxied):
+    async with proxied() as site:
+        url, policy = site.upstream.url, site.policy("* /**")
+        limits = {"connections": 2, "bytes_per_second": MIB // 4, "requests_per_second": 20}
+        agent = await one_sandbox(site, policy, limits={"sandbox": limits})
+        neighbour = await site.start_sandbox("globex", policy)
+        await site.serving("globex")
+        async with agent.following(f"{url}/events"), agent.following(f"{url}/events"):
+            assert (await agent.call("GET", url))[0] == 429
+            assert (await neighbour.call("GET", url))[0] == 200
+
+        async def let_in():
+            return (await agent.call("GET", url))[0] == 200
+
+        await until(let_in)
+        async with client_of(agent) as client:
+            # A rate is a floor under the time, which no slow machine can break.
+            for content, calls in ((bytes(MIB // 2), 1), (b"", 40)):
+                began = time.monotonic()
+                statuses = {
+                    (await client.put(url, content=content)).status_code for _ in range(calls)
+                }
+                assert (statuses, time.monotonic() - began > 0.9) == ({200}, True)
+
+
+async def test_a_token_is_exchanged_only_for_the_sandboxs_own_svid_and_roots_rotate(proxied):
+    issuer, forms = certificates.new_key(), []
+
+    def svid(workspace="acme", key=issuer, life_s=300, audience="sts"):
+        claims = {"sub": f"spiffe://test/{workspace}/{SANDBOX}", "aud": [audience]}
+        return jwt.encode(claims | {"exp": time.time() + life_s}, key, "ES256", {"kid": "one"})
+
+    async def token(request):
+        forms.append(dict(await request.post()))
+        return web.json_response({"access_token": f"exchanged-{len(forms)}", "expires_in": 0.001})
+
+    async with proxied(web.post("/token", token)) as site:
+        url, file = site.upstream.url, site.folder / "svid"
+        jwk = jwt.algorithms.ECAlgorithm.to_jwk(issuer.public_key(), as_dict=True)
+        bundle = {"keys": [jwk | {"kid": "one", "use": "jwt-svid"}]}
+        (site.folder / "bundle.json").write_text(json.dumps(bundle))
+        at = {"url": f"http://{HOST}:{site.upstream.plain_port}/token", "audience": "api"}
+        bound = [{"host": NAME, "port": site.upstream.port, "path": "/v1/**"}]
+        provider = {"workspace": "acme", "sandboxes": [SANDBOX], "key": "API_TOKEN"}
+        spiffe = {"trust_bundle": "bundle.json", "id": "spiffe://test/{workspace}/{sandbox}"}
+        site.provide(
+            {"acme": provider | {"endpoints": bound, "exchange": at}},
+            spiffe=spiffe | {"audience": "sts"},
+        )
+        file.write_text(own := svid())
+        agent = await one_sandbox(site, site.policy("GET /**"), "--svid", str(file))
+
+        _, echoed = await agent.call("GET", f"{url}/v1/a")
+        assert echoed["headers"]["authorization"] == "Bearer exchanged-1"
+        assert (forms[0]["subject_token"], forms[0]["audience"]) == (own, "api")
+        assert forms[0]["grant_type"] == "urn:ietf:params:oauth:grant-type:token-exchange"
+        assert error_of(await agent.call("GET", f"{url}/v2")) == (
+            403,
+            "credential_endpoint_mismatch",
+        )
+
+        for bad, why in (
+            (svid("globex"), "InvalidSubjectError"),
+            (svid(key=certificates.new_key()), "InvalidSignatureError"),
+            (svid(life_s=-300), "ExpiredSignatureError"),
+            (svid(audience="other"), "InvalidAudienceError"),
+        ):
+            file.write_text(bad)
+
+            async def refused(why=why):
+                return why in (await agent.call("GET", f"{url}/v1/a"))[1].get("detail", "")
+
+            await until(refused)
+        assert {form["subject_token"] for form in forms} == {own}
+        assert not any(own in site.log(name) for name in site.processes)
+
+        site.provide()
+        (site.folder / "secrets" / "acme").write_text("two\r\nInjected: lines")
+        assert error_of(await agent.call("GET", url)) == (500, "credential_unavailable")
+
+        (old := site.folder / "old.pem").write_bytes(agent.bundle.read_bytes())
+        roots.rotate(site.folder / "ca", timedelta(0))
+        assert (await agent.curl(url))[0] == 200  # under the old root, by the new bundle
+        await site.authority.revise(SANDBOX, workspace="acme")
+        await site.serving("acme")
+        assert [(await agent.curl(*trust, url))[0] for trust in ((), ("--cacert", str(old)))] == [
+            200,
+            0,
+        ]
+
+
+async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(proxied):
+    held = asyncio.Future()
+
+    async def attach(session, address, identity, proof=None):
+        transport = await identity.dial(address, session.runtime_key)
+        channel, first = Channel(transport, opens=False), asyncio.Queue()
+        running = asyncio.create_task(channel.run(first.put))
+        running.add_done_callback(lambda task: task.cancelled() or task.exception())
+        site.cell.exits.push_async_callback(transport.aclose)
+        messages = Messages(await first.get())
+        challenge = (await messages.receive()).challenge
+        await messages.send(m.Attach(grant=session.grant, proof=proof or session.prove(challenge)))
+        return running, messages, await messages.receive()
+
+    async def rogue(session):
+        address = Destination.parse(session.pins["runtime"])
+        *_, borrowed = await attach(session, address, Identity(SigningKey.generate()))
+        running, messages, attached = await attach(session, address, Identity(session.key))
+        await messages.send(m.Activate(activation=await session.activate(attached.receipt)))
+        held.set_result(
+            (session, address, running, borrowed, session.prove(m.CREDENTIALS_CHALLENGE))
+        )
+        await asyncio.Future()
+
+    async with proxied() as site:
+        agent = await site.start_sandbox("acme", site.policy("GET /**"), "--silence", "600")
+        service = CredentialService(address=site.service[0], key=str(site.service[1]))
+        async with (
+            Replica.connect(site.config, pool=POOL) as replica,
+            background(replica.serve(rogue)),
+        ):
+            session, address, channel, borrowed, proof = await held
+            assert "another key than this connection's" in borrowed.detail
+            before = await site.serving("acme")
+
+            async def secret(key=session.key, workspace="acme"):
+                owner = m.Owner(
+                    workspace=workspace, sandbox=SANDBOX, epoch=session.epoch, proof=proof
+                )
+                where = {"destination": f"{NAME}:{site.upstream.port}", "tls": True, "path": "/"}
+                try:
+                    want = m.WantSecret(owner=owner, key="API_TOKEN", **where)
+                    return (await ask(Identity(key), service, want)).secret
+                except Refusal as refusal:
+                    return refusal.detail
+
+            assert await secret() == site.secrets["acme"]
+            assert "not the owner's" in await secret(key=SigningKey.generate())
+            assert "not the current owner" in await secret(workspace="globex")
+            site.start_supervisor("alpha")
+        await site.serving("acme", before.epoch)
+        assert "not the current owner" in await secret()
+        await asyncio.wait([channel])
+        *_, refusal = await attach(session, address, Identity(session.key), "stale")
+        assert isinstance(refusal, m.Declined)
+        assert (await agent.call("GET", site.upstream.url))[0] == 200
+
+
+async def test_hooks_follow_the_owner_and_only_an_unplanned_loss_ends_the_run(proxied):
+    async with proxied() as site:
+        file = site.folder / "hooks"
+        file.touch()
+        hook = f"sh -c 'echo $SANDBOX_EVENT >> {file}'"
+        hooks = [word for event in ("freeze", "thaw", "end") for word in (f"--on-{event}", hook)]
+        site.start_supervisor("alpha")
+        await site.says("alpha", "joined pool")
+        timing = "--recovery-window", "2", "--silence", "3"
+        agent = await site.start_sandbox("acme", site.policy("GET /**"), *hooks, *timing)
+        first = await site.serving("acme")
+
+        await site.authority.suspend(SANDBOX, workspace="acme")
+        await site.authority.wait_for(SANDBOX, Phase.SUSPENDED, workspace="acme")
+        await site.says("acme", "frozen")
+        outlasted = time.monotonic() + 2.5
+        while time.monotonic() < outlasted:
+            assert error_of(await agent.call("GET", "http://api.test/")) == (503, "no_owner")
+        await site.authority.resume(SANDBOX, workspace="acme")
+        await site.serving("acme", first.epoch)
+
+        async with agent.following(f"{site.upstream.url}/events") as events:
+            site.processes["alpha"].send(signal.SIGSTOP)
+            await site.says("acme", "no owner came within 2 s")
+            await until(lambda: events.cut_at and site.children["acme"].poll() == 1)
+        assert file.read_text().split() == ["thaw", "freeze", "thaw", "freeze", "end"]
