@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-browser model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
+.PHONY: install demo test test-browser check-deploy model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
 
 install: .venv/.installed
 
@@ -21,6 +21,9 @@ test: install
 
 test-browser: install
 	$(BIN)/python -m pytest -m browser $(ARGS)
+
+check-deploy: install
+	$(BIN)/python -m pytest -m deploy -rP --show-capture=stdout $(ARGS)
 
 model:
 	$(PYTHON) -m tests.model.check
@@ -58,6 +61,7 @@ format: install
 
 schemas: install
 	$(BIN)/python -m tests.contract.generate
+	$(BIN)/python -m tests.contract.surface
 
 clean:
 	rm -rf .venv build dist

@@ -33,7 +33,10 @@ VARIABLE_PREFIX = "COORDINATOR_"
 
 MAX_CONFIG_BYTES = 1024 * 1024
 MAX_KEY_FILE_BYTES = 4096
-_BARE_ID = re.compile(r"^([ \t]*(?:cell|workspace|prefix)[ \t]*=[ \t]*)(\d[\w.+:-]*)", re.MULTILINE)
+_BARE_ID = re.compile(
+    r"^([ \t]*(?:cell|workspace|prefix|username|sentinel_username)[ \t]*=[ \t]*)(\d[\w.+:-]*)",
+    re.MULTILINE,
+)
 """An unquoted id such as 007 or 1e3, which TOML would refuse or turn into another number."""
 
 KeyName = Literal["root", "cell", "operator", "authority", "enrolment", "api"]
@@ -73,25 +76,72 @@ def _several(value: object) -> object:
 
 
 Listen = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_listen)]
+Username = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=256)]
 PublicKeys = Annotated[tuple[KeyText, ...], BeforeValidator(_several)]
 
 
-class KafkaSettings(Model):
-    bootstrap: Annotated[str, AfterValidator(_addresses)]
+class Certified(Model):
+    cert_file: Path | None = None
+    key_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _has_both(self) -> Self:
+        if (self.cert_file is None) != (self.key_file is None):
+            raise ValueError("cert_file and key_file go together")
+        return self
+
+
+class ServerSettings(Certified):
     prefix: Name = "coordinator"
+    ca_file: Path | None = None
+    username: Username | None = None
+    password_file: Path | None = None
+
+
+class KafkaSettings(ServerSettings):
+    bootstrap: Annotated[str, AfterValidator(_addresses)]
     timeout_ms: Annotated[Milliseconds, Field(ge=1000)] = 5_000
+    tls: bool = False
+    sasl: Literal["SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN"] | None = None
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if (self.ca_file or self.cert_file) and not self.tls:
+            raise ValueError("ca_file and cert_file need tls = true")
+        if len({each is None for each in (self.sasl, self.username, self.password_file)}) > 1:
+            raise ValueError("sasl, username and password_file go together")
+        return self
 
 
-class RedisSettings(Model):
+class RedisSettings(ServerSettings):
     url: Annotated[SecretStr, AfterValidator(_redis_url)]
+    timeout_ms: Milliseconds = 2_000
     sentinels: Annotated[str, AfterValidator(_addresses)] | None = None
     """With these, the host in `url` is the name under which they monitor the primary."""
-    prefix: Name = "coordinator"
-    timeout_ms: Milliseconds = 2_000
+    sentinel_username: Username | None = None
+    sentinel_password_file: Path | None = None
+
+    @property
+    def tls(self) -> bool:
+        return urlsplit(self.url.get_secret_value()).scheme == "rediss"
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if (self.ca_file or self.cert_file) and not self.tls:
+            raise ValueError("ca_file and cert_file need a rediss:// url")
+        if self.password_file and "@" in urlsplit(self.url.get_secret_value()).netloc:
+            raise ValueError("with password_file, url must name no user or password")
+        if self.username and not self.password_file:
+            raise ValueError("username needs password_file")
+        if self.sentinel_username and not self.sentinel_password_file:
+            raise ValueError("sentinel_username needs sentinel_password_file")
+        if self.sentinel_password_file and not self.sentinels:
+            raise ValueError("sentinel_password_file needs sentinels")
+        return self
 
 
 class KeyFiles(Model):
-    """Each process needs only its own. Paths are relative to the configuration file."""
+    """Each process needs only its own."""
 
     root: Path | None = None
     cell: Path | None = None
@@ -105,7 +155,7 @@ class WorkerSettings(Model):
     snapshot_events: Annotated[int, Field(ge=1)] = 100_000
 
 
-class ApiSettings(Model):
+class ApiSettings(Certified):
     listen: Listen = "127.0.0.1:8420"
 
 
@@ -126,6 +176,8 @@ class Config(Model):
     """Whose certificates clients believe, if not `root_key`'s."""
     snapshot_keys: PublicKeys = ()
     """Cell keys whose snapshots may stand in for the log, besides a worker's own."""
+    development: bool = False
+    """Lets workers serve from topics that can lose what they have acknowledged."""
     cell: Name = "default"
     workspace: Id = "default"
     cells: dict[Name, Annotated[int, Field(ge=0, lt=10_000)]] = Field(default={"default": 0})
@@ -195,8 +247,13 @@ def read_config(file: Path, environment: Mapping[str, str]) -> Config:
         source = " with ".join([str(file), *overridden])
         raise InvalidInput(f"{source}: {explain(error)}") from None
     folder = file.absolute().parent
-    keys = {name: folder / key.expanduser() for name, key in config.keys if key is not None}
-    return config.model_copy(update={"keys": KeyFiles(**keys)})
+    sections = {name: _under(folder, each) for name, each in config if isinstance(each, Model)}
+    return config.model_copy(update=sections)
+
+
+def _under(folder: Path, section: Model) -> Model:
+    paths = {name: folder / path.expanduser() for name, path in section if isinstance(path, Path)}
+    return section.model_copy(update=paths)
 
 
 def read_toml(file: Path) -> dict[str, Any]:

@@ -8,8 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 import faust
+from faust.auth import Credentials, SASLCredentials, SSLCredentials
 
 from coordinator.config import KafkaSettings
+from coordinator.transport.dialling import connection_options
 
 SESSION_S = 6.0
 """The least that a broker allows by default."""
@@ -58,12 +60,25 @@ async def _be_a_member(app: faust.App) -> None:
         log.warning("cannot take part in group %s (%r); trying again", app.conf.id, error)
 
 
+def _credentials(kafka: KafkaSettings) -> Credentials | None:
+    options = connection_options(kafka)
+    if kafka.sasl is None:
+        return SSLCredentials(options["ssl_context"]) if kafka.tls else None
+    return SASLCredentials(
+        mechanism=kafka.sasl,
+        username=kafka.username,
+        password=options["sasl_plain_password"],
+        ssl_context=options["ssl_context"],  # with SASL, Faust ignores the app's own
+    )
+
+
 def make_app(
     kafka: KafkaSettings, group: str, assigned: Callable[[set[int]], None], **settings: Any
 ) -> faust.App:
     app = _DisklessApp(
         group,
         broker=[f"kafka://{address}" for address in kafka.bootstrap.split(",")],
+        broker_credentials=_credentials(kafka),
         store="memory://",
         web_enabled=False,
         topic_disable_leader=True,

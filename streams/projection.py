@@ -81,6 +81,7 @@ class RedisProjection(RedisLookups):
             *("stamp", mark.stamp, "seq", str(mark.seq), "head", mark.head or b""),
             *("whole", "" if mark.whole is None else str(mark.whole)),
             *("ready", "1" if mark.ready else "0", "wall_ms", str(mark.wall_ms)),
+            *("read", " ".join(map(str, mark.read))),
         ]
         after, afresh = write.after.encode("latin-1"), write.clear is not None
         # Redis's msgpack predates the binary type.

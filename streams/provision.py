@@ -6,6 +6,7 @@ Every step keeps what it finds, so an interrupted run is finished by running it 
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 import yaml
@@ -20,7 +21,7 @@ from coordinator.model.codec import checked
 from coordinator.runner.tail import records
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.ports import Message, Topic
-from streams.topics import SHARED_PARTITIONS, create_topics
+from streams.topics import SAFE_REPLICATION, SHARED_PARTITIONS, create_topics
 
 CONFIG_NAME = "coordinator.toml"
 DECLARATION_NAME = "cell.yaml"
@@ -36,10 +37,13 @@ class Plan:
     workspace: str = "default"
     pool: str = "default"
     receipts: bool = True
-    replication: int = 3
+    replication: int = SAFE_REPLICATION
+    """With fewer, the configuration says that this is a development stack."""
     shared_partitions: int = SHARED_PARTITIONS
     timing: dict[str, int] = field(default_factory=dict)
     sentinels: str | None = None
+    settings: dict[str, dict[str, object]] = field(default_factory=dict)
+    """More of the configuration, by section."""
 
 
 async def provision(directory: Path, plan: Plan) -> Path:
@@ -53,6 +57,9 @@ async def provision(directory: Path, plan: Plan) -> Path:
         raise InvalidInput(
             f"{path} already names another Kafka, prefix or cells; edit it or use another --dir"
         )
+    for section, more in plan.settings.items():
+        if any(str(getattr(getattr(config, section), k, None)) != str(v) for k, v in more.items()):
+            raise InvalidInput(f"{path} exists, with other [{section}] settings; edit it instead")
     keys = Keyring(**{name: config.key(name) for name in KEY_NAMES})
     if keys.root.public != config.root:
         raise InvalidInput(f"{path}: root_key does not match keys.root")
@@ -71,9 +78,10 @@ async def provision(directory: Path, plan: Plan) -> Path:
 def _write_files(path: Path, plan: Plan) -> None:
     keys = Keyring()
     sentinels = {"sentinels": plan.sentinels} if plan.sentinels else {}
-    values = {
+    values: dict[str, Any] = {
         "version": 1,
         "root_key": str(keys.root.public),
+        "development": plan.replication < SAFE_REPLICATION,
         "cell": plan.cells[0],
         "workspace": plan.workspace,
         "cells": {cell: partition for partition, cell in enumerate(plan.cells)},
@@ -82,6 +90,8 @@ def _write_files(path: Path, plan: Plan) -> None:
         "keys": {name: f"keys/{name}.pem" for name in KEY_NAMES},
         "timing": plan.timing,
     }
+    for section, more in plan.settings.items():
+        values[section] = {**values.get(section, {}), **more}
     checked(Config.model_validate, values)
     _first_record(keys, plan.cells[0], 0, plan)  # a bad name fails before any file is written
     folder = path.parent / "keys"

@@ -10,7 +10,7 @@ from coordinator.errors import CoordinatorError, InvalidInput
 from coordinator.log.sequel import sealing
 from coordinator.runner.tail import records
 from coordinator.transport.connection import Connection
-from coordinator.transport.kafka import admin
+from coordinator.transport.kafka import about_groups, admin
 from coordinator.transport.ports import Message, Topic
 from streams.topics import SHARED_PARTITIONS, create_topics, workers_group
 
@@ -41,7 +41,8 @@ async def restore(
     # A worker cannot start without the snapshots topic, so none can lead a half-restored log.
     await create(Topic.LOG)
     async with admin(config.kafka) as client:
-        [described] = await client.describe_consumer_groups([workers_group(config.kafka)])
+        groups = [workers_group(config.kafka)]
+        [described] = await about_groups(lambda: client.describe_consumer_groups(groups))
     if any(members for *_, members in described.groups):
         raise CoordinatorError("workers are running, and would lead a half-restored log; stop them")
 

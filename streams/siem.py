@@ -24,7 +24,7 @@ from coordinator.runner import snapshots
 from coordinator.runner.site import log
 from coordinator.runner.tail import check_anchor
 from coordinator.transport.connection import Connection
-from coordinator.transport.kafka import admin, topic_name
+from coordinator.transport.kafka import about_groups, admin, topic_name
 from coordinator.transport.ports import Message, Record, Topic, Writer
 from streams.membership import make_app, stay_in_group
 
@@ -48,7 +48,7 @@ def group(kafka: KafkaSettings) -> str:
 async def committed(kafka: KafkaSettings, partition: int) -> int | None:
     """Everything before this offset is on the `ocsf` topic. None if no agent has run."""
     async with admin(kafka) as client:
-        offsets = await client.list_consumer_group_offsets(group(kafka))
+        offsets = await about_groups(lambda: client.list_consumer_group_offsets(group(kafka)))
     found = offsets.get((topic_name(kafka, Topic.LOG), partition))
     return None if found is None or found.offset < 0 else int(found.offset)
 

@@ -15,6 +15,7 @@ from coordinator.transport.ports import SHARED_TOPICS, Topic
 
 HOUR_MS = 60 * 60 * 1000
 SHARED_PARTITIONS = 16
+SAFE_REPLICATION = 3
 READY_S = 30.0
 POLL_S = 0.05
 

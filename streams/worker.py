@@ -8,14 +8,32 @@ from contextlib import AsyncExitStack, aclosing
 from functools import partial
 
 from coordinator.clock import SystemClock
-from coordinator.config import Config
+from coordinator.config import Config, KafkaSettings
 from coordinator.crypto.keys import PublicKey
+from coordinator.errors import Unavailable
 from coordinator.runner.cell import CellRunner
 from coordinator.runner.site import Site, log
 from coordinator.tasks import background
 from coordinator.transport.kafka import KafkaBus
 from streams.assignment import follow_assignment
+from streams.hazards import require_safe
 from streams.projection import RedisProjection
+
+RETRY_S = 1.0
+
+
+async def _until_found_safe(kafka: KafkaSettings, stop: asyncio.Event) -> bool:
+    """False if `stop` is set first. Raises `Unsafe`."""
+    told = None
+    while not stop.is_set():
+        try:
+            await require_safe(kafka)
+            return True
+        except Unavailable as error:
+            if told != (told := str(error)):
+                log.warning("%s; retrying", error)
+        await SystemClock().wait(stop, RETRY_S)
+    return False
 
 
 async def serve(
@@ -29,6 +47,8 @@ async def serve(
     Each cell's test of readiness is put in `checks`.
     """
     key, name = config.key("cell"), f"{socket.gethostname()}:{os.getpid()}"
+    if not config.development and not await _until_found_safe(config.kafka, stop):
+        return {}
     async with AsyncExitStack() as stack:
         bus = await stack.enter_async_context(aclosing(KafkaBus(config.kafka)))
         runners = [

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from coordinator.cli import coordinator
 from coordinator.config import read_config
 from coordinator.model import declaration as d
 from coordinator.model.timing import Timing
 from coordinator.model.words import Cause, Reason
+from coordinator.proxy.credentials.providers import Providers
+from coordinator.proxy.supervisor.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("*/README.md")]
@@ -44,6 +47,23 @@ def test_the_sample_configuration_and_the_timing_table_show_the_defaults(tmp_pat
     assert read_config(tmp_path / "c.toml", {}).timing == Timing()
     page = (ROOT / "docs/operating.md").read_text()
     assert [name for name, value in Timing() if f"| `{name}` | {value:,} |" not in page] == []
+
+
+def test_the_other_samples_load(tmp_path):
+    [secured], [observed] = blocks("docs/security.md", "toml"), blocks("docs/telemetry.md", "toml")
+    head = blocks("docs/operating.md", "toml")[0].partition("[cells]")[0]
+    (file := tmp_path / "sample").write_text(head + secured + observed)
+    assert read_config(file, {}).redis.password_file == tmp_path / "redis-password"
+    for kind, sample in zip((Providers, Settings), blocks("docs/proxy.md", "yaml"), strict=True):
+        file.write_text(sample)
+        assert kind.read(file).version == 1
+
+
+def test_the_contents_list_every_page_and_the_manual_every_command():
+    readme, manual = ((ROOT / page).read_text() for page in ("README.md", "docs/operating.md"))
+    contents = readme.partition("## Documentation")[2]
+    assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in contents] == []
+    assert [name for name in coordinator.commands if f"`{name}" not in manual] == []
 
 
 def test_every_refusal_and_cause_is_documented():

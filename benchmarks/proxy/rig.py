@@ -5,7 +5,7 @@ import json
 import ssl
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,10 +61,8 @@ class Way:
 
     async def call(self, client: aiohttp.ClientSession | None = None) -> None:
         """One small request, on a connection of its own unless `client` is given."""
-        if client is None:
-            async with self.client() as client:
-                return await self.call(client)
-        await (await self.get(client, "/small")).read()
+        async with nullcontext(client) if client else self.client() as connected:
+            await (await self.get(connected, "/small")).read()
 
 
 class Rig:

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,8 +10,10 @@ import uvicorn
 
 from coordinator.api.app import build
 from coordinator.api.service import Service
+from coordinator.config import ApiSettings
 from coordinator.errors import InvalidInput
 from coordinator.tasks import background
+from coordinator.transport.security import present
 
 MAX_CONNECTIONS = 4096
 STOP_S = 5
@@ -23,8 +26,10 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    service: Service, address: str, stop: asyncio.Event, listening: Callable[[str], object]
+    service: Service, settings: ApiSettings, stop: asyncio.Event, listening: Callable[[str], object]
 ) -> None:
+    present(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), settings, "api")  # for a clear error
+    address, scheme = settings.listen, "https" if settings.cert_file else "http"
     host, _, port = address.rpartition(":")
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     try:
@@ -40,6 +45,8 @@ async def serve(
         access_log=False,
         server_header=False,
         limit_concurrency=MAX_CONNECTIONS,
+        ssl_certfile=settings.cert_file,
+        ssl_keyfile=settings.key_file,
         timeout_graceful_shutdown=STOP_S,
     )
     server = _Server(config)
@@ -50,5 +57,5 @@ async def serve(
 
     with listener:
         async with service.running(), background(wind_down()):
-            listening(f"http://{host}:{listener.getsockname()[1]}")
+            listening(f"{scheme}://{host}:{listener.getsockname()[1]}")
             await server.serve([listener])

@@ -9,12 +9,14 @@ from typing import NoReturn
 import click
 
 from coordinator.cli import (
+    acl,
     api,
     apply,
     audit,
     ca,
     chaos,
     demo,
+    doctor,
     init,
     key,
     local,
@@ -41,6 +43,7 @@ would move them all to the old generation, and then walk the whole state again a
     cls=Group,
     commands=[
         *(demo.demo, local.local, init.init, apply.apply, serve.serve, api.api, api.token),
+        *(doctor.doctor, acl.acl),
         *(sandbox.sandbox, replica.replica, tenants.pool, tenants.workspace, tenants.authority),
         *(key.key, plan.plan, audit.audit, recover.recover, chaos.chaos),
         *(proxy.runtime, proxy.supervisor, proxy.credentials, ca.ca, policy.policy),

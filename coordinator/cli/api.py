@@ -21,17 +21,17 @@ log = logging.getLogger("coordinator.api")
 def api(listen: str | None, timeout: float) -> None:
     """Serve the HTTP API and the operator's page.
 
-    It speaks plain HTTP, so put a TLS proxy in front of it before it leaves loopback.
+    Before it leaves loopback, give it api.cert_file and api.key_file, or a TLS proxy.
     """
     config = frame.configuration()
-    address = (config.api if listen is None else checked(ApiSettings, listen=listen)).listen
+    settings = checked(ApiSettings, **dict(config.api) | ({"listen": listen} if listen else {}))
     logging.getLogger("coordinator").setLevel(logging.INFO)
-    frame.run(_serve(config, address, timeout))
+    frame.run(_serve(config, settings, timeout))
     if output.wants_json():
         output.print_json({"ok": True})
 
 
-async def _serve(config: Config, address: str, timeout: float) -> None:
+async def _serve(config: Config, settings: ApiSettings, timeout: float) -> None:
     from coordinator.api.server import serve
     from coordinator.api.service import Service
     from coordinator.telemetry.export import observed
@@ -40,7 +40,7 @@ async def _serve(config: Config, address: str, timeout: float) -> None:
     async with observed(config.telemetry, "api") as checks, connect(config) as via:
         service = Service(via, key, timeout)
         checks["log"] = lambda: service.follower.following
-        await serve(service, address, stop, lambda url: log.info("listening on %s", url))
+        await serve(service, settings, stop, lambda url: log.info("listening on %s", url))
 
 
 @click.command(cls=frame.Command)

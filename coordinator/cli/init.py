@@ -1,5 +1,6 @@
 """`coordinator init`."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,22 @@ import click
 from coordinator.cli.frame import Command, run
 from coordinator.cli.output import print_json, wants_json
 from coordinator.config import CONFIG_VARIABLE, read_config
+
+
+def _settings(_context: object, _option: object, given: tuple[str, ...]) -> dict[str, Any]:
+    sections: dict[str, Any] = {}
+    for text in given:
+        if not (found := re.fullmatch(r"(kafka|redis|api|telemetry|timing)\.(\w+)=(.+)", text)):
+            raise click.BadParameter("must look like kafka.tls=true.")
+        section, name, value = found.groups()
+        if name.endswith("_file"):
+            value = str(Path(value).expanduser().absolute())
+        elif name == "tls":
+            value = click.BOOL(value)
+        elif name.endswith("_ms"):
+            value = click.INT(value)
+        sections.setdefault(section, {})[name] = value
+    return sections
 
 
 @click.command(cls=Command)
@@ -24,6 +41,14 @@ from coordinator.config import CONFIG_VARIABLE, read_config
 )
 @click.option("--redis", required=True, metavar="URL", help="Such as redis://host:6379/0.")
 @click.option("--sentinels", metavar="HOST:PORT", help="Then the host in --redis is the service.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="SECTION.KEY=VALUE",
+    callback=_settings,
+    help="More of the configuration, such as kafka.tls=true. May be repeated.",
+)
 @click.option("--prefix", default="coordinator", help="Of every topic and Redis key.")
 @click.option("--cell", "cells", multiple=True, default=["default"], help="May be repeated.")
 @click.option("--workspace", default="default", help="Each cell's first workspace.")
@@ -33,7 +58,7 @@ from coordinator.config import CONFIG_VARIABLE, read_config
     "--replication",
     type=click.IntRange(1, 16),
     default=3,
-    help="Copies of each topic. The guarantees assume 3.",
+    help="Copies of each topic. Fewer than 3 makes it a development stack.",
 )
 def init(directory: Path, waive_receipts: bool, **plan: Any) -> None:
     """Prepare your own Kafka and Redis.
@@ -49,5 +74,7 @@ def init(directory: Path, waive_receipts: bool, **plan: Any) -> None:
         print_json({"config": str(path), "root_key": config.root_key, "cells": config.cells})
         return
     click.echo(f"Cells {', '.join(config.cells)} are ready for `coordinator serve`.")
+    if config.development:
+        click.echo("This is a development stack: the loss of a broker can lose its log.")
     click.echo(f"No running process needs {config.keys.root}, so move it somewhere safe.")
     click.echo(f"\nexport {CONFIG_VARIABLE}={shlex.quote(str(path))}")

@@ -15,13 +15,12 @@ from typing import Any
 import click
 import uvloop
 
-from coordinator import Fence, InvalidInput, PublicKey, Replica, Verifier
+from coordinator import Fence, InvalidInput, PublicKey, Verifier
 from coordinator.cli import frame, output
-from coordinator.cli.replica import membership_options
+from coordinator.cli.replica import membership, membership_options
 from coordinator.config import ApiSettings, read_key
 from coordinator.model.codec import checked
 from coordinator.model.values import AboutSandbox
-from coordinator.tasks import background
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -62,9 +61,11 @@ def _serve(work: Coroutine[Any, Any, None]) -> None:
     """Until SIGTERM or Ctrl-C, which are its usual end."""
 
     async def until_stopped() -> None:
-        stop = frame.stop_signal()
-        async with background(work):
-            await stop.wait()
+        task = asyncio.create_task(work)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with suppress(asyncio.CancelledError):
+            await task
 
     logging.getLogger("coordinator").setLevel(logging.INFO)
     with suppress(ValueError, OSError):  # each connection takes a file, and 1,024 is the default
@@ -144,7 +145,7 @@ def runtime(
 @click.command(cls=frame.Command)
 @click.option("--settings", "file", type=FILE, required=True, help="Its supervisor.yaml.")
 @membership_options
-def supervisor(file: Path, **membership: Any) -> None:
+def supervisor(file: Path, **options: Any) -> None:
     """Run a replica of the shared egress proxy.
 
     SIGTERM or Ctrl-C hands its sessions over.
@@ -153,7 +154,6 @@ def supervisor(file: Path, **membership: Any) -> None:
     from coordinator.proxy.supervisor.dialer import Dialer
     from coordinator.proxy.supervisor.settings import Settings
     from coordinator.proxy.supervisor.supervisor import Supervisor
-    from coordinator.telemetry.export import observed
     from coordinator.transport.connection import server_addresses
 
     config, settings = frame.configuration(), Settings.read(file)
@@ -162,13 +162,7 @@ def supervisor(file: Path, **membership: Any) -> None:
 
     async def serve() -> None:
         proxy = Supervisor(settings, Dialer(settings, partial(server_addresses, config)))
-        async with (
-            observed(config.telemetry, "supervisor") as checks,
-            proxy.running(),
-            Replica.connect(config, **membership) as member,
-        ):
-            checks["lease"] = lambda: member.ready
-            log.info("replica %r joined pool %s as %s", member.name, member.pool, member.id)
+        async with proxy.running(), membership(config, "supervisor", **options) as member:
             await proxy.serve(member)
 
     _serve(serve())

@@ -3,18 +3,20 @@
 import asyncio
 import logging
 import re
+import signal
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import click
 
-from coordinator import Operator, Reason, Refused, Replica, ReplicaStatus, Session
+from coordinator import Config, Operator, Reason, Refused, Replica, ReplicaStatus, Session
 from coordinator.cli import frame, output
 from coordinator.errors import InvalidInput, WaitTimedOut
 from coordinator.model.values import KEY_ID_PATTERN, MAX_CAPACITY
 from coordinator.model.words import Standing
+from coordinator.tasks import background
 
 COLUMNS = ("id", "name", "pool", "state", "sessions", "capacity", "load", "domain")
 SHORTEST_PREFIX = 6
@@ -39,8 +41,43 @@ membership_options = frame.together(
     click.option(
         "--protocol", "protocols", type=int, multiple=True, default=[1], help="May be repeated."
     ),
+    click.option(
+        "--drain",
+        "drain_s",
+        type=frame.Seconds(0, 86_400),
+        default=0,
+        help="On SIGTERM, first spend up to this long moving its sessions in batches.",
+    ),
     frame.timeout_option,
 )
+
+
+@asynccontextmanager
+async def membership(config: Config, role: str, **options: Any) -> AsyncIterator[Replica]:
+    """Join a pool with `membership_options`. A signal cancels the block, after any drain."""
+    from coordinator.telemetry.export import observed
+
+    drain_s, loop, told = options.pop("drain_s"), asyncio.get_running_loop(), asyncio.Event()
+
+    async def drain_when_told(member: Replica, block: "asyncio.Task[Any]") -> None:
+        loop.add_signal_handler(signal.SIGTERM, told.set)
+        await told.wait()
+        loop.add_signal_handler(signal.SIGTERM, block.cancel)  # a second one does not wait
+        log.info("draining for up to %g s", drain_s)
+        if not await member.drain(drain_s):
+            log.warning("not every session found room in %g s; handing the rest back", drain_s)
+        block.cancel()
+
+    async with (
+        observed(config.telemetry, role) as checks,
+        Replica.connect(config, **options) as member,
+    ):
+        checks["lease"] = lambda: member.ready
+        block = asyncio.current_task()
+        async with background(*[drain_when_told(member, block)] if drain_s and block else []):
+            await asyncio.sleep(0)  # so that whoever reads the next line may send SIGTERM
+            log.info("replica %r joined pool %s as %s", member.name, member.pool, member.id)
+            yield member
 
 
 @click.group(cls=frame.Group)
@@ -50,7 +87,7 @@ def replica() -> None:
 
 @replica.command()
 @membership_options
-def run(name: str, pool: str, **options: Any) -> None:
+def run(name: str, **options: Any) -> None:
     """Run a stand-in supervisor in the foreground.
 
     It activates every session and acknowledges every revision. It has no runtimes to get receipts
@@ -60,14 +97,7 @@ def run(name: str, pool: str, **options: Any) -> None:
     log.setLevel(logging.INFO)
 
     async def serve() -> str:
-        from coordinator.telemetry.export import observed
-
-        async with (
-            observed(config.telemetry, "replica") as checks,
-            Replica.connect(config, name=name, pool=pool, **options) as member,
-        ):
-            checks["lease"] = lambda: member.ready
-            log.info("replica %r joined pool %s as %s", name, pool, member.id)
+        async with membership(config, "replica", name=name, **options) as member:
             with suppress(asyncio.CancelledError):
                 await member.serve(_stand_in)
         return member.id

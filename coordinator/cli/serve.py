@@ -19,13 +19,20 @@ from coordinator.errors import InvalidInput
     type=click.Path(dir_okay=False, path_type=Path),
     help="Create this file once the worker has read its cells and joined the workers' group.",
 )
-def serve(ready_file: Path | None) -> int:
+@click.option(
+    "--development",
+    is_flag=True,
+    help="Serve even from topics that can lose what they acknowledge.",
+)
+def serve(ready_file: Path | None, development: bool) -> int:
     """Run a worker in the foreground.
 
     It leads some of the configured cells and stands by for the rest. On SIGTERM or Ctrl-C it hands
-    its cells over and exits, with 1 if a cell had halted.
+    its cells over and exits, with 1 if a cell had halted. It exits 1 at once if a topic's settings
+    are unsafe.
     """
     config = configuration()
+    config = config.model_copy(update={"development": development or config.development})
     logging.getLogger("coordinator").setLevel(logging.INFO)
     if ready_file is not None:
         if not os.access(ready_file.parent, os.W_OK):

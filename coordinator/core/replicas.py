@@ -136,6 +136,8 @@ def _renewed(cx: Context, replica: Replica, heartbeat: r.Heartbeat) -> list[e.Ev
         leased=heartbeat.leased,
         load=heartbeat.load,
     )
+    if heartbeat.draining and replica.drain is None:
+        return [renewed, e.DrainStarted(replica=replica.id, batch=c.DRAIN_BATCH)]
     return [renewed]
 
 

@@ -179,6 +179,7 @@ class Leader:
                 for name in touched.replicas
             },
             policies={digest: state.policies.get(digest) for digest in touched.policies},
+            read=tuple(at.offset if (at := state.inputs.get(lane)) else 0 for lane in Lane),
         )
         self._in_flight = Turn(
             record=encode(frame),

@@ -21,6 +21,8 @@ class Changes(NamedTuple):
     population: dict[str, int]
     replicas: dict[str, ReplicaStatus | None]
     policies: dict[bytes, bytes | None]
+    read: tuple[int, ...]
+    """The next offset of each `Lane`."""
 
 
 @dataclass(frozen=True)

@@ -51,12 +51,17 @@ def cache() -> Path:
 async def find(program: Program) -> Path:
     if (on_path := shutil.which(program.command)) and _fits(program, on_path):
         return Path(on_path)
-    prefix = cache() / program.package.replace("==", "-")
+    return await fetch(program.command, program.package)
+
+
+async def fetch(command: str, package: str) -> Path:
+    """A command of a pinned conda-forge package, which is installed on first use."""
+    prefix = cache() / package.replace("==", "-")
     async with _installing(prefix) as needed:
         if needed:
-            await _fetch_package(program.package, prefix)
+            await _fetch_package(package, prefix)
     # conda-forge keeps Java under lib/jvm, and links to it from bin only on some platforms.
-    places = (prefix / "lib" / "jvm" / "bin" / program.command, prefix / "bin" / program.command)
+    places = (prefix / "lib" / "jvm" / "bin" / command, prefix / "bin" / command)
     return next(place for place in places if place.exists() or place is places[-1])
 
 

@@ -44,6 +44,7 @@ async def kafka_command(
     overrides: Mapping[str, object] | None = None,
     jvm: Sequence[str] = (),
     cluster: str | None = None,
+    formatting: Sequence[str] = (),
 ) -> list[str]:
     """A node that is both broker and controller. Its storage is formatted on first use."""
     folder.mkdir(exist_ok=True)
@@ -75,7 +76,7 @@ async def kafka_command(
     if not (folder / "data" / "meta.properties").exists():
         cluster = cluster or new_cluster_id()
         format_it = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", config]
-        await _run([*java, QUICK_START, *format_it], folder / "format.log")
+        await _run([*java, QUICK_START, *format_it, *formatting], folder / "format.log")
     return [*java, "kafka.Kafka", config]
 
 

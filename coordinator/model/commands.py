@@ -117,9 +117,12 @@ class AboutReplica(Model):
     replica: KeyId
 
 
+DRAIN_BATCH = 64
+
+
 class Drain(AboutReplica):
     kind: Literal["drain"] = "drain"
-    batch: Annotated[Count, Field(ge=1, le=1024)] = 64
+    batch: Annotated[Count, Field(ge=1, le=1024)] = DRAIN_BATCH
     """How many sessions may be between owners at once."""
     force_after_ms: Annotated[Count, Field(le=7 * 24 * 60 * 60 * 1000)] | None = None
     """From then on, sessions are released whether or not another replica has room."""

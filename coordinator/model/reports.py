@@ -50,6 +50,8 @@ class Heartbeat(Model):
     leased: bool
     """Whether the replica holds a usable lease. One that can speak but not hear says no."""
     load: Percent | None = None
+    draining: bool | None = None
+    """It is about to stop, and asks for its sessions to be moved first."""
     head: Annotated[Bytes, Field(max_length=1024)] | None = None
 
 

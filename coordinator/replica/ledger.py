@@ -84,6 +84,7 @@ class Ledger:
         self.heartbeat_s = FIRST_HEARTBEAT_S
         self.applied = 0
         self.load: int | None = None
+        self.draining = False
         self.ready = False
         """The cell has heard that this replica holds a lease, and so may give it sessions."""
         self.ended: Standing | None = None
@@ -116,6 +117,7 @@ class Ledger:
             leased=self._leased,
             head=self._head,
             load=self.load,
+            draining=self.draining or None,
         )
         for key, release in self._handed_back.items():  # until a directive confirms it
             self.outbox["release", key] = release
@@ -135,6 +137,10 @@ class Ledger:
     @property
     def leased(self) -> bool:
         return self._leased
+
+    @property
+    def idle(self) -> bool:
+        return not self._assignments
 
     def receive(self, notice: Notice, now: float) -> None:
         """`notice` must have passed `trust`. Repeats and any order are fine."""

@@ -45,6 +45,7 @@ class Replica:
         self._was_leased = False
         self._via, self._enrolment_key = via, enrolment_key
         self._trust = via.trust()
+        self._leaving = self._draining = False
         self._ledger = self._new_ledger()
         self._inbox = Inbox(via, Topic.OWNERSHIP)
         self._policies = Policies(via)
@@ -52,7 +53,6 @@ class Replica:
         self._seen: dict[bytes, None] = {}
         self._failure: Exception | None = None
         self._trouble: Unavailable | None = None
-        self._leaving = False
         self._to_send, self._retime = asyncio.Event(), asyncio.Event()
         self._joined, self._over = asyncio.Event(), asyncio.Event()
 
@@ -108,6 +108,21 @@ class Replica:
             raise InvalidInput("load: must be from 0 to 1")
         self._ledger.load = self._load = None if load is None else int(min(load, 1) * 100)
 
+    async def drain(self, timeout: float) -> bool:
+        """Take no new sessions, and have the others moved in batches as the pool has room.
+
+        Call it before stopping, while `serve` runs. Returns whether all had moved in time.
+        """
+        clock = self._via.clock
+        give_up = clock.now() + timeout
+        self._ledger.draining = self._draining = True
+        self._ledger.beat(clock.now())
+        self._settle()
+        while not self._ledger.idle and (left_s := give_up - clock.now()) > 0:
+            if await clock.wait(self._over, min(left_s, RETRY_S)):
+                break
+        return self._ledger.idle
+
     async def serve(self, handler: Handler) -> None:
         """Run `handler` for each session, and cancel it when ownership ends.
 
@@ -158,7 +173,7 @@ class Replica:
     def _new_ledger(self) -> Ledger:
         key = SigningKey.from_seed(self._via.entropy(32))
         ledger = Ledger(self._trust, key, self._enrolment_key, self.pool, **self._about)
-        ledger.load = self._load
+        ledger.load, ledger.draining = self._load, self._draining
         return ledger
 
     def _leave(self) -> None:

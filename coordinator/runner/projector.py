@@ -168,8 +168,10 @@ class Projector:
             batch = self._backlog.popleft()
             if batch.tip.seq != mark.seq + 1:
                 raise _Diverged("too far behind")
-            mark = mark._replace(seq=batch.tip.seq, head=batch.head, wall_ms=batch.wall_ms)
             changes, self._version = batch.changes, batch.changes.version
+            mark = mark._replace(
+                seq=batch.tip.seq, head=batch.head, wall_ms=batch.wall_ms, read=changes.read
+            )
             rows.update((row.key, row) for row in changes.sandboxes)
             write.population.update(changes.population)
             write.policies.update(changes.policies)

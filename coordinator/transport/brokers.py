@@ -9,12 +9,12 @@ that nothing newer has been acknowledged.
 import asyncio
 from typing import Any, NamedTuple
 
-from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.errors import KafkaConnectionError, KafkaError
+from aiokafka.conn import collect_hosts
+from aiokafka.errors import KafkaConnectionError, KafkaError, TopicAuthorizationFailedError
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
 
-Address = tuple[str, int]
+from coordinator.transport.dialling import Address, Options, Refusing, dial, why_not
 
 ASK_AGAIN_S = 0.1
 SLOW_S = 0.5
@@ -35,9 +35,9 @@ class Brokers:
     Its calls go on until they have an answer or no broker can be reached: give them a deadline.
     """
 
-    def __init__(self, bootstrap: list[str], options: dict[str, Any]) -> None:
+    def __init__(self, bootstrap: list[str], options: Options) -> None:
         self._bootstrap = [(host, port) for host, port, _ in collect_hosts(bootstrap)]
-        self._options = options
+        self._options, self._trouble = options, "cannot connect"
         self._addresses: dict[int, Address] = {}
         self._connections: dict[Address, asyncio.Task[Any]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -77,7 +77,7 @@ class Brokers:
                 asked |= spare
         if answers:
             raise KafkaError(f"too few of the brokers that hold {topic} can be reached")
-        raise KafkaConnectionError
+        raise Refusing(self._trouble)
 
     async def bounds(self, topic: str, partition: int) -> tuple[int, int] | None:
         """None if there is no such partition."""
@@ -101,7 +101,7 @@ class Brokers:
         """A connection for the caller to keep and close."""
         if node not in self._addresses:
             raise KafkaConnectionError
-        return await create_conn(*self._addresses[node], **self._options)
+        return await dial(self._addresses[node], self._options)
 
     async def aclose(self) -> None:
         for address in list(self._connections):
@@ -131,7 +131,9 @@ class Brokers:
 
     def _read(self, response: Any, partition: int) -> View:
         self._addresses.update({node: (host, port) for node, host, port, *_ in response.brokers})
-        partitions = response.topics[0][-1]
+        code, topic, *_, partitions = response.topics[0]
+        if code == TopicAuthorizationFailedError.errno:
+            raise Refusing(f"this user may not use topic {topic}; see `coordinator acl`")
         for _, number, leader, replicas, *_ in partitions:
             if number == partition:
                 return View(len(partitions), leader, tuple(replicas))
@@ -151,11 +153,12 @@ class Brokers:
             await asyncio.sleep(after_s)
             for fresh in (address not in self._connections, True):  # an idle one may have died
                 if (connecting := self._connections.get(address)) is None:
-                    connecting = self._own(create_conn(*address, **self._options))
+                    connecting = self._own(dial(address, self._options))
                     self._connections[address] = connecting
                 try:
                     return await (await asyncio.shield(connecting)).send(request)
-                except (KafkaError, OSError, TimeoutError):
+                except (KafkaError, OSError, TimeoutError) as error:
+                    self._trouble = why_not(error, self._options)
                     if self._connections.get(address) is connecting:
                         self._drop(address)
                 if fresh:

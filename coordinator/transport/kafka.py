@@ -6,16 +6,19 @@ trusting a leader that has been cut off, and can hang as they stop.
 
 import asyncio
 from collections import ChainMap
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, closing, suppress
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import aclosing, asynccontextmanager, closing, suppress
+from typing import Any, TypeVar
 
 from aiokafka import TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
 from aiokafka.errors import (
     CorruptRecordException,
+    GroupCoordinatorNotAvailableError,
+    GroupLoadInProgressError,
     KafkaConnectionError,
     KafkaError,
+    NotCoordinatorForGroupError,
     NotLeaderForPartitionError,
     OffsetOutOfRangeError,
     for_code,
@@ -29,6 +32,7 @@ from coordinator.config import KafkaSettings
 from coordinator.errors import Unavailable
 from coordinator.model.codec import printable
 from coordinator.transport.brokers import ASK_AGAIN_S, UNCOMMITTED, Brokers
+from coordinator.transport.dialling import connection_options
 from coordinator.transport.leaders import Leaders
 from coordinator.transport.ports import Message, OutOfRange, Record, Topic
 
@@ -36,7 +40,13 @@ LONG_POLL_MS = 1000
 FETCH_BYTES = 1024 * 1024
 BATCH_BYTES = 256 * 1024
 ALL_REPLICAS = -1
+_NO_COORDINATOR = (
+    GroupCoordinatorNotAvailableError,
+    GroupLoadInProgressError,
+    NotCoordinatorForGroupError,
+)
 
+T = TypeVar("T")
 Batches = dict[TopicPartition, tuple[bytes, int]]
 """For each partition, a record batch and the number of its records."""
 Appended = dict[TopicPartition, tuple[int, int]]
@@ -45,14 +55,6 @@ Appended = dict[TopicPartition, tuple[int, int]]
 
 def topic_name(settings: KafkaSettings, topic: Topic) -> str:
     return f"{settings.prefix}.{topic}"
-
-
-def client_options(settings: KafkaSettings) -> dict[str, Any]:
-    return {
-        "bootstrap_servers": settings.bootstrap.split(","),
-        "client_id": "sandbox-coordinator",
-        "request_timeout_ms": settings.timeout_ms,
-    }
 
 
 @asynccontextmanager
@@ -71,13 +73,27 @@ async def deadline(settings: KafkaSettings) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def admin(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
-    client = AIOKafkaAdminClient(**client_options(settings))
+    bootstrap, options = settings.bootstrap.split(","), connection_options(settings)
+    client = AIOKafkaAdminClient(bootstrap_servers=bootstrap, **options)
     try:
         async with deadline(settings):
-            await client.start()
+            try:
+                await client.start()
+            except KafkaConnectionError:  # which does not say why
+                async with aclosing(Brokers(bootstrap, options)) as brokers:
+                    await brokers.agreed(topic_name(settings, Topic.LOG), 0)
+                raise
             yield client
     finally:
         await client.close()
+
+
+async def about_groups(ask: Callable[[], Awaitable[T]]) -> T:
+    """Inside `admin`. Kafka elects a group's coordinator only once somebody asks for it."""
+    while True:
+        with suppress(*_NO_COORDINATOR):
+            return await ask()
+        await asyncio.sleep(ASK_AGAIN_S)
 
 
 class KafkaReader:
@@ -225,8 +241,7 @@ def _pack(messages: Iterable[Message]) -> tuple[bytes, int]:
 class KafkaBus:
     def __init__(self, settings: KafkaSettings) -> None:
         self.settings = settings
-        options = client_options(settings)
-        self.brokers = Brokers(options.pop("bootstrap_servers"), options)
+        self.brokers = Brokers(settings.bootstrap.split(","), connection_options(settings))
 
     @asynccontextmanager
     async def reader(self, topic: Topic, partition: int, offset: int) -> AsyncIterator[KafkaReader]:

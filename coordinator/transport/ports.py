@@ -88,6 +88,8 @@ class Mark(NamedTuple):
     halted: str | None = None
     wall_ms: int = 0
     """When batch `seq` was decided."""
+    read: tuple[int, ...] = ()
+    """The next offset of each lane, as of `seq`."""
 
 
 @dataclass

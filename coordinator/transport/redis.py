@@ -6,10 +6,6 @@ from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from redis.asyncio import ConnectionPool, Redis, Sentinel, SSLConnection
-from redis.asyncio.connection import parse_url
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
 from coordinator.config import RedisSettings
@@ -17,6 +13,7 @@ from coordinator.errors import Unavailable
 from coordinator.model.codec import printable
 from coordinator.tasks import cancellable
 from coordinator.transport.ports import Mark
+from coordinator.transport.redis_clients import clients, why_not
 
 FORMAT = 1
 MAX_CONNECTIONS = 16
@@ -43,24 +40,7 @@ class RedisLookups:
         self._settings = settings
         self.keys = RedisKeys(settings.prefix, cell)
         self._places = asyncio.Semaphore(MAX_CONNECTIONS)  # a full pool raises, and does not wait
-        url = settings.url.get_secret_value()
-        # One retry, for a connection that died while idle. Every command here is safe to repeat.
-        options: dict[str, Any] = {**parse_url(url), "retry": Retry(NoBackoff(), 1)}
-        options["socket_timeout"] = None  # `deadline` covers it, without a task for each command
-        self._sentinel: Any = None
-        if settings.sentinels is None:
-            self.client: Any = Redis.from_pool(ConnectionPool(**options))
-            return
-        addresses = (address.rpartition(":") for address in settings.sentinels.split(","))
-        self._sentinel = Sentinel(
-            [(host.strip("[]"), int(port)) for host, _, port in addresses],
-            # So that one which hangs leaves time to ask the others.
-            sentinel_kwargs={"socket_timeout": settings.timeout_ms / 4000},
-        )
-        options.pop("host", None), options.pop("port", None)
-        tls = options.pop("connection_class", None) is SSLConnection
-        service = urlsplit(url).netloc.rpartition("@")[2].partition(":")[0]  # with its capitals
-        self.client = self._sentinel.master_for(service, ssl=tls, **options)
+        self.client, self._sentinel = clients(settings)
 
     @asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:
@@ -71,9 +51,7 @@ class RedisLookups:
         except (TimeoutError, RedisError, OSError) as error:
             url = urlsplit(self._settings.url.get_secret_value())
             address = url.netloc.rpartition("@")[2] or url.path  # never the password
-            cause = printable(str(error)) or "no answer in time"
-            if cause.startswith("Error ") and " connecting to " in cause:
-                cause = "cannot connect"
+            cause = why_not(error, self._settings)
             raise Unavailable("redis", f"Redis at {address} is unavailable ({cause})") from error
 
     async def mark(self) -> Mark:
@@ -148,8 +126,7 @@ class RedisLookups:
 
 def _mark(fields: dict[bytes, bytes]) -> Mark:
     def number(name: bytes) -> int | None:
-        value = fields.get(name, b"")
-        return int(value) if value.isdigit() and len(value) <= 16 else None
+        return _number(fields.get(name, b""))
 
     halted = fields.get(b"halted")
     return Mark(
@@ -160,4 +137,9 @@ def _mark(fields: dict[bytes, bytes]) -> Mark:
         ready=fields.get(b"ready") == b"1",
         wall_ms=number(b"wall_ms") or 0,
         halted=printable(halted.decode(errors="replace")[:1000]) if halted else None,
+        read=tuple(_number(each) or 0 for each in fields.get(b"read", b"")[:100].split()),
     )
+
+
+def _number(text: bytes) -> int | None:
+    return int(text) if text.isdigit() and len(text) <= 16 else None

@@ -44,6 +44,8 @@ class Follower:
             try:
                 await self._follow()
             except Unavailable as error:
+                if str(error) != str(self._trouble):
+                    log.warning("cell %s: cannot follow the log: %s", self.via.cell, error)
                 self._trouble = error
                 await self.via.clock.sleep(RETRY_S)
             except OutOfRange:

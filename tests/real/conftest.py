@@ -66,7 +66,7 @@ def coordinator(*arguments, config=None, **options):
 
 def coordinator_json(*arguments, code=0, **options):
     done = coordinator(*arguments, "--json", **options)
-    assert done.returncode == code, done.stderr
+    assert done.returncode == code, done.stderr + done.stdout
     return json.loads(done.stdout)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from coordinator.local.processes import free_port
 from coordinator.local.stack import Stack
 from tests.test_docs import ROOT, blocks
 
@@ -20,31 +21,31 @@ async def test_the_example_supervisor_prints_what_the_guide_says(deploy, receipt
     assert ([done.stdout], done.stderr) == (blocks("docs/supervisor.md", "text"), "")
 
 
+def run_session(script, folder, config=None):
+    """Returns what it printed. Whatever it leaves in the background is stopped."""
+    environment = {**os.environ, "PATH": PATH} | (
+        {"COORDINATOR_CONFIG": str(config)} if config else {}
+    )
+    command = ["bash", "-ec", f"trap 'kill -KILL $(jobs -p) 2>/dev/null || true' EXIT\n{script}"]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stdout + done.stderr
+    return done.stdout
+
+
 def test_the_readmes_session_runs(tmp_path):
-    script = blocks("README.md", "sh")[1]
     try:
-        done = subprocess.run(
-            ["bash", "-ec", f"trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{script}"],
-            cwd=tmp_path,
-            env={**os.environ, "PATH": PATH},
-            capture_output=True,
-            text=True,
-        )
+        printed = run_session(blocks("README.md", "sh")[1], tmp_path)
     finally:
         Stack(tmp_path / "stack").down(0)
-    assert done.returncode == 0, done.stderr
-    rows = [line.split() for line in done.stdout.splitlines()[-2:]]
+    rows = [line.split() for line in printed.splitlines()[-2:]]
     assert [(row[0], row[3]) for row in rows] == [("box-1", "suspended"), ("box-2", "active")]
 
 
 async def test_the_api_guides_session_runs(deploy):
     async with deploy() as cell:
-        script = blocks("docs/api.md", "sh")[1].replace(
-            "http://127.0.0.1:8420", await cell.start_api()
-        )
-        environment = {**os.environ, "PATH": PATH, "COORDINATOR_CONFIG": str(cell.path)}
-        done = subprocess.run(["bash", "-ec", script], env=environment, capture_output=True)
-        assert done.returncode == 0, done.stderr
+        url = await cell.start_api()
+        script = blocks("docs/api.md", "sh")[1].replace("http://127.0.0.1:8420", url)
+        run_session(script, cell.directory, cell.path)
         assert (await cell.authority.inspect("box-1")).phase == "suspended"
 
 
@@ -53,13 +54,19 @@ async def test_the_auditors_session_runs(deploy):
         await cell.start_replica("a")
         await cell.authority.admit("box-1")
         await cell.active("box-1")
-        environment = {**os.environ, "PATH": PATH, "COORDINATOR_CONFIG": str(cell.path)}
-        command = ["bash", "-ec", blocks("docs/audit.md", "sh")[0]]
-        done = subprocess.run(
-            command, env=environment, cwd=cell.directory, capture_output=True, text=True
-        )
-    assert done.returncode == 0, done.stderr
-    assert ("was active with a " in done.stdout, "Trimmed" in done.stdout) == (True, True)
+        printed = run_session(blocks("docs/audit.md", "sh")[0], cell.directory, cell.path)
+    assert ("was active with a " in printed, "Trimmed" in printed) == (True, True)
+
+
+async def test_the_proxy_guides_session_runs(deploy):
+    [script] = blocks("docs/proxy.md", "sh")
+    for port in ("8443", "7443", "3128"):
+        script = script.replace(port, str(free_port()))
+    async with deploy(receipts=True) as cell:
+        # The guide's host gets a loopback address, so that no name is looked up.
+        aliased = "aliases: {api.example.com: 127.0.0.1}\ndecision_log:"
+        printed = run_session(script.replace("decision_log:", aliased), cell.directory, cell.path)
+    assert "no rule allows DELETE /items" in printed.splitlines()[-1]
 
 
 def test_a_users_own_test_gets_the_lab(tmp_path):

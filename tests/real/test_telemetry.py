@@ -119,6 +119,12 @@ async def test_metrics_logs_and_readiness(deploy):
         }
         families = {re.sub("_(sum|count|bucket)$", "", name) for name in values}
         assert families == documented
+        for file in ("alerts.yaml", "dashboard.json"):
+            text = (ROOT / "deploy" / "monitoring" / file).read_text()
+            named = set(re.findall(r"coordinator_\w+", text))
+            assert (named - set(values), len(named) > 5) == (set(), True)
+            used = re.findall(r"(?<=by \()[^)]+|(?<=\$labels\.)\w+|(?<=\w\{)\w+", text)
+            assert {label for group in used for label in group.split(", ")} <= labels
 
         [kafka] = cell.stack.running("kafka")
         kafka.send(signal.SIGSTOP)

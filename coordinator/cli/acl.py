@@ -1,0 +1,49 @@
+"""`coordinator acl`."""
+
+import re
+import shlex
+
+import click
+
+from coordinator.cli import frame, output
+from streams import privileges
+
+
+@click.command(cls=frame.Command)
+@click.argument("roles", nargs=-1, type=click.Choice(list(privileges.ROLES)), metavar="[ROLE]...")
+@click.option("--user", help="One user for all of these roles.  [default: each role's name]")
+def acl(roles: tuple[str, ...], user: str | None) -> None:
+    """Print the least Kafka and Redis ACLs for each role. It needs no server.
+
+    \b
+    worker     `serve`
+    authority  A gateway, and an operator's commands
+    replica    A supervisor
+    auditor    `audit`, a `Verifier`, and `credentials serve`
+    siem       `audit stream`
+    doctor     `doctor`
+    admin      `init`, `recover`, and `audit trim`, `restore` and `diff --repair`
+
+    `api` needs authority and auditor. With mutual TLS, Kafka's user is the certificate's subject.
+    """
+    if user is not None and not (roles and re.fullmatch(r"[!-~]{1,256}", user)):
+        raise click.UsageError("--user needs roles, and a name of printable ASCII with no space.")
+    config, documents = frame.configuration(), []
+    users = {user: roles} if user else {role: (role,) for role in roles or privileges.ROLES}
+    for name, held in users.items():
+        kafka, redis = privileges.kafka_acls(config, held), privileges.redis_rules(config, held)
+        sentinel = f"on {privileges.SENTINEL_RULES}" if config.redis.sentinels else None
+        acls = [each._asdict() for each in kafka]
+        documents.append({"user": name, "kafka": acls, "redis": redis, "sentinel": sentinel})
+        if output.wants_json():
+            continue
+        set_user = ["redis-cli", "ACL", "SETUSER", name]
+        lines = [f"# {', '.join(held)}", *privileges.kafka_commands(config, name, kafka)]
+        lines.append(shlex.join([*set_user, *redis.split()]))
+        if sentinel:
+            lines.append(shlex.join([*set_user, *sentinel.split()]) + "  # on each Sentinel")
+        click.echo("\n".join(lines) + "\n")
+    if output.wants_json():
+        output.print_json(documents)
+    else:
+        output.note("A new Redis user also needs a password: ACL SETUSER NAME '>PASSWORD'.")

@@ -1,0 +1,39 @@
+"""Redis, and its clock."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+from coordinator.clock import SystemClock
+from coordinator.config import Config
+from coordinator.doctor.findings import Finding, skew
+from coordinator.transport.redis import RedisLookups
+
+NEARLY_FULL = 0.8
+
+
+async def examine(config: Config) -> AsyncIterator[Finding]:
+    async with aclosing(RedisLookups(config.redis, config.cell)) as lookups:
+        await lookups.mark()
+        yield Finding("Redis", "ok", "it answers")
+        async with lookups.deadline():
+            info = await lookups.client.info()
+            seconds, microseconds = await lookups.client.time()
+        ahead_ms = SystemClock().wall_ms() - (1000 * seconds + microseconds // 1000)
+    if info["role"] != "master":
+        remedy = "name the primary in redis.url, or set redis.sentinels"
+        yield Finding("Redis", "fail", "it is a read-only replica", remedy)
+    yield _eviction(info)
+    yield skew("this host", "Redis", ahead_ms, decides=False)
+
+
+def _eviction(info: dict[str, Any]) -> Finding:
+    check, policy, limit = "Redis eviction", info["maxmemory_policy"], info["maxmemory"]
+    if policy != "noeviction":
+        message = f"maxmemory-policy is {policy}, and each evicted key forces a rebuild"
+        remedy = "CONFIG SET maxmemory-policy noeviction"
+        return Finding(check, "fail" if limit else "warn", message, remedy)
+    if limit and (share := info["used_memory"] / limit) >= NEARLY_FULL:
+        message = f"it is {share:.0%} full, and lookups go stale once it refuses writes"
+        return Finding(check, "fail" if share >= 1 else "warn", message, "raise maxmemory")
+    return Finding(check, "ok", "it evicts nothing")

@@ -1,0 +1,73 @@
+"""How a connection to a Kafka broker is made, and in plain words why one was not."""
+
+import asyncio
+import socket
+import ssl
+from typing import Any
+
+from aiokafka.conn import create_conn
+from aiokafka.errors import (
+    IllegalSaslStateError,
+    KafkaError,
+    SaslAuthenticationFailed,
+    UnsupportedSaslMechanismError,
+)
+
+from coordinator.config import KafkaSettings
+from coordinator.transport.security import client_context, password
+
+Address = tuple[str, int]
+Options = dict[str, Any]
+
+
+class Refusing(KafkaError):  # type: ignore[misc]
+    """A broker that cannot be used, or that will not do what was asked. Its text says why."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def connection_options(settings: KafkaSettings) -> Options:
+    """The files are read now, so a process takes up new ones when it restarts."""
+    plain, secure = ("SASL_PLAINTEXT", "SASL_SSL") if settings.sasl else ("PLAINTEXT", "SSL")
+    return {
+        "client_id": "sandbox-coordinator",
+        "request_timeout_ms": settings.timeout_ms,
+        "security_protocol": secure if settings.tls else plain,
+        "ssl_context": client_context(settings, "kafka") if settings.tls else None,
+        "sasl_mechanism": settings.sasl or "PLAIN",
+        "sasl_plain_username": settings.username,
+        "sasl_plain_password": password(settings.password_file, "kafka.password_file"),
+    }
+
+
+async def dial(address: Address, options: Options) -> Any:
+    try:
+        return await create_conn(*address, **options)
+    except (KafkaError, OSError, ValueError, KeyError) as error:  # SCRAM raises the last two
+        raise Refusing(why_not(error, options)) from error
+
+
+def why_not(error: BaseException, options: Options) -> str:
+    if isinstance(error, Refusing):
+        return str(error)
+    while isinstance(error, KafkaError) and error.__cause__ is not None:
+        error = error.__cause__
+    match error:
+        case ssl.SSLCertVerificationError():
+            return f"its certificate is not trusted: {error.verify_message}; see kafka.ca_file"
+        case ssl.SSLError():
+            return f"TLS failed: {error.reason}; see kafka.tls and kafka.cert_file"
+        case SaslAuthenticationFailed():
+            return f"it refused the password of {options['sasl_plain_username']}"
+        case UnsupportedSaslMechanismError() | IllegalSaslStateError():
+            return f"it does not offer {options['sasl_mechanism']} here; see kafka.sasl"
+        case ValueError() | KeyError():
+            return "it could not prove that it knows the password"
+        case ConnectionResetError() | BrokenPipeError() | asyncio.IncompleteReadError():
+            return "it hung up; see whether it wants other kafka.tls, cert_file or sasl settings"
+        case socket.gaierror():
+            return "cannot connect: the name does not resolve"
+        case TimeoutError():
+            return "no answer in time"
+    return "cannot connect"

@@ -1,0 +1,15 @@
+{{- $on := .Values.listenOn }}
+{{- $parts := list
+  (dict "name" "worker" "key" "cell" "args" (list "serve"))
+  (dict "name" "api" "key" "api" "port" 8420 "args" (list "api" (printf "--listen=%s:8420" $on)))
+  (dict "name" "credentials" "port" 8443
+    "files" (dict "credentials.yaml" .Values.credentials.settings)
+    "args" (list "credentials" "serve" "--key=key.pem" "--providers=credentials.yaml" "--ca=." (printf "--listen=%s:8443" $on)))
+}}
+{{- range $part := $parts }}
+{{- $_ := set (set (set $part "root" $) "role" $part.name) "spec" (get $.Values $part.name) }}
+{{- if $part.spec.enabled }}
+{{- include "coordinator.belongings" $part }}
+{{- include "coordinator.deployment" $part }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,30 @@
+{{- $given := .Values.networkPolicy }}
+{{- if $given.enabled }}
+{{- if not $given.servers }}
+{{- fail "networkPolicy.servers must allow egress to Kafka and Redis, or networkPolicy.enabled be false" }}
+{{- end }}
+{{- $pods := dict }}
+{{- range list "worker" "api" "credentials" "supervisor" }}
+{{- $_ := set $pods . (dict "matchLabels" (dict "app.kubernetes.io/instance" $.Release.Name "sandbox-coordinator/role" .)) }}
+{{- end }}
+{{- $lending := list (dict "port" 8443) }}
+{{- $ingress := dict
+  "api" $given.apiClients
+  "credentials" (list (dict "from" (list (dict "podSelector" $pods.supervisor)) "ports" $lending))
+}}
+{{- $egress := dict
+  "credentials" $given.tokenServices
+  "supervisor" (concat $given.sandboxes $given.upstreams (list (dict "to" (list (dict "podSelector" $pods.credentials)) "ports" $lending)))
+}}
+{{- range $role, $selector := $pods }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "coordinator.metadata" (dict "root" $ "name" $role) }}
+spec:
+  podSelector: {{ toJson $selector }}
+  policyTypes: [Ingress, Egress]
+  ingress: {{- concat $given.scrapers (get $ingress $role | default list) | default list | toYaml | nindent 4 }}
+  egress: {{- concat $given.dns $given.servers (get $egress $role | default list) | toYaml | nindent 4 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,108 @@
+image:
+  repository: sandbox-coordinator
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# coordinator.toml, less [keys]. A file that it names is an entry of each component's Secret, and
+# where it names a password_file, each component's `user` is the username.
+config:
+  root_key: ""
+  kafka:
+    bootstrap: ""
+  redis:
+    url: ""
+  telemetry:
+    log_format: json
+
+# $(POD_IP) keeps the servers off the pod's loopback, and so out of reach of `kubectl port-forward`.
+listenOn: 0.0.0.0
+
+# Each component has a Secret, which you make. It holds that component's own private key as key.pem.
+worker:
+  enabled: true
+  secret: coordinator-worker
+  user: worker
+  replicas: 2
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+    limits: {memory: 4Gi}
+
+api:
+  enabled: true
+  secret: coordinator-api
+  user: api
+  tls: false  # from api.crt and api.key in its Secret
+  replicas: 2
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 250m, memory: 1Gi}
+    limits: {memory: 4Gi}
+
+credentials:
+  enabled: true
+  secret: coordinator-credentials  # also roots.json from `coordinator ca init`, and the providers' files
+  user: auditor
+  publicKey: ""
+  address: ""  # where supervisors dial it, if not at this release's Service
+  settings: {}  # credentials.yaml
+  replicas: 2
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 250m, memory: 1Gi}
+    limits: {memory: 4Gi}
+
+# By their names in cell.yaml. Each has a `placement` and a `secret`, and may override poolDefaults.
+pools: {}
+
+poolDefaults:
+  user: replica
+  capacity: 1000
+  drainSeconds: 120
+  failureDomain: spec.nodeName  # a field of the pod
+  settings: {}  # supervisor.yaml
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {memory: 2Gi}
+  # For the workspace, gateway-group and broker placements:
+  replicas: 3
+  autoscaling:
+    enabled: true
+    maxReplicas: 20
+    cpuPercent: 100  # of the request. A replica can use one core.
+    # Also keep the pool under this share of its capacity, so that idle sessions are never left with
+    # no room. It needs an adapter that serves coordinator_pool_saturation as an external metric.
+    maxSaturation: 0
+  # For the dedicated placement:
+  sandboxes: []  # each is {workspace: ..., sandbox: ...}
+  standby: false
+
+# Each of these is a list of NetworkPolicy rules. Whatever none allows is denied.
+networkPolicy:
+  enabled: true
+  dns:
+    - to:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: kube-system}
+      ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+  servers: []  # egress to Kafka, Redis and any OTLP collector. It is required.
+  apiClients: []  # ingress to the API
+  scrapers: []  # ingress to the metrics
+  tokenServices: []  # the credential service's egress, for token exchanges
+  sandboxes:  # supervisors' egress to runtimes
+    - to:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {sandbox-coordinator/role: sandbox}
+      ports: [{port: 7443}]
+  upstreams:  # supervisors' egress for their sandboxes
+    - to:
+        - ipBlock:
+            cidr: 0.0.0.0/0
+            except: [10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]

@@ -1,0 +1,118 @@
+"""A real Kubernetes control plane on loopback. Its nodes are declared, so no container runs."""
+
+import json
+import secrets
+
+from cryptography.hazmat.primitives import serialization
+
+from coordinator.chaos.real.crew import Crew
+from coordinator.local.processes import HOST, free_ports
+from coordinator.proxy import certificates
+from tests.deploy.tools import find, run
+from tests.real.conftest import until
+
+CONTROLLERS = "deployment,replicaset,daemonset,disruption,serviceaccount"
+UNTHROTTLED = "--kube-api-qps=2000", "--kube-api-burst=2000"
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder, self.crew, self.config = folder, Crew(folder / "logs"), folder / "kubeconfig"
+
+    async def start(self):
+        folder, token, (client, peer, port) = self.folder, secrets.token_hex(), free_ports(3)
+        store, peers = f"http://{HOST}:{client}", f"http://{HOST}:{peer}"
+        await self._start(
+            *("etcd", f"--data-dir={folder / 'etcd'}", "--unsafe-no-fsync"),
+            *(f"--listen-client-urls={store}", f"--advertise-client-urls={store}"),
+            *(f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"),
+            f"--initial-cluster=default={peers}",
+        )
+        plain = serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
+        (key := folder / "key").write_bytes(
+            certificates.new_key().private_bytes(certificates.PEM, *plain)
+        )
+        (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
+        await self._start(
+            *("kube-apiserver", f"--etcd-servers={store}", f"--cert-dir={folder}"),
+            *(f"--bind-address={HOST}", f"--advertise-address={HOST}", f"--secure-port={port}"),
+            *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
+            *("--service-account-issuer=test", f"--token-auth-file={folder / 'tokens'}"),
+            *("--authorization-mode=RBAC", "--endpoint-reconciler-type=none"),
+            "--service-cluster-ip-range=10.0.0.0/24",
+            "--disable-admission-plugins=TaintNodesByCondition",  # no kubelet would lift the taint
+        )
+        server = {"server": f"https://{HOST}:{port}", "certificate-authority": "apiserver.crt"}
+        settings = {
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        }
+        self.config.write_text(json.dumps(settings | {"current-context": "test"}))
+
+        async def ready():
+            self.crew.require_running("etcd", "kube-apiserver")
+            return not (await self.kubectl("get", "--raw=/readyz", check=False)).returncode
+
+        await until(ready)
+        joining = f"--kubeconfig={self.config}", "--leader-elect=false", "--secure-port=0"
+        await self._start("kube-scheduler", *joining, *UNTHROTTLED)
+        await self._start(
+            "kube-controller-manager", *joining, *UNTHROTTLED, f"--controllers={CONTROLLERS}"
+        )
+
+    async def _start(self, program, *arguments):
+        self.crew.start(program, [await find(program), *arguments])
+
+    async def kubectl(self, *arguments, **options):
+        own = f"--kubeconfig={self.config}", f"--cache-dir={self.folder / 'cache'}"
+        return await run("kubectl", *own, *arguments, **options)
+
+    async def apply(self, objects, namespace="default", **options):
+        """A Pod Security warning about a pod's template fails it too."""
+        given = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        strictly = "--server-side", "--force-conflicts", "--validate=strict", "--warnings-as-errors"
+        return await self.kubectl(
+            "apply", "-n", namespace, *strictly, "-f", "-", given=given, **options
+        )
+
+    async def get(self, kind, namespace="default"):
+        return json.loads((await self.kubectl("get", kind, "-n", namespace, "-ojson")).stdout)[
+            "items"
+        ]
+
+    async def add_namespace(self, name):
+        labels = {
+            f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")
+        }
+        metadata = {"name": name, "labels": labels}
+        await self.apply([{"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}])
+        await until(lambda: self.get("serviceaccounts", name))
+
+    async def add_nodes(self, group, count, slots):
+        """With so much CPU and memory that only the pod slots can run out."""
+        room = {"pods": str(slots), "cpu": "1000", "memory": "4Ti"}
+        nodes = []
+        for n in range(count):
+            name, zone = f"{group}-{n}", {"topology.kubernetes.io/zone": f"zone-{n % 3}"}
+            metadata = {
+                "name": name,
+                "labels": {"group": group, "kubernetes.io/hostname": name, **zone},
+            }
+            status = {"capacity": room, "allocatable": room}
+            nodes.append(
+                {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status}
+            )
+        given = json.dumps({"apiVersion": "v1", "kind": "List", "items": nodes})
+        await self.kubectl("create", "-f", "-", given=given)
+
+    async def judged(self, namespace, count):
+        """Its pods, once there are that many and the scheduler has placed or refused each."""
+
+        async def look():
+            self.crew.require_running(*self.crew.processes)
+            pods = await self.get("pods", namespace)
+            decided = all("nodeName" in p["spec"] or p["status"].get("conditions") for p in pods)
+            return pods if decided and len(pods) == count else None
+
+        return await until(look)

@@ -1,0 +1,243 @@
+"""Every kind of secured connection, with each process under exactly the ACLs that are printed."""
+
+import asyncio
+import json
+import signal
+import ssl
+from contextlib import aclosing, suppress
+from functools import partial
+
+import httpx
+import pytest
+import pytest_asyncio
+from redis.exceptions import NoPermissionError
+
+from coordinator import Authority, Config, InvalidInput, Replica, Unavailable, Verifier
+from coordinator.config import KafkaSettings, RedisSettings, read_toml
+from coordinator.local.processes import HOST, free_port, python
+from coordinator.tasks import background
+from coordinator.transport.connection import connect, server_addresses
+from coordinator.transport.kafka import KafkaBus, admin
+from coordinator.transport.ports import Message, Topic, Write
+from coordinator.transport.redis import RedisLookups
+from streams.projection import RedisProjection
+from tests.contract.test_golden import V1
+from tests.real.conftest import coordinator_json, until
+from tests.real.secured import WAYS, Secured
+from tests.sdk.conftest import Recorder
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def secured(tmp_path_factory):
+    servers = Secured(tmp_path_factory.mktemp("secured"))
+    try:
+        await servers.start()
+        template = read_toml(V1 / "coordinator.toml") | {"cell": "default", "cells": {"default": 0}}
+        asking = partial(coordinator_json, "acl", config=servers.config("worker", template))
+        for printed in (*asking(), *asking("authority", "auditor", "--user", "api")):
+            await servers.grant(printed["user"], printed)
+
+        sections = servers.sections("admin")
+        where = (
+            "--kafka",
+            sections["kafka"].pop("bootstrap"),
+            "--redis",
+            sections["redis"].pop("url"),
+        )
+        more = [f"--set={name}.{k}={v}" for name, each in sections.items() for k, v in each.items()]
+        more += ["--set=timing.lease_ms=8000", "--replication", "1"]
+        made = coordinator_json("init", "--dir", servers.folder, *where, *more)
+        values = read_toml(servers.folder / made["config"]) | {"worker": {"snapshot_events": 5}}
+        servers.paths = {user: servers.config(user, values) for user in WAYS}
+        yield servers
+    finally:
+        servers.stop()
+
+
+async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(secured):
+    paths, folder, crew, handler = secured.paths, secured.folder, secured.crew, Recorder()
+
+    def start(user, *arguments, **variables):
+        return crew.start(
+            user, python("coordinator", *arguments, "--config", str(paths[user])), **variables
+        )
+
+    async def cli(user, *arguments, code=0, **env):
+        return await asyncio.to_thread(
+            coordinator_json, *arguments, config=paths[user], code=code, env=env
+        )
+
+    def said(user):
+        crew.require_running(user)
+        return (folder / "logs" / f"{user}.log").read_text()
+
+    worker, port = start("worker", "serve"), free_port()
+    start("siem", "audit", "stream")
+    tls = {
+        f"COORDINATOR_API__{k}_FILE": f"server.{x}" for k, x in (("CERT", "crt"), ("KEY", "key"))
+    }
+    start("api", "api", "--listen", str(port), **tls)
+    await until(lambda: all("assigned cells: default" in said(u) for u in ("worker", "siem")))
+    await cli("authority", "apply", "-f", await waiving_receipts(folder))
+
+    async with (
+        Authority.connect(paths["authority"], timeout=60) as authority,
+        Replica.connect(paths["replica"], pool="open", timeout=60) as replica,
+        background(replica.serve(handler)),
+        Verifier.connect(paths["auditor"], timeout=60) as verifier,
+    ):
+        for name in ("kept", "revoked"):
+            await authority.admit(name, policy=name.encode())
+            await authority.wait_for(name)
+        await until(lambda: len(handler.usable()) == 2)
+        proof = handler.sessions[0].prove("challenge")
+        assert await verifier.verify("kept", epoch=1, challenge="challenge", proof=proof)
+        await authority.revoke("revoked", generation="1")
+        await authority.wait_for("revoked", "stopped")
+        assert [status.id for status in await authority.sandboxes()] == ["kept", "revoked"]
+        assert len(await server_addresses(Config.load(paths["replica"]))) == 3
+
+        await secured.ask("redis", "FLUSHALL")
+        await secured.ask("redis", "SCRIPT", "FLUSH")
+        await authority.wait_for("kept")
+        assert len(await cli("authority", "replica", "list")) == 1
+        token = (await cli("authority", "token"))["token"]
+        trust = ssl.create_default_context(cafile=folder / "ca.crt")
+        async with httpx.AsyncClient(
+            verify=trust, headers={"Authorization": f"Bearer {token}"}
+        ) as http:
+            url = f"https://{HOST}:{port}/v1/workspaces/default/sandboxes"
+            assert (
+                await http.post(url, json={"id": "web", "generation": "1"}, timeout=60)
+            ).is_success
+            assert (await http.get(url, timeout=60)).is_success
+
+        assert (await cli("doctor", "doctor", "--timeout", "60"))["ok"]
+        archive = "--archive", folder / "log.archive"
+        for user, *arguments in (
+            ("auditor", "head", "--out", folder / "head.json"),
+            ("auditor", "verify", "--head", folder / "head.json"),
+            ("auditor", "diff"),
+            ("auditor", "archive", "--out", archive[1]),
+            ("admin", "trim", *archive, "--yes"),
+        ):
+            await cli(user, "audit", *arguments)
+        assert ("kept", 1) in handler.usable()
+
+    async with aclosing(KafkaBus(secured.superuser)) as bus:
+        assert (await bus.bounds(Topic.OCSF, 0))[1] > 0
+        assert (await bus.bounds(Topic.SNAPSHOTS, 0))[0] > 0  # the worker has trimmed its own
+    logs = "".join(map(said, ("worker", "siem", "api")))
+    assert not any(password in logs for password in secured.passwords.values())
+    crew.kill("siem", "api")
+    worker.send(signal.SIGTERM)
+    await until(lambda: not worker.find())
+    # Without `development`, it reads the topics' settings, and refuses one broker's.
+    refusal = await cli("worker", "serve", code=1, COORDINATOR_DEVELOPMENT="false")
+    assert "the replication factor is 1" in refusal["message"]
+    assert not (denied := await secured.denials()), denied
+
+
+async def waiving_receipts(folder):
+    key = coordinator_json("key", "generate", folder / "open.pem")["key"]
+    (folder / "open.pem").replace(folder / "keys" / "enrolment.pem")
+    pool = {"placement": "workspace", "receipts": "waived", "enrolment_keys": [key]}
+    workspace = {"authority": "default", "namespace_uid": "default", "pool": "open"}
+    declared = {"version": 1, "pools": {"open": pool}, "workspaces": {"default": workspace}}
+    (folder / "open.yaml").write_text(json.dumps(declared))
+    return folder / "open.yaml"
+
+
+@pytest.mark.parametrize(
+    ("user", "reads", "writes"),
+    [
+        ("replica", {"ownership"}, {"reports"}),
+        ("authority", {"replies"}, {"commands", "revocations"}),
+        ("auditor", {"log", "snapshots", "reports"}, set()),
+    ],
+)
+async def test_a_client_reaches_only_its_own_topics_and_cannot_write_redis(
+    secured, user, reads, writes
+):
+    config, could_read, could_write = Config.load(secured.paths[user]), set(), set()
+    async with connect(config) as via, aclosing(KafkaBus(secured.superuser)) as root:
+        for topic in Topic:
+            async with root.writer() as writer:
+                await writer.send([Message(topic, 0, b"something to read")])
+            first, end = await root.bounds(topic, 0)
+            with suppress(Unavailable):
+                async with via.bus.writer() as writer:
+                    await writer.send([Message(topic, 0, b"junk")])
+            if (await root.bounds(topic, 0))[1] > end:
+                could_write.add(topic)
+            with suppress(Unavailable):
+                async with via.bus.reader(topic, 0, first) as reader:
+                    await reader.read(30)
+                    could_read.add(topic)
+    assert (could_read, could_write) == (reads, writes)
+
+    async with aclosing(RedisProjection(config.redis, config.cell)) as projection:
+        with pytest.raises(Unavailable, match="no permissions"):
+            await projection.write(Write(clear=[]))
+        keys = projection.keys
+        for command in (
+            *(("SET", keys.lease + "x", "x"), ("HSET", keys.mark, "seq", 9), ("DEL", keys.mark)),
+            *(("ZADD", keys.directives + "x", 1, "x"), ("FLUSHALL",), ("KEYS", "*")),
+            ("HMGET", keys.sandboxes.replace("{default}", "{other}") + "default", "box"),
+        ):
+            with pytest.raises(NoPermissionError):
+                await secured.ask("redis", *command, user=user)
+
+
+async def test_a_connection_that_cannot_be_secured_says_why_and_shows_no_secret(secured):
+    folder, ports = secured.folder, secured.ports
+    stranger, wrong = folder / "stranger.crt", folder / "root.password"
+    anonymous = {"cert_file": None, "key_file": None}
+
+    async def kafka(user, **changes):
+        settings = KafkaSettings(**secured.sections(user)["kafka"] | changes)
+        async with aclosing(KafkaBus(settings)) as bus:
+            return await bus.partitions(Topic.REPORTS)
+
+    async def kafka_admin(user, **changes):
+        async with admin(KafkaSettings(**secured.sections(user)["kafka"] | changes)):
+            pass
+
+    async def redis(user, **changes):
+        settings = RedisSettings(**secured.sections(user)["redis"] | changes)
+        async with aclosing(RedisLookups(settings, "default")) as lookups:
+            return await lookups.mark()
+
+    assert await kafka("replica", bootstrap=f"{HOST}:{ports['TLS']}", **anonymous) == 1
+    for call, user, changes, why in (
+        (kafka, "worker", {"password_file": wrong}, "refused the password of worker"),
+        (kafka_admin, "worker", {"password_file": wrong}, "refused the password of worker"),
+        (kafka, "authority", {"password_file": wrong}, "refused the password of authority"),
+        (kafka, "auditor", {"sasl": "PLAIN"}, "does not offer PLAIN"),
+        (kafka, "authority", {}, "may not use topic coordinator.reports"),
+        (kafka, "worker", {"ca_file": stranger}, "certificate is not trusted"),
+        (kafka_admin, "worker", {"ca_file": None}, "certificate is not trusted"),
+        (kafka, "worker", {"bootstrap": f"localhost:{ports['SASLTLS']}"}, "Hostname mismatch"),
+        (kafka, "worker", {"tls": False, "ca_file": None}, "kafka.tls"),
+        (kafka, "replica", anonymous, "cert_file"),
+        (redis, "authority", {"password_file": wrong}, "invalid username-password"),
+        (redis, "authority", {"ca_file": stranger}, "certificate is not trusted"),
+        (redis, "authority", {"url": f"rediss://localhost:{ports['redis']}"}, "Hostname mismatch"),
+        (redis, "authority", anonymous, "cert_file"),
+        (redis, "worker", {"sentinel_password_file": wrong}, "Sentinel.*invalid username-password"),
+        (redis, "worker", {"ca_file": stranger}, "Sentinel.*certificate is not trusted"),
+    ):
+        with pytest.raises(Unavailable, match=why) as failure:
+            await call(user, **changes)
+        assert not any(secret in str(failure.value) for secret in secured.passwords.values())
+
+    for changes, why in (
+        ({"ca_file": folder / "absent"}, "kafka.ca_file .*No such file"),
+        ({"ca_file": wrong}, "holds no PEM certificate"),
+        ({"key_file": folder / "stranger.key"}, "whose unencrypted key is key_file"),
+        ({"key_file": stranger}, "open to other users"),
+    ):
+        with pytest.raises(InvalidInput, match=why):
+            await kafka("replica", **changes)
