@@ -37,6 +37,11 @@ async def _admit(rig: Rig, crowd: dict[str, Seat], name: str) -> None:
     await authority.wait_for(name, workspace=TENANT)
 
 
+async def _sessions(rig: Rig) -> set[tuple[str, int]]:
+    listed = await rig.site.authority.sandboxes(workspace=TENANT)
+    return {(status.id, status.epoch) for status in listed if status.phase is Phase.ACTIVE}
+
+
 async def measure(rig: Rig) -> list[Figure]:
     site, (number, _, runs, run_s), ports = rig.site, rig.effort, free_ports(2)
     crowd = {seat.sandbox: seat for seat in seats(number, ports)}
@@ -58,6 +63,7 @@ async def measure(rig: Rig) -> list[Figure]:
     ]
 
     ways = [replace(rig.proxied, proxy=f"http://{seat.proxy}") for seat in crowd.values()]
+    before = await _sessions(rig)
     cold = await _burst_s(ways)
     pairs = [(await _burst_s(ways), await _burst_s([rig.direct] * number)) for _ in range(runs)]
     warm, direct = zip(*pairs, strict=True)
@@ -66,10 +72,7 @@ async def measure(rig: Rig) -> list[Figure]:
         Figure("burst", "s", warm, direct, "direct"),
         each_kib("used_session", False),
     ]
-    listed = await site.authority.sandboxes(workspace=TENANT)
-    if moved := [
-        status.id for status in listed if (status.phase, status.epoch) != (Phase.ACTIVE, 1)
-    ]:
+    if moved := before - await _sessions(rig):
         raise RuntimeError(f"{len(moved)} sessions did not last through the bursts")
     await for_each(crowd, partial(site.authority.delete, workspace=TENANT))
     end([runtimes], 0)

@@ -34,7 +34,7 @@ class Effort(NamedTuple):
     run_s: float
 
 
-FULL = Effort(sessions=1000, streams=200, runs=5, run_s=10)
+FULL = Effort(sessions=1000, streams=200, runs=3, run_s=8)
 QUICK = Effort(sessions=20, streams=10, runs=1, run_s=0.5)
 
 

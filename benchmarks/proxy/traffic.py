@@ -43,6 +43,8 @@ async def _event_delays(streams: int, way: Way, seconds: float) -> list[float]:
         began = time.monotonic() + EVENT_EVERY_S  # older events waited for their reader
         async with background(*map(follow, responses)):
             await asyncio.sleep(seconds)
+        for response in responses:
+            response.close()
     return delays
 
 

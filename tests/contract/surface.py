@@ -62,7 +62,7 @@ def _classes():
         if kind.__name__ in CONSTRUCTED_BY_USERS:
             yield f"call {kind.__name__}", _signature(kind)
         for name in members - set(kind.model_fields if issubclass(kind, BaseModel) else ()):
-            if inspect.isroutine(member := getattr(kind, name, None)):
+            if callable(member := getattr(kind, name, None)) and inspect.isroutine(member):
                 yield f"call {kind.__name__}.{name}", _signature(member)
 
 

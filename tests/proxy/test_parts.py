@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import ssl
+import time
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -21,7 +22,8 @@ from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.refusals import Refusal
 from coordinator.proxy.supervisor import placeholders
 from coordinator.proxy.supervisor.settings import CONNECTION_BYTES, SandboxLimits, Settings
-from coordinator.proxy.supervisor.sharing import TURNS_PER_ROUND, Budget, Share, Turns
+from coordinator.proxy.supervisor.sharing import Budget, Share
+from coordinator.proxy.supervisor.turns import RIGHT_OF_WAY_S, TURNS_PER_ROUND, Scales, Turns
 from coordinator.proxy.wire.channel import STREAM_WINDOW, Channel
 from coordinator.proxy.wire.streams import GONE, listening
 from coordinator.proxy.wire.tls import Identity
@@ -187,6 +189,43 @@ async def test_a_flood_of_work_holds_up_neither_the_loop_nor_another_workspace()
     assert len(done) - before <= 2 * TURNS_PER_ROUND
     await flood
     assert len(done) == 1001
+
+
+async def test_a_burst_of_connections_is_finished_a_few_at_a_time():
+    share, under_way, most = Share(Turns(), "w", Budget("workspace", SandboxLimits())), set(), 0
+
+    async def connection(number):
+        nonlocal most
+        await share.first_turn()
+        under_way.add(number)
+        for _ in range(10):
+            await share.turn()
+        most = max(most, len(under_way))
+        under_way.remove(number)
+
+    await asyncio.gather(*map(connection, range(500)))
+    assert most < 30
+
+
+def test_a_workspace_is_heavy_while_it_uses_over_a_third_of_the_loop():
+    cpu_s, now = [0], time.monotonic()
+    scales = Scales(lambda: cpu_s[0])
+    for loud_s, heavy in ((0.05, {"loud"}), (0.02, set())):
+        for _ in range(20):
+            for workspace, used_s in (("loud", loud_s), ("quiet", 0.01), (None, 0.04)):
+                scales.charge(workspace)
+                cpu_s[0] += used_s
+            scales.weigh(now := now + 0.1)
+        assert scales.heavy == heavy
+
+
+async def test_a_heavy_workspace_gives_way_for_a_moment_and_then_goes_on():
+    scales = Scales()
+    scales.heavy, scales.weigh = {"loud"}, lambda now: None
+    turns, began = Turns(scales), time.monotonic()
+    await turns.take("quiet")
+    await turns.take("loud")
+    assert time.monotonic() - began >= RIGHT_OF_WAY_S
 
 
 @pytest.mark.parametrize("limit", [{"connections": 2}, {"buffer_bytes": 2 * CONNECTION_BYTES}])

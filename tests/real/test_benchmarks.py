@@ -6,6 +6,8 @@ import pytest
 
 from benchmarks import loads, races, report
 from benchmarks.figures import Figure
+from benchmarks.proxy.__main__ import measure
+from benchmarks.proxy.rig import Effort
 from benchmarks.servers import Servers
 from benchmarks.system import REPLICAS, seen
 
@@ -23,6 +25,15 @@ async def test_every_counted_cycle_took_a_fence_to_a_new_epoch(stack, tmp_path, 
         assert not any(fence.frozen for fence in fences)
         await seen(system, system.revoke, names[0])
         assert system.sandboxes.active == set(names[1:])
+
+
+async def test_the_proxys_benchmarks_all_give_a_figure():
+    figures = {figure.name: figure async for figure in measure(Effort(3, 2, 1, 0.5))}
+    assert [name for name, each in figures.items() if each.target] == [
+        "idle_session",
+        "neighbour_p99",
+    ]
+    assert all(figures[name].ours[0] > 0 for name in ("burst", "event_p99", "download"))
 
 
 def test_the_report_has_medians_and_shows_a_miss(tmp_path):

@@ -26,7 +26,7 @@ from coordinator.proxy.wire.tls import HANDSHAKE_S
 from coordinator.tasks import background
 
 TLS_HANDSHAKE = 0x16
-REQUESTS_PER_HANDSHAKE = 4
+REQUESTS_PER_HANDSHAKE = 9
 """What intercepting a connection costs, beyond the one request that opening it does."""
 GOODBYE_S = 0.05
 
@@ -44,6 +44,7 @@ class Connection:
     async def serve(self) -> None:
         try:
             with self._context.share.connection():
+                await self._context.share.first_turn()
                 async with background(self._close_when_idle()):
                     await self._converse()
         except Refusal as refusal:

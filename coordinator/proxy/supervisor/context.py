@@ -75,11 +75,14 @@ class Governed(ByteStream):
     """Each chunk is paid for, and is sent only straight after a check of the session."""
 
     def __init__(self, context: Context, stream: ByteStream) -> None:
-        self._context, self._stream = context, stream
+        self._context, self._stream, self._unread = context, stream, b""
         self.used_at = time.monotonic()
 
     async def receive(self, max_bytes: int = CHUNK_BYTES) -> bytes:
-        data = await self._stream.receive(max_bytes)
+        # It is kept here, so that a caller who is cancelled while it waits its turn loses nothing.
+        self._unread = self._unread or await self._stream.receive(max_bytes)
+        await self._context.share.turn()
+        data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
         self.used_at = time.monotonic()
         return data
 

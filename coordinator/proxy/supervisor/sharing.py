@@ -1,53 +1,14 @@
-"""Sharing one process between tenants: what each may use, and whose turn it is."""
+"""Sharing one process between tenants: what each may use."""
 
 import asyncio
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 
 from aiolimiter import AsyncLimiter
 
 from coordinator.proxy.refusals import Refusal
 from coordinator.proxy.supervisor.settings import CONNECTION_BYTES, SandboxLimits
-
-TURNS_PER_ROUND = 4
-
-
-class Turns:
-    """Every piece of tenants' work waits for a turn, and the event loop goes round after a few.
-
-    The SDK's heartbeats and directives share that loop and need no turn, so however much is
-    waiting, only those few pieces are ever ahead of them. Workspaces that wait take turns evenly.
-    """
-
-    def __init__(self) -> None:
-        self._left: int | None = None
-        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
-
-    async def take(self, workspace: str) -> None:
-        loop = asyncio.get_running_loop()
-        if self._left is None:
-            self._left = TURNS_PER_ROUND
-            loop.call_soon(self._next_round)
-        if self._left and workspace not in self._waiting:
-            self._left -= 1
-            return
-        turn = loop.create_future()
-        self._waiting.setdefault(workspace, deque()).append(turn)
-        await turn
-
-    def _next_round(self) -> None:
-        chosen = list(islice(self._waiting, TURNS_PER_ROUND))
-        for workspace in chosen:
-            queue = self._waiting.pop(workspace)
-            if not (turn := queue.popleft()).done():
-                turn.set_result(None)
-            if queue:
-                self._waiting[workspace] = queue
-        self._left = TURNS_PER_ROUND - len(chosen) if chosen else None
-        if chosen:
-            asyncio.get_running_loop().call_soon(self._next_round)
+from coordinator.proxy.supervisor.turns import Turns
 
 
 class Budget:
@@ -59,6 +20,7 @@ class Budget:
         self.bytes = AsyncLimiter(limits.bytes_per_second, 1)
         self.credentials = AsyncLimiter(limits.credential_requests_per_second, 1)
         self.log = AsyncLimiter(limits.log_bytes_per_second, 1)
+        self.door = asyncio.Lock()
 
 
 class Share:
@@ -87,6 +49,14 @@ class Share:
 
     async def turn(self) -> None:
         await self._turns.take(self._workspace)
+
+    async def first_turn(self) -> None:
+        """A workspace's new connections start one at a time, each behind the work under way.
+
+        Were a burst let in together, all would crawl, and every handshake would time out.
+        """
+        async with self._budgets[-1].door:
+            await self.turn()
 
     async def spend(self, rate: str, amount: float = 1) -> None:
         """`rate` names one of `Budget`'s."""

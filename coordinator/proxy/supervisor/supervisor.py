@@ -18,7 +18,8 @@ from coordinator.proxy.supervisor.context import Context
 from coordinator.proxy.supervisor.decisions import DecisionLog
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.settings import Settings
-from coordinator.proxy.supervisor.sharing import Budget, Share, Turns
+from coordinator.proxy.supervisor.sharing import Budget, Share
+from coordinator.proxy.supervisor.turns import Turns
 from coordinator.proxy.supervisor.vault import Vault
 from coordinator.proxy.wire.channel import Channel
 from coordinator.proxy.wire.streams import GONE, log

@@ -10,6 +10,7 @@ import base64
 import ssl
 from datetime import UTC, datetime
 from functools import lru_cache
+from typing import Any
 
 import anyio
 from anyio.abc import ByteStream
@@ -20,6 +21,7 @@ from coordinator.proxy import certificates
 from coordinator.proxy.policy.hosts import Destination
 
 HANDSHAKE_S = 10.0
+PEERS_KEPT = 64
 _ALWAYS = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 """Grants and leases say how long a key counts, and neither depends on a wall clock."""
 
@@ -30,10 +32,10 @@ class Identity:
         issuer = certificates.Issuer(certificates.named(key.public.id), key.native)
         subject, uses = certificates.named("peer"), certificates.end_entity()
         self._certificate = certificates.issue(issuer, subject, self._holder.public, _ALWAYS, uses)
+        self._trusting = lru_cache(PEERS_KEPT)(self._context)  # loading a key is slow
 
     async def dial(self, address: Destination, server: PublicKey) -> TLSStream:
-        context = self._context(ssl.PROTOCOL_TLS_CLIENT)
-        self._trust(context, server)
+        context = self._trusting(ssl.PROTOCOL_TLS_CLIENT, server.raw)
         name = base64.b32encode(self._key.public.raw).decode().rstrip("=").lower()
         async with asyncio.timeout(HANDSHAKE_S):
             socket = await anyio.connect_tcp(*address)
@@ -47,13 +49,13 @@ class Identity:
 
     async def answer(self, socket: ByteStream) -> tuple[TLSStream, PublicKey]:
         """The connection, and the key that the client has proved to hold."""
-        context, claimed = self._context(ssl.PROTOCOL_TLS_SERVER), list[PublicKey]()
+        context, claimed = _strict(ssl.PROTOCOL_TLS_SERVER), list[PublicKey]()
 
-        def on_name(_: object, name: str | None, own: ssl.SSLContext) -> int | None:
+        def on_name(connection: Any, name: str | None, _: object) -> int | None:
             try:
                 client = PublicKey(base64.b32decode(f"{name}====", casefold=True))
-                if not claimed:  # a second hello must not add a second key
-                    self._trust(own, client)
+                if not claimed:  # a second hello must not name another key
+                    connection.context = self._trusting(ssl.PROTOCOL_TLS_SERVER, client.raw)
                     claimed.append(client)
             except ValueError:
                 return ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
@@ -66,21 +68,24 @@ class Identity:
             )
         return stream, claimed[0]
 
-    def _context(self, side: ssl._SSLMethod) -> ssl.SSLContext:
-        """A new one each time, so that no connection trusts another's key."""
-        context = ssl.SSLContext(side)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    def _context(self, side: ssl._SSLMethod, peer_key: bytes) -> ssl.SSLContext:
+        """It trusts that one key."""
+        context, peer = _strict(side), PublicKey(peer_key)
         self._holder.load(context, self._certificate)
-        return context
-
-    def _trust(self, context: ssl.SSLContext, peer: PublicKey) -> None:
         # Nobody checks the signature on a trust anchor, so this side can make it.
         issuer = certificates.Issuer(certificates.named("anchor"), self._key.native)
         subject, uses = certificates.named(peer.id), certificates.authority(0)
         anchor = certificates.issue(issuer, subject, peer.native, _ALWAYS, uses)
         context.load_verify_locations(cadata=anchor.public_bytes(certificates.PEM).decode())
+        return context
+
+
+def _strict(side: ssl._SSLMethod) -> ssl.SSLContext:
+    context = ssl.SSLContext(side)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
 
 
 identity_of = lru_cache(4)(Identity)
