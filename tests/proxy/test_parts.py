@@ -2,13 +2,16 @@
 
 import asyncio
 import base64
+import socket
 import ssl
+import struct
 import time
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
+import uvloop
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 
@@ -25,7 +28,7 @@ from coordinator.proxy.supervisor.settings import CONNECTION_BYTES, SandboxLimit
 from coordinator.proxy.supervisor.sharing import Budget, Share
 from coordinator.proxy.supervisor.turns import RIGHT_OF_WAY_S, TURNS_PER_ROUND, Scales, Turns
 from coordinator.proxy.wire.channel import STREAM_WINDOW, Channel
-from coordinator.proxy.wire.streams import GONE, listening
+from coordinator.proxy.wire.streams import GONE, half_close, listening
 from coordinator.proxy.wire.tls import Identity
 from coordinator.tasks import background
 from tests.proxy.test_policy import document
@@ -124,9 +127,10 @@ def test_the_golden_files_open(tmp_path):
 @asynccontextmanager
 async def server(serve):
     key, address = SigningKey.generate(), Destination(HOST, free_port())
+    identity = Identity(key)
 
-    async def answer(socket):
-        await serve(*await Identity(key).answer(socket))
+    async def answer(stream):
+        await serve(*await identity.answer(stream))
 
     async with listening(address, answer, 8):
         yield address, key.public
@@ -143,10 +147,32 @@ async def test_each_end_of_a_connection_must_hold_the_key_that_it_is_known_by():
             assert await stream.receive() == honest.public.raw
         with pytest.raises(ssl.SSLCertVerificationError):
             await Identity(honest).dial(address, victim.public)
+        async with await Identity(victim).dial(address, key) as stream:
+            assert await stream.receive() == victim.public.raw
         honest.public = victim.public  # it claims that key, and signs with its own
         async with await Identity(honest).dial(address, key) as stream:
             with pytest.raises(GONE):
                 await stream.receive()
+
+
+def test_ending_a_socket_that_was_reset_is_no_fault():
+    async def reset_and_end():
+        address, accepted = Destination(HOST, free_port()), asyncio.Queue()
+
+        async def keep(stream):
+            await accepted.put(stream)
+            await asyncio.Event().wait()
+
+        async with listening(address, keep, 1):
+            with socket.create_connection(address) as client:
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                stream = await accepted.get()
+            for step in (stream.receive, lambda: half_close(stream)):
+                with pytest.raises(GONE):
+                    await step()
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.run(reset_and_end())
 
 
 async def test_a_stream_that_nobody_reads_stops_its_sender_and_no_other_stream():

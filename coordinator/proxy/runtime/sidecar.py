@@ -21,7 +21,7 @@ from coordinator.proxy.refusals import Refusal
 from coordinator.proxy.runtime.hooks import Hooks, RunEnded
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.channel import MAX_STREAMS, Channel
-from coordinator.proxy.wire.streams import Messages, listening, log
+from coordinator.proxy.wire.streams import Messages, half_close, listening, log
 from coordinator.proxy.wire.tls import HANDSHAKE_S, Identity
 from coordinator.tasks import background
 
@@ -181,7 +181,7 @@ class Runtime:
     async def _serve_agent(self, agent: ByteStream) -> None:
         if self._link is None or not self._thawed:
             await agent.send(_NO_OWNER)
-            await agent.send_eof()
+            await half_close(agent)
             async with asyncio.timeout(LINGER_S):
                 await _discard(agent)
             return
@@ -192,7 +192,7 @@ class Runtime:
                 if link is not self._link:
                     raise ConnectionError("the owner has changed")
                 await sink.send(chunk)
-            await sink.send_eof()
+            await half_close(sink)
 
         async def upload() -> None:
             try:

@@ -99,14 +99,20 @@ async def listening(
         await tasks.finish()
 
 
-async def copy(source: ByteStream, sink: ByteStream) -> None:
-    """Each chunk is written before the next is read, so a slow sink slows the source."""
-    async for chunk in source:
-        await sink.send(chunk)
+async def half_close(sink: ByteStream) -> None:
     try:
         await sink.send_eof()
     except NotImplementedError:  # TLS cannot end one direction alone
         raise anyio.EndOfStream from None
+    except RuntimeError:  # uvloop's word for a socket that its peer has reset
+        raise anyio.BrokenResourceError from None
+
+
+async def copy(source: ByteStream, sink: ByteStream) -> None:
+    """Each chunk is written before the next is read, so a slow sink slows the source."""
+    async for chunk in source:
+        await sink.send(chunk)
+    await half_close(sink)
 
 
 async def splice(one: ByteStream, other: ByteStream) -> None:
