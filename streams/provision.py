@@ -3,7 +3,7 @@
 Every step keeps what it finds, so an interrupted run is finished by running it again.
 """
 
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from coordinator.files import write_durably
 from coordinator.log.chain import Break, Chain, open_head
 from coordinator.log.genesis import FIRST_HOLDER, Keyring, genesis
 from coordinator.model.codec import checked
+from coordinator.recovery.survey import survey
 from coordinator.runner.tail import records
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.ports import Message, Topic
@@ -62,16 +63,21 @@ async def provision(directory: Path, plan: Plan) -> Path:
             raise InvalidInput(f"{path} exists, with other [{section}] settings; edit it instead")
     keys = Keyring(**{name: config.key(name) for name in KEY_NAMES})
     if keys.root.public != config.root:
-        raise InvalidInput(f"{path}: root_key does not match keys.root")
+        raise InvalidInput(f"{path}: keys.root must match root_key, which begins every cell")
     await create_topics(
         config.kafka,
         cells=max(config.cells.values()) + 1,
         shared_partitions=plan.shared_partitions,
         replication=plan.replication,
     )
+    new = [cell for cell in config.cells if not await _has_begun(config, cell, keys)]
     for cell in config.cells:
-        async with connect(config.model_copy(update={"cell": cell})) as via:
-            await _begin_log(via, keys, plan)
+        if new and cell not in new:
+            await _require_unrevoked(config, cell, keys)
+    for cell in new:
+        async with _connect(config, cell) as via, via.bus.writer() as writer:
+            record = _first_record(keys, cell, via.partition, plan)
+            await writer.send([Message(Topic.LOG, via.partition, record)])
     return path
 
 
@@ -131,27 +137,43 @@ def _first_record(keys: Keyring, cell: str, partition: int, plan: Plan) -> bytes
     )
 
 
-async def _begin_log(via: Connection, keys: Keyring, plan: Plan) -> None:
-    first, end = await via.bus.bounds(Topic.LOG, via.partition)
-    if end > 0:
-        if first == 0 and not await _is_ours(via, end):
-            raise InvalidInput(
-                f"the log of cell {via.cell} was begun with another root key; "
-                "use that deployment's --dir, or another --prefix"
-            )
-        return
-    # Beginning again would restart epochs at 1, so any trace of an earlier log forbids it.
-    traces = [
-        (await via.bus.bounds(topic, via.partition))[1]
-        for topic in (Topic.SNAPSHOTS, Topic.REPORTS)
-    ]
-    head = open_head((await via.lookups.mark()).head, via.cell, frozenset([keys.cell.public.raw]))
+def _connect(config: Config, cell: str) -> AbstractAsyncContextManager[Connection]:
+    return connect(config.model_copy(update={"cell": cell}))
+
+
+async def _has_begun(config: Config, cell: str, keys: Keyring) -> bool:
+    async with _connect(config, cell) as via:
+        first, end = await via.bus.bounds(Topic.LOG, via.partition)
+        if end > 0:
+            if first == 0 and not await _is_ours(via, end):
+                raise InvalidInput(
+                    f"the log of cell {cell} was begun with another root key; "
+                    "use that deployment's --dir, or another --prefix"
+                )
+            return True
+        # Beginning again would restart epochs at 1, so any trace of an earlier log forbids it.
+        traces = [
+            (await via.bus.bounds(topic, via.partition))[1]
+            for topic in (Topic.SNAPSHOTS, Topic.REPORTS)
+        ]
+        head = open_head((await via.lookups.mark()).head, cell, frozenset([keys.cell.public.raw]))
     if head is not None or any(traces):
-        lost = f"cell {via.cell} has run before but its log is empty"
+        lost = f"cell {cell} has run before but its log is empty"
         raise Unavailable("kafka", f"{lost}; restore the log, or see `coordinator recover`")
-    async with via.bus.writer() as writer:
-        record = _first_record(keys, via.cell, via.partition, plan)
-        await writer.send([Message(Topic.LOG, via.partition, record)])
+    return False
+
+
+async def _require_unrevoked(config: Config, cell: str, keys: Keyring) -> None:
+    """Each cell keeps its own revocations, so a new one would give a stolen key a second life."""
+    async with _connect(config, cell) as via:
+        remains = await survey(via, [keys.cell.public, *via.snapshot_keys])
+    if remains.damage is not None:
+        unknown = f"cannot tell which keys cell {cell} has revoked ({remains.damage})"
+        raise Unavailable("kafka", f"{unknown}; recover it before you add a cell")
+    for name in KEY_NAMES:
+        if getattr(keys, name).public.id in remains.chain.state.revoked_keys:
+            mend = "use another --prefix and --dir" if name == "root" else "name its successor"
+            raise InvalidInput(f"cell {cell} has revoked keys.{name}; to add a cell, {mend}")
 
 
 async def _is_ours(via: Connection, end: int) -> bool:
