@@ -72,6 +72,13 @@ ROLES = {
 SENTINEL_RULES = "resetkeys resetchannels -@all +sentinel|masters +sentinel|slaves"
 
 
+def user_of(config: Config, name: str) -> str:
+    """A role that reads one cell's keys has a user for each cell. The first keeps the bare name."""
+    role = ROLES[name]
+    shared = role.every_cell or not role.keys
+    return name if shared or config.cells[config.cell] == 0 else f"{name}-{config.cell}"
+
+
 def kafka_acls(config: Config, roles: Collection[str]) -> list[KafkaAcl]:
     return sorted({acl for role in roles for acl in _kafka_acls(config.kafka.prefix, role)})
 
@@ -88,11 +95,11 @@ def _kafka_acls(prefix: str, name: str) -> Iterator[KafkaAcl]:
         yield from (KafkaAcl("Describe", "group", f"{prefix}.{g}") for g in ("workers", "ocsf"))
 
 
-def kafka_commands(config: Config, user: str, acls: Sequence[KafkaAcl]) -> Iterator[str]:
+def kafka_commands(config: Config, principal: str, acls: Sequence[KafkaAcl]) -> Iterator[str]:
     connect = ["--bootstrap-server", config.kafka.bootstrap, "--command-config", "admin.properties"]
     for (operation, kind), group in groupby(acls, key=lambda acl: acl[:2]):
         named = [word for acl in group for word in (f"--{kind}", acl.name)]
-        grant = ["--add", "--allow-principal", f"User:{user}", "--operation", operation]
+        grant = ["--add", "--allow-principal", f"User:{principal}", "--operation", operation]
         yield shlex.join(["kafka-acls.sh", *connect, *grant, *named[: kind == "cluster" or None]])
 
 

@@ -12,7 +12,8 @@ from streams import privileges
 @click.command(cls=frame.Command)
 @click.argument("roles", nargs=-1, type=click.Choice(list(privileges.ROLES)), metavar="[ROLE]...")
 @click.option("--user", help="One user for all of these roles.  [default: each role's name]")
-def acl(roles: tuple[str, ...], user: str | None) -> None:
+@click.option("--principal", help="That user's name in Kafka, such as a certificate's subject.")
+def acl(roles: tuple[str, ...], user: str | None, principal: str | None) -> None:
     """Print the least Kafka and Redis ACLs for each role. It needs no server.
 
     \b
@@ -24,21 +25,29 @@ def acl(roles: tuple[str, ...], user: str | None) -> None:
     doctor     `doctor`
     admin      `init`, `recover`, and `audit trim`, `restore` and `diff --repair`
 
-    `api` needs authority and auditor. With mutual TLS, Kafka's user is the certificate's subject.
+    `api` needs authority and auditor. The Redis rules replace all that a user had, and those of
+    authority, replica and auditor are for one cell, so each cell needs its own such users.
     """
     if user is not None and not (roles and re.fullmatch(r"[!-~]{1,256}", user)):
         raise click.UsageError("--user needs roles, and a name of printable ASCII with no space.")
+    if principal is not None and not (user and principal.isprintable() and principal.strip()):
+        raise click.UsageError("--principal needs --user, and a printable name.")
     config, documents = frame.configuration(), []
-    users = {user: roles} if user else {role: (role,) for role in roles or privileges.ROLES}
+    usual = {privileges.user_of(config, role): (role,) for role in roles or privileges.ROLES}
+    users = {user: roles} if user else usual
     for name, held in users.items():
         kafka, redis = privileges.kafka_acls(config, held), privileges.redis_rules(config, held)
         sentinel = f"on {privileges.SENTINEL_RULES}" if config.redis.sentinels else None
         acls = [each._asdict() for each in kafka]
-        documents.append({"user": name, "kafka": acls, "redis": redis, "sentinel": sentinel})
+        names = {"user": name, "principal": principal or name}
+        documents.append({**names, "kafka": acls, "redis": redis, "sentinel": sentinel})
         if output.wants_json():
             continue
         set_user = ["redis-cli", "ACL", "SETUSER", name]
-        lines = [f"# {', '.join(held)}", *privileges.kafka_commands(config, name, kafka)]
+        lines = [
+            f"# {', '.join(held)}",
+            *privileges.kafka_commands(config, principal or name, kafka),
+        ]
         lines.append(shlex.join([*set_user, *redis.split()]))
         if sentinel:
             lines.append(shlex.join([*set_user, *sentinel.split()]) + "  # on each Sentinel")

@@ -8,12 +8,16 @@ from pathlib import Path
 
 import psutil
 import pytest
+import tomli_w
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from coordinator.config import read_config
+from coordinator.config import read_config, read_toml
 from coordinator.local.processes import free_port
 from coordinator.local.stack import Stack
+from coordinator.transport.connection import connect
 from coordinator.transport.kafka import admin
+from coordinator.transport.ports import Topic
+from tests.contract.test_golden import V1
 from tests.real.conftest import coordinator, coordinator_json, until
 
 SANDBOX = {"id", "workspace", "generation", "phase", "owner", "epoch", "policy_revision", "reason"}
@@ -121,6 +125,42 @@ async def test_init_makes_safe_topics_and_private_keys_and_can_be_repeated(stack
     settings = {name: value for name, value, *_ in described.resources[0][4]}
     assert (settings["retention.ms"], settings["cleanup.policy"]) == ("-1", "delete")
     assert settings["unclean.leader.election.enable"] == "false"
+
+
+async def test_a_new_cell_is_never_begun_with_a_key_that_another_has_revoked(deploy):
+    async with deploy() as cell:
+        await cell.cli("key", "revoke", cell.config.key("enrolment").public)
+        cell.path.write_text(cell.path.read_text().replace("default = 0", "default = 0\nnext = 1"))
+        kafka = cell.config.kafka
+        servers = "--kafka", kafka.bootstrap, "--redis", "redis://kept", "--prefix", kafka.prefix
+        init = partial(
+            coordinator_json, "init", *servers, "--replication=1", "--dir", cell.directory
+        )
+
+        assert "cell default has revoked keys.enrolment" in init(code=2)["message"]
+        async with connect(read_config(cell.path, {})) as via:
+            assert await via.bus.bounds(Topic.LOG, 1) == (0, 0)
+            (cell.directory / "keys/enrolment.pem").unlink()
+            await cell.cli("key", "generate", cell.directory / "keys/enrolment.pem")
+            init()
+            assert await via.bus.bounds(Topic.LOG, 1) == (0, 1)
+
+
+def test_one_cells_acls_never_replace_anothers(tmp_path):
+    values = read_toml(V1 / "coordinator.toml") | {"cells": {"first": 0, "second": 1}}
+    rules = {}
+    for name in values["cells"]:
+        (tmp_path / "c.toml").write_text(tomli_w.dumps(values | {"cell": name}))
+        for printed in coordinator_json("acl", config=tmp_path / "c.toml"):
+            assert rules.setdefault(printed["user"], printed["redis"]) == printed["redis"]
+    assert ("{first}" in rules["replica"], "{second}" in rules["replica-second"]) == (True, True)
+
+
+def test_a_certificates_subject_is_kafkas_user_alone():
+    asked = "acl", "replica", "--user", "pool", "--principal", "CN=pool,O=Acme Corp"
+    printed = coordinator(*asked, config=V1 / "coordinator.toml").stdout
+    assert "--allow-principal 'User:CN=pool,O=Acme Corp' --operation Read" in printed
+    assert "ACL SETUSER pool on" in printed
 
 
 async def test_the_local_stack_starts_what_is_missing_and_keeps_its_data(tmp_path):
