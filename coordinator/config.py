@@ -24,7 +24,7 @@ from coordinator.errors import InvalidInput
 from coordinator.files import read_secret, read_text
 from coordinator.model.codec import explain, printable
 from coordinator.model.timing import Milliseconds, Timing
-from coordinator.model.values import URL_PATTERN, Id, KeyText, Model, Name
+from coordinator.model.values import URL_PATTERN, Id, KeyText, Model, Name, matching
 
 CONFIG_VARIABLE = "COORDINATOR_CONFIG"
 CACHE_VARIABLE = "COORDINATOR_CACHE"
@@ -76,7 +76,7 @@ def _several(value: object) -> object:
 
 
 Listen = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_listen)]
-Username = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=256)]
+Username = Annotated[str, matching(r"[^\x00-\x1f\x7f]{1,256}", "1 to 256 printable characters")]
 PublicKeys = Annotated[tuple[KeyText, ...], BeforeValidator(_several)]
 
 

@@ -75,3 +75,18 @@ def test_every_field_of_a_declaration_is_documented():
     page = (ROOT / "docs/pools.md").read_text()
     models = (d.DeclaredPool, d.DeclaredAuthority, d.WorkspaceTerms, d.Quota)
     assert [name for model in models for name in model.model_fields if f"`{name}" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "told"),
+    [
+        ("key: GITHUB_TOKEN", "key: github-token", "key: must be a name such as API_TOKEN"),
+        ("path: /repos", "path: repos", "path: must be a path that starts with /"),
+    ],
+)
+def test_a_mistake_in_a_sample_is_told_in_words(tmp_path, right, wrong, told):
+    (file := tmp_path / "sample").write_text(
+        blocks("docs/proxy.md", "yaml")[0].replace(right, wrong)
+    )
+    with pytest.raises(ValueError, match=told):
+        Providers.read(file)

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from pydantic import AfterValidator, Field, model_validator
 
+from coordinator.model.values import matching
 from coordinator.proxy.policy.hosts import Destination, as_ip, host_glob
 from coordinator.proxy.policy.targets import Target, in_scope, split_url
 from coordinator.proxy.refusals import Refusal
@@ -40,7 +41,7 @@ def _one_id_each(template: str) -> str:
 class Binding(Shape):
     host: HostPattern
     port: Port = 443
-    path: Annotated[Pattern, Field(pattern=r"^(/|$)")] = ""
+    path: Annotated[Pattern, matching(r"(/.*)?", "a path that starts with /")] = ""
     plaintext: bool = False
 
     def covers(self, destination: Destination, tls: bool, target: Target) -> bool:
@@ -59,7 +60,7 @@ class Exchange(Shape):
 class Provider(Shape):
     workspace: str
     sandboxes: Annotated[tuple[Pattern, ...], Field(min_length=1)]
-    key: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,127}$")]
+    key: Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "a name such as API_TOKEN")]
     endpoints: Annotated[tuple[Binding, ...], Field(min_length=1)]
     file: str | None = None
     exchange: Exchange | None = None

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from coordinator.model.values import matching
 from coordinator.proxy.shapes import HostPattern, Pattern, Port, Shape, Version
 
 MAX_LISTED = 1024
@@ -41,7 +42,7 @@ class AnyOf(Shape):
 
 
 class Matcher(Shape):
-    method: Annotated[str, Field(pattern=r"^(\*|[A-Za-z][A-Za-z_-]{0,31})$")]
+    method: Annotated[str, matching(r"\*|[A-Za-z][A-Za-z_-]{0,31}", "one HTTP method, or *")]
     path: PathPattern
     query: dict[
         str, Annotated[AnyOf, BeforeValidator(lambda v: {"any": [v]} if isinstance(v, str) else v)]
