@@ -1,4 +1,7 @@
 # For examples/cell.yaml, with a pool in each placement. Nobody holds these keys.
+image:
+  repository: registry.example/sandbox-coordinator
+
 config:
   root_key: ed25519:iojj3XQJ8ZX9UtstPLpdcspnCb8dlBIb83SIAbQPb1w
   snapshot_keys: [ed25519:gTl3Dqh9F19Wo1Rmw0x-zMuNipG07jeiXfYPW4_Js5Q]  # the cell key's public half

@@ -5,7 +5,7 @@ image:
   pullSecrets: []
 
 # coordinator.toml, less [keys]. A file that it names is an entry of each component's Secret, and
-# where it names a password_file, each component's `user` is the username.
+# where it names a password_file or sentinel_password_file, each component's `user` is the username.
 config:
   root_key: ""
   kafka:
@@ -94,6 +94,8 @@ networkPolicy:
   servers: []  # egress to Kafka, Redis and any OTLP collector. It is required.
   apiClients: []  # ingress to the API
   scrapers: []  # ingress to the metrics
+  lenders: []  # supervisors' egress to a credential service outside this release
+  borrowers: []  # ingress to the credential service from supervisors outside this release
   tokenServices: []  # the credential service's egress, for token exchanges
   sandboxes:  # supervisors' egress to runtimes
     - to:

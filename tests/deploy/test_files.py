@@ -1,6 +1,7 @@
 """What needs only Helm and promtool."""
 
 import json
+import tomllib
 
 import pytest
 import yaml
@@ -60,6 +61,7 @@ async def test_each_alert_fires_for_its_own_trouble_alone_and_every_panel_parses
         ({"config": {"root_key": ""}}, "config.root_key is required"),
         ({"config": {"redis": {"url": "redis://:secret@redis"}}}, "password_file"),
         ({"networkPolicy": {"servers": []}}, "networkPolicy.servers must allow"),
+        ({"credentials": {"enabled": False, "address": "lender:8443"}}, "networkPolicy.lenders"),
         ({"pools": {"acme": {"placement": "tenant"}}}, "placement"),
         ({"pools": {"acme": {"replica": 9}}}, "replica"),
         (
@@ -85,3 +87,23 @@ async def test_every_pod_is_under_a_policy_and_only_supervisors_reach_out():
     [agent], volumes = sandbox["spec"]["containers"], sandbox["spec"]["volumes"]
     secrets = {volume["name"] for volume in volumes if "secret" in volume}
     assert secrets - {mount["name"] for mount in agent["volumeMounts"]} == secrets != set()
+
+
+async def test_each_component_is_its_own_user_to_sentinel():
+    watched = {"sentinels": "sentinel:26379", "sentinel_password_file": "redis-password"}
+    rendered = await render({"config": {"redis": watched}})
+    files = [each["data"]["coordinator.toml"] for each in rendered if each["kind"] == "ConfigMap"]
+    sections = [tomllib.loads(file)["redis"] for file in files]
+    users = {(each["username"], each["sentinel_username"]) for each in sections}
+    assert users == {(user, user) for user in ("worker", "api", "auditor", "replica")}
+
+
+async def test_supervisors_and_the_credential_service_may_be_in_different_releases():
+    peer = [{"podSelector": {"matchLabels": {"app.kubernetes.io/instance": "other"}}}]
+    rules = {"lenders": [{"to": peer}], "borrowers": [{"from": peer}]}
+    rendered = await render({"networkPolicy": rules})
+    policies = {x["metadata"]["name"]: x["spec"] for x in rendered if x["kind"] == "NetworkPolicy"}
+    assert [n for n, p in policies.items() if {"to": peer} in p["egress"]] == ["cell-supervisor"]
+    assert [n for n, p in policies.items() if {"from": peer} in p["ingress"]] == [
+        "cell-credentials"
+    ]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from coordinator import SigningKey
 from coordinator.local.processes import free_port
 from coordinator.local.stack import Stack
 from tests.test_docs import ROOT, blocks
@@ -56,6 +57,18 @@ async def test_the_auditors_session_runs(deploy):
         await cell.active("box-1")
         printed = run_session(blocks("docs/audit.md", "sh")[0], cell.directory, cell.path)
     assert ("was active with a " in printed, "Trimmed" in printed) == (True, True)
+
+
+async def test_the_pools_and_security_guides_commands_run(deploy):
+    script = "".join(blocks("docs/pools.md", "sh") + blocks("docs/security.md", "sh"))
+    async with deploy(workspace="acme") as cell:
+        keys = [str(SigningKey.generate().public)]
+        pool = {"placement": "dedicated", "receipts": "waived", "enrolment_keys": keys}
+        await cell.declare(pools={"acme-dedicated": pool})
+        await cell.start_replica("first")
+        printed = run_session(script, cell.directory, cell.path)
+        assert [replica.state for replica in await cell.operator.replicas()] != ["live"]
+    assert ("990" in printed, "SETUSER api " in printed) == (True, True)
 
 
 async def test_the_proxy_guides_session_runs(deploy):

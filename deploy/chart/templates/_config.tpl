@@ -36,6 +36,9 @@ metadata:
 {{- range list $config.kafka $config.redis -}}
 {{- if and .password_file (not .username) }}{{ $_ = set . "username" $.spec.user }}{{ end -}}
 {{- end -}}
+{{- if and $config.redis.sentinel_password_file (not $config.redis.sentinel_username) -}}
+{{- $_ = set $config.redis "sentinel_username" .spec.user -}}
+{{- end -}}
 {{- $_ = set $config "version" 1 -}}
 {{- $_ = set $config "keys" (ternary (dict (toString .key) "key.pem") dict (hasKey . "key")) -}}
 {{- if .spec.tls }}{{ $_ = set $config "api" (dict "cert_file" "api.crt" "key_file" "api.key") }}{{ end -}}

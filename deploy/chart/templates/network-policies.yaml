@@ -3,6 +3,9 @@
 {{- if not $given.servers }}
 {{- fail "networkPolicy.servers must allow egress to Kafka and Redis, or networkPolicy.enabled be false" }}
 {{- end }}
+{{- if and .Values.pools .Values.credentials.address (not .Values.credentials.enabled) (not $given.lenders) }}
+{{- fail "networkPolicy.lenders must allow egress to credentials.address" }}
+{{- end }}
 {{- $pods := dict }}
 {{- range list "worker" "api" "credentials" "supervisor" }}
 {{- $_ := set $pods . (dict "matchLabels" (dict "app.kubernetes.io/instance" $.Release.Name "sandbox-coordinator/role" .)) }}
@@ -10,11 +13,11 @@
 {{- $lending := list (dict "port" 8443) }}
 {{- $ingress := dict
   "api" $given.apiClients
-  "credentials" (list (dict "from" (list (dict "podSelector" $pods.supervisor)) "ports" $lending))
+  "credentials" (append $given.borrowers (dict "from" (list (dict "podSelector" $pods.supervisor)) "ports" $lending))
 }}
 {{- $egress := dict
   "credentials" $given.tokenServices
-  "supervisor" (concat $given.sandboxes $given.upstreams (list (dict "to" (list (dict "podSelector" $pods.credentials)) "ports" $lending)))
+  "supervisor" (concat $given.lenders $given.sandboxes $given.upstreams (list (dict "to" (list (dict "podSelector" $pods.credentials)) "ports" $lending)))
 }}
 {{- range $role, $selector := $pods }}
 ---
