@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar, get_args
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from coordinator.errors import InvalidInput
@@ -26,6 +26,17 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _NAMES_A_FIELD = re.compile(r"\w+: ")
 
 Where = tuple[str, ...]
+
+
+def matching(pattern: str, words: str) -> AfterValidator:
+    """For a field that people write, whose error should not be a regular expression."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.DOTALL):
+            raise ValueError(f"must be {words}")
+        return text
+
+    return AfterValidator(check)
 
 
 class Document:

@@ -1,7 +1,6 @@
 """The shapes and limits of the values that messages are made of."""
 
 import hashlib
-import re
 from typing import Annotated, NamedTuple
 
 from pydantic import (
@@ -72,18 +71,6 @@ PATTERNS_IN_WORDS = {
     URL_PATTERN: "must be an http or https URL with no password",
     KEY_PATTERN: "must be a public key: 'ed25519:' and 43 base64url characters",
 }
-
-
-def matching(pattern: str, in_words: str) -> AfterValidator:
-    """For a field that people write, whose error should not be a regular expression."""
-
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.DOTALL):
-            raise ValueError(f"must be {in_words}")
-        return text
-
-    return AfterValidator(check)
-
 
 Id = Annotated[str, Strict(), Field(min_length=1, max_length=256, pattern=ID_PATTERN)]
 Name = Annotated[str, Strict(), Field(min_length=1, max_length=63, pattern=NAME_PATTERN)]

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from pydantic import AfterValidator, Field, model_validator
 
-from coordinator.model.values import matching
+from coordinator.documents import matching
 from coordinator.proxy.policy.hosts import Destination, as_ip, host_glob
 from coordinator.proxy.policy.targets import Target, in_scope, split_url
 from coordinator.proxy.refusals import Refusal

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from coordinator.model.values import matching
+from coordinator.documents import matching
 from coordinator.proxy.shapes import HostPattern, Pattern, Port, Shape, Version
 
 MAX_LISTED = 1024
