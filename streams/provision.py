@@ -3,7 +3,7 @@
 Every step keeps what it finds, so an interrupted run is finished by running it again.
 """
 
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -61,23 +61,14 @@ async def provision(directory: Path, plan: Plan) -> Path:
     for section, more in plan.settings.items():
         if any(str(getattr(getattr(config, section), k, None)) != str(v) for k, v in more.items()):
             raise InvalidInput(f"{path} exists, with other [{section}] settings; edit it instead")
-    keys = Keyring(**{name: config.key(name) for name in KEY_NAMES})
-    if keys.root.public != config.root:
-        raise InvalidInput(f"{path}: keys.root must match root_key, which begins every cell")
     await create_topics(
         config.kafka,
         cells=max(config.cells.values()) + 1,
         shared_partitions=plan.shared_partitions,
         replication=plan.replication,
     )
-    new = [cell for cell in config.cells if not await _has_begun(config, cell, keys)]
-    for cell in config.cells:
-        if new and cell not in new:
-            await _require_unrevoked(config, cell, keys)
-    for cell in new:
-        async with _connect(config, cell) as via, via.bus.writer() as writer:
-            record = _first_record(keys, cell, via.partition, plan)
-            await writer.send([Message(Topic.LOG, via.partition, record)])
+    if new := [cell for cell in config.cells if not await _has_begun(config, cell)]:
+        await _begin(config, new, plan)
     return path
 
 
@@ -137,12 +128,22 @@ def _first_record(keys: Keyring, cell: str, partition: int, plan: Plan) -> bytes
     )
 
 
-def _connect(config: Config, cell: str) -> AbstractAsyncContextManager[Connection]:
-    return connect(config.model_copy(update={"cell": cell}))
+async def _begin(config: Config, new: list[str], plan: Plan) -> None:
+    """Only this needs every key, so the rest still runs once the root is offline or replaced."""
+    keys = Keyring(**{name: config.key(name) for name in KEY_NAMES})
+    if keys.root.public != config.root:
+        raise InvalidInput(f"to begin cell {new[0]}, keys.root must be the key of root_key")
+    for cell in config.cells:
+        if cell not in new:
+            await _require_unrevoked(config, cell, keys)
+    for cell in new:
+        async with connect(config, cell) as via, via.bus.writer() as writer:
+            record = _first_record(keys, cell, via.partition, plan)
+            await writer.send([Message(Topic.LOG, via.partition, record)])
 
 
-async def _has_begun(config: Config, cell: str, keys: Keyring) -> bool:
-    async with _connect(config, cell) as via:
+async def _has_begun(config: Config, cell: str) -> bool:
+    async with connect(config, cell) as via:
         first, end = await via.bus.bounds(Topic.LOG, via.partition)
         if end > 0:
             if first == 0 and not await _is_ours(via, end):
@@ -156,7 +157,8 @@ async def _has_begun(config: Config, cell: str, keys: Keyring) -> bool:
             (await via.bus.bounds(topic, via.partition))[1]
             for topic in (Topic.SNAPSHOTS, Topic.REPORTS)
         ]
-        head = open_head((await via.lookups.mark()).head, cell, frozenset([keys.cell.public.raw]))
+        ours = frozenset([config.key("cell").public.raw])
+        head = open_head((await via.lookups.mark()).head, cell, ours)
     if head is not None or any(traces):
         lost = f"cell {cell} has run before but its log is empty"
         raise Unavailable("kafka", f"{lost}; restore the log, or see `coordinator recover`")
@@ -165,7 +167,7 @@ async def _has_begun(config: Config, cell: str, keys: Keyring) -> bool:
 
 async def _require_unrevoked(config: Config, cell: str, keys: Keyring) -> None:
     """Each cell keeps its own revocations, so a new one would give a stolen key a second life."""
-    async with _connect(config, cell) as via:
+    async with connect(config, cell) as via:
         remains = await survey(via, [keys.cell.public, *via.snapshot_keys])
     if remains.damage is not None:
         unknown = f"cannot tell which keys cell {cell} has revoked ({remains.damage})"

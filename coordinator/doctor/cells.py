@@ -30,7 +30,7 @@ class Latest(NamedTuple):
 
 async def examine(config: Config, cell: str, patience_s: float) -> AsyncIterator[Finding]:
     check = f"cell {cell}"
-    async with connect(config.model_copy(update={"cell": cell})) as via:
+    async with connect(config, cell) as via:
         began, first, was = via.clock.now(), await _latest(via), await via.lookups.mark()
         ends = {lane: (await via.bus.bounds(Topic(lane), via.partition))[1] for lane in Lane}
         while True:

@@ -41,15 +41,15 @@ async def server_addresses(config: Config) -> set[tuple[str, int]]:
 
 
 @asynccontextmanager
-async def connect(config: Config) -> AsyncIterator[Connection]:
+async def connect(config: Config, cell: str | None = None) -> AsyncIterator[Connection]:
     """Nothing is dialled until it is used, so each server's outage affects only its own calls."""
+    cell = cell or config.cell
     async with (
         aclosing(KafkaBus(config.kafka)) as bus,
-        aclosing(RedisLookups(config.redis, config.cell)) as lookups,
+        aclosing(RedisLookups(config.redis, cell)) as lookups,
     ):
-        partition = config.cells[config.cell]
         yield Connection(
-            *(config.cell, partition, config.root, bus, lookups, SystemClock()),
+            *(cell, config.cells[cell], config.root, bus, lookups, SystemClock()),
             roots=config.roots,
             snapshot_keys=tuple(map(PublicKey.parse, config.snapshot_keys)),
         )

@@ -117,6 +117,8 @@ async def test_init_makes_safe_topics_and_private_keys_and_can_be_repeated(stack
     assert init(tmp_path, "--replication", "1") == made
     modes = [stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "keys").iterdir()]
     assert modes == [0o600] * 6
+    (tmp_path / "keys/root.pem").unlink()
+    assert init(tmp_path, "--replication", "1") == made  # with no cell to begin, it needs no root
     assert "another root key" in init(tmp_path / "second", "--replication", "1", code=2)["message"]
 
     async with admin(read_config(Path(made["config"]), {}).kafka) as client:
@@ -127,23 +129,32 @@ async def test_init_makes_safe_topics_and_private_keys_and_can_be_repeated(stack
     assert settings["unclean.leader.election.enable"] == "false"
 
 
+def adding_a_cell(cell):
+    cell.path.write_text(cell.path.read_text().replace("default = 0", "default = 0\nnext = 1"))
+    kafka = cell.config.kafka
+    servers = "--kafka", kafka.bootstrap, "--redis", "redis://kept", "--prefix", kafka.prefix
+    return partial(coordinator_json, "init", *servers, "--replication=1", "--dir", cell.directory)
+
+
 async def test_a_new_cell_is_never_begun_with_a_key_that_another_has_revoked(deploy):
     async with deploy() as cell:
         await cell.cli("key", "revoke", cell.config.key("enrolment").public)
-        cell.path.write_text(cell.path.read_text().replace("default = 0", "default = 0\nnext = 1"))
-        kafka = cell.config.kafka
-        servers = "--kafka", kafka.bootstrap, "--redis", "redis://kept", "--prefix", kafka.prefix
-        init = partial(
-            coordinator_json, "init", *servers, "--replication=1", "--dir", cell.directory
-        )
-
+        init = adding_a_cell(cell)
         assert "cell default has revoked keys.enrolment" in init(code=2)["message"]
-        async with connect(read_config(cell.path, {})) as via:
+        async with connect(cell.config) as via:
             assert await via.bus.bounds(Topic.LOG, 1) == (0, 0)
             (cell.directory / "keys/enrolment.pem").unlink()
             await cell.cli("key", "generate", cell.directory / "keys/enrolment.pem")
             init()
             assert await via.bus.bounds(Topic.LOG, 1) == (0, 1)
+
+
+async def test_no_cell_is_added_while_anothers_revocations_cannot_be_read(deploy):
+    async with deploy(workers=0) as cell:
+        await cell.via.bus.trim(Topic.LOG, 0, 1)
+        assert "cannot tell which keys" in adding_a_cell(cell)(code=3)["message"]
+        async with connect(cell.config) as via:
+            assert await via.bus.bounds(Topic.LOG, 1) == (0, 0)
 
 
 def test_one_cells_acls_never_replace_anothers(tmp_path):

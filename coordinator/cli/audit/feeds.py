@@ -178,9 +178,7 @@ def stream(archives: tuple[Path, ...]) -> None:
         stop, exporters = frame.stop_signal(), {}
         async with AsyncExitStack() as exits:
             for cell, partition in config.cells.items():
-                via = await exits.enter_async_context(
-                    connect(config.model_copy(update={"cell": cell}))
-                )
+                via = await exits.enter_async_context(connect(config, cell))
                 own = [archive for archive in opened if archive.header.cell == cell]
                 source = Source(cell, partition, via.root, via.roots, own, via)
                 writer = await exits.enter_async_context(via.bus.writer())
