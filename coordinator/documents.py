@@ -29,7 +29,10 @@ Where = tuple[str, ...]
 
 
 def matching(pattern: str, words: str) -> AfterValidator:
-    """For a field that people write, whose error should not be a regular expression."""
+    """For a field that people write, whose error should not be a regular expression.
+
+    Wire values use `PATTERNS_IN_WORDS` instead, because their JSON Schema must show the pattern.
+    """
 
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.DOTALL):

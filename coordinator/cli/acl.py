@@ -30,8 +30,10 @@ def acl(roles: tuple[str, ...], user: str | None, principal: str | None) -> None
     """
     if user is not None and not (roles and re.fullmatch(r"[!-~]{1,256}", user)):
         raise click.UsageError("--user needs roles, and a name of printable ASCII with no space.")
-    if principal is not None and not (user and principal.isprintable() and principal.strip()):
-        raise click.UsageError("--principal needs --user, and a printable name.")
+    if principal is not None and not (
+        user and principal.isprintable() and 0 < len(principal) <= 1024
+    ):
+        raise click.UsageError("--principal needs --user, and 1 to 1,024 printable characters.")
     config, documents = frame.configuration(), []
     usual = {privileges.user_of(config, role): (role,) for role in roles or privileges.ROLES}
     users = {user: roles} if user else usual
@@ -39,15 +41,13 @@ def acl(roles: tuple[str, ...], user: str | None, principal: str | None) -> None
         kafka, redis = privileges.kafka_acls(config, held), privileges.redis_rules(config, held)
         sentinel = f"on {privileges.SENTINEL_RULES}" if config.redis.sentinels else None
         acls = [each._asdict() for each in kafka]
-        names = {"user": name, "principal": principal or name}
+        in_kafka = principal or name
+        names = {"user": name, "principal": in_kafka}
         documents.append({**names, "kafka": acls, "redis": redis, "sentinel": sentinel})
         if output.wants_json():
             continue
         set_user = ["redis-cli", "ACL", "SETUSER", name]
-        lines = [
-            f"# {', '.join(held)}",
-            *privileges.kafka_commands(config, principal or name, kafka),
-        ]
+        lines = [f"# {', '.join(held)}", *privileges.kafka_commands(config, in_kafka, kafka)]
         lines.append(shlex.join([*set_user, *redis.split()]))
         if sentinel:
             lines.append(shlex.join([*set_user, *sentinel.split()]) + "  # on each Sentinel")

@@ -198,7 +198,7 @@ class Secured:
                 assert code == 0, message
         for server in ("redis", "sentinel"):
             if rules := printed[server]:
-                password = f">{self.passwords[user]}"
+                password = f">{self.passwords.setdefault(user, secrets.token_hex(12))}"
                 await self.ask(server, "ACL", "SETUSER", user, *rules.split(), password)
 
     async def denials(self):

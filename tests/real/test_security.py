@@ -38,6 +38,10 @@ async def secured(tmp_path_factory):
         asking = partial(coordinator_json, "acl", config=servers.config("worker", template))
         for printed in (*asking(), *asking("authority", "auditor", "--user", "api")):
             await servers.grant(printed["user"], printed)
+        # A later cell's ACLs must take nothing from the first's, which every test here uses.
+        later = template | {"cell": "second", "cells": {"default": 0, "second": 1}}
+        for printed in coordinator_json("acl", config=servers.config("worker", later)):
+            await servers.grant(printed["user"], printed)
 
         sections = servers.sections("admin")
         where = (
