@@ -12,7 +12,7 @@ from benchmarks.etcd import system as etcd
 from benchmarks.figures import Figure, percentile_ms
 from benchmarks.servers import Servers, until
 from benchmarks.system import REPLICAS, System
-from coordinator.model.timing import DEFAULT_LEASE_MS, Timing
+from coordinator.model.timing import DEFAULT_LEASE_MS
 
 OURS, ETCD, BATCHED = SIDES = "ours", "etcd", "etcd, batched"
 WAKE_HOPS = 6
@@ -121,12 +121,9 @@ async def failover(servers: Servers, effort: Effort) -> list[Figure]:
         for side in SIDES:
             async with deployed(servers, side, lease_ms=effort.failover_lease_ms) as system:
                 times[side].append(await _fail_over(system, effort.failover_sessions))
-    timing = Timing(lease_ms=effort.failover_lease_ms)
-    left = [(timing.recovery_ms - timing.lease_ms - timing.drift_ms) / 1000]
     return [
         Figure("failover", "s", times[OURS], times[ETCD], ETCD, ("at most", 0.5)),
         Figure("failover_batched", "s", times[OURS], times[BATCHED], BATCHED),
-        Figure("failover_window", "s", times[OURS], left, "the window's rest", ("at most", 0.5)),
     ]
 
 

@@ -59,3 +59,7 @@ class Damaged(CoordinatorError):
     def __init__(self, what: str, offset: int, why: str) -> None:
         super().__init__(f"{what} cannot be trusted from offset {offset}: {why}")
         self.what, self.offset, self.why = what, offset, why
+
+
+class NotConfirmed(CoordinatorError):
+    """A command that cannot be undone was not confirmed, and changed nothing."""

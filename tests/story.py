@@ -40,7 +40,7 @@ class Puppet:
         )
         self.id = self.ledger.id
         self.speaks = self.hears = self.activates = self.acknowledges = True
-        self.rate = 1.0
+        self.rate, self.unreachable = 1.0, ()
         self.mail, self.said, self.tenures = [], [], {}
 
     @property
@@ -76,6 +76,8 @@ class Puppet:
     def _handle(self, tenure):
         assignment = tenure.assignment
         self.tenures[assignment.take.sandbox] = tenure
+        if assignment.take.sandbox.startswith(self.unreachable):
+            return
         if self.acknowledges or not tenure.loaded:
             self.ledger.acknowledge(tenure, assignment.revision.number)
         if self.activates and assignment.begin is None:
@@ -89,7 +91,7 @@ class Cell:
         self.timing = timing or Timing()
         self.random = random.Random(0)
         self.trust = Trust([KEYS.root.public], NAME)
-        self.now_ms, self.wall_error_ms = 0, 0
+        self.now_ms = self.wall_error_ms = self.broker_error_ms = 0
         self.log = [
             first_record or genesis(KEYS, NAME, 0, workspace=NAME, pool=NAME, receipts=receipts)
         ]
@@ -103,6 +105,10 @@ class Cell:
     @property
     def state(self):
         return self.leader.state
+
+    @property
+    def broker_wall_ms(self):
+        return WALL_MS + self.now_ms + self.broker_error_ms
 
     def replay(self):
         chain = Chain(NAME, 0, KEYS.root.public)
@@ -129,7 +135,7 @@ class Cell:
             KEYS.cell,
             self.timing,
             now_ms=now,
-            wall_ms=WALL_MS + now + self.wall_error_ms,
+            broker_wall_ms=self.broker_wall_ms,
             last_batch_ms=now,
             deaf_since_ms=now,
         )
@@ -139,8 +145,14 @@ class Cell:
             self.queues[lane] = deque(records[position.offset if position else 0 :])
         return self
 
+    def limit_recovery(self, recovery_ms):
+        """A worker with this `recovery_ms` takes over."""
+        self.timing = Timing(recovery_ms=recovery_ms)
+        return self.take_over().advance(self.timing.takeover_ms)
+
     def put(self, lane, data):
-        record = Record(len(self.topics[lane]), None, data)
+        record = Record(len(self.topics[lane]), None, data, self.broker_wall_ms)
+        self.leader.wall.note_append(self.now_ms, record.at_ms)
         self.topics[lane].append(record)
         self.queues[lane].append(record)
 

@@ -123,10 +123,6 @@ def test_a_key_is_read_beside_the_file_and_only_if_it_is_private(load, tmp_path,
 
 def test_the_other_timings_follow_any_lease_safely():
     default = Timing()
-    assert (default.heartbeat_ms, default.activation_ms, default.recovery_ms) == (
-        1500,
-        3000,
-        30_000,
-    )
+    assert (default.heartbeat_ms, default.activation_ms, default.recovery_ms) == (1500, 3000, None)
     for lease_ms in range(MIN_LEASE_MS, MAX_LEASE_MS + 1, 250):
         assert Timing(lease_ms=lease_ms).heartbeat_ms < lease_ms / 9

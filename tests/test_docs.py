@@ -46,7 +46,8 @@ def test_the_sample_configuration_and_the_timing_table_show_the_defaults(tmp_pat
     (tmp_path / "c.toml").write_text(sample)
     assert read_config(tmp_path / "c.toml", {}).timing == Timing()
     page = (ROOT / "docs/operating.md").read_text()
-    assert [name for name, value in Timing() if f"| `{name}` | {value:,} |" not in page] == []
+    shown = {name: "None" if value is None else f"{value:,}" for name, value in Timing()}
+    assert [name for name, value in shown.items() if f"| `{name}` | {value} |" not in page] == []
 
 
 def test_the_other_samples_load(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from coordinator.chaos.checker.history import History
 from coordinator.client.channel import Channel
+from coordinator.clock import Clock
 from coordinator.core.sessions import MAX_RETRY_MS
 from coordinator.crypto.keys import SigningKey
 from coordinator.model.codec import encode
@@ -51,12 +52,18 @@ class Cast:
 
 def recovery_bound_ms(timing: Timing) -> int:
     """From the last fault: a call to Kafka times out, a standby takes over and waits to hear, and
-    then a recovery window passes, or the longest back-off and an activation."""
-    placing_ms = max(timing.recovery_ms, MAX_RETRY_MS + timing.activation_ms)
+    then the longest back-off and an activation pass."""
+    placing_ms = MAX_RETRY_MS + timing.activation_ms
     return KAFKA_TIMEOUT_MS + timing.takeover_ms + timing.lease_ms + placing_ms
 
 
-def blank_history(via: Connection, timing: Timing) -> History:
+def unix_offset_s(clock: Clock) -> float:
+    """Return the Unix time at which `clock.now` read zero."""
+    return clock.wall_ms() / 1000 - clock.now()
+
+
+def blank_history(via: Connection, timing: Timing, clock: Clock) -> History:
     seconds = (ms / 1000 for ms in (timing.lease_ms, timing.drift_ms, recovery_bound_ms(timing)))
     lease_s, drift_s, bound_s = seconds
-    return History(via.cell, via.root.raw, lease_s, drift_s, bound_s)
+    limited = timing.recovery_ms is not None
+    return History(via.cell, via.root.raw, lease_s, drift_s, bound_s, limited, unix_offset_s(clock))

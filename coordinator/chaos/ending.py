@@ -20,7 +20,7 @@ async def await_ending(clients: Clients, refresh_spans: Callable[[], object]) ->
     await clock.sleep(history.lease_s)
     while True:
         with suppress(Unavailable):
-            history.ending = await _look(clients) or history.ending
+            history.ending = await look(clients) or history.ending
         refresh_spans()
         if history.ending and _settled(history, history.ending):
             back = [span.since - history.healed for span in history.spans if not span.closed]
@@ -31,7 +31,7 @@ async def await_ending(clients: Clients, refresh_spans: Callable[[], object]) ->
         await clock.sleep(history.lease_s / LOOKS_PER_LEASE)
 
 
-async def _look(clients: Clients) -> Ending | None:
+async def look(clients: Clients) -> Ending | None:
     """None if the statuses changed while they were being read."""
     lookups, reader = clients.via.lookups, next(iter(clients.authorities.values()))
     before = await lookups.mark()

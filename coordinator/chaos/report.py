@@ -31,7 +31,7 @@ class Report:
     faults: Counter[str] = field(default_factory=Counter)
     operations: int = 0
     lost: int = 0
-    """Generations whose recovery window closed. They are in none of the times."""
+    """Generations stopped by a `recovery_ms` that was set. They are in none of the times."""
     seconds: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     states: Counter[str] = field(default_factory=Counter)
     """How many runs reached each."""
@@ -96,7 +96,7 @@ class Report:
             [title, *measures.percentiles(self.seconds[name]).values()]
             for name, title in _MEASURES.items()
         ]
-        rows.append(["Frozen until its recovery window closed", self.lost, *[None] * 4])
+        rows.append(["Frozen until its recovery_ms ran out", self.lost, *[None] * 4])
         return Table("Times", ["seconds", "count", "p50", "p95", "p99", "max"], rows)
 
     def page(self, title: str, history: History) -> Timeline:

@@ -1,10 +1,15 @@
 """`coordinator apply`."""
 
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
+from coordinator import Change, Operator
 from coordinator.cli import frame, output
+from coordinator.client.cellfile import CellFile
+from coordinator.errors import NotConfirmed
 from coordinator.model.codec import printable
 
 _SIGNS = {"add": "+", "change": "~", "remove": "-", "keep": "?"}
@@ -14,24 +19,72 @@ _SIGNS = {"add": "+", "change": "~", "remove": "-", "keep": "?"}
 @click.option("-f", "--file", required=True, type=click.Path(path_type=Path), help="The YAML file.")
 @click.option("--dry-run", is_flag=True, help="Show the difference, and change nothing.")
 @click.option("--prune", is_flag=True, help="Revoke and delete, for good, what the file omits.")
+@click.option("--yes", is_flag=True, help="Prune without asking for confirmation.")
 @frame.timeout_option
-def apply(file: Path, dry_run: bool, prune: bool, timeout: float) -> None:
+def apply(file: Path, dry_run: bool, prune: bool, yes: bool, timeout: float) -> None:
     """Declare authorities, keys, pools, workspaces and quotas.
 
     All of the file applies, or none of it. `init` and `local up` write a cell.yaml to start from.
     """
-    changes = frame.as_operator(lambda op: op.apply(file, dry_run=dry_run, prune=prune), timeout)
+    declared = CellFile(file)  # read once, so that what was confirmed is what is applied
+
+    def send(*, dry_run: bool, prune: bool) -> list[Change]:
+        return frame.as_operator(
+            lambda operator: operator.apply(declared, dry_run=dry_run, prune=prune), timeout
+        )
+
+    planned = send(dry_run=True, prune=prune) if dry_run or prune else []
+    ending = _sandboxes_ended_by(planned, timeout)
+    if prune and not (dry_run or yes):
+        # Only what pruning adds needs confirming. With nothing of that, nothing may be pruned.
+        prune = planned != send(dry_run=True, prune=False)
+        if prune:
+            _confirm(planned, ending)
+            if send(dry_run=True, prune=True) != planned:
+                raise NotConfirmed("the cell changed meanwhile, so nothing was applied; try again")
+    changes = planned if dry_run else send(dry_run=False, prune=prune)
+    _report(changes, ending, dry_run)
+
+
+def _sandboxes_ended_by(changes: list[Change], timeout: float) -> int:
+    deleted = {c.name for c in changes if (c.action, c.kind) == ("remove", "workspace")}
+    workspaces = frame.as_operator(Operator.describe, timeout).workspaces if deleted else ()
+    return sum(workspace.sandboxes for workspace in workspaces if workspace.id in deleted)
+
+
+def _confirm(changes: list[Change], ending: int) -> None:
+    _list(changes, output.note)
+    summary = f"--prune would make {_count(changes)} and end {_sandboxes(ending)}, for good"
+    if not sys.stdin.isatty():
+        raise NotConfirmed(f"{summary}. Nothing was applied; pass --yes to confirm")
+    if not click.confirm(f"{summary}. Go on?", err=True):
+        raise NotConfirmed("nothing was applied")
+
+
+def _report(changes: list[Change], ending: int, dry_run: bool) -> None:
     made = [change for change in changes if change.action != "keep"]
     kept = [change for change in changes if change.action == "keep"]
     if output.wants_json():
         lists = {"changes": made, "kept": kept}
         dumped = {name: [change.model_dump() for change in some] for name, some in lists.items()}
-        output.print_json({"ok": True, "dry_run": dry_run, **dumped})
+        output.print_json({"ok": True, "dry_run": dry_run, **dumped, "sandboxes_ended": ending})
         return
-    for change in changes:
-        detail = f" ({change.detail})" if change.detail else ""
-        click.echo(printable(f"{_SIGNS[change.action]} {change.kind} {change.name}{detail}"))
-    count = f"{len(made)} change{'' if len(made) == 1 else 's'}"
-    click.echo(f"{count} {'to apply' if dry_run else 'applied'}." if made else "No changes.")
+    _list(changes, click.echo)
+    summary = f"{_count(made)} {'to apply' if dry_run else 'applied'}" if made else "No changes"
+    click.echo(f"{summary}, ending {_sandboxes(ending)}." if ending else f"{summary}.")
     if kept:
         click.echo(f"{len(kept)} marked ? are not in the file; --prune would remove them for good.")
+
+
+def _list(changes: list[Change], show: Callable[[str], object]) -> None:
+    for change in changes:
+        detail = f" ({change.detail})" if change.detail else ""
+        show(printable(f"{_SIGNS[change.action]} {change.kind} {change.name}{detail}"))
+
+
+def _count(changes: list[Change]) -> str:
+    return f"{len(changes)} change{'' if len(changes) == 1 else 's'}"
+
+
+def _sandboxes(count: int) -> str:
+    return f"{count} sandbox{'' if count == 1 else 'es'}"

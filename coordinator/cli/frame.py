@@ -70,7 +70,7 @@ timeout_option = click.option(
 
 UNSEEN_HINT = "--unseen records the removal all the same"
 unseen_option = click.option(
-    "--unseen", is_flag=True, help="Do not first ask, on the commands lane, whether it exists."
+    "--unseen", is_flag=True, help="Record the removal even if the cell has never seen it."
 )
 
 

@@ -14,6 +14,7 @@ from coordinator.errors import (
     CoordinatorError,
     Damaged,
     InvalidInput,
+    NotConfirmed,
     OutcomeUnknown,
     Refused,
     Unavailable,
@@ -69,6 +70,8 @@ def describe(error: CoordinatorError) -> dict[str, str]:
         described["error"] = "invalid_input"
     elif isinstance(error, Damaged):
         described["error"] = "damaged"
+    elif isinstance(error, NotConfirmed):
+        described["error"] = "not_confirmed"
     elif isinstance(error, WaitTimedOut):
         described["error"] = "wait_timed_out"
     return described

@@ -45,8 +45,8 @@ membership_options = frame.together(
         "--drain",
         "drain_s",
         type=frame.Seconds(0, 86_400),
-        default=0,
-        help="On SIGTERM, first spend up to this long moving its sessions in batches.",
+        help="On SIGTERM, wait this long for its sessions to move in batches.  "
+        "[default: while they keep moving, for up to 20 s]",
     ),
     frame.timeout_option,
 )
@@ -63,9 +63,9 @@ async def membership(config: Config, role: str, **options: Any) -> AsyncIterator
         loop.add_signal_handler(signal.SIGTERM, told.set)
         await told.wait()
         loop.add_signal_handler(signal.SIGTERM, block.cancel)  # a second one does not wait
-        log.info("draining for up to %g s", drain_s)
+        log.info("draining; a second SIGTERM stops at once")
         if not await member.drain(drain_s):
-            log.warning("not every session found room in %g s; handing the rest back", drain_s)
+            log.warning("not every session found room; the rest will wait for an owner")
         block.cancel()
 
     async with (
@@ -74,7 +74,7 @@ async def membership(config: Config, role: str, **options: Any) -> AsyncIterator
     ):
         checks["lease"] = lambda: member.ready
         block = asyncio.current_task()
-        async with background(*[drain_when_told(member, block)] if drain_s and block else []):
+        async with background(*[drain_when_told(member, block)] if block else []):
             await asyncio.sleep(0)  # so that whoever reads the next line may send SIGTERM
             log.info("replica %r joined pool %s as %s", member.name, member.pool, member.id)
             yield member
@@ -91,7 +91,7 @@ def run(name: str, **options: Any) -> None:
     """Run a stand-in supervisor in the foreground.
 
     It activates every session and acknowledges every revision. It has no runtimes to get receipts
-    from, so its pool must waive them. SIGTERM or Ctrl-C hands its sessions over.
+    from, so its pool must waive them. SIGTERM drains it; Ctrl-C hands its sessions over at once.
     """
     config = frame.configuration()
     log.setLevel(logging.INFO)

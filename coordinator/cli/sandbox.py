@@ -1,17 +1,22 @@
 """`coordinator sandbox`."""
 
+import asyncio
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from coordinator import Authority, Phase, PublicKey, Reason, Refused, SandboxStatus
+from coordinator import Authority, Phase, PublicKey, Reason, Refused, SandboxStatus, Unavailable
 from coordinator.cli import frame
 from coordinator.cli.batches import each, print_statuses, warn_if_stale
 from coordinator.client.authority import FIRST_GENERATION
 from coordinator.files import read_limited
+from coordinator.model.codec import printable
 from coordinator.model.values import MAX_POLICY_BYTES, digest_of
+
+LOOKUP_S = 1.0
 
 
 def _policy(_context: object, _option: object, path: Path | None) -> bytes | None:
@@ -99,29 +104,70 @@ def revise(ids: tuple[str, ...], **options: Any) -> int:
 
 @sandbox.command()
 @frame.together(some_ids, click.option("--generation", help="[default: the current one]"), change)
-def revoke(ids: tuple[str, ...], **options: Any) -> int:
-    """Stop a generation for good, even before it is admitted."""
+@frame.unseen_option
+def revoke(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
+    """Stop a generation for good.
 
-    async def revoke_current(authority: Authority, name: str, **given: Any) -> SandboxStatus:
-        if "generation" not in given:
+    With --unseen it may be one that has not been admitted yet, which then never can be.
+    """
+
+    async def revoke_one(
+        authority: Authority, name: str, workspace: str, generation: str | None = None
+    ) -> SandboxStatus:
+        if generation is None:
             # Asked of the log: a stale Redis could name an old generation, and spare this one.
-            try:
-                current = (await authority.inspect(name, **given)).generation
-            except Refused as refusal:
-                if refusal.reason != Reason.UNKNOWN_SANDBOX:
-                    raise
-                current = None
-            given["generation"] = current or FIRST_GENERATION
-        status = await authority.revoke(name, **given)
-        if status.generation != given["generation"]:
+            current = await _current_generation(authority, name, workspace)
+            if current is None and not unseen:
+                raise _never_admitted(workspace)
+            generation = current or FIRST_GENERATION
+        elif not unseen:
+            await _require_admitted(authority, name, workspace, generation)
+        status = await authority.revoke(name, generation=generation, workspace=workspace)
+        if status.generation != generation:
             raise Refused(
                 Reason.WRONG_GENERATION,
-                f"generation {given['generation']} can now never run, but the current one is "
+                f"generation {generation} can now never run, but the current one is "
                 f"{status.generation}, and it is still {status.phase}",
             )
         return status
 
-    return each(ids, revoke_current, Phase.STOPPED, **options)
+    return each(ids, revoke_one, Phase.STOPPED, **options)
+
+
+async def _require_admitted(
+    authority: Authority, name: str, workspace: str, generation: str | None = None
+) -> None:
+    """Raise `Refused` unless the sandbox was admitted, and any `generation` is its current one.
+
+    Redis is asked first, so that removing a sandbox does not wait behind a flood of commands.
+    """
+    with suppress(Unavailable, TimeoutError):
+        async with asyncio.timeout(LOOKUP_S):
+            known = await authority.lookup(name, workspace=workspace)
+        if known and known.pool and generation in (None, known.generation):
+            return
+    current = await _current_generation(authority, name, workspace)
+    if current is None:
+        raise _never_admitted(workspace)
+    if generation not in (None, current):
+        detail = f"the current generation is {current}, so nothing was changed; {frame.UNSEEN_HINT}"
+        raise Refused(Reason.WRONG_GENERATION, detail)
+
+
+async def _current_generation(authority: Authority, name: str, workspace: str) -> str | None:
+    """Read it through the log. Return None for an id that was never admitted."""
+    try:
+        status = await authority.inspect(name, workspace=workspace)
+    except Refused as refusal:
+        if refusal.reason != Reason.UNKNOWN_SANDBOX:
+            raise
+        return None
+    return status.generation if status.pool else None
+
+
+def _never_admitted(workspace: str) -> Refused:
+    detail = f"workspace {printable(workspace)} has no sandbox with this id, so nothing was changed"
+    return Refused(Reason.UNKNOWN_SANDBOX, f"{detail}; {frame.UNSEEN_HINT}")
 
 
 @sandbox.command()
@@ -136,10 +182,19 @@ def restart(ids: tuple[str, ...], generation: str | None, **options: Any) -> int
 
 
 @sandbox.command()
-@frame.together(some_ids, change)
-def delete(ids: tuple[str, ...], **options: Any) -> int:
-    """End a sandbox. Its id can never be used again."""
-    return each(ids, Authority.delete, Phase.DELETED, **options)
+@frame.together(some_ids, change, frame.unseen_option)
+def delete(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
+    """End a sandbox. Its id can never be used again.
+
+    With --unseen it may be one that has not been admitted yet, which then never can be.
+    """
+
+    async def delete_one(authority: Authority, name: str, workspace: str) -> SandboxStatus:
+        if not unseen:
+            await _require_admitted(authority, name, workspace)
+        return await authority.delete(name, workspace=workspace)
+
+    return each(ids, delete_one, Phase.DELETED, **options)
 
 
 @sandbox.command()

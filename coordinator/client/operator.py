@@ -52,18 +52,18 @@ class Operator:
                 yield operator
 
     async def apply(
-        self, file: str | PathLike[str], *, dry_run: bool = False, prune: bool = False
+        self, file: str | PathLike[str] | CellFile, *, dry_run: bool = False, prune: bool = False
     ) -> list[Change]:
         """Bring the cell to what a YAML file declares. With `prune`, remove what it omits.
 
         A mistake raises `InvalidInput` with its line, and nothing is applied.
         """
-        source = CellFile(Path(file))
+        source = file if isinstance(file, CellFile) else CellFile(Path(file))
         packed = encode(source.declaration)
         compressed = zlib.compress(packed, 9)
         if len(packed) > MAX_DECLARATION_BYTES or len(compressed) > MAX_COMPRESSED_BYTES:
             limit = f"{MAX_COMPRESSED_BYTES} bytes when compressed"
-            raise InvalidInput(f"{file} is over {limit}; apply it as several files")
+            raise InvalidInput(f"{source.name} is over {limit}; apply it as several files")
         command = c.Configure(declaration=compressed, prune=prune, dry_run=dry_run)
         try:
             return list((await self._channel.call(command)).changes or ())

@@ -1,7 +1,8 @@
 """Bringing a cell to what a declaration says: all of the changes, or none.
 
-What a declaration leaves out is kept, unless the operator asks to prune, because every removal is
-for good. Root and cell keys are not declared: they need a root's certificate.
+A key, workspace, authority or quota that a declaration leaves out is kept, unless the operator asks
+to prune. The options of a pool or an authority that it lists take their defaults when left out.
+Root and cell keys are not declared: they need a root's certificate.
 """
 
 import zlib
@@ -23,7 +24,10 @@ from coordinator.model.declaration import (
     MAX_DECLARATION_BYTES,
     AuthorityTerms,
     Declaration,
+    DeclaredQuota,
     PoolTerms,
+    Quota,
+    WorkspaceTerms,
 )
 from coordinator.model.replies import Change, Refusal
 from coordinator.model.words import Cause, Reason, Role
@@ -128,7 +132,7 @@ class _Planner:
 
     def _declare_workspaces(self) -> None:
         state = self._state
-        for name, terms in self._wanted.workspaces.items():
+        for name, declared in self._wanted.workspaces.items():
             old, ended = state.workspaces.get(name), state.ended_workspaces.get(name)
             if ended is Cause.WORKSPACE_DELETED:
                 raise _Mistake("it was deleted, and never returns", "workspaces", name)
@@ -136,6 +140,8 @@ class _Planner:
                 raise _Mistake(
                     "its sandboxes are still being stopped; try again", "workspaces", name
                 )
+            quota = self._quota(name, old.terms.quota if old else Quota(), declared.quota)
+            terms = WorkspaceTerms(**declared.model_dump(exclude={"quota"}), quota=quota)
             self._require_authority(terms.authority, "workspaces", name, "authority")
             if terms.pool not in self._pools:
                 raise _Mistake(f"pool {terms.pool} is not declared", "workspaces", name, "pool")
@@ -146,6 +152,14 @@ class _Planner:
                 "workspace", name, was, terms, e.WorkspaceDeclared(workspace=name, terms=terms)
             )
             self._workspaces[name] = old.redeclared(terms) if old else Workspace(terms)
+
+    def _quota(self, workspace: str, old: Quota, declared: DeclaredQuota) -> Quota:
+        limits = {}
+        for name, limit in declared:
+            if limit is None and not self._prune and (limit := getattr(old, name)) is not None:
+                self._note("keep", "quota", workspace, f"{name}: {limit}", [])
+            limits[name] = None if limit == "unlimited" else limit
+        return Quota(**limits)
 
     def _require_authority(self, name: str, *path: str) -> None:
         if name in self._state.revoked_authorities:

@@ -10,6 +10,7 @@ from coordinator.core.ranking import Agenda, K, Ranking
 from coordinator.core.rows import Pool, Replica, Sandbox, Session, Workspace, bucket_of, make
 from coordinator.core.tallies import Counts, Load, PoolTally, Tenant, add_to, counts
 from coordinator.model.declaration import Placement
+from coordinator.model.events import NO_DEADLINE
 from coordinator.model.values import SandboxKey
 from coordinator.model.words import Cause, Phase
 
@@ -18,6 +19,7 @@ _PENDING, _RESERVED, _RELEASING = Phase.PENDING, Phase.RESERVED, Phase.RELEASING
 _STOPPED, _DELETED = Phase.STOPPED, Phase.DELETED
 _DEDICATED, _PER_NODE = Placement.DEDICATED, Placement.NODE
 _PLANNED_MOVES = (Cause.DRAINED, Cause.REBALANCED, Cause.MIGRATED)
+_NO_REPLICA = (Cause.NO_REPLICAS, Cause.NO_LOCAL_REPLICA, Cause.NO_COMPATIBLE_REPLICA)
 _FINISHED = (Phase.STOPPED, Phase.DELETED)
 
 Room = Ranking[str, tuple[float, float, int]]
@@ -52,11 +54,9 @@ class Index:
         self.releases: Agenda[SandboxKey] = Agenda()
         """Sessions by the cell time at which their owner's hold ends; 0 is at once."""
         self.deadlines: Agenda[SandboxKey] = Agenda()
-        """Sandboxes by the heard time of their next deadline."""
-
-    @property
-    def timers_run(self) -> bool:
-        return bool(self.lease_ends or self.releases or self.deadlines or self.ending)
+        """Sessions by the heard time at which their owner must have answered."""
+        self.recovery_deadlines: Agenda[SandboxKey] = Agenda()
+        """Recovering sandboxes that have a limit, by the heard time at which it ends."""
 
     def line(self, pool: str, key: SandboxKey, node: str | None, protocol: int) -> Line:
         placement = self._pools[pool].terms.placement
@@ -122,7 +122,7 @@ class Index:
 
     def schedule(self, sandbox: Sandbox) -> None:
         """Set a sandbox's timers, which also depend on its owner's row."""
-        release_ms, deadline_ms = None, sandbox.search.recover_by_ms
+        release_ms = deadline_ms = None
         if session := sandbox.session:
             owner = self._replicas[session.replica]
             if session.phase is _RELEASING:
@@ -130,10 +130,13 @@ class Index:
                 release_ms = 0 if confirmed else min(session.drop_deadline_ms, owner.deadline_ms)
             elif owner.ended:
                 release_ms = 0
-            elif session.answer_by_ms is not None:
-                deadline_ms = min(session.answer_by_ms, deadline_ms or session.answer_by_ms)
+            else:
+                deadline_ms = session.answer_by_ms
         self.releases.set(sandbox.key, release_ms)
         self.deadlines.set(sandbox.key, deadline_ms)
+        recover_by_ms = sandbox.search.recover_by_ms
+        limit_ms = None if recover_by_ms == NO_DEADLINE else recover_by_ms
+        self.recovery_deadlines.set(sandbox.key, limit_ms)
 
     def _count_goal(self, tenant: Tenant, sandbox: Sandbox, sign: int) -> None:
         if sandbox.admission is None or sandbox.goal is _DELETED:
@@ -151,8 +154,10 @@ class Index:
             return
         pool = self.pools[admission.pool]
         pool.phases[phase] += sign
+        unserved = phase is _PENDING and sandbox.reason in _NO_REPLICA
+        pool.unserved += sign * unserved
         if recovering := sandbox.search.recover_by_ms is not None:
-            pool.recovering += sign
+            pool.recovering += sign * (sandbox.has_priority and not unserved)
         if session or recovering:
             tenant.sessions += sign
         if phase not in _FINISHED:

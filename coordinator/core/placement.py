@@ -2,8 +2,8 @@
 
 The candidates are the available replicas of its pool that speak its protocol and, where the pool is
 per node or dedicated, are in its place. The one under least pressure gets it, unless one that is
-nearly as good is in a failure domain where the workspace has fewer sessions. Recoveries go first.
-After them the workspaces take turns, and each one's sandboxes go in order of arrival.
+nearly as good is in a failure domain where the workspace has fewer sessions. Recoveries go first,
+unless they keep failing. Then workspaces take turns, each one's sandboxes in order of arrival.
 """
 
 from collections import deque
@@ -93,12 +93,12 @@ def _attempt(cx: Context, line: Line, sandbox: Sandbox) -> SessionReserved | Cau
     """None means that there is room, but earlier reservations or moves must finish first."""
     state, workspace = cx.state, sandbox.key.workspace
     tenant, quota = state.index.tenants[workspace], state.workspaces[workspace].terms.quota.sessions
-    if quota is not None and tenant.sessions >= quota and sandbox.search.recover_by_ms is None:
+    if quota is not None and tenant.sessions >= quota and not sandbox.recovering:
         return Cause.SESSION_QUOTA
     rooms = rooms_for(state, line)
     if not any(room in state.index.rooms for room in rooms):
         return _why_not(state, rooms[-1])
-    if state.index.moving and sandbox.search.recover_by_ms is None and promised_away(state, line):
+    if state.index.moving and not sandbox.has_priority and promised_away(state, line):
         return None
     replica = _choose(state, rooms, sandbox)
     if replica is None:

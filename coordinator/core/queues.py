@@ -10,7 +10,7 @@ from coordinator.model.words import Cause
 
 ANY_PROTOCOL = 0
 RECOVERING = ""
-"""Stands in for a workspace. Recoveries share one queue, which is served first."""
+"""Names the one queue of recoveries that have priority, which is served before the workspaces'."""
 
 
 class Line(NamedTuple):
@@ -74,4 +74,8 @@ class Queues:
 
 
 def _queue_name(sandbox: Sandbox) -> str:
-    return RECOVERING if sandbox.search.recover_by_ms is not None else sandbox.key.workspace
+    if not sandbox.recovering:
+        return sandbox.key.workspace
+    # Apart from the workspace's own queue, whose first sandbox may be held back by the quota.
+    # No workspace id has a space.
+    return RECOVERING if sandbox.has_priority else f"{sandbox.key.workspace} retries"

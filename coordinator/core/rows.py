@@ -16,6 +16,9 @@ from coordinator.model.words import Cause, Phase, Role, Standing
 T = TypeVar("T")
 
 VALUES_SHARED = 16_384
+PRIORITY_ATTEMPTS = 4
+"""A recovery that has failed this often loses its priority. Its runtime may be gone for good, and
+must not keep other sandboxes waiting or hold up a drain."""
 
 make = tuple.__new__
 """`make(Row, (every, field))` costs half as much as `Row(...)`, for rows that most events build."""
@@ -138,6 +141,22 @@ class Sandbox(NamedTuple):
         )
         start = key, goal, admission, shared(generation), runtime_key, shared(revision)
         return make(Sandbox, (*start, applied, epoch, session, shared(search), *last))
+
+    def without_history(self) -> "Sandbox":
+        """Return the row without its retired generations, to be kept beside the current row.
+
+        A copy is kept for each command and directive, so with them the copies of one sandbox would
+        grow with the square of its restarts.
+        """
+        return self._replace(retired=()) if self.retired else self
+
+    @property
+    def recovering(self) -> bool:
+        return self.search.recover_by_ms is not None
+
+    @property
+    def has_priority(self) -> bool:
+        return self.recovering and self.search.failures < PRIORITY_ATTEMPTS
 
     @property
     def phase(self) -> Phase:

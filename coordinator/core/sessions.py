@@ -4,8 +4,9 @@ A session that was never activated has never passed `check()`, so it can be with
 active one is released only when its owner confirms, when every lease that could cover it has run
 out, or when an operator attests that the owner is dead.
 
-A running sandbox that loses an active owner has a recovery window, counted from that owner's last
-renewal. A failed candidate never extends it.
+A running sandbox that loses an active owner is recovering: it is frozen, and waits for the next
+owner for as long as that takes. Only where an operator has set `recovery_ms` is it stopped instead,
+that long after the owner's last renewal. A failed candidate never extends that limit.
 """
 
 from typing import TypedDict
@@ -18,6 +19,7 @@ from coordinator.errors import InvalidInput
 from coordinator.model import reports as r
 from coordinator.model.claims import Receipt
 from coordinator.model.events import (
+    NO_DEADLINE,
     Event,
     GenerationStopped,
     ReleaseOrdered,
@@ -82,17 +84,15 @@ def released(cx: Context, sandbox: Sandbox, cause: Cause) -> SessionReleased:
     session, search, heard_ms = sandbox.owned, sandbox.search, cx.now.heard_ms
     failures, recover_by_ms = search.failures, search.recover_by_ms
     if session.activated_at_ms is not None:
-        # A lease from before the timings were shortened must not use up the whole window.
-        earliest_ms = heard_ms - cx.timing.lease_ms - cx.timing.drift_ms
-        renewed_at_ms = cx.state.replicas[session.replica].renewed_at_ms
-        recover_by_ms = max(renewed_at_ms, earliest_ms) + cx.timing.recovery_ms
+        recover_by_ms = _recovery_deadline(cx, cx.state.replicas[session.replica])
         if heard_ms - session.activated_at_ms > cx.timing.lease_ms:
             failures = 0
     retry_at_ms = None
     if cause in _FAILURES:
         failures += 1
         if failures > 1:  # otherwise a handler that always fails would spin the log
-            longest_ms = MAX_RETRY_MS if recover_by_ms is None else cx.timing.activation_ms
+            limited = cx.timing.recovery_ms and recover_by_ms not in (None, NO_DEADLINE)
+            longest_ms = cx.timing.activation_ms if limited else MAX_RETRY_MS
             retry_at_ms = heard_ms + min(FIRST_RETRY_MS << min(failures - 2, 16), longest_ms)
     return SessionReleased(
         **names(sandbox),
@@ -101,6 +101,14 @@ def released(cx: Context, sandbox: Sandbox, cause: Cause) -> SessionReleased:
         retry_at_ms=retry_at_ms,
         recover_by_ms=recover_by_ms,
     )
+
+
+def _recovery_deadline(cx: Context, owner: Replica) -> int:
+    if cx.timing.recovery_ms is None:
+        return NO_DEADLINE
+    # A lease from before the timings were shortened must not use up the whole limit.
+    earliest_ms = cx.now.heard_ms - cx.timing.lease_ms - cx.timing.drift_ms
+    return max(owner.renewed_at_ms, earliest_ms) + cx.timing.recovery_ms
 
 
 def stopped(sandbox: Sandbox, cause: Cause) -> GenerationStopped:

@@ -11,6 +11,7 @@ from coordinator.core.rows import (
     Admission,
     Key,
     Order,
+    OrderKind,
     Outcome,
     Pool,
     Replica,
@@ -82,6 +83,7 @@ class State(Tables):
         self.indexed = True
         self.population: Counter[str] = Counter()
         """Sandbox rows by workspace, tombstones included."""
+        self.outcomes_by_sender: Counts[tuple[Role, str]] = counts()
         self._touched = Touched()
         self._policy_users: Counter[bytes] = Counter()
         self._expiring: dict[int, list[CommandKey]] = {}
@@ -239,7 +241,15 @@ class State(Tables):
         self.policies[digest] = document
         self._touched.policies[digest] = None
 
+    def add_order(self, replica: str, kind: OrderKind, sandbox: Sandbox) -> None:
+        orders = self.orders.get(replica)
+        if orders is not None:  # an ended replica gets no more leases, so it needs no directives
+            orders.append(make(Order, (kind, sandbox.without_history())))
+
     def remember(self, command: CommandKey, outcome: Outcome) -> None:
+        if outcome.sandbox is not None and outcome.sandbox.retired:
+            outcome = outcome._replace(sandbox=outcome.sandbox.without_history())
+        self.outcomes_by_sender[command[:2]] += command not in self.outcomes
         self.outcomes[command] = outcome
         if (together := self._expiring.get(outcome.until_ms)) is None:
             together = self._expiring[outcome.until_ms] = []
@@ -250,9 +260,10 @@ class State(Tables):
         while self._expiries and self._expiries[0] < self.time.read_ms:
             until_ms = heapq.heappop(self._expiries)
             for command in self._expiring.pop(until_ms):
-                outcome = self.outcomes.pop(command, None)
-                if outcome is not None and outcome.until_ms != until_ms:  # a retry has extended it
-                    self.outcomes[command] = outcome
+                outcome = self.outcomes.get(command)
+                if outcome is not None and outcome.until_ms == until_ms:  # or a retry extended it
+                    del self.outcomes[command]
+                    add_to(self.outcomes_by_sender, command[:2], -1)
         while len(self._listed) > ENDED_REPLICAS_LISTED and not self.held[self._listed[0]]:
             replica = self._listed.popleft()
             del self.replicas[replica], self.held[replica]

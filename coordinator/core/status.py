@@ -34,7 +34,7 @@ def sandbox_status(sandbox: Sandbox, build: type[SandboxStatus] = SandboxStatus)
         pool=admission.pool if admission else None,
         receipts_waived=admission is not None and not admission.receipts,
         applied_policy_revision=sandbox.applied_policy_revision,
-        recovering=sandbox.search.recover_by_ms is not None,
+        recovering=sandbox.recovering,
         acknowledged=phase is Phase.ACTIVE
         and sandbox.owned.acknowledged == sandbox.revision.number,
         version=sandbox.version,
@@ -72,10 +72,11 @@ def pool_status(state: State, name: str) -> PoolStatus:
     terms, tally, room = state.pools[name].terms, state.index.pools[name], spare(state, name)
     # A dedicated pool with standbys is whole when it has two replicas for each sandbox.
     short = room < (tally.running if terms.standby else 0)
+    unserved = tally.unserved or (tally.phases[Phase.PENDING] and not tally.capacity)
     return PoolStatus(
         name=name,
         placement=terms.placement.value,
-        health="degraded" if short else "ok",
+        health="degraded" if short or unserved else "ok",
         replicas=len(tally.replicas),
         capacity=tally.capacity,
         sessions=sum(tally.phases[p] for p in (Phase.RESERVED, Phase.ACTIVE, Phase.RELEASING)),

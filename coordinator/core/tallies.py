@@ -49,7 +49,10 @@ class PoolTally:
     """Sandboxes that should have a session."""
     held_back: int = 0
     """Those among them that wait on their own workspace's quota, and so need no room yet."""
+    unserved: int = 0
+    """Pending sandboxes that no live replica could serve, however much room it had."""
     recovering: int = 0
+    """Recoveries that planned moves wait for: those with priority, unless they are unserved."""
     balanced_at_ms: int | None = None
     """When a rebalance last found nothing to move."""
 

@@ -11,7 +11,9 @@ from coordinator.core import moves, placement, sessions, tenants
 from coordinator.core.context import Context
 from coordinator.core.ranking import Agenda, Ranking
 from coordinator.core.rows import Sandbox
+from coordinator.core.state import State
 from coordinator.model.events import Event, ReplicaEnded, ReplicaFellSilent
+from coordinator.model.timing import Timing
 from coordinator.model.words import Cause, Phase, Standing
 
 K = TypeVar("K", bound=Hashable)
@@ -36,11 +38,22 @@ def due(cx: Context, hearing: bool) -> Iterator[list[Event]]:
         yield _let_go(cx, cx.state.sandboxes[key])
         if count % placement.MAX_RESERVED == 0:  # so the new owners work while the rest are let go
             yield from placement.recoveries(cx)
+    if cx.timing.recovery_ms is not None:  # a limit that another worker logged is not enough
+        for key in _passed(index.recovery_deadlines, now.heard_ms):
+            sandbox, cause = cx.state.sandboxes[key], Cause.RECOVERY_FAILED
+            yield [*sessions.end(cx, sandbox, cause), sessions.stopped(sandbox, cause)]
     for key in _passed(index.deadlines, now.heard_ms):
         yield _missed_deadline(cx, cx.state.sandboxes[key])
     yield from placement.due(cx)
     yield from moves.due(cx)
     yield from tenants.tidy(cx)  # last, so that ending a large workspace delays no other
+
+
+def any_running(state: State, timing: Timing) -> bool:
+    """Say whether anything could become due with no further message."""
+    index = state.index
+    limited = timing.recovery_ms is not None and index.recovery_deadlines
+    return bool(index.lease_ends or index.releases or index.deadlines or index.ending or limited)
 
 
 def next_due_in_ms(cx: Context, hearing: bool) -> int | None:
@@ -52,6 +65,8 @@ def next_due_in_ms(cx: Context, hearing: bool) -> int | None:
         timers.append((index.lease_ends.first(), now.cell_ms))
         timers.append((index.deadlines.first(), now.heard_ms))
         timers.append((index.queues.retries.first(), now.heard_ms))
+        if cx.timing.recovery_ms is not None:
+            timers.append((index.recovery_deadlines.first(), now.heard_ms))
         waits = [at_ms - now.heard_ms for at_ms in moves.next_due_at_ms(cx) if at_ms > now.heard_ms]
     waits += [first[0] - now_ms for first, now_ms in timers if first]
     return min(waits, default=None)
@@ -73,10 +88,6 @@ def _let_go(cx: Context, sandbox: Sandbox) -> list[Event]:
 
 
 def _missed_deadline(cx: Context, sandbox: Sandbox) -> list[Event]:
-    recover_by_ms = sandbox.search.recover_by_ms
-    if recover_by_ms is not None and recover_by_ms <= cx.now.heard_ms:
-        cause = Cause.RECOVERY_FAILED
-        return [*sessions.end(cx, sandbox, cause), sessions.stopped(sandbox, cause)]
     if sandbox.phase is Phase.RESERVED:
         return sessions.end(cx, sandbox, Cause.ACTIVATION_TIMED_OUT)
     return sessions.end(cx, sandbox, Cause.REVISION_TIMED_OUT)

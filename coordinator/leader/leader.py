@@ -72,14 +72,14 @@ class Leader:
         timing: Timing,
         *,
         now_ms: int,
-        wall_ms: int,
+        broker_wall_ms: int,
         last_batch_ms: int,
         deaf_since_ms: int,
     ) -> None:
         """`chain` has accepted this worker's claim, and read its last batch at `last_batch_ms`.
 
         That batch was written before it was read, so cell time that continues from there never runs
-        ahead of real time.
+        ahead of real time. `broker_wall_ms` is the claim's append time.
         """
         self.chain, self.state = chain, chain.state
         self._key, self._timing = key, timing
@@ -88,7 +88,8 @@ class Leader:
         self._letters = Letters(self.state)
         self._hearing = Hearing(timing, deaf_since_ms)
         self._cell_offset_ms = self.state.time.cell_ms - last_batch_ms
-        self._wall = Wall(now_ms, wall_ms, timing.silence_ms)
+        self.wall = Wall(logged_ms=self.state.time.wall_ms, logged_at_ms=last_batch_ms)
+        self.wall.note_append(now_ms, broker_wall_ms)
         self._read_ms = self.state.time.read_ms
         self._now, self._stepped_ms, self._sealed_ms = self.state.time, now_ms, now_ms
         self._own_heads: dict[bytes, None] = {}
@@ -230,7 +231,7 @@ class Leader:
     def _advance(self, now_ms: int, wall_ms: int) -> Context:
         heard_ms = now_ms - self._stepped_ms if self._hearing.hears(now_ms) else 0
         self._stepped_ms = now_ms
-        wall_ms = max(self._now.wall_ms, self._wall.read(now_ms, wall_ms))
+        wall_ms = max(self._now.wall_ms, self.wall.read(now_ms, wall_ms))
         full = len(self.state.outcomes) >= requests.MAX_OUTCOMES  # then the lane cannot be read
         self._now = Moment(
             cell_ms=now_ms + self._cell_offset_ms,
@@ -250,7 +251,7 @@ class Leader:
 
     def _worth_logging(self) -> bool:
         """Cell time is logged while any timer runs, so that restarts cannot hold it still."""
-        timers_run = self.state.index.timers_run
+        timers_run = timers.any_running(self.state, self._timing)
         return timers_run or bool(self._draft.inputs) or not self.has_room(Lane.COMMANDS)
 
     def _receive(self, cx: Context, lane: Lane, item: Input, now_ms: int) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from coordinator.core import placement
 from coordinator.core.context import Context, refuse
 from coordinator.core.decide import Answer, decide
-from coordinator.core.rows import Outcome
+from coordinator.core.rows import Key, Outcome
 from coordinator.core.sandboxes import in_scope
 from coordinator.core.status import cell_status, replica_status, status_to_send
 from coordinator.crypto.frames import Frame
@@ -27,6 +27,8 @@ from coordinator.model.words import Lane, Reason, Role
 
 MAX_OUTCOMES = 2_000_000
 """With this many remembered, the commands lane waits for some to expire."""
+OUTCOMES_PER_FREE_PLACE = 4
+"""A sender may have this many for each place that is free, so no one sender can fill them all."""
 MAX_OUTCOMES_FOR_FAST_CLOCKS = 100_000
 FASTEST_CLOCK_MS = 25 * 60 * 60 * 1000
 
@@ -136,7 +138,10 @@ def _answer(cx: Context, draft: Draft, rates: Rates, lane: Lane, ask: _Ask) -> R
             draft.record(_Decision(asked=_asked(ask, until_ms, kind="repeat")))
         return _reply(cx, ask, first)
     untimely = _untimely(cx, request.expires_ms) if lane is Lane.COMMANDS else None
-    if lane is Lane.COMMANDS and not untimely and (hasty := _too_fast(cx, rates, ask)):
+    hasty = _too_many_outcomes(cx, key) if until_ms else None
+    if lane is Lane.COMMANDS and not untimely:
+        hasty = hasty or _too_fast(cx, rates, ask)
+    if hasty:
         draft.set_aside[Reason.RATE_LIMITED] += 1
         return _refused(request, hasty)
 
@@ -187,6 +192,14 @@ def _keep_until_ms(cx: Context, request: c.Request) -> int | None:
     if 0 <= left_ms <= (FASTEST_CLOCK_MS if roomy else MAX_COMMAND_LIFE_MS):
         return cx.now.wall_ms + left_ms + (request.keep_ms or 0)
     return None
+
+
+def _too_many_outcomes(cx: Context, sender: Key) -> Refusal | None:
+    held = cx.state.outcomes_by_sender.get((sender.role, sender.holder), 0)
+    if held < OUTCOMES_PER_FREE_PLACE * (MAX_OUTCOMES - len(cx.state.outcomes)):
+        return None
+    detail = f"the cell remembers {held} commands of this sender's; wait for some to expire"
+    return refuse(Reason.RATE_LIMITED, detail)
 
 
 def _too_fast(cx: Context, rates: Rates, ask: _Ask) -> Refusal | None:

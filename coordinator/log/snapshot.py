@@ -132,7 +132,7 @@ def read(digests: Iterable[bytes], found: Mapping[bytes, bytes]) -> Iterator[Sta
 def _load(state: State, page: Page) -> None:
     state.policies.update(page.policies)
     for replica, order in page.orders:
-        state.orders[replica].append(order)
+        state.add_order(replica, *order)
     for sandbox in page.sandboxes:
         state.load_sandbox(sandbox.compact())
     for command, outcome in page.outcomes:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
@@ -24,6 +25,8 @@ MAX_GRACE_MS = 60 * 60 * 1000
 ENTRIES_CHECKED_TOGETHER = 16
 
 Limit = Annotated[int, Field(ge=0, le=10**9)]
+Rate = Annotated[int, Field(ge=1, le=10**9)]
+Unlimited = Literal["unlimited"]
 Keys = Annotated[tuple[KeyText, ...], Field(max_length=16, fail_fast=True)]
 
 
@@ -37,7 +40,16 @@ def _until_a_mistake(entries: Any, check: ValidatorFunctionWrapHandler) -> Any:
     return valid
 
 
+def _number_or_unlimited(given: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """Report a bad limit once, where a union would report it for each of its members."""
+    try:
+        return check(given)
+    except ValidationError as error:
+        raise ValueError(f"{error.errors()[0]['msg']}, or `unlimited`") from None
+
+
 _SECTION = WrapValidator(_until_a_mistake)
+_ONE_ERROR = WrapValidator(_number_or_unlimited)
 
 
 class _Declared(Model):
@@ -114,7 +126,7 @@ class AuthorityTerms(_Declared):
 class Quota(_Declared):
     sandboxes: Limit | None = None
     sessions: Limit | None = None
-    commands_per_second: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    commands_per_second: Rate | None = None
 
 
 class WorkspaceTerms(_Declared):
@@ -122,6 +134,21 @@ class WorkspaceTerms(_Declared):
     namespace_uid: Id
     pool: Name
     quota: Quota = Quota()
+
+
+class DeclaredQuota(_Declared):
+    """A limit that is left out stays as it is. `unlimited` removes it."""
+
+    sandboxes: Annotated[Limit | Unlimited, _ONE_ERROR] | None = None
+    sessions: Annotated[Limit | Unlimited, _ONE_ERROR] | None = None
+    commands_per_second: Annotated[Rate | Unlimited, _ONE_ERROR] | None = None
+
+
+class DeclaredWorkspace(_Declared):
+    authority: Id
+    namespace_uid: Id
+    pool: Name
+    quota: DeclaredQuota = DeclaredQuota()
 
 
 class DeclaredOperator(_Declared):
@@ -146,4 +173,4 @@ class Declaration(_Declared):
     api_keys: Keys = ()
     authorities: Annotated[dict[Id, DeclaredAuthority], _SECTION] = Field(default_factory=dict)
     pools: Annotated[dict[Name, DeclaredPool], _SECTION] = Field(default_factory=dict)
-    workspaces: Annotated[dict[Id, WorkspaceTerms], _SECTION] = Field(default_factory=dict)
+    workspaces: Annotated[dict[Id, DeclaredWorkspace], _SECTION] = Field(default_factory=dict)

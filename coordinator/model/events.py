@@ -28,6 +28,9 @@ from coordinator.model.values import (
 )
 from coordinator.model.words import Cause, Lane, Role, Standing
 
+NO_DEADLINE = 2**53 - 1
+"""The largest `Count`: a time that no clock reaches."""
+
 
 class KeyAdded(Model):
     kind: Literal["key_added"] = "key_added"
@@ -194,6 +197,7 @@ class SessionReleased(SessionEvent):
     failures: Count = 0
     retry_at_ms: Count | None = None
     recover_by_ms: Count | None = None
+    """Present if the sandbox was running. It is `NO_DEADLINE` unless `recovery_ms` is set."""
     handed_back: bool | None = None
     """Its owner gave it up before confirming the order to, so no lease had to run out."""
 

@@ -32,7 +32,7 @@ class SandboxStatus(OpenModel):
     applied_policy_revision: Count | None = None
     """The highest policy revision that an owner has acknowledged."""
     recovering: bool = False
-    """It lost its owner, and will stop unless it is active again within the recovery window."""
+    """It was running and lost its owner. It stays frozen until another owner is active."""
     acknowledged: bool = False
     """Whether the owner has acknowledged every revision, of any kind."""
     version: Count
@@ -56,7 +56,7 @@ class PoolStatus(OpenModel):
     name: str
     placement: str
     health: str
-    """`ok`, or `degraded` when it could not hold its sandboxes after its budgeted failures."""
+    """`ok`, or `degraded` if a sandbox has no replica to serve it or `spare` is below zero."""
     replicas: Count
     capacity: Count
     """Of the replicas that are answering and not cordoned."""

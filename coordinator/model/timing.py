@@ -23,7 +23,6 @@ def _following(lease_ms: int) -> dict[str, int]:
         "heartbeat_ms": lease_ms * 3 // 28,
         "drift_ms": max(lease_ms // 100, 20),
         "activation_ms": max(lease_ms * 3 // 14, 1_000),
-        "recovery_ms": max(lease_ms * 15 // 7, lease_ms + 10_000),
         "token_ms": max(lease_ms * 5, 300_000),
     }
 
@@ -32,14 +31,15 @@ _DEFAULTS = _following(DEFAULT_LEASE_MS)
 
 
 class Timing(Model):
-    """Whatever is not given follows `lease_ms`."""
+    """Whatever is not given follows `lease_ms`, except `recovery_ms`."""
 
     lease_ms: Annotated[int, Field(ge=MIN_LEASE_MS, le=MAX_LEASE_MS)] = DEFAULT_LEASE_MS
     heartbeat_ms: Annotated[Milliseconds, Field(ge=MIN_HEARTBEAT_MS)] = _DEFAULTS["heartbeat_ms"]
     drift_ms: Milliseconds = _DEFAULTS["drift_ms"]
     """How far a replica's clock may fall behind a worker's during one lease."""
     activation_ms: Milliseconds = _DEFAULTS["activation_ms"]
-    recovery_ms: Milliseconds = _DEFAULTS["recovery_ms"]
+    recovery_ms: Milliseconds | None = None
+    """Stop a sandbox that has been without an owner for this long. By default it waits."""
     margin_ms: Milliseconds = 1_000
     token_ms: Milliseconds = _DEFAULTS["token_ms"]
     """How long a runtime accepts a new grant."""
@@ -53,6 +53,12 @@ class Timing(Model):
     def takeover_ms(self) -> int:
         """From a worker's last batch until its standby leads and may expire replicas."""
         return self.silence_ms + CLAIM_MS + 3 * self.heartbeat_ms
+
+    @property
+    def failover_ms(self) -> int:
+        """From an owner's last renewal until its successor is active, if the leader dies too."""
+        waiting_ms = self.lease_ms + self.drift_ms + self.takeover_ms
+        return waiting_ms + self.activation_ms + self.margin_ms
 
     @model_validator(mode="before")
     @classmethod
@@ -76,13 +82,10 @@ class Timing(Model):
                 f"drift_ms ({self.drift_ms}) must be at least {MIN_DRIFT_PERCENT}% of lease_ms, "
                 "which is how far two NTP-steered clocks can part"
             )
-        needed = self.lease_ms + self.drift_ms + self.takeover_ms
-        needed += self.activation_ms + self.margin_ms
-        if needed >= self.recovery_ms:
-            raise ValueError(
-                f"recovery_ms ({self.recovery_ms}) must exceed {needed}: lease_ms + drift_ms + "
-                f"a worker takeover ({self.takeover_ms}) + activation_ms + margin_ms"
-            )
-        if self.token_ms < self.recovery_ms:
-            raise ValueError(f"token_ms ({self.token_ms}) must be at least recovery_ms")
+        for name, given_ms in (("recovery_ms", self.recovery_ms), ("token_ms", self.token_ms)):
+            if given_ms is not None and given_ms <= self.failover_ms:
+                raise ValueError(
+                    f"{name} ({given_ms}) must exceed {self.failover_ms}: lease_ms + drift_ms + "
+                    f"a worker takeover ({self.takeover_ms}) + activation_ms + margin_ms"
+                )
         return self

@@ -139,8 +139,8 @@ class Ledger:
         return self._leased
 
     @property
-    def idle(self) -> bool:
-        return not self._assignments
+    def sessions(self) -> int:
+        return len(self._assignments)
 
     def receive(self, notice: Notice, now: float) -> None:
         """`notice` must have passed `trust`. Repeats and any order are fine."""

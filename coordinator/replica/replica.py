@@ -19,6 +19,7 @@ from coordinator.replica.handlers import Handler, Handlers, log
 from coordinator.replica.ledger import Ledger, Tenure
 from coordinator.replica.policies import Policies
 from coordinator.replica.session import Session
+from coordinator.replica.sigterm import on_sigterm
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.inbox import RETRY_S, Inbox
@@ -26,6 +27,9 @@ from coordinator.transport.ports import Message, Topic
 
 JOIN_TIMEOUT_S = 20.0
 LEAVE_S = 3.0
+DRAIN_S = 20.0
+"""With the time to leave, it fits in the 30 s that Kubernetes allows a pod by default."""
+DRAIN_STALL_S = 5.0
 NOTICES_REMEMBERED = 1024
 POLLS_PER_HEARTBEAT = 4
 
@@ -34,7 +38,8 @@ class Replica:
     """Joins a pool, keeps its lease, and runs a handler for each session that it is given.
 
     Leaving the `connect` block stops every session and hands them over at once. If the cell expires
-    this replica, it joins again under a new key and id.
+    this replica, it joins again under a new key and id. Unless the program handles SIGTERM itself,
+    that signal drains the replica before it ends the process.
     """
 
     def __init__(self, via: Connection, enrolment_key: SigningKey, pool: str, **about: Any) -> None:
@@ -90,7 +95,7 @@ class Replica:
                 node=node,
                 serves=None if sandbox is None else serves,
             )
-            async with replica._membership(timeout):
+            async with replica._membership(timeout), on_sigterm(replica._drain_and_leave):
                 yield replica
 
     @property
@@ -108,20 +113,25 @@ class Replica:
             raise InvalidInput("load: must be from 0 to 1")
         self._ledger.load = self._load = None if load is None else int(min(load, 1) * 100)
 
-    async def drain(self, timeout: float) -> bool:
+    async def drain(self, timeout: float | None = None) -> bool:
         """Take no new sessions, and have the others moved in batches as the pool has room.
 
-        Call it before stopping, while `serve` runs. Returns whether all had moved in time.
+        Call it before stopping, while `serve` runs. Returns whether all had moved in time. With no
+        `timeout`, it waits for up to 20 s, but gives up once no session has moved for 5 s.
         """
         clock = self._via.clock
-        give_up = clock.now() + timeout
+        longest_s, stall_s = (DRAIN_S, DRAIN_STALL_S) if timeout is None else (timeout, timeout)
+        began = moved = clock.now()
         self._ledger.draining = self._draining = True
-        self._ledger.beat(clock.now())
+        self._ledger.beat(began)
         self._settle()
-        while not self._ledger.idle and (left_s := give_up - clock.now()) > 0:
-            if await clock.wait(self._over, min(left_s, RETRY_S)):
+        while held := self._ledger.sessions:
+            left_s = min(began + longest_s, moved + stall_s) - clock.now()
+            if left_s <= 0 or await clock.wait(self._over, min(left_s, RETRY_S)):
                 break
-        return self._ledger.idle
+            if self._ledger.sessions < held:
+                moved = clock.now()
+        return not self._ledger.sessions
 
     async def serve(self, handler: Handler) -> None:
         """Run `handler` for each session, and cancel it when ownership ends.
@@ -154,10 +164,17 @@ class Replica:
                     raise self._failure
                 yield
             finally:
-                self._leave()
-                if self._joined.is_set():
-                    await clock.wait(self._over, LEAVE_S)
-                await self._handlers.finish()
+                await self._leave_and_wait()
+
+    async def _drain_and_leave(self) -> None:
+        await self.drain()
+        await self._leave_and_wait()
+
+    async def _leave_and_wait(self) -> None:
+        self._leave()
+        if self._joined.is_set():
+            await self._via.clock.wait(self._over, LEAVE_S)
+        await self._handlers.finish()
 
     async def _open_inbox(self, timeout: float) -> None:
         with suppress(TimeoutError):

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from coordinator.errors import Unavailable
 from coordinator.leader.leader import Gap, Input, ReadThrough
+from coordinator.leader.wall import Wall
 from coordinator.model.records import Position
 from coordinator.model.words import Lane
 from coordinator.runner.site import Site, log
@@ -18,7 +19,10 @@ MAX_QUEUED_BYTES = 16 * 1024 * 1024
 
 
 class LaneReader:
-    def __init__(self, site: Site, lane: Lane, start: Position, wake: asyncio.Event) -> None:
+    def __init__(
+        self, site: Site, lane: Lane, start: Position, wake: asyncio.Event, wall: Wall
+    ) -> None:
+        self._wall = wall
         self._site, self._lane, self._topic, self._wake = site, lane, Topic(lane), wake
         self._offset, self._checksum = start.offset, start.checksum
         self._read_to = -1
@@ -91,6 +95,7 @@ class LaneReader:
             self._queued_bytes += sum(len(record.value) for record in found)
             self.queue.extend(found)
             self.alive_ms = self._site.clock.now_ms()
+            self._wall.note_append(self.alive_ms, found[-1].at_ms)
             self._offset, self._checksum = found[-1].offset + 1, zlib.crc32(found[-1].value)
             self._wake.set()
         self._read_to = position

@@ -15,7 +15,6 @@ from coordinator.core.status import pool_status
 from coordinator.leader.draft import Draft
 from coordinator.model import events as e
 from coordinator.model.records import Moment
-from coordinator.model.timing import Timing
 from coordinator.model.values import SandboxKey
 from coordinator.model.words import Cause, Lane, Reason
 from coordinator.signals import fenced_attempts, meter, parent, traceparent, tracer
@@ -48,7 +47,7 @@ GAUGES = {
     "lane_lag": "Records of a lane that are not yet decided",
     "projection_lag": "Accepted batches that Redis does not hold yet",
     "pool_saturation": "Sandboxes that should run, as a share of available capacity",
-    "pool_degraded": "1 if the pool cannot cover its failure budget",
+    "pool_degraded": "1 if the pool cannot serve its sandboxes, or cover its failure budget",
     "pool_replicas": "Replicas that have not ended",
     "pool_sandboxes": "Sandboxes, by phase",
 }
@@ -65,8 +64,8 @@ for _name, _description in GAUGES.items():
 
 
 class Observer:
-    def __init__(self, state: State, timing: Timing) -> None:
-        self._state, self._timing, self._labels = state, timing, {"cell": state.cell}
+    def __init__(self, state: State) -> None:
+        self._state, self._labels = state, {"cell": state.cell}
         self.traces: dict[SandboxKey, str] = {}
         """For each sandbox, the worker's span of the last command that may give it an owner."""
         self._ordered_ms: dict[SandboxKey, int] = {}
@@ -129,8 +128,9 @@ class Observer:
             if event.cause in _REMOVALS:
                 revocation_lag.record((cell_ms - began_ms) / 1000, self._labels)
             elif event.recover_by_ms is not None and event.key not in self._frozen_ms:
-                if event.cause in _LOSSES:  # it may have been dead since its last renewal
-                    began_ms = cell_ms - (heard_ms - event.recover_by_ms + self._timing.recovery_ms)
+                if event.cause in _LOSSES and (owner := self._state.replicas.get(event.replica)):
+                    # It may have been dead since its last renewal.
+                    began_ms = cell_ms - (heard_ms - owner.renewed_at_ms)
                 _keep(self._frozen_ms, event.key, began_ms)
         elif event.kind == "session_activated":
             self.traces.pop(event.key, None)

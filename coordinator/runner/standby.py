@@ -1,5 +1,6 @@
 """Following a cell's log until it is time to lead, and claiming it."""
 
+from coordinator.core import timers
 from coordinator.crypto.frames import Purpose, sign
 from coordinator.errors import Unavailable
 from coordinator.leader.leader import Leader
@@ -22,6 +23,8 @@ class Standby:
         self.current_ms = -(2**62)
         """When it was last known to have read the whole log."""
         self._wanted_since_ms: int | None = None
+        self._claimed_wall_ms = 0
+        """When the latest claim was appended, by the broker's clock."""
         self._vacant, self._unclaimed = False, unclaimed
 
     async def until_leading(self) -> Leader:
@@ -57,6 +60,8 @@ class Standby:
             self._last_word_ms, self._wanted_since_ms = self._site.clock.now_ms(), None
             self._unclaimed = False
             self._vacant = isinstance(entry, Batch) and bool(entry.resigned)
+        if isinstance(entry, Claim):
+            self._claimed_wall_ms = record.at_ms
         if isinstance(entry, Batch):
             self._last_batch_ms = self._last_word_ms
 
@@ -93,9 +98,10 @@ class Standby:
 
     def _should_claim(self) -> bool:
         """The group's assignment is a hint. Silence is what shows that a leader is gone."""
-        orders, index, now_ms = self._orders, self._chain.state.index, self._site.clock.now_ms()
-        silent = now_ms - self._last_word_ms > self._site.timing.silence_ms
-        expected = index.timers_run or orders.assigned or self._unclaimed
+        orders, timing, now_ms = self._orders, self._site.timing, self._site.clock.now_ms()
+        silent = now_ms - self._last_word_ms > timing.silence_ms
+        timers_run = timers.any_running(self._chain.state, timing)
+        expected = timers_run or orders.assigned or self._unclaimed
         wanted = orders.summoned or self._vacant or (silent and expected)
         if wanted and self._wanted_since_ms is None:
             self._wanted_since_ms = now_ms
@@ -130,7 +136,7 @@ class Standby:
             site.key,
             site.timing,
             now_ms=site.clock.now_ms(),
-            wall_ms=site.clock.wall_ms(),
+            broker_wall_ms=self._claimed_wall_ms,
             last_batch_ms=self._last_batch_ms,
             deaf_since_ms=deaf_since_ms,
         )

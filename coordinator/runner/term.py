@@ -21,6 +21,7 @@ from coordinator.transport.pace import Pace
 from coordinator.transport.ports import Message, OutOfRange, Topic, Writer
 
 FLUSH_S = 2.0
+CLOCK_ERROR_REPORTED_MS = 30_000
 
 
 class Term:
@@ -29,7 +30,8 @@ class Term:
         self._wake = orders.changed
         inputs = leader.state.inputs
         self._lanes = {
-            lane: LaneReader(site, lane, inputs.get(lane, Position()), self._wake) for lane in Lane
+            lane: LaneReader(site, lane, inputs.get(lane, Position()), self._wake, leader.wall)
+            for lane in Lane
         }
         self._replies = Publisher(site, Topic.REPLIES)
         self._notices = Publisher(site, Topic.OWNERSHIP)
@@ -37,7 +39,7 @@ class Term:
         self._projector = Projector(site, leader, self._pictures.take)
         self._sealed: asyncio.Queue[Turn] = asyncio.Queue()
         self._snapshot_due = asyncio.Event()
-        self._observer = Observer(leader.state, site.timing)
+        self._observer = Observer(leader.state)
         self._appending_since_ms = self._appended_ms = site.clock.now_ms()
         self._pace = Pace(site.clock)
         self._resign = False
@@ -53,6 +55,7 @@ class Term:
             *(lane.run() for lane in self._lanes.values()),
             *(lane.listen(self._replicas_reachable) for lane in self._lanes.values()),
             self._watch(),
+            self._report_clock_errors(),
             self._append_all(),
             self._replies.run(),
             self._notices.run(),
@@ -80,6 +83,17 @@ class Term:
                     self._wake.set()
         finally:
             self._observer.close()
+
+    async def _report_clock_errors(self) -> None:
+        site, reported = self._site, False
+        while True:
+            await site.clock.sleep(site.heartbeat_s)
+            error_ms = self._leader.wall.worker_error_ms
+            wrong = abs(error_ms) > CLOCK_ERROR_REPORTED_MS
+            if wrong and not reported:
+                message = "cell %s: this worker's wall clock is %+d s from Kafka's; check both"
+                log.warning(message, site.cell, round(error_ms / 1000))
+            reported = wrong
 
     def _replicas_reachable(self) -> bool:
         return not (self._notices.failing and self._projector.failing)

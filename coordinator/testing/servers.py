@@ -31,8 +31,8 @@ class Partition:
     def end(self) -> int:
         return self.first + len(self.records)
 
-    def append(self, value: bytes, key: bytes | None = None) -> int:
-        self.records.append(Record(self.end, key, value))
+    def append(self, value: bytes, key: bytes | None = None, at_ms: int = 0) -> int:
+        self.records.append(Record(self.end, key, value, at_ms))
         self.wake()
         return self.end - 1
 
@@ -90,9 +90,8 @@ class Link(StoreClient):
         await asyncio.sleep(0)
         for topic, number, value, key in messages:
             partition = self._partition(topic, number, self.unwritable)
-            offsets.append(
-                partition.end if topic in self.swallowed else partition.append(value, key)
-            )
+            lost, at_ms = topic in self.swallowed, self._servers.clock.wall_ms()
+            offsets.append(partition.end if lost else partition.append(value, key, at_ms))
         return offsets
 
     async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:

@@ -335,6 +335,24 @@ def a_recovery_that_failed_for_no_cause(history):
     ending.reasons[box] = "recovery_failed"
 
 
+@illegal(8, "nobody asked")
+def a_stop_that_nobody_asked_for(history):
+    span, history.recovery_limited = running(history), False
+    about = {"workspace": span.box.workspace, "sandbox": span.box.id}
+    stopped = {"kind": "generation_stopped", "generation": span.generation}
+    append(history, about | stopped | {"cause": "recovery_failed"})
+
+
+@illegal(8, "its pool had no replica")
+def waiting_without_saying_why(history):
+    history.without_replicas = history.ending
+
+
+@illegal(8, "ran ahead")
+def a_log_whose_time_is_in_the_future(history):
+    history.unix_offset_s -= 3600
+
+
 @illegal(8, "was interrupted")
 def an_interruption_that_was_ruled_out(history):
     history.undisturbed = [handover(history)[0].box]
@@ -357,13 +375,20 @@ def test_every_guarantee_has_an_illegal_history():
 
 
 def test_what_is_just_inside_the_rules_passes(history):
-    old, new = handover(history)
-    old.until = new.since - 1e-6
+    extended = copy.deepcopy(history, {id(history.key): history.key})
+    old, new = handover(extended)
+    old.until = (
+        min(span.since for span in extended.spans if span.box == new.box and span.epoch > old.epoch)
+        - 1e-6
+    )
+    assert [v for v in judge(extended).violations if v.guarantee == 1] == []
     append(history)
     call = acknowledged(history, "delete")
     span = span_of(history, call)
-    span.until, span.replica = span.until - 0.002, "never evicted"
-    assert [v for v in judge(history).violations if v.guarantee in (4, 7)] == []
+    span.until -= 0.002
+    # The added span is older than this sandbox's earlier calls too, which are not at issue here.
+    found = judge(history).violations
+    assert [v for v in found if v.guarantee == 7 or "after the delete of" in v.text] == []
 
 
 @pytest.mark.parametrize("missing", ["calls", "writes", "faults", "proofs", "refusals"])

@@ -8,25 +8,29 @@ import pytest
 from coordinator import Fence
 from coordinator.chaos.checker.verdict import judge
 from coordinator.chaos.simulation.run import simulate
-from coordinator.core import placement, replicas, sandboxes
+from coordinator.core import placement, replicas, sandboxes, timers
 from coordinator.core.evolve import sandboxes as evolve_sandboxes
 from coordinator.core.rows import Sandbox
+from coordinator.leader.wall import Wall
 from coordinator.model import commands as c
-from coordinator.model.words import Phase
+from coordinator.model.words import Cause, Phase
 from coordinator.replica.lease import LeaseTimer
 from coordinator.replica.ledger import Ledger
 from coordinator.runner.term import Term
 
 MOST_SEEDS = 150
 LAST_CAUGHT_BY = {
-    "no_sealing": 12,
+    "no_sealing": 36,
     "publish_before_accept": 0,
-    "count_from_arrival": 26,
+    "count_from_arrival": 14,
     "no_directive_number": 6,
-    "no_waiting_out": 6,
-    "no_epoch_check": 14,
-    "no_tombstones": 1,
-    "no_failover": 1,
+    "no_waiting_out": 16,
+    "no_epoch_check": 18,
+    "no_tombstones": 4,
+    "no_failover": 12,
+    "a_limit_that_nobody_set": 20,
+    "no_reason_for_waiting": 6,
+    "trust_in_the_workers_clock": 31,
 }
 """Tried first, to save time. Any change to the code may deal the seeds afresh."""
 
@@ -118,6 +122,22 @@ def no_failover(patch):
     patch.setattr(placement, "_attempt", never_a_recovery)
 
 
+def a_limit_that_nobody_set(patch):
+    def limited(cx):
+        return cx._replace(timing=cx.timing.model_copy(update={"recovery_ms": 30_000}))
+
+    due = timers.due
+    patch.setattr(timers, "due", lambda cx, hearing: due(limited(cx), hearing))
+
+
+def no_reason_for_waiting(patch):
+    patch.setattr(placement, "_why_not", lambda state, line: Cause.WAITING_FOR_CAPACITY)
+
+
+def trust_in_the_workers_clock(patch):
+    patch.setattr(Wall, "read", lambda wall, now_ms, worker_wall_ms: worker_wall_ms)
+
+
 @pytest.mark.parametrize(
     ("mutant", "guarantee", "words"),
     [
@@ -129,6 +149,9 @@ def no_failover(patch):
         (no_epoch_check, 1, "the runtime accepted epoch"),
         (no_tombstones, 5, "deleted"),
         (no_failover, 8, "could have recovered"),
+        (a_limit_that_nobody_set, 8, "nobody asked"),
+        (no_reason_for_waiting, 8, "its pool had no replica"),
+        (trust_in_the_workers_clock, 8, "ran ahead"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

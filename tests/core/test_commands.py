@@ -104,6 +104,15 @@ def test_a_full_memory_of_outcomes_delays_commands_but_not_revocations(box, monk
     assert (box.row("box").goal, len(box.queues[Lane.COMMANDS])) == ("deleted", 1)
 
 
+def test_one_sender_cannot_fill_the_memory_of_outcomes(box, monkeypatch):
+    monkeypatch.setattr(requests, "MAX_OUTCOMES", 50)
+    answers = [box.do(c.Revise, "box") for _ in range(60)]
+    assert answers == [None] * 39 + [Reason.RATE_LIMITED] * 21
+    assert box.take_over().do(c.Revise, "box") == Reason.RATE_LIMITED
+    assert box.operate(c.Cordon, "b") is None
+    assert box.advance(70_000).do(c.Revise, "box") is None
+
+
 def test_workspaces_never_meet(cell):
     rival = SigningKey.generate()
     cell.apply(

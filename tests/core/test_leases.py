@@ -177,7 +177,8 @@ def test_a_cell_that_could_not_hear_expires_nobody(box):
     assert box.actors("box") == ["a"]
 
 
-def test_recovery_windows_pause_while_the_cell_cannot_hear(cell):
+def test_a_recovery_limit_pauses_while_the_cell_cannot_hear(cell):
+    cell.limit_recovery(30_000)
     cell.join("a")
     cell.admit("box")
     cell.silence("a").advance(15_000)
@@ -202,7 +203,8 @@ def test_a_shorter_lease_waits_for_the_longer_one(box):
     assert box.advance(5000).where("box") == ("active", "b", 2)
 
 
-def test_a_generation_stops_when_its_recovery_window_closes(box):
+def test_a_generation_stops_at_a_recovery_limit_that_was_set(box):
+    box.limit_recovery(30_000)
     box.replicas["b"].activates = False
     box.silence("a").advance(28_000)
     assert box.status("box").phase in ("pending", "reserved")
@@ -212,7 +214,8 @@ def test_a_generation_stops_when_its_recovery_window_closes(box):
     assert box.replica("b").sessions == 0
 
 
-def test_suspending_a_sandbox_in_recovery_ends_its_window(cell):
+def test_suspending_a_sandbox_in_recovery_ends_its_limit(cell):
+    cell.limit_recovery(30_000)
     cell.join("a")
     cell.admit("box")
     cell.silence("a").advance(20_000).do(Suspend, "box")

@@ -107,6 +107,23 @@ def test_two_workspaces_use_one_id_on_one_replica_and_never_meet(cell):
     assert (cell.where("box", "x")[0], cell.where("box", "y")) == ("deleted", ("active", "a", 1))
 
 
+def test_a_quota_that_is_left_out_is_kept_until_it_is_unlimited_or_pruned(cell):
+    def declare(prune=False, **quota):
+        operators = {"default": {"keys": [str(KEYS.operator.public)]}}
+        tenants = {"default": workspace("default", quota=quota)}
+        reply = cell.apply(
+            prune, operators=operators, authorities={"default": {}}, workspaces=tenants
+        )
+        left = cell.state.workspaces["default"].terms.quota.model_dump(exclude_none=True)
+        return left, [(x.action, x.detail) for x in reply.changes if x.kind == "quota"]
+
+    declare(sandboxes=5, sessions=0)
+    kept = [("keep", "sandboxes: 5"), ("keep", "sessions: 0")]
+    assert declare() == ({"sandboxes": 5, "sessions": 0}, kept)
+    assert declare(sessions="unlimited") == ({"sandboxes": 5}, kept[:1])
+    assert declare(prune=True) == ({}, [])
+
+
 def test_the_sandbox_quota_counts_everything_that_is_not_deleted(cell):
     share_a_pool(cell, sandboxes=2)
     cell.admit_many(2, "x").do(c.Revoke, "s0", "x", generation="1")
@@ -128,7 +145,7 @@ def test_the_session_quota_makes_sandboxes_wait_and_holds_up_no_neighbour(cell):
     cell.operate(c.AttestDeath, "a")
     cell.join("b", pool="p", enrolment=SPARE)
     assert [cell.status(name, "x").owner for name in ("s1", "s2", "s3")] == ["b", "b", None]
-    cell.apply(workspaces={"x": workspace("p")})
+    cell.apply(workspaces={"x": workspace("p", quota={"sessions": "unlimited"})})
     assert cell.status("s3", "x").phase == "active"
 
 

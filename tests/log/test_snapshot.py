@@ -1,11 +1,12 @@
 import os
+import zlib
 
 import pytest
 
 from coordinator import SigningKey
 from coordinator.log import snapshot
 from coordinator.log.chain import Chain
-from coordinator.model.commands import Delete, Evict, Revise, Suspend
+from coordinator.model.commands import Delete, Evict, Restart, Revise, Suspend
 from coordinator.model.values import digest_of
 from tests.story import KEYS, Cell
 
@@ -66,3 +67,34 @@ def test_only_an_intact_manifest_from_the_expected_key_and_cell_opens():
     altered = manifest[:-80] + bytes([manifest[-80] ^ 1]) + manifest[-79:]
     for data in (forged, altered):
         assert snapshot.open_manifest(data, "default", [KEYS.cell.public]) is None
+
+
+def restarted(times):
+    """Each restart leaves an outcome, and two directives that the replica never confirms."""
+    cell = Cell()
+    cell.join("a").hears = False
+    cell.admit("box")
+    for number in range(times):
+        assert cell.do(Restart, "box", generation=f"run-{number}") is None
+    return cell
+
+
+def test_the_snapshot_of_a_restarted_sandbox_grows_in_proportion_to_its_restarts():
+    def size(cell):
+        return len(zlib.decompress(b"".join(records_of(cell)[:-1])))
+
+    few, many = restarted(200), restarted(800)
+    assert size(many) < 4.1 * size(few)
+    assert len(many.state.orders[many.replicas["a"].id]) > 800
+    assert many.do(Restart, "box", generation="run-0") == "generation_retired"
+
+
+def test_copies_of_retired_generations_in_a_stored_snapshot_are_dropped_as_it_is_read():
+    cell = restarted(20)
+    tables, retired = cell.state.copy(), cell.row("box").retired
+    for command, outcome in tables.outcomes.items():
+        row = outcome.sandbox._replace(retired=retired)
+        tables.outcomes[command] = outcome._replace(sandbox=row)
+    chunks = {digest_of(chunk): chunk for chunk in snapshot.chunks(tables) if chunk}
+    *_, state = snapshot.read(chunks, chunks)
+    assert state.copy() == cell.state.copy() != tables

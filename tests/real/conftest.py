@@ -101,7 +101,7 @@ class Deployment:
 
     async def create(self, lease_ms=6000, workers=1, receipts=False, **plan):
         # Short leases keep the tests quick. The other deadlines must not fire on a busy machine.
-        timing = {"lease_ms": lease_ms, "activation_ms": 20_000, "recovery_ms": 120_000}
+        timing = {"lease_ms": lease_ms, "activation_ms": 20_000}
         plan = plan_for(self.stack, receipts=receipts, timing=timing, **plan)
         self.path = await provision(self.directory, plan)
         self.config = read_config(self.path, {})

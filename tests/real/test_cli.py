@@ -58,9 +58,10 @@ async def test_every_sandbox_command(deploy, tmp_path):
         assert run("admit", "x", "--workspace", "theirs", code=1)["error"] == "out_of_scope"
         assert run("admit", "good", "bad id", code=2)["error"] == "invalid_input"
         assert run("show", "good", code=1)["error"] == "unknown_sandbox"
-        assert run("revoke", "early")["phase"] == "stopped"
+        assert run("revoke", "early", "--unseen")["phase"] == "stopped"
         assert run("admit", "early", code=1)["error"] == "generation_retired"
-        assert "still" in run("revoke", "fresh", "--generation", "7", code=1)["message"]
+        other = run("revoke", "fresh", "--generation", "7", "--unseen", code=1)
+        assert "still" in other["message"]
         assert run("list", "--workspace", "typo", code=1)["error"] == "out_of_scope"
         late = run("admit", "late", "--protocol", "9", "--wait", "--timeout", "3", code=1)
         assert (late["error"], "no_compatible" in late["message"]) == ("wait_timed_out", True)

@@ -24,6 +24,7 @@ async def test_apply_and_the_commands_that_show_and_undo_it(deploy, tmp_path):
             "dry_run": False,
             "changes": [],
             "kept": [],
+            "sandboxes_ended": 0,
         }
         shown = coordinator("apply", "-f", EXAMPLE, "--dry-run", config=cell.path).stdout
         assert "+ pool nodes (placement: node, remote_fallback: true)" in shown

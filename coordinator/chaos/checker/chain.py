@@ -29,6 +29,7 @@ class Accepted(NamedTuple):
     seq: int
     landed: float
     decisions: list[Fields]
+    wall_ms: int = 0
 
 
 def key_id(raw: bytes) -> str:
@@ -62,7 +63,8 @@ class Reader:
             if signed is not None and decisions is not None:
                 self.hashes.append(signed.digest)
                 self._note_keys(decisions)
-                yield Accepted(len(self.hashes) - 1, landed, decisions)
+                wall_ms = signed.body.get("time", {}).get("wall_ms", 0)
+                yield Accepted(len(self.hashes) - 1, landed, decisions, wall_ms)
         if not self.hashes:
             raise Broken("the log has no first record signed by the root key")
 

@@ -108,6 +108,10 @@ class History:
     lease_s: float
     drift_s: float
     recovery_bound_s: float
+    recovery_limited: bool
+    """Whether `recovery_ms` was set, without which no outage may stop a sandbox."""
+    unix_offset_s: float
+    """The true Unix time at this history's zero."""
     began: float = 0.0
     healed: float = 0.0
     calls: list[Call] = field(default_factory=list)
@@ -120,6 +124,8 @@ class History:
     """Sandboxes that, under this run's faults, must never be interrupted."""
     survivors: list[Box] = field(default_factory=list)
     """Sandboxes that may change owner, but must be active at the end."""
+    without_replicas: Ending | None = None
+    """What Redis held when the survivors' pool had long had no replica."""
     recoveries_s: list[float] = field(default_factory=list)
     """From the last fault until every sandbox that was to run again was running."""
     failures: list[str] = field(default_factory=list)

@@ -1,14 +1,20 @@
-"""Guarantees 7 and 8, which are judged from how the run ended."""
+"""Guarantees 7 and 8: what the faults left behind, and how the run ended."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from coordinator.chaos.checker.account import Account
+from coordinator.chaos.checker.chain import Accepted
 from coordinator.chaos.checker.history import Box, Ending, History, Status
 from coordinator.chaos.checker.safety import by_box
 
 _NO_ROOM = ("no_replicas", "waiting_for_capacity")
+_ORDERED_STOPS = ("revoked", "authority_revoked", "runtime_gone")
+"""An authority, an operator or the sandbox's owner asked for these."""
+MOST_AHEAD_S = 60
+"""With logged time further ahead than this, a command expires as it is sent."""
 
 
 class Picture(NamedTuple):
@@ -40,6 +46,18 @@ def replay(ending: Ending, replayed: Picture) -> Iterator[str]:
             yield f"{box}: the cell shows {shown}, and its log gives {logged}"
 
 
+def lasting_harm(history: History, batch: Accepted) -> Iterator[str]:
+    """Yield what a batch did that the end of the faults could not undo."""
+    allowed = (*_ORDERED_STOPS, "recovery_failed") if history.recovery_limited else _ORDERED_STOPS
+    for event in (event for decision in batch.decisions for event in decision["events"]):
+        if event["kind"] == "generation_stopped" and event["cause"] not in allowed:
+            box = Box(event["workspace"], event["sandbox"])
+            yield f"batch {batch.seq}: nobody asked for {box} to stop ({event['cause']})"
+    ahead_s = batch.wall_ms / 1000 - history.unix_offset_s - batch.landed
+    if math.isfinite(batch.landed) and ahead_s > MOST_AHEAD_S:
+        yield "the log's time ran ahead of the true time, so commands expire until that catches up"
+
+
 def recovery(history: History, ending: Ending, replayed: Picture) -> Iterator[str]:
     spans, late = by_box(history.spans), f"{ending.at - history.healed:.0f} s after the last fault"
     for box, status in ending.statuses.items():
@@ -59,6 +77,9 @@ def recovery(history: History, ending: Ending, replayed: Picture) -> Iterator[st
     for box in history.survivors:
         if (found := ending.statuses.get(box)) and found.phase != "active":
             yield f"{box}: it could have recovered, and is {found.phase} ({ending.reasons[box]})"
+        waiting = history.without_replicas
+        if waiting and (reason := waiting.reasons.get(box)) != "no_replicas":
+            yield f"{box}: its pool had no replica, and it gave the reason {reason}"
     for box in history.undisturbed:
         if len(spans[box]) != 1 or spans[box][0].closed:
             yield f"{box}: its session was interrupted"

@@ -51,6 +51,7 @@ def judge(history: History) -> Verdict:
     try:
         for batch in reader.accepted():
             account.add(batch)
+            found += [Violation(8, text) for text in outcome.lasting_harm(history, batch)]
             if head and head.body["hash"] == reader.hashes[-1]:
                 replayed = outcome.picture(account)
     except Broken as error:

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from random import Random
 
-from coordinator.chaos.cast import Cast, blank_history
+from coordinator.chaos.cast import Cast, blank_history, unix_offset_s
 from coordinator.chaos.checker.history import Fault, History, Logged
 from coordinator.chaos.clients import Clients
 from coordinator.chaos.ending import await_ending
@@ -19,7 +19,6 @@ from coordinator.chaos.real.scenarios import CLIENT, MIXED, REPLICAS, SCENARIOS
 from coordinator.chaos.real.servers import Servers
 from coordinator.chaos.runtimes import Runtimes
 from coordinator.chaos.workload import Workload
-from coordinator.clock import Clock
 from coordinator.config import read_config
 from coordinator.files import write_durably
 from coordinator.local import calls
@@ -42,10 +41,6 @@ def servers_for(scenario: str, folder: Path) -> Servers:
     return Servers(folder, brokers=brokers, sentinel=needs in ("sentinel", "both"))
 
 
-def _boot_s(clock: Clock) -> float:
-    return clock.wall_ms() / 1000 - clock.now()
-
-
 class Run:
     def __init__(self, servers: Servers, folder: Path, scenario: str, seed: int) -> None:
         self._lab, self._folder = Lab(servers, folder), folder
@@ -60,7 +55,7 @@ class Run:
             exits.callback(self._lab._close)
             clients = await self._set_up(exits, timing)
             history, mixed = clients.history, self._scenario == MIXED
-            history.began, boot_s = clients.clock.now(), _boot_s(clients.clock)
+            history.began, boot_s = clients.clock.now(), unix_offset_s(clients.clock)
             async with background(self._workload.run(disruptive=mixed)):
                 storms = (self._storm(clients, lane, seconds, tell) for lane in range(1 + mixed))
                 await asyncio.gather(*storms)
@@ -68,7 +63,7 @@ class Run:
             via = clients.via
             _, end = await until(lambda: via.bus.bounds(Topic.LOG, 0), "the log's end")
             # The brokers stamp records by the wall clock, so any change in it counts for the cell.
-            boot_s = max(boot_s, _boot_s(via.clock)) + STAMP_ERROR_S
+            boot_s = max(boot_s, unix_offset_s(via.clock)) + STAMP_ERROR_S
             async for record in records(via, Topic.LOG, 0, end):
                 history.log.append(
                     Logged(record.offset, record.value, record.at_ms / 1000 - boot_s)
@@ -82,7 +77,7 @@ class Run:
         await lab._start_workers(2)
         config = read_config(lab.config(CLIENT), {})
         via = await exits.enter_async_context(connect(config))
-        cast, history = Cast(via.entropy), blank_history(via, config.timing)
+        cast, history = Cast(via.entropy), blank_history(via, config.timing, via.clock)
         await cast.declare(via, config.key("operator"))
         runtimes = Runtimes(via, cast.runtime, via.clock, history.writes, via.clock.now)
         port = await exits.enter_async_context(calls.listen(runtimes.answer))

@@ -139,6 +139,13 @@ def kafka_outage(world: World, fault: Fault) -> Block:
     return _troubled(world, fault, Trouble(servers=frozenset(["kafka"]), loss=1.0))
 
 
+@_fault(1, fewest_leases=4)
+def pool_outage(world: World, fault: Fault) -> Block:
+    fault.target, fault.proof = "replicas", "every replica was stopped"
+    with world.without_replicas():
+        yield
+
+
 @_fault(1)
 def redis_outage(world: World, fault: Fault) -> Block:
     fault.target = "redis"
@@ -201,6 +208,8 @@ def clean_stop(world: World, fault: Fault) -> Block:
     if runner := world.workers.get(link):
         runner.orders.stop()
         world.loop.call_later(world.random.uniform(0, 5), link.process.terminate)
+    elif link in world.replicas and world.random.random() < 0.7:
+        world.drain(link)
     else:
         link.process.terminate()
     fault.proof, fault.ended = "it was told to stop", fault.began
@@ -216,14 +225,15 @@ def rebalance(world: World, fault: Fault) -> Block:
     yield
 
 
-@_fault(2)
+@_fault(3)
 def clock_jump(world: World, fault: Fault) -> Block:
     random, clock = world.random, _anyone(world, fault).process.clock
-    if random.random() < 0.2:
-        fault.target, clock = "runtimes", world.runtime_clock
+    if random.random() < 0.4:
+        servers = [("runtimes", world.runtime_clock), ("kafka", world.network.clock)]
+        fault.target, clock = random.choice(servers)
     # Two clocks that are wrong alike would be right, so only one is ever far out.
     first = all(earlier is fault or earlier.kind != fault.kind for earlier in world.history.faults)
-    error_ms = random.choice([-1, 1]) * (HOUR_MS if first and random.random() < 0.4 else 15_000)
+    error_ms = random.choice([-1, 1]) * (HOUR_MS if first and random.random() < 0.7 else 15_000)
     fault.proof = f"its wall clock moved by {error_ms // 1000} s"
     clock.wall_error_ms += error_ms
     try:

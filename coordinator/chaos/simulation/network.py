@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 
 from coordinator.chaos.checker.history import Logged
 from coordinator.chaos.simulation.loop import VirtualLoop
-from coordinator.chaos.simulation.process import Process
+from coordinator.chaos.simulation.process import Process, VirtualClock
 from coordinator.errors import Fenced, Unavailable
 from coordinator.testing.servers import Partition
 from coordinator.testing.store import Store
@@ -46,6 +46,8 @@ class Network:
     def __init__(self, loop: VirtualLoop, random: Random) -> None:
         self.loop, self.random = loop, random
         self.topics: defaultdict[tuple[Topic, int], Partition] = defaultdict(Partition)
+        self.clock = VirtualClock(loop)
+        """The brokers', which stamps each record."""
         self.store = Store()
         self.log: list[Logged] = []
         self.troubles: list[Trouble] = []
@@ -55,7 +57,8 @@ class Network:
         self._outside = Context()
 
     def append(self, message: Message) -> int:
-        offset = self.topics[message.topic, message.partition].append(message.value, message.key)
+        partition = self.topics[message.topic, message.partition]
+        offset = partition.append(message.value, message.key, self.clock.wall_ms())
         if message.topic is Topic.LOG:
             self.log.append(Logged(offset, message.value, self.loop.time()))
         return offset

@@ -35,10 +35,20 @@ class Process:
         self._pauses = 0
 
     def start(self, main: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self.task = self._spawn(main)
+        return self.task
+
+    def before_terminating(self, work: Coroutine[Any, Any, Any]) -> None:
+        """Run `work` inside the process, and then terminate it."""
+        last = self._spawn(work)
+        last.add_done_callback(lambda _: self.terminate())
+        if self.task is not None:
+            self.task.add_done_callback(lambda _: last.cancel())
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         context = Context()
         context.run(GATE.set, self._gate)
-        self.task = self._loop.create_task(main, context=context)
-        return self.task
+        return self._loop.create_task(work, context=context)
 
     def pause(self) -> None:
         self._pauses += 1

@@ -9,8 +9,9 @@ from dataclasses import replace
 from random import Random
 
 from coordinator.chaos.checker.history import Fault, History
-from coordinator.chaos.ending import await_ending
+from coordinator.chaos.ending import await_ending, look
 from coordinator.chaos.simulation.faults import FAULTS
+from coordinator.chaos.simulation.link import Link
 from coordinator.chaos.simulation.loop import Stuck, VirtualLoop
 from coordinator.chaos.simulation.world import World
 from coordinator.tasks import background
@@ -21,6 +22,7 @@ Storm = Callable[[World, float], Awaitable[None]]
 STORM_LEASES = 4
 FINALES = 0.3
 """The share of the seeds that have one."""
+POOL_OUTAGE_S, KAFKA_OUTAGE_S = 45, 60
 BUSY, BYSTANDERS = 5, 1
 _SAID = {
     "started from the snapshot": "cold start from a snapshot",
@@ -73,22 +75,36 @@ async def _live(world: World, storm: Storm) -> None:
 
 
 async def _finale(world: World) -> None:
-    """A storm can excuse any failed recovery, so one more owner is lost with nothing else wrong."""
+    """Inject one more fault with no commands, so that every running sandbox must come through."""
     history, running = world.history, [span for span in world.history.spans if not span.closed]
     owners = [x for x in world.replicas if x.process.name in {s.replica_name for s in running}]
     if not owners:
         return
-    history.survivors, doomed = [span.box for span in running], [world.random.choice(owners)]
+    history.survivors, draw = [span.box for span in running], world.random.random()
+    if draw < 0.2:
+        await _inject(world, "kafka outage", KAFKA_OUTAGE_S)
+    elif draw < 0.5:
+        if history.recovery_limited:  # the outage outlasts the limit, so they may be stopped
+            history.survivors = []
+        async with asyncio.TaskGroup() as group:
+            group.create_task(_inject(world, "pool outage", POOL_OUTAGE_S))
+            await world.clock.sleep(POOL_OUTAGE_S - 1)
+            history.without_replicas = await look(world.clients)
+    else:
+        _kill_an_owner(world, world.random.choice(owners))
+    await await_ending(world.clients, world.watch.look)
+    del history.recoveries_s[1:]
+
+
+def _kill_an_owner(world: World, owner: Link) -> None:
+    doomed, now = [owner], world.clock.now()
     if world.random.random() < 0.5:
         doomed += [link for link, runner in world.workers.items() if runner.role == "leader"]
     for link in doomed:
-        now = world.clock.now()
-        history.faults.append(
+        world.history.faults.append(
             Fault("crash", link.process.name, now, now, "it died, after the storm")
         )
         world.kill(link)
-    await await_ending(world.clients, world.watch.look)
-    del history.recoveries_s[1:]
 
 
 async def _storm(world: World, end: float) -> None:

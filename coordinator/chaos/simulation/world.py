@@ -1,8 +1,9 @@
 """One simulated deployment: workers, replicas, runtimes and clients, kept running as pods are."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from random import Random
@@ -21,19 +22,21 @@ from coordinator.crypto.keys import SigningKey
 from coordinator.errors import Dismissed, Unavailable
 from coordinator.log.genesis import Keyring, genesis
 from coordinator.model.timing import Timing
-from coordinator.replica.replica import JOIN_TIMEOUT_S, Replica
+from coordinator.replica.replica import DRAIN_S, JOIN_TIMEOUT_S, Replica
 from coordinator.runner.cell import CellRunner
 from coordinator.runner.site import Site
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, Topic
 
 CELL = "default"
-_TIGHTEST = Timing(lease_ms=7_500, heartbeat_ms=1_500, recovery_ms=24_000)
-TIMINGS = (Timing(), _TIGHTEST, _TIGHTEST, _TIGHTEST)
+_TIGHTEST = Timing(lease_ms=7_500, heartbeat_ms=1_500)
+_LIMITED = Timing(lease_ms=7_500, heartbeat_ms=1_500, recovery_ms=24_000)
+TIMINGS = (Timing(), _TIGHTEST, _TIGHTEST, _LIMITED)
 """The fewest heartbeats to a lease leave the least slack, and cost the least to simulate."""
 CAPACITY = 16
 GROUP_SESSION_S = 6.0
 PACE_S = 3.0
+HELD_DOWN_POLL_S = 0.5
 
 
 def keyring(random: Random) -> Keyring:
@@ -50,12 +53,14 @@ class World:
         self._snapshot_events = random.choice([40, 150, 100_000])
         self._links: list[Link] = []
         self.workers: dict[Link, CellRunner] = {}
-        self.replicas: list[Link] = []
+        self.replicas: dict[Link, Replica] = {}
         self.longest_downtime_s, self.all_up_at = 1.0, 0.0
+        self._held_down: Counter[str] = Counter()
+        """Roles whose processes are not started again for now."""
 
         self.client = self._link("client")
         self.via = self._connect(self.client)
-        self.history = blank_history(self.via, timing)
+        self.history = blank_history(self.via, timing, self.clock)
         self.watch = Watch(self.clock.now, self.history.spans.append)
         self.runtime_clock = VirtualClock(loop)
         self.runtimes = Runtimes(
@@ -91,6 +96,23 @@ class World:
         self.workload.dead.add(link.process.name)
         link.process.kill()
 
+    def drain(self, link: Link) -> None:
+        """Stop a replica as SIGTERM does."""
+        self.all_up_at = max(self.all_up_at, self.clock.now() + DRAIN_S + self.longest_downtime_s)
+        link.process.before_terminating(self.replicas[link].drain())
+
+    @contextmanager
+    def without_replicas(self) -> Iterator[None]:
+        """Kill or cleanly stop every replica, and start none until the block ends."""
+        for link in list(self.replicas):
+            self.random.choice([self.kill, self.kill, self.drain])(link)
+        self._held_down["replica"] += 1
+        try:
+            yield
+        finally:
+            self._held_down["replica"] -= 1
+            self.all_up_at = max(self.all_up_at, self.clock.now() + HELD_DOWN_POLL_S)
+
     async def shut_down(self) -> None:
         for link in self._links:
             link.process.kill()
@@ -107,6 +129,8 @@ class World:
             down_s = self.random.uniform(0, self.longest_downtime_s)
             self.all_up_at = max(self.all_up_at, self.clock.now() + down_s)
             await self.clock.sleep(down_s)
+            while self._held_down[role]:
+                await self.clock.sleep(HELD_DOWN_POLL_S)
 
     async def _work(self, link: Link) -> None:
         site = Site(
@@ -128,7 +152,7 @@ class World:
             self._connect(link), self.cast.enrolment, POOL, name=name, capacity=CAPACITY
         )
         call, every_s = partial(link.call, self.runtimes), self.timing.heartbeat_ms / 1000
-        self.replicas.append(link)
+        self.replicas[link] = replica
         try:
             with suppress(Dismissed, Unavailable):
                 async with replica._membership(JOIN_TIMEOUT_S):
@@ -136,7 +160,7 @@ class World:
                         Supervisor(replica, clock, self.watch, call, every_s).supervise
                     )
         finally:
-            self.replicas.remove(link)
+            del self.replicas[link]
 
     def _link(self, name: str) -> Link:
         # Any two clocks part by at most the drift during one lease, and many by just that.

@@ -1,6 +1,6 @@
 """Events that change the cell itself: keys, pools, authorities and workspaces."""
 
-from coordinator.core.evolve.rules import applies, direct, require
+from coordinator.core.evolve.rules import applies, require
 from coordinator.core.rows import (
     Key,
     Pool,
@@ -75,7 +75,7 @@ def _workspace_ended(state: State, event: e.WorkspaceEnded) -> None:
     # A directive is kept with a sandbox. This one needs only its workspace and the cause.
     carrier = Sandbox(SandboxKey(event.workspace, "*"), Phase.STOPPED, cause=event.cause)
     for replica in state.holders[event.workspace]:
-        direct(state, replica, "purge", carrier)
+        state.add_order(replica, "purge", carrier)
         state.put_replica(state.replicas[replica])  # marks it as having something to be told
 
 

@@ -3,12 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, get_type_hints
 
-from coordinator.core.rows import (
-    Order,
-    OrderKind,
-    Sandbox,
-    make,
-)
 from coordinator.core.state import State
 
 E = TypeVar("E")
@@ -28,9 +22,3 @@ def applies(function: Callable[[State, E], None]) -> Callable[[State, E], None]:
 def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise BrokenInvariant(otherwise)
-
-
-def direct(state: State, replica: str, kind: OrderKind, sandbox: Sandbox) -> None:
-    orders = state.orders.get(replica)
-    if orders is not None:  # an ended replica gets no more leases, so it needs no directives
-        orders.append(make(Order, (kind, sandbox)))

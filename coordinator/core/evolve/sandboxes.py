@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from coordinator.core.evolve.rules import applies, direct, require
+from coordinator.core.evolve.rules import applies, require
 from coordinator.core.rows import (
     NO_REVISION,
     NO_SEARCH,
@@ -89,7 +89,7 @@ def _sandbox_revised(state: State, event: e.SandboxRevised) -> None:
     if session is not None and session.phase is Phase.ACTIVE:
         session = session._replace(answer_by_ms=session.answer_by_ms or event.acknowledge_by_ms)
         sandbox = state.put_sandbox(sandbox, revision=new, session=session)
-        direct(state, session.replica, "apply", sandbox)
+        state.add_order(session.replica, "apply", sandbox)
     else:
         state.put_sandbox(sandbox, revision=new)
 

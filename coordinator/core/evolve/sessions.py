@@ -1,6 +1,6 @@
 """Events that give a sandbox an owner, or take it away."""
 
-from coordinator.core.evolve.rules import BrokenInvariant, applies, direct, require
+from coordinator.core.evolve.rules import BrokenInvariant, applies, require
 from coordinator.core.rows import (
     NO_SEARCH,
     Sandbox,
@@ -31,7 +31,7 @@ def _session_reserved(state: State, event: e.SessionReserved) -> None:
     require(event.workspace not in state.ended_workspaces, "an ended workspace got a session")
     session = Session(replica.id, replica.name, Phase.RESERVED, event.activate_by_ms)
     sandbox = state.put_sandbox(sandbox, epoch=event.epoch, session=session, cause=None)
-    direct(state, replica.id, "take", sandbox)
+    state.add_order(replica.id, "take", sandbox)
 
 
 @applies
@@ -55,7 +55,7 @@ def _session_activated(state: State, event: e.SessionActivated) -> None:
         search=Search(failures) if failures else NO_SEARCH,
     )
     state.note_stalled(session.replica, False)
-    direct(state, session.replica, "begin", sandbox)
+    state.add_order(session.replica, "begin", sandbox)
 
 
 @applies
@@ -83,7 +83,9 @@ def _release_ordered(state: State, event: e.ReleaseOrdered) -> None:
         drop_directive=state.latest_directive(owner) + 1,
         drop_deadline_ms=event.deadline_ms,
     )
-    direct(state, owner.id, "drop", state.put_sandbox(sandbox, session=session, cause=event.cause))
+    state.add_order(
+        owner.id, "drop", state.put_sandbox(sandbox, session=session, cause=event.cause)
+    )
 
 
 @applies
@@ -96,4 +98,4 @@ def _session_released(state: State, event: e.SessionReleased) -> None:
     if session.phase is Phase.RESERVED and event.failures > failures:
         state.note_stalled(session.replica, True)
     if session.phase is not Phase.RELEASING:
-        direct(state, session.replica, "drop", sandbox)
+        state.add_order(session.replica, "drop", sandbox)
