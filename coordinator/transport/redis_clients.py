@@ -4,7 +4,14 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from redis.asyncio import Connection, ConnectionPool, Redis, Sentinel, SSLConnection
+from redis.asyncio import (
+    Connection,
+    ConnectionPool,
+    Redis,
+    Sentinel,
+    SSLConnection,
+    UnixDomainSocketConnection,
+)
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import (
@@ -18,6 +25,7 @@ from redis.maint_notifications import MaintNotificationsConfig
 
 from coordinator.config import RedisSettings
 from coordinator.model.codec import printable
+from coordinator.transport.redis_primary import PrimaryOnly
 from coordinator.transport.security import client_context, password
 
 _QUIET = {
@@ -25,6 +33,18 @@ _QUIET = {
     "maint_notifications_config": MaintNotificationsConfig(enabled=False),
 }
 """redis-py would greet a server with commands that a narrow ACL refuses, and logs."""
+
+
+class _Plain(PrimaryOnly, Connection):
+    pass
+
+
+class _Unix(PrimaryOnly, UnixDomainSocketConnection):
+    pass
+
+
+class _Managed(PrimaryOnly, SentinelManagedConnection):
+    pass
 
 
 def clients(settings: RedisSettings) -> tuple[Any, Any]:
@@ -37,8 +57,7 @@ def clients(settings: RedisSettings) -> tuple[Any, Any]:
         options.update(username=settings.username, password=secret)
     direct, managed = _connection_classes(settings)
     if settings.sentinels is None:
-        if settings.tls:
-            options["connection_class"] = direct
+        options["connection_class"] = _Unix if urlsplit(url).scheme == "unix" else direct
         return Redis.from_pool(ConnectionPool(**options)), None
 
     sentinel: Any = Sentinel([])
@@ -61,17 +80,20 @@ def clients(settings: RedisSettings) -> tuple[Any, Any]:
 
 def _connection_classes(settings: RedisSettings) -> tuple[type, type]:
     if not settings.tls:
-        return Connection, SentinelManagedConnection
+        return _Plain, _Managed
     context = client_context(settings, "redis")
 
-    class Direct(SSLConnection):
+    class Secured(SSLConnection):
         """redis-py takes no context, and its own would trust the system's roots as well."""
 
         def __init__(self, **options: Any) -> None:
             super().__init__(**options)
             self.ssl_context.context = context
 
-    class Managed(SentinelManagedSSLConnection, Direct):
+    class Direct(PrimaryOnly, Secured):
+        pass
+
+    class Managed(PrimaryOnly, SentinelManagedSSLConnection, Secured):
         pass
 
     return Direct, Managed

@@ -1,0 +1,116 @@
+"""Redis behind a fixed address that moves to another server, and Redis Cluster."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+import pytest
+
+from coordinator import Unavailable
+from coordinator.chaos.real.crew import Crew
+from coordinator.chaos.real.redis import Stores
+from coordinator.config import RedisSettings
+from coordinator.local import servers
+from coordinator.local.processes import HOST, free_port, free_ports
+from coordinator.transport import redis_primary
+from coordinator.transport.ports import Mark, Write, Written
+from coordinator.transport.redis import RedisLookups
+from streams.projection import RedisProjection
+from tests.real.conftest import until
+
+OLD, NEW = "redis-1", "redis-2"
+
+
+class Failover:
+    """Two servers, and an address whose new connections go to `target`, as a load balancer's do."""
+
+    def __init__(self, stores):
+        self.stores, self.target = stores, OLD
+
+    async def relay(self, reader, writer):
+        async def copy(source, sink):
+            with suppress(ConnectionError):
+                while data := await source.read(65536):
+                    sink.write(data)
+            sink.close()
+
+        answers, questions = await asyncio.open_connection(HOST, self.stores.ports[self.target])
+        await asyncio.gather(copy(reader, questions), copy(answers, writer))
+
+    async def demote_the_old_primary(self):
+        """It follows a server that is not there, so its rows never change again."""
+        await self.stores.ask(OLD, ("REPLICAOF", HOST, free_port()))
+
+
+@pytest.fixture
+async def failover(tmp_path):
+    crew = Crew(tmp_path)
+    failover = Failover(stores := Stores(True, tmp_path, crew))
+    try:
+        for name in (OLD, NEW):
+            await stores.start_node(name, None)
+            await until(lambda name=name: stores.ask(name, ("PING",)))
+        address = await asyncio.start_server(failover.relay, HOST, 0)
+        failover.settings = RedisSettings(
+            url=f"redis://{HOST}:{address.sockets[0].getsockname()[1]}"
+        )
+        yield failover
+        address.close()
+    finally:
+        crew.kill(*crew.processes)
+
+
+async def test_a_writer_that_is_told_readonly_dials_again(failover, monkeypatch):
+    monkeypatch.setattr(redis_primary, "RECHECK_S", 3600)
+    async with aclosing(RedisProjection(failover.settings, "default")) as redis:
+        assert await redis.write(Write("", Mark("old", 1))) is Written.DONE
+        await failover.demote_the_old_primary()
+        with pytest.raises(Unavailable, match="read-only replica"):
+            await redis.write(Write("old", Mark("refused", 2)))
+
+        await failover.stores.ask(OLD, ("REPLICAOF", "NO", "ONE"))
+        assert (await redis.mark()).stamp == "old"
+        await failover.demote_the_old_primary()
+        failover.target = NEW
+        await failover.stores.ask(NEW, ("HSET", redis.keys.mark, "stamp", "old"))
+        assert await redis.write(Write("old", Mark("new", 2))) is Written.DONE
+        assert await failover.stores.ask(NEW, ("HGET", redis.keys.mark, "stamp")) == [b"new"]
+
+
+@pytest.mark.parametrize("old_primary", ["demoted", "cut off"])
+async def test_a_reader_leaves_an_old_primary(failover, monkeypatch, old_primary):
+    monkeypatch.setattr(redis_primary, "MAX_AGE_S", 3600 if old_primary == "demoted" else 0.2)
+    async with aclosing(RedisLookups(failover.settings, "default")) as lookups:
+        for name in (OLD, NEW):
+            await failover.stores.ask(name, ("HSET", lookups.keys.mark, "stamp", name))
+
+        async def stamps():
+            marks = await asyncio.gather(*(lookups.mark() for _ in range(4)))
+            return {mark.stamp for mark in marks}
+
+        async def only_the_new():
+            return await stamps() == {NEW}
+
+        assert await stamps() == {OLD}
+        if old_primary == "demoted":
+            await failover.demote_the_old_primary()
+        failover.target = NEW
+        await until(only_the_new)
+
+
+async def test_redis_cluster_is_refused_by_name(tmp_path):
+    crew, (port, bus) = Crew(tmp_path), free_ports(2)
+    command = await servers.redis_command(tmp_path / "node", port)
+    crew.start("node", [*command, "--cluster-enabled", "yes", "--cluster-port", str(bus)])
+    try:
+        async with aclosing(
+            RedisLookups(RedisSettings(url=f"redis://{HOST}:{port}"), "a")
+        ) as redis:
+
+            async def refusal():
+                with pytest.raises(Unavailable) as caught:
+                    await redis.mark()
+                return "cannot connect" not in str(caught.value) and str(caught.value)
+
+            assert "Redis Cluster is not supported" in await until(refusal)
+    finally:
+        crew.kill("node")
