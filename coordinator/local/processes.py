@@ -25,6 +25,8 @@ PORTS = range(20_000, 32_000)
 POLL_S = 0.02
 KILL_S = 10.0
 _PR_SET_PDEATHSIG = 1
+_AFTER_A_LINE = ("/bin/sh", "-c", 'read -r line && exec "$@" </dev/null', "sh")
+"""Becomes the command, with the same pid, once it reads a line. At the end of input it exits."""
 _given: deque[int] = deque(maxlen=1024)
 """Their servers may not be listening yet, or may be down for a while."""
 
@@ -76,9 +78,16 @@ def spawn(
     tethered: bool,
     address: str | None = None,
     variables: Mapping[str, str] | None = None,
+    record: Callable[[Process], object] | None = None,
     **pipes: Any,
 ) -> tuple[Process, "subprocess.Popen[bytes]"]:
-    """Start it in a session of its own. If `tethered`, Linux kills it when this process dies."""
+    """Start it in a session of its own. If `tethered`, Linux kills it when this process dies.
+
+    With `record`, the command runs only after that has returned, so a caller that is killed at any
+    moment leaves no process that it has not recorded.
+    """
+    if record is not None:
+        command, pipes = [*_AFTER_A_LINE, *command], {**pipes, "stdin": subprocess.PIPE}
     # Overrides that are meant for a real deployment must not steer a local process to it.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(VARIABLE_PREFIX)}
     with log.open("ab") as output:
@@ -91,7 +100,12 @@ def spawn(
             preexec_fn=_tether() if tethered else None,
         )
     started = _started(psutil.Process(child.pid))
-    return Process(role=role, pid=child.pid, started=started, address=address, log=str(log)), child
+    process = Process(role=role, pid=child.pid, started=started, address=address, log=str(log))
+    if record is not None and child.stdin is not None:
+        with child.stdin:
+            record(process)
+            child.stdin.write(b"\n")
+    return process, child
 
 
 def end(processes: Iterable[Process], grace_s: float) -> None:

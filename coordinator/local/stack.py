@@ -27,14 +27,14 @@ READY_S = 120.0
 POLL_S = 0.05
 GRACE_S = 15.0
 SHARED_PARTITIONS = 2
-MAX_FILE_BYTES = 1024 * 1024
+MAX_FILE_BYTES = 128 * 1024
 
 
 class Remembered(Model):
     v: Literal[1] = 1
     ports: dict[str, int] = Field(default_factory=dict)
     workers: int = 1
-    processes: tuple[Process, ...] = ()
+    processes: tuple[Process, ...] = Field((), fail_fast=True)
 
 
 class Stack:
@@ -142,9 +142,14 @@ class Stack:
         self, role: str, command: Sequence[str], address: str | None, name: str = ""
     ) -> Process:
         log = self._logs / f"{name or role}.log"
-        process, child = spawn(role, command, log, tethered=self._tethered, address=address)
+
+        def record(process: Process) -> None:
+            self._remember(processes=(*self.running(), process))
+
+        process, child = spawn(
+            role, command, log, tethered=self._tethered, address=address, record=record
+        )
         self._children.append(child)
-        self._remember(processes=(*self.running(), process))
         return process
 
     def _last(self, role: str) -> Process:
