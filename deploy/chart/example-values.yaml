@@ -16,9 +16,6 @@ config:
     ca_file: ca.crt
     password_file: redis-password
 
-api:
-  tls: true
-
 credentials:
   publicKey: ed25519:7UkoxijRwsbq6QM4kFmVYSlZJzpcY_k2NsFGFKyHN9E
   settings:

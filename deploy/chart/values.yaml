@@ -34,7 +34,9 @@ api:
   enabled: true
   secret: coordinator-api
   user: api
-  tls: false  # from api.crt and api.key in its Secret
+  # From api.crt and api.key in its Secret. With false, bearer tokens cross the network in the clear,
+  # so set that only where a service mesh encrypts the traffic between pods.
+  tls: true
   replicas: 2
   nodeSelector: {}
   tolerations: []

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 import yaml
 
-from tests.deploy.tools import DEPLOY, render, run, sandbox_example
+from tests.deploy.tools import DEPLOY, EXAMPLE, render, run, sandbox_example
 
 pytestmark = pytest.mark.deploy
 
@@ -107,3 +107,17 @@ async def test_supervisors_and_the_credential_service_may_be_in_different_releas
     assert [n for n, p in policies.items() if {"from": peer} in p["ingress"]] == [
         "cell-credentials"
     ]
+
+
+async def test_the_api_uses_tls_unless_it_is_waived():
+    async def api_section(values):
+        rendered = {(x["kind"], x["metadata"]["name"]): x for x in await render(values)}
+        return tomllib.loads(rendered["ConfigMap", "cell-api"]["data"]["coordinator.toml"]).get(
+            "api"
+        )
+
+    assert "api" not in yaml.safe_load(EXAMPLE.read_text())
+    assert await api_section({}) == {"cert_file": "api.crt", "key_file": "api.key"}
+    assert await api_section({"api": {"tls": False}}) is None
+    blank = "--values", EXAMPLE, "--set", "api.tls=null"
+    assert "tls" in (await run("helm", "template", DEPLOY / "chart", *blank, check=False)).stderr
