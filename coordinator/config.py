@@ -39,6 +39,19 @@ _BARE_ID = re.compile(
     re.MULTILINE,
 )
 """An unquoted id such as 007 or 1e3, which TOML would refuse or turn into another number."""
+MAX_CONFIG_PARTS = 50_000
+"""Of keys, tables and values. 10,000 cells with dotted keys have 20,000."""
+MAX_KEY_PARTS = 8
+MAX_WORD_CHARS = 1000
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']++|'(?!''))*+'{0,5}"
+    r'|"(?:[^"\\\n]++|\\.)*+"?'
+    r"|'[^'\n]*+'?"
+    r"|#[^\n]*+",
+    re.DOTALL,
+)
+"""The closing quotes are optional, so that no text is scanned twice."""
 
 KeyName = Literal["root", "cell", "operator", "authority", "enrolment", "api"]
 KEY_NAMES: tuple[KeyName, ...] = get_args(KeyName)
@@ -78,7 +91,7 @@ def _several(value: object) -> object:
 
 Listen = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_listen)]
 Username = Annotated[str, matching(r"[^\x00-\x1f\x7f]{1,256}", "1 to 256 printable characters")]
-PublicKeys = Annotated[tuple[KeyText, ...], BeforeValidator(_several)]
+PublicKeys = Annotated[tuple[KeyText, ...], Field(fail_fast=True), BeforeValidator(_several)]
 
 
 class Certified(Model):
@@ -260,17 +273,34 @@ def _under(folder: Path, section: Model) -> Model:
 def read_toml(file: Path) -> dict[str, Any]:
     text = read_text(file, MAX_CONFIG_BYTES, "the configuration")
     try:
+        _require_simple(text)
         return tomllib.loads(_BARE_ID.sub(r'\1"\2"', text))
     except RecursionError:
         raise InvalidInput(f"{file}: values are nested too deeply") from None
     except ValueError as error:
-        raise InvalidInput(f"{file}: {printable(str(error))}") from None
+        raise InvalidInput(f"{file}: {printable(str(error)[:MAX_WORD_CHARS])}") from None
+
+
+def _require_simple(toml: str) -> None:
+    """Raise `ValueError` for text that is costly to parse.
+
+    tomllib's memory grows with the square of a dotted key's parts, and by 1 KB for each table.
+    """
+    syntax = _STRING_OR_COMMENT.sub("s", toml)
+    if sum(map(syntax.count, ".=,[{")) > MAX_CONFIG_PARTS:
+        raise ValueError(f"it has over {MAX_CONFIG_PARTS:,} keys, tables and values")
+    for word in re.findall(r"[^=,\[\]{}\n]+", syntax):
+        if word.count(".") >= MAX_KEY_PARTS:
+            raise ValueError(f"a dotted key has over {MAX_KEY_PARTS} parts")
+        if len(word.strip()) > MAX_WORD_CHARS:
+            raise ValueError(f"an unquoted key or value has over {MAX_WORD_CHARS:,} characters")
 
 
 def _check_names(model: type[BaseModel], values: Mapping[str, Any], complaint: str) -> None:
     for name, value in values.items():
         field = model.model_fields.get(name)
         if field is None:
+            name = name[:MAX_WORD_CHARS]
             close = difflib.get_close_matches(name, model.model_fields, 1)
             hint = f"; did you mean {close[0]}?" if close else ""
             raise InvalidInput(f"{complaint}{printable(name)}{hint}")

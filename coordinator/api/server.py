@@ -40,6 +40,7 @@ async def serve(
     config = uvicorn.Config(
         build(service),
         lifespan="off",
+        http="h11",  # httptools, which uvicorn prefers if it is installed, reads a head of any size
         ws="none",
         log_config=None,
         access_log=False,

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, Strict, WithJsonSchema
+from pydantic import ConfigDict, Field, Strict, WithJsonSchema, model_validator
 
 from coordinator.crypto.keys import PublicKey
+from coordinator.model.codec import MAX_FIELDS
 from coordinator.model.replies import PoolStatus, ReplicaStatus, SandboxStatus
 from coordinator.model.values import (
     MAX_POLICY_BYTES,
@@ -38,6 +39,16 @@ Wide = Annotated[
 
 class Body(Model):
     model_config = ConfigDict(defer_build=False)  # FastAPI warns about a deferred body
+
+    @model_validator(mode="before")
+    @classmethod
+    def _limit_entries(cls, given: Any) -> Any:
+        """Refuse a long object at once, because validation would list every bad entry in it."""
+        if isinstance(given, dict):
+            for name, value in (("the body", given), *given.items()):
+                if isinstance(value, dict) and len(value) > MAX_FIELDS:
+                    raise ValueError(f"{name}: must have at most {MAX_FIELDS} entries")
+        return given
 
     def fields(self) -> dict[str, Any]:
         """As the command of the same name takes them."""

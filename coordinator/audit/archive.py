@@ -22,6 +22,7 @@ import zstandard
 from coordinator.errors import Damaged, InvalidInput
 from coordinator.files import write_durably
 from coordinator.model.codec import Codec, decode, encode
+from coordinator.model.limits import Limits
 from coordinator.model.values import (
     MAX_RECORD_BYTES,
     Bytes,
@@ -41,7 +42,12 @@ BLOCK_BYTES = 1024 * 1024
 MAX_BLOCK_BYTES = 2 * MAX_RECORD_BYTES
 _RECORD_OVERHEAD_BYTES = 16
 _NOTHING = bytes(32)
-_BLOCK: Codec[list[tuple[int, bytes]]] = Codec(list[tuple[Count, Bytes]])
+_MOST_RECORDS = BLOCK_BYTES // _RECORD_OVERHEAD_BYTES
+"""In one block. `Appender` ends a block there even if every record is empty."""
+_BLOCK: Codec[list[tuple[int, bytes]]] = Codec(
+    list[tuple[Count, Bytes]],
+    limits=Limits(containers=_MOST_RECORDS + 1, items=3 * _MOST_RECORDS, map_entries=0),
+)
 
 
 class Header(Model):

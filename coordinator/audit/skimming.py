@@ -8,10 +8,11 @@ from functools import cache
 from typing import Any, Union, cast
 
 import msgspec
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from coordinator.crypto.frames import VERSION, Frame
 from coordinator.model.events import Event
+from coordinator.model.limits import RECORD_LIMITS, require_within
 from coordinator.model.lookalikes import lookalike
 from coordinator.model.records import Asked, Batch, Decision
 
@@ -35,7 +36,8 @@ def read_batch(frame: Frame) -> Batch:
     """What it cannot read goes to the models, which say why."""
     try:
         if frame.v == VERSION:
+            require_within(frame.body, RECORD_LIMITS)
             return cast(Batch, _decoder().decode(frame.body))
-    except (msgspec.MsgspecError, ValidationError, UnicodeDecodeError, RecursionError):
+    except (msgspec.MsgspecError, ValueError, RecursionError):
         pass
     return frame.read(Batch)

@@ -42,6 +42,10 @@ class Plan(NamedTuple):
     changes: list[Change]
 
 
+class _TooLarge(Exception):
+    pass
+
+
 class _Mistake(Exception):
     def __init__(self, detail: str, *path: str) -> None:
         self.refusal = Refusal(reason=Reason.BAD_DECLARATION.value, detail=detail, path=path)
@@ -55,8 +59,7 @@ def plan(cx: Context, command: Configure, sender: str) -> Plan | Refusal:
         return Refusal(reason=Reason.MALFORMED.value, detail=str(error))
     except _Mistake as mistake:
         return mistake.refusal
-    logged = [*planned.events, *(change for change in planned.changes if change.action != "keep")]
-    if sum(len(encode(part)) for part in logged) > MAX_PLAN_BYTES:
+    except _TooLarge:
         detail = f"the changes are over {MAX_PLAN_BYTES} bytes; apply them as several files"
         return Refusal(reason=Reason.LIMIT_REACHED.value, detail=detail)
     return planned
@@ -77,7 +80,7 @@ class _Planner:
     def __init__(self, cx: Context, wanted: Declaration, prune: bool, sender: str) -> None:
         self._cx, self._state, self._wanted = cx, cx.state, wanted
         self._prune, self._sender = prune, sender
-        self._plan = Plan([], [])
+        self._plan, self._logged_bytes = Plan([], []), 0
         self._authorities = dict(cx.state.authorities)
         self._pools = {name: pool.terms for name, pool in cx.state.pools.items()}
         self._workspaces = cx.state.live_workspaces()
@@ -108,8 +111,13 @@ class _Planner:
             self._note("change" if old else "add", kind, name, ", ".join(parts), [event])
 
     def _note(self, action: str, kind: str, name: str, detail: str, events: list[e.Event]) -> None:
-        self._plan.changes.append(Change(action=action, kind=kind, name=name, detail=detail))
+        change = Change(action=action, kind=kind, name=name, detail=detail)
+        self._plan.changes.append(change)
         self._plan.events.extend(events)
+        if action != "keep":
+            self._logged_bytes += sum(len(encode(part)) for part in (change, *events))
+        if self._logged_bytes > MAX_PLAN_BYTES:  # before the rest is planned, which takes seconds
+            raise _TooLarge
 
     def _declare_authorities(self) -> None:
         for name, declared in self._wanted.authorities.items():

@@ -70,7 +70,10 @@ class SigningKey:
     @classmethod
     def from_pem(cls, pem: bytes) -> Self:
         try:
-            native = serialization.load_pem_private_key(pem, password=None)
+            # An RSA key is refused below, and checking its primes first could take seconds.
+            native = serialization.load_pem_private_key(
+                pem, password=None, unsafe_skip_rsa_key_validation=True
+            )
         except (ValueError, TypeError, UnsupportedAlgorithm):
             native = None
         if not isinstance(native, Ed25519PrivateKey):

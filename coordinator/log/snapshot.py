@@ -29,6 +29,7 @@ CHUNK_BYTES = 512 * 1024
 PAGE_ROWS = 500
 PAGE_POLICIES = 8
 MAX_PAGE_BYTES = 1024 * 1024 * 1024
+INFLATE_STEP_BYTES = 4 * 1024 * 1024
 
 
 class Manifest(Model):
@@ -44,7 +45,9 @@ class Page(Model):
     outcomes: tuple[tuple[CommandKey, Outcome], ...] = ()
 
 
-TABLES: Codec[Tables] = Codec(Tables)
+# A cell's state has no bound on its values, and a chunk is read only if a trusted key names it.
+TABLES: Codec[Tables] = Codec(Tables, limits=None)
+_PAGES: Codec[Page] = Codec(Page, limits=None)
 _UNREADABLE = (
     *(zlib.error, msgpack.UnpackException, ValueError, TypeError),
     *(LookupError, ArithmeticError, RuntimeError),  # from rows that do not fit together
@@ -108,11 +111,11 @@ def open_manifest(data: bytes, cell: str, signers: Collection[PublicKey]) -> Man
 def read(digests: Iterable[bytes], found: Mapping[bytes, bytes]) -> Iterator[State]:
     """Yield the growing state after each page. `found` is keyed by each chunk's own hash."""
     decompressor, state = zlib.decompressobj(), None
-    pages = msgpack.Unpacker(max_buffer_size=MAX_PAGE_BYTES)
+    pages = msgpack.Unpacker(max_buffer_size=MAX_PAGE_BYTES, max_array_len=0, max_map_len=0)
     inflated = used = 0
     try:
-        for digest in digests:
-            pages.feed(more := decompressor.decompress(found[digest], MAX_PAGE_BYTES))
+        for more in _inflate(decompressor, (found[digest] for digest in digests)):
+            pages.feed(more)
             inflated += len(more)
             for data in pages:
                 if state is None:
@@ -120,13 +123,21 @@ def read(digests: Iterable[bytes], found: Mapping[bytes, bytes]) -> Iterator[Sta
                     tables.orders = {r.id: deque() for r in tables.replicas.values() if not r.ended}
                     state = State.restore(tables)
                 else:
-                    _load(state, decode(Page, data))
+                    _load(state, _PAGES.decode(data))
                 yield state
                 used = pages.tell()
     except _UNREADABLE as error:
         raise InvalidInput(f"the snapshot cannot be read ({error!r:.600})") from error
     if state is None or not decompressor.eof or used != inflated:
         raise InvalidInput("the snapshot is cut short")
+
+
+def _inflate(decompressor: "zlib._Decompress", parts: Iterable[bytes]) -> Iterator[bytes]:
+    """Inflate in steps, so that a bad page is refused before the rest of its chunk is unpacked."""
+    for part in parts:
+        while more := decompressor.decompress(part, INFLATE_STEP_BYTES):
+            yield more
+            part = decompressor.unconsumed_tail
 
 
 def _load(state: State, page: Page) -> None:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import msgpack
 import msgspec
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, SchemaValidator
 
 from coordinator.errors import InvalidInput
+from coordinator.model.limits import RECORD_LIMITS, Limits, require_whole, require_within
 from coordinator.model.values import MAX_ENVELOPE_MESSAGES, PATTERNS_IN_WORDS, Incoming
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ MAX_PROBLEM_CHARS = 200
 MAX_FIELDS = 32
 MAX_CONTAINERS = 8 * MAX_ENVELOPE_MESSAGES
 """Lists and maps in one incoming value. An empty one is a byte to send, and far more to build."""
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict", "deque")
 
 
 def _unpack_incoming(data: bytes) -> Any:
@@ -53,19 +55,38 @@ pack: Callable[[object], bytes] = msgspec.msgpack.Encoder(enc_hook=_plain).encod
 """Models, lookalikes, rows and plain values, nested in any way."""
 
 
+def _failing_fast(schema: Any) -> Any:
+    """Copy a pydantic schema, so that each collection stops at its first invalid item."""
+    if type(schema) in (list, tuple):
+        return type(schema)(map(_failing_fast, schema))
+    if type(schema) is not dict:
+        return schema
+    copy = {
+        name: part if name == "default" else _failing_fast(part) for name, part in schema.items()
+    }
+    return copy | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else copy
+
+
 class Codec(Generic[T]):
     """msgpack for one type. Nesting is bounded by the type, which is never recursive."""
 
-    def __init__(self, shape: Any, incoming: bool = False) -> None:
-        self.shape = shape
-        self._unpack = _unpack_incoming if incoming else msgpack.unpackb
-        self._adapter: TypeAdapter[T] | None = None
+    def __init__(
+        self, shape: Any, incoming: bool = False, limits: Limits | None = RECORD_LIMITS
+    ) -> None:
+        """`incoming` applies an envelope's far tighter limits in place of `limits`."""
+        self.shape, self._incoming, self._limits = shape, incoming, limits
 
-    @property
+    @cached_property
     def adapter(self) -> TypeAdapter[T]:
-        if self._adapter is None:  # built on first use: a CLI call needs few of them
-            self._adapter = TypeAdapter(self.shape)
-        return self._adapter
+        """Build it on first use, because a CLI call needs few of them."""
+        adapter: TypeAdapter[T] = TypeAdapter(self.shape)
+        adapter.rebuild()
+        return adapter
+
+    @cached_property
+    def _validator(self) -> SchemaValidator:
+        # Otherwise pydantic reuses each nested model's own validator, which lists every error.
+        return SchemaValidator(_failing_fast(self.adapter.core_schema), _use_prebuilt=False)
 
     def encode(self, value: T) -> bytes:
         return pack(self.adapter.serializer.to_python(value, exclude_none=True))
@@ -76,14 +97,23 @@ class Codec(Generic[T]):
         except (ValueError, TypeError, msgpack.UnpackException):
             raise InvalidInput("not one msgpack value within the limits") from None
         try:
-            return cast(T, self.adapter.validator.validate_python(plain))
+            return cast(T, self._validator.validate_python(plain))
         except ValidationError as error:
             raise InvalidInput(explain(error)) from None
+
+    def _unpack(self, data: bytes) -> Any:
+        if self._incoming:
+            return _unpack_incoming(data)
+        if self._limits is None:
+            require_whole(data)
+            return msgpack.unpackb(data)
+        require_within(data, self._limits)
+        return msgpack.unpackb(data, max_map_len=self._limits.map_entries)
 
 
 @cache
 def _codec(model: type[BaseModel]) -> Codec[Any]:
-    return Codec(model, issubclass(model, Incoming))
+    return Codec(model, issubclass(model, Incoming), getattr(model, "LIMITS", RECORD_LIMITS))
 
 
 def encode(value: BaseModel) -> bytes:
@@ -117,7 +147,7 @@ def checked(model: Callable[P, T], *args: P.args, **fields: P.kwargs) -> T:
 
 def explain(error: ValidationError) -> str:
     """Name the fields at fault, in bounded text that leaves out their values."""
-    return explain_all(error.errors())
+    return explain_all(error.errors(include_url=False, include_input=False))
 
 
 def explain_all(problems: Sequence[ErrorDetails]) -> str:
@@ -130,8 +160,8 @@ def in_words(problem: ErrorDetails) -> str:
 
 
 def _explain(problem: ErrorDetails) -> str:
-    message = in_words(problem)
-    field = ".".join(map(str, problem["loc"]))
+    message = in_words(problem)[:MAX_PROBLEM_CHARS]
+    field = ".".join(str(part)[:MAX_PROBLEM_CHARS] for part in problem["loc"])
     return printable(f"{field}: {message}" if field else message)[:MAX_PROBLEM_CHARS]
 
 

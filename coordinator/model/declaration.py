@@ -6,7 +6,7 @@ is what keeps an id such as `007` or `no` as it was typed.
 
 from enum import StrEnum
 from itertools import islice
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from coordinator.model.codec import MAX_FIELDS
+from coordinator.model.limits import Limits
 from coordinator.model.values import Id, KeyText, Model, Name
 
 MAX_DECLARATION_BYTES = 4 * 1024 * 1024
@@ -165,6 +166,9 @@ class DeclaredPool(PoolTerms):
 
 class Declaration(_Declared):
     """The contents of `cell.yaml`."""
+
+    # A workspace is two maps and at least 47 bytes, so 4 MiB of them stay within these.
+    LIMITS: ClassVar = Limits(containers=180_000, items=600_000, map_entries=90_000)
 
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
     cell: Name | None = None
