@@ -11,8 +11,7 @@ from typing import Any
 import tomli_w
 import yaml
 
-from coordinator.config import KEY_NAMES, Config, read_config
-from coordinator.crypto.keys import SigningKey
+from coordinator.config import KEY_NAMES, Config, read_config, read_key
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.files import write_durably
 from coordinator.log.chain import Break, Chain, open_head
@@ -22,6 +21,7 @@ from coordinator.recovery.survey import survey
 from coordinator.runner.tail import records
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.ports import Message, Topic
+from streams.hazards import require_safe
 from streams.topics import SAFE_REPLICATION, SHARED_PARTITIONS, create_topics
 
 CONFIG_NAME = "coordinator.toml"
@@ -67,6 +67,8 @@ async def provision(directory: Path, plan: Plan) -> Path:
         shared_partitions=plan.shared_partitions,
         replication=plan.replication,
     )
+    if not config.development:
+        await require_safe(config.kafka)
     if new := [cell for cell in config.cells if not await _has_begun(config, cell)]:
         await _begin(config, new, plan)
     return path
@@ -96,7 +98,7 @@ def _write_files(path: Path, plan: Plan) -> None:
     for name in KEY_NAMES:
         if not (file := folder / f"{name}.pem").exists():
             write_durably(file, getattr(keys, name).to_pem())
-    keys = Keyring(*(SigningKey.from_pem((folder / f"{n}.pem").read_bytes()) for n in KEY_NAMES))
+    keys = Keyring(*(read_key(folder / f"{n}.pem", f"the {n} key") for n in KEY_NAMES))
     values["root_key"] = str(keys.root.public)
     values["snapshot_keys"] = [str(keys.cell.public)]
     write_durably(path.with_name(DECLARATION_NAME), _declaration(keys, plan).encode())

@@ -3,12 +3,18 @@
 import asyncio
 from collections.abc import Iterable
 
-from aiokafka.admin import NewPartitions, NewTopic
-from aiokafka.errors import TopicAlreadyExistsError, for_code
+from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
+from aiokafka.errors import (
+    InvalidConfigurationError,
+    PolicyViolationError,
+    TopicAlreadyExistsError,
+    for_code,
+)
 
 from coordinator.config import KafkaSettings
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.leader.envelopes import MAX_EXAMINED_BYTES
+from coordinator.model.codec import printable
 from coordinator.model.values import MAX_RECORD_BYTES
 from coordinator.transport.kafka import KafkaBus, admin, topic_name
 from coordinator.transport.ports import SHARED_TOPICS, Topic
@@ -16,6 +22,9 @@ from coordinator.transport.ports import SHARED_TOPICS, Topic
 HOUR_MS = 60 * 60 * 1000
 SHARED_PARTITIONS = 16
 SAFE_REPLICATION = 3
+LEAST_RECORD_LIMIT = 8 * 1024 * 1024
+"""Confluent Cloud's shared clusters allow no more. A batch's lanes and declaration take under
+5 MiB, and ending every replica of a full cell takes 2 MiB."""
 READY_S = 30.0
 POLL_S = 0.05
 
@@ -69,17 +78,7 @@ async def create_topics(
                 f"replication {replication} needs as many brokers, and Kafka has {brokers}; "
                 "for development only, pass --replication 1"
             )
-        answer = await client.create_topics(
-            [
-                NewTopic(topic_name(kafka, topic), count, replication, None, settings)
-                for topic, count in wanted.items()
-                for settings in [topic_settings(topic, replication)]
-            ]
-        )
-    for name, code, *detail in answer.topic_errors:
-        if code not in (0, TopicAlreadyExistsError.errno):
-            cause = f"{for_code(code).__name__} {detail[0] if detail else ''}"
-            raise Unavailable("kafka", f"Kafka would not create topic {name}: {cause}")
+        await _create(client, kafka, wanted, replication)
     bus = KafkaBus(kafka)
     try:
         for topic, count in wanted.items():
@@ -90,6 +89,40 @@ async def create_topics(
             await _until_ready(bus, topic, count - 1)
     finally:
         await bus.aclose()
+
+
+async def _create(
+    client: AIOKafkaAdminClient, kafka: KafkaSettings, partitions: dict[Topic, int], copies: int
+) -> None:
+    """Create the topics, giving way on each setting that a managed service refuses by name.
+
+    What the service uses instead is judged afterwards, by `hazards`.
+    """
+    counts = {topic_name(kafka, topic): count for topic, count in partitions.items()}
+    left = {topic_name(kafka, topic): topic_settings(topic, copies) for topic in partitions}
+    while left:
+        answer = await client.create_topics(
+            [NewTopic(name, counts[name], copies, None, each) for name, each in left.items()]
+        )
+        asked, left = left, {}
+        for name, code, *detail in answer.topic_errors:
+            if code in (0, TopicAlreadyExistsError.errno):
+                continue
+            message = printable(detail[0] or "") if detail else ""
+            if code in (PolicyViolationError.errno, InvalidConfigurationError.errno):
+                left[name] = _conceding(asked[name], message)
+            if left.get(name, asked[name]) == asked[name]:
+                cause = f"{for_code(code).__name__} {message}"
+                raise Unavailable("kafka", f"Kafka would not create topic {name}: {cause}")
+
+
+def _conceding(settings: dict[str, str], refusal: str) -> dict[str, str]:
+    """Drop the settings that `refusal` names, but first try a lower limit on a record's size."""
+    kept = {key: value for key, value in settings.items() if key not in refusal}
+    size = "max.message.bytes"
+    if size not in kept and int(settings.get(size, 0)) > LEAST_RECORD_LIMIT:
+        kept[size] = str(LEAST_RECORD_LIMIT)
+    return kept
 
 
 async def _until_ready(bus: KafkaBus, topic: Topic, partition: int) -> None:

@@ -39,10 +39,11 @@ async def examine(config: Config) -> AsyncIterator[Finding]:
 def partitions(topics: Sequence[Described], config: Config) -> Iterator[Finding]:
     found: defaultdict[tuple[Status, str, str], list[str]] = defaultdict(list)
     bring_back = "bring back the missing brokers, and wait for them to catch up"
-    for topic, name, layout, settings in topics:
+    for described in topics:
+        topic, name, layout, _ = described
         if topic not in SHARED_TOPICS and len(layout) <= max(config.cells.values()):
             found["fail", "a cell has no partition", "run `coordinator init` again"].append(name)
-        needed = int(settings["min.insync.replicas"])
+        needed = described.needed_in_sync(max(len(each["replicas"]) for each in layout))
         if any(each["leader"] < 0 or len(each["isr"]) < needed for each in layout):
             found["fail", "too few replicas are in sync to write", bring_back].append(name)
         elif any(len(each["isr"]) < len(each["replicas"]) for each in layout):
@@ -57,14 +58,14 @@ def partitions(topics: Sequence[Described], config: Config) -> Iterator[Finding]
 
 
 def _settings(topics: Sequence[Described], development: bool) -> Iterator[Finding]:
-    alike: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
+    alike: defaultdict[tuple[str, str, str, bool], list[str]] = defaultdict(list)
     for hazard in (hazard for each in topics for hazard in hazards(each)):
-        alike[hazard.check, hazard.problem, hazard.remedy].append(hazard.topic)
+        alike[hazard.check, hazard.problem, hazard.remedy, hazard.known].append(hazard.topic)
     for check in CHECKS:
         own = {key: names for key, names in alike.items() if key[0] == check}
-        for (_, problem, remedy), names in own.items():
+        for (_, problem, remedy, known), names in own.items():
             remedy = remedy.replace("TOPIC", names[0]) if len(names) == 1 else remedy
-            status: Status = "warn" if development else "fail"
+            status: Status = "fail" if known and not development else "warn"
             yield Finding(check, status, f"{problem}: {_listed(names, topics)}", remedy)
         if not own:
             yield Finding(check, "ok", "every topic's setting is safe")
@@ -79,11 +80,11 @@ async def _fencing(config: Config, node: int) -> Finding:
     async with admin(config.kafka) as client:
         wanted = ConfigResource(ConfigResourceType.BROKER, str(node), {FENCING: None})
         [answer] = await client.describe_configs([wanted])
-    values = [value for *_, entries in answer.resources for _, value, *_ in entries if value]
-    if not values:
+    reported = {key: value for *_, entries in answer.resources for key, value, *_ in entries}
+    if not (session_ms := reported.get(FENCING) or "").isdecimal():
         return Finding("timing", "warn", f"Kafka does not show {FENCING}", "check it by hand")
     room_ms = config.timing.lease_ms - config.timing.silence_ms - CLAIM_MS
-    message = f"a lost broker is fenced after {values[0]} ms, and a lease has room for {room_ms}"
-    if int(values[0]) < room_ms:
+    message = f"a lost broker is fenced after {session_ms} ms, and a lease has room for {room_ms}"
+    if int(session_ms) < room_ms:
         return Finding("timing", "ok", message)
     return Finding("timing", "warn", message, f"lower {FENCING}, or raise timing.lease_ms")

@@ -23,7 +23,6 @@ from aiokafka.errors import (
     OffsetOutOfRangeError,
     for_code,
 )
-from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.memory_records import MemoryRecords
@@ -31,15 +30,18 @@ from aiokafka.record.memory_records import MemoryRecords
 from coordinator.config import KafkaSettings
 from coordinator.errors import Unavailable
 from coordinator.model.codec import printable
+from coordinator.model.values import MAX_RECORD_BYTES
 from coordinator.transport.brokers import ASK_AGAIN_S, UNCOMMITTED, Brokers
+from coordinator.transport.compression import uncompressed
 from coordinator.transport.dialling import connection_options
-from coordinator.transport.leaders import Leaders
+from coordinator.transport.leaders import LeaderFetchRequest, Leaders
 from coordinator.transport.ports import Message, OutOfRange, Record, Topic
 
 LONG_POLL_MS = 1000
 FETCH_BYTES = 1024 * 1024
 BATCH_BYTES = 256 * 1024
 ALL_REPLICAS = -1
+_LARGE_RECORDS = (Topic.LOG, Topic.SNAPSHOTS, Topic.OWNERSHIP, Topic.REPLIES)
 _NO_COORDINATOR = (
     GroupCoordinatorNotAvailableError,
     GroupLoadInProgressError,
@@ -103,6 +105,7 @@ class KafkaReader:
         self._bus, self._topic, self._at, self.position = bus, topic, at, offset
         self._leaders = Leaders(bus.brokers)
         self._poll_ms = min(LONG_POLL_MS, bus.settings.timeout_ms // 2)
+        self._inflate_limit = MAX_RECORD_BYTES if topic in _LARGE_RECORDS else FETCH_BYTES
         self._fetching: asyncio.Task[tuple[list[Record], int]] | None = None
 
     async def read(self, wait_s: float) -> list[Record]:
@@ -124,7 +127,7 @@ class KafkaReader:
     async def _fetch(self) -> tuple[list[Record], int]:
         at, leaders, afresh = self._at, self._leaders, False
         wanted = [(at.topic, [(at.partition, self.position, FETCH_BYTES)])]
-        request = FetchRequest(self._poll_ms, 1, FETCH_BYTES, UNCOMMITTED, wanted)
+        request = LeaderFetchRequest(self._poll_ms, 1, FETCH_BYTES, UNCOMMITTED, wanted)
         while True:
             answer = None
             with suppress(KafkaError):
@@ -140,7 +143,7 @@ class KafkaReader:
             if afresh := code != 0:
                 await asyncio.sleep(ASK_AGAIN_S)
             elif data:
-                return _unpack(data, self.position, at)
+                return _unpack(data, self.position, at, self._inflate_limit)
             else:
                 await leaders.has_moved(node, at)  # one that is cut off answers with silence
 
@@ -152,10 +155,11 @@ def _fetched(answer: Any) -> tuple[int, bytes]:
     return code, data
 
 
-def _unpack(data: bytes, position: int, at: TopicPartition) -> tuple[list[Record], int]:
+def _unpack(data: bytes, position: int, at: TopicPartition, limit: int) -> tuple[list[Record], int]:
     """The records from `position` on, and the position after them."""
-    batches, found = MemoryRecords(data), []
+    found = []
     try:
+        batches = MemoryRecords(uncompressed(data, limit))
         while batches.has_next():
             batch = batches.next_batch()
             if not batch.validate_crc():

@@ -7,10 +7,26 @@ from typing import Any
 
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
+from aiokafka.protocol.fetch import FetchRequest
 
 from coordinator.transport.brokers import SLOW_S, Brokers
 
 ASK_FOR_S = 2.0
+LAST_LEADER_ONLY_FETCH = 10
+
+
+class LeaderFetchRequest(FetchRequest):  # type: ignore[misc]
+    """A fetch that only the partition's leader answers.
+
+    From version 11 a follower answers too, a little late (KIP-392), so a reader would never learn
+    of a planned move. Naming the leader's epoch would do as well, but aiokafka cannot read it.
+    """
+
+    def prepare(self, versions: dict[int, tuple[int, int]]) -> Any:
+        lowest, highest = versions[self.API_KEY]
+        # If a broker has dropped the older versions, late answers are better than none.
+        allowed = max(lowest, min(highest, LAST_LEADER_ONLY_FETCH))
+        return super().prepare({self.API_KEY: (lowest, allowed)})
 
 
 class Leaders:
