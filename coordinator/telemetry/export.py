@@ -18,6 +18,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from coordinator.config import TelemetrySettings
 from coordinator.errors import InvalidInput
+from coordinator.telemetry.collector import collector_session
 from coordinator.telemetry.logs import JsonFormatter
 
 EXPORT_TIMEOUT_S = 2
@@ -33,10 +34,14 @@ def exporting(settings: TelemetrySettings, service: str, scraped: bool = False) 
     traces = TracerProvider(resource=resource, shutdown_on_exit=False)
     if settings.otlp_endpoint:
         base = settings.otlp_endpoint.rstrip("/")
-        spans = OTLPSpanExporter(f"{base}/v1/traces", timeout=EXPORT_TIMEOUT_S)
+        spans = OTLPSpanExporter(
+            f"{base}/v1/traces", timeout=EXPORT_TIMEOUT_S, session=collector_session("TRACES")
+        )
         traces.add_span_processor(BatchSpanProcessor(spans))
         trace.set_tracer_provider(traces)
-        pushed = OTLPMetricExporter(f"{base}/v1/metrics", timeout=EXPORT_TIMEOUT_S)
+        pushed = OTLPMetricExporter(
+            f"{base}/v1/metrics", timeout=EXPORT_TIMEOUT_S, session=collector_session("METRICS")
+        )
         readers.append(PeriodicExportingMetricReader(pushed))
     meters = MeterProvider(readers, resource, shutdown_on_exit=False)
     if readers:

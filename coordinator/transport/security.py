@@ -11,10 +11,20 @@ MAX_PASSWORD_BYTES = 4096
 MAX_KEY_BYTES = 64 * 1024
 
 
+def relaxed(context: ssl.SSLContext) -> ssl.SSLContext:
+    """Accept the certificates that Python 3.11 does. The chain and the name are still checked.
+
+    From 3.13, Python also demands RFC 5280's formalities, such as an authority key identifier,
+    which many private authorities omit.
+    """
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
 def client_context(settings: ServerSettings, section: str) -> ssl.SSLContext:
-    """It checks the server's name. With a `ca_file`, it trusts no other root."""
+    """Build the context for a section's server. With a `ca_file`, it trusts no other root."""
     try:
-        context = ssl.create_default_context(cafile=settings.ca_file)
+        context = relaxed(ssl.create_default_context(cafile=settings.ca_file))
     except OSError as error:
         why = _why(error, "it holds no PEM certificate")
         raise InvalidInput(f"{section}.ca_file {settings.ca_file}: {why}") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import ssl
 from datetime import UTC, datetime, timedelta
 from itertools import product
 
@@ -80,13 +81,13 @@ class Secured:
             x509.SubjectAlternativeName([x509.IPAddress(certificates.as_ip(HOST))]),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(key.public_key()),
         ]
-        for name in ("server", *WAYS):
+        for name in ("server", "legacy", *WAYS):
             subject, own = x509.Name.from_rfc4514_string(f"CN={name}"), certificates.new_key()
             uses = certificates.end_entity()
+            # Kafka's and Redis's has no authority key identifier, like those of older Strimzi.
+            extra = known_as[:1] if name == "legacy" else known_as
             save(
-                name,
-                certificates.issue(issuer, subject, own.public_key(), life, uses, known_as),
-                own,
+                name, certificates.issue(issuer, subject, own.public_key(), life, uses, extra), own
             )
 
     async def start(self):
@@ -94,7 +95,7 @@ class Secured:
 
     async def _start_kafka(self):
         store = self.folder / "server.pem"
-        store.write_text("".join((self.folder / f"server.{x}").read_text() for x in ("key", "crt")))
+        store.write_text("".join((self.folder / f"legacy.{x}").read_text() for x in ("key", "crt")))
         listeners = [f"{name}://{HOST}:{self.ports[name]}" for name in PROTOCOLS]
         settings = {
             "listeners": ",".join(listeners),
@@ -134,7 +135,7 @@ class Secured:
         program, root = str(await programs.find(programs.REDIS)), self.passwords["root"]
         common = [
             *(f"bind {HOST}", "port 0", "tls-replication yes", f"dir {self.folder}"),
-            *("tls-cert-file server.crt", "tls-key-file server.key", "tls-ca-cert-file ca.crt"),
+            *("tls-cert-file legacy.crt", "tls-key-file legacy.key", "tls-ca-cert-file ca.crt"),
             *("user default off", f"user root on >{root} ~* &* +@all"),
         ]
         watching = [f"monitor Primary {HOST} {self.ports['redis']} 1", "auth-user Primary root"]
@@ -164,6 +165,7 @@ class Secured:
         files = {"ca_certs": "ca.crt", "certfile": "server.crt", "keyfile": "server.key"}
         url = f"rediss://{user}:{self.passwords[user]}@{HOST}:{self.ports[server]}"
         options = {f"ssl_{name}": str(self.folder / file) for name, file in files.items()}
+        options["ssl_exclude_verify_flags"] = [ssl.VERIFY_X509_STRICT]
         async with Redis.from_url(url, **options) as client:
             return await client.execute_command(*command)
 

@@ -10,12 +10,14 @@ from functools import partial
 import httpx
 import pytest
 import pytest_asyncio
+import requests
 from redis.exceptions import NoPermissionError
 
 from coordinator import Authority, Config, InvalidInput, Replica, Unavailable, Verifier
 from coordinator.config import KafkaSettings, RedisSettings, read_toml
 from coordinator.local.processes import HOST, free_port, python
 from coordinator.tasks import background
+from coordinator.telemetry.collector import collector_session
 from coordinator.transport.connection import connect, server_addresses
 from coordinator.transport.kafka import KafkaBus, admin
 from coordinator.transport.ports import Message, Topic, Write
@@ -128,6 +130,8 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
             ("admin", "trim", *archive, "--yes"),
         ):
             await cli(user, "audit", *arguments)
+        heads = (await cli("auditor", "audit", "verify", *archive, "--live"))["heads"]
+        assert [head["status"] for head in heads] == ["matched"] * 3
         assert ("kept", 1) in handler.usable()
 
     async with aclosing(KafkaBus(secured.superuser)) as bus:
@@ -245,3 +249,49 @@ async def test_a_connection_that_cannot_be_secured_says_why_and_shows_no_secret(
     ):
         with pytest.raises(InvalidInput, match=why):
             await kafka("replica", **changes)
+
+
+@pytest.fixture
+def strict_by_default(monkeypatch):
+    """Give every version of Python the default that 3.13 has."""
+    create = ssl.create_default_context
+
+    def strict(*arguments, **options):
+        context = create(*arguments, **options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", strict)
+
+
+async def test_a_certificate_with_no_authority_key_identifier_is_accepted(
+    secured, strict_by_default
+):
+    strict = ssl.create_default_context(cafile=secured.folder / "ca.crt")
+    with pytest.raises(ssl.SSLCertVerificationError, match="Missing Authority Key Identifier"):
+        await asyncio.open_connection(HOST, secured.ports["TLS"], ssl=strict)
+    for user in ("worker", "auditor", "doctor"):
+        async with connect(Config.load(secured.paths[user])) as via:
+            assert await via.bus.partitions(Topic.LOG) == 1
+            assert (await via.lookups.mark()).halted is None
+
+
+async def test_the_collectors_certificate_is_judged_as_the_servers_are(secured):
+    folder, context = secured.folder, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "legacy.crt", folder / "legacy.key")
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+        writer.close()
+
+    def post(host, root):
+        with collector_session("TRACES") as session:
+            session.trust_env = False
+            return session.post(f"https://{host}:{port}", verify=str(folder / root)).status_code
+
+    async with await asyncio.start_server(answer, HOST, port := free_port(), ssl=context):
+        assert await asyncio.to_thread(post, HOST, "ca.crt") == 204
+        for host, root, why in ((HOST, "stranger.crt", "issuer"), ("localhost", "ca.crt", "match")):
+            with pytest.raises(requests.exceptions.SSLError, match=why):
+                await asyncio.to_thread(post, host, root)
