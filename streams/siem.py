@@ -11,6 +11,7 @@ from contextlib import aclosing
 from typing import Any
 
 import faust
+from aiokafka.protocol.commit import OffsetCommitRequest
 
 from coordinator.audit import ocsf
 from coordinator.audit.entries import Entries, Entry, Filter
@@ -32,6 +33,8 @@ COMMIT_EVERY_S = 1.0
 CATCH_UP_EVERY_S = 5.0
 RETRY_S = 0.5
 EVENTS_PER_SEND = 1000
+POSITION_KEPT_MS = 100 * 365 * 24 * 60 * 60 * 1000
+"""Unless a commit names its own retention, Kafka drops it 7 days after the last agent stops."""
 _SETTINGS = {
     "broker_commit_interval": COMMIT_EVERY_S,
     # A log that is deleted is unassigned, and by default its return is not seen for five minutes.
@@ -46,11 +49,21 @@ def group(kafka: KafkaSettings) -> str:
 
 
 async def committed(kafka: KafkaSettings, partition: int) -> int | None:
-    """Everything before this offset is on the `ocsf` topic. None if no agent has run."""
+    """Return the log offset before which all is on the `ocsf` topic, or None if none is stored."""
     async with admin(kafka) as client:
         offsets = await about_groups(lambda: client.list_consumer_group_offsets(group(kafka)))
     found = offsets.get((topic_name(kafka, Topic.LOG), partition))
     return None if found is None or found.offset < 0 else int(found.offset)
+
+
+async def exported_before(kafka: KafkaSettings, via: Connection) -> int | None:
+    """Return the first log offset that an agent still needs, or None if no agent has run."""
+    position = await committed(kafka, via.partition)
+    if position is None and (await via.bus.bounds(Topic.OCSF, via.partition))[1] > 0:
+        # A topic's end outlives its records, so it shows that an agent ran and its position was
+        # lost. That agent will start again from the beginning.
+        return 0
+    return position
 
 
 class Exporter:
@@ -143,6 +156,8 @@ async def stream(kafka: KafkaSettings, exporters: dict[int, Exporter], stop: asy
     """Run until `stop` is set. At a break in a log it waits, and skips nothing."""
     failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     mine: set[int] = set()
+    # Neither Faust nor aiokafka has a setting for it. This process is in no other group.
+    OffsetCommitRequest.DEFAULT_RETENTION_TIME = POSITION_KEPT_MS
 
     async def or_fail(work: Callable[[], Any]) -> None:
         try:

@@ -10,7 +10,9 @@ from coordinator.audit import ocsf
 from coordinator.audit.entries import Entry
 from coordinator.model.codec import printable
 
-FORMATS = ("jsonl", "csv", "ocsf")
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
+FORMATS = {"jsonl": _JSON_LINES, "csv": (".csv",), "ocsf": _JSON_LINES}
+"""Each with the suffixes that fit it."""
 COLUMNS = ("id", "time", *Entry._fields[1:])
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 """After a semicolon too, which is where a spreadsheet in much of Europe starts a new cell."""

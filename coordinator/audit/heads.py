@@ -5,11 +5,10 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from coordinator.crypto.frames import Frame, Purpose
+from coordinator.audit.witnesses import SignedHead, open_signed_head
 from coordinator.errors import InvalidInput
 from coordinator.files import read_text
-from coordinator.model.codec import decode, explain
-from coordinator.model.records import Head
+from coordinator.model.codec import explain
 from coordinator.model.values import Bytes, Count, Model, Name
 
 MAX_FILE_BYTES = 16 * 1024
@@ -21,22 +20,15 @@ class HeadFile(Model):
     seq: Count
     frame: Bytes
 
-    @property
-    def signer(self) -> bytes:
-        return decode(Frame, self.frame).key
-
     @classmethod
     def of(cls, data: bytes, cell: str) -> "HeadFile":
-        """Whether its signer was a key of the cell is for the log to say."""
-        frame = decode(Frame, data)
-        frame.require(Purpose.HEAD, cell)
-        return cls(cell=cell, seq=frame.read(Head).seq, frame=data)
+        return cls(cell=cell, seq=open_signed_head(data, cell).head.seq, frame=data)
 
     @classmethod
-    def read(cls, path: Path, cell: str) -> "HeadFile":
+    def read(cls, path: Path, cell: str) -> SignedHead:
         try:
             stored = cls.model_validate_json(read_text(path, MAX_FILE_BYTES, "the head"))
-            return cls.of(stored.frame, cell)
+            return open_signed_head(stored.frame, cell)
         except ValidationError as error:
             raise InvalidInput(f"{path} is not from `audit head`: {explain(error)}") from None
         except InvalidInput as error:

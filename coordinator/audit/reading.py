@@ -11,11 +11,11 @@ from coordinator.core.evolve.rules import APPLY
 from coordinator.core.state import State
 from coordinator.crypto.frames import Frame, Purpose
 from coordinator.errors import Damaged, InvalidInput
-from coordinator.log.chain import Break, Chain, Skipped, open_head
+from coordinator.log.chain import Break, Chain, Skipped
 from coordinator.log.sequel import Sequel
 from coordinator.model.codec import decode
 from coordinator.model.events import Event
-from coordinator.model.records import Batch, Claim, Decision, Genesis
+from coordinator.model.records import Batch, Claim, Decision, Genesis, Head
 from coordinator.transport.ports import Record
 
 NOTES_KEPT = 100
@@ -58,9 +58,8 @@ class Reading:
         self.reached = False
         self.keeps_outcomes = False
         """Set it before reading if the state must equal a worker's in full."""
-        self.head: bytes | None = None
-        self.head_found = False
-        self._head_seq = -1
+        self._sought: dict[int, bytes | None] = {}
+        """For each batch that a signed head names, its hash once it has been read."""
         self.signers: set[bytes] = set()
         self._claimed_at = self._sealed_out_by = 0
         self._suspect: Note | None = None
@@ -83,8 +82,12 @@ class Reading:
         self.signers |= chain.writers
         self._broken = self._suspect = None
 
-    def expect(self, head: bytes, seq: int) -> None:
-        self.head, self._head_seq = head, seq
+    def seek(self, heads: Iterable[Head]) -> None:
+        """Name, before reading, the heads that `holds` will be asked about."""
+        self._sought = dict.fromkeys(head.seq for head in heads)
+
+    def holds(self, head: Head) -> bool:
+        return self._sought[head.seq] == head.hash
 
     def read_all(self, records: Iterable[Record]) -> bool:
         """Whether it wants more."""
@@ -132,15 +135,17 @@ class Reading:
             return self._skip(Note(offset, entry.why), entry.foreign and not self._is_deposed(data))
         self._suspect = None
         self.signers |= self.chain.writers
+        self._note_tip()
         if not isinstance(entry, Genesis | Claim):
             self.counts["batches"] += 1
             self._sealed_out_by = 0
-            if entry.seq == self._head_seq:
-                head = open_head(self.head, self.chain.cell, frozenset(self.signers))
-                self.head_found = head is not None and head.hash == self.chain.end.hash
             return None
         self.counts["events"] += len(entry.events) if isinstance(entry, Genesis) else 0
         return self.watcher.record(offset, entry, self.state) if self.watcher else None
+
+    def _note_tip(self) -> None:
+        if (tip := self.chain.end).seq in self._sought:
+            self._sought[tip.seq] = tip.hash
 
     def _read_batch(self, frame: Frame) -> Batch:
         return skimming.read_batch(frame) if self.watcher is None else frame.read(Batch)
@@ -200,6 +205,7 @@ class Reading:
             lacking = f"from batch {salvage.survivor.seq}, which the records before it do not reach"
             self.gaps.append(Note(damage.offset, f"{why}, {lacking}"))
         self.resume(chain)
+        self._note_tip()
         if self.watcher is not None:
             self.watcher.record(offset, genesis, chain.state)
 

@@ -1,14 +1,14 @@
 """Times as people type them. Nothing is guessed: what could mean two moments is refused."""
 
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, time, timedelta
 from typing import NamedTuple
 
 from coordinator.errors import InvalidInput
 from coordinator.model.codec import printable
 
 MAX_CHARS = 100
-EXAMPLES = "2026-03-01T14:05:00Z, 2026-03-01 14:05, 2026-03-01, 10m ago, or a batch's number"
+EXAMPLES = "2026-03-01T14:05:00Z, 2026-03-01 14:05, today 03:47, 10m ago, or a batch's number"
 _UNITS_S = {
     "ms millisecond milliseconds": 0.001,
     "s sec secs second seconds": 1,
@@ -18,13 +18,19 @@ _UNITS_S = {
     "w week weeks": 7 * 86_400,
 }
 _AMOUNT = re.compile(r"(\d+(?:\.\d+)?|an?\b) ?([a-z]+)[ ,]*", re.IGNORECASE)
+_DAY_AND_TIME = re.compile(
+    r"(today|yesterday),? (?:at )?(\d{1,2})(:\d\d(?::\d\d(?:[.,]\d+)?)?)?"
+    r" ?([ap]m)? ?(z|[+-][\d:]+)?"
+)
+_UNIX_MS = range(1_500_000_000_000, 2**41)
+"""From 2017 to 2039. No batch has such a number: the second incarnation's start at 2**40, and would
+take centuries to get here."""
 _AMBIGUOUS = {
     r"\d{1,2}[/.-]\d{1,2}([/.-]\d{2,4})?([ t].*)?": "day and month could be either way round",
-    r"\d{1,2}(:\d\d){1,2}.*|\d{1,2} ?[ap]m": "it has no date",
+    r"\d{1,2}(:\d\d){1,2}.*|\d{1,2} ?[ap]m": "it has no date; add one, or `today` or `yesterday`",
     r"\d{4}-.*\d ?(?![ap]m$)[a-z]{2,5}": "zone names are shared, so give an offset such as +05:30",
     r"(19|20)\d\d(0\d|1[0-2])([0-2]\d|3[01])": "it is a date or a batch; write dashes, or seq:N",
     r"[\d-]{8,10}[ t]\d\d(:?\d\d)?[.,]\d.*": "write the time with colons",
-    r"1[5-9]\d{11}": "it is Unix milliseconds or a batch; write @SECONDS, or seq:N",
     r"1\d{9}": "it is a Unix time or a batch; write @N, or seq:N",
 }
 
@@ -50,7 +56,8 @@ def stamp(ms: int) -> str:
 
 def parse(typed: str, now_ms: int, whole_day: bool = False) -> Point:
     """A time with no zone is in this machine's. A date is its start, or its end if `whole_day`."""
-    text = " ".join(typed[: MAX_CHARS + 1].split())
+    # What is copied from our own output may bring its quotes or its sentence's punctuation.
+    text = " ".join(typed[: MAX_CHARS + 1].split()).lstrip("\"'").rstrip("\"',.:")
     try:
         point = _parse(text, now_ms, whole_day) if len(typed) <= MAX_CHARS else None
     except InvalidInput as error:
@@ -71,6 +78,8 @@ def _parse(text: str, now_ms: int, whole_day: bool) -> Point | None:
         if whole_day and word == "today":
             return Point(now_ms)
         word = day.isoformat()
+    if found := _DAY_AND_TIME.fullmatch(word):
+        word = _dated(found, now_ms)
     if word.endswith(" ago"):
         seconds = _duration_s(text[: -len("ago")])
         return None if seconds is None else Point(now_ms - round(seconds * 1000))
@@ -79,7 +88,9 @@ def _parse(text: str, now_ms: int, whole_day: bool) -> Point | None:
     for pattern, why in _AMBIGUOUS.items():
         if re.fullmatch(pattern, word):
             raise InvalidInput(why)
-    if found := re.fullmatch(r"(?:seq:)?([0-9]{1,16})", word):
+    if (found := re.fullmatch(r"@?([0-9]{13})", word)) and int(found[1]) in _UNIX_MS:
+        return Point(int(found[1]))
+    if found := re.fullmatch(r"(?:seq:|batch )?([0-9]{1,16})", word):
         return Point(seq=int(found[1]))
     if re.fullmatch(r"@[0-9]{1,11}(\.[0-9]+)?", word):
         return Point(round(float(word[1:]) * 1000))
@@ -92,6 +103,17 @@ def _parse(text: str, now_ms: int, whole_day: bool) -> Point | None:
     point = Point(round(moment.timestamp() * 1000)) if moment.tzinfo else _local(moment)
     today = date_only and whole_day and 0 < (point.ms or 0) - now_ms < 86_400_000
     return Point(now_ms) if today else point
+
+
+def _dated(found: re.Match[str], now_ms: int) -> str:
+    """Rewrite `today 3:47` in ISO 8601. If it names a zone, the day is that zone's."""
+    day, hour, rest, half, zone = found.groups("")
+    if not (rest or half) or (half and not 1 <= int(hour) <= 12):
+        raise ValueError("not a time of day")
+    hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
+    there = time.fromisoformat(f"00:00{zone.upper()}").tzinfo
+    date = datetime.fromtimestamp(now_ms / 1000, there).date() - timedelta(days=day == "yesterday")
+    return f"{date} {hours:02}{rest or ':00'}{zone}"
 
 
 def _duration_s(text: str) -> float | None:

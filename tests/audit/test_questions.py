@@ -91,8 +91,74 @@ def test_events_are_filtered(audit, story):
     assert seen("kind", "--kind", "all") - seen("kind") == {"lease_renewed", "directives_applied"}
     period = "--since", story.at["a is silent"], "--until", story.at["on b"], "--sandbox", "box"
     assert seen("kind", *period) == {"session_released", "session_reserved", "session_activated"}
-    assert audit("events", "--pool", "nobody") == []
-    assert audit("events", "--workspace", "nobody", code=1)["error"] == "unknown_name"
+    assert audit("events", "--pool", "blue-pool", "--sandbox", "box") == []
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "told"),
+    [
+        *(
+            (command, options, told)
+            for command in ("events", "export", "timeline")
+            for options, told in (
+                (("--sandbox", "bxo"), "no sandbox 'bxo'"),
+                (("--sandbox", "box", "--workspace", "blue"), "no sandbox 'box' in workspace blue"),
+                (("--workspace", "bleu"), "no workspace 'bleu'"),
+                (("--pool", "blue"), "no pool 'blue'"),
+            )
+        ),
+        ("export", ("--sandbox", "bxo", "--until", "3"), "no sandbox 'bxo'"),
+        ("export", ("--sandbox", ""), "no sandbox ''"),
+        ("export", ("--replica", "c"), "no replica 'c'"),
+        ("replay", ("--workspace", "bleu"), "no workspace 'bleu'"),
+        ("who", ("bxo",), "no sandbox 'bxo' in workspace default"),
+        ("who", ("box", "--workspace", "bleu"), "no workspace 'bleu'"),
+        ("history", ("box", "--workspace", "bleu"), "no workspace 'bleu'"),
+    ],
+)
+def test_a_name_that_the_log_never_held_is_refused(audit, tmp_path, command, options, told):
+    out = ("--out", tmp_path / "out") if command in ("export", "timeline") else ()
+    assert told in audit(command, *options, *out, code=1)["message"]
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [("--sandbox", "box"), ("--workspace", "blue"), ("--replica", "b"), ("--pool", "blue-pool")],
+)
+def test_a_name_that_comes_after_the_period_is_no_mistake(audit, option):
+    assert audit("events", *option, "--until", "0") == []
+
+
+def test_a_period_that_ends_before_it_begins_is_refused(audit):
+    assert "is after --until" in audit("events", "--since", "9", "--until", "3", code=2)["message"]
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "options"),
+    [
+        ("export", "x.xlsx", ()),
+        ("export", "x.XLSX", ("--format", "csv")),
+        ("export", "x.csv", ("--format", "ocsf")),
+        ("export", "x.jsonl.gz", ()),
+        ("timeline", "x.png", ()),
+    ],
+)
+def test_a_file_is_never_written_in_another_format_than_its_name_says(
+    audit, tmp_path, command, name, options
+):
+    told = audit(command, "--out", tmp_path / name, *options, code=2)["message"]
+    assert f"names a .{name.rpartition('.')[2].lower()} file" in told
+    assert not (tmp_path / name).exists()
+    assert audit(command, "--out", tmp_path / "audit.2027-01-15", *options)["ok"]
+
+
+def test_who_understands_the_times_that_we_print(audit, story, tmp_path):
+    [entry] = audit("events", "--sandbox", "box", "--kind", "sandbox_suspended")
+    options = "--format", "ocsf", "--sandbox", "box", "--kind", "sandbox_suspended"
+    record = json.loads(audit("export", *options, text=True))
+    for printed in (record["time"], entry["time"], f"batch {entry['seq']}"):
+        assert audit("who", "box", "--at", printed)["at"] == entry["time"]
 
 
 def test_every_kind_is_valid_ocsf_with_an_id_of_its_own_that_never_changes(audit, tmp_path):
@@ -189,6 +255,17 @@ def in_berlin(monkeypatch):
         ("2 Days, 1.5 hours AGO", "2026-06-29T10:30:00.000Z"),
         ("an hour ago", "2026-07-01T11:00:00.000Z"),
         ("yesterday", "2026-06-29T22:00:00.000Z"),
+        ("today 03:47", "2026-07-01T01:47:00.000Z"),
+        ("Yesterday at 3:47:05 pm", "2026-06-30T13:47:05.000Z"),
+        ("today 12am", "2026-06-30T22:00:00.000Z"),
+        ("today 03:47 UTC", "2026-07-01T03:47:00.000Z"),
+        ("today 01:00 +14:00", "2026-07-01T11:00:00.000Z"),
+        ("1800000010123", "2027-01-15T08:00:10.123Z"),
+        ("@1800000010123", "2027-01-15T08:00:10.123Z"),
+        ('"2026-03-01T14:05:00.250+00:00",', "2026-03-01T14:05:00.250Z"),
+        ("2026-03-01 14:05:00,250", "2026-03-01T13:05:00.250Z"),
+        (str(2**40 + 7), f"batch {2**40 + 7}"),
+        (str(2**41 + 7), f"batch {2**41 + 7}"),
         ("now", "2026-07-01T12:00:00.000Z"),
         ("@1700000000.5", "2023-11-14T22:13:20.500Z"),
         ("42", "batch 42"),
@@ -212,7 +289,9 @@ def test_a_time_as_people_type_it(in_berlin, typed, meant):
         ("1M ago", "months and years"),
         ("2026-03-01 14.05", "with colons"),
         ("2026-03-01 14:05-15:05", "not a time"),
-        ("1800000010000", "Unix milliseconds"),
+        ("today 25:00", "not a time"),
+        ("today 3", "not a time"),
+        ("today 13:00 pm", "not a time"),
         ("20260301", "a date or a batch"),
         ("1700000000", "Unix time or a batch"),
         *(

@@ -58,8 +58,9 @@ def test_the_files_that_users_keep_open():
 async def test_an_archive_with_a_recovery_verifies_against_its_saved_head():
     source = Source("default", 0, KEYS.root.public, archives=[Archive(V1 / "recovered.archive")])
     reading, head = source.reading(), HeadFile.read(V1 / "head.json", "default")
-    reading.expect(head.frame, head.seq)
+    reading.seek([head.head])
     await source.feed(reading)
     reading.finish()
-    assert (reading.head_found, reading.state.incarnation, reading.gaps) == (True, 1, [])
+    assert head.signer in reading.signers
+    assert (reading.holds(head.head), reading.state.incarnation, reading.gaps) == (True, 1, [])
     assert len(reading.state.sandboxes) == len(json.loads((V1 / "statuses.json").read_text()))

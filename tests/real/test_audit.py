@@ -3,22 +3,32 @@
 import asyncio
 import json
 import signal
+import time
 import uuid
 from contextlib import aclosing
 from pathlib import Path
 
 import pytest
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from coordinator import Authority, Phase
+from coordinator import Authority, Phase, SigningKey
+from coordinator.audit.archive import Archive
 from coordinator.config import read_config
+from coordinator.crypto.frames import Purpose, seal
 from coordinator.local.processes import end, python
-from coordinator.runner.tail import records
-from coordinator.transport.kafka import admin, topic_name
+from coordinator.model.records import Head
+from coordinator.runner.tail import records, span
+from coordinator.transport.kafka import KafkaBus, admin, topic_name
 from coordinator.transport.ports import Message, Topic
 from coordinator.transport.redis import RedisLookups
 from streams import siem
+from streams.topics import create_topics
 from tests.real.conftest import coordinator_json, until
+
+
+def statuses(verdict):
+    return {check["source"]: check["status"] for check in verdict["heads"]}
 
 
 async def test_kafka_and_the_root_key_alone_answer_and_follow(deploy):
@@ -50,7 +60,9 @@ async def test_kafka_and_the_root_key_alone_answer_and_follow(deploy):
             f'[kafka]\nbootstrap = "{cell.config.kafka.bootstrap}"\n'
             f'prefix = "{cell.config.kafka.prefix}"'
         )
-        assert coordinator_json("audit", "verify", "--head", head, config=auditor)["head_checked"]
+        checked = coordinator_json("audit", "verify", "--head", head, config=auditor)
+        assert statuses(checked)["--head"] == "matched"
+        assert statuses(checked)["redis"] == "unchecked"
         found = coordinator_json("audit", "who", "box", "--at", "now", config=auditor)
         assert (found["phase"], found["previous_owner"]) == ("suspended", "a")
         async with cell.via.bus.writer() as writer:
@@ -59,6 +71,47 @@ async def test_kafka_and_the_root_key_alone_answer_and_follow(deploy):
             coordinator_json("audit", "verify", config=auditor, code=1)["first_bad_offset"]
             == offset
         )
+
+
+async def test_a_cut_tail_fails_against_the_heads_that_verify_can_reach(deploy):
+    async with deploy(settings={"worker": {"snapshot_events": 5}}) as cell:
+        replica, _ = await cell.start_replica("a")
+        kafka, redis = cell.config.kafka, cell.via.lookups
+        await cell.authority.admit("box")
+        await cell.cli("audit", "archive", "--no-verify", "--out", old := cell.directory / "old")
+        cut_at = Archive(old).header.end
+        kept = [record async for record in records(cell.via, Topic.LOG, 0, cut_at)]
+
+        async def under_load(*options):
+            command = asyncio.ensure_future(cell.cli("audit", "verify", *options))
+            while not command.done():
+                await cell.authority.revise("box")
+            return command.result()
+
+        async def every_head_is_past_the_cut():
+            found = await under_load()
+            return all((check["seq"] or 0) > cut_at for check in found["heads"]) and found
+
+        found = await until(every_head_is_past_the_cut)
+        assert statuses(found) == dict.fromkeys(("redis", "heartbeats", "snapshots"), "matched")
+        assert set(statuses(await under_load("--archive", old)).values()) == {"unchecked"}
+
+        end([replica, *cell.workers], 0)
+        async with admin(kafka) as client:
+            await client.delete_topics([topic_name(kafka, Topic.LOG)])
+        sizes = {"cells": 1, "shared_partitions": 2, "replication": 1}
+        await create_topics(kafka, **sizes, only=[Topic.LOG])
+        async with cell.via.bus.writer() as writer:
+            await writer.send([Message(Topic.LOG, 0, record.value) for record in kept])
+        found = await cell.cli("audit", "verify", code=1)
+        assert (found["first_bad_offset"], "tail was cut" in found["problem"]) == (cut_at, True)
+        assert set(statuses(found).values()) == {"missing"}
+
+        # Whoever can write to Redis must not be able to raise the alarm.
+        invented = Head(incarnation=0, seq=10**6, hash=bytes(32))
+        forged = seal(SigningKey.generate(), Purpose.HEAD, "default", invented)
+        await redis.client.hset(redis.keys.mark, "head", forged)
+        assert statuses(await cell.cli("audit", "verify", code=1))["redis"] == "none"
 
 
 async def test_diff_finds_what_a_worker_would_not_and_repairs_it_with_or_without_one(deploy):
@@ -241,6 +294,47 @@ async def test_the_siem_stream_loses_nothing_across_a_crash_and_a_rebalance(depl
 
         await until(all_there)
         assert "exporting from log offset 0\n" not in Path(second.log).read_text()
+        assert await expiry_of_position(kafka) > time.time() + 50 * 365 * 86_400
+
+
+async def expiry_of_position(kafka):
+    """Read from Kafka's own records when it will drop the SIEM agents' last commit."""
+    async with aclosing(KafkaBus(kafka)) as bus:
+        bus.place = lambda *_: TopicPartition("__consumer_offsets", 0)
+        first, end_offset = await bus.bounds(Topic.LOG, 0)
+        async with bus.reader(Topic.LOG, 0, first) as reader:
+            commits = [
+                record.value
+                async for record in span(reader, end_offset)
+                if siem.group(kafka).encode() in record.key and record.key.startswith(b"\0\1")
+            ]
+    assert commits[-1][:2] == b"\0\1"  # the only version of the record that has its own expiry
+    return int.from_bytes(commits[-1][-8:]) / 1000
+
+
+async def test_trim_waits_for_an_agent_whose_position_is_old_or_lost(deploy):
+    async with deploy() as cell:
+        kafka, archive = cell.config.kafka, cell.directory / "archive"
+        for name in ("one", "two", "three"):
+            await cell.authority.admit(name)
+        await cell.cli("audit", "archive", "--no-verify", "--out", archive)
+
+        async def limit(*options):
+            found = await cell.cli("audit", "trim", "--archive", archive, *options)
+            return found["before"], found["limited_by"]
+
+        async with cell.via.bus.writer() as writer:
+            await writer.send([Message(Topic.OCSF, 0, b"{}")])
+        await cell.via.bus.trim(Topic.OCSF, 0, 1)
+        assert await limit() == (0, "`audit stream`")
+        assert (await limit("--ignore-stream"))[0] > 2
+
+        # With the broker's own retention, as the first release committed it.
+        consumer = AIOKafkaConsumer(bootstrap_servers=kafka.bootstrap, group_id=siem.group(kafka))
+        async with consumer:
+            consumer.assign([at := cell.via.bus.place(Topic.LOG, 0)])
+            await consumer.commit({at: 2})
+        assert await limit() == (2, "`audit stream`")
 
 
 def limit_on_size(topic, size):

@@ -1,16 +1,19 @@
 """`audit verify`, `head` and `diff`."""
 
-from collections.abc import Collection
-from contextlib import aclosing, suppress
+import asyncio
+from collections.abc import Collection, Sequence
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
 import click
 
 from coordinator.audit import diff as comparison
+from coordinator.audit import witnesses
 from coordinator.audit.heads import HeadFile
 from coordinator.audit.source import Source
-from coordinator.audit.verdict import verdict
+from coordinator.audit.verdict import HEAD_FILE, HeadCheck, check_heads, verdict
+from coordinator.audit.witnesses import Witness, consult
 from coordinator.cli import frame, output
 from coordinator.cli.audit.sources import (
     Origin,
@@ -21,7 +24,7 @@ from coordinator.cli.audit.sources import (
     out_file,
     tolerate_option,
 )
-from coordinator.errors import Damaged, InvalidInput, Unavailable
+from coordinator.errors import Damaged, Unavailable
 from coordinator.files import write_durably
 from coordinator.model.codec import printable
 from coordinator.runner import snapshots
@@ -36,10 +39,15 @@ LISTED = 20
 def verify(head_file: Path | None, **origin: Any) -> int:
     """Check every signature, the chain and the guarantees, and name the first bad offset.
 
-    Only a signed head that was kept elsewhere can show that the tail was cut.
+    To find a cut tail, it compares the log with the signed heads in Redis, heartbeats and
+    snapshots, and with --head. It says which of those it could check.
     """
+
+    async def work(source: Source) -> dict[str, Any]:
+        return await judge(source, source.tolerated, await _witnesses(source, head_file))
+
     try:
-        found = Origin(**origin).run(lambda source: judge(source, source.tolerated, head_file))
+        found = Origin(**origin).run(work)
     except Damaged as damage:  # an archive, before any of it was read
         found = {
             "ok": False,
@@ -54,20 +62,32 @@ def verify(head_file: Path | None, **origin: Any) -> int:
     return 0 if found["ok"] else 1
 
 
+async def _witnesses(source: Source, head_file: Path | None) -> list[Witness]:
+    given = [Witness(HEAD_FILE, (HeadFile.read(head_file, source.cell),))] if head_file else []
+    if (via := source.via) is None:
+        why = "an archive may be older than the cell; --live reads on into Kafka"
+        return [*given, *(Witness(name, failure=why) for name in witnesses.SOURCES)]
+    return [*given, *await asyncio.gather(*(consult(via, name) for name in witnesses.SOURCES))]
+
+
 async def judge(
-    source: Source, tolerated: Collection[str], head_file: Path | None = None
+    source: Source, tolerated: Collection[str], consulted: Sequence[Witness] = ()
 ) -> dict[str, Any]:
-    reading, damage = source.reading(), None
-    if head_file is not None:
-        signed = HeadFile.read(head_file, source.cell)
-        reading.expect(signed.frame, signed.seq)
+    reading = source.reading()
+    reading.seek(each.head for witness in consulted for each in witness.heads)
     try:
         with bar("Verifying") as update:
             await source.feed(reading, update)
         reading.finish()
-    except Damaged as error:
-        damage = error
-    return verdict(reading, damage, tolerated)
+    except Damaged as damage:
+        why = "the log breaks before its end"
+        return verdict(
+            reading, damage, tolerated, [HeadCheck(w.source, "unchecked", why) for w in consulted]
+        )
+    cell_keys = source.via.snapshot_keys if source.via else ()
+    return verdict(
+        reading, None, tolerated, [check_heads(reading, w, cell_keys) for w in consulted]
+    )
 
 
 def print_verdict(found: dict[str, Any]) -> None:
@@ -77,32 +97,34 @@ def print_verdict(found: dict[str, Any]) -> None:
         click.echo(printable(f"Recovered after offset {note['offset']}: {note['why']}"))
     if count := found.get("records_past_a_break"):
         click.echo(f"{count:,} records lie past a break, and were not read.")
+    for check in found.get("heads", []):
+        click.echo(printable("Head from {source}, {status}: {detail}.".format_map(check)))
     if not found["ok"]:
         click.echo(printable(f"FAILED at offset {found['first_bad_offset']}: {found['problem']}"))
         return
     counts = "{events:,} events in {batches:,} batches, with {skipped:,} records skipped"
     click.echo(f"Verified {counts.format_map(found)}, up to batch {found['seq']}.")
-    if not found["head_checked"]:
-        click.echo("A cut tail would not show; for that, give a signed head with --head.")
+    if found["heads"] and not found["head_checked"]:
+        click.echo("A cut tail would not show, as no signed head was checked; see --head.")
 
 
 @click.command(cls=frame.Command)
 @click.option("--out", type=out_file, required=True, help="Keep it away from the cell's keepers.")
 def head(out: Path) -> None:
     """Save the latest signed head, from Redis or else from the replicas' heartbeats."""
-    from coordinator.recovery.survey import signed_heads
 
     async def latest() -> HeadFile:
-        heads = []
         async with connect(frame.configuration()) as via:
-            for data in await signed_heads(via):
-                with suppress(InvalidInput):
-                    heads.append(HeadFile.of(data, via.cell))
+            sources = witnesses.REDIS, witnesses.HEARTBEATS
+            consulted = await asyncio.gather(*(consult(via, name) for name in sources))
             known = {key.raw for key in via.snapshot_keys}
-        ours = [head for head in heads if head.signer in known] or heads
-        if not ours:
-            raise Unavailable("redis", "neither Redis nor any heartbeat holds a signed head")
-        return max(ours, key=lambda head: head.seq)
+        heads = [each for witness in consulted for each in witness.heads]
+        if not heads:
+            failures = [witness.failure for witness in consulted if witness.failure]
+            causes = ["neither Redis nor any heartbeat gave a signed head", *failures]
+            raise Unavailable("redis", "; ".join(causes))
+        newest = max(heads, key=lambda each: (each.signer in known, each.head.seq))
+        return HeadFile.of(newest.frame, via.cell)
 
     found = frame.run(latest())
     write_durably(out, f"{found.model_dump_json()}\n".encode())

@@ -19,11 +19,18 @@ from coordinator.audit.sentences import sentence
 from coordinator.audit.source import Source
 from coordinator.audit.times import Point, stamp
 from coordinator.cli import frame, output
-from coordinator.cli.audit.sources import Origin, Time, archives_option, from_log, out_file, read
-from coordinator.errors import CoordinatorError, InvalidInput, Refused
+from coordinator.cli.audit.sources import (
+    Origin,
+    Time,
+    archives_option,
+    from_log,
+    out_file,
+    read,
+    require_suffix,
+)
+from coordinator.errors import InvalidInput
 from coordinator.files import replacing
 from coordinator.model.codec import printable
-from coordinator.model.words import Reason
 from coordinator.transport.connection import connect
 
 period = frame.together(
@@ -66,10 +73,7 @@ def _pass_on(
 ) -> None:
     async def work(source: Source) -> None:
         entries = Entries(wanted, writer_for(source.cell))
-        reading = await read(source, entries, until, with_bar)
-        named = wanted.workspace
-        if named and named not in reading.state.workspaces and not (follow or reading.reached):
-            raise Refused(Reason.UNKNOWN_NAME, f"the log declares no workspace {printable(named)}")
+        reading = await read(source, entries, until, wanted, with_bar, follow)
         if follow:
             with suppress(asyncio.CancelledError):  # which is how Ctrl-C ends it
                 await source.follow(reading, sys.stdout.flush)
@@ -85,7 +89,6 @@ def tell(
     until: Point | None,
     follow: bool,
     keep: Callable[[Entry], bool] = lambda _: True,
-    if_none: CoordinatorError | None = None,
 ) -> None:
     """Print entries. One JSON document is held back until it is whole."""
     count, as_json = 0, output.wants_json()
@@ -106,8 +109,6 @@ def tell(
                 print(f"{stamp(entry.time_ms)}  {about}{sentence(entry)}")
 
         _pass_on(origin, wanted, until, follow, lambda _: show, as_json or not sys.stdout.isatty())
-        if not count and if_none is not None:
-            raise if_none
         if as_json and not follow:
             held.seek(0)
             print("[", end="")
@@ -131,7 +132,7 @@ def events(until: Point | None, follow: bool, **options: Any) -> None:
 @click.option(
     "--format",
     "form",
-    type=click.Choice(formats.FORMATS),
+    type=click.Choice(list(formats.FORMATS)),
     help="[default: by --out's suffix, or jsonl]",
 )
 @click.option("--out", type=out_file, help="It appears only once it is whole.  [default: stdout]")
@@ -141,6 +142,10 @@ def export(until: Point | None, form: str | None, out: Path | None, **options: A
         raise click.UsageError("--json needs --out.")
     wanted, count = _wanted(options), 0
     chosen = form or ("csv" if out and out.suffix.lower() == ".csv" else "jsonl")
+    if out is not None:
+        fitting = formats.FORMATS[chosen]
+        writes = f"{chosen}; use {fitting[0]}, or see --format (a spreadsheet opens .csv)"
+        require_suffix(out, fitting, writes)
     with (
         replacing(out, "w", encoding="utf-8", newline="")
         if out

@@ -13,6 +13,8 @@ from coordinator.cli.audit.sources import Origin, archives_option, bar, kafka_of
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Topic
 
+STREAM = "`audit stream`"
+
 
 @click.command(cls=frame.Command)
 @click.option(
@@ -49,15 +51,18 @@ def archive(
     else:
         click.echo("Added {added:,} records to {out}, which is {bytes:,} bytes.".format_map(found))
         if not no_verify:
-            print_verdict(found | {"head_checked": True})
+            print_verdict(found)
     return 0 if found["ok"] else 1
 
 
 @click.command(cls=frame.Command)
 @archives_option(required=True, help="Every archive from the log's start. May be repeated.")
 @click.option("--yes", is_flag=True, help="Do it. Without this, only show what it would do.")
+@click.option("--ignore-stream", is_flag=True, help="Do not wait for a retired `audit stream`.")
 @tolerate_option
-def trim(archives: tuple[Path, ...], yes: bool, tolerate: tuple[str, ...]) -> None:
+def trim(
+    archives: tuple[Path, ...], yes: bool, ignore_stream: bool, tolerate: tuple[str, ...]
+) -> None:
     """Delete from Kafka the records that an archive and a snapshot both cover.
 
     Both are verified first. With keys.cell, it makes the snapshot if there is none so new.
@@ -71,9 +76,9 @@ def trim(archives: tuple[Path, ...], yes: bool, tolerate: tuple[str, ...]) -> No
         via = kafka_of(source)
         with bar("Verifying") as update:
             cut = await retention.plan_cut(via, source, cell_key, yes, update)
-        exported = await siem.committed(config.kafka, via.partition)
+        exported = None if ignore_stream else await siem.exported_before(config.kafka, via)
         if exported is not None and exported < cut.before:
-            cut = cut._replace(before=max(exported, cut.first), limited_by="`audit stream`")
+            cut = cut._replace(before=max(exported, cut.first), limited_by=STREAM)
         if yes and cut.before > cut.first:
             await via.bus.trim(Topic.LOG, via.partition, cut.before)
         return cut
@@ -83,6 +88,10 @@ def trim(archives: tuple[Path, ...], yes: bool, tolerate: tuple[str, ...]) -> No
     text = (
         f"{verb} {count:,} records, up to offset {cut.before}, the limit set by {cut.limited_by}."
     )
+    if cut.limited_by == STREAM:
+        output.note(
+            "Run `audit stream` until it catches up, or pass --ignore-stream if it is retired."
+        )
     output.done(text, done=yes, records=count, before=cut.before, limited_by=cut.limited_by)
 
 

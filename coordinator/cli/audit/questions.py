@@ -11,7 +11,15 @@ from coordinator.audit.times import Point, stamp
 from coordinator.audit.who import Ownership
 from coordinator.cli import frame, output
 from coordinator.cli.audit import feeds
-from coordinator.cli.audit.sources import Origin, Time, from_log, out_file, read, workspace_option
+from coordinator.cli.audit.sources import (
+    Origin,
+    Time,
+    from_log,
+    out_file,
+    read,
+    require_suffix,
+    workspace_option,
+)
 from coordinator.cli.batches import COLUMNS
 from coordinator.cli.replica import COLUMNS as REPLICA_COLUMNS
 from coordinator.core.status import replica_status, sandbox_status
@@ -29,7 +37,7 @@ from coordinator.timeline import render
 @click.option("--workspace", help="Only its sandboxes.")
 def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
     """Show every sandbox and replica as they were at some point."""
-    reading = Origin(**origin).run(lambda source: read(source, None, until))
+    reading = Origin(**origin).run(lambda source: read(source, None, until, Filter(workspace)))
     state, seq = reading.state, reading.chain.end.seq
     keys = sorted(key for key in state.sandboxes if workspace in (None, key.workspace))
     sandboxes = (sandbox_status(state.sandboxes[key]).model_dump(mode="json") for key in keys)
@@ -66,8 +74,7 @@ def history(sandbox: str, workspace: str | None, **origin: Any) -> None:
         told = told or (entry.kind != RECOVERED and entry.sandbox is not None)
         return told
 
-    unknown = Refused(Reason.UNKNOWN_SANDBOX, f"the log never names it in {key.workspace}")
-    feeds.tell(Origin(**origin), wanted, None, False, since_it_was_named, unknown)
+    feeds.tell(Origin(**origin), wanted, None, False, since_it_was_named)
 
 
 @click.command(cls=frame.Command)
@@ -81,7 +88,7 @@ def who(sandbox: str, at: Point | None, workspace: str | None, **origin: Any) ->
         AboutSandbox, workspace=Origin(**origin).workspace(workspace), sandbox=sandbox
     ).key
     ownership = Ownership(key)
-    reading = Origin(**origin).run(lambda source: read(source, ownership, at))
+    reading = Origin(**origin).run(lambda source: read(source, ownership, at, Filter(*key)))
     found = ownership.answer(reading.state, reading.chain.end.seq, at and at.ms)
     if found is None:
         when = f" at {at}" if at else ""
@@ -118,8 +125,10 @@ def timeline(
     **origin: Any,
 ) -> None:
     """Draw ownership over time, as one HTML page that needs nothing else."""
-    drawing = Drawing(Filter(workspace, sandbox, pool, since=since))
-    Origin(**origin).run(lambda source: read(source, drawing, until))
+    require_suffix(out, (".html", ".htm"), "HTML; use .html")
+    wanted = Filter(workspace, sandbox, pool, since=since)
+    drawing = Drawing(wanted)
+    Origin(**origin).run(lambda source: read(source, drawing, until, wanted))
     drawn = drawing.timeline(until and until.ms)
     write_durably(out, render(drawn).encode())
     output.done(f"{out} shows {drawn.summary}", out=str(out), bars=len(drawn.bars))

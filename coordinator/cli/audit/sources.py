@@ -1,8 +1,8 @@
 """What the audit commands share: where the log comes from, times, and reading with a bar."""
 
 import gc
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,13 +10,15 @@ import click
 
 from coordinator.audit import times
 from coordinator.audit.archive import MAGIC, Archive
+from coordinator.audit.entries import Filter
+from coordinator.audit.names import UnseenNames
 from coordinator.audit.reading import Reading, Watcher
 from coordinator.audit.source import Source
 from coordinator.audit.times import Point
 from coordinator.cli import frame, output
 from coordinator.clock import SystemClock
 from coordinator.crypto.keys import PublicKey
-from coordinator.errors import InvalidInput
+from coordinator.errors import Damaged, InvalidInput
 from coordinator.transport.connection import Connection, connect
 
 T = TypeVar("T")
@@ -24,6 +26,16 @@ Update = Callable[[int, int], object]
 
 CLOCK_SKEW_MS = 2000
 DEFAULT_WORKSPACE = "default"
+FORMAT_SUFFIXES = frozenset(
+    (
+        *(".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml", ".toml"),
+        *(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers", ".docx", ".doc", ".pdf", ".md"),
+        *(".parquet", ".avro", ".orc", ".arrow", ".feather", ".db", ".sqlite", ".sqlite3", ".sql"),
+        *(".html", ".htm", ".svg", ".png", ".jpg", ".jpeg", ".gif", ".webp"),
+        *(".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".tar"),
+    )
+)
+"""Those by which other programs decide how to open a file. Any other suffix promises nothing."""
 
 
 class Time(click.ParamType):
@@ -73,6 +85,13 @@ class Output(click.Path):
 
 
 out_file = Output(dir_okay=False, writable=True)
+
+
+def require_suffix(out: Path, fitting: Collection[str], writes: str) -> None:
+    """Refuse a file name that promises another format than the one that will be written."""
+    suffix = out.suffix.lower()
+    if suffix in FORMAT_SUFFIXES and suffix not in fitting:
+        raise InvalidInput(f"--out names a {suffix} file, but this writes {writes}")
 
 
 class Origin(NamedTuple):
@@ -149,9 +168,19 @@ def bar(label: str, shown: bool = True) -> Iterator[Update]:
 
 
 async def read(
-    source: Source, watcher: Watcher | None, until: Point | None, with_bar: bool = True
+    source: Source,
+    watcher: Watcher | None,
+    until: Point | None,
+    wanted: Filter,
+    with_bar: bool = True,
+    follow: bool = False,
 ) -> Reading:
-    """To a point that the source is known to cover, or to its end."""
+    """Read to a point that the source is known to cover, or to its end.
+
+    Raise `Refused` if `wanted` has a name that the log never held, unless the caller will `follow`
+    the log and may yet see it.
+    """
+    _require_in_order(wanted.since, until)
     reading = source.reading()
     reading.watcher = watcher
     if until is not None:
@@ -161,6 +190,10 @@ async def read(
     reading.finish()
     if until is not None and not reading.reached:
         _require_covered(source, reading, until)
+    if refusal := (await _unseen_names(source, wanted, reading, with_bar)).refusal():
+        if not follow:
+            raise refusal
+        output.note(f"Warning: so far, {refusal.detail}.")
     if count := reading.counts["foreign"]:
         output.note(f"Warning: {count} records were altered or inserted; see `audit verify`.")
     for note in reading.recoveries:
@@ -168,6 +201,28 @@ async def read(
     if source.via is None and source.archived and until is None:
         output.note(f"The archive was taken at {times.stamp(source.archived.taken_ms)}.")
     return reading
+
+
+async def _unseen_names(
+    source: Source, wanted: Filter, reading: Reading, with_bar: bool
+) -> UnseenNames:
+    """Look in the state, and only if a name is not there, in the whole log."""
+    unseen = UnseenNames(wanted)
+    unseen.look_in(reading.state)
+    if unseen.fields:
+        search = source.reading()
+        search.watcher, search.until = unseen, lambda *_: not unseen.fields
+        # The answer came from before any damage, and the search goes as far as it can.
+        with bar("Looking for the name", with_bar) as update, suppress(Damaged):
+            await source.feed(search, update)
+    return unseen
+
+
+def _require_in_order(since: Point | None, until: Point | None) -> None:
+    if since is None or until is None or (since.ms is None) != (until.ms is None):
+        return
+    if since.minus(until.seq or 0, until.ms or 0) > 0:
+        raise InvalidInput(f"--since is after --until: {since} and {until}")
 
 
 def _require_covered(source: Source, reading: Reading, point: Point) -> None:
