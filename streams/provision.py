@@ -67,7 +67,7 @@ async def provision(directory: Path, plan: Plan) -> Path:
         shared_partitions=plan.shared_partitions,
         replication=plan.replication,
     )
-    if not config.development:
+    if plan.replication >= SAFE_REPLICATION and not config.development:
         await require_safe(config.kafka)
     if new := [cell for cell in config.cells if not await _has_begun(config, cell)]:
         await _begin(config, new, plan)

@@ -137,6 +137,7 @@ async def test_paging_limits_and_quotas(api):
         for content, status in (
             (b" " * 2_000_000, 413),
             (b"[" * 200_000, 400),
+            (json.dumps({"id": "a", "pins": {f"{n:x}": 0 for n in range(80_000)}}), 422),
             (b'{"id": "\\ud800", "generation": "1"}', 422),
             (b'{"id": "a", "generation": "1", "pool": "mine"}', 422),
             (json.dumps({"id": "a", "generation": "1", "policy": "é" * 150_000}), 422),

@@ -8,7 +8,6 @@ from contextlib import aclosing, closing
 from types import SimpleNamespace
 
 import pytest
-import tomli_w
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.errors import PolicyViolationError
 from aiokafka.protocol.admin import AlterPartitionReassignmentsRequest
@@ -20,12 +19,12 @@ from aiokafka.protocol.types import Array, Int16, Int32, Schema, String
 from coordinator.chaos.real.crew import Crew
 from coordinator.chaos.real.kafka import Brokers
 from coordinator.chaos.real.wires import Switchboard
-from coordinator.config import read_config, read_toml
+from coordinator.config import read_config
 from coordinator.doctor import kafka as doctor
 from coordinator.transport.kafka import KafkaBus, admin, topic_name
 from coordinator.transport.ports import Message, Topic
 from streams import hazards
-from streams.provision import _write_files, provision
+from streams.provision import provision
 from tests.real.conftest import plan_for, until
 from tests.test_costly_refusals import record_batch
 
@@ -100,15 +99,12 @@ def confluent(monkeypatch):
 
 
 async def test_init_gives_way_on_fixed_settings_and_refuses_an_unsafe_result(
-    stack, tmp_path, confluent, reporting
+    stack, tmp_path, confluent, reporting, monkeypatch
 ):
     async def init(folder):
-        """As for production, though the one broker can hold only one copy."""
-        plan, path = plan_for(stack), tmp_path / folder / "coordinator.toml"
-        _write_files(path, plan)
-        path.write_text(tomli_w.dumps(read_toml(path) | {"development": False}))
-        return read_config(await provision(tmp_path / folder, plan), {})
+        return read_config(await provision(tmp_path / folder, plan_for(stack)), {})
 
+    monkeypatch.setattr("streams.provision.SAFE_REPLICATION", 1)  # so that it is not development
     reporting["min.insync.replicas"] = "2"
     config = await init("safe")
     [log] = await hazards.describe(config.kafka, [Topic.LOG])
