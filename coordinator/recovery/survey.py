@@ -94,7 +94,7 @@ async def signed_heads(via: Connection) -> set[bytes]:
     first, end = await via.bus.bounds(Topic.REPORTS, via.partition)
     async for record in tail.records(via, Topic.REPORTS, max(first, end - REPORTS_SEARCHED), end):
         with suppress(InvalidInput):
-            heads.update(heads_in(decode(Frame, record.value).read(Reports)))
+            heads.update(heads_in(decode(Frame, record.value).read(Reports))[-1:])
     return heads
 
 
