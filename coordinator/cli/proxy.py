@@ -101,8 +101,7 @@ def _serve(work: Coroutine[Any, Any, None]) -> None:
     "--recovery-window",
     "window_s",
     type=frame.Seconds(1, 86_400),
-    default=30.0,
-    help="End the run after this long without an owner.",
+    help="End the run after this long without an owner.  [default: wait without a limit]",
 )
 def runtime(
     sandbox: str,
@@ -117,7 +116,7 @@ def runtime(
     """Run a sandbox's sidecar: its fence, and its agent's proxy.
 
     SIGUSR1 suspends it before its memory is saved, and SIGUSR2 restores it afterwards. It exits 1
-    when the recovery window closes or a hook fails.
+    when a hook fails, or when a --recovery-window passes without an owner.
     """
     require_the_extra()
     from coordinator.proxy.runtime.hooks import Hooks
@@ -148,7 +147,7 @@ def runtime(
 def supervisor(file: Path, **options: Any) -> None:
     """Run a replica of the shared egress proxy.
 
-    SIGTERM or Ctrl-C hands its sessions over.
+    SIGTERM or Ctrl-C hands its sessions over. Its pool must require receipts.
     """
     require_the_extra()
     from coordinator.proxy.supervisor.dialer import Dialer

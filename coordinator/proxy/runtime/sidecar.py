@@ -2,7 +2,8 @@
 
 It parses nothing that the agent sends, and dials nobody. Each of the agent's connections becomes a
 stream on the channel of the owner that the fence has thawed for. With no such owner the agent gets
-a 503. Losing an owner starts the recovery window, unless the sandbox was suspended.
+a 503. A frozen sandbox is safe, so it waits for its next owner without a deadline, unless the
+operator has set a recovery window.
 """
 
 import asyncio
@@ -41,7 +42,7 @@ class Options:
     proxy: Destination
     hooks: Hooks = field(default_factory=Hooks)
     silence_s: float = 10.0
-    window_s: float = 30.0
+    window_s: float | None = None
     svid_file: Path | None = None
 
 
@@ -114,7 +115,8 @@ class Runtime:
             log.info("frozen at epoch %d", link.epoch)
             self._fence.freeze()
             self._thawed, self._freezes = False, self._freezes + 1
-            self._give_up_at = asyncio.get_running_loop().time() + self._options.window_s
+            if self._options.window_s is not None:
+                self._give_up_at = asyncio.get_running_loop().time() + self._options.window_s
             self._changed.set()
 
     async def _serve_replica(self, socket: ByteStream) -> None:
