@@ -1,13 +1,17 @@
-"""Reading a YAML file that a person wrote, and remembering the line of everything in it.
+"""Read a YAML file that a person wrote, within limits, and report each mistake with its line.
 
 Every scalar is kept as the text that was typed, and the models convert those that are numbers or
 booleans. YAML's own guesses would turn the ids `007`, `1e3` and `no` into something else.
+
+Values are built from libyaml's events and counted as they arrive, so a file is refused as soon as
+it passes a limit. An alias counts as all that it stands for, which is what validation will visit.
 """
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import yaml
 from pydantic import AfterValidator, BaseModel, ValidationError
@@ -19,13 +23,16 @@ from coordinator.model.codec import MAX_PROBLEMS_NAMED, in_words, printable
 M = TypeVar("M", bound=BaseModel)
 
 MAX_DEPTH = 16
-MAX_VALUES = 1_000_000
-"""Counted after aliases are expanded."""
+MAX_KEY_CHARS = 1024
+MAX_ANCHORS = 10_000
+MAX_VALUES = 200_000
+MAX_CHARS = 8 * 1024 * 1024
+VALUES_PER_MAPPING = 3
+"""A mapping becomes a model, which costs more than a scalar does. So may a blank."""
 
-_NULLS = ("", "~", "null", "Null", "NULL")
+_NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _NAMES_A_FIELD = re.compile(r"\w+: ")
-
-Where = tuple[str, ...]
+_TAG_DIRECTIVE = re.compile("%TAG(?<![^\n\r\x85\u2028\u2029\ufeff]%TAG)")
 
 
 def matching(pattern: str, words: str) -> AfterValidator:
@@ -42,44 +49,182 @@ def matching(pattern: str, words: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+class _Anchored(NamedTuple):
+    value: Any
+    values: int
+    chars: int
+    height: int
+
+
+class _Parser:
+    """Build plain lists, dicts and text from one YAML document."""
+
+    def __init__(self, name: str, text: str, most_values: int, most_chars: int) -> None:
+        self._name, self._next_event = name, yaml.CBaseLoader(text).get_event
+        self._most_values, self._most_chars = most_values, most_chars
+        self._values = self._chars = self._deepest = 0
+        self._anchors: dict[str, _Anchored] = {}
+        self._where: list[str | int] = []
+        self.lines: dict[int, tuple[Any, Any]] = {}
+        """By the `id` of each list or dict: itself, and the lines of its items or keys."""
+
+    def parse(self) -> dict[str, Any]:
+        self._next_event()  # the stream's start
+        started = isinstance(self._next_event(), yaml.DocumentStartEvent)
+        if not (started and isinstance(first := self._next_event(), yaml.MappingStartEvent)):
+            raise InvalidInput(f"{self._name}:1: expected a mapping that starts with `version: 1`")
+        content: dict[str, Any] = self._value(first, 0)
+        self._next_event()  # the document's end
+        if not isinstance(more := self._next_event(), yaml.StreamEndEvent):
+            raise self._mistake(more, "expected one document, and a second starts here")
+        return content
+
+    def _value(self, event: Any, depth: int) -> Any:
+        kind = type(event)
+        if kind is yaml.AliasEvent:
+            if (anchored := self._anchors.get(event.anchor)) is None:
+                raise self._mistake(event, "this alias is undefined, or is inside its own anchor")
+            self._count(event, anchored.values, anchored.chars, depth + anchored.height)
+            return anchored.value
+        if event.anchor is not None:
+            return self._anchored(event, depth)
+        if kind is yaml.ScalarEvent:
+            blank = not event.style and event.value in _NULLS
+            self._count(event, VALUES_PER_MAPPING if blank else 1, len(event.value), depth)
+            return None if blank else event.value
+        is_list = kind is yaml.SequenceStartEvent
+        self._count(event, 1 if is_list else VALUES_PER_MAPPING, 0, depth)
+        return self._list(depth) if is_list else self._dict(depth)
+
+    def _anchored(self, event: Any, depth: int) -> Any:
+        anchor, event.anchor = event.anchor, None
+        if len(self._anchors) >= MAX_ANCHORS:
+            raise self._mistake(event, f"the file has over {MAX_ANCHORS} anchors")
+        if anchor in self._anchors:
+            raise self._mistake(event, "this anchor is given twice")
+        values, chars, deepest, self._deepest = self._values, self._chars, self._deepest, depth
+        value = self._value(event, depth)
+        size = self._values - values, self._chars - chars, self._deepest - depth
+        self._anchors[anchor], self._deepest = _Anchored(value, *size), max(deepest, self._deepest)
+        return value
+
+    def _list(self, depth: int) -> list[Any]:
+        items: list[Any] = []
+        lines = []
+        self._where.append(0)
+        while type(event := self._next_event()) is not yaml.SequenceEndEvent:
+            self._where[-1] = len(items)
+            lines.append(_line(event))
+            items.append(self._value(event, depth + 1))
+        self._where.pop()
+        self.lines[id(items)] = items, lines
+        return items
+
+    def _dict(self, depth: int) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        bases: list[Any] = []
+        while type(event := self._next_event()) is not yaml.MappingEndEvent:
+            key = self._key(event, depth)
+            if key == "<<" and not getattr(event, "style", None):
+                self._count(event, VALUES_PER_MAPPING, 0, depth)
+                merged = self._value(self._next_event(), depth + 1)
+                merged = merged if isinstance(merged, list) else [merged]
+                if not all(isinstance(base, dict) for base in merged):
+                    raise self._mistake(event, "only a mapping can be merged with <<")
+                bases += merged
+                continue
+            self._where.append(key)
+            if key in entries:
+                raise self._mistake(event, "this key is given twice")
+            lines[key] = _line(event)
+            entries[key] = self._value(self._next_event(), depth + 1)
+            self._where.pop()
+        for base in bases:
+            # Nested merges copy the same keys again at each level, so each copy counts.
+            self._count(event, len(base), 0, depth)
+            for key in [key for key in base if key not in entries]:
+                entries[key], lines[key] = base[key], self.lines[id(base)][1][key]
+        self.lines[id(entries)] = entries, lines
+        return entries
+
+    def _key(self, event: Any, depth: int) -> str:
+        if type(event) is yaml.ScalarEvent and event.anchor is None:
+            key = event.value
+            self._chars += len(key)
+        else:
+            key = self._value(event, depth + 1)
+        if not isinstance(key, str) or len(key) > MAX_KEY_CHARS:
+            raise self._mistake(event, f"a key must be text of at most {MAX_KEY_CHARS} characters")
+        return key
+
+    def _count(self, event: Any, values: int, chars: int, depth: int) -> None:
+        self._values += values
+        self._chars += chars
+        if depth > self._deepest:
+            if depth > MAX_DEPTH:
+                raise self._mistake(event, f"values are nested more than {MAX_DEPTH} deep")
+            self._deepest = depth
+        if self._values > self._most_values or self._chars > self._most_chars:
+            limits = f"{self._most_values} values or {self._most_chars} characters"
+            raise self._mistake(event, f"with its aliases expanded, the file is over {limits}")
+
+    def _mistake(self, event: Any, cause: str) -> InvalidInput:
+        return InvalidInput(_located(self._name, _line(event), list(map(str, self._where)), cause))
+
+
 class Document:
     def __init__(
-        self, name: str, text: str, *, most_values: int = MAX_VALUES, keep_blanks: bool = False
+        self,
+        name: str,
+        text: str,
+        *,
+        most_values: int = MAX_VALUES,
+        most_chars: int = MAX_CHARS,
+        keep_blanks: bool = False,
     ) -> None:
-        self.name, self._most_values, self._keep_blanks = name, most_values, keep_blanks
-        self._lines: dict[Where, int] = {(): 1}
-        self._values = 0
+        """Parse `text`, or raise `InvalidInput`. Both limits apply with aliases expanded."""
+        self.name, self._keep_blanks = name, keep_blanks
+        if directive := _TAG_DIRECTIVE.search(text):
+            # libyaml compares each with all the others, and copies its prefix into every tag.
+            line = text.count("\n", 0, directive.start()) + 1
+            raise InvalidInput(f"{name}:{line}: %TAG directives are not supported")
+        parser = _Parser(name, text, most_values, most_chars)
         try:
-            node = (loader := yaml.BaseLoader(text)).get_single_node()
+            self._content, self._lines = parser.parse(), parser.lines
         except yaml.MarkedYAMLError as error:
-            line = (error.problem_mark.line if error.problem_mark else 0) + 1
-            cause = printable(" ".join(filter(None, [error.context, error.problem])))
-            raise InvalidInput(f"{name}:{line}: {cause}") from None
+            line, column = (at.line, at.column) if (at := error.problem_mark) else (0, 0)
+            cause = " ".join(filter(None, [error.context, error.problem]))
+            if cause.endswith("cannot start any token"):  # libyaml does not say which
+                cause += f": {''.join(text.splitlines()[line : line + 1])[column : column + 1]!r}"
+            raise InvalidInput(f"{name}:{line + 1}: {printable(cause)}") from None
         except yaml.reader.ReaderError as error:
-            line = text.count("\n", 0, error.position) + 1
+            line = text.encode().count(b"\n", 0, error.position) + 1
             raise InvalidInput(f"{name}:{line}: {error.reason}") from None
-        except (ValueError, OverflowError):
-            raise InvalidInput(f"{name}:{loader.line + 1}: an escape names no character") from None
-        except RecursionError:
-            raise InvalidInput(f"{name}: values are nested more than {MAX_DEPTH} deep") from None
-        if not isinstance(node, yaml.MappingNode):
-            raise InvalidInput(f"{name}:1: expected a mapping that starts with `version: 1`")
-        self._content = self._plain(node, (), 0)
+        except UnicodeDecodeError:
+            raise InvalidInput(f"{name}: an escape in a tag names no character") from None
 
     def read(self, model: type[M]) -> M:
+        """Validate the content. Validators get a `Counter` as context, for limits on the file."""
+        content = self._content if self._keep_blanks else _without_blanks(self._content, 0)
         try:
-            return model.model_validate(self._content)
+            return model.model_validate(content, context=Counter())
         except ValidationError as error:
             problems = sorted(error.errors(), key=lambda p: p["type"] != "extra_forbidden")
             told = (self._tell(model, problem) for problem in problems[:MAX_PROBLEMS_NAMED])
             raise InvalidInput("\n".join(told)) from None
 
     def at(self, where: Sequence[str], cause: str) -> str:
-        known = tuple(where)
-        while known not in self._lines:
-            known = known[:-1]
-        place = f"{'.'.join(where)}: " if where else ""
-        return f"{self.name}:{self._lines[known]}: {printable(place + cause)}"
+        """Prefix `cause` with the file, the field, and the line of the nearest value to it."""
+        value: Any = self._content
+        line = 1
+        for part in where:
+            try:
+                key = int(part) if isinstance(value, list) else part
+                value, line = value[key], self._lines[id(value)][1][key]
+            except (LookupError, TypeError, ValueError):
+                break
+        return _located(self.name, line, where, cause)
 
     def _tell(self, model: type[BaseModel], problem: ErrorDetails) -> str:
         where = [str(part) for part in problem["loc"] if part != "[key]"]
@@ -92,44 +237,27 @@ class Document:
             where.append(field)
         return self.at(where, cause)
 
-    def _plain(self, node: yaml.Node, where: Where, depth: int) -> Any:
-        self._values += 1
-        if depth > MAX_DEPTH or self._values > self._most_values:
-            limit = (
-                f"{MAX_DEPTH} deep, or over {self._most_values} values with its aliases expanded"
-            )
-            raise InvalidInput(self.at(where, f"the file is more than {limit}"))
-        if isinstance(node, yaml.SequenceNode):
-            for number, item in enumerate(node.value):
-                self._lines[*where, str(number)] = item.start_mark.line + 1
-            return [self._plain(x, (*where, str(n)), depth + 1) for n, x in enumerate(node.value)]
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, where, depth)
-        return None if getattr(node, "style", None) is None and node.value in _NULLS else node.value
 
-    def _mapping(self, node: yaml.MappingNode, where: Where, depth: int) -> dict[str, Any]:
-        inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise InvalidInput(self.at(where, "a key must be plain text"))
-            if key.value == "<<" and key.style is None:
-                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if not isinstance(base, yaml.MappingNode):
-                        raise InvalidInput(self.at(where, "only a mapping can be merged with <<"))
-                    inherited = {**self._plain(base, where, depth + 1), **inherited}
-                continue
-            here = (*where, key.value)
-            self._lines[here] = key.start_mark.line + 1
-            if key.value in own:
-                raise InvalidInput(self.at(here, "this key is given twice"))
-            own[key.value] = self._plain(value, here, depth + 1)
-        if self._keep_blanks:
-            return {**inherited, **own}
-        # An entry with nothing under it is declared, with the defaults. Any other blank is unset.
-        blank: Any = {} if len(where) == 1 else None
-        values = {name: blank if value is None else value for name, value in own.items()}
-        return {name: value for name, value in {**inherited, **values}.items() if value is not None}
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
+def _located(name: str, line: int, where: Sequence[str], cause: str) -> str:
+    place = f"{'.'.join(where)}: " if where else ""
+    return f"{name}:{line}: {printable(place + cause)}"
+
+
+def _without_blanks(value: Any, depth: int) -> Any:
+    """Drop blank fields. A section's entry with nothing under it is declared, with the defaults."""
+    if isinstance(value, list):
+        return [_without_blanks(item, depth + 1) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: {} if item is None else _without_blanks(item, depth + 1)
+        for key, item in value.items()
+        if item is not None or depth == 1
+    }
 
 
 def _fields_at(model: type[BaseModel], where: Sequence[str]) -> list[str]:

@@ -66,9 +66,10 @@ def test_anchors_merges_and_blank_entries_mean_what_they_do_in_yaml(load):
         ("outage_grace_ms: 60000", "outage_grace_ms: 1\n    receipts: waived", "must be required"),
         ("  nodes:", "  Nodes:", "lower-case"),
         ("- ed25519:", "- rsa:", "public key"),
-        ("    pool: acme", "\tpool: acme", "cannot start any token"),
+        ("    pool: acme", "\tpool: acme", "a tab character"),
+        ("group: east", "group: `east`", "cannot start any token: '`'"),
         ("version: 1", "version: 2", "version"),
-        ("group: east", 'group: "\\U99999999"', "names no character"),
+        ("group: east", 'group: "\\U99999999"', "invalid Unicode character escape"),
     ],
 )
 def test_a_mistake_is_reported_with_its_line_and_cause(load, old, new, cause):
@@ -85,6 +86,29 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" f
 )
 def test_a_file_that_is_no_declaration_is_refused(load, text):
     with pytest.raises(InvalidInput, match=r"c\.yaml"):
+        load(text)
+
+
+def test_many_merges_of_a_large_mapping_are_read_in_one_pass(load):
+    keys = ",".join(f"k{n}" for n in range(40_000))
+    with pytest.raises(InvalidInput, match="over 200000 values"):
+        load(f"version: 1\ne: &e {{}}\nx: {{<<: [{{{keys}}}{',*e' * 40_000}]}}\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"a: &a {'x' * 100_000}\nb: [{'*a,' * 100}]", "8388608 characters"),
+        (f"a: &a {'[' * 10}{']' * 10}\nb: {'[' * 10}*a{']' * 10}", "16 deep"),
+        (f"? {'k' * 2000}\n: 1", "at most 1024 characters"),
+        ("%TAG !a! tag:a\n---\nversion: 1", "%TAG directives"),
+        ("version: 1\n---\nversion: 1", "c.yaml:2: expected one document"),
+        ("version: !%ff 1", "c.yaml"),
+    ],
+    ids=["aliased text", "aliased depth", "a long key", "tags", "two documents", "a bad tag"],
+)
+def test_a_file_beyond_a_limit_is_refused_with_the_limit(load, text, cause):
+    with pytest.raises(InvalidInput, match=cause):
         load(text)
 
 
