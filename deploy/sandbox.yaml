@@ -50,6 +50,22 @@ spec:
         - {name: key, mountPath: /keys, readOnly: true}
         - {name: state, mountPath: /state}
         - {name: scratch, mountPath: /tmp}
+    # Intercepted hosts need the proxy's root, and hosts under `tls: skip` or `protocol: tcp` need the
+    # public ones. Most clients read one file, so the two are joined.
+    - name: roots
+      image: curlimages/curl:8.11.1
+      command: [sh, -c, "cat /trust/bundle.pem /etc/ssl/certs/ca-certificates.crt > /roots/all.pem"]
+      resources:
+        requests: {cpu: 10m, memory: 8Mi}
+        limits: {memory: 32Mi}
+      securityContext:
+        runAsUser: 65532
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: {drop: [ALL]}
+      volumeMounts:
+        - {name: trust, mountPath: /trust, readOnly: true}
+        - {name: roots, mountPath: /roots}
   containers:
     - name: agent
       image: curlimages/curl:8.11.1
@@ -59,8 +75,11 @@ spec:
         - {name: HTTPS_PROXY, value: "http://127.0.0.1:3128"}
         - {name: http_proxy, value: "http://127.0.0.1:3128"}
         - {name: https_proxy, value: "http://127.0.0.1:3128"}
-        - {name: SSL_CERT_FILE, value: /trust/bundle.pem}
-        - {name: CURL_CA_BUNDLE, value: /trust/bundle.pem}
+        - {name: SSL_CERT_FILE, value: /roots/all.pem}
+        - {name: CURL_CA_BUNDLE, value: /roots/all.pem}
+        - {name: REQUESTS_CA_BUNDLE, value: /roots/all.pem}
+        - {name: GIT_SSL_CAINFO, value: /roots/all.pem}
+        - {name: NODE_EXTRA_CA_CERTS, value: /trust/bundle.pem}  # Node adds it to its own roots
         - {name: API_TOKEN, value: "openshell:resolve:env:API_TOKEN"}
       resources:
         requests: {cpu: 10m, memory: 32Mi}
@@ -72,10 +91,12 @@ spec:
         capabilities: {drop: [ALL]}
       volumeMounts:
         - {name: trust, mountPath: /trust, readOnly: true}
+        - {name: roots, mountPath: /roots, readOnly: true}
         - {name: work, mountPath: /tmp}
   volumes:
     - {name: key, secret: {secretName: box-runtime, defaultMode: 0440}}
     - {name: trust, configMap: {name: sandbox-trust}}  # bundle.pem and root_key, both public
+    - {name: roots, emptyDir: {sizeLimit: 4Mi}}
     - {name: state, emptyDir: {sizeLimit: 1Mi}}
     - {name: scratch, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
     - {name: work, emptyDir: {sizeLimit: 1Gi}}
