@@ -13,6 +13,7 @@ Code = Literal[
     "limit_reached",
     "credential_unavailable",
     "upstream_failed",
+    "response_withheld",
     "no_owner",
 ]
 _STATUS: dict[Code, int] = {
@@ -20,6 +21,7 @@ _STATUS: dict[Code, int] = {
     "limit_reached": 429,
     "credential_unavailable": 500,
     "upstream_failed": 502,
+    "response_withheld": 502,
     "no_owner": 503,
 }
 
