@@ -17,9 +17,7 @@ SETTLE_S = 2.0
 async def measure(rig: Rig) -> list[Figure]:
     site, port, (*_, runs, run_s) = rig.site, free_port(), rig.effort
     its_own = {"host": NAME, "port": port, "protocol": "rest", "access": "read-only"}
-    agent = await site.start_sandbox(
-        ABUSER, site.policy(also=[its_own | {"enforcement": "enforce"}])
-    )
+    agent = await site.start_sandbox(ABUSER, site.policy(also=[its_own]))
     epochs = {workspace: (await site.serving(workspace)).epoch for workspace in (ABUSER, TENANT)}
     abuser = await rig.start("abuser", port=port, proxy=agent.proxy, bundle=str(agent.bundle))
     with (site.folder / "upstream.pem").open("a") as roots:

@@ -32,18 +32,10 @@ def policy() -> None:
 @policy_file
 def check(file: Path, ignore_binaries: bool) -> int:
     """Exit 0 if the supervisor can enforce all of the network policy, or 1 and name each field."""
-    from coordinator.proxy.policy.schema import RUNTIME_SECTIONS
+    from coordinator.proxy.policy.notes import notes_on
 
     read = _read(file, ignore_binaries)
-    notes = [
-        f"{name} is for the sandbox's runtime, and is not the proxy's to enforce"
-        for name in RUNTIME_SECTIONS
-        if getattr(read.file, name) is not None
-    ]
-    notes += [
-        f"{wide} is not inspected, so it allows requests that {narrow} alone would not"
-        for wide, narrow in read.overlaps()
-    ]
+    notes = notes_on(read)
     if output.wants_json():
         problems = [{"field": field, "message": why} for field, why in read.problems.items()]
         output.print_json({"ok": not problems, "problems": problems, "notes": notes})
@@ -89,13 +81,10 @@ def _explain(read: "Policy", method: str, url: str) -> dict[str, Any]:
     try:
         route = read.route(destination)
         guards.check(destination, filter(None, [as_ip(destination.host)]), route.reach)
-        if route.is_tcp or route.skips_tls:
+        if route.relayed:
             rule, violation = route.rule, None
         else:
-            try:
-                target = Target.parse(rest)
-            except ValueError as error:
-                raise Refusal("malformed_request", str(error)) from None
+            target = Target(rest)
             found["path"] = target.path
             rule, violation = route.decide(method, target)
     except Refusal as refusal:

@@ -97,6 +97,18 @@ def intermediate(
     return issue(issuer, named(name), key, _from_now(INTERMEDIATE_LIFE), limits, plain)
 
 
+def permitted_hosts(certificate: x509.Certificate) -> frozenset[str]:
+    """Return the addresses and domains that `intermediate` constrained a certificate to."""
+    limits = certificate.extensions.get_extension_for_class(x509.NameConstraints).value
+    return frozenset(str(name.value).partition("/")[0] for name in limits.permitted_subtrees or ())
+
+
+def covering(host: str) -> list[str]:
+    """Return the name constraints that would permit a host: itself and its parent domains."""
+    labels = host.split(".")
+    return [host] if as_ip(host) else [".".join(labels[n:]) for n in range(len(labels))]
+
+
 def for_host(issuer: Issuer, host: str, key: PublicKey) -> x509.Certificate:
     address = as_ip(host)
     names = x509.SubjectAlternativeName(

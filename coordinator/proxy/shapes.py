@@ -1,23 +1,58 @@
-"""What the proxy's YAML files have in common."""
+"""The field types and the base model that the proxy's YAML files share."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    FailFast,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from coordinator.documents import Document
 from coordinator.files import read_text
 from coordinator.proxy.policy.hosts import Destination, host_pattern
 
 S = TypeVar("S", bound=BaseModel)
+K = TypeVar("K")
+V = TypeVar("V")
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
+MAX_KEYS_CHECKED = 64
+MAX_INTERNATIONAL_HOSTS = 128
+
+
+def count_international(host: str, info: ValidationInfo) -> str:
+    """Limit the hosts of one file that need IDNA encoding, which takes milliseconds for each."""
+    if not host.isascii() and info.context is not None:
+        info.context["international hosts"] += 1
+        if info.context["international hosts"] > MAX_INTERNATIONAL_HOSTS:
+            raise ValueError(f"over {MAX_INTERNATIONAL_HOSTS} hosts are not ASCII; use xn-- names")
+    return host
+
+
+def _until_a_mistake(entries: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    if not isinstance(entries, dict):
+        return validate(entries)
+    return dict(validate({key: value}).popitem() for key, value in entries.items())
+
+
+# Both stop at the first bad item, because pydantic spends time and memory on each error it lists.
+Items = Annotated[tuple[V, ...], FailFast()]
+Entries = Annotated[dict[K, V], WrapValidator(_until_a_mistake)]
 
 Version = Annotated[int, Field(ge=1, le=1)]
 Port = Annotated[int, Field(ge=1, le=65_535)]
-HostPattern = Annotated[str, AfterValidator(host_pattern)]
-Address = Annotated[str, AfterValidator(lambda text: str(Destination.parse(text)))]
 Pattern = Annotated[str, Field(max_length=1024)]
+HostPattern = Annotated[Pattern, AfterValidator(count_international), AfterValidator(host_pattern)]
+Address = Annotated[str, AfterValidator(lambda text: str(Destination.parse(text)))]
 
 
 class Shape(BaseModel):
@@ -25,11 +60,16 @@ class Shape(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_blank_field_is_unset(cls, given: Any) -> Any:
+    def _drop_blank_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+        known = cls.__pydantic_fields__
+        kept = ((k, v) for k, v in given.items() if v is not None or k not in known)
+        # No shape has this many fields, so a mapping that is cut short is still refused.
+        return dict(islice(kept, MAX_KEYS_CHECKED))
 
 
-def read_file(path: Path, shape: type[S], what: str) -> S:
-    return Document(str(path), read_text(path, MAX_FILE_BYTES, what), keep_blanks=True).read(shape)
+def read_file(path: Path, shape: type[S], what: str, *, most_values: int, most_chars: int) -> S:
+    text = read_text(path, MAX_FILE_BYTES, what)
+    limits = {"most_values": most_values, "most_chars": most_chars}
+    return Document(str(path), text, keep_blanks=True, **limits).read(shape)

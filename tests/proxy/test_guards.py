@@ -90,11 +90,24 @@ async def test_our_own_servers_are_denied_under_any_name_and_even_by_an_alias():
 
 
 @pytest.mark.parametrize(
-    "entry", ["**.example.com", f"{NAME}:443", "93.184.0.0/16", f"{PUBLIC}:443"]
+    "entry",
+    [
+        *("**.example.com", f"{NAME}:443", "API.example.com.", "93.184.0.0/16", f"{PUBLIC}:443"),
+        *("93.184.0.0/16:443", "::ffff:93.184.0.0/112", f"[::ffff:{PUBLIC}]:443"),
+    ],
 )
 async def test_the_operators_deny_list(entry):
     assert await dialled([PUBLIC], deny=[entry]) == "ssrf_denied"
     assert await dialled([PUBLIC], deny=[f"{PUBLIC}:80", "[::1]:443", "other.example"]) == [PUBLIC]
+
+
+@pytest.mark.parametrize(
+    "entry",
+    ["10.0.0", "10.0.0.*", "010.0.0.1", "10.0.0.1/8", "https://a.example", "a.example/admin"],
+)
+def test_a_deny_entry_that_could_never_match_is_refused(entry):
+    with pytest.raises(ValueError, match=r"deny\.0"):
+        Settings(version=1, credentials=SERVICE, deny=[entry])
 
 
 async def test_an_alias_may_be_on_loopback():

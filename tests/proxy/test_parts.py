@@ -20,14 +20,16 @@ from coordinator.local.processes import HOST, free_port
 from coordinator.proxy import certificates
 from coordinator.proxy.credentials import roots
 from coordinator.proxy.credentials.providers import Providers, fill
+from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.policy.hosts import Destination, as_ip
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.supervisor import placeholders
+from coordinator.proxy.supervisor.placeholders import Placeholders
 from coordinator.proxy.supervisor.settings import CONNECTION_BYTES, SandboxLimits, Settings
 from coordinator.proxy.supervisor.sharing import Budget, Share
 from coordinator.proxy.supervisor.turns import RIGHT_OF_WAY_S, TURNS_PER_ROUND, Scales, Turns
 from coordinator.proxy.wire.channel import STREAM_WINDOW, Channel
+from coordinator.proxy.wire.messages import Released
 from coordinator.proxy.wire.streams import GONE, half_close, listening
 from coordinator.proxy.wire.tls import Identity
 from coordinator.tasks import background
@@ -37,8 +39,14 @@ GOLDEN = Path(__file__).parents[1] / "contract" / "golden" / "v1"
 MARK = "openshell:resolve:env:"
 
 
-async def fetch(key):
-    return {"TOKEN": "s/é t", "NESTED": f"{MARK}TOKEN"}[key]
+async def borrow(key):
+    secret = {"TOKEN": "s/é t", "NESTED": f"{MARK}TOKEN"}[key]
+    return Released(secret=secret, life_s=60, path="", in_path=True, in_query=True)
+
+
+@pytest.fixture
+def placeholders():
+    return Placeholders(borrow, SentSecrets(), "api.test")
 
 
 def basic(pair):
@@ -56,17 +64,15 @@ def basic(pair):
         ("Basic ???é", "Basic ???é"),
     ],
 )
-async def test_placeholders_in_a_header(given, sent):
-    assert await placeholders.in_header(given.encode(), fetch) == sent.encode()
+async def test_placeholders_in_a_header(placeholders, given, sent):
+    assert await placeholders.in_header(b"authorization", given.encode()) == sent.encode()
 
 
-async def test_a_placeholder_in_a_target_is_escaped_and_one_elsewhere_is_refused():
+async def test_a_placeholder_in_a_target_is_escaped_and_one_elsewhere_is_refused(placeholders):
     target = f"/bot{MARK}TOKEN/x?key={MARK.replace(':', '%3A')}v2_TOKEN&a=b"
-    assert (
-        await placeholders.in_target(target, fetch) == "/bots%2F%C3%A9%20t/x?key=s%2F%C3%A9%20t&a=b"
-    )
+    assert await placeholders.in_target(target) == "/bots%2F%C3%A9%20t/x?key=s%2F%C3%A9%20t&a=b"
     with pytest.raises(Refusal, match="whole value"):
-        await placeholders.in_header(f"a=b; c={MARK}TOKEN".encode(), fetch)
+        await placeholders.in_header(b"Api-Key", f"a=b; c={MARK}TOKEN".encode())
 
 
 def test_no_id_climbs_out_of_its_folder_or_meets_another():

@@ -1,3 +1,4 @@
+import fnmatch
 import json
 import re
 from pathlib import Path
@@ -10,12 +11,14 @@ from hypothesis import strategies as st
 
 from coordinator import InvalidInput
 from coordinator.cli import coordinator
-from coordinator.proxy.policy.globs import Glob
+from coordinator.proxy.policy.globs import Glob, StepBudget
+from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.policy.targets import Target
+from coordinator.proxy.refusals import Refusal
 
 REAL = Path(__file__).parents[3] / "shared" / "policies"
-REST = {"host": "api.example.com", "port": 443, "protocol": "rest", "enforcement": "enforce"}
+REST = {"host": "api.example.com", "port": 443, "protocol": "rest"}
 
 
 def document(*endpoints, **entry):
@@ -108,7 +111,144 @@ def test_a_deny_wins_however_the_path_is_spelled_and_whichever_entry_allows(cli,
         "network_policies.e1.endpoints.0.deny_rules.0",
         "policy_denied",
     )
-    assert "e2.endpoints.0 is not inspected" in cli("check", policy)["notes"][0]
+    assert "e2.endpoints.0 is not inspected" in cli("check", policy)["notes"][-1]
+
+
+def denying(path, method="*", **query):
+    rule = {"method": method, "path": path, "query": query}
+    return document(REST | {"access": "full", "allow_encoded_slash": True, "deny_rules": [rule]})
+
+
+def error_of(policy, method, target):
+    """Decide one request on api.example.com. Return the refusal's code, or None if it passes."""
+    policy = policy if isinstance(policy, Policy) else Policy(policy.encode(), "p", False)
+    try:
+        policy.route(Destination(REST["host"], 443)).decide(method, Target(target))
+    except Refusal as refusal:
+        return refusal.code
+    return None
+
+
+@pytest.mark.parametrize(
+    ("rule", "denied", "others"),
+    [
+        (
+            "/admin",
+            "/admin/ /admin// //admin /ADMIN /%61dmin /%2561dmin /admin;x=1 /admin%3Bx /;x/admin "
+            "/admin. /admin%20 /admin%2F /admin\\ /admin%5c /%2Fadmin /admin%3Fx /admin%23 "
+            "/admin/;x /adm%C4%B1n /%EF%BD%81dmin /admin?x",
+            "/administrator /admin/x /x/admin /",
+        ),
+        ("/Admin/", "/admin /admin/", "/admin/x"),
+        ("/a/b", "/a%2fb /a%252Fb /a\\b /a;x/b /a//b /a./b", "/ab"),
+        ("/@scope%2Fpkg", "/@scope%2fpkg /@scope/pkg /%40scope/pkg", "/@scope"),
+        ("/admin/**", "/admin/ /Admin/x /admin%2Fx/y", "/admin /administrator/x"),
+        ("/a/**/b", "/a/b /a/x/b /a/x/y/b/", "/a/xb /a"),
+        ("/**/secret/**", "/secret/x /a/secret/x", "/a/secret /a/secrets/x"),
+        ("/caf%C3%A9", "/caf%c3%a9 /CAF%C3%89 /cafe%CC%81", "/cafe"),
+        ("/my%20file", "/my%20file /my+file", "/myfile"),
+        ("/v?/[!a-z]*", "/v1/Admin /V1/7", "/v1/admin /v10/7"),
+        ("/*.env", "/.env /a.ENV /a.env;.txt", "/a.envy"),
+        ("/", "/ // /;x", "/a"),
+    ],
+)
+def test_a_deny_covers_every_spelling_of_its_resource_and_no_other(rule, denied, others):
+    policy = Policy(denying(rule).encode(), "p", False)
+    assert [t for t in denied.split() if error_of(policy, "POST", t) != "policy_denied"] == []
+    assert [t for t in others.split() if error_of(policy, "POST", t)] == []
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        *(
+            "/a/../b",
+            "/./a",
+            "/a/%2e%2E/b",
+            "/a/..;/b",
+            "/a%2F..%2Fb",
+            "/a\\..\\b",
+            "/%252e%252e/b",
+        ),
+        *("/a/..%20/b", "/%E2%80%A5/b", "/%c0%afa", "/%u0061", "/a%00", "/a" * 129),
+    ],
+)
+def test_a_path_that_cannot_be_judged_is_refused(target):
+    assert error_of(denying("/admin"), "GET", target) == "malformed_request"
+
+
+def test_a_deny_covers_every_spelling_of_a_query_and_of_a_host(allowed):
+    policy = denying("/a", force="true")
+    queries = ["force=TRUE", "FORCE=true", "x=1;force=true", "force[]=true", "force%5B0%5D=true"]
+    queries += ["force=%74rue", "force=true+", "force=no&Force=true"]
+    assert {error_of(policy, "GET", f"/a?{query}") for query in queries} == {"policy_denied"}
+    assert {error_of(policy, "GET", f"/a?{q}") for q in ("force=no", "enforce=true")} == {None}
+    assert allowed(denying("/a"), "GET https://API.example.com./a") == [False]
+    assert error_of(denying("/a", "DELETE"), "POST", "/a?_method=DELETE") == "policy_denied"
+
+
+def test_an_allow_must_match_however_the_upstream_reads_the_path(allowed):
+    rules = [allow("GET", "/files/*.csv"), allow("GET", "/a/*/b"), allow("GET", "/bucket/**")]
+    policy = document(REST | {"rules": [*rules, allow("GET", "/q", tag="y")]})
+    assert all(allowed(policy, "GET /bucket/report;v2.csv", "GET /bucket/dir//key"))
+    paths = ["/files/key;.csv", "/files/a.csv;x", "/a//b", "/files/a%5Cb.csv", "/FILES/a.csv"]
+    paths += ["/bucket;x/a", "/q?TAG=y", "/q?tag=y&tag[]=z", "/q?tag=y&x=1;tag=z"]
+    assert not any(allowed(policy, *(f"GET {path}" for path in paths)))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (denying("/admin", "ANY"), "method: must be one HTTP method, such as GET; write '*'"),
+        (denying("/admin", "GET,POST"), "one HTTP method"),
+        (denying("/admin", "CONNECT"), "one HTTP method"),
+        (denying("/admin?force=true"), "cannot hold a query"),
+        (denying("/admin?force"), "cannot hold a query"),
+        (denying("/repos/{owner}/hooks"), "use * for a variable"),
+        (denying("/repos/:owner/hooks"), "use * for a variable"),
+        (denying("/{admin,root}/**"), "list each alternative"),
+        (denying("/admin "), "white space"),
+        (denying("/admin//x"), "cannot hold //"),
+        (denying("/admin**"), "** must stand alone"),
+        (denying("/admin#top"), "fragment"),
+        (denying("/admin;v=1"), "servers read ;"),
+        (denying("/a/../admin"), ". or .. segment"),
+        (denying("/a/%2e/admin"), ". or .. segment"),
+        (denying("/100%"), "literal % as %25"),
+        (denying("/%ff"), "not UTF-8"),
+        (denying("/admin\u200b"), "invisible"),
+        (denying("/(admin|root)"), "not a regular expression"),
+        (denying("/a\\*"), "backslash"),
+        (denying("/[a/b]"), "not closed"),
+        (denying("/[^a]"), "[!...]"),
+        (denying("/[z-a]"), "backwards"),
+        (denying("admin"), "must start with /"),
+        (denying("/a", force="{true,1}"), "list each alternative"),
+        (denying("/a", q="a%20b"), "after decoding"),
+        (denying("/a", **{"f*": "1"}), "no wildcard"),
+        (document(REST | {"rules": [allow("GET", "/a%2Fb")]}), "needs allow_encoded_slash"),
+        (document(REST | {"rules": [allow("GET", "/v2")], "path": "/v1/**"}), "outside the endpo"),
+        (document(REST | {"access": "full", "path": "/v1**"}), "** must stand alone"),
+        (document({"host": "10.0.0.010", "port": 1}), "four decimal numbers"),
+    ],
+    ids=lambda value: value if len(value) < 60 else "",
+)
+def test_a_rule_that_cannot_do_what_it_says_is_refused_with_the_cause(text, cause):
+    with pytest.raises(InvalidInput, match=re.escape(cause)):
+        Policy(text.encode(), "p", ignore_binaries=False)
+
+
+def test_check_notes_a_deny_that_leaves_out_the_folder_itself(cli):
+    [note] = cli("check", denying("/admin/**"))["notes"]
+    assert note.endswith("deny_rules.0 denies /admin/**, which does not cover /admin itself")
+    for parent in ("/admin", "/adm*"):
+        both = [{"method": "*", "path": path} for path in ("/admin/**", parent)]
+        assert cli("check", document(REST | {"access": "full", "deny_rules": both}))["notes"] == []
+
+
+def test_an_endpoint_that_is_not_inspected_adds_nothing_to_one_that_is(allowed):
+    policy = document({"host": "*.example.com", "port": 443}, REST | {"access": "read-only"})
+    assert allowed(policy, "DELETE /db", "GET /db", "DELETE https://b.example.com/") == [0, 1, 1]
 
 
 def test_an_allow_needs_every_repeated_value_and_a_deny_only_one(allowed):
@@ -123,13 +263,15 @@ def test_an_allow_needs_every_repeated_value_and_a_deny_only_one(allowed):
 def test_the_most_specific_endpoint_decides(allowed):
     policy = document(REST | {"access": "full"}, REST | {"access": "read-only", "path": "/v1/**"})
     assert allowed(policy, "POST /v2", "POST /v1", "POST /v1/x", "GET /v1/x") == [1, 0, 0, 1]
+    assert not any(allowed(policy, "POST /V1/x", "POST //v1/x", "POST /v1;a/x", "POST /v1./x"))
     assert allowed(document(REST | {"access": "full", "path": "/v1/**"}), "GET /v2") == [False]
 
 
-def test_audit_is_the_default_and_forwards_a_violation_but_opens_no_other_host(cli, allowed):
-    policy = document(
-        {"host": REST["host"], "port": 443, "protocol": "rest", "access": "read-only"}
-    )
+def test_an_endpoint_enforces_unless_it_says_audit(cli, allowed):
+    for policy in (document(REST | {"access": "read-only"}), denying("/db", "DELETE")):
+        assert allowed(policy, "DELETE /db", "GET /db") == [False, True]
+    policy = document(REST | {"access": "read-only", "enforcement": "audit"})
+    assert "only audits" in cli("check", policy)["notes"][0]
     found = [cli("explain", policy, m, "https://api.example.com/") for m in ("GET", "POST")]
     assert [(each["allowed"], each["audited"]) for each in found] == [(True, False), (True, True)]
     assert not any(allowed(policy, "GET https://example.com/", "GET /a%2Fb"))
@@ -224,22 +366,24 @@ def test_each_of_openshells_own_files_is_enforced_or_says_why_not(
         )
 
 
-PARTS = st.lists(st.sampled_from(["a", "b", "ab", ""]), max_size=7)
+PARTS = st.lists(st.sampled_from(["a", "b", "ab", ""]), min_size=1, max_size=7)
+PATTERNS = st.lists(st.sampled_from(["a", "b", "*", "a*", "**"]), min_size=1, max_size=6)
 
 
-@given(st.lists(st.sampled_from(["a", "b", "*", "a*", "**"]), max_size=6), PARTS)
-def test_a_glob_agrees_with_a_regular_expression(pattern, parts):
-    pieces = ("(/[^/]*)+" if p == "**" else "/" + p.replace("*", "[^/]*") for p in pattern)
-    expected = re.fullmatch("".join(pieces), "".join(f"/{part}" for part in parts))
-    assert Glob(pattern).matches(parts) == bool(expected)
+@given(PATTERNS, PARTS, st.booleans())
+def test_a_glob_agrees_with_a_regular_expression(pattern, parts, optional_middle):
+    pieces = ["(/[^/]*)+" if p == "**" else "/" + p.replace("*", "[^/]*") for p in pattern]
+    if optional_middle:
+        pieces[:-1] = [piece.replace(")+", ")*") for piece in pieces[:-1]]
+    path = "".join(f"/{part}" for part in parts)
+    glob = Glob("".join(f"/{part}" for part in pattern), "/", optional_middle)
+    assert glob.matches(path, StepBudget()) == bool(re.fullmatch("".join(pieces), path))
 
 
-@given(st.lists(st.sampled_from(["/", ".", "%2e", "%25", "%2f", ";", "a", "%41", "\\", "é"])))
-def test_a_canonical_path_is_its_own_canonical_form(pieces):
-    try:
-        target = Target.parse("/" + "".join(pieces))
-    except ValueError:
-        return
-    assert Target.parse(target.path) == target
-    assert not {".", ".."} & {*target.segments}
-    assert "//" not in target.path
+@given(
+    st.lists(st.sampled_from(["a", "b", "*", "?", "[a-b]", "[!a]", "[]*]"]), max_size=8),
+    st.text("abc*]", max_size=10),
+)
+def test_a_glob_with_no_separator_agrees_with_fnmatch(tokens, text):
+    pattern = "".join(tokens)
+    assert Glob(pattern, None).matches(text, StepBudget()) == fnmatch.fnmatchcase(text, pattern)

@@ -34,7 +34,7 @@ from coordinator.proxy.wire.channel import Channel
 from coordinator.proxy.wire.streams import Messages
 from coordinator.proxy.wire.tls import Identity
 from coordinator.tasks import background
-from tests.real.conftest import coordinator_json, until
+from tests.real.conftest import coordinator, coordinator_json, until
 
 MIB = 1024 * 1024
 
@@ -98,14 +98,17 @@ async def test_what_is_judged_is_what_is_forwarded_and_recorded(proxied):
         kafka = Destination.parse(site.cell.config.kafka.bootstrap).port
         redis = int(site.cell.stack.address("redis").rpartition(":")[2])
         audited = {"host": NAME, "port": site.upstream.plain_port, "protocol": "rest"}
-        also = [audited | {"access": "read-only"}, {"host": "impostor.test", "port": port}]
+        audited |= {"access": "read-only", "enforcement": "audit"}
+        also = [audited, {"host": "impostor.test", "port": port}]
         also += [{"host": NAME, "ports": [kafka, redis]}]
         policy = site.policy("* /open/**", also=also)
         agent = await one_sandbox(site, policy, aliases={NAME: HOST, "impostor.test": HOST})
 
-        crooked = f"{url}/x/..//open/%61;v=1/?key={PLACEHOLDER}"
+        crooked = f"{url}/open//%61;v=1/?key=%7e"
         status, echoed = await agent.call("GET", crooked, "--path-as-is", "-H", "Upgrade: h2c")
-        assert (status, echoed["target"]) == (200, f"/open/a/?key={site.secrets['acme']}")
+        assert (status, echoed["target"]) == (200, "/open//%61;v=1/?key=%7e")
+        assert seen[-1]["headers"]["authorization"] == f"Bearer {site.secrets['acme']}"
+        assert site.secrets["acme"] not in json.dumps(echoed)
         assert "upgrade" not in echoed["headers"]
         plain = f"http://{NAME}:{site.upstream.plain_port}/"
         assert (await agent.curl("-X", "POST", "-U", "a:b", plain))[0] == 200
@@ -113,7 +116,7 @@ async def test_what_is_judged_is_what_is_forwarded_and_recorded(proxied):
 
         refused = {
             (403, "policy_denied"): [
-                (f"{url}/open/../closed", "--path-as-is"),
+                (f"{url}/closed",),
                 (f"{url}/open/a", "-H", "X-HTTP-Method-Override: DELETE"),
                 ("http://elsewhere.test/",),
             ],
@@ -123,6 +126,7 @@ async def test_what_is_judged_is_what_is_forwarded_and_recorded(proxied):
             ],
             (403, "credential_endpoint_mismatch"): [
                 (plain,),
+                (f"{url}/open/{PLACEHOLDER}",),
                 (f"http://{NAME}:{port}/open/a",),
                 (f"https://impostor.test:{port}/",),
                 (f"{url}/open/a", "-X", "TRACE"),
@@ -131,6 +135,7 @@ async def test_what_is_judged_is_what_is_forwarded_and_recorded(proxied):
             (500, "credential_unavailable"): [(f"{url}/open/a", "-H", f"Key: {PLACEHOLDER}_2")],
             (400, "malformed_request"): [
                 (f"{url}/open/%00",),
+                (f"{url}/open/../closed", "--path-as-is"),
                 (f"{url}/open/a", "-H", "Content-Length: 0", "-H", "Transfer-Encoding: chunked"),
                 (f"{url}/open/a", "-H", "Long: " + "x" * 100_000),
             ],
@@ -143,6 +148,12 @@ async def test_what_is_judged_is_what_is_forwarded_and_recorded(proxied):
             async with tunnel(agent, f"{NAME}:{port}", sni="impostor.test"):
                 pass
         assert len(seen) == 2
+
+        # The upstream may have stored the secret, so it is still masked after a revision.
+        await site.authority.revise(SANDBOX, workspace="acme", auth_epoch=1)
+        await site.serving("acme")
+        status, printed = await agent.curl("-H", f"Stored: {site.secrets['acme']}", f"{url}/open/a")
+        assert (status, site.secrets["acme"] in printed) == (200, False)
 
         for broken, why in (
             (b"version: [", "is invalid"),
@@ -245,6 +256,11 @@ async def test_bodies_stream_with_backpressure_and_nothing_is_sent_twice(proxied
         ):
             await socket.send_str("hello")
             assert await socket.receive_str() == "HELLO"
+        reader, writer = await asyncio.open_connection(HOST, agent.proxy_port)
+        writer.write(f"GET {url}/half-closed HTTP/1.1\r\nHost: {NAME}:{port}\r\n\r\n".encode())
+        writer.write_eof()  # as BusyBox's wget does
+        assert b'"target": "/half-closed"' in await reader.read()
+        writer.close()
         async with tunnel(agent, f"{NAME}:{raw_port}") as (reader, writer):
             assert await reader.readline() == b"220 hello\r\n"
             writer.write(b"abc")
@@ -310,8 +326,8 @@ async def test_a_token_is_exchanged_only_for_the_sandboxs_own_svid_and_roots_rot
         file.write_text(own := svid())
         agent = await one_sandbox(site, site.policy("GET /**"), "--svid", str(file))
 
-        _, echoed = await agent.call("GET", f"{url}/v1/a")
-        assert echoed["headers"]["authorization"] == "Bearer exchanged-1"
+        await agent.call("GET", f"{url}/v1/a")
+        assert site.upstream.seen[-1]["headers"]["authorization"] == "Bearer exchanged-1"
         assert (forms[0]["subject_token"], forms[0]["audience"]) == (own, "api")
         assert forms[0]["grant_type"] == "urn:ietf:params:oauth:grant-type:token-exchange"
         assert error_of(await agent.call("GET", f"{url}/v2")) == (
@@ -433,3 +449,25 @@ async def test_hooks_follow_the_owner_and_only_an_unplanned_loss_ends_the_run(pr
             await site.says("acme", "no owner came within 2 s")
             await until(lambda: events.cut_at and site.children["acme"].poll() == 1)
         assert file.read_text().split() == ["thaw", "freeze", "thaw", "freeze", "end"]
+
+
+async def test_a_supervisor_in_a_pool_that_waives_receipts_exits_with_the_cause(deploy):
+    async with deploy(receipts=False) as cell:
+        service = {"address": f"{HOST}:{free_port()}", "key": str(SigningKey.generate().public)}
+        file = cell.directory / "supervisor.yaml"
+        file.write_text(json.dumps({"version": 1, "credentials": service}))
+        await cell.authority.admit("box")
+        arguments = "supervisor", "--settings", file, "--name", "alpha", "--timeout", "60"
+        done = await asyncio.to_thread(coordinator, *arguments, config=cell.path)
+        assert (done.returncode, "pool default waives receipts" in done.stderr) == (2, True)
+        await cell.add_replica("stand-in")
+        assert (await cell.active("box")).epoch == 2
+
+
+async def test_one_tenants_unusable_sandbox_does_not_stop_the_supervisor(proxied):
+    async with proxied() as site:
+        agent = await one_sandbox(site, site.policy("GET /**"))
+        key = SigningKey.generate().public
+        await site.authority.admit("odd", workspace="globex", runtime_key=key, policy=b"\xff")
+        await site.says("alpha", "needs a pin")
+        assert (await agent.call("GET", site.upstream.url))[0] == 200

@@ -70,7 +70,7 @@ class Site:
         """Each of `allowed` is a method and a path."""
         rules = [{"allow": dict(zip(("method", "path"), a.split(), strict=True))} for a in allowed]
         api = {"host": NAME, "port": self.upstream.port, "protocol": "rest", "rules": rules}
-        endpoints = [*([{**api, "enforcement": "enforce"}] if rules else []), *also]
+        endpoints = [*([api] if rules else []), *also]
         document = {"version": 1, "network_policies": {"api": {"endpoints": endpoints}}}
         return yaml.safe_dump(document).encode()
 

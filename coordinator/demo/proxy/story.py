@@ -63,7 +63,8 @@ async def share(site: Site) -> str:
     return (
         f"With curl and with Python, {ACME} may GET and not POST, and {GLOBEX} the reverse. Both "
         "send one placeholder, and the upstream gets each one's own secret, also over a reused "
-        "connection and when each claims to be the other."
+        "connection and when each claims to be the other. The upstream repeats the secret, and the "
+        "agent reads only asterisks."
     )
 
 
@@ -184,10 +185,13 @@ async def _owners(site: Site) -> set[str]:
 async def _flows(site: Site, workspace: str, *arguments: str) -> None:
     await site.serving(workspace)
     url = f"{site.upstream.url}/data"
-    status, seen = await site.agents[workspace].call(METHODS[workspace], url, *arguments)
-    expect(status == 200, f"{workspace}'s request to be forwarded, not to get {status} {seen}")
-    own = seen["headers"]["authorization"] == f"Bearer {site.secrets[workspace]}"
+    status, echoed = await site.agents[workspace].call(METHODS[workspace], url, *arguments)
+    expect(status == 200, f"{workspace}'s request to be forwarded, not to get {status} {echoed}")
+    secret = site.secrets[workspace]
+    own = site.upstream.seen[-1]["headers"]["authorization"] == f"Bearer {secret}"
     expect(own, f"{workspace}'s request to carry its own current secret")
+    masked = echoed["headers"]["authorization"] == f"Bearer {'*' * len(secret)}"
+    expect(masked, f"the upstream's echo of {workspace}'s secret to be masked")
 
 
 async def _nothing_leaves(site: Site, workspace: str, lost_epoch: int) -> None:

@@ -1,9 +1,11 @@
 """Checking a sandbox's JWT-SVID, and exchanging it for a token by RFC 8693."""
 
+import base64
 import json
-import ssl
+from functools import cache
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import quote_plus
 
 import aiohttp
 import jwt
@@ -11,15 +13,25 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from coordinator import InvalidInput
 from coordinator.files import read_text
-from coordinator.proxy.credentials.providers import Exchange, Spiffe, fill
+from coordinator.proxy.credentials.providers import Client, Exchange, Spiffe, fill
 from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.wire.tls import verifying_context
 
 EXCHANGE_S = 10.0
 MAX_BYTES = 1024 * 1024
 MAX_ANSWER_BYTES = 64 * 1024
+MAX_CLIENT_SECRET_BYTES = 4096
 SKEW_S = 30
 ALGORITHMS = [f"{family}{bits}" for family in ("RS", "ES", "PS") for bits in (256, 384, 512)]
 """Those that the JWT-SVID standard allows."""
+KEY_USES = (None, "jwt-svid", "sig")
+"""As SPIRE's Workload API, its bundle endpoint and its OIDC discovery give them."""
+OAUTH_ERRORS = (
+    *("invalid_request", "invalid_client", "invalid_grant", "invalid_scope", "invalid_target"),
+    *("invalid_token", "unauthorized_client", "unsupported_grant_type", "access_denied"),
+)
+
+_system_context = cache(verifying_context)
 
 
 class Token(BaseModel):
@@ -35,7 +47,8 @@ def check_svid(svid: str | None, spiffe: Spiffe, folder: Path, workspace: str, s
         raise Refusal("credential_unavailable", "the runtime has handed over no SVID")
     bundle = read_text(folder / spiffe.trust_bundle, MAX_BYTES, "the trust bundle")
     try:
-        keys = {k["kid"]: k for k in json.loads(bundle)["keys"] if k.get("use") == "jwt-svid"}
+        listed = json.loads(bundle)["keys"]
+        keys = {key["kid"]: key for key in listed if "kid" in key and key.get("use") in KEY_USES}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise InvalidInput(f"{spiffe.trust_bundle} is not a SPIFFE trust bundle") from None
     try:
@@ -60,21 +73,43 @@ async def exchange(svid: str, at: Exchange, folder: Path) -> Token:
         "subject_token": svid,
         "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
         "requested_token_type": "urn:ietf:params:oauth:token-type:access_token",
-        **at.model_dump(include={"audience", "scope"}, exclude_none=True),
+        **at.model_dump(include={"audience", "scope", "subject_issuer"}, exclude_none=True),
     }
+    fields, headers = _client_authentication(at.client, folder)
     try:
-        trusted = ssl.create_default_context(cafile=folder / at.roots) if at.roots else True
+        trusted = verifying_context(folder / at.roots) if at.roots else _system_context()
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(EXCHANGE_S)) as client,
-            client.post(at.url, data=form, ssl=trusted, allow_redirects=False) as response,
+            client.post(
+                at.url, data=form | fields, headers=headers, ssl=trusted, allow_redirects=False
+            ) as response,
         ):
-            if response.status != 200:
-                why = f"the token exchange answered {response.status}"
-                raise Refusal("credential_unavailable", why)
             body = b""
             while len(body) <= MAX_ANSWER_BYTES and (more := await response.content.readany()):
                 body += more
+        if response.status != 200:
+            # Only a standard code is repeated, since the rest of the answer could quote a secret.
+            codes = [code for code in OAUTH_ERRORS if f'"{code}"'.encode() in body]
+            why = " ".join([f"the token exchange answered {response.status}", *codes[:1]])
+            raise Refusal("credential_unavailable", why)
         return Token.model_validate_json(body)
     except (aiohttp.ClientError, OSError, ValidationError) as error:
         why = f"the token exchange failed: {type(error).__name__}"
         raise Refusal("credential_unavailable", why) from None
+
+
+def _client_authentication(
+    client: Client | None, folder: Path
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the form fields and the headers that identify the client."""
+    if client is None:
+        return {}, {}
+    if client.secret_file is None:
+        return {"client_id": client.id}, {}
+    file = folder / client.secret_file
+    if not (secret := read_text(file, MAX_CLIENT_SECRET_BYTES, "the client secret").strip()):
+        raise InvalidInput(f"the client secret {file} is empty")
+    if client.method == "client_secret_post":
+        return {"client_id": client.id, "client_secret": secret}, {}
+    pair = f"{quote_plus(client.id)}:{quote_plus(secret)}"
+    return {}, {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}

@@ -2,16 +2,32 @@
 
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import quote
 
 from pydantic import AfterValidator, Field, model_validator
 
 from coordinator.documents import matching
+from coordinator.proxy.policy.globs import StepBudget
 from coordinator.proxy.policy.hosts import Destination, as_ip, host_glob
-from coordinator.proxy.policy.targets import Target, in_scope, split_url
+from coordinator.proxy.policy.patterns import check_path, scope_of
+from coordinator.proxy.policy.targets import Target, split_url
 from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.shapes import HostPattern, Pattern, Port, Shape, Version, read_file
+from coordinator.proxy.shapes import (
+    Entries,
+    HostPattern,
+    Items,
+    Pattern,
+    Port,
+    Shape,
+    Version,
+    read_file,
+)
+from coordinator.proxy.wire.messages import DEFAULT_SECRET_HEADERS
+
+MAX_VALUES = 100_000
+MAX_CHARS = 2 * 1024 * 1024
+MAX_HEADERS = 32
 
 
 def fill(template: str, workspace: str, sandbox: str) -> str:
@@ -41,27 +57,55 @@ def _one_id_each(template: str) -> str:
 class Binding(Shape):
     host: HostPattern
     port: Port = 443
-    path: Annotated[Pattern, matching(r"(/.*)?", "a path that starts with /")] = ""
+    path: Annotated[
+        Pattern, matching(r"(/.*)?", "a path that starts with /"), AfterValidator(check_path)
+    ] = ""
     plaintext: bool = False
 
     def covers(self, destination: Destination, tls: bool, target: Target) -> bool:
-        there = host_glob(self.host).matches(destination.host.split("."))
-        safe = tls or self.plaintext
-        return there and safe and destination.port == self.port and in_scope(self.path, target)
+        budget = StepBudget()
+        return (
+            (tls or self.plaintext)
+            and destination.port == self.port
+            and host_glob(self.host).matches(destination.host, budget)
+            and scope_of(self.path).contains(target, budget)
+        )
+
+
+class PlaceholderIn(Shape):
+    """The parts of a request in which a provider lets its placeholder stand."""
+
+    headers: Annotated[
+        Items[Annotated[str, matching(r"[A-Za-z0-9_.-]{1,128}", "one header's name")]],
+        Field(max_length=MAX_HEADERS),
+    ] = DEFAULT_SECRET_HEADERS
+    path: bool = False
+    query: bool = False
+
+
+class Client(Shape):
+    """How the service identifies itself to the token endpoint, by RFC 6749, section 2.3.1."""
+
+    id: str
+    secret_file: str | None = None
+    method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
 
 
 class Exchange(Shape):
-    url: Annotated[str, AfterValidator(_private_url)]
+    url: Annotated[Pattern, AfterValidator(_private_url)]
     audience: str | None = None
     scope: str | None = None
+    subject_issuer: str | None = None
+    client: Client | None = None
     roots: str | None = None
 
 
 class Provider(Shape):
     workspace: str
-    sandboxes: Annotated[tuple[Pattern, ...], Field(min_length=1)]
+    sandboxes: Annotated[Items[Pattern], Field(min_length=1)]
     key: Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "a name such as API_TOKEN")]
-    endpoints: Annotated[tuple[Binding, ...], Field(min_length=1)]
+    endpoints: Annotated[Items[Binding], Field(min_length=1)]
+    placeholder_in: PlaceholderIn = PlaceholderIn()
     file: str | None = None
     exchange: Exchange | None = None
 
@@ -82,7 +126,7 @@ class Providers(Shape):
     version: Version
     life_seconds: Annotated[float, Field(ge=1, le=3600)] = 60
     spiffe: Spiffe | None = None
-    providers: dict[str, Provider] = Field(default_factory=dict)
+    providers: Entries[str, Provider] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _can_check_svids(self) -> Self:
@@ -92,7 +136,7 @@ class Providers(Shape):
 
     @classmethod
     def read(cls, path: Path) -> "Providers":
-        return read_file(path, cls, "the providers")
+        return read_file(path, cls, "the providers", most_values=MAX_VALUES, most_chars=MAX_CHARS)
 
     def choose(
         self,

@@ -7,6 +7,7 @@ a short time. Its files are read afresh, so a change needs no restart and a mist
 
 import asyncio
 import re
+from bisect import bisect_left
 from collections import Counter
 from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
@@ -24,7 +25,8 @@ from coordinator.proxy import certificates
 from coordinator.proxy.credentials.exchange import check_svid, exchange
 from coordinator.proxy.credentials.providers import Providers, fill
 from coordinator.proxy.credentials.roots import Roots
-from coordinator.proxy.policy.hosts import Destination
+from coordinator.proxy.loader import Loader
+from coordinator.proxy.policy.hosts import MAX_HOST_CHARS, Destination
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.policy.targets import Target
 from coordinator.proxy.refusals import Refusal
@@ -35,6 +37,8 @@ from coordinator.proxy.wire.tls import HANDSHAKE_S, Identity
 MAX_CONNECTIONS = 512
 MAX_AT_ONCE_FOR_A_WORKSPACE = 64
 POLICIES_KEPT = 256
+HOSTS_PER_INTERMEDIATE = 64
+"""With names of any length, this keeps a handshake under the 32 KiB that Java accepts."""
 _UNSAFE = re.compile(r"[\r\n\0]")
 
 
@@ -43,6 +47,7 @@ class Service:
         self._verifier, self._identity = verifier, Identity(key)
         self._file, self._roots = providers, roots
         self._busy = Counter[str]()
+        self._hosts = Loader(_intercepted, POLICIES_KEPT)
         self._providers()
         Roots.read(roots)
 
@@ -105,7 +110,7 @@ class Service:
         known, folder = self._providers(), self._file.parent
         who = want.owner.workspace, want.owner.sandbox
         try:
-            destination, target = Destination.parse(want.destination), Target.parse(want.path)
+            destination, target = Destination.parse(want.destination), Target(want.path)
         except ValueError:
             raise Refusal("malformed_request", "the destination or the path is malformed") from None
         name, binding = known.choose(*who, want.key, destination, want.tls, target)
@@ -130,7 +135,15 @@ class Service:
             want.owner.epoch,
             destination,
         )
-        return m.Released(secret=secret, life_s=life_s, path=binding.path)
+        places = provider.placeholder_in
+        return m.Released(
+            secret=secret,
+            life_s=life_s,
+            path=binding.path,
+            headers=places.headers,
+            in_path=places.path,
+            in_query=places.query,
+        )
 
     async def _certify(self, want: m.WantIntermediate, peer: PublicKey) -> m.Certified:
         owner = want.owner
@@ -143,7 +156,9 @@ class Service:
                 "malformed_request", "an intermediate's key must be an elliptic-curve key"
             )
         document = self._verifier.policy(owner.sandbox, workspace=owner.workspace)
-        hosts = await asyncio.to_thread(_intercepted, document or b"")
+        hosts = await self._hosts.load(owner.workspace, document or b"")
+        if want.host is not None:
+            hosts = _group_of(want.host, hosts)
         issuer = Roots.read(self._roots).signing(datetime.now(UTC)).issuer()
         made = certificates.intermediate(issuer, f"replica {peer.id}", key, hosts)
         return m.Certified(certificate=made.public_bytes(certificates.PEM).decode())
@@ -161,6 +176,14 @@ def _read(file: Path, _version: object) -> Providers:
     return Providers.read(file)
 
 
-@lru_cache(POLICIES_KEPT)
-def _intercepted(document: bytes) -> set[str]:
-    return Policy(document, "the sandbox's policy", ignore_binaries=True).intercepted()
+def _intercepted(document: bytes) -> list[str]:
+    return sorted(Policy(document, "the sandbox's policy", ignore_binaries=True).intercepted())
+
+
+def _group_of(host: str, hosts: list[str]) -> list[str]:
+    """Return the group of a policy's sorted hosts whose intermediate can vouch for `host`."""
+    for name in certificates.covering(host) if len(host) <= MAX_HOST_CHARS else ():
+        if hosts[(at := bisect_left(hosts, name)) : at + 1] == [name]:
+            first = at - at % HOSTS_PER_INTERMEDIATE
+            return hosts[first : first + HOSTS_PER_INTERMEDIATE]
+    raise Refusal("credential_unavailable", f"the sandbox's policy does not intercept {host}")

@@ -1,15 +1,22 @@
 """Which addresses a sandbox may be connected to, whatever its policy says of their names."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
+from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_network
 from typing import NamedTuple
 
-from coordinator.proxy.policy.globs import Glob
-from coordinator.proxy.policy.hosts import Destination, Ip, as_ip, host_glob, host_pattern
+from coordinator.proxy.policy.globs import Glob, StepBudget
+from coordinator.proxy.policy.hosts import (
+    Destination,
+    Ip,
+    Network,
+    as_ip,
+    as_network,
+    host_glob,
+    host_pattern,
+)
 from coordinator.proxy.refusals import Refusal
-
-Network = IPv4Network | IPv6Network
 
 CONTROL_PLANE_PORTS = frozenset({2379, 2380, 6443, 10250, 10255})
 _NEVER = tuple(
@@ -22,6 +29,7 @@ _NEVER = tuple(
         ),
     )
 )
+_HOST_AND_PORT = re.compile(r"(?:\[(.+)\]|([^:]+))(?::([0-9]{1,5}))?")
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 
@@ -40,21 +48,21 @@ class Denial(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Denial":
-        """A host, a wildcard, an address or a network, with or without a port."""
+        """Parse a host, a wildcard, an address or a network, with or without a port."""
         with suppress(ValueError):
-            return cls(ip_network(as_ip(text) or text), None)
-        host, colon, port = text.rpartition(":")
-        if not colon:
-            return cls(host_glob(host_pattern(text)), None)
-        if not (port.isascii() and port.isdecimal() and 0 < int(port) < 65_536):
+            return cls(as_network(text), None)
+        if not (match := _HOST_AND_PORT.fullmatch(text)) or not 0 < int(match[3] or 1) < 65_536:
             raise ValueError("must be a host, an address or a network, with or without a port")
-        return cls(cls.parse(host.removeprefix("[").removesuffix("]")).what, int(port))
+        host, port = match[1] or match[2], int(match[3]) if match[3] else None
+        if match[1] or "/" in host or as_ip(host):
+            return cls(as_network(host), port)
+        return cls(host_glob(host_pattern(host)), port)
 
     def covers(self, destination: Destination, address: Ip | None) -> bool:
         if self.port not in (None, destination.port):
             return False
         if isinstance(self.what, Glob):
-            return self.what.matches(destination.host.split("."))
+            return address is None and self.what.matches(destination.host, StepBudget())
         return address is not None and address in self.what
 
 

@@ -1,30 +1,36 @@
-"""Deciding by a policy.
+"""Decide connections and requests by a policy.
 
-The default is to deny. A connection needs an endpoint with its host and port. Of the inspected ones
-whose `path` covers a request, the most specific say what is allowed, and any of them can deny it.
-An endpoint that is not inspected allows every request that none denies. A request that breaks the
-rules is blocked if an endpoint involved says `enforce`, and is otherwise forwarded and reported.
+The default is to deny. A connection needs an endpoint with its host and port. If any such endpoint
+is inspected, only the inspected ones decide its requests: of those whose `path` covers a request,
+the most specific say what is allowed, and any of them can deny it. A request that breaks the rules
+is blocked, unless every endpoint involved says `audit`. Then it is forwarded and reported.
 """
 
-from collections.abc import Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
 from ipaddress import ip_network
 from typing import NamedTuple
 
 from coordinator.documents import Document
 from coordinator.files import as_text
-from coordinator.proxy.policy.globs import Glob
+from coordinator.proxy.policy.globs import Glob, StepBudget
 from coordinator.proxy.policy.guards import Reach
 from coordinator.proxy.policy.hosts import Destination, host_glob
+from coordinator.proxy.policy.patterns import LooseGlob, path_glob, scope_of
 from coordinator.proxy.policy.schema import Endpoint, Matcher, PolicyFile, Where
-from coordinator.proxy.policy.targets import Target, in_scope, path_glob
+from coordinator.proxy.policy.targets import Target, fold_name
 from coordinator.proxy.refusals import Refusal
 
 MAX_POLICY_BYTES = 256 * 1024
-MAX_VALUES = 50_000
+MAX_VALUES = 60_000
+MAX_EXPANDED_CHARS = 512 * 1024
+MAX_PROBLEMS = 100
+STEPS_PER_ENDPOINT = 4
+STEPS_PER_NETWORK = 16
+"""Each is compared with every address that the destination resolves to."""
 
 _READS = ("GET", "HEAD", "OPTIONS")
 _PRESETS = {"read-only": _READS, "read-write": (*_READS, "POST", "PUT", "PATCH"), "full": ("*",)}
+_METHOD_PARAMETERS = ("_method", "$httpmethod", "x-http-method-override")
 
 
 class Allowed(NamedTuple):
@@ -34,138 +40,186 @@ class Allowed(NamedTuple):
 
 
 class _Rule:
-    def __init__(self, name: str, matcher: Matcher) -> None:
-        self.name, self._path = name, path_glob(matcher.path)
-        method = matcher.method.upper()
-        self._methods = ("GET", "HEAD") if method == "GET" else (method,)
-        self._query = {
-            key: [(text, Glob(text.split("."))) for text in globs.any]
-            for key, globs in matcher.query.items()
-        }
+    def __init__(self, name: str, methods: Sequence[str]) -> None:
+        self.name, self._methods = name, {*methods, *(["HEAD"] if "GET" in methods else [])}
 
-    def allows(self, method: str, target: Target) -> bool:
-        return self._covers(method, target) and all(
-            all(any(glob.matches(value.split(".")) for _, glob in globs) for value in values)
-            for values, globs in self._values(target)
+    def names(self, method: str) -> bool:
+        return "*" in self._methods or method in self._methods
+
+
+class _Preset(_Rule):
+    def matches(self, target: Target, budget: StepBudget) -> bool:
+        return True
+
+
+class _AllowRule(_Rule):
+    def __init__(self, name: str, given: Matcher) -> None:
+        super().__init__(name, [given.method])
+        self._path = path_glob(given.path)
+        self._query = [
+            (key, fold_name(key), [Glob(text, ".") for text in patterns.any])
+            for key, patterns in given.query.items()
+        ]
+
+    def matches(self, target: Target, budget: StepBudget) -> bool:
+        """Return whether every reading of the path, and every value of each parameter, matches."""
+        for path in target.readings:
+            if not self._path.matches(path, budget):
+                return False
+        return all(
+            key in target.parameter_names
+            and all(
+                any(glob.matches(value.text, budget) for glob in globs)
+                for value in target.parameters[folded]
+            )
+            for key, folded, globs in self._query
         )
 
-    def denies(self, method: str, target: Target) -> bool:
-        """Here `*` crosses dots too, so that adding one does not get round the rule."""
-        return self._covers(method, target) and all(
-            any(fnmatchcase(value, text) for value in values for text, _ in globs)
-            for values, globs in self._values(target)
+
+class DenyRule(_Rule):
+    def __init__(self, name: str, given: Matcher) -> None:
+        super().__init__(name, [given.method])
+        self.given, self._path = given, LooseGlob.of_path(given.path)
+        self._query = [
+            (fold_name(key), [LooseGlob.of_value(text) for text in patterns.any])
+            for key, patterns in given.query.items()
+        ]
+
+    def matches(self, target: Target, budget: StepBudget) -> bool:
+        """Return whether some spelling of the path, and some value of each parameter, matches."""
+        return self._path.matches(target.spellings, budget) and all(
+            key in target.parameters
+            and any(glob.matches(target.parameters[key], budget) for glob in globs)
+            for key, globs in self._query
         )
 
-    def _covers(self, method: str, target: Target) -> bool:
-        named = "*" in self._methods or method in self._methods
-        present = self._query.keys() <= target.parameters.keys()
-        return named and present and self._path.matches(target.segments)
 
-    def _values(self, target: Target) -> Iterator[tuple[list[str], list[tuple[str, Glob]]]]:
-        return ((target.parameters[key], globs) for key, globs in self._query.items())
-
-
-class _Endpoint:
-    def __init__(self, where: Where, given: Endpoint) -> None:
-        self.name, self.given, self.host = ".".join(where), given, given.host or ""
+class CompiledEndpoint:
+    def __init__(self, number: int, where: Where, given: Endpoint) -> None:
+        self.number, self.name, self.given = number, ".".join(where), given
+        self.host, self.ports = given.host or "", frozenset(given.ports or [given.port or 0])
         self.inspected, self.enforced = given.protocol == "rest", given.enforcement == "enforce"
+        self.relayed = given.tls == "skip" or given.protocol == "tcp"
+        self.scope = scope_of(given.path)
         self.specificity = len(given.path.replace("*", "").strip("/"))
-        self.networks = [ip_network(text) for text in given.allowed_ips]
-        self._host, self._ports = host_glob(self.host), {given.port, *given.ports}
-        self.allows = [
-            *(_Rule(f"{self.name}.rules.{n}", rule.allow) for n, rule in enumerate(given.rules)),
-            *(
-                _Rule(f"{self.name}.access", Matcher(method=method, path="/**"))
-                for method in _PRESETS.get(given.access or "", ())
-            ),
+        self.networks = tuple(map(ip_network, given.allowed_ips))
+        self.allows: list[_AllowRule | _Preset] = [
+            _AllowRule(f"rules.{n}", rule.allow) for n, rule in enumerate(given.rules)
         ]
-        self.denies = [
-            _Rule(f"{self.name}.deny_rules.{n}", rule) for n, rule in enumerate(given.deny_rules)
-        ]
+        if given.access:
+            self.allows.append(_Preset("access", _PRESETS[given.access]))
+        self.denies = [DenyRule(f"deny_rules.{n}", rule) for n, rule in enumerate(given.deny_rules)]
 
-    def covers(self, destination: Destination) -> bool:
-        return destination.port in self._ports and self._host.matches(destination.host.split("."))
+    def first_match(
+        self,
+        rules: Sequence[_AllowRule | _Preset | DenyRule],
+        method: str,
+        target: Target,
+        budget: StepBudget,
+    ) -> str | None:
+        """Return the full name of the first of `rules` that matches."""
+        budget.spend(len(rules) // 2)
+        for rule in rules:
+            if rule.names(method) and rule.matches(target, budget):
+                return f"{self.name}.{rule.name}"
+        return None
 
 
 class Route:
     """The endpoints that match one destination. Where they differ, the strictest counts."""
 
-    def __init__(self, destination: Destination, endpoints: list[_Endpoint]) -> None:
-        self.destination, self._endpoints, self.rule = destination, endpoints, endpoints[0].name
-        self.inspected = any(each.inspected for each in endpoints)
-        self.skips_tls = all(each.given.tls == "skip" for each in endpoints)
-        self.is_tcp = all(each.given.protocol == "tcp" for each in endpoints)
+    def __init__(self, destination: Destination, endpoints: list[CompiledEndpoint]) -> None:
+        self._inspected = [each for each in endpoints if each.inspected]
+        self.destination, self.rule = destination, (self._inspected or endpoints)[0].name
+        self.inspected = bool(self._inspected)
+        self.relayed = all(each.relayed for each in endpoints)
+        """Whether a tunnel's bytes pass untouched, with any TLS inside them."""
         self.reach = Reach(
             private=any("*" not in each.host or each.networks for each in endpoints),
             inside=tuple(each.networks for each in endpoints if each.networks),
         )
 
     def decide(self, method: str, target: Target) -> Allowed:
-        """Raises `Refusal`."""
-        method, asked = method.upper(), f"{method} {target.path}"
-        matching = [each for each in self._endpoints if in_scope(each.given.path, target)]
-        inspected = [each for each in matching if each.inspected]
-        most = max((each.specificity for each in inspected), default=0)
-        chosen = [each for each in inspected if each.specificity == most]
-        if not matching:
-            raise Refusal("policy_denied", f"no endpoint's path covers {target.path}")
-        lenient = all(each.given.allow_encoded_slash for each in chosen or matching)
-        if target.has_encoded_slash and not lenient:
-            why = "the path has %2F, and the endpoint lacks allow_encoded_slash"
-            raise Refusal("policy_denied", why, (chosen or matching)[0].name)
-        denials = [(e, rule) for e in inspected for rule in e.denies if rule.denies(method, target)]
+        """Return the rule that allows a request, or raise `Refusal`."""
+        if not self.inspected:
+            return Allowed(self.rule)
+        method, asked, budget = method.upper(), f"{method} {target.path}", StepBudget()
+        if len(target.readings) > 1:
+            asked += " in every way that servers read it"
+        possible = [each for each in self._inspected if each.scope.may_contain(target, budget)]
+        certain = {each: None for each in possible if each.scope.contains(target, budget)}
+        if not certain:
+            raise Refusal("policy_denied", f"no endpoint's path covers {asked}")
+        most = max(each.specificity for each in certain)
+        chosen = [each for each in certain if each.specificity == most]
+        _refuse_what_rules_cannot_see(chosen, target)
+
+        denials = {e: r for e in possible if (r := e.first_match(e.denies, method, target, budget))}
         if denials:
-            involved = [*chosen, *(endpoint for endpoint, _ in denials)]
-            return _broken(involved, denials[0][1].name, f"a deny rule matches {asked}")
-        allowing = [
-            *(rule.name for each in chosen for rule in each.allows if rule.allows(method, target)),
-            *(each.name for each in matching if not each.inspected),
-        ]
-        if allowing:
-            return Allowed(allowing[0])
-        return _broken(chosen, chosen[0].name, f"no rule allows {asked}")
+            why = f"a deny rule matches {method} {target.path}"
+            return _violation([*chosen, *denials], next(iter(denials.values())), why)
+        # A narrower endpoint restricts a wider one, so it holds for every spelling of its path.
+        narrower = (each for each in possible if each.specificity > most)
+        unwilling = [e for e in narrower if not e.first_match(e.allows, method, target, budget)]
+        allowing = (each.first_match(each.allows, method, target, budget) for each in chosen)
+        if not unwilling and (rule := next(filter(None, allowing), None)):
+            return Allowed(rule)
+        involved = [*unwilling, *chosen]
+        return _violation(involved, involved[0].name, f"no rule allows {asked}")
 
 
-def _broken(endpoints: list[_Endpoint], rule: str, why: str) -> Allowed:
+def _refuse_what_rules_cannot_see(endpoints: list[CompiledEndpoint], target: Target) -> None:
+    if target.has_encoded_slash and not all(e.given.allow_encoded_slash for e in endpoints):
+        why = "the path has %2F, and the endpoint lacks allow_encoded_slash"
+        raise Refusal("policy_denied", why, endpoints[0].name)
+    if any(name in target.parameters for name in _METHOD_PARAMETERS):
+        raise Refusal("policy_denied", "a parameter may not override the method", endpoints[0].name)
+
+
+def _violation(endpoints: list[CompiledEndpoint], rule: str, why: str) -> Allowed:
     if any(each.enforced for each in endpoints):
         raise Refusal("policy_denied", why, rule)
     return Allowed(rule, why)
 
 
 class Policy:
-    """It never changes, so sandboxes with the same document may share one."""
+    """A compiled policy. It never changes, so sandboxes with the same document may share one."""
 
     def __init__(self, data: bytes, name: str, ignore_binaries: bool) -> None:
-        """Raises `InvalidInput` if it is malformed."""
-        document = Document(name, as_text(data, name), most_values=MAX_VALUES, keep_blanks=True)
+        """Raise `InvalidInput` if the document is malformed or over a limit."""
+        limits = {"most_values": MAX_VALUES, "most_chars": MAX_EXPANDED_CHARS}
+        document = Document(name, as_text(data, name), keep_blanks=True, **limits)
         self.file = document.read(PolicyFile)
-        self.problems = {
-            ".".join(where): document.at(where, why)
-            for where, why in self.file.unenforceable(ignore_binaries)
-        }
-        """For each field that cannot be enforced, why. With any, nothing is allowed."""
-        self._endpoints = [_Endpoint(*each) for each in self.file.endpoints()]
+        found = zip(range(MAX_PROBLEMS), self.file.unenforceable(ignore_binaries), strict=False)
+        self.problems = {".".join(where): document.at(where, why) for _, (where, why) in found}
+        """For the first fields that cannot be enforced, why. With any, nothing is allowed."""
+        self.endpoints = [CompiledEndpoint(n, *e) for n, e in enumerate(self.file.endpoints())]
+        self._by_host: dict[str, list[CompiledEndpoint]] = {}
+        for endpoint in self.endpoints:
+            self._by_host.setdefault(endpoint.host, []).append(endpoint)
+        self._wildcards = {host: host_glob(host) for host in self._by_host if "*" in host}
 
     def route(self, destination: Destination) -> Route:
-        """Raises `Refusal`."""
+        """Return the endpoints for a destination, or raise `Refusal`."""
         for field, why in self.problems.items():
             raise Refusal("policy_denied", f"the policy cannot be enforced: {why}", field)
-        if endpoints := [each for each in self._endpoints if each.covers(destination)]:
-            return Route(destination, endpoints)
-        raise Refusal("policy_denied", f"no endpoint allows {destination}")
+        budget = StepBudget()
+        if not (endpoints := self.endpoints_for(destination, budget)):
+            raise Refusal("policy_denied", f"no endpoint allows {destination}")
+        budget.spend(STEPS_PER_NETWORK * sum(len(each.networks) for each in endpoints))
+        return Route(destination, endpoints)
+
+    def endpoints_for(self, destination: Destination, budget: StepBudget) -> list[CompiledEndpoint]:
+        """Return the endpoints that match a destination, in the file's order."""
+        host, port = destination
+        hosts = {host, *(text for text, g in self._wildcards.items() if g.matches(host, budget))}
+        named = [endpoint for each in hosts for endpoint in self._by_host.get(each, ())]
+        budget.spend(STEPS_PER_ENDPOINT * len(named))
+        return sorted((each for each in named if port in each.ports), key=lambda e: e.number)
 
     def intercepted(self) -> set[str]:
-        """The addresses and domains under which the proxy may need a certificate."""
-        hosts = (each.host for each in self._endpoints if each.given.tls != "skip" and each.host)
+        """Return the addresses and domains under which the proxy may need a certificate."""
+        hosts = (each.host for each in self.endpoints if each.host and not each.relayed)
         return {
             host.rpartition("*")[2].partition(".")[2] if "*" in host else host for host in hosts
         }
-
-    def overlaps(self) -> Iterator[tuple[str, str]]:
-        """Each endpoint without inspection that allows what an inspected one would not."""
-        for open_one in (each for each in self._endpoints if not each.inspected):
-            given = open_one.given
-            places = [Destination(open_one.host, port) for port in given.ports or [given.port or 0]]
-            for other in self._endpoints:
-                if other.inspected and any(map(other.covers, places)):
-                    yield open_one.name, other.name

@@ -1,16 +1,27 @@
 """The policy file, and what in it this proxy cannot enforce."""
 
 from collections.abc import Iterator
-from ipaddress import ip_network
+from http import HTTPMethod
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from coordinator.documents import matching
-from coordinator.proxy.shapes import HostPattern, Pattern, Port, Shape, Version
+from coordinator.proxy.policy import patterns
+from coordinator.proxy.policy.hosts import as_network
+from coordinator.proxy.shapes import Entries, HostPattern, Items, Pattern, Port, Shape, Version
 
 MAX_LISTED = 1024
+MAX_WILDCARDS = 20_000
+MAX_NAME_CHARS = 256
 RUNTIME_SECTIONS = ("filesystem_policy", "landlock", "process")
+METHODS = frozenset(map(str, HTTPMethod)) - {"CONNECT"} | {
+    *("ACL", "BASELINE-CONTROL", "BIND", "CHECKIN", "CHECKOUT", "COPY", "LABEL", "LINK", "LOCK"),
+    *("MERGE", "MKACTIVITY", "MKCALENDAR", "MKCOL", "MKREDIRECTREF", "MKWORKSPACE", "MOVE"),
+    *("ORDERPATCH", "PROPFIND", "PROPPATCH", "QUERY", "REBIND", "REPORT", "SEARCH", "UNBIND"),
+    *("UNCHECKOUT", "UNLINK", "UNLOCK", "UPDATE", "UPDATEREDIRECTREF", "VERSION-CONTROL"),
+    *("PURGE", "BAN", "LIST"),
+}
+"""The registered methods that a request can have, and those of Varnish and Vault."""
 
 Where = tuple[str, ...]
 _OF_OTHER_PROTOCOLS = ("rules", "deny_rules")
@@ -33,19 +44,29 @@ def _from_the_root(pattern: str) -> str:
     return pattern
 
 
-PathPattern = Annotated[Pattern, AfterValidator(_from_the_root)]
-Cidr = Annotated[str, AfterValidator(lambda text: str(ip_network(text, strict=False)))]
+def _method(text: str) -> str:
+    if text != "*" and text.upper() not in METHODS:
+        raise ValueError("must be one HTTP method, such as GET; write '*' for any method")
+    return text.upper()
+
+
+PathPattern = Annotated[Pattern, AfterValidator(patterns.check_path)]
+Cidr = Annotated[str, AfterValidator(lambda text: str(as_network(text, strict=False)))]
 
 
 class AnyOf(Shape):
-    any: Annotated[tuple[Pattern, ...], Field(min_length=1, max_length=MAX_LISTED)]
+    any: Annotated[
+        Items[Annotated[Pattern, AfterValidator(patterns.check_query_value)]],
+        Field(min_length=1, max_length=MAX_LISTED),
+    ]
 
 
 class Matcher(Shape):
-    method: Annotated[str, matching(r"\*|[A-Za-z][A-Za-z_-]{0,31}", "one HTTP method, or *")]
-    path: PathPattern
-    query: dict[
-        str, Annotated[AnyOf, BeforeValidator(lambda v: {"any": [v]} if isinstance(v, str) else v)]
+    method: Annotated[str, AfterValidator(_method)]
+    path: Annotated[Pattern, AfterValidator(_from_the_root), AfterValidator(patterns.check_path)]
+    query: Entries[
+        Annotated[str, AfterValidator(patterns.check_query_name)],
+        Annotated[AnyOf, BeforeValidator(lambda v: {"any": [v]} if isinstance(v, str) else v)],
     ] = Field(default_factory=dict)
 
 
@@ -56,15 +77,15 @@ class Allow(Shape):
 class Endpoint(Shape):
     host: HostPattern | None = None
     port: Port | None = None
-    ports: tuple[Port, ...] = ()
+    ports: Items[Port] = ()
     protocol: Literal["tcp", "rest", "websocket", "graphql", "mcp", "json-rpc", "sql"] | None = None
     tls: Literal["skip", "terminate", "passthrough"] | None = None
-    enforcement: Literal["audit", "enforce"] = "audit"
+    enforcement: Literal["audit", "enforce"] = "enforce"
     access: Literal["read-only", "read-write", "full"] | None = None
-    rules: tuple[Allow, ...] = ()
-    deny_rules: tuple[Matcher, ...] = ()
-    path: Pattern = ""
-    allowed_ips: tuple[Cidr, ...] = ()
+    rules: Items[Allow] = ()
+    deny_rules: Items[Matcher] = ()
+    path: PathPattern = ""
+    allowed_ips: Items[Cidr] = ()
     allow_encoded_slash: bool = False
     unsupported: tuple[str, ...] = ()
     """The names of OpenShell's other fields that were given. It is not a field of the file."""
@@ -91,7 +112,27 @@ class Endpoint(Shape):
             raise ValueError("access: a rest endpoint needs either access or rules")
         if self.path and not self.path.startswith(("/", "*")):
             raise ValueError("path: must start with /")
+        self._check_that_rules_can_match()
         return self
+
+    def _check_that_rules_can_match(self) -> None:
+        scope = patterns.literal_prefix(self.path)
+        for field, rule in self.matchers():
+            own = patterns.literal_prefix(rule.path) if scope else ""
+            if not (own.startswith(scope) or scope.startswith(own)):
+                raise ValueError(f"{field}: {rule.path} is outside the endpoint's path")
+            if field == "rules" and "%2f" in rule.path.lower() and not self.allow_encoded_slash:
+                raise ValueError(f"{field}: {rule.path} has %2F, which needs allow_encoded_slash")
+
+    def matchers(self) -> Iterator[tuple[str, Matcher]]:
+        yield from (("rules", rule.allow) for rule in self.rules)
+        yield from (("deny_rules", rule) for rule in self.deny_rules)
+
+    def pattern_texts(self) -> Iterator[str]:
+        yield from (self.host or "", self.path)
+        for _, rule in self.matchers():
+            yield rule.path
+            yield from (text for values in rule.query.values() for text in values.any)
 
     def unenforceable(self) -> Iterator[tuple[str, str]]:
         for name in self.unsupported:
@@ -110,17 +151,27 @@ class Endpoint(Shape):
 
 class Entry(Shape):
     name: str | None = None
-    endpoints: Annotated[tuple[Endpoint, ...], Field(max_length=MAX_LISTED)] = ()
+    endpoints: Items[Endpoint] = ()
     binaries: tuple[Any, ...] = ()
 
 
 class PolicyFile(Shape):
     version: Version
-    network_policies: dict[str, Entry] = Field(default_factory=dict)
+    network_policies: Entries[Annotated[str, Field(max_length=MAX_NAME_CHARS)], Entry] = Field(
+        default_factory=dict
+    )
     network_middlewares: dict[str, Any] = Field(default_factory=dict)
     filesystem_policy: Any = None
     landlock: Any = None
     process: Any = None
+
+    @model_validator(mode="after")
+    def _has_few_wildcards(self) -> Self:
+        """Bound the compiled policy, in which each wildcard is an object."""
+        text = "".join(text for _, each in self.endpoints() for text in each.pattern_texts())
+        if sum(map(text.replace("**", "*").count, "*?[")) > MAX_WILDCARDS:
+            raise ValueError(f"network_policies: its patterns have over {MAX_WILDCARDS} wildcards")
+        return self
 
     def endpoints(self) -> Iterator[tuple[Where, Endpoint]]:
         for key, entry in self.network_policies.items():

@@ -1,64 +1,114 @@
-"""A request's path and query in the one form that is both judged and forwarded."""
+"""Work out what servers may take a request's path and query to mean.
 
-import fnmatch
-import glob
+The target is forwarded exactly as the agent wrote it, and servers differ in how they read it: S3
+keeps `;v2` and `//`, and Tomcat drops both. So a request is judged by all of its readings. An allow
+must match every common reading, and a deny needs to match only one of a wider set of spellings.
+"""
+
 import re
-import string
+import unicodedata
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import NamedTuple
-from urllib.parse import parse_qs, quote, unquote, urlsplit
+from urllib.parse import unquote, unquote_plus, urlsplit
 
-from coordinator.proxy.policy.globs import Glob
 from coordinator.proxy.policy.hosts import Destination
+from coordinator.proxy.refusals import Refusal
 
 MAX_TARGET_CHARS = 16 * 1024
 MAX_SEGMENTS = 128
-MAX_PARAMETERS = 256
+MAX_PARAMETERS = 512
+MAX_SPELLINGS = 32
+MAX_NON_ASCII_CHARS = 1024
+"""Unicode normalization takes time by the square of the number of combining marks."""
 DEFAULT_PORTS = {"http": 80, "https": 443}
+ENCODED_SLASH = "\0"
+"""What `%2F` becomes in a decoded path, where it must differ from `/`. No path may hold a NUL."""
 
-_UNRESERVED = frozenset(string.ascii_letters + string.digits + "-._~")
-_ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})?")
-_ESCAPES = re.compile(r"(?:%[0-9A-Fa-f]{2})+")
-_HIDDEN_DOTS = re.compile(r"(?:^|[/\\])\.\.?(?:$|[/\\;])")
+BAD_ESCAPE = re.compile(r"%(?:[01][0-9a-f]|7f|(?![0-9a-f]{2}))", re.IGNORECASE)
+DOT_SEGMENT = re.compile(r"/\.\.? *(?:/|\Z)")
+_PATH_PARAMETERS = re.compile(r";[^/]*")
+_SLASHES = re.compile(r"//+")
+_QUERY_OR_FRAGMENT = re.compile(r"[?#]")
+_ARRAY_SUFFIX = re.compile(r"\[[0-9]*\]\Z")
 
 
-class Target(NamedTuple):
-    path: str
-    query: str | None
-    segments: tuple[str, ...]
-    """Decoded, as the server will see them."""
-    parameters: dict[str, list[str]]
+class Spelling(NamedTuple):
+    text: str
+    folded: str
 
     @classmethod
-    def parse(cls, text: str) -> "Target":
-        """From `/path?query`. Raises `ValueError` for what servers could read in several ways."""
+    def of(cls, text: str) -> "Spelling":
+        return cls(text, fold(text))
+
+
+class Target:
+    """A request's `/path?query`. Its readings are worked out only if a rule needs them."""
+
+    def __init__(self, text: str) -> None:
+        """Raise `Refusal` unless `text` is a target in origin form."""
         if len(text) > MAX_TARGET_CHARS or not text.startswith("/") or "#" in text:
-            raise ValueError(f"a target starts with /, has no #, and fits in {MAX_TARGET_CHARS}")
-        raw, mark, query = text.partition("?")
-        *folders, last = (_segment(part) for part in raw[1:].split("/"))
-        kept: list[str] = []
-        for segment in (*folders, last):
-            if segment == ".." and not kept:
-                raise ValueError("the path climbs above /")
-            if segment == "..":
-                kept.pop()
-            elif segment not in ("", "."):
-                kept.append(segment)
-        kept += [""] * (last in ("", ".", ".."))
-        segments = tuple(map(unquote, kept))
-        if len(kept) > MAX_SEGMENTS or query.count("&") >= MAX_PARAMETERS:
-            raise ValueError(f"over {MAX_SEGMENTS} segments or {MAX_PARAMETERS} parameters")
-        if any(map(_HIDDEN_DOTS.search, segments)):
-            raise ValueError("an escape in the path hides a dot segment")
-        parameters = parse_qs(query, keep_blank_values=True)
-        return cls("/" + "/".join(kept), query if mark else None, segments, parameters)
+            raise _malformed(f"a target starts with /, has no #, and fits in {MAX_TARGET_CHARS}")
+        self.text = text
+        self.path, _, self._query = text.partition("?")
 
     @property
     def has_encoded_slash(self) -> bool:
-        return "%2F" in self.path
+        return "%2f" in self.path.lower()
+
+    @property
+    def readings(self) -> list[str]:
+        """The decoded path as common servers read it. Raises `Refusal` if it cannot be judged."""
+        return self._paths[0]
+
+    @property
+    def spellings(self) -> list[Spelling]:
+        """The readings, and every other path that some server takes for the same resource."""
+        return self._paths[1]
+
+    @cached_property
+    def _paths(self) -> tuple[list[str], list[Spelling]]:
+        if BAD_ESCAPE.search(self.path):
+            raise _malformed("the path has a broken escape or a control character")
+        try:
+            decoded = [decode_path(each) for each in {self.path, _cut_parameters(self.path)}]
+        except UnicodeDecodeError:
+            raise _malformed("an escape in the path is not UTF-8") from None
+        if any(sum(map(each.count, ("/", "\\", ENCODED_SLASH))) > MAX_SEGMENTS for each in decoded):
+            raise _malformed(f"the path has over {MAX_SEGMENTS} segments")
+        readings = _variants(decoded, _backslashes_as_slashes, _cut_parameters, _merge_slashes)
+        others = _variants(
+            _variants(decoded, unquote, _normalize_unicode),
+            lambda path: path.replace(ENCODED_SLASH, "/"),
+            _backslashes_as_slashes,
+            lambda path: _QUERY_OR_FRAGMENT.split(path, 1)[0],
+            _cut_parameters,
+        )
+        # Servers resolve these in too many orders to follow, and clients resolve their own.
+        if any(map(DOT_SEGMENT.search, others)):
+            raise _malformed("the path has a . or .. segment, which servers read in several ways")
+        others = _variants(others, _trim_segments, _merge_slashes, lambda p: p.rstrip("/") or "/")
+        return readings, [Spelling.of(path) for path in others]
+
+    @cached_property
+    def parameter_names(self) -> set[str]:
+        """The decoded names, as every server reads them."""
+        return {unquote_plus(pair.partition("=")[0]) for pair in self._query.split("&")}
+
+    @cached_property
+    def parameters(self) -> dict[str, list[Spelling]]:
+        """By `fold_name`, every value that some server finds. Some also split the query at `;`."""
+        if self._query.count("&") + self._query.count(";") >= MAX_PARAMETERS:
+            raise _malformed(f"the query has over {MAX_PARAMETERS} parameters")
+        found: dict[str, list[Spelling]] = {}
+        for pair in {*self._query.split("&"), *self._query.replace(";", "&").split("&")} - {""}:
+            name, _, value = map(unquote_plus, pair.partition("="))
+            found.setdefault(fold_name(name), []).append(Spelling(value, fold(value).strip()))
+        return found
 
 
 def split_url(url: str) -> tuple[str, Destination, str]:
-    """The scheme, the destination, and the rest as it was written."""
+    """Return the scheme, the destination, and the rest as it was written."""
     parts = urlsplit(url)
     if parts.scheme not in DEFAULT_PORTS or not url.lower().startswith(f"{parts.scheme}://"):
         raise ValueError("the URL must start with http:// or https://")
@@ -67,27 +117,53 @@ def split_url(url: str) -> tuple[str, Destination, str]:
     return parts.scheme, destination, rest if rest.startswith("/") else f"/{rest}"
 
 
-def _segment(raw: str) -> str:
-    return _ESCAPE.sub(_escape, quote(raw.partition(";")[0], safe="%!$&'()*+,=:@"))
+def decode_path(path: str) -> str:
+    return unquote(path.replace("%2F", "%00").replace("%2f", "%00"), errors="strict")
 
 
-def _escape(match: re.Match[str]) -> str:
-    if match[1] is None or (code := int(match[1], 16)) < 0x20 or code == 0x7F:
-        raise ValueError("the path has a broken escape or a control character")
-    return chr(code) if chr(code) in _UNRESERVED else match[0].upper()
+def fold(text: str) -> str:
+    """Remove the differences that some servers ignore: letter case, and `+` for a space."""
+    # Upper case first, as .NET and Java compare, so that a dotless i equals an i.
+    return text.upper().casefold().replace("+", " ")
 
 
-def _decoded(pattern: str) -> str:
-    return _ESCAPES.sub(lambda match: glob.escape(unquote(match[0])), pattern)
+def fold_name(name: str) -> str:
+    """Fold a parameter's name. PHP reads `a.b` as `a_b`, and many servers read `a[]` as `a`."""
+    return _ARRAY_SUFFIX.sub("", fold(name).strip()).replace(".", "_").replace(" ", "_")
 
 
-def path_glob(pattern: str) -> Glob:
-    """A rule's path, to match against `Target.segments`."""
-    return Glob([_decoded(part) for part in pattern.removeprefix("/").split("/")])
+def _variants(paths: Iterable[str], *changes: Callable[[str], str]) -> list[str]:
+    """Apply every subset of `changes`, in their order, to each path."""
+    found = dict.fromkeys(paths)
+    for change in changes:
+        found |= dict.fromkeys(map(change, found))
+        if len(found) > MAX_SPELLINGS:
+            raise _malformed(f"servers could read the path in over {MAX_SPELLINGS} ways")
+    return list(found)
 
 
-def in_scope(pattern: str, target: Target) -> bool:
-    """An endpoint's own `path`. There `*` crosses slashes, and `/v1/**` includes `/v1`."""
-    path, pattern = "/" + "/".join(target.segments), _decoded(pattern)
-    folder = pattern.removesuffix("/**")
-    return not pattern or any(fnmatch.fnmatchcase(path, each) for each in (pattern, folder))
+def _cut_parameters(path: str) -> str:
+    return _PATH_PARAMETERS.sub("", path)
+
+
+def _merge_slashes(path: str) -> str:
+    return _SLASHES.sub("/", path)
+
+
+def _backslashes_as_slashes(path: str) -> str:
+    return path.replace("\\", "/")
+
+
+def _trim_segments(path: str) -> str:
+    """Drop the dots and spaces that end a segment, as servers on Windows do."""
+    return "/".join(segment.rstrip(". ") for segment in path.split("/"))
+
+
+def _normalize_unicode(path: str) -> str:
+    if len(path) - len(path.encode("ascii", "ignore")) > MAX_NON_ASCII_CHARS:
+        raise _malformed(f"the path has over {MAX_NON_ASCII_CHARS} characters that are not ASCII")
+    return unicodedata.normalize("NFKC", path)
+
+
+def _malformed(why: str) -> Refusal:
+    return Refusal("malformed_request", why)

@@ -84,23 +84,20 @@ class Connection:
 
     async def _forward(self, request: h11.Request) -> None:
         context = self._context
-        try:
-            asked = requests.understand(request, self._tunnel, self._tls)
-            self._attempt = asked.attempt
-            route = context.route(asked.destination)
-        except Refusal:
-            await context.share.spend("requests")
-            raise
+        await context.share.spend("requests")
+        asked = requests.understand(request, self._tunnel, self._tls)
+        self._attempt = asked.attempt
+        route = await context.route(asked.destination)
         verdict = await requests.judge(context, route, asked)
         await context.addresses(route)
-        outgoing = await requests.rewrite(context, route, asked)
+        outgoing, masker = await requests.rewrite(context, asked)
         await context.note(self._attempt, verdict)
         if self._upstream is None or self._upstream[:2] != (asked.destination, asked.tls):
             if self._upstream is not None:
                 await self._hang_up()
             stream = await self._reach(route, asked.tls)
             self._upstream = asked.destination, asked.tls, Peer(stream, h11.CLIENT)
-        await exchange(self._agent, self._upstream[2], outgoing)
+        await exchange(self._agent, self._upstream[2], outgoing, masker)
 
     async def _open_tunnel(self, request: h11.Request) -> bool:
         """Returns whether requests follow. Otherwise it has relayed the bytes to their end."""
@@ -114,33 +111,33 @@ class Connection:
                 "malformed_request", "a CONNECT names host:port, and has no body"
             ) from None
         self._attempt = Attempt(destination)
-        route = context.route(destination)
+        route = await context.route(destination)
         await context.addresses(route)
         await context.note(self._attempt, Allowed(route.rule))
         # Only where it may speak first is the upstream dialled before a request has been allowed.
         server = None if route.inspected else await self._dial(route)
-        posing = None if route.skips_tls else await context.vault.posing_as(destination.host)
+        server_tls = None if route.relayed else await context.vault.server_context(destination.host)
         await self._agent.send(h11.Response(status_code=200, headers=[], reason=b"OK"))
         client, self._tunnel = self._agent.rest(), destination
         inner: ByteStream = self._socket
-        first = None if posing is None else await _first_byte(client, server)
-        if posing is not None and first == TLS_HANDSHAKE:
-            inner = await self._intercept(client, posing)
+        first = None if server_tls is None else await _first_byte(client, server)
+        if server_tls is not None and first == TLS_HANDSHAKE:
+            inner = await self._intercept(client, server_tls)
             client, self._tls = BufferedByteStream(inner), True
-            first = None if route.is_tcp else await _first_byte(client, None)
-        if route.inspected or (first is not None and not route.is_tcp and _may_be_http(first)):
+            first = await _first_byte(client, None)
+        if route.inspected or (first is not None and _may_be_http(first)):
             self._agent = Peer(inner, h11.SERVER)
             self._agent.http.receive_data(client.buffer)
             return True
         await splice(client, await self._reach(route, self._tls))
         return False
 
-    async def _intercept(self, client: ByteStream, posing: ssl.SSLContext) -> TLSStream:
+    async def _intercept(self, client: ByteStream, server_tls: ssl.SSLContext) -> TLSStream:
         await self._context.share.spend("requests", REQUESTS_PER_HANDSHAKE)
         try:
             async with asyncio.timeout(HANDSHAKE_S):
                 return await TLSStream.wrap(
-                    client, server_side=True, ssl_context=posing, standard_compatible=False
+                    client, server_side=True, ssl_context=server_tls, standard_compatible=False
                 )
         except ssl.SSLError as error:
             if error.reason == "CALLBACK_FAILED":

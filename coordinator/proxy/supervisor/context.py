@@ -2,7 +2,8 @@
 
 A context is made from a session and the channel that was authenticated for it. No request can name
 another. Policy, addresses, secrets and certificates hang from it, so nothing is looked up by a
-name that a tenant could supply, and all of it is dropped with the revision.
+name that a tenant could supply, and all of it is dropped with the revision. Only the record of the
+secrets that were sent stays, so that responses are still masked.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from anyio.abc import ByteStream
 
 from coordinator import Fenced, Session, Terms
+from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.policy.hosts import Destination, Ip
 from coordinator.proxy.policy.rules import Allowed, Policy, Route
 from coordinator.proxy.refusals import Refusal
@@ -34,6 +36,8 @@ class Context:
     """Or why there is none, in which case everything is denied."""
     share: Share
     vault: Vault
+    sent_secrets: SentSecrets
+    """The session's own, which its next context takes over."""
     dialer: Dialer
     log: DecisionLog
     lookups: asyncio.Semaphore
@@ -46,10 +50,11 @@ class Context:
         if self.session.terms is not self.terms:
             raise Fenced("the terms have been revised")
 
-    def route(self, destination: Destination) -> Route:
+    async def route(self, destination: Destination) -> Route:
         if isinstance(self.policy, str):
             raise Refusal("policy_denied", self.policy)
-        return self.policy.route(destination)
+        async with self.share.deciding():
+            return self.policy.route(destination)
 
     async def addresses(self, route: Route) -> Sequence[Ip]:
         """Resolved and checked."""
@@ -62,7 +67,8 @@ class Context:
             if len(self._names) >= NAMES_KEPT:
                 self._names.clear()
             self._names[host] = found, time.monotonic() + ADDRESSES_KEPT_S
-        self.dialer.check(route, found)
+        async with self.share.deciding():
+            self.dialer.check(route, found)
         return found
 
     async def note(self, attempt: Attempt, verdict: Allowed | Refusal) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import ssl
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +16,7 @@ from coordinator.proxy.policy.hosts import Destination, Ip, as_ip
 from coordinator.proxy.policy.rules import Route
 from coordinator.proxy.refusals import Refusal
 from coordinator.proxy.supervisor.settings import Settings
+from coordinator.proxy.wire.tls import verifying_context
 
 Resolve = Callable[[str], Awaitable[Sequence[str]]]
 Connect = Callable[[str, int], Awaitable[ByteStream]]
@@ -25,6 +25,7 @@ OwnServers = Callable[[], Awaitable[Collection[tuple[str, int]]]]
 RESOLVE_S = 10.0
 CONNECT_S = 5.0
 ADDRESSES_TRIED = 4
+ADDRESSES_CHECKED = 16
 RESOLVER_THREADS = 32
 SERVERS_REFRESHED_S = 30.0
 
@@ -53,7 +54,7 @@ class Dialer:
         self._resolve, self._connect = resolve, connect
         self._denials = [guards.Denial.parse(text) for text in settings.deny]
         try:
-            self.tls = ssl.create_default_context()
+            self.tls = verifying_context()
             if settings.upstream_roots is not None:
                 self.tls.load_verify_locations(settings.upstream_roots)
         except OSError as error:
@@ -82,7 +83,7 @@ class Dialer:
     async def resolve(self, route: Route) -> Sequence[Ip]:
         guards.check(route.destination, (), route.reach, self._denials)
         host = route.destination.host
-        return await self._addresses(self._settings.aliases.get(host, host))
+        return (await self._addresses(self._settings.aliases.get(host, host)))[:ADDRESSES_CHECKED]
 
     def check(self, route: Route, addresses: Sequence[Ip]) -> None:
         pinned = route.destination.host in self._settings.aliases

@@ -1,76 +1,110 @@
-"""One request and its response, streamed in both directions at once.
+"""Pass on one request and its response, streaming in both directions at once.
 
 A request is sent once. Whatever goes wrong after its first byte, the agent is told or cut off, and
 decides for itself whether to repeat it.
 """
 
 from contextlib import suppress
+from http import HTTPStatus
 
 import h11
 
+from coordinator.proxy.masking.responses import ResponseMasker
 from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.supervisor.peers import Peer, end_to_end
+from coordinator.proxy.supervisor.peers import WEBSOCKET, Peer, end_to_end, values
+from coordinator.proxy.supervisor.requests import check_trailers
 from coordinator.proxy.wire.streams import GONE, splice
 from coordinator.tasks import background
 
-WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-SWITCHING = 101
 
-
-async def exchange(agent: Peer, upstream: Peer, request: h11.Request) -> None:
-    """Raises `Refusal` if the upstream fails before its response has begun."""
+async def exchange(
+    agent: Peer, upstream: Peer, request: h11.Request, masker: ResponseMasker
+) -> None:
+    """Raise `Refusal` if the upstream fails, or if a part of either message may not pass."""
     try:
         await upstream.send(request)
     except GONE:
         raise _failed() from None
     async with background(_upload(agent, upstream)):
-        switched = await _download(upstream, agent)
-    if switched:
-        await splice(agent.rest(), upstream.rest())
+        head = await _final_head(upstream, agent, masker)
+        if head is not None:
+            await _download(head, upstream, agent, masker)
+    if head is None:
+        await splice(agent.rest(), masker.websocket(upstream.rest()))
 
 
 async def _upload(agent: Peer, upstream: Peer) -> None:
-    event = None
+    """Stop reading at the request's end: an agent may shut down its side, and still be waiting."""
+    event: h11.Event | None = None
     while not isinstance(event, h11.EndOfMessage):
         event = await agent.next()
+        if isinstance(event, h11.EndOfMessage):
+            check_trailers(event)
         try:
-            # Trailers are dropped, as nothing has judged them.
-            await upstream.send(event if isinstance(event, h11.Data) else h11.EndOfMessage())
+            await upstream.send(event)
         except (*GONE, h11.LocalProtocolError):
             return  # the upstream may have answered early, and that answer is still passed on
-    if not agent.http.trailing_data[0] and not await agent.read():
-        raise ConnectionError("the agent has stopped waiting")
 
 
-async def _download(upstream: Peer, agent: Peer) -> bool:
-    """Returns whether the two have switched to a WebSocket."""
+async def _final_head(upstream: Peer, agent: Peer, masker: ResponseMasker) -> h11.Response | None:
+    """Pass on interim responses. Return the final one's head, or None after a switch."""
     while not isinstance(head := await _head(upstream), h11.Response):
-        switching = head.status_code == SWITCHING
-        headers = end_to_end(head) + (WEBSOCKET if switching else [])
+        switching = head.status_code == HTTPStatus.SWITCHING_PROTOCOLS
+        headers = masker.fields(end_to_end(head)) + (WEBSOCKET if switching else [])
         if agent.http.their_http_version != b"1.0":
             await agent.send(
                 h11.InformationalResponse(
-                    status_code=head.status_code, headers=headers, reason=head.reason
+                    status_code=head.status_code, headers=headers, reason=masker.text(head.reason)
                 )
             )
         if switching:
-            return True
-    headers = end_to_end(head)
+            return None
+    return head
+
+
+async def _download(
+    head: h11.Response, upstream: Peer, agent: Peer, masker: ResponseMasker
+) -> None:
+    status, headers = masker.head(head.status_code, end_to_end(head))
+    reason = masker.text(head.reason) if status == head.status_code else b""
     if _closes(head):
         headers.append((b"Connection", b"close"))
-    events: list[h11.Event] = [
-        h11.Response(status_code=head.status_code, headers=headers, reason=head.reason)
-    ]
+    response = h11.Response(status_code=status, headers=headers, reason=reason)
+    events: list[h11.Event] = [response]
     while True:
         # What has arrived together is passed on together, and nothing waits for more.
-        while isinstance(event := upstream.http.next_event(), h11.Data):
-            events.append(event)
-        if isinstance(event, h11.EndOfMessage):
-            await agent.send(*events, h11.EndOfMessage())
-            return False
+        data, end = _arrived(upstream)
+        for number, piece in enumerate(masker.body(data)):
+            if number:
+                await agent.send(*events)
+                events = []
+            events += _data(piece)
+        if end is not None:
+            break
         await agent.send(*events)
         events = []
         await upstream.read()
+    chunked = values(response, b"transfer-encoding") and agent.http.their_http_version != b"1.0"
+    trailers = masker.fields(end.headers.raw_items()) if chunked else []
+    try:
+        await agent.send(*events, *_data(masker.end()), h11.EndOfMessage(headers=trailers))
+    except h11.LocalProtocolError:
+        raise Refusal("upstream_failed", "the body is shorter than its Content-Range") from None
+
+
+def _arrived(upstream: Peer) -> tuple[bytes, h11.EndOfMessage | None]:
+    """Return the bytes of the body that have been read, and its end if that has been too."""
+    chunks = []
+    try:
+        while isinstance(event := upstream.http.next_event(), h11.Data):
+            chunks.append(event.data)
+    except h11.RemoteProtocolError:
+        raise Refusal("upstream_failed", "the upstream's body is malformed or cut short") from None
+    return b"".join(chunks), event if isinstance(event, h11.EndOfMessage) else None
+
+
+def _data(piece: bytes) -> list[h11.Event]:
+    return [h11.Data(data=piece)] if piece else []  # an empty chunk would end the body
 
 
 async def _head(upstream: Peer) -> h11.Response | h11.InformationalResponse:

@@ -12,10 +12,14 @@ MAX_HEAD_BYTES = 64 * 1024
 MAX_HEADERS = 256
 
 Headers = list[tuple[bytes, bytes]]
+Head = h11.Request | h11.Response | h11.InformationalResponse
 
-_FOR_ONE_HOP = frozenset(
-    (b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"proxy-connection")
-) | {b"proxy-authenticate", b"proxy-authorization"}
+WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+
+_FOR_ONE_HOP = frozenset((b"connection", b"keep-alive", b"te", b"upgrade", b"proxy-connection")) | {
+    b"proxy-authenticate",
+    b"proxy-authorization",
+}
 _NEVER_DROPPED = frozenset((b"host", b"content-length", b"transfer-encoding"))
 
 
@@ -52,17 +56,17 @@ class Peer:
         return stream
 
 
-def values(
-    message: h11.Request | h11.Response | h11.InformationalResponse, name: bytes
-) -> list[bytes]:
+def values(message: Head, name: bytes) -> list[bytes]:
     return [value for key, value in message.headers if key == name]
 
 
-def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
-    listed = {
-        name.strip().lower() for v in values(message, b"connection") for name in v.split(b",")
-    }
-    dropped = (_FOR_ONE_HOP | listed) - _NEVER_DROPPED
+def tokens(message: Head, name: bytes) -> set[bytes]:
+    """Return the items of a comma-separated header, in lower case."""
+    return {item.strip().lower() for v in values(message, name) for item in v.split(b",")} - {b""}
+
+
+def end_to_end(message: Head) -> Headers:
+    dropped = (_FOR_ONE_HOP | tokens(message, b"connection")) - _NEVER_DROPPED
     return [
         (name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped
     ]

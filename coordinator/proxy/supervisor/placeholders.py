@@ -1,4 +1,4 @@
-"""Putting secrets in the place of the agent's placeholders."""
+"""Replace the agent's placeholders with secrets, only where each provider allows them."""
 
 import base64
 import binascii
@@ -7,48 +7,88 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from urllib.parse import quote
 
+from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.wire.messages import Released
 
-Fetch = Callable[[str], Awaitable[str]]
+Borrow = Callable[[str], Awaitable[Released]]
 
 MAX_PER_VALUE = 8
-_MARK = "openshell:resolve:"
+MARK = "openshell:resolve:"
 _KEY = r"(?:v[0-9]{1,20}_)?([A-Za-z_][A-Za-z0-9_]{0,127})"
-_ALONE = re.compile(rf"{_MARK}env:{_KEY}")
+_ALONE = re.compile(rf"{MARK}env:{_KEY}")
 _IN_A_HEADER = re.compile(rf"(?:[A-Za-z][\w-]* +)?{_ALONE.pattern}")
 _IN_A_TARGET = re.compile("(?::|%3[Aa])".join(["openshell", "resolve", "env", _KEY]))
 _BASIC = re.compile(r"(basic +)(\S+)", re.IGNORECASE)
 
 
-async def in_target(target: str, fetch: Fetch) -> str:
-    return await _replace(_IN_A_TARGET, target, fetch, lambda secret: quote(secret, safe=""))
+class Placeholders:
+    """Fill in one request, and record each secret so that responses can be masked."""
+
+    def __init__(self, borrow: Borrow, sent: SentSecrets, host: str) -> None:
+        self._borrow, self._sent, self._host = borrow, sent, host
+
+    async def in_target(self, target: str) -> str:
+        path, mark, query = target.partition("?")
+        in_path = await self._secrets(_IN_A_TARGET, path, "the path", lambda r: r.in_path)
+        in_query = await self._secrets(_IN_A_TARGET, query, "the query", lambda r: r.in_query)
+        secrets = in_path | in_query
+        for key, secret in secrets.items():
+            self._sent.add(self._host, key, secret)
+        return _IN_A_TARGET.sub(lambda m: quote(secrets[m[1]], safe=""), path + mark + query)
+
+    async def in_header(self, name: bytes, value: bytes) -> bytes:
+        header, text = name.decode(), value.decode("latin-1")
+        scheme, pair = _basic(text)
+        if MARK not in (pair or text):
+            return value
+
+        def allows(released: Released) -> bool:
+            return header.lower() in map(str.lower, released.headers)
+
+        secrets = await self._secrets(_ALONE, pair or text, f"the {header} header", allows)
+        if not (pair or _IN_A_HEADER.fullmatch(text)):
+            why = (
+                "a placeholder must be a header's whole value, follow a scheme, or be inside Basic"
+            )
+            raise Refusal("credential_endpoint_mismatch", why)
+        filled, spans = _fill(pair or text, secrets)
+        encoded = base64.b64encode(filled)
+        for key, start, end in spans:
+            # Every base64 character that holds a bit of the secret.
+            its_part = encoded[start * 4 // 3 : -(-end * 4 // 3)] if pair else None
+            self._sent.add(self._host, key, secrets[key], its_part)
+        return scheme.encode() + encoded if pair else filled
+
+    async def _secrets(
+        self, pattern: re.Pattern[str], text: str, place: str, allows: Callable[[Released], bool]
+    ) -> dict[str, str]:
+        if len(keys := pattern.findall(text)) > MAX_PER_VALUE:
+            raise Refusal("credential_unavailable", f"over {MAX_PER_VALUE} placeholders in {place}")
+        secrets = {}
+        for key in keys:
+            if not allows(released := await self._borrow(key)):
+                why = f"{key} may not stand in {place}; its provider's placeholder_in must allow it"
+                raise Refusal("credential_endpoint_mismatch", why)
+            secrets[key] = released.secret
+        return secrets
 
 
-async def in_header(value: bytes, fetch: Fetch) -> bytes:
-    text = value.decode("latin-1")
-    if basic := _BASIC.fullmatch(text):
+def _basic(value: str) -> tuple[str, str]:
+    """Return the scheme and the decoded credentials of a Basic value, or two empty strings."""
+    if match := _BASIC.fullmatch(value):
         with suppress(binascii.Error):
-            pair = base64.b64decode(basic[2].encode("latin-1"), validate=True).decode("latin-1")
-            if _MARK in pair:
-                filled = (await _replace(_ALONE, pair, fetch, _as_bytes)).encode("latin-1")
-                return basic[1].encode() + base64.b64encode(filled)
-    if _MARK not in text:
-        return value
-    if not _IN_A_HEADER.fullmatch(text):
-        why = "a placeholder must be a header's whole value, follow a scheme, or be inside Basic"
-        raise Refusal("credential_unavailable", why)
-    return (await _replace(_ALONE, text, fetch, _as_bytes)).encode("latin-1")
+            pair = base64.b64decode(match[2].encode("latin-1"), validate=True)
+            return match[1], pair.decode("latin-1")
+    return "", ""
 
 
-def _as_bytes(secret: str) -> str:
-    return secret.encode().decode("latin-1")
-
-
-async def _replace(
-    pattern: re.Pattern[str], text: str, fetch: Fetch, written: Callable[[str], str]
-) -> str:
-    """In one pass, so a secret that looks like a placeholder is left as it is."""
-    if len(keys := pattern.findall(text)) > MAX_PER_VALUE:
-        raise Refusal("credential_unavailable", f"over {MAX_PER_VALUE} placeholders in one value")
-    secrets = {key: written(await fetch(key)) for key in keys}
-    return pattern.sub(lambda match: secrets[match[1]], text) if keys else text
+def _fill(text: str, secrets: dict[str, str]) -> tuple[bytes, list[tuple[str, int, int]]]:
+    """Replace in one pass, so that a secret that looks like a placeholder is left as it is."""
+    first, *rest = _ALONE.split(text)
+    filled, spans = first.encode("latin-1"), []
+    for key, following in zip(rest[::2], rest[1::2], strict=True):
+        secret = secrets[key].encode()
+        spans.append((key, len(filled), len(filled) + len(secret)))
+        filled += secret + following.encode("latin-1")
+    return filled, spans

@@ -1,23 +1,31 @@
-"""Judging one request, and writing the one that goes upstream."""
+"""Judge one request, and write the one that goes upstream.
 
-import time
+The upstream gets the method, target, headers and trailers that the agent sent, with placeholders
+filled in and without the headers that are for one hop. What cannot be passed on is refused.
+"""
+
 from typing import NamedTuple
 
 import h11
 
+from coordinator.proxy.masking.responses import ResponseMasker
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Allowed, Route
 from coordinator.proxy.policy.targets import DEFAULT_PORTS, Target, split_url
 from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.supervisor import placeholders
 from coordinator.proxy.supervisor.context import Context
 from coordinator.proxy.supervisor.decisions import Attempt
-from coordinator.proxy.supervisor.exchange import WEBSOCKET
-from coordinator.proxy.supervisor.peers import MAX_HEADERS, end_to_end, values
+from coordinator.proxy.supervisor.peers import MAX_HEADERS, WEBSOCKET, end_to_end, tokens, values
+from coordinator.proxy.supervisor.placeholders import MARK, Placeholders
+from coordinator.proxy.wire.messages import Released
 
-JUDGING_S_PER_REQUEST = 0.002
-"""A policy that takes longer than this to judge by uses up its sandbox's requests faster."""
-_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+_OVERRIDES = frozenset((b"x-http-method-override", b"x-http-method", b"x-method-override")) | {
+    b"x-original-url",
+    b"x-rewrite-url",
+}
+_NEVER_TRAILERS = _OVERRIDES | {b"host", b"content-length", b"transfer-encoding"}
+_DECLINABLE_UPGRADES = frozenset((b"h2c", b"tls/1.0", b"tls/1.1", b"tls/1.2", b"tls/1.3"))
+"""Clients offer these beside an ordinary request, and go on over HTTP/1.1 without them."""
 
 
 class Asked(NamedTuple):
@@ -49,7 +57,7 @@ def understand(request: h11.Request, tunnel: Destination | None, tls: bool) -> A
         named += [
             Destination.parse(host.decode("latin-1"), port) for host in values(request, b"host")
         ]
-        target = Target.parse(text)
+        target = Target(text)
     except ValueError as error:
         raise Refusal("malformed_request", _without_the_input(error)) from None
     if other := next((each for each in named if each != named[0]), None):
@@ -58,39 +66,61 @@ def understand(request: h11.Request, tunnel: Destination | None, tls: bool) -> A
 
 
 async def judge(context: Context, route: Route, asked: Asked) -> Allowed:
-    if route.inspected and any(values(asked.request, name) for name in _OVERRIDES):
-        raise Refusal("policy_denied", "a header may not override the method", route.rule)
-    began = time.process_time()
-    try:
-        return route.decide(asked.request.method.decode(), asked.target)
-    finally:
-        await context.share.spend(
-            "requests", max((time.process_time() - began) / JUDGING_S_PER_REQUEST, 1)
-        )
+    """Return the rule that allows the request, or raise `Refusal`."""
+    request = asked.request
+    if route.inspected and (names := _field_names(request) & _OVERRIDES):
+        why = f"the {min(names).decode()} header could override the method or the path"
+        raise Refusal("policy_denied", why, route.rule)
+    if upgrades := tokens(request, b"upgrade") - _DECLINABLE_UPGRADES:
+        if upgrades != {b"websocket"}:
+            why = "only a WebSocket upgrade is passed on; others need `protocol: tcp`"
+            raise Refusal("policy_denied", why, route.rule)
+        if route.inspected:
+            why = "a rest endpoint cannot inspect WebSocket messages, so it refuses the upgrade"
+            raise Refusal("policy_denied", why, route.rule)
+    async with context.share.deciding():
+        return route.decide(request.method.decode(), asked.target)
 
 
-async def rewrite(context: Context, route: Route, asked: Asked) -> h11.Request:
-    request, target = asked.request, asked.target
+async def rewrite(context: Context, asked: Asked) -> tuple[h11.Request, ResponseMasker]:
+    """Return the request for the upstream, and the masker for its response."""
+    request, target, host = asked.request, asked.target, asked.destination.host
 
-    async def fetch(key: str) -> str:
+    async def borrow(key: str) -> Released:
         if request.method.upper() == b"TRACE":
             raise Refusal("credential_endpoint_mismatch", "a TRACE would send the secret back")
         return await context.vault.secret(key, asked.destination, asked.tls, target)
 
-    headers = [
-        (name, await placeholders.in_header(value, fetch)) for name, value in end_to_end(request)
-    ]
+    placeholders = Placeholders(borrow, context.sent_secrets, host)
+    filled = (await placeholders.in_target(target.text)).encode("latin-1")
+    headers = [(name, await placeholders.in_header(name, v)) for name, v in end_to_end(request)]
     if not values(request, b"host"):
         headers.insert(0, (b"Host", str(asked.destination).encode()))
-    # After any other upgrade, or on an inspected endpoint, requests would pass unseen.
-    if not route.inspected and [v.lower() for v in values(request, b"upgrade")] == [b"websocket"]:
+    if b"websocket" in tokens(request, b"upgrade"):
         headers += WEBSOCKET
-    text = target.path if target.query is None else f"{target.path}?{target.query}"
-    filled = (await placeholders.in_target(text, fetch)).encode("latin-1")
+    elif b"trailers" in tokens(request, b"te"):
+        headers += [(b"Connection", b"TE"), (b"TE", b"trailers")]
+    masker = ResponseMasker(context.sent_secrets, host, request.method)
+    headers = masker.request(headers)
     try:
-        return h11.Request(method=request.method, target=filled, headers=headers)
+        return h11.Request(method=request.method, target=filled, headers=headers), masker
     except h11.LocalProtocolError:  # whose message would quote the secret
         raise Refusal("credential_unavailable", "a secret cannot be put in a header") from None
+
+
+def check_trailers(end: h11.EndOfMessage) -> None:
+    """Raise `Refusal` for trailers that could change what the request was judged to be."""
+    if len(end.headers) > MAX_HEADERS:
+        raise Refusal("malformed_request", f"a request has at most {MAX_HEADERS} trailers")
+    if names := _field_names(end) & _NEVER_TRAILERS:
+        raise Refusal("malformed_request", f"{min(names).decode()} cannot be a trailer")
+    if any(MARK.encode() in value for _, value in end.headers):
+        raise Refusal("credential_endpoint_mismatch", "a placeholder may not stand in a trailer")
+
+
+def _field_names(message: h11.Request | h11.EndOfMessage) -> set[bytes]:
+    """Return the names as CGI-style servers read them, for which `_` and `-` are the same."""
+    return {name.replace(b"_", b"-") for name, _ in message.headers}
 
 
 def _without_the_input(error: ValueError) -> str:

@@ -9,8 +9,19 @@ from pydantic import AfterValidator, Field
 from coordinator import PublicKey
 from coordinator.proxy.policy.guards import Denial
 from coordinator.proxy.policy.hosts import canonical_host
-from coordinator.proxy.shapes import Address, Shape, Version, read_file
+from coordinator.proxy.shapes import (
+    Address,
+    Entries,
+    Items,
+    Pattern,
+    Shape,
+    Version,
+    count_international,
+    read_file,
+)
 
+MAX_VALUES = 10_000
+MAX_CHARS = 512 * 1024
 KIB, MIB = 1024, 1024 * 1024
 CHUNK_BYTES = 64 * KIB
 CONNECTION_BYTES = 512 * KIB
@@ -58,11 +69,13 @@ class Settings(Shape):
     version: Version
     credentials: CredentialService
     ignore_binaries: bool = False
-    aliases: dict[
+    aliases: Entries[
         Annotated[str, AfterValidator(canonical_host)],
         Annotated[str, AfterValidator(lambda text: str(ip_address(text)))],
     ] = Field(default_factory=dict)
-    deny: tuple[Annotated[str, AfterValidator(_denial)], ...] = ()
+    deny: Items[
+        Annotated[Pattern, AfterValidator(count_international), AfterValidator(_denial)]
+    ] = ()
     upstream_roots: Path | None = None
     decision_log: Path | None = None
     idle_seconds: Annotated[float, Field(gt=0, le=86_400)] = 600
@@ -70,7 +83,9 @@ class Settings(Shape):
 
     @classmethod
     def read(cls, path: Path) -> "Settings":
-        settings = read_file(path, cls, "the supervisor's settings")
+        settings = read_file(
+            path, cls, "the supervisor's settings", most_values=MAX_VALUES, most_chars=MAX_CHARS
+        )
         files = {name: file for name, file in settings if isinstance(file, Path)}
         return settings.model_copy(
             update={k: path.parent / v.expanduser() for k, v in files.items()}

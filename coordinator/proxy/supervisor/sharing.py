@@ -1,14 +1,19 @@
 """Sharing one process between tenants: what each may use."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from aiolimiter import AsyncLimiter
 
 from coordinator.proxy.refusals import Refusal
 from coordinator.proxy.supervisor.settings import CONNECTION_BYTES, SandboxLimits
 from coordinator.proxy.supervisor.turns import Turns
+
+DECIDING_SHARE = 0.2
+"""Of a core, for all of one workspace's decisions."""
+DECIDING_BURST_S = 0.005
 
 
 class Budget:
@@ -21,6 +26,9 @@ class Budget:
         self.credentials = AsyncLimiter(limits.credential_requests_per_second, 1)
         self.log = AsyncLimiter(limits.log_bytes_per_second, 1)
         self.door = asyncio.Lock()
+        self.deciding = asyncio.Lock()
+        self.decided_until = 0.0
+        """The time by which its share of a core will have paid for its past decisions."""
 
 
 class Share:
@@ -57,6 +65,24 @@ class Share:
         """
         async with self._budgets[-1].door:
             await self.turn()
+
+    @asynccontextmanager
+    async def deciding(self) -> AsyncIterator[None]:
+        """Run one decision, once the workspace has paid for the time that its last ones took.
+
+        They run one at a time, so many connections cannot each start a costly one before paying.
+        """
+        budget = self._budgets[-1]
+        async with budget.deciding:
+            wait_s = budget.decided_until - time.monotonic() - DECIDING_BURST_S / DECIDING_SHARE
+            if wait_s > 0:
+                await asyncio.sleep(wait_s)
+                await self.turn()
+            since, began_s = max(budget.decided_until, time.monotonic()), time.thread_time()
+            try:
+                yield
+            finally:
+                budget.decided_until = since + (time.thread_time() - began_s) / DECIDING_SHARE
 
     async def spend(self, rate: str, amount: float = 1) -> None:
         """`rate` names one of `Budget`'s."""

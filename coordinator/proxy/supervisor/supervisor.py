@@ -3,14 +3,15 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import lru_cache, partial
+from functools import partial
 from weakref import WeakValueDictionary
 
 from anyio.abc import ByteStream
 
 from coordinator import InvalidInput, PublicKey, Replica, Session, Terms
+from coordinator.proxy.loader import Loader
+from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor.attachment import Attachment
@@ -37,7 +38,6 @@ class _Tenant:
     def __init__(self, settings: Settings) -> None:
         self.budget = Budget("workspace", settings.limits.workspace)
         self.lookups = asyncio.Semaphore(LOOKUPS_PER_WORKSPACE)
-        self.parsing = asyncio.Lock()
 
 
 class Supervisor:
@@ -45,9 +45,8 @@ class Supervisor:
         self._settings, self._dialer = settings, dialer
         self._log, self._turns = DecisionLog(settings.decision_log), Turns()
         self._tenants = WeakValueDictionary[str, _Tenant]()
-        # A large policy takes a second to parse, which the loop cannot spare.
-        self._parser = ThreadPoolExecutor(1, "policies")
-        self._parse = lru_cache(POLICIES_KEPT)(partial(_parse, settings.ignore_binaries))
+        self._policies = Loader(partial(_parse, settings.ignore_binaries), POLICIES_KEPT)
+        self._pool_waives_receipts = asyncio.Event()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -56,21 +55,34 @@ class Supervisor:
             yield
 
     async def serve(self, replica: Replica) -> None:
-        async with background(_report_load(replica)):
+        """Serve until cancelled. Raise `InvalidInput` if the pool turns out to waive receipts."""
+
+        async def stop_if_receipts_are_waived() -> None:
+            await self._pool_waives_receipts.wait()
+            raise InvalidInput(
+                f"pool {replica.pool} waives receipts, so no runtime would accept this supervisor; "
+                "join a pool that has `receipts: required`"
+            )
+
+        async with background(_report_load(replica), stop_if_receipts_are_waived()):
             await replica.serve(self._supervise)
 
     async def _supervise(self, session: Session) -> None:
         """When the channel is lost the session is given back, and returns at a new epoch."""
+        # Only the pool's terms, which never change, decide whether there is a grant. No tenant can.
+        if session.grant is None:
+            self._pool_waives_receipts.set()
+            await asyncio.Event().wait()  # leaving the pool hands it back without a failure
         try:
             address = Destination.parse(session.pins.get(RUNTIME_PIN, ""))
         except ValueError:
             return log.error("%r needs a pin %s=HOST:PORT", session, RUNTIME_PIN)
-        if session.grant is None or session.runtime_key is None:
-            return log.error("%r is in a pool that waives receipts, so has no grant", session)
+        if session.runtime_key is None:
+            return log.error("%r has no runtime key", session)
         tenant = self._tenants.setdefault(session.workspace, _Tenant(self._settings))
         own = Budget("sandbox", self._settings.limits.sandbox)
         share = Share(self._turns, session.workspace, own, tenant.budget)
-        make = partial(self._context, session, tenant, share)
+        make = partial(self._context, session, tenant, share, SentSecrets())
         try:
             async with await _reach(session, address, session.runtime_key, share) as transport:
                 await Attachment(session, Channel(transport, opens=False), share, make).run()
@@ -82,17 +94,19 @@ class Supervisor:
         session: Session,
         tenant: _Tenant,
         share: Share,
+        sent_secrets: SentSecrets,
         terms: Terms,
         svid: Callable[[], str | None],
     ) -> Context:
-        async with tenant.parsing:
-            loop = asyncio.get_running_loop()
-            policy = await loop.run_in_executor(self._parser, self._parse, terms.policy)
+        policy: Policy | str = "the sandbox has no policy"
+        if terms.policy is not None:
+            policy = await self._policies.load(session.workspace, terms.policy)
         if isinstance(policy, str):
             log.warning("%r denies everything: %r", session, policy)
         return Context(
             *(session, terms, policy, share),
             vault=Vault(session, self._settings.credentials, share, svid),
+            sent_secrets=sent_secrets,
             dialer=self._dialer,
             log=self._log,
             lookups=tenant.lookups,
@@ -100,9 +114,7 @@ class Supervisor:
         )
 
 
-def _parse(ignore_binaries: bool, document: bytes | None) -> Policy | str:
-    if document is None:
-        return "the sandbox has no policy"
+def _parse(ignore_binaries: bool, document: bytes) -> Policy | str:
     try:
         policy = Policy(document, "policy", ignore_binaries)
     except InvalidInput as error:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from coordinator.proxy.refusals import Code
 
 MAX_TOKEN_CHARS = 16 * 1024
+DEFAULT_SECRET_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
 
 Text = Annotated[str, Field(max_length=MAX_TOKEN_CHARS)]
 
@@ -88,6 +89,10 @@ class Released(Message):
     life_s: float
     path: Text
     """The pattern of the paths at that destination for which it may be used again."""
+    headers: tuple[Text, ...] = DEFAULT_SECRET_HEADERS
+    """The headers in which it may be sent."""
+    in_path: bool = False
+    in_query: bool = False
 
 
 class WantIntermediate(Message):
@@ -95,6 +100,8 @@ class WantIntermediate(Message):
     owner: Owner
     key: Text
     """A public key in PEM."""
+    host: Text | None = None
+    """The host that it is needed for. Without one, it must cover all of the policy's hosts."""
 
 
 class Certified(Message):

@@ -140,5 +140,7 @@ class Messages:
         try:
             line = await self._lines.receive_until(b"\n", MAX_MESSAGE_BYTES)
             return KNOWN.validate_json(line)
-        except (anyio.DelimiterNotFound, ValidationError):
+        except anyio.DelimiterNotFound:
+            raise ConnectionError(f"the peer's message is over {MAX_MESSAGE_BYTES} bytes") from None
+        except ValidationError:
             raise ConnectionError("the peer sent a message that this release cannot read") from None

@@ -10,6 +10,7 @@ import base64
 import ssl
 from datetime import UTC, datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -78,6 +79,17 @@ class Identity:
         anchor = certificates.issue(issuer, subject, peer.native, _ALWAYS, uses)
         context.load_verify_locations(cadata=anchor.public_bytes(certificates.PEM).decode())
         return context
+
+
+def verifying_context(roots: Path | None = None) -> ssl.SSLContext:
+    """Return a client context that checks the chain and the name, against `roots` or the system's.
+
+    Python 3.13 also demands strict RFC 5280 certificates, which many private authorities do not
+    issue. That check is turned off, so that every version connects to the same servers.
+    """
+    context = ssl.create_default_context(cafile=roots)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 def _strict(side: ssl._SSLMethod) -> ssl.SSLContext:

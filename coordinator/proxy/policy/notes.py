@@ -1,0 +1,65 @@
+"""Point out what a valid policy does that its author may not expect."""
+
+from collections.abc import Iterator
+
+from coordinator.proxy.policy.globs import StepBudget
+from coordinator.proxy.policy.hosts import Destination
+from coordinator.proxy.policy.rules import CompiledEndpoint, Policy
+from coordinator.proxy.policy.schema import RUNTIME_SECTIONS
+from coordinator.proxy.policy.targets import Target
+from coordinator.proxy.refusals import Refusal
+
+MAX_NOTES = 100
+MAX_STEPS = 500_000
+STEPS_PER_TARGET = 50
+
+
+def notes_on(policy: Policy) -> list[str]:
+    """Return at most `MAX_NOTES` notes, and a last one if the search stopped early."""
+    found: list[str] = []
+    try:
+        for note in _notes(policy, StepBudget(MAX_STEPS)):
+            if len(found) == MAX_NOTES:
+                break
+            found.append(note)
+        else:
+            return found
+    except Refusal:
+        pass
+    return [*found, "the search for notes stopped here, so there may be more"]
+
+
+def _notes(policy: Policy, budget: StepBudget) -> Iterator[str]:
+    for name in RUNTIME_SECTIONS:
+        if getattr(policy.file, name) is not None:
+            yield f"{name} is for the sandbox's runtime, and is not the proxy's to enforce"
+    any_inspected = any(each.inspected for each in policy.endpoints)
+    for endpoint in policy.endpoints:
+        if endpoint.inspected:
+            if not endpoint.enforced:
+                yield f"{endpoint.name} only audits, so it forwards requests that break its rules"
+            yield from _undenied_parents(endpoint, budget)
+        elif any_inspected and (other := _inspected_by(policy, endpoint, budget)):
+            yield f"{endpoint.name} is not inspected, but {other} is, and decides their requests"
+
+
+def _inspected_by(policy: Policy, endpoint: CompiledEndpoint, budget: StepBudget) -> str | None:
+    for port in endpoint.ports:
+        for other in policy.endpoints_for(Destination(endpoint.host, port), budget):
+            if other.inspected:
+                return other.name
+    return None
+
+
+def _undenied_parents(endpoint: CompiledEndpoint, budget: StepBudget) -> Iterator[str]:
+    for rule in endpoint.denies:
+        path, method = rule.given.path, rule.given.method
+        parent = path.removesuffix("/**")
+        if parent in ("", path):
+            continue
+        budget.spend(STEPS_PER_TARGET + len(parent) + len(endpoint.denies))
+        peers = [each for each in endpoint.denies if each.given.query in ({}, rule.given.query)]
+        if any(each.given.path == parent and each.names(method) for each in peers):
+            continue
+        if not endpoint.first_match(peers, method, Target(parent.replace("?", "x")), budget):
+            yield f"{endpoint.name}.{rule.name} denies {path}, which does not cover {parent} itself"

@@ -1,0 +1,54 @@
+"""A real runtime and a real supervisor, in a cell whose time the test moves."""
+
+import asyncio
+import time
+
+from coordinator import SigningKey
+from coordinator.cli import coordinator
+from coordinator.local.processes import HOST, free_port
+from coordinator.proxy.policy.hosts import Destination
+from coordinator.proxy.runtime.sidecar import Options, Runtime
+from coordinator.proxy.supervisor.dialer import Dialer
+from coordinator.proxy.supervisor.settings import Settings
+from coordinator.proxy.supervisor.supervisor import Supervisor
+from coordinator.tasks import background
+from coordinator.testing import MemoryCell
+
+A_WEEK_S = 7 * 86_400
+
+
+async def test_by_default_a_runtime_waits_for_an_owner_without_a_limit(tmp_path, monkeypatch):
+    key, loop = SigningKey.generate(), asyncio.get_running_loop()
+    given = coordinator.commands["runtime"].make_context("runtime", ["box", "--key", "unread"])
+    addresses = [Destination(HOST, free_port()) for _ in range(2)]
+    options = Options(*addresses, window_s=given.params["window_s"])
+    service = {"address": f"{HOST}:{free_port()}", "key": str(key.public)}
+    settings = Settings(version=1, credentials=service, decision_log=tmp_path / "decisions")
+    supervise, listening = Supervisor(settings, Dialer(settings, None))._supervise, asyncio.Event()
+
+    async def until_the_agent_gets(status):
+        answer = b""
+        while status not in answer:
+            await cell.settle()
+            reader, writer = await asyncio.open_connection(*options.proxy)
+            writer.write(b"GET http://api.test/ HTTP/1.1\r\nHost: api.test\r\n\r\n")
+            [answer] = await asyncio.gather(reader.read(), return_exceptions=True)
+            answer = answer if isinstance(answer, bytes) else b""
+            writer.close()
+
+    async with MemoryCell(receipts=True) as cell:
+        runtime = Runtime(cell.fence(key, "box"), key, options)
+        async with background(runtime.serve(listening.set)):
+            await listening.wait()
+            first = await cell.add_replica("first", supervise)
+            pins = {"runtime": str(options.listen)}
+            await cell.authority.admit("box", runtime_key=key.public, pins=pins)
+            await until_the_agent_gets(b"the sandbox has no policy")
+
+            await cell.remove_replica(first)
+            await until_the_agent_gets(b"no_owner")
+            monkeypatch.setattr(loop, "time", lambda: time.monotonic() + A_WEEK_S)
+            await until_the_agent_gets(b"no_owner")
+
+            await cell.add_replica("second", supervise)
+            await until_the_agent_gets(b"the sandbox has no policy")
