@@ -15,9 +15,9 @@ install: .venv/.installed
 demo: install
 	@$(BIN)/coordinator demo
 
-# Most of the time goes on waiting for real leases, so three processes run, each with its own servers.
+# Most of the time goes on waiting for real leases, so four processes run, each with its own servers.
 test: install
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile $(ARGS)
 
 test-browser: install
 	$(BIN)/python -m pytest -m browser $(ARGS)

@@ -33,7 +33,9 @@ def test_every_link_leads_somewhere(page):
         assert target.exists(), link
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], link
+            assert anchor in [
+                heading.lower().replace(" ", "-").replace("'", "") for heading in headings
+            ], link
 
 
 def test_the_guides_test_passes():

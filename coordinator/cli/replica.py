@@ -98,6 +98,11 @@ def run(name: str, **options: Any) -> None:
 
     async def serve() -> str:
         async with membership(config, "replica", name=name, **options) as member:
+            if member.receipts == "required":
+                raise InvalidInput(
+                    f"pool {member.pool} requires receipts, and a stand-in has no runtimes to get "
+                    "them from; run `coordinator supervisor`, or join a pool that waives them"
+                )
             with suppress(asyncio.CancelledError):
                 await member.serve(_stand_in)
         return member.id
@@ -108,9 +113,6 @@ def run(name: str, **options: Any) -> None:
 
 
 async def _stand_in(session: Session) -> None:
-    if session.grant is not None:
-        log.error("%r needs a runtime's receipt, which a stand-in cannot get", session)
-        return
     await session.activate()
     log.info("%r is active", session)
     try:

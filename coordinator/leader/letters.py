@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from coordinator.core.rows import Order, Replica
 from coordinator.core.state import State
+from coordinator.model.declaration import PoolTerms
 
 MAX_RESENT = 4096
 
@@ -17,7 +18,7 @@ class Letter(NamedTuple):
     heartbeat: int | None
     """The heartbeat that earned a lease, if one did."""
     latest: int
-    grace_ms: int
+    pool: PoolTerms
 
 
 class Letters:
@@ -54,6 +55,6 @@ class Letters:
         self._sent[replica_id] = replica.applied + end
         if start == end and heartbeat is None:
             return None
-        grace_ms = self._state.pools[replica.pool].terms.outage_grace_ms
+        pool = self._state.pools[replica.pool].terms
         chosen = list(islice(orders, start, end))
-        return Letter(replica, replica.applied + start + 1, chosen, heartbeat, latest, grace_ms)
+        return Letter(replica, replica.applied + start + 1, chosen, heartbeat, latest, pool)

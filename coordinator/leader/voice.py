@@ -84,7 +84,8 @@ class Voice:
                 heartbeat=letter.heartbeat,
                 length_ms=self._timing.lease_ms,
                 directive=letter.latest,
-                grace_ms=letter.grace_ms,
+                grace_ms=letter.pool.outage_grace_ms,
+                receipts=letter.pool.receipts,
                 heartbeat_ms=self._timing.heartbeat_ms,
                 head=head,
             )

@@ -60,6 +60,8 @@ class Lease(Claims):
     """The lease is usable only once every directive up to this one is applied."""
     grace_ms: Count = 0
     """How much longer sessions that are already running may go on if no renewal comes."""
+    receipts: Literal["required", "waived"] | None = None
+    """What the replica's pool says about receipts."""
     heartbeat_ms: Count
     head: Bytes
 

@@ -85,6 +85,7 @@ class Ledger:
         self.applied = 0
         self.load: int | None = None
         self.draining = False
+        self.receipts: str | None = None
         self.ready = False
         """The cell has heard that this replica holds a lease, and so may give it sessions."""
         self.ended: Standing | None = None
@@ -214,7 +215,7 @@ class Ledger:
         if lease.replica == self.id:
             self.lease.offer(lease)
             self.heartbeat_s = max(lease.heartbeat_ms, MIN_HEARTBEAT_MS) / 1000
-            self._head = lease.head
+            self._head, self.receipts = lease.head, lease.receipts
             self._lease_s = lease.length_ms / 1000
 
     def _apply(self, directive: Directive) -> None:

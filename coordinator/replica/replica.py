@@ -107,6 +107,11 @@ class Replica:
         """Whether it holds a lease, and so can take new sessions."""
         return self._ledger.leased and self._via.clock.now() < self._ledger.lease.until
 
+    @property
+    def receipts(self) -> str | None:
+        """Its pool's `receipts`, "required" or "waived", as its latest lease gave it."""
+        return self._ledger.receipts
+
     def report_load(self, load: float | None) -> None:
         """Say how busy this process is, from 0 to 1. At 1 it is given no new sessions."""
         if load is not None and not load >= 0:

@@ -456,12 +456,15 @@ async def test_a_supervisor_in_a_pool_that_waives_receipts_exits_with_the_cause(
         service = {"address": f"{HOST}:{free_port()}", "key": str(SigningKey.generate().public)}
         file = cell.directory / "supervisor.yaml"
         file.write_text(json.dumps({"version": 1, "credentials": service}))
-        await cell.authority.admit("box")
         arguments = "supervisor", "--settings", file, "--name", "alpha", "--timeout", "60"
         done = await asyncio.to_thread(coordinator, *arguments, config=cell.path)
         assert (done.returncode, "pool default waives receipts" in done.stderr) == (2, True)
-        await cell.add_replica("stand-in")
-        assert (await cell.active("box")).epoch == 2
+
+
+async def test_a_stand_in_in_a_pool_that_requires_receipts_exits_with_the_cause(deploy):
+    async with deploy(receipts=True) as cell:
+        refused = await cell.cli("replica", "run", "--name", "a", "--timeout", "60", code=2)
+        assert "pool default requires receipts" in refused["message"]
 
 
 async def test_one_tenants_unusable_sandbox_does_not_stop_the_supervisor(proxied):

@@ -46,7 +46,6 @@ class Supervisor:
         self._log, self._turns = DecisionLog(settings.decision_log), Turns()
         self._tenants = WeakValueDictionary[str, _Tenant]()
         self._policies = Loader(partial(_parse, settings.ignore_binaries), POLICIES_KEPT)
-        self._pool_waives_receipts = asyncio.Event()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -55,30 +54,23 @@ class Supervisor:
             yield
 
     async def serve(self, replica: Replica) -> None:
-        """Serve until cancelled. Raise `InvalidInput` if the pool turns out to waive receipts."""
-
-        async def stop_if_receipts_are_waived() -> None:
-            await self._pool_waives_receipts.wait()
+        """Serve until cancelled. Raise `InvalidInput` at once if the pool waives receipts."""
+        if replica.receipts == "waived":
             raise InvalidInput(
                 f"pool {replica.pool} waives receipts, so no runtime would accept this supervisor; "
                 "join a pool that has `receipts: required`"
             )
-
-        async with background(_report_load(replica), stop_if_receipts_are_waived()):
+        async with background(_report_load(replica)):
             await replica.serve(self._supervise)
 
     async def _supervise(self, session: Session) -> None:
         """When the channel is lost the session is given back, and returns at a new epoch."""
-        # Only the pool's terms, which never change, decide whether there is a grant. No tenant can.
-        if session.grant is None:
-            self._pool_waives_receipts.set()
-            await asyncio.Event().wait()  # leaving the pool hands it back without a failure
         try:
             address = Destination.parse(session.pins.get(RUNTIME_PIN, ""))
         except ValueError:
             return log.error("%r needs a pin %s=HOST:PORT", session, RUNTIME_PIN)
-        if session.runtime_key is None:
-            return log.error("%r has no runtime key", session)
+        if session.grant is None or session.runtime_key is None:
+            return log.error("%r has no grant or no runtime key", session)
         tenant = self._tenants.setdefault(session.workspace, _Tenant(self._settings))
         own = Budget("sandbox", self._settings.limits.sandbox)
         share = Share(self._turns, session.workspace, own, tenant.budget)

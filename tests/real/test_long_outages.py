@@ -1,0 +1,47 @@
+"""A real runtime with default settings, through outages far longer than any of its timers."""
+
+import asyncio
+
+import pytest
+
+from coordinator.demo.proxy.site import POOL, SANDBOX, Site
+from coordinator.local.processes import end
+from tests.real.conftest import until
+
+POOL_OUTAGE_S, KAFKA_OUTAGE_S = 45, 60
+
+
+@pytest.mark.timeout(400)
+async def test_a_sandbox_goes_on_after_losing_its_pool_and_after_losing_kafka(deploy):
+    async with deploy(lease_ms=14_000) as cell:
+        site = Site(cell.path, cell.authority, cell.operator)
+
+        async def answers(status):
+            return (await agent.call("GET", site.upstream.url))[0] == status
+
+        async def stays_frozen_for(seconds):
+            """The outage's length is the input here, so it is waited out in full."""
+            await asyncio.sleep(seconds)
+            assert (site.children["acme"].poll(), await answers(503)) == (None, True)
+
+        async with site.running():
+            site.start_supervisor("first")
+            agent = await site.start_sandbox("acme", site.policy("GET /**"))
+            await site.serving("acme")
+
+            site.children["first"].terminate()
+            assert await asyncio.to_thread(site.children["first"].wait, 60) == 0
+            await stays_frozen_for(POOL_OUTAGE_S)
+            status = await cell.authority.lookup(SANDBOX, workspace="acme")
+            [pool] = [pool for pool in (await cell.operator.describe()).pools if pool.name == POOL]
+            assert (status.phase, status.reason) == ("pending", "no_replicas")
+            assert pool.health == "degraded"
+            site.start_supervisor("second")
+            await until(lambda: answers(200))
+
+            await asyncio.to_thread(end, cell.stack.running("kafka"), 0)
+            await stays_frozen_for(KAFKA_OUTAGE_S)
+            await cell.stack.start_servers("kafka")
+            await until(lambda: answers(200))
+            status = await site.serving("acme")
+            assert (status.generation, status.owner) == ("1", "second")
