@@ -26,7 +26,7 @@ check-deploy: install
 	$(BIN)/python -m pytest -m deploy -rP --show-capture=stdout $(ARGS)
 
 model:
-	$(PYTHON) -m tests.model.check
+	$(PYTHON) -m tests.spin.check
 
 # These three take from ten minutes to an hour, so CI runs only a small part of each.
 fuzz: install

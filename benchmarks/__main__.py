@@ -17,7 +17,7 @@ from benchmarks.figures import Figure
 from benchmarks.scale import scale
 from benchmarks.servers import CHECKOUT, Servers, started
 from coordinator.cli import GC_THRESHOLDS
-from coordinator.local.servers import QUICK_START
+from coordinator.dev.local.servers import QUICK_START
 
 BENCHMARKS: dict[str, Callable[[Servers, Effort, float], Awaitable[list[Figure]]]] = {
     "cycles": lambda servers, effort, _: races.cycles(servers, effort, receipts=False),

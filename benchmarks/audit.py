@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.logs import NAME, START_MS, Writer
-from coordinator.audit.archive import Archive, Header
-from coordinator.local.processes import python
-from coordinator.log.genesis import Keyring
+from coordinator.dev.local.processes import python
+from coordinator.engine.log.genesis import Keyring
+from coordinator.ops.audit.archive import Archive, Header
 from coordinator.transport.ports import Record
 
 SANDBOXES = 20_000

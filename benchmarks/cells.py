@@ -10,8 +10,8 @@ from benchmarks import ours
 from benchmarks.figures import Figure
 from benchmarks.servers import Servers, until
 from coordinator import Authority
-from coordinator.local.processes import Process
-from coordinator.model.timing import Timing
+from coordinator.dev.local.processes import Process
+from coordinator.protocol.timing import Timing
 
 CELLS = ("default", "b", "c", "d")
 

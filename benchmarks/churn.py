@@ -12,9 +12,9 @@ from benchmarks.figures import Figure
 from benchmarks.logs import NAME, Writer, long_name
 from benchmarks.servers import Servers, memory_of
 from benchmarks.system import REPLICAS, seen
-from coordinator.core.rows import shared
-from coordinator.log.chain import Chain
-from coordinator.log.genesis import Keyring
+from coordinator.engine.log.chain import Chain
+from coordinator.engine.log.genesis import Keyring
+from coordinator.engine.rules.rows import interned
 
 WEIGHED = 8000
 PER_ROUND = 1024
@@ -31,7 +31,7 @@ def _weigh(last_event: str) -> float:
             before = len(chain.state.sandboxes)
             tracemalloc.start()
         chain.read(offset, data)
-    shared.cache_clear()
+    interned.cache_clear()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return held / (WEIGHED - before)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from coordinator.model.timing import DEFAULT_LEASE_MS
+from coordinator.protocol.timing import DEFAULT_LEASE_MS
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from contextlib import asynccontextmanager
 from benchmarks.ours import CAPACITY, Ours
 from benchmarks.servers import until
 from coordinator import SigningKey
-from coordinator.crypto.frames import Purpose, seal
-from coordinator.model.directives import Notice
-from coordinator.model.reports import Reports
-from coordinator.replica.envelopes import next_envelope
-from coordinator.replica.ledger import Ledger
+from coordinator.protocol.directives import Notice
+from coordinator.protocol.frames import Purpose, signed_bytes
+from coordinator.protocol.reports import Reports
+from coordinator.sdk.replica.envelopes import next_envelope
+from coordinator.sdk.replica.session_table import SessionTable
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.inbox import Inbox
@@ -23,83 +23,87 @@ from coordinator.transport.ports import Message, Topic
 
 
 class Fleet:
-    def __init__(self, cell: Ours, via: Connection, size: int) -> None:
-        self._via, self._sandboxes, self._trust = via, cell.sandboxes, via.trust()
+    def __init__(self, cell: Ours, connection: Connection, size: int) -> None:
+        self._connection, self._sandboxes, self._trust = (
+            connection,
+            cell.sandboxes,
+            connection.trust(),
+        )
         self._heartbeat_s = cell.config.timing.heartbeat_ms / 1000
         enrolment, about = cell.config.key("enrolment"), {"name": "fleet", "capacity": CAPACITY}
         keys = (SigningKey.generate() for _ in range(size))
-        made = (Ledger(self._trust, key, enrolment, "default", **about) for key in keys)
-        self.ledgers = {ledger.id.encode(): ledger for ledger in made}
-        self.inbox = Inbox(via, Topic.OWNERSHIP)
+        made = (SessionTable(self._trust, key, enrolment, "default", **about) for key in keys)
+        self.ledgers = {table.id.encode(): table for table in made}
+        self.inbox = Inbox(connection, Topic.OWNERSHIP)
         self.lapsed: set[str] = set()
         self.least_lease_s = float("inf")
         """The least that any replica's lease has had left."""
-        self._to_send: dict[Ledger, None] = {}
+        self._to_send: dict[SessionTable, None] = {}
         self._wake = asyncio.Event()
 
     def receive(self, recipient: bytes | None, data: bytes) -> None:
-        ledger, now = self.ledgers[recipient or b""], self._via.clock.now()
-        self._note_lease(ledger, now)
-        ledger.receive(self._trust.open(Notice, Purpose.NOTICE, data), now)
-        self._settle(ledger)
+        table, now = self.ledgers[recipient or b""], self._connection.clock.now()
+        self._note_lease(table, now)
+        table.receive(self._trust.open(Notice, Purpose.NOTICE, data), now)
+        self._settle(table)
 
     async def beat(self) -> None:
         """Spread evenly over the interval, as the heartbeats of separate processes would be."""
-        clock = self._via.clock
+        clock = self._connection.clock
         due = clock.now()
         while True:
-            for ledger in self.ledgers.values():
+            for table in self.ledgers.values():
                 due = max(due + self._heartbeat_s / len(self.ledgers), clock.now() - 1)
                 if due > clock.now():
                     await clock.sleep(due - clock.now())
-                self._note_lease(ledger, clock.now())
-                ledger.beat(clock.now())
-                self._settle(ledger)
+                self._note_lease(table, clock.now())
+                table.beat(clock.now())
+                self._settle(table)
             await asyncio.sleep(0)
 
     async def send(self) -> None:
-        via = self._via
-        async with via.bus.writer() as writer:
+        connection = self._connection
+        async with connection.bus.writer() as writer:
             while await self._wake.wait():
                 self._wake.clear()
                 senders, self._to_send, messages = self._to_send, {}, []
-                for ledger in senders:
-                    while chosen := next_envelope(ledger.outbox):
-                        reports = tuple(map(ledger.outbox.pop, chosen))
+                for table in senders:
+                    while chosen := next_envelope(table.outbox):
+                        reports = tuple(map(table.outbox.pop, chosen))
                         body = Reports(ownership_partition=self.inbox.partition, reports=reports)
-                        data = seal(ledger.key, Purpose.REPORTS, via.cell, body)
-                        messages.append(Message(Topic.REPORTS, via.partition, data))
+                        data = signed_bytes(table.key, Purpose.REPORTS, connection.cell, body)
+                        messages.append(Message(Topic.REPORTS, connection.partition, data))
                 await writer.send(messages)
 
-    def _note_lease(self, ledger: Ledger, now: float) -> None:
-        if ledger.ready:
-            self.least_lease_s = min(self.least_lease_s, ledger.lease.until - now)
-            if ledger.lease.until <= now:
-                self.lapsed.add(ledger.id)
+    def _note_lease(self, table: SessionTable, now: float) -> None:
+        if table.ready:
+            self.least_lease_s = min(self.least_lease_s, table.lease.until - now)
+            if table.lease.until <= now:
+                self.lapsed.add(table.id)
 
-    def _settle(self, ledger: Ledger) -> None:
+    def _settle(self, table: SessionTable) -> None:
         """Do for each tenure what a handler would."""
-        for tenure in list(ledger.changed):
-            name = tenure.assignment.take.sandbox
-            if tenure.ended:
+        for handler_run in list(table.changed):
+            name = handler_run.assignment.take.sandbox
+            if handler_run.ended:
                 self._sandboxes.detach(name)
-            elif tenure.assignment.begin is None:
-                ledger.request_activation(tenure, None)
-            elif not tenure.attached:
-                ledger.acknowledge(tenure, tenure.assignment.revision.number)
-                ledger.attach(tenure)
+            elif handler_run.assignment.begin is None:
+                table.request_activation(handler_run, None)
+            elif not handler_run.attached:
+                table.acknowledge(handler_run, handler_run.assignment.revision.number)
+                table.attach(handler_run)
                 self._sandboxes.begin(name)
-        ledger.changed.clear()
-        if ledger.outbox:
-            self._to_send[ledger] = None
+        table.changed.clear()
+        if table.outbox:
+            self._to_send[table] = None
             self._wake.set()
 
 
 @asynccontextmanager
 async def joined(cell: Ours, size: int) -> AsyncIterator[Fleet]:
-    async with connect(cell.config) as via:
-        fleet = Fleet(cell, via, size)
+    async with connect(cell.config) as connection:
+        fleet = Fleet(cell, connection, size)
         await fleet.inbox.open()
         async with background(fleet.inbox.follow(fleet.receive), fleet.beat(), fleet.send()):
-            await until(lambda: all(ledger.ready for ledger in fleet.ledgers.values()))
+            await until(lambda: all(table.ready for table in fleet.ledgers.values()))
             yield fleet

@@ -12,7 +12,7 @@ import uvloop
 from benchmarks.loads import at_rate, for_each
 from coordinator import Authority, Refused
 from coordinator.files import write_durably
-from coordinator.model.words import Reason
+from coordinator.protocol.enums import Reason
 
 SANDBOXES = 50
 

@@ -3,9 +3,9 @@
 from benchmarks.loads import one_at_a_time
 from benchmarks.servers import Servers
 from coordinator.config import KafkaSettings
-from coordinator.transport.kafka import KafkaBus
+from coordinator.ops.provision.topics import create_topics
+from coordinator.transport.kafka.bus import KafkaBus
 from coordinator.transport.ports import Message, Topic
-from streams.topics import create_topics
 
 RECORD = bytes(400)
 

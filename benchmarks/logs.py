@@ -10,11 +10,11 @@ from typing import Any
 
 import msgpack
 
-from coordinator.crypto.frames import Frame, Purpose, sign
-from coordinator.crypto.keys import key_id
-from coordinator.log.genesis import Keyring, genesis
-from coordinator.model.codec import decode, encode
-from coordinator.model.records import Claim
+from coordinator.engine.log.genesis import Keyring, genesis
+from coordinator.protocol.codec import decode, encode
+from coordinator.protocol.frames import Frame, Purpose, sign
+from coordinator.protocol.keys import key_id
+from coordinator.protocol.records import Claim
 
 Fields = dict[str, Any]
 

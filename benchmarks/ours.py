@@ -14,17 +14,17 @@ from benchmarks.servers import Servers, until
 from benchmarks.system import REPLICAS, Sandboxes
 from coordinator import Authority, Operator, Replica, Session, SigningKey
 from coordinator.config import read_config
-from coordinator.crypto.frames import Frame, Purpose
+from coordinator.dev.local.processes import Process
 from coordinator.files import write_durably
-from coordinator.local.processes import Process
-from coordinator.model.codec import decode
-from coordinator.model.events import LeaseRenewed
-from coordinator.model.records import Batch, Claim
-from coordinator.runner.tail import records
+from coordinator.ops.provision.cells import DECLARATION_NAME, Plan, provision
+from coordinator.protocol.codec import decode
+from coordinator.protocol.events import LeaseRenewed
+from coordinator.protocol.frames import Frame, Purpose
+from coordinator.protocol.records import Batch, Claim
+from coordinator.replay.log_reader import records
 from coordinator.tasks import background
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Topic
-from streams.provision import DECLARATION_NAME, Plan, provision
 
 TIMEOUT_S = 60.0
 CAPACITY = 1_000_000
@@ -64,10 +64,10 @@ class Ours:
 
     async def leader_of(self, cell: str = "default") -> Process | None:
         """The worker whose claim is the last in that cell's log."""
-        async with connect(self.config.model_copy(update={"cell": cell})) as via:
-            end = (await via.bus.bounds(Topic.LOG, via.partition))[1]
+        async with connect(self.config.model_copy(update={"cell": cell})) as connection:
+            end = (await connection.bus.bounds(Topic.LOG, connection.partition))[1]
             start, pid = self._claims.get(cell, (0, ""))
-            async for record in records(via, Topic.LOG, start, end):
+            async for record in records(connection, Topic.LOG, start, end):
                 if (frame := decode(Frame, record.value)).purpose == Purpose.CLAIM:
                     pid = frame.read(Claim).worker.rpartition(":")[2]
         self._claims[cell] = end, pid
@@ -103,12 +103,12 @@ class Ours:
         return expiry_ms / 1000
 
     async def end_of(self, topic: Topic) -> int:
-        async with connect(self.config) as via:
-            return (await via.bus.bounds(topic, via.partition))[1]
+        async with connect(self.config) as connection:
+            return (await connection.bus.bounds(topic, connection.partition))[1]
 
     async def batches(self, start: int) -> AsyncIterator[Batch]:
-        async with connect(self.config) as via:
-            async for record in records(via, Topic.LOG, start, await self.end_of(Topic.LOG)):
+        async with connect(self.config) as connection:
+            async for record in records(connection, Topic.LOG, start, await self.end_of(Topic.LOG)):
                 if (frame := decode(Frame, record.value)).purpose == Purpose.BATCH:
                     yield frame.read(Batch)
 

@@ -12,7 +12,7 @@ from benchmarks.etcd import system as etcd
 from benchmarks.figures import Figure, percentile_ms
 from benchmarks.servers import Servers, until
 from benchmarks.system import REPLICAS, System
-from coordinator.model.timing import DEFAULT_LEASE_MS
+from coordinator.protocol.timing import DEFAULT_LEASE_MS
 
 OURS, ETCD, BATCHED = SIDES = "ours", "etcd", "etcd, batched"
 WAKE_HOPS = 6

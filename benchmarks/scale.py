@@ -17,11 +17,11 @@ from benchmarks.logs import Writer, long_name
 from benchmarks.servers import Servers, memory_of, until
 from benchmarks.system import seen
 from coordinator.config import KEY_NAMES
-from coordinator.crypto.frames import Purpose
-from coordinator.log.genesis import Keyring
-from coordinator.model.codec import peek
-from coordinator.model.timing import Timing
-from coordinator.runner.tail import records
+from coordinator.engine.log.genesis import Keyring
+from coordinator.protocol.codec import peek
+from coordinator.protocol.frames import Purpose
+from coordinator.protocol.timing import Timing
+from coordinator.replay.log_reader import records
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Message, Topic
 
@@ -116,9 +116,9 @@ async def _fill(cell: ours.Ours, size: int, snapshot_events: int) -> None:
     """Write the log of `size` suspended sandboxes, which the worker then replays."""
     cell.path.write_text(f"{cell.path.read_text()}\n[worker]\n{snapshot_events = }\n")
     keys = Keyring(**{name: cell.config.key(name) for name in KEY_NAMES})
-    async with connect(cell.config) as via, via.bus.writer() as writer:
+    async with connect(cell.config) as connection, connection.bus.writer() as writer:
         for data in Writer(keys).at_rest(size):
-            await writer.send([Message(Topic.LOG, via.partition, data)])
+            await writer.send([Message(Topic.LOG, connection.partition, data)])
 
 
 async def _time(work: Awaitable[object]) -> float:
@@ -133,24 +133,28 @@ async def _idle(cell: ours.Ours, label: str, seconds: float, found: Readings) ->
     seconds = await _time(asyncio.sleep(seconds))
     used_s = cell.servers.cpu_s()["worker"] - before
     size, ends = 0, {topic: await cell.end_of(topic) for topic in starts}
-    async with connect(cell.config) as via:
+    async with connect(cell.config) as connection:
         for topic, start in starts.items():
-            size += sum([len(r.value) async for r in records(via, topic, start, ends[topic])])
+            size += sum(
+                [len(r.value) async for r in records(connection, topic, start, ends[topic])]
+            )
     found[f"idle CPU percent, {label}"].append(100 * used_s / seconds)
     found[f"idle bytes a second, {label}"].append(size / seconds)
 
 
 async def _has_a_snapshot(cell: ours.Ours) -> bool:
     end = await cell.end_of(Topic.SNAPSHOTS)
-    async with connect(cell.config) as via:
-        last = [record async for record in records(via, Topic.SNAPSHOTS, max(end - 1, 0), end)]
+    async with connect(cell.config) as connection:
+        last = [
+            record async for record in records(connection, Topic.SNAPSHOTS, max(end - 1, 0), end)
+        ]
     return any(peek(record.value, "purpose") == Purpose.SNAPSHOT for record in last)
 
 
 async def _longest_gap(cell: ours.Ours, start: int) -> float:
     """Between two records of the log, by Kafka's clock."""
-    async with connect(cell.config) as via:
-        since = records(via, Topic.LOG, start, await cell.end_of(Topic.LOG))
+    async with connect(cell.config) as connection:
+        since = records(connection, Topic.LOG, start, await cell.end_of(Topic.LOG))
         times = [record.at_ms async for record in since]
     return max(after - before for before, after in pairwise(times)) / 1000
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from coordinator.config import KafkaSettings
+from coordinator.dev.local import programs, servers
+from coordinator.dev.local.processes import HOST, Process, end, free_ports, python, spawn
 from coordinator.errors import Unavailable
-from coordinator.local import programs, servers
-from coordinator.local.processes import HOST, Process, end, free_ports, python, spawn
-from coordinator.transport.kafka import admin
+from coordinator.transport.kafka.bus import admin
 
 ETCD = programs.Program("etcd", "--version", r"etcd Version: (\d+)", 3, "etcd==3.4.16")
 CHECKOUT = Path(__file__).parent.parent

@@ -4,10 +4,7 @@ These names and `coordinator.testing.MemoryCell` are the public interface. Every
 internal.
 """
 
-from coordinator.client.authority import Authority
-from coordinator.client.operator import Operator
 from coordinator.config import Config
-from coordinator.crypto.keys import PublicKey, SigningKey
 from coordinator.errors import (
     CoordinatorError,
     Dismissed,
@@ -18,13 +15,16 @@ from coordinator.errors import (
     Unavailable,
     WaitTimedOut,
 )
-from coordinator.model.replies import CellStatus, Change, ReplicaStatus, SandboxStatus
-from coordinator.model.values import Revision
-from coordinator.model.words import Phase, Reason
-from coordinator.replica.replica import Replica
-from coordinator.replica.session import Session, Terms
-from coordinator.runtime.fence import Fence
-from coordinator.verifier.verifier import Verifier
+from coordinator.protocol.enums import Phase, Reason
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.replies import CellStatus, Change, ReplicaStatus, SandboxStatus
+from coordinator.protocol.values import Revision
+from coordinator.sdk.authority import Authority
+from coordinator.sdk.fence import Fence
+from coordinator.sdk.operator import Operator
+from coordinator.sdk.replica.replica import Replica
+from coordinator.sdk.replica.session import Session, Terms
+from coordinator.sdk.verifier import Verifier
 
 __all__ = [
     "Authority",

@@ -47,9 +47,9 @@ class Clock(ABC):
         return event.is_set()
 
     async def sleep(self, seconds: float) -> None:
-        await self.doze(asyncio.Event(), seconds)
+        await self.sleep_until_set(asyncio.Event(), seconds)
 
-    async def doze(self, alarm: asyncio.Event, seconds: float) -> None:
+    async def sleep_until_set(self, alarm: asyncio.Event, seconds: float) -> None:
         """Sleep, unless `alarm` is set sooner. It is cheaper than `wait`, but sets the event."""
         timer = self.call_later(seconds, alarm.set)
         try:

@@ -19,13 +19,13 @@ from pydantic import (
     model_validator,
 )
 
-from coordinator.crypto.keys import PublicKey, SigningKey
 from coordinator.documents import matching
 from coordinator.errors import InvalidInput
 from coordinator.files import read_secret, read_text
-from coordinator.model.codec import explain, printable
-from coordinator.model.timing import Milliseconds, Timing
-from coordinator.model.values import URL_PATTERN, Id, KeyText, Model, Name
+from coordinator.protocol.codec import explain, printable
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.timing import Milliseconds, Timing
+from coordinator.protocol.values import URL_PATTERN, Id, KeyText, Model, Name
 
 CONFIG_VARIABLE = "COORDINATOR_CONFIG"
 CACHE_VARIABLE = "COORDINATOR_CACHE"

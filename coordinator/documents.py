@@ -18,7 +18,7 @@ from pydantic import AfterValidator, BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from coordinator.errors import InvalidInput
-from coordinator.model.codec import MAX_PROBLEMS_NAMED, in_words, printable
+from coordinator.protocol.codec import MAX_PROBLEMS_NAMED, in_words, printable
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -12,10 +12,10 @@ from typing import Any
 import faust
 
 from coordinator.config import KafkaSettings
-from coordinator.transport.kafka import topic_name
+from coordinator.ops.provision.topics import workers_group
+from coordinator.transport.kafka.bus import topic_name
 from coordinator.transport.ports import Topic
 from streams.membership import make_app, stay_in_group
-from streams.topics import workers_group
 
 
 async def follow_assignment(

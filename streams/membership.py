@@ -11,7 +11,7 @@ import faust
 from faust.auth import Credentials, SASLCredentials, SSLCredentials
 
 from coordinator.config import KafkaSettings
-from coordinator.transport.dialling import connection_options
+from coordinator.transport.kafka.options import connection_options
 
 SESSION_S = 6.0
 """The least that a broker allows by default."""

@@ -13,19 +13,18 @@ from typing import Any
 import faust
 from aiokafka.protocol.commit import OffsetCommitRequest
 
-from coordinator.audit import ocsf
-from coordinator.audit.entries import Entries, Entry, Filter
-from coordinator.audit.export import compact
-from coordinator.audit.reading import Reading
-from coordinator.audit.source import Source
 from coordinator.config import KafkaSettings
+from coordinator.engine.log.chain import ChainBroken
 from coordinator.errors import Damaged, Unavailable
-from coordinator.log.chain import Break
-from coordinator.runner import snapshots
-from coordinator.runner.site import log
-from coordinator.runner.tail import check_anchor
+from coordinator.ops.audit import ocsf
+from coordinator.ops.audit.entries import Entries, Entry, Filter
+from coordinator.ops.audit.export import compact
+from coordinator.ops.audit.reading import Reading
+from coordinator.ops.audit.source import Source
+from coordinator.replay import snapshots
+from coordinator.replay.log_reader import check_anchor, log
 from coordinator.transport.connection import Connection
-from coordinator.transport.kafka import about_groups, admin, topic_name
+from coordinator.transport.kafka.bus import about_groups, admin, topic_name
 from coordinator.transport.ports import Message, Record, Topic, Writer
 from streams.membership import make_app, stay_in_group
 
@@ -56,10 +55,10 @@ async def committed(kafka: KafkaSettings, partition: int) -> int | None:
     return None if found is None or found.offset < 0 else int(found.offset)
 
 
-async def exported_before(kafka: KafkaSettings, via: Connection) -> int | None:
+async def exported_before(kafka: KafkaSettings, connection: Connection) -> int | None:
     """Return the first log offset that an agent still needs, or None if no agent has run."""
-    position = await committed(kafka, via.partition)
-    if position is None and (await via.bus.bounds(Topic.OCSF, via.partition))[1] > 0:
+    position = await committed(kafka, connection.partition)
+    if position is None and (await connection.bus.bounds(Topic.OCSF, connection.partition))[1] > 0:
         # A topic's end outlives its records, so it shows that an agent ran and its position was
         # lost. That agent will start again from the beginning.
         return 0
@@ -70,10 +69,15 @@ class Exporter:
     """One cell's."""
 
     def __init__(
-        self, kafka: KafkaSettings, via: Connection, source: Source, writer: Writer
+        self, kafka: KafkaSettings, connection: Connection, source: Source, writer: Writer
     ) -> None:
-        self._kafka, self._via, self._source, self._writer = kafka, via, source, writer
-        self.cell = via.cell
+        self._kafka, self._connection, self._source, self._writer = (
+            kafka,
+            connection,
+            source,
+            writer,
+        )
+        self.cell = connection.cell
         self._entries = Entries(Filter(), self._hold)
         self._held: list[Message] = []
         self._reading: Reading | None = None
@@ -89,9 +93,9 @@ class Exporter:
                     return await self._export(delivered)
                 except Unavailable as error:
                     if not reported:
-                        log.warning("cell %s: %s; retrying", self._via.cell, error)
+                        log.warning("cell %s: %s; retrying", self._connection.cell, error)
                     reported = True
-                    await self._via.clock.sleep(RETRY_S)
+                    await self._connection.clock.sleep(RETRY_S)
 
     async def forget(self) -> None:
         async with self._busy:
@@ -100,8 +104,8 @@ class Exporter:
     async def _export(self, delivered: Record | None) -> None:
         if self._reading is not None and delivered is None and not self._reading.broken:
             try:
-                await check_anchor(self._via, self._reading.chain)
-            except Break:  # the log was cut or trimmed, so the position means nothing
+                await check_anchor(self._connection, self._reading.chain)
+            except ChainBroken:  # the log was cut or trimmed, so the position means nothing
                 self._reading = None
         reading = self._reading = self._reading or await self._begin()
         if delivered is None or delivered.offset > reading.offset:
@@ -122,17 +126,17 @@ class Exporter:
 
     async def _begin(self) -> Reading:
         """From a snapshot if it is behind what was exported, and otherwise from the start."""
-        via, reading = self._via, self._source.reading()
-        start = await committed(self._kafka, via.partition) or 0
-        first, end = await via.bus.bounds(Topic.LOG, via.partition)
+        connection, reading = self._connection, self._source.reading()
+        start = await committed(self._kafka, connection.partition) or 0
+        first, end = await connection.bus.bounds(Topic.LOG, connection.partition)
         self._start = start if start <= end else 0
-        saved = await snapshots.newest(via, via.snapshot_keys)
+        saved = await snapshots.newest(connection, connection.snapshot_keys)
         # A recovery may have reused offsets, so all that follows one is sent again.
         usable = first > 0 or not saved.state.incarnation
         if saved.tip is not None and saved.offset <= self._start and usable:
             reading.resume(saved)
         reading.watcher = self._entries = Entries(Filter(), self._hold)
-        log.info("cell %s: exporting from log offset %d", via.cell, self._start)
+        log.info("cell %s: exporting from log offset %d", connection.cell, self._start)
         return reading
 
     async def _read(self, reading: Reading, records: Sequence[Record]) -> None:
@@ -148,8 +152,8 @@ class Exporter:
             del self._held[:EVENTS_PER_SEND]
 
     def _hold(self, entry: Entry) -> None:
-        value = compact(ocsf.event(entry, self._via.cell)).encode()
-        self._held.append(Message(Topic.OCSF, self._via.partition, value, entry.id.encode()))
+        value = compact(ocsf.event(entry, self._connection.cell)).encode()
+        self._held.append(Message(Topic.OCSF, self._connection.partition, value, entry.id.encode()))
 
 
 async def stream(kafka: KafkaSettings, exporters: dict[int, Exporter], stop: asyncio.Event) -> None:

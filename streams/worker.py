@@ -9,15 +9,15 @@ from functools import partial
 
 from coordinator.clock import SystemClock
 from coordinator.config import Config, KafkaSettings
-from coordinator.crypto.keys import PublicKey
 from coordinator.errors import Unavailable
-from coordinator.runner.cell import CellRunner
-from coordinator.runner.site import Site, log
+from coordinator.ops.provision.topic_checks import require_safe
+from coordinator.protocol.keys import PublicKey
 from coordinator.tasks import background
-from coordinator.transport.kafka import KafkaBus
+from coordinator.transport.kafka.bus import KafkaBus
+from coordinator.transport.redis.writer import RedisProjection
+from coordinator.worker.context import WorkerContext, log
+from coordinator.worker.runner import CellRunner
 from streams.assignment import follow_assignment
-from streams.hazards import require_safe
-from streams.projection import RedisProjection
 
 RETRY_S = 1.0
 
@@ -53,12 +53,12 @@ async def serve(
         bus = await stack.enter_async_context(aclosing(KafkaBus(config.kafka)))
         runners = [
             CellRunner(
-                Site(
+                WorkerContext(
                     cell=cell,
                     partition=partition,
                     root=config.root,
                     bus=bus,
-                    lookups=await stack.enter_async_context(
+                    projection=await stack.enter_async_context(
                         aclosing(RedisProjection(config.redis, cell))
                     ),
                     clock=SystemClock(),
@@ -74,12 +74,12 @@ async def serve(
         ]
 
         for runner in runners:
-            checks[f"cell {runner.site.cell}"] = partial(getattr, runner, "ready")
+            checks[f"cell {runner.context.cell}"] = partial(getattr, runner, "ready")
 
         def assigned(partitions: set[int]) -> None:
             for runner in runners:
-                runner.orders.assign(runner.site.partition in partitions)
-            cells = [runner.site.cell for runner in runners if runner.orders.assigned]
+                runner.control.assign(runner.context.partition in partitions)
+            cells = [runner.context.cell for runner in runners if runner.control.assigned]
             log.info("assigned cells: %s", ", ".join(cells) or "none")
             joined()
 
@@ -87,7 +87,7 @@ async def serve(
             # A leader lets go as soon as its cell is assigned elsewhere, and a large one takes many
             # seconds to read.
             for runner in runners:
-                await runner.orders.warm.wait()
+                await runner.control.warm.wait()
             await follow_assignment(config.kafka, assigned, leave)
 
         log.info("worker %s is serving cells: %s", name, ", ".join(config.cells))
@@ -99,5 +99,5 @@ async def serve(
                 await asyncio.gather(*(runner.hand_over() for runner in runners))
             leave.set()
             for runner in runners:
-                runner.orders.warm.set()  # in case one was stopped before it began
-    return {runner.site.cell: runner.halted for runner in runners}
+                runner.control.warm.set()  # in case one was stopped before it began
+    return {runner.context.cell: runner.halted for runner in runners}

@@ -4,24 +4,24 @@ import random
 import zlib
 from collections import deque
 
-from coordinator.core.status import replica_status, sandbox_status
-from coordinator.crypto.frames import Purpose, seal
-from coordinator.crypto.keys import SigningKey
-from coordinator.crypto.trust import Trust
-from coordinator.leader.leader import RENEWAL_BATCHES_PER_HEARTBEAT, Leader, ReadThrough
-from coordinator.log.chain import Chain
-from coordinator.log.genesis import Keyring, genesis
-from coordinator.model import commands as c
-from coordinator.model.codec import encode
-from coordinator.model.declaration import Declaration
-from coordinator.model.directives import Notice
-from coordinator.model.records import Batch, Claim
-from coordinator.model.replies import Replies
-from coordinator.model.reports import Reports
-from coordinator.model.timing import Timing
-from coordinator.model.values import MAX_ENVELOPE_MESSAGES, SandboxKey
-from coordinator.model.words import Lane
-from coordinator.replica.ledger import Ledger
+from coordinator.engine.leader.leader import RENEWAL_BATCHES_PER_HEARTBEAT, Leader, ReadThrough
+from coordinator.engine.log.chain import Chain
+from coordinator.engine.log.genesis import Keyring, genesis
+from coordinator.engine.rules.status import replica_status, sandbox_status
+from coordinator.protocol import commands as c
+from coordinator.protocol.codec import encode
+from coordinator.protocol.declaration import Declaration
+from coordinator.protocol.directives import Notice
+from coordinator.protocol.enums import Lane
+from coordinator.protocol.frames import Purpose, signed_bytes
+from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.records import Batch, Claim
+from coordinator.protocol.replies import Replies
+from coordinator.protocol.reports import Reports
+from coordinator.protocol.timing import Timing
+from coordinator.protocol.trust import TrustStore
+from coordinator.protocol.values import MAX_ENVELOPE_MESSAGES, SandboxKey
+from coordinator.sdk.replica.session_table import SessionTable
 from coordinator.transport.ports import Record
 
 NAME = "default"
@@ -35,13 +35,13 @@ class Puppet:
     def __init__(self, cell, name, capacity, enrolment=KEYS.enrolment, pool=NAME, **about):
         self.cell, self.name = cell, name
         key = SigningKey.from_seed(cell.random.randbytes(32))
-        self.ledger = Ledger(
+        self.table = SessionTable(
             cell.trust, key, enrolment, pool, name=name, capacity=capacity, **about
         )
-        self.id = self.ledger.id
+        self.id = self.table.id
         self.speaks = self.hears = self.activates = self.acknowledges = True
         self.rate, self.unreachable = 1.0, ()
-        self.mail, self.said, self.tenures = [], [], {}
+        self.mail, self.said, self.handler_runs = [], [], {}
 
     @property
     def now(self):
@@ -49,48 +49,48 @@ class Puppet:
 
     def may_act_on(self, sandbox):
         """What `Session.check` would say."""
-        tenure = self.tenures.get(sandbox)
-        return bool(tenure and tenure.usable and self.now < self.ledger.lease.grace_until)
+        handler_run = self.handler_runs.get(sandbox)
+        return bool(handler_run and handler_run.usable and self.now < self.table.lease.grace_until)
 
     def send(self, *reports):
         body = Reports(ownership_partition=0, reports=reports)
-        data = seal(self.ledger.key, Purpose.REPORTS, NAME, body)
+        data = signed_bytes(self.table.key, Purpose.REPORTS, NAME, body)
         self.said.append(data)
         self.cell.put(Lane.REPORTS, data)
 
     def read(self, data):
-        self.ledger.receive(self.cell.trust.open(Notice, Purpose.NOTICE, data), self.now)
+        self.table.receive(self.cell.trust.open(Notice, Purpose.NOTICE, data), self.now)
 
     def act(self):
-        ledger = self.ledger
+        table = self.table
         while self.hears and self.mail:
             self.read(self.mail.pop(0).data)
-        for tenure in list(ledger.changed):
-            if not tenure.ended:
-                self._handle(tenure)
-        ledger.changed.clear()
-        reports, ledger.outbox = list(ledger.outbox.values()), {}
+        for handler_run in list(table.changed):
+            if not handler_run.ended:
+                self._handle(handler_run)
+        table.changed.clear()
+        reports, table.outbox = list(table.outbox.values()), {}
         for start in range(0, len(reports) if self.speaks else 0, MAX_ENVELOPE_MESSAGES):
             self.send(*reports[start : start + MAX_ENVELOPE_MESSAGES])
 
-    def _handle(self, tenure):
-        assignment = tenure.assignment
-        self.tenures[assignment.take.sandbox] = tenure
+    def _handle(self, handler_run):
+        assignment = handler_run.assignment
+        self.handler_runs[assignment.take.sandbox] = handler_run
         if assignment.take.sandbox.startswith(self.unreachable):
             return
-        if self.acknowledges or not tenure.loaded:
-            self.ledger.acknowledge(tenure, assignment.revision.number)
+        if self.acknowledges or not handler_run.loaded:
+            self.table.acknowledge(handler_run, assignment.revision.number)
         if self.activates and assignment.begin is None:
-            self.ledger.request_activation(tenure, None)
+            self.table.request_activation(handler_run, None)
         elif self.activates:
-            self.ledger.attach(tenure)
+            self.table.attach(handler_run)
 
 
 class Cell:
     def __init__(self, receipts=False, timing=None, first_record=None):
         self.timing = timing or Timing()
         self.random = random.Random(0)
-        self.trust = Trust([KEYS.root.public], NAME)
+        self.trust = TrustStore([KEYS.root.public], NAME)
         self.now_ms = self.wall_error_ms = self.broker_error_ms = 0
         self.log = [
             first_record or genesis(KEYS, NAME, 0, workspace=NAME, pool=NAME, receipts=receipts)
@@ -127,7 +127,7 @@ class Cell:
         chain = self.replay()
         nonce = self.random.randbytes(16)
         claim = Claim(incarnation=0, term=chain.end.term + 1, nonce=nonce, worker="w")
-        self.log.append(seal(KEYS.cell, Purpose.CLAIM, NAME, claim))
+        self.log.append(signed_bytes(KEYS.cell, Purpose.CLAIM, NAME, claim))
         chain.read(len(self.log) - 1, self.log[-1])
         now = self.now_ms
         self.leader = Leader(
@@ -194,15 +194,15 @@ class Cell:
                 for queue in self.queues.values():
                     queue.append(ReadThrough(self.now_ms))
             for puppet in self.replicas.values():
-                puppet.ledger.tick(puppet.now)
-                if self.now_ms % (2 * step) == 0 and not puppet.ledger.ended:
-                    puppet.ledger.beat(puppet.now)
+                puppet.table.tick(puppet.now)
+                if self.now_ms % (2 * step) == 0 and not puppet.table.ended:
+                    puppet.table.beat(puppet.now)
             self.run()
         return self
 
     def join(self, name, capacity=100, **options):
         puppet = self.replicas[name] = Puppet(self, name, capacity, **options)
-        puppet.ledger.beat(puppet.now)
+        puppet.table.beat(puppet.now)
         self.run()
         return puppet
 
@@ -219,7 +219,7 @@ class Cell:
 
     def envelope(self, requests, lane=Lane.COMMANDS, key=KEYS.authority, cell=NAME):
         body = c.Requests(client=bytes(16), reply_partition=0, requests=tuple(requests))
-        return seal(key, Purpose(lane), cell, body)
+        return signed_bytes(key, Purpose(lane), cell, body)
 
     def deliver(self, request, lane=Lane.COMMANDS, key=KEYS.authority):
         self.put(lane, self.envelope([request], lane, key))

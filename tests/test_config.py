@@ -6,7 +6,7 @@ import pytest
 
 from coordinator import Config, InvalidInput, SigningKey
 from coordinator.config import read_config
-from coordinator.model.timing import MAX_LEASE_MS, MIN_LEASE_MS, Timing
+from coordinator.protocol.timing import MAX_LEASE_MS, MIN_LEASE_MS, Timing
 
 SAMPLE = (Path(__file__).parent / "contract/golden/v1/coordinator.toml").read_text()
 

@@ -16,27 +16,27 @@ from pydantic import ValidationError
 
 from coordinator import InvalidInput
 from coordinator.api.shapes import AdmitBody
-from coordinator.audit import archive as archive_format
-from coordinator.audit import skimming
-from coordinator.audit.archive import HEADER_BYTES, Archive
 from coordinator.config import read_config, read_toml
-from coordinator.core import declare
-from coordinator.crypto.frames import Frame
+from coordinator.dev.local.stack import MAX_FILE_BYTES, Stack
+from coordinator.engine.log import snapshot
+from coordinator.engine.rules import declare
 from coordinator.errors import Damaged
-from coordinator.local.stack import MAX_FILE_BYTES, Stack
-from coordinator.log import snapshot
-from coordinator.model import commands as c
-from coordinator.model import events as e
-from coordinator.model.codec import Codec, decode, encode
-from coordinator.model.declaration import MAX_DECLARATION_BYTES, Declaration
-from coordinator.model.directives import Notice
-from coordinator.model.limits import Limits, require_within
-from coordinator.model.records import Batch, Decision, Head
-from coordinator.model.replies import Change, Replies, SandboxStatus
-from coordinator.model.values import digest_of
-from coordinator.transport.compression import uncompressed
-from tests.audit.conftest import write_archive
+from coordinator.ops.audit import archive as archive_format
+from coordinator.ops.audit import fast_decode
+from coordinator.ops.audit.archive import HEADER_BYTES, Archive
+from coordinator.protocol import commands as c
+from coordinator.protocol import events as e
+from coordinator.protocol.codec import Codec, decode, encode
+from coordinator.protocol.declaration import MAX_DECLARATION_BYTES, Declaration
+from coordinator.protocol.directives import Notice
+from coordinator.protocol.frames import Frame
+from coordinator.protocol.limits import Limits, require_within
+from coordinator.protocol.records import Batch, Decision, Head
+from coordinator.protocol.replies import Change, Replies, SandboxStatus
+from coordinator.protocol.values import digest_of
+from coordinator.transport.kafka.compression import uncompressed
 from tests.contract.test_golden import V1
+from tests.ops.audit.conftest import write_archive
 from tests.story import KEYS, Cell
 
 MB = 10**6
@@ -106,7 +106,7 @@ def test_the_auditors_fast_reader_has_the_same_limits():
     frame = decode(Frame, Cell().join("a").cell.log[-1])
     frame = frame.model_copy(update={"body": field("decisions", array_of(EMPTY_MAP, 4 * MB))})
     with allocating_under(20 * MB), pytest.raises(InvalidInput, match="within the limits"):
-        skimming.read_batch(frame)
+        fast_decode.read_batch(frame)
 
 
 def test_lists_that_promise_more_items_than_follow_are_not_allocated():

@@ -9,9 +9,9 @@ import pytest
 
 from coordinator.cli import coordinator
 from coordinator.config import read_config
-from coordinator.model import declaration as d
-from coordinator.model.timing import Timing
-from coordinator.model.words import Cause, Reason
+from coordinator.protocol import declaration as d
+from coordinator.protocol.enums import Cause, Reason
+from coordinator.protocol.timing import Timing
 from coordinator.proxy.credentials.providers import Providers
 from coordinator.proxy.supervisor.settings import Settings
 

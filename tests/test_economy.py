@@ -8,17 +8,17 @@ from types import SimpleNamespace
 import msgpack
 import pytest
 
-from coordinator.core.status import sandbox_status, status_to_send
-from coordinator.leader.leader import RENEWAL_BATCHES_PER_HEARTBEAT
-from coordinator.log import snapshot
-from coordinator.model import commands as c
-from coordinator.model.codec import encode
-from coordinator.model.values import digest_of
-from coordinator.model.words import Lane
-from coordinator.runner import snapshots
+from coordinator.engine.leader.leader import RENEWAL_BATCHES_PER_HEARTBEAT
+from coordinator.engine.log import snapshot
+from coordinator.engine.rules.status import sandbox_status, status_to_send
+from coordinator.protocol import commands as c
+from coordinator.protocol.codec import encode
+from coordinator.protocol.enums import Lane
+from coordinator.protocol.values import digest_of
+from coordinator.replay import snapshots
 from coordinator.testing import MemoryCell
 from coordinator.testing.clock import ManualClock
-from coordinator.transport.pace import Pace
+from coordinator.transport.linger import AdaptiveLinger
 from coordinator.transport.ports import Topic
 from tests.story import WALL_MS, Cell
 
@@ -50,7 +50,7 @@ def test_renewals_gather_briefly_and_a_command_never_waits_for_that():
     cell = Cell()
     puppet = cell.join("a")
     gathered_ms = cell.now_ms + cell.timing.heartbeat_ms // RENEWAL_BATCHES_PER_HEARTBEAT
-    puppet.ledger.beat(puppet.now)
+    puppet.table.beat(puppet.now)
     puppet.act()
     cell.leader.step(cell.queues, cell.now_ms, WALL_MS + cell.now_ms)
     assert [cell.leader.due(ms) for ms in (gathered_ms - 1, gathered_ms)] == [False, True]
@@ -68,7 +68,7 @@ def test_renewals_gather_briefly_and_a_command_never_waits_for_that():
 @pytest.mark.parametrize(("took_s", "rest_s"), [(0, 0), (0.004, 0.008), (5, 0.05)])
 async def test_a_rest_follows_the_time_of_the_last_send_up_to_a_limit(took_s, rest_s):
     clock = ManualClock()
-    pace = Pace(clock, ratio=2, longest_s=0.05)
+    pace = AdaptiveLinger(clock, ratio=2, longest_s=0.05)
     assert pace.left_s == 0
     with pace:
         await clock.advance(took_s)
@@ -107,7 +107,7 @@ async def test_a_runner_is_warm_once_it_has_the_state_or_cannot_get_it(reachable
         runner = cell._start_worker()
         if not reachable:
             cell._links[runner].cut()
-        assert not runner.orders.warm.is_set()
-        await cell._clock.advance(30, until=runner.orders.warm.is_set)
-        assert runner.orders.warm.is_set()
+        assert not runner.control.warm.is_set()
+        await cell._clock.advance(30, until=runner.control.warm.is_set)
+        assert runner.control.warm.is_set()
         assert bool(runner.chain and runner.chain.state.sandboxes) == reachable

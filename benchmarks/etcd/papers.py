@@ -4,8 +4,8 @@ import time
 from typing import Any
 
 from coordinator import PublicKey, SigningKey
-from coordinator.crypto import tokens
-from coordinator.model.claims import (
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import (
     Activation,
     Certificate,
     Grant,
@@ -13,7 +13,7 @@ from coordinator.model.claims import (
     Receipt,
     SessionClaims,
 )
-from coordinator.model.values import digest_of
+from coordinator.protocol.values import digest_of
 
 NAME = "default"
 GRANT_LIFE_S = 300

@@ -21,7 +21,7 @@ from benchmarks.loads import for_each
 from benchmarks.servers import Servers
 from benchmarks.system import REPLICAS, Sandboxes, seen
 from coordinator import SigningKey
-from coordinator.model.timing import DEFAULT_LEASE_MS, Timing
+from coordinator.protocol.timing import DEFAULT_LEASE_MS, Timing
 
 
 class Row(NamedTuple):

@@ -7,8 +7,8 @@ import signal
 from benchmarks.figures import Figure, percentile_ms
 from benchmarks.proxy.rig import ABUSER, TENANT, Rig
 from benchmarks.proxy.traffic import requests
-from coordinator.demo.proxy.upstream import NAME
-from coordinator.local.processes import end, free_port
+from coordinator.dev.demo.proxy.upstream import NAME
+from coordinator.dev.local.processes import end, free_port
 
 SETTLE_S = 2.0
 """For the abuser's allowance to refill, and its connections to close."""

@@ -14,8 +14,8 @@ import aiohttp
 import uvloop
 
 from benchmarks.proxy.rig import ROUTES
-from coordinator.demo.proxy.agent import AUTHORIZATION
-from coordinator.demo.proxy.upstream import Upstream
+from coordinator.dev.demo.proxy.agent import AUTHORIZATION
+from coordinator.dev.demo.proxy.upstream import Upstream
 from coordinator.tasks import background
 
 CALLERS_OF_EACH_KIND = 24

@@ -14,7 +14,7 @@ from benchmarks.proxy.rig import TENANT, Rig, Way
 from benchmarks.proxy.runtimes import Seat, seats
 from benchmarks.servers import memory_of
 from coordinator import Config, Phase
-from coordinator.local.processes import end, free_ports
+from coordinator.dev.local.processes import end, free_ports
 
 ADMITTING_AT_ONCE = 32
 

@@ -13,12 +13,12 @@ import aiohttp
 from aiohttp import web
 
 from benchmarks.servers import CHECKOUT
-from coordinator.demo.proxy.agent import AUTHORIZATION
-from coordinator.demo.proxy.site import WORKSPACES, Site
-from coordinator.demo.proxy.upstream import NAME
-from coordinator.demo.stage import set_stage
-from coordinator.local.processes import HOST, Process, python, spawn
-from coordinator.model.timing import DEFAULT_LEASE_MS
+from coordinator.dev.demo.proxy.agent import AUTHORIZATION
+from coordinator.dev.demo.proxy.site import WORKSPACES, Site
+from coordinator.dev.demo.proxy.upstream import NAME
+from coordinator.dev.demo.stage import set_stage
+from coordinator.dev.local.processes import HOST, Process, python, spawn
+from coordinator.protocol.timing import DEFAULT_LEASE_MS
 from coordinator.proxy.supervisor.settings import MIB, SandboxLimits
 
 ABUSER, TENANT = WORKSPACES

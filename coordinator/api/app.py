@@ -14,8 +14,8 @@ from coordinator.api.gate import Gate, problem, response_for
 from coordinator.api.service import Service
 from coordinator.api.shapes import Health, Jwks, Problem
 from coordinator.errors import CoordinatorError
-from coordinator.model.codec import explain_all
-from coordinator.model.words import Role
+from coordinator.protocol.codec import explain_all
+from coordinator.protocol.enums import Role
 
 READY_TIMEOUT_S = 2.0
 

@@ -11,8 +11,8 @@ from coordinator.api.journal import cursor_after
 from coordinator.api.service import Caller, Who
 from coordinator.api.shapes import EventPage
 from coordinator.errors import CoordinatorError, Refused
-from coordinator.model.events import Event
-from coordinator.model.words import Reason
+from coordinator.protocol.enums import Reason
+from coordinator.protocol.events import Event
 
 MAX_PAGE = 1000
 MAX_STREAMS = 32
@@ -100,6 +100,6 @@ async def _stream(who: Caller, wanted: Callable[[Event], bool], cursor: int) -> 
                 cursor = int(page.cursor)
                 if cursor == cursor_after(who.chain.end.seq):
                     await service.follower.moved(IDLE_S)
-                    await service.via.clock.sleep(GATHER_S)
+                    await service.connection.clock.sleep(GATHER_S)
     finally:
         service.streams[holder] -= 1

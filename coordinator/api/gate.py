@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator.api.service import Service, Unauthenticated
 from coordinator.errors import CoordinatorError, InvalidInput, OutcomeUnknown, Refused, Unavailable
-from coordinator.model.words import Reason
-from coordinator.signals import parent
+from coordinator.protocol.enums import Reason
+from coordinator.telemetry.instrumentation import parent
 
 OPEN_PATHS = ("/healthz", "/readyz", "/.well-known/jwks.json")
 MAX_BODY_BYTES = 1024 * 1024

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from sortedcontainers import SortedSet
 
 from coordinator.api.shapes import EventView
-from coordinator.core.state import State
-from coordinator.log.chain import Chain
-from coordinator.model import events as e
-from coordinator.model.records import Batch
-from coordinator.model.values import SandboxKey
+from coordinator.engine.log.chain import Chain
+from coordinator.engine.rules.state import State
+from coordinator.protocol import events as e
+from coordinator.protocol.records import Batch
+from coordinator.protocol.values import SandboxKey
 
 EVENTS_KEPT = 100_000
 _PER_BATCH = 2**20

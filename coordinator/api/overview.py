@@ -10,11 +10,11 @@ from fastapi import APIRouter, Query, Response
 
 from coordinator.api.service import Who
 from coordinator.api.shapes import Overview, ReplicaView
-from coordinator.core.rows import Replica
-from coordinator.core.status import pool_status, replica_status, sandbox_status
-from coordinator.model.replies import SandboxStatus
-from coordinator.model.values import SandboxKey
-from coordinator.model.words import Cause, Phase
+from coordinator.engine.rules.rows import Replica
+from coordinator.engine.rules.status import pool_status, replica_status, sandbox_status
+from coordinator.protocol.enums import Cause, Phase
+from coordinator.protocol.replies import SandboxStatus
+from coordinator.protocol.values import SandboxKey
 
 ROWS_SHOWN = 100
 MATCHES_SHOWN = 20

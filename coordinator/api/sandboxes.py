@@ -8,13 +8,13 @@ from fastapi import APIRouter, Depends, Header, Query
 from coordinator.api import shapes as s
 from coordinator.api.journal import cursor_after
 from coordinator.api.service import Caller, Who, text
-from coordinator.core.status import sandbox_status
+from coordinator.engine.rules.status import sandbox_status
 from coordinator.errors import Fenced, Refused
-from coordinator.model import commands as c
-from coordinator.model.codec import checked
-from coordinator.model.replies import SandboxStatus
-from coordinator.model.values import AboutSandbox, SandboxKey
-from coordinator.model.words import Phase, Reason
+from coordinator.protocol import commands as c
+from coordinator.protocol.codec import checked
+from coordinator.protocol.enums import Phase, Reason
+from coordinator.protocol.replies import SandboxStatus
+from coordinator.protocol.values import AboutSandbox, SandboxKey
 
 MAX_PAGE = 1000
 ROWS_SCANNED_PER_PAGE = 20_000

@@ -9,18 +9,18 @@ from urllib.parse import unquote
 from fastapi import Depends, Request
 
 from coordinator.api.journal import Journal
-from coordinator.client.channel import Channel
-from coordinator.core.state import State
-from coordinator.crypto import tokens
-from coordinator.crypto.keys import PublicKey, SigningKey
+from coordinator.engine.log.chain import Chain
+from coordinator.engine.rules.state import State
 from coordinator.errors import CoordinatorError, InvalidInput, Refused
-from coordinator.log.chain import Chain
-from coordinator.model.claims import Bearer
-from coordinator.model.words import Reason, Role
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Bearer
+from coordinator.protocol.enums import Reason, Role
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.replay.follower import Follower
+from coordinator.sdk.command_client import CommandClient
+from coordinator.sdk.verifier import Verifier
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection
-from coordinator.verifier.follower import Follower
-from coordinator.verifier.verifier import Verifier
 
 MAX_TOKEN_LIFE_S = 24 * 60 * 60
 CLOCK_SKEW_S = 300
@@ -31,12 +31,12 @@ class Unauthenticated(CoordinatorError):
 
 
 class Service:
-    def __init__(self, via: Connection, key: SigningKey, timeout: float) -> None:
-        self.via, self.timeout = via, timeout
+    def __init__(self, connection: Connection, key: SigningKey, timeout: float) -> None:
+        self.connection, self.timeout = connection, timeout
         self.journal = Journal()
-        self.follower = Follower(via, self.journal.add)
+        self.follower = Follower(connection, self.journal.add)
         self.verifier = Verifier(self.follower, "", timeout)
-        self.channel = Channel(via, key, timeout)
+        self.channel = CommandClient(connection, key, timeout)
         self.streams: Counter[tuple[Role, str]] = Counter()
         self.closing = False
 
@@ -56,8 +56,8 @@ class Service:
             claims = tokens.verify(Bearer, token, PublicKey(key.raw))
         except InvalidInput as error:
             raise Unauthenticated(f"the token is not valid: {error}") from None
-        left_s = claims.exp - self.via.clock.wall_ms() // 1000
-        if claims.cell != self.via.cell:
+        left_s = claims.exp - self.connection.clock.wall_ms() // 1000
+        if claims.cell != self.connection.cell:
             raise Unauthenticated("the token is for another cell")
         if not 0 < left_s <= MAX_TOKEN_LIFE_S + CLOCK_SKEW_S:
             raise Unauthenticated(

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, Strict, WithJsonSchema, model_validator
 
-from coordinator.crypto.keys import PublicKey
-from coordinator.model.codec import MAX_FIELDS
-from coordinator.model.replies import PoolStatus, ReplicaStatus, SandboxStatus
-from coordinator.model.values import (
+from coordinator.protocol.codec import MAX_FIELDS
+from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.replies import PoolStatus, ReplicaStatus, SandboxStatus
+from coordinator.protocol.values import (
     MAX_POLICY_BYTES,
     U64,
     Count,

@@ -7,11 +7,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from coordinator.api.service import Who
-from coordinator.model.values import AboutSandbox, SandboxKey
-from coordinator.model.words import Phase
-from coordinator.timeline import Timeline, render
-from coordinator.timeline.lanes import Lanes
-from coordinator.timeline.page import policy
+from coordinator.ops.timeline import Timeline, render
+from coordinator.ops.timeline.lanes import Lanes
+from coordinator.ops.timeline.page import policy
+from coordinator.protocol.enums import Phase
+from coordinator.protocol.values import AboutSandbox, SandboxKey
 
 MAX_QUIET_SESSIONS = 20_000
 

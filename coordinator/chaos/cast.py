@@ -4,14 +4,14 @@ import zlib
 from collections.abc import Callable
 
 from coordinator.chaos.checker.history import History
-from coordinator.client.channel import Channel
 from coordinator.clock import Clock
-from coordinator.core.sessions import MAX_RETRY_MS
-from coordinator.crypto.keys import SigningKey
-from coordinator.model.codec import encode
-from coordinator.model.commands import Configure
-from coordinator.model.declaration import Declaration
-from coordinator.model.timing import Timing
+from coordinator.engine.rules.sessions import MAX_RETRY_MS
+from coordinator.protocol.codec import encode
+from coordinator.protocol.commands import Configure
+from coordinator.protocol.declaration import Declaration
+from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.timing import Timing
+from coordinator.sdk.command_client import CommandClient
 from coordinator.transport.connection import Connection
 
 POOL = "shared"
@@ -29,7 +29,9 @@ class Cast:
         self.spare = key()
         """A second key of the first authority's, which is revoked during the run."""
 
-    async def declare(self, via: Connection, operator: SigningKey, grace_ms: int = 0) -> None:
+    async def declare(
+        self, connection: Connection, operator: SigningKey, grace_ms: int = 0
+    ) -> None:
         keys = {name: [str(key.public)] for name, key in self.authorities.items()}
         keys[WORKSPACES[0]].append(str(self.spare.public))
         pool = {
@@ -46,7 +48,7 @@ class Cast:
             "workspaces": {n: {"authority": n, "namespace_uid": n, "pool": POOL} for n in keys},
         }
         packed = zlib.compress(encode(Declaration.model_validate(declared)))
-        async with (channel := Channel(via, operator, timeout=120)).open():
+        async with (channel := CommandClient(connection, operator, timeout=120)).open():
             await channel.call(Configure(declaration=packed))
 
 
@@ -62,8 +64,16 @@ def unix_offset_s(clock: Clock) -> float:
     return clock.wall_ms() / 1000 - clock.now()
 
 
-def blank_history(via: Connection, timing: Timing, clock: Clock) -> History:
+def blank_history(connection: Connection, timing: Timing, clock: Clock) -> History:
     seconds = (ms / 1000 for ms in (timing.lease_ms, timing.drift_ms, recovery_bound_ms(timing)))
     lease_s, drift_s, bound_s = seconds
     limited = timing.recovery_ms is not None
-    return History(via.cell, via.root.raw, lease_s, drift_s, bound_s, limited, unix_offset_s(clock))
+    return History(
+        connection.cell,
+        connection.root.raw,
+        lease_s,
+        drift_s,
+        bound_s,
+        limited,
+        unix_offset_s(clock),
+    )

@@ -6,12 +6,12 @@ from typing import Any
 
 from coordinator.chaos.cast import WORKSPACES, Cast
 from coordinator.chaos.checker.history import Box, Call, History, Status
-from coordinator.client.authority import DEFAULT_TIMEOUT_S, Authority
-from coordinator.client.operator import Operator
 from coordinator.clock import Clock
-from coordinator.crypto.keys import SigningKey
 from coordinator.errors import OutcomeUnknown, Refused, Unavailable
-from coordinator.model.replies import SandboxStatus
+from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.replies import SandboxStatus
+from coordinator.sdk.authority import DEFAULT_TIMEOUT_S, Authority
+from coordinator.sdk.operator import Operator
 from coordinator.transport.connection import Connection
 
 
@@ -22,14 +22,19 @@ def plain(status: SandboxStatus) -> Status:
 
 class Clients:
     def __init__(
-        self, via: Connection, cast: Cast, operator: SigningKey, history: History, clock: Clock
+        self,
+        connection: Connection,
+        cast: Cast,
+        operator: SigningKey,
+        history: History,
+        clock: Clock,
     ) -> None:
         """`clock` is the history's. The SDKs use the connection's."""
-        self.via, self.cast, self.history, self.clock = via, cast, history, clock
-        self.operator = Operator(via, operator, DEFAULT_TIMEOUT_S)
+        self.connection, self.cast, self.history, self.clock = connection, cast, history, clock
+        self.operator = Operator(connection, operator, DEFAULT_TIMEOUT_S)
         self._operator_id = operator.public.id
         self.authorities = {
-            key: Authority(via, key, WORKSPACES[0], DEFAULT_TIMEOUT_S)
+            key: Authority(connection, key, WORKSPACES[0], DEFAULT_TIMEOUT_S)
             for key in (*cast.authorities.values(), cast.spare)
         }
 

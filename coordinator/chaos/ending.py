@@ -33,15 +33,15 @@ async def await_ending(clients: Clients, refresh_spans: Callable[[], object]) ->
 
 async def look(clients: Clients) -> Ending | None:
     """None if the statuses changed while they were being read."""
-    lookups, reader = clients.via.lookups, next(iter(clients.authorities.values()))
-    before = await lookups.mark()
+    projection, reader = clients.connection.projection, next(iter(clients.authorities.values()))
+    before = await projection.checkpoint()
     found = {
         Box(name, status.id): status
         for name in WORKSPACES
         for status in await reader.sandboxes(workspace=name)
     }
-    after = await lookups.mark()
-    if not before.ready or before.whole != after.whole or after.head is None:
+    after = await projection.checkpoint()
+    if not before.ready or before.complete_through != after.complete_through or after.head is None:
         return None
     statuses = {box: plain(status) for box, status in found.items()}
     reasons = {box: status.reason for box, status in found.items()}

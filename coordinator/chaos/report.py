@@ -8,7 +8,7 @@ from typing import Any
 from coordinator.chaos.checker import measures
 from coordinator.chaos.checker.history import History
 from coordinator.chaos.checker.verdict import GUARANTEES, judge
-from coordinator.timeline import Band, Bar, Mark, Table, Timeline
+from coordinator.ops.timeline import Band, Bar, Mark, Table, Timeline
 
 MAX_LISTED = 50
 MOST_INCONCLUSIVE = 0.1

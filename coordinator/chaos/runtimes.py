@@ -5,23 +5,23 @@ from typing import Any
 
 from coordinator.chaos.checker.history import Box, Write
 from coordinator.clock import Clock
-from coordinator.crypto.keys import SigningKey
 from coordinator.errors import Fenced
-from coordinator.runtime.fence import Fence
+from coordinator.protocol.keys import SigningKey
+from coordinator.sdk.fence import Fence
 from coordinator.transport.connection import Connection
 
 
 class Runtimes:
     def __init__(
         self,
-        via: Connection,
+        connection: Connection,
         key: SigningKey,
         clock: Clock,
         writes: list[Write],
         now: Callable[[], float],
     ) -> None:
         """`clock` is the runtimes' own, and `now` is the history's."""
-        self._via, self._key, self._clock = via, key, clock
+        self._connection, self._key, self._clock = connection, key, clock
         self._writes, self._now = writes, now
         self.fences: dict[tuple[Box, str], Fence] = {}
         self.stale_writes = 0
@@ -46,15 +46,15 @@ class Runtimes:
 
     def boot(self, box: Box, generation: str) -> Fence:
         """Start a runtime, or start it again with all memory of epochs lost."""
-        via = self._via
+        connection = self._connection
 
         class Seeded(Fence):
-            _entropy = staticmethod(via.entropy)
+            _entropy = staticmethod(connection.entropy)
 
         fence = self.fences[box, generation] = Seeded(
             self._key,
-            root=via.root,
-            cell=via.cell,
+            root=connection.root,
+            cell=connection.cell,
             workspace=box.workspace,
             sandbox=box.id,
             generation=generation,

@@ -8,8 +8,8 @@ from typing import Any
 from coordinator.chaos.checker.history import Box, Span
 from coordinator.clock import Clock
 from coordinator.errors import Fenced
-from coordinator.replica.replica import Replica
-from coordinator.replica.session import Session
+from coordinator.sdk.replica.replica import Replica
+from coordinator.sdk.replica.session import Session
 from coordinator.tasks import background
 
 

@@ -11,8 +11,8 @@ from coordinator.chaos.cast import WORKSPACES
 from coordinator.chaos.checker.history import Box, Call, Status
 from coordinator.chaos.clients import Clients
 from coordinator.chaos.runtimes import Runtimes
-from coordinator.crypto.keys import SigningKey
 from coordinator.errors import Unavailable
+from coordinator.protocol.keys import SigningKey
 
 CALLERS = 3
 RETRIES = 2

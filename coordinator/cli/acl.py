@@ -6,11 +6,11 @@ import shlex
 import click
 
 from coordinator.cli import frame, output
-from streams import privileges
+from coordinator.ops.provision import acls
 
 
 @click.command(cls=frame.Command)
-@click.argument("roles", nargs=-1, type=click.Choice(list(privileges.ROLES)), metavar="[ROLE]...")
+@click.argument("roles", nargs=-1, type=click.Choice(list(acls.ROLES)), metavar="[ROLE]...")
 @click.option("--user", help="One user for all of these roles.  [default: each role's name]")
 @click.option("--principal", help="That user's name in Kafka, such as a certificate's subject.")
 def acl(roles: tuple[str, ...], user: str | None, principal: str | None) -> None:
@@ -35,19 +35,19 @@ def acl(roles: tuple[str, ...], user: str | None, principal: str | None) -> None
     ):
         raise click.UsageError("--principal needs --user, and 1 to 1,024 printable characters.")
     config, documents = frame.configuration(), []
-    usual = {privileges.user_of(config, role): (role,) for role in roles or privileges.ROLES}
+    usual = {acls.user_of(config, role): (role,) for role in roles or acls.ROLES}
     users = {user: roles} if user else usual
     for name, held in users.items():
-        kafka, redis = privileges.kafka_acls(config, held), privileges.redis_rules(config, held)
-        sentinel = f"on {privileges.SENTINEL_RULES}" if config.redis.sentinels else None
-        acls = [each._asdict() for each in kafka]
+        kafka, redis = acls.kafka_acls(config, held), acls.redis_rules(config, held)
+        sentinel = f"on {acls.SENTINEL_RULES}" if config.redis.sentinels else None
+        rights = [each._asdict() for each in kafka]
         in_kafka = principal or name
         names = {"user": name, "principal": in_kafka}
-        documents.append({**names, "kafka": acls, "redis": redis, "sentinel": sentinel})
+        documents.append({**names, "kafka": rights, "redis": redis, "sentinel": sentinel})
         if output.wants_json():
             continue
         set_user = ["redis-cli", "ACL", "SETUSER", name]
-        lines = [f"# {', '.join(held)}", *privileges.kafka_commands(config, in_kafka, kafka)]
+        lines = [f"# {', '.join(held)}", *acls.kafka_commands(config, in_kafka, kafka)]
         lines.append(shlex.join([*set_user, *redis.split()]))
         if sentinel:
             lines.append(shlex.join([*set_user, *sentinel.split()]) + "  # on each Sentinel")

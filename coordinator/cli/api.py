@@ -7,9 +7,9 @@ import click
 
 from coordinator.cli import frame, output
 from coordinator.config import ApiSettings, Config, KeyName
-from coordinator.crypto import tokens
-from coordinator.model.claims import Bearer
-from coordinator.model.codec import checked
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Bearer
+from coordinator.protocol.codec import checked
 from coordinator.transport.connection import connect
 
 log = logging.getLogger("coordinator.api")
@@ -37,8 +37,8 @@ async def _serve(config: Config, settings: ApiSettings, timeout: float) -> None:
     from coordinator.telemetry.export import observed
 
     stop, key = frame.stop_signal(), config.key("api")
-    async with observed(config.telemetry, "api") as checks, connect(config) as via:
-        service = Service(via, key, timeout)
+    async with observed(config.telemetry, "api") as checks, connect(config) as connection:
+        service = Service(connection, key, timeout)
         checks["log"] = lambda: service.follower.following
         await serve(service, settings, stop, lambda url: log.info("listening on %s", url))
 

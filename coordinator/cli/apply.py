@@ -8,9 +8,9 @@ import click
 
 from coordinator import Change, Operator
 from coordinator.cli import frame, output
-from coordinator.client.cellfile import CellFile
 from coordinator.errors import NotConfirmed
-from coordinator.model.codec import printable
+from coordinator.protocol.codec import printable
+from coordinator.sdk.cellfile import CellFile
 
 _SIGNS = {"add": "+", "change": "~", "remove": "-", "keep": "?"}
 

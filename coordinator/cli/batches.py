@@ -11,8 +11,8 @@ import click
 from coordinator import Authority, Config, Phase, SandboxStatus
 from coordinator.cli import frame, output
 from coordinator.errors import CoordinatorError, InvalidInput, Unavailable
-from coordinator.model.codec import checked, printable
-from coordinator.model.values import AboutSandbox
+from coordinator.protocol.codec import checked, printable
+from coordinator.protocol.values import AboutSandbox
 
 COLUMNS = ("id", "workspace", "generation", "phase", "owner", "epoch", "policy_revision")
 _AT_REST = (Phase.SUSPENDED, Phase.STOPPED, Phase.DELETED)
@@ -77,7 +77,7 @@ def each(
 
 def warn_if_stale(authority: Authority, config: Config, statuses: list[SandboxStatus]) -> None:
     """While any session runs, a leader writes a batch at every heartbeat."""
-    decided_ms = authority._directory.decided_ms
+    decided_ms = authority._statuses.decided_ms
     age_ms = time.time() * 1000 - decided_ms
     if decided_ms and age_ms > config.timing.lease_ms and any(s.owner for s in statuses):
         quiet = f"the cell has decided nothing for {age_ms / 1000:.0f} s"

@@ -12,8 +12,8 @@ import click
 from coordinator.chaos.real.scenarios import ABOUT_MIXED, MIXED, SCENARIOS
 from coordinator.cli import frame, output
 from coordinator.errors import InvalidInput
-from coordinator.model.codec import printable
-from coordinator.model.timing import DEFAULT_LEASE_MS, MAX_LEASE_MS
+from coordinator.protocol.codec import printable
+from coordinator.protocol.timing import DEFAULT_LEASE_MS, MAX_LEASE_MS
 
 if TYPE_CHECKING:
     from coordinator.chaos.checker.history import Fault, History
@@ -145,7 +145,7 @@ def _require_folder(page: Path) -> None:
 
 
 def _conclude(report: "Report", title: str, history: "History", page: Path) -> int:
-    from coordinator.timeline import render
+    from coordinator.ops.timeline import render
 
     page.write_text(render(report.page(title, history)), encoding="utf-8")
     if output.wants_json():

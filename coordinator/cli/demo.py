@@ -29,12 +29,12 @@ def demo(proxy: bool) -> int:
     scenes: list[dict[str, Any]] = []
     if proxy:
         require_the_extra()
-        from coordinator.demo.proxy import story
+        from coordinator.dev.demo.proxy import story
 
         code = run(_tell(story.set_up(), story.SCENES, scenes, wants_json()))
     else:
-        from coordinator.demo.stage import set_stage
-        from coordinator.demo.story import SCENES
+        from coordinator.dev.demo.stage import set_stage
+        from coordinator.dev.demo.story import SCENES
 
         code = run(_tell(set_stage(), SCENES, scenes, wants_json()))
     seconds = round(time.monotonic() - began, 1)

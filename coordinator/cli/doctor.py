@@ -5,7 +5,7 @@ from collections import Counter
 import click
 
 from coordinator.cli import frame, output
-from coordinator.model.codec import printable
+from coordinator.protocol.codec import printable
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red", "unknown": "red"}
 
@@ -17,7 +17,7 @@ def doctor(timeout: float) -> int:
 
     It exits 1 if a check fails or cannot be made, and 0 if there are only warnings.
     """
-    from coordinator.doctor import examine
+    from coordinator.ops.doctor import examine
 
     findings = frame.run(examine(frame.configuration(), timeout))
     counts = Counter[str](finding.status for finding in findings)

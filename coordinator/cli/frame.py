@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import click
 
-from coordinator.client.authority import DEFAULT_TIMEOUT_S, Authority
-from coordinator.client.channel import MAX_TIMEOUT_S
-from coordinator.client.operator import Operator
 from coordinator.config import CONFIG_VARIABLE, Config
 from coordinator.errors import (
     Refused,
 )
-from coordinator.model.words import Reason
+from coordinator.protocol.enums import Reason
+from coordinator.sdk.authority import DEFAULT_TIMEOUT_S, Authority
+from coordinator.sdk.command_client import MAX_TIMEOUT_S
+from coordinator.sdk.operator import Operator
 
 T = TypeVar("T")
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -66,7 +66,7 @@ def init(directory: Path, waive_receipts: bool, **plan: Any) -> None:
     Writes the configuration, a cell.yaml and six keys with mode 0600, creates the topics with safe
     settings, and signs each cell's first record. Running it again keeps whatever is already there.
     """
-    from streams.provision import Plan, provision
+    from coordinator.ops.provision.cells import Plan, provision
 
     path = run(provision(directory.expanduser(), Plan(receipts=not waive_receipts, **plan)))
     config = read_config(path, {})

@@ -10,10 +10,10 @@ from coordinator.cli.frame import Group, Seconds, run
 from coordinator.cli.output import note, print_json, print_table, wants_json
 from coordinator.config import CONFIG_VARIABLE
 from coordinator.errors import InvalidInput
-from coordinator.model.timing import MAX_LEASE_MS, MIN_LEASE_MS
+from coordinator.protocol.timing import MAX_LEASE_MS, MIN_LEASE_MS
 
 if TYPE_CHECKING:
-    from coordinator.local.stack import Stack
+    from coordinator.dev.local.stack import Stack
 
 directory_option = click.option(
     "--dir",
@@ -74,7 +74,7 @@ def down(directory: Path) -> None:
 
 
 def _stack(directory: Path, must_exist: bool = True) -> "Stack":
-    from coordinator.local.stack import Stack
+    from coordinator.dev.local.stack import Stack
 
     stack = Stack(directory)
     if must_exist and not stack.exists:

@@ -13,7 +13,7 @@ import click
 from coordinator import Authority, CoordinatorError, Operator, Phase, Reason, Refused, SandboxStatus
 from coordinator.cli import frame, output
 from coordinator.config import Config
-from coordinator.core.rows import bucket_of
+from coordinator.engine.rules.rows import bucket_of
 from coordinator.errors import InvalidInput
 
 RATE_LIMIT_PAUSE_S = 0.25

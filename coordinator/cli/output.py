@@ -20,7 +20,7 @@ from coordinator.errors import (
     Unavailable,
     WaitTimedOut,
 )
-from coordinator.model.codec import printable
+from coordinator.protocol.codec import printable
 
 FAILURES_SHOWN = 10
 

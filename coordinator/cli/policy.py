@@ -8,7 +8,7 @@ import click
 from coordinator.cli import frame, output
 from coordinator.errors import InvalidInput
 from coordinator.files import read_limited
-from coordinator.model.codec import printable
+from coordinator.protocol.codec import printable
 
 if TYPE_CHECKING:
     from coordinator.proxy.policy.rules import Policy

@@ -19,8 +19,8 @@ from coordinator import Fence, InvalidInput, PublicKey, Verifier
 from coordinator.cli import frame, output
 from coordinator.cli.replica import membership, membership_options
 from coordinator.config import ApiSettings, read_key
-from coordinator.model.codec import checked
-from coordinator.model.values import AboutSandbox
+from coordinator.protocol.codec import checked
+from coordinator.protocol.values import AboutSandbox
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import click
 
 from coordinator.cli import frame, output
-from coordinator.client.cellfile import CellFile
 from coordinator.errors import Refused
-from coordinator.model.words import Reason
+from coordinator.protocol.enums import Reason
+from coordinator.sdk.cellfile import CellFile
 from coordinator.transport.connection import connect
 
 if TYPE_CHECKING:
-    from coordinator.recovery.procedure import Outlook
+    from coordinator.ops.recovery.procedure import Outlook
 
 
 @click.command(cls=frame.Command)
@@ -43,15 +43,15 @@ def recover(
     It needs keys.root. Every generation stops for good, every replica must join again, and epochs
     go on from a higher incarnation. Workers carry on by themselves.
     """
-    from coordinator.recovery.procedure import Procedure
+    from coordinator.ops.recovery.procedure import Procedure
 
     config = frame.configuration()
     root, declared = config.key("root"), CellFile(file) if file else None
     cell_key = config.key("cell").public if config.keys.cell else None
 
     async def work() -> "Outlook":
-        async with connect(config) as via:
-            procedure = Procedure(via, root, config.timing, cell_key, declared)
+        async with connect(config) as connection:
+            procedure = Procedure(connection, root, config.timing, cell_key, declared)
             plan = await procedure.plan(incarnation)
             if plan.damage is None and not force:
                 detail = f"nothing shows that cell {config.cell} has lost records; see --force"

@@ -14,15 +14,15 @@ import click
 from coordinator import Config, Operator, Reason, Refused, Replica, ReplicaStatus, Session
 from coordinator.cli import frame, output
 from coordinator.errors import InvalidInput, WaitTimedOut
-from coordinator.model.values import KEY_ID_PATTERN, MAX_CAPACITY
-from coordinator.model.words import Standing
+from coordinator.protocol.enums import ReplicaState
+from coordinator.protocol.values import KEY_ID_PATTERN, MAX_CAPACITY
 from coordinator.tasks import background
 
 COLUMNS = ("id", "name", "pool", "state", "sessions", "capacity", "load", "domain")
 SHORTEST_PREFIX = 6
 POLL_S = 0.1
 
-_ENDED = (Standing.EVICTED, Standing.EXPIRED, Standing.DEAD, Standing.LEFT)
+_ENDED = (ReplicaState.EVICTED, ReplicaState.EXPIRED, ReplicaState.DEAD, ReplicaState.LEFT)
 
 log = logging.getLogger("coordinator.replica")
 one_id = click.argument("replica_id", metavar="ID")
@@ -182,7 +182,7 @@ def drain(replica_id: str, batch: int, deadline: float | None, force: bool, time
 async def _until_empty(operator: Operator, status: ReplicaStatus, seconds: float) -> ReplicaStatus:
     total, give_up = status.sessions, time.monotonic() + seconds
     with output.progress("Draining", total) as update:
-        while status.sessions or status.state == Standing.LIVE:
+        while status.sessions or status.state == ReplicaState.LIVE:
             if time.monotonic() >= give_up:
                 left = f"{status.sessions} of {total} sessions are left at the deadline"
                 raise WaitTimedOut(f"{left}. The drain goes on; `replica uncordon` calls it off")

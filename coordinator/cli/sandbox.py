@@ -11,10 +11,10 @@ import click
 from coordinator import Authority, Phase, PublicKey, Reason, Refused, SandboxStatus, Unavailable
 from coordinator.cli import frame
 from coordinator.cli.batches import each, print_statuses, warn_if_stale
-from coordinator.client.authority import FIRST_GENERATION
 from coordinator.files import read_limited
-from coordinator.model.codec import printable
-from coordinator.model.values import MAX_POLICY_BYTES, digest_of
+from coordinator.protocol.codec import printable
+from coordinator.protocol.values import MAX_POLICY_BYTES, digest_of
+from coordinator.sdk.authority import FIRST_GENERATION
 
 LOOKUP_S = 1.0
 

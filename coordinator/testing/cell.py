@@ -5,22 +5,22 @@ from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Self
 
-from coordinator.client.authority import DEFAULT_TIMEOUT_S, FIRST_GENERATION, Authority
-from coordinator.client.operator import Operator
-from coordinator.crypto.keys import PublicKey, SigningKey
+from coordinator.engine.log.genesis import Keyring, genesis
 from coordinator.errors import Dismissed, Halted
-from coordinator.log.genesis import Keyring, genesis
-from coordinator.model.codec import checked
-from coordinator.model.timing import Timing
-from coordinator.replica.handlers import CLEANUP_S, Handler
-from coordinator.replica.replica import JOIN_TIMEOUT_S, LEAVE_S, Replica
-from coordinator.runner.cell import CellRunner
-from coordinator.runner.site import Site
-from coordinator.runtime.fence import Fence
+from coordinator.protocol.codec import checked
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.timing import Timing
+from coordinator.sdk.authority import DEFAULT_TIMEOUT_S, FIRST_GENERATION, Authority
+from coordinator.sdk.fence import Fence
+from coordinator.sdk.operator import Operator
+from coordinator.sdk.replica.handlers import CLEANUP_S, Handler
+from coordinator.sdk.replica.replica import JOIN_TIMEOUT_S, LEAVE_S, Replica
 from coordinator.testing.clock import ManualClock
 from coordinator.testing.servers import Link, Servers
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Topic
+from coordinator.worker.context import WorkerContext
+from coordinator.worker.runner import CellRunner
 
 NAME = "default"
 SNAPSHOT_EVENTS = 100_000
@@ -49,7 +49,7 @@ class MemoryCell:
 
     async def __aenter__(self) -> Self:
         self._worker = self._start_worker()
-        self._worker.orders.assign(True)
+        self._worker.control.assign(True)
         self._hold(self.authority, self.authority._channel.open())
         self._hold(self.operator, self.operator._channel.open())
         await self.advance(self._timing.takeover_ms / 1000)  # until the new leader can hear
@@ -137,7 +137,7 @@ class MemoryCell:
         self, snapshot_events: int = SNAPSHOT_EVENTS, key: SigningKey | None = None
     ) -> CellRunner:
         link = Link(self._servers)
-        site = Site(
+        site = WorkerContext(
             **vars(self._connect(link)),
             worker=f"worker-{len(self._links)}",
             key=key or self._keys.cell,

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from coordinator.transport.ports import Mark, Write, Written
+from coordinator.transport.ports import Checkpoint, Write, WriteResult
 
 T = TypeVar("T")
 
 
 @dataclass
 class Store:
-    mark: Mark = field(default_factory=Mark)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
     sandboxes: dict[str, dict[str, tuple[int, bytes]]] = field(default_factory=dict)
     replicas: dict[str, bytes | None] = field(default_factory=dict)
     policies: dict[bytes, bytes | None] = field(default_factory=dict)
@@ -34,15 +34,15 @@ class Store:
         return notices + ([self.leases[replica]] if replica in self.leases else [])
 
     def note_halt(self, cause: str) -> None:
-        self.mark = self.mark._replace(halted=cause)
+        self.checkpoint = self.checkpoint._replace(halted=cause)
 
-    def write(self, write: Write) -> Written:
-        if self.mark.stamp == write.mark.stamp:
-            return Written.DONE
-        if write.clear is None and self.mark.seq > write.mark.seq:
-            return Written.STALE
-        if self.mark.stamp != write.after:
-            return Written.DIVERGED
+    def write(self, write: Write) -> WriteResult:
+        if self.checkpoint.stamp == write.checkpoint.stamp:
+            return WriteResult.DONE
+        if write.clear is None and self.checkpoint.seq > write.checkpoint.seq:
+            return WriteResult.STALE
+        if self.checkpoint.stamp != write.after:
+            return WriteResult.DIVERGED
         for workspace in write.clear or ():
             self.sandboxes.pop(workspace, None)
         if write.restart:
@@ -58,10 +58,12 @@ class Store:
             held = self.directives.get(replica, {})
             self.directives[replica] = {data: last for data, last in held.items() if last > applied}
         if any(len(self.sandboxes.get(w, ())) != rows for w, rows in write.population.items()):
-            self.mark = self.mark._replace(stamp="torn", ready=False, whole=None)
-            return Written.DAMAGED
-        self.mark = write.mark
-        return Written.DONE
+            self.checkpoint = self.checkpoint._replace(
+                stamp="torn", ready=False, complete_through=None
+            )
+            return WriteResult.DAMAGED
+        self.checkpoint = write.checkpoint
+        return WriteResult.DONE
 
 
 class StoreClient(ABC):
@@ -70,24 +72,28 @@ class StoreClient(ABC):
     @abstractmethod
     async def _ask(self, question: Callable[[Store], T], writes: bool = False) -> T: ...
 
-    async def mark(self) -> Mark:
-        return await self._ask(lambda store: store.mark)
+    async def checkpoint(self) -> Checkpoint:
+        return await self._ask(lambda store: store.checkpoint)
 
     async def sandboxes(
         self, workspace: str, ids: Sequence[str]
-    ) -> tuple[Mark, list[bytes | None]]:
-        return await self._ask(lambda store: (store.mark, store.statuses(workspace, ids)))
+    ) -> tuple[Checkpoint, list[bytes | None]]:
+        return await self._ask(lambda store: (store.checkpoint, store.statuses(workspace, ids)))
 
     async def changed(
         self, workspace: str, after: int, limit: int
-    ) -> tuple[Mark, list[tuple[str, int]]]:
-        return await self._ask(lambda store: (store.mark, store.changed(workspace, after, limit)))
+    ) -> tuple[Checkpoint, list[tuple[str, int]]]:
+        return await self._ask(
+            lambda store: (store.checkpoint, store.changed(workspace, after, limit))
+        )
 
     async def ids(self, workspace: str) -> set[str]:
         return await self._ask(lambda store: set(store.sandboxes.get(workspace, ())))
 
-    async def replicas(self) -> tuple[Mark, list[bytes]]:
-        return await self._ask(lambda store: (store.mark, [*filter(None, store.replicas.values())]))
+    async def replicas(self) -> tuple[Checkpoint, list[bytes]]:
+        return await self._ask(
+            lambda store: (store.checkpoint, [*filter(None, store.replicas.values())])
+        )
 
     async def notices(self, replica: str, applied: int) -> list[bytes]:
         return await self._ask(lambda store: store.notices(replica, applied))
@@ -98,5 +104,5 @@ class StoreClient(ABC):
     async def note_halt(self, cause: str) -> None:
         await self._ask(lambda store: store.note_halt(cause), writes=True)
 
-    async def write(self, write: Write) -> Written:
+    async def write(self, write: Write) -> WriteResult:
         return await self._ask(lambda store: store.write(write), writes=True)

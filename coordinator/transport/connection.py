@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from coordinator.clock import Clock, SystemClock
 from coordinator.config import Config
-from coordinator.crypto.keys import PublicKey
-from coordinator.crypto.trust import Trust
-from coordinator.transport.kafka import KafkaBus
-from coordinator.transport.ports import Bus, Lookups, Topic
-from coordinator.transport.redis import RedisLookups
+from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.trust import TrustStore
+from coordinator.transport.kafka.bus import KafkaBus
+from coordinator.transport.ports import Bus, ProjectionReader, Topic
+from coordinator.transport.redis.reader import RedisProjectionReader
 
 
 @dataclass(frozen=True)
@@ -20,24 +20,24 @@ class Connection:
     partition: int
     root: PublicKey
     bus: Bus
-    lookups: Lookups
+    projection: ProjectionReader
     clock: Clock
     entropy: Callable[[int], bytes] = secrets.token_bytes
     roots: tuple[PublicKey, ...] = ()
     snapshot_keys: tuple[PublicKey, ...] = ()
 
-    def trust(self) -> Trust:
-        return Trust(self.roots or [self.root], self.cell)
+    def trust(self) -> TrustStore:
+        return TrustStore(self.roots or [self.root], self.cell)
 
 
 async def server_addresses(config: Config) -> set[tuple[str, int]]:
     """Every Kafka broker and Redis server, whether the configuration names it or not."""
     async with (
         aclosing(KafkaBus(config.kafka)) as bus,
-        aclosing(RedisLookups(config.redis, config.cell)) as lookups,
+        aclosing(RedisProjectionReader(config.redis, config.cell)) as projection,
     ):
         await bus.partitions(Topic.OWNERSHIP)
-        return bus.brokers.addresses | await lookups.addresses()
+        return bus.brokers.addresses | await projection.addresses()
 
 
 @asynccontextmanager
@@ -46,10 +46,10 @@ async def connect(config: Config, cell: str | None = None) -> AsyncIterator[Conn
     cell = cell or config.cell
     async with (
         aclosing(KafkaBus(config.kafka)) as bus,
-        aclosing(RedisLookups(config.redis, cell)) as lookups,
+        aclosing(RedisProjectionReader(config.redis, cell)) as projection,
     ):
         yield Connection(
-            *(cell, config.cells[cell], config.root, bus, lookups, SystemClock()),
+            *(cell, config.cells[cell], config.root, bus, projection, SystemClock()),
             roots=config.roots,
             snapshot_keys=tuple(map(PublicKey.parse, config.snapshot_keys)),
         )

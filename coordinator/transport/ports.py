@@ -74,14 +74,14 @@ class Bus(Protocol):
     async def trim(self, topic: Topic, partition: int, before: int) -> None: ...
 
 
-class Mark(NamedTuple):
+class Checkpoint(NamedTuple):
     """How far the projection has come."""
 
     stamp: str = ""
     """Names the last write. Each write names the one before, so a lost write shows."""
     seq: int = 0
     head: bytes | None = None
-    whole: int | None = None
+    complete_through: int | None = None
     """Every change up to this version is present."""
     ready: bool = False
     """It is whole as of `seq`. Lookups wait while it is not."""
@@ -97,7 +97,7 @@ class Write:
     """One atomic change to the projection."""
 
     after: str = ""
-    mark: Mark = field(default_factory=Mark)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
     clear: list[str] | None = None
     """Start afresh: drop these workspaces' rows, and do not mind the position."""
     restart: bool = False
@@ -113,7 +113,7 @@ class Write:
     applied: dict[str, int] = field(default_factory=dict)
 
 
-class Written(StrEnum):
+class WriteResult(StrEnum):
     DONE = "done"
     STALE = "stale"
     """Redis is further along the log. Nothing was written."""
@@ -123,23 +123,23 @@ class Written(StrEnum):
     """Rows were missing, so the projection is now marked as not whole."""
 
 
-class Lookups(Protocol):
+class ProjectionReader(Protocol):
     """One cell's projection, read only. Nothing in it is believed without a signature."""
 
-    async def mark(self) -> Mark: ...
+    async def checkpoint(self) -> Checkpoint: ...
 
     async def sandboxes(
         self, workspace: str, ids: Sequence[str]
-    ) -> tuple[Mark, list[bytes | None]]: ...
+    ) -> tuple[Checkpoint, list[bytes | None]]: ...
 
     async def changed(
         self, workspace: str, after: int, limit: int
-    ) -> tuple[Mark, list[tuple[str, int]]]:
+    ) -> tuple[Checkpoint, list[tuple[str, int]]]:
         """Ids and versions of the sandboxes changed after a version, oldest change first."""
 
     async def ids(self, workspace: str) -> set[str]: ...
 
-    async def replicas(self) -> tuple[Mark, list[bytes]]: ...
+    async def replicas(self) -> tuple[Checkpoint, list[bytes]]: ...
 
     async def notices(self, replica: str, applied: int) -> list[bytes]:
         """A replica's directives after `applied`, then its lease."""
@@ -147,8 +147,8 @@ class Lookups(Protocol):
     async def policy(self, digest: bytes) -> bytes | None: ...
 
 
-class Projection(Lookups, Protocol):
-    async def write(self, write: Write) -> Written:
+class Projection(ProjectionReader, Protocol):
+    async def write(self, write: Write) -> WriteResult:
         """Safe to repeat."""
 
     async def note_halt(self, cause: str) -> None: ...

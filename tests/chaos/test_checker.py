@@ -12,7 +12,7 @@ from coordinator.chaos.checker.measures import durations, percentiles
 from coordinator.chaos.checker.verdict import judge
 from coordinator.chaos.simulation.run import simulate
 from coordinator.chaos.simulation.world import keyring
-from coordinator.model.values import digest_of
+from coordinator.protocol.values import digest_of
 
 ILLEGAL = []
 

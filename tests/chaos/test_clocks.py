@@ -66,7 +66,7 @@ def test_a_worker_that_takes_the_cell_with_a_fast_clock_expires_no_command():
         for link in world.workers:
             link.process.clock.wall_error_ms = HOUR_MS
         [fast, *_] = world.workers.values()
-        fast.orders.assign(True)
+        fast.control.assign(True)
         while fast.role != "leader":
             await world.clock.sleep(0.1)
         await world.clock.sleep(30)

@@ -8,15 +8,15 @@ import pytest
 from coordinator import Fence
 from coordinator.chaos.checker.verdict import judge
 from coordinator.chaos.simulation.run import simulate
-from coordinator.core import placement, replicas, sandboxes, timers
-from coordinator.core.evolve import sandboxes as evolve_sandboxes
-from coordinator.core.rows import Sandbox
-from coordinator.leader.wall import Wall
-from coordinator.model import commands as c
-from coordinator.model.words import Cause, Phase
-from coordinator.replica.lease import LeaseTimer
-from coordinator.replica.ledger import Ledger
-from coordinator.runner.term import Term
+from coordinator.engine.leader.wall_clock import WallClockFilter
+from coordinator.engine.rules import placement, replicas, sandboxes, timers
+from coordinator.engine.rules.evolve import sandboxes as evolve_sandboxes
+from coordinator.engine.rules.rows import Sandbox
+from coordinator.protocol import commands as c
+from coordinator.protocol.enums import Cause, Phase
+from coordinator.sdk.replica.lease import LeaseTimer
+from coordinator.sdk.replica.session_table import SessionTable
+from coordinator.worker.term import Term
 
 MOST_SEEDS = 150
 LAST_CAUGHT_BY = {
@@ -63,19 +63,19 @@ def publish_before_accept(patch):
 
 
 def count_from_arrival(patch):
-    offer = Ledger._offer
+    offer = SessionTable._offer
 
-    def restart_the_count(ledger, token):
-        offer(ledger, token)
-        for heartbeat in ledger.lease._granted:
-            ledger.lease._sent[heartbeat] = ledger.arrived
+    def restart_the_count(table, token):
+        offer(table, token)
+        for heartbeat in table.lease._granted:
+            table.lease._sent[heartbeat] = table.arrived
 
-    def noting_arrival(ledger, notice, now, receive=Ledger.receive):
-        ledger.arrived = now
-        receive(ledger, notice, now)
+    def noting_arrival(table, notice, now, receive=SessionTable.receive):
+        table.arrived = now
+        receive(table, notice, now)
 
-    patch.setattr(Ledger, "_offer", restart_the_count)
-    patch.setattr(Ledger, "receive", noting_arrival)
+    patch.setattr(SessionTable, "_offer", restart_the_count)
+    patch.setattr(SessionTable, "receive", noting_arrival)
 
 
 def no_directive_number(patch):
@@ -84,7 +84,11 @@ def no_directive_number(patch):
 
 
 def no_waiting_out(patch):
-    patch.setattr(replicas, "_deadline", lambda cx: cx.now.cell_ms + cx.timing.lease_ms * 3 // 4)
+    patch.setattr(
+        replicas,
+        "_deadline",
+        lambda context: context.now.cell_ms + context.timing.lease_ms * 3 // 4,
+    )
 
 
 def no_epoch_check(patch):
@@ -99,10 +103,10 @@ def no_tombstones(patch):
         row = state.sandboxes.get(key)
         return row is not None and row.goal is Phase.DELETED and row.session is None
 
-    def admit_again(cx, authority, command):
-        if isinstance(command, c.Admit) and forgotten(cx.state, command.key):
-            return sandboxes._admit(cx, None, command)
-        return decide(cx, authority, command)
+    def admit_again(context, authority, command):
+        if isinstance(command, c.Admit) and forgotten(context.state, command.key):
+            return sandboxes._admit(context, None, command)
+        return decide(context, authority, command)
 
     def blank(state, key):
         if forgotten(state, key):
@@ -116,18 +120,18 @@ def no_tombstones(patch):
 def no_failover(patch):
     attempt = placement._attempt
 
-    def never_a_recovery(cx, line, sandbox):
-        return attempt(cx, line, sandbox) if sandbox.search.recover_by_ms is None else None
+    def never_a_recovery(context, line, sandbox):
+        return attempt(context, line, sandbox) if sandbox.attempts.recover_by_ms is None else None
 
     patch.setattr(placement, "_attempt", never_a_recovery)
 
 
 def a_limit_that_nobody_set(patch):
-    def limited(cx):
-        return cx._replace(timing=cx.timing.model_copy(update={"recovery_ms": 30_000}))
+    def limited(context):
+        return context._replace(timing=context.timing.model_copy(update={"recovery_ms": 30_000}))
 
     due = timers.due
-    patch.setattr(timers, "due", lambda cx, hearing: due(limited(cx), hearing))
+    patch.setattr(timers, "due", lambda context, hearing: due(limited(context), hearing))
 
 
 def no_reason_for_waiting(patch):
@@ -135,7 +139,7 @@ def no_reason_for_waiting(patch):
 
 
 def trust_in_the_workers_clock(patch):
-    patch.setattr(Wall, "read", lambda wall, now_ms, worker_wall_ms: worker_wall_ms)
+    patch.setattr(WallClockFilter, "read", lambda wall, now_ms, worker_wall_ms: worker_wall_ms)
 
 
 @pytest.mark.parametrize(

@@ -7,21 +7,20 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from coordinator.api.app import routes
-from coordinator.audit.archive import Header
-from coordinator.audit.heads import HeadFile
-from coordinator.core.state import Tables
-from coordinator.crypto import tokens
-from coordinator.crypto.frames import Frame, Purpose
-from coordinator.log.snapshot import Manifest, Page
-from coordinator.model import claims
-from coordinator.model.codec import decode, encode
-from coordinator.model.commands import COMMANDS, Requests
-from coordinator.model.declaration import Declaration
-from coordinator.model.directives import Notice
-from coordinator.model.records import Batch, Claim, Genesis, Head, Recovery
-from coordinator.model.replies import ReplicaStatus, Replies, SandboxStatus
-from coordinator.model.reports import Enrolment, Reports
-from coordinator.runtime.epochs import StoredEpoch
+from coordinator.engine.log.snapshot import Manifest, Page
+from coordinator.engine.rules.state import Tables
+from coordinator.ops.audit.archive import Header
+from coordinator.ops.audit.heads import HeadFile
+from coordinator.protocol import claims, tokens
+from coordinator.protocol.codec import decode, encode
+from coordinator.protocol.commands import COMMANDS, Requests
+from coordinator.protocol.declaration import Declaration
+from coordinator.protocol.directives import Notice
+from coordinator.protocol.frames import Frame, Purpose
+from coordinator.protocol.records import Batch, Claim, Genesis, Head, Recovery
+from coordinator.protocol.replies import ReplicaStatus, Replies, SandboxStatus
+from coordinator.protocol.reports import Enrolment, Reports
+from coordinator.sdk.epoch_file import StoredEpoch
 from tests.contract.history import RUNTIME, history
 from tests.story import KEYS
 

@@ -3,15 +3,15 @@
 from types import SimpleNamespace
 
 from coordinator import SigningKey
-from coordinator.crypto import tokens
-from coordinator.leader.leader import Gap
-from coordinator.log.sequel import sealing
-from coordinator.model import commands as c
-from coordinator.model.claims import Bearer, Certificate, Proof, Receipt
-from coordinator.model.directives import Notice
-from coordinator.model.values import digest_of
-from coordinator.model.words import Lane
-from tests.log.test_snapshot import records_of
+from coordinator.engine.leader.leader import Gap
+from coordinator.engine.log.incarnation import seal_record
+from coordinator.protocol import commands as c
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Bearer, Certificate, Proof, Receipt
+from coordinator.protocol.directives import Notice
+from coordinator.protocol.enums import Lane
+from coordinator.protocol.values import digest_of
+from tests.engine.log.test_snapshot import records_of
 from tests.story import KEYS, Cell
 
 RUNTIME = SigningKey.from_seed(bytes([6]) * 32)
@@ -24,8 +24,8 @@ def history():
     terms = {"policy": b"version: 1\n", "policy_hash": "ab" * 32, "provider_revision": 2**64 - 1}
     cell.admit("box", runtime_key=RUNTIME.public.raw, pins={"svid": "pin"}, **terms)
 
-    tenure = owner.tenures["box"]
-    grant = tenure.assignment.grant
+    handler_run = owner.handler_runs["box"]
+    grant = handler_run.assignment.grant
     session = {"workspace": "default", "sandbox": "box", "generation": "1", "epoch": 1}
     receipt = Receipt(cell="default", **session, replica=owner.id, nonce=bytes(range(16)))
     proof = Proof(
@@ -36,22 +36,22 @@ def history():
         challenge="challenge",
         grant_digest=digest_of(grant.encode()),
     )
-    receipt, proof = tokens.issue(RUNTIME, receipt), tokens.issue(owner.ledger.key, proof)
-    owner.ledger.ask_for_policy(tenure)
-    owner.ledger.request_activation(tenure, receipt)
+    receipt, proof = tokens.issue(RUNTIME, receipt), tokens.issue(owner.table.key, proof)
+    owner.table.ask_for_policy(handler_run)
+    owner.table.request_activation(handler_run, receipt)
     cell.run()
-    owner.ledger.attach(tenure)
+    owner.table.attach(handler_run)
     cell.do(c.Revise, "box", auth_epoch=1)
     statuses = {"sandbox-status": cell.status("box"), "replica-status": cell.replica("a")}
 
     for kind in (c.Inspect, c.Suspend, c.Resume):
         cell.do(kind, "box")
-    owner.ledger.hand_back(owner.tenures["box"], owner.now)
+    owner.table.hand_back(owner.handler_runs["box"], owner.now)
     cell.run().do(c.Restart, "box", generation="2", runtime_key=RUNTIME.public.raw)
     cell.do(c.Revoke, "box", generation="2")
     cell.do(c.Resume, "box")
     cell.do(c.Delete, "gone")
-    owner.ledger.leave(owner.now)
+    owner.table.leave(owner.now)
     cell.run().take_over().join("b")
     for kind in (c.Drain, c.Evict, c.AttestDeath):
         cell.operate(kind, "b")
@@ -96,9 +96,9 @@ def history():
         *(data for said in cell.publications for _, data in said.replies),
         *posts,
         *cell.log[:2],
-        sealing(KEYS.root, "default", 1, 2**42),
+        seal_record(KEYS.root, "default", 1, 2**42),
         next(data for data in cell.log if b"sandbox_admitted" in data),
-        *(owner.ledger._join.enrolment, cell.publications[-1].head, snapshot[-1]),
+        *(owner.table._join.enrolment, cell.publications[-1].head, snapshot[-1]),
     ]
     jwts = {
         "certificate": cell.state.keys[KEYS.cell.public.id].certificate,
@@ -107,7 +107,7 @@ def history():
         "bearer": tokens.issue(KEYS.authority, Bearer(cell="default", exp=1_800_003_600)),
         "proof": proof,
         "receipt": receipt,
-        "activation": tenure.assignment.begin.activation,
+        "activation": handler_run.assignment.begin.activation,
     }
     return SimpleNamespace(
         cell=cell,
@@ -115,5 +115,5 @@ def history():
         frames=frames,
         tokens=jwts,
         statuses=statuses,
-        replica_key=owner.ledger.key,
+        replica_key=owner.table.key,
     )

@@ -6,18 +6,18 @@ from pathlib import Path
 import msgpack
 
 from coordinator import Fence
-from coordinator.audit.archive import Archive
-from coordinator.audit.heads import HeadFile
-from coordinator.audit.source import Source
-from coordinator.client.cellfile import CellFile
 from coordinator.config import read_config
-from coordinator.core.status import sandbox_status
-from coordinator.local.stack import Stack
-from coordinator.log import snapshot
-from coordinator.log.chain import Chain, Skipped
-from coordinator.model.events import Event
-from coordinator.model.records import Batch, Genesis
-from coordinator.model.values import digest_of
+from coordinator.dev.local.stack import Stack
+from coordinator.engine.log import snapshot
+from coordinator.engine.log.chain import Chain, Skipped
+from coordinator.engine.rules.status import sandbox_status
+from coordinator.ops.audit.archive import Archive
+from coordinator.ops.audit.heads import HeadFile
+from coordinator.ops.audit.source import Source
+from coordinator.protocol.events import Event
+from coordinator.protocol.records import Batch, Genesis
+from coordinator.protocol.values import digest_of
+from coordinator.sdk.cellfile import CellFile
 from tests.contract.test_schemas import kinds
 from tests.story import KEYS
 

@@ -8,10 +8,10 @@ import msgpack
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from coordinator.crypto.frames import Purpose
-from coordinator.model.commands import Command
-from coordinator.model.directives import Directive
-from coordinator.model.reports import Report
+from coordinator.protocol.commands import Command
+from coordinator.protocol.directives import Directive
+from coordinator.protocol.frames import Purpose
+from coordinator.protocol.reports import Report
 from tests.contract.generate import SCHEMAS, files
 
 

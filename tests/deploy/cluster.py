@@ -6,7 +6,7 @@ import secrets
 from cryptography.hazmat.primitives import serialization
 
 from coordinator.chaos.real.crew import Crew
-from coordinator.local.processes import HOST, free_ports
+from coordinator.dev.local.processes import HOST, free_ports
 from coordinator.proxy import certificates
 from tests.deploy.tools import find, run
 from tests.real.conftest import until

@@ -17,9 +17,9 @@ import yaml
 
 from coordinator import Authority, Config, Operator, SigningKey
 from coordinator.chaos.real.crew import Crew
-from coordinator.demo.proxy.agent import Agent
-from coordinator.demo.proxy.upstream import NAME, Upstream
-from coordinator.local.processes import HOST, free_port, python, spawn
+from coordinator.dev.demo.proxy.agent import Agent
+from coordinator.dev.demo.proxy.upstream import NAME, Upstream
+from coordinator.dev.local.processes import HOST, free_port, python, spawn
 from coordinator.proxy.credentials import roots
 from tests.deploy.tools import DEPLOY, render, run, sandbox_example
 from tests.real.conftest import answers, until
@@ -251,7 +251,7 @@ async def test_the_charts_pods_serve_the_example_sandbox_in_every_placement(secu
 
 
 async def test_the_compose_files_services_govern_its_sandbox(tmp_path):
-    from coordinator.local.stack import Stack
+    from coordinator.dev.local.stack import Stack
 
     stack, crew, port = Stack(tmp_path / "servers", tethered=True), Crew(tmp_path), free_port()
     file = DEPLOY / "compose" / "compose.yaml"

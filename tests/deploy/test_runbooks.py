@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from coordinator.local.stack import Stack
+from coordinator.dev.local.stack import Stack
 from tests.real.test_docs import run_session
 from tests.test_docs import ROOT, blocks
 

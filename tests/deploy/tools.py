@@ -6,7 +6,7 @@ import subprocess
 
 import yaml
 
-from coordinator.local import programs
+from coordinator.dev.local import programs
 from tests.test_docs import ROOT
 
 DEPLOY = ROOT / "deploy"

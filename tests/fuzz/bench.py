@@ -3,12 +3,12 @@
 from copy import deepcopy
 from functools import cache
 
-from coordinator.crypto import tokens
-from coordinator.model import commands as c
-from coordinator.model.claims import Receipt
-from coordinator.model.records import Batch
-from coordinator.model.values import MAX_RECORD_BYTES
-from coordinator.model.words import Reason
+from coordinator.protocol import commands as c
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Receipt
+from coordinator.protocol.enums import Reason
+from coordinator.protocol.records import Batch
+from coordinator.protocol.values import MAX_RECORD_BYTES
 from tests.contract.history import RUNTIME
 from tests.fuzz.corpus import DECLARATION, SECOND
 from tests.story import KEYS, Cell
@@ -31,9 +31,9 @@ class Bench(Cell):
         self.admit_many(3, workspace="small")
         for name in ("box", "live"):
             self.admit(name, runtime_key=RUNTIME.public.raw, policy=name.encode())
-        owner.ledger.request_activation(owner.tenures["live"], self.receipt("live"))
+        owner.table.request_activation(owner.handler_runs["live"], self.receipt("live"))
         self.run()
-        owner.ledger.attach(owner.tenures["live"])
+        owner.table.attach(owner.handler_runs["live"])
         self.run()
         self.reader = self.replay()
         self.publications.clear()

@@ -16,8 +16,8 @@ from unittest.mock import patch
 
 from jwt.algorithms import OKPAlgorithm
 
-from coordinator.crypto.keys import PublicKey
-from coordinator.model import codec
+from coordinator.protocol import codec
+from coordinator.protocol.keys import PublicKey
 from tests.fuzz import corpus, signing
 from tests.fuzz.mutate import Mutator
 

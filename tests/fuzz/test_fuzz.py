@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from coordinator.crypto.frames import Frame, Purpose
-from coordinator.model.claims import Claims
+from coordinator.protocol.claims import Claims
+from coordinator.protocol.frames import Frame, Purpose
 from tests.fuzz.__main__ import main
 from tests.fuzz.harness import run_round
 from tests.fuzz.targets import TARGETS

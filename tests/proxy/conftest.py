@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from coordinator import SigningKey
+from coordinator.dev.local.processes import HOST, free_port
 from coordinator.files import write_durably
-from coordinator.local.processes import HOST, free_port
 from coordinator.proxy import certificates
 from coordinator.proxy.credentials import roots
 from coordinator.proxy.credentials.service import Service

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote_plus
 import jwt
 import pytest
 
-from coordinator.local.processes import HOST
+from coordinator.dev.local.processes import HOST
 from coordinator.proxy import certificates
 from tests.proxy.conftest import BEARER, response
 

@@ -16,7 +16,7 @@ from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 
 from coordinator import InvalidInput, SigningKey
-from coordinator.local.processes import HOST, free_port
+from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy import certificates
 from coordinator.proxy.credentials import roots
 from coordinator.proxy.credentials.providers import Providers, fill

@@ -5,7 +5,7 @@ import time
 
 from coordinator import SigningKey
 from coordinator.cli import coordinator
-from coordinator.local.processes import HOST, free_port
+from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.runtime.sidecar import Options, Runtime
 from coordinator.proxy.supervisor.dialer import Dialer

@@ -17,15 +17,15 @@ import yaml
 
 from coordinator import Authority, Operator, Replica, Unavailable
 from coordinator.config import read_config
-from coordinator.core.status import sandbox_status
-from coordinator.crypto import tokens
-from coordinator.local.processes import end, free_port, python, spawn
-from coordinator.local.stack import Stack
-from coordinator.model.claims import Bearer
-from coordinator.runner.tail import replay
+from coordinator.dev.local.processes import end, free_port, python, spawn
+from coordinator.dev.local.stack import Stack
+from coordinator.engine.rules.status import sandbox_status
+from coordinator.ops.provision.cells import Plan, provision
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Bearer
+from coordinator.replay.log_reader import replay
 from coordinator.tasks import background
 from coordinator.transport.connection import connect
-from streams.provision import Plan, provision
 from tests.sdk.conftest import Recorder
 
 PATIENCE_S = 60
@@ -106,7 +106,7 @@ class Deployment:
         self.path = await provision(self.directory, plan)
         self.config = read_config(self.path, {})
         self.workers = [await self.add_worker() for _ in range(workers)]
-        self.via = await self.exits.enter_async_context(connect(self.config))
+        self.connection = await self.exits.enter_async_context(connect(self.config))
         self.authority = await self.authority_of(self.config.cell)
         operator = Operator.connect(self.config, timeout=PATIENCE_S)
         self.operator = await self.exits.enter_async_context(operator)
@@ -207,7 +207,7 @@ class Deployment:
 
     async def redis_equals_the_log(self):
         async def equal():
-            rows = sorted((await replay(self.via)).state.sandboxes.items())
+            rows = sorted((await replay(self.connection)).state.sandboxes.items())
             return await self.authority.sandboxes() == [sandbox_status(row) for _, row in rows]
 
         return await until(equal)

@@ -15,11 +15,11 @@ from redis.exceptions import RedisError
 
 from coordinator.chaos.real.crew import Crew
 from coordinator.config import KafkaSettings
+from coordinator.dev.local import programs, servers
+from coordinator.dev.local.processes import HOST, free_ports
 from coordinator.files import write_durably
-from coordinator.local import programs, servers
-from coordinator.local.processes import HOST, free_ports
 from coordinator.proxy import certificates
-from coordinator.transport.kafka import admin
+from coordinator.transport.kafka.bus import admin
 from tests.real.conftest import until
 
 WAYS = {

@@ -12,7 +12,7 @@ import jwt
 import pytest
 
 from coordinator import Fence, SigningKey
-from coordinator.local.processes import end
+from coordinator.dev.local.processes import end
 from tests.real.conftest import answers, coordinator_json, until
 from tests.sdk.test_fence import KEY, Attaching
 

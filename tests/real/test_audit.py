@@ -13,17 +13,17 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from coordinator import Authority, Phase, SigningKey
-from coordinator.audit.archive import Archive
 from coordinator.config import read_config
-from coordinator.crypto.frames import Purpose, seal
-from coordinator.local.processes import end, python
-from coordinator.model.records import Head
-from coordinator.runner.tail import records, span
-from coordinator.transport.kafka import KafkaBus, admin, topic_name
+from coordinator.dev.local.processes import end, python
+from coordinator.ops.audit.archive import Archive
+from coordinator.ops.provision.topics import create_topics
+from coordinator.protocol.frames import Purpose, signed_bytes
+from coordinator.protocol.records import Head
+from coordinator.replay.log_reader import records, span
+from coordinator.transport.kafka.bus import KafkaBus, admin, topic_name
 from coordinator.transport.ports import Message, Topic
-from coordinator.transport.redis import RedisLookups
+from coordinator.transport.redis.reader import RedisProjectionReader
 from streams import siem
-from streams.topics import create_topics
 from tests.real.conftest import coordinator_json, until
 
 
@@ -65,7 +65,7 @@ async def test_kafka_and_the_root_key_alone_answer_and_follow(deploy):
         assert statuses(checked)["redis"] == "unchecked"
         found = coordinator_json("audit", "who", "box", "--at", "now", config=auditor)
         assert (found["phase"], found["previous_owner"]) == ("suspended", "a")
-        async with cell.via.bus.writer() as writer:
+        async with cell.connection.bus.writer() as writer:
             [offset] = await writer.send([Message(Topic.LOG, 0, b"inserted")])
         assert (
             coordinator_json("audit", "verify", config=auditor, code=1)["first_bad_offset"]
@@ -76,11 +76,11 @@ async def test_kafka_and_the_root_key_alone_answer_and_follow(deploy):
 async def test_a_cut_tail_fails_against_the_heads_that_verify_can_reach(deploy):
     async with deploy(settings={"worker": {"snapshot_events": 5}}) as cell:
         replica, _ = await cell.start_replica("a")
-        kafka, redis = cell.config.kafka, cell.via.lookups
+        kafka, redis = cell.config.kafka, cell.connection.projection
         await cell.authority.admit("box")
         await cell.cli("audit", "archive", "--no-verify", "--out", old := cell.directory / "old")
         cut_at = Archive(old).header.end
-        kept = [record async for record in records(cell.via, Topic.LOG, 0, cut_at)]
+        kept = [record async for record in records(cell.connection, Topic.LOG, 0, cut_at)]
 
         async def under_load(*options):
             command = asyncio.ensure_future(cell.cli("audit", "verify", *options))
@@ -101,7 +101,7 @@ async def test_a_cut_tail_fails_against_the_heads_that_verify_can_reach(deploy):
             await client.delete_topics([topic_name(kafka, Topic.LOG)])
         sizes = {"cells": 1, "shared_partitions": 2, "replication": 1}
         await create_topics(kafka, **sizes, only=[Topic.LOG])
-        async with cell.via.bus.writer() as writer:
+        async with cell.connection.bus.writer() as writer:
             await writer.send([Message(Topic.LOG, 0, record.value) for record in kept])
         found = await cell.cli("audit", "verify", code=1)
         assert (found["first_bad_offset"], "tail was cut" in found["problem"]) == (cut_at, True)
@@ -109,17 +109,20 @@ async def test_a_cut_tail_fails_against_the_heads_that_verify_can_reach(deploy):
 
         # Whoever can write to Redis must not be able to raise the alarm.
         invented = Head(incarnation=0, seq=10**6, hash=bytes(32))
-        forged = seal(SigningKey.generate(), Purpose.HEAD, "default", invented)
-        await redis.client.hset(redis.keys.mark, "head", forged)
+        forged = signed_bytes(SigningKey.generate(), Purpose.HEAD, "default", invented)
+        await redis.client.hset(redis.keys.checkpoint, "head", forged)
         assert statuses(await cell.cli("audit", "verify", code=1))["redis"] == "none"
 
 
 async def test_diff_finds_what_a_worker_would_not_and_repairs_it_with_or_without_one(deploy):
-    async with deploy() as cell, aclosing(RedisLookups(cell.config.redis, "default")) as lookups:
+    async with (
+        deploy() as cell,
+        aclosing(RedisProjectionReader(cell.config.redis, "default")) as projection,
+    ):
         handler, redis, rows = (
             await cell.add_replica("a"),
-            lookups.client,
-            lookups.keys.sandboxes + "default",
+            projection.client,
+            projection.keys.sandboxes + "default",
         )
         for sandbox in ("box", "busy"):
             await cell.authority.admit(sandbox, policy=b"p")
@@ -160,7 +163,7 @@ async def test_diff_finds_what_a_worker_would_not_and_repairs_it_with_or_without
 async def test_the_log_is_trimmed_only_behind_an_archive_and_a_snapshot(deploy):
     async with (
         deploy(workers=2, lease_ms=10_000) as cell,
-        aclosing(RedisLookups(cell.config.redis, "default")) as lookups,
+        aclosing(RedisProjectionReader(cell.config.redis, "default")) as projection,
     ):
         await cell.add_replica("a")
         await cell.authority.admit("box")
@@ -175,14 +178,14 @@ async def test_the_log_is_trimmed_only_behind_an_archive_and_a_snapshot(deploy):
         grown = await cell.cli("audit", "archive", "--out", first[1])
         assert grown["added"] == grown["end_offset"] - before["end_offset"] > 0
         planned = await cell.cli("audit", "trim", *first)
-        assert (await cell.via.bus.bounds(Topic.LOG, 0))[0] == 0
+        assert (await cell.connection.bus.bounds(Topic.LOG, 0))[0] == 0
         assert (await cell.cli("audit", "trim", *first, "--yes"))["before"] == planned["before"] > 0
         assert "give the archives" in (await cell.cli("audit", "who", "box", code=1))["message"]
 
         assert "give the archives" in (await cell.cli("audit", "stream", code=1))["message"]
 
         end([leader, standby], 0)
-        await lookups.client.flushall()
+        await projection.client.flushall()
         await cell.add_worker()
         await cell.authority.restart("box", generation="3")
         assert (await cell.active("box", above=2)).generation == "3"
@@ -194,7 +197,7 @@ async def test_the_log_is_trimmed_only_behind_an_archive_and_a_snapshot(deploy):
         assert (await cell.cli("audit", "trim", *first, *second, "--yes", code=1))[
             "error"
         ] == "damaged"
-        assert (await cell.via.bus.bounds(Topic.LOG, 0))[0] == planned["before"]
+        assert (await cell.connection.bus.bounds(Topic.LOG, 0))[0] == planned["before"]
 
 
 @pytest.mark.parametrize("complete", [True, False])
@@ -246,11 +249,11 @@ async def test_the_siem_stream_loses_nothing_across_a_crash_and_a_rebalance(depl
 
         async def arrived(sandbox):
             nonlocal read_to
-            _, end_offset = await cell.via.bus.bounds(Topic.OCSF, 0)
+            _, end_offset = await cell.connection.bus.bounds(Topic.OCSF, 0)
             streamed.extend(
                 [
                     json.loads(r.value)
-                    async for r in records(cell.via, Topic.OCSF, read_to, end_offset)
+                    async for r in records(cell.connection, Topic.OCSF, read_to, end_offset)
                 ]
             )
             read_to = end_offset
@@ -323,16 +326,16 @@ async def test_trim_waits_for_an_agent_whose_position_is_old_or_lost(deploy):
             found = await cell.cli("audit", "trim", "--archive", archive, *options)
             return found["before"], found["limited_by"]
 
-        async with cell.via.bus.writer() as writer:
+        async with cell.connection.bus.writer() as writer:
             await writer.send([Message(Topic.OCSF, 0, b"{}")])
-        await cell.via.bus.trim(Topic.OCSF, 0, 1)
+        await cell.connection.bus.trim(Topic.OCSF, 0, 1)
         assert await limit() == (0, "`audit stream`")
         assert (await limit("--ignore-stream"))[0] > 2
 
         # With the broker's own retention, as the first release committed it.
         consumer = AIOKafkaConsumer(bootstrap_servers=kafka.bootstrap, group_id=siem.group(kafka))
         async with consumer:
-            consumer.assign([at := cell.via.bus.place(Topic.LOG, 0)])
+            consumer.assign([at := cell.connection.bus.place(Topic.LOG, 0)])
             await consumer.commit({at: 2})
         assert await limit() == (2, "`audit stream`")
 

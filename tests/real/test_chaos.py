@@ -11,7 +11,7 @@ from coordinator.chaos.real import deployment
 from coordinator.chaos.real.lab import Leak
 from coordinator.chaos.real.scenarios import SCENARIOS
 from coordinator.tasks import background
-from coordinator.transport.kafka import KafkaBus
+from coordinator.transport.kafka.bus import KafkaBus
 from coordinator.transport.ports import Message, Topic
 from tests.real.conftest import coordinator_json, until
 from tests.sdk.conftest import Recorder

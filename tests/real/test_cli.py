@@ -12,10 +12,10 @@ import tomli_w
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from coordinator.config import read_config, read_toml
-from coordinator.local.processes import free_port
-from coordinator.local.stack import Stack
+from coordinator.dev.local.processes import free_port
+from coordinator.dev.local.stack import Stack
 from coordinator.transport.connection import connect
-from coordinator.transport.kafka import admin
+from coordinator.transport.kafka.bus import admin
 from coordinator.transport.ports import Topic
 from tests.contract.test_golden import V1
 from tests.real.conftest import coordinator, coordinator_json, until
@@ -142,20 +142,20 @@ async def test_a_new_cell_is_never_begun_with_a_key_that_another_has_revoked(dep
         await cell.cli("key", "revoke", cell.config.key("enrolment").public)
         init = adding_a_cell(cell)
         assert "cell default has revoked keys.enrolment" in init(code=2)["message"]
-        async with connect(cell.config) as via:
-            assert await via.bus.bounds(Topic.LOG, 1) == (0, 0)
+        async with connect(cell.config) as connection:
+            assert await connection.bus.bounds(Topic.LOG, 1) == (0, 0)
             (cell.directory / "keys/enrolment.pem").unlink()
             await cell.cli("key", "generate", cell.directory / "keys/enrolment.pem")
             init()
-            assert await via.bus.bounds(Topic.LOG, 1) == (0, 1)
+            assert await connection.bus.bounds(Topic.LOG, 1) == (0, 1)
 
 
 async def test_no_cell_is_added_while_anothers_revocations_cannot_be_read(deploy):
     async with deploy(workers=0) as cell:
-        await cell.via.bus.trim(Topic.LOG, 0, 1)
+        await cell.connection.bus.trim(Topic.LOG, 0, 1)
         assert "cannot tell which keys" in adding_a_cell(cell)(code=3)["message"]
-        async with connect(cell.config) as via:
-            assert await via.bus.bounds(Topic.LOG, 1) == (0, 0)
+        async with connect(cell.config) as connection:
+            assert await connection.bus.bounds(Topic.LOG, 1) == (0, 0)
 
 
 def test_one_cells_acls_never_replace_anothers(tmp_path):

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from coordinator.demo.story import SCENES
-from coordinator.local.processes import python
+from coordinator.dev.demo.story import SCENES
+from coordinator.dev.local.processes import python
 from tests.real.conftest import until
 
 ROOT = Path(__file__).parents[2]

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from coordinator import SigningKey
-from coordinator.local.processes import free_port
-from coordinator.local.stack import Stack
+from coordinator.dev.local.processes import free_port
+from coordinator.dev.local.stack import Stack
 from tests.test_docs import ROOT, blocks
 
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -6,13 +6,13 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from coordinator.clock import SystemClock
 from coordinator.config import read_config
-from coordinator.doctor import examine
-from coordinator.doctor.kafka import partitions
-from coordinator.local.processes import end, free_port
-from coordinator.transport.kafka import admin, topic_name
+from coordinator.dev.local.processes import end, free_port
+from coordinator.ops.doctor import examine
+from coordinator.ops.doctor.kafka import partitions
+from coordinator.ops.provision.topic_checks import Described, hazards
+from coordinator.ops.provision.topics import topic_settings
+from coordinator.transport.kafka.bus import admin, topic_name
 from coordinator.transport.ports import Topic
-from streams.hazards import Described, hazards
-from streams.topics import topic_settings
 from tests.contract.test_golden import V1
 from tests.real.conftest import coordinator, until
 
@@ -27,7 +27,7 @@ async def troubles(config, patience_s=60, besides=ONE_BROKER):
 
 async def test_the_doctor_names_each_fault_and_nothing_else(deploy, monkeypatch):
     async with deploy(lease_ms=14_000) as cell:
-        config, redis = cell.config, cell.via.lookups.client
+        config, redis = cell.config, cell.connection.projection.client
         await cell.authority.admit("box")
         assert await troubles(config) == {}
         await cell.add_replica("a")
@@ -58,7 +58,9 @@ async def test_the_doctor_names_each_fault_and_nothing_else(deploy, monkeypatch)
         cell.workers[0].send(signal.SIGSTOP)
         assert "no worker has led" in (await troubles(config, 1))["cell default", "fail"].message
         end(cell.workers, 0)
-        await cell.via.lookups.client.hset(cell.via.lookups.keys.mark, "halted", "the log is cut")
+        await cell.connection.projection.client.hset(
+            cell.connection.projection.keys.checkpoint, "halted", "the log is cut"
+        )
         assert (await troubles(config, 1))["cell default", "fail"].message == "the log is cut"
 
         nowhere = {"COORDINATOR_KAFKA__BOOTSTRAP": f"127.0.0.1:{free_port()}"}
@@ -69,7 +71,7 @@ async def test_the_doctor_names_each_fault_and_nothing_else(deploy, monkeypatch)
 async def test_the_doctor_sees_a_redis_that_the_leader_cannot_write(deploy):
     async with deploy(lease_ms=14_000) as cell:
         await cell.add_replica("a")
-        await (redis := cell.via.lookups.client).config_set("maxmemory", "1")
+        await (redis := cell.connection.projection.client).config_set("maxmemory", "1")
         try:
             await cell.authority.admit("box")
             found = await troubles(cell.config, 4)
@@ -105,7 +107,7 @@ async def test_unsafe_topics_fail_the_doctor_and_stop_a_worker_unless_in_develop
         refusal = await cell.cli("serve", code=1)
         assert name in refusal["message"]
         assert "--development" in refusal["message"]
-        assert (await cell.via.bus.bounds(Topic.LOG, 0))[1] == 1
+        assert (await cell.connection.bus.bounds(Topic.LOG, 0))[1] == 1
 
 
 def test_what_needs_three_brokers_to_go_wrong():

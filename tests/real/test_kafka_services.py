@@ -20,11 +20,11 @@ from coordinator.chaos.real.crew import Crew
 from coordinator.chaos.real.kafka import Brokers
 from coordinator.chaos.real.wires import Switchboard
 from coordinator.config import read_config
-from coordinator.doctor import kafka as doctor
-from coordinator.transport.kafka import KafkaBus, admin, topic_name
+from coordinator.ops.doctor import kafka as doctor
+from coordinator.ops.provision import topic_checks
+from coordinator.ops.provision.cells import provision
+from coordinator.transport.kafka.bus import KafkaBus, admin, topic_name
 from coordinator.transport.ports import Message, Topic
-from streams import hazards
-from streams.provision import provision
 from tests.real.conftest import plan_for, until
 from tests.test_costly_refusals import record_batch
 
@@ -34,7 +34,7 @@ ELECTIONS = "unclean.leader.election.enable"
 @pytest.fixture
 def reporting(monkeypatch):
     """Make Kafka report three replicas, and these settings. None leaves a setting out."""
-    changes, describe = {}, hazards.describe
+    changes, describe = {}, topic_checks.describe
 
     async def changed(*arguments):
         found = []
@@ -44,7 +44,7 @@ def reporting(monkeypatch):
             found.append(each._replace(settings=settings, partitions=layout))
         return found
 
-    for module in (hazards, doctor):
+    for module in (topic_checks, doctor):
         monkeypatch.setattr(module, "describe", changed)
     return changes
 
@@ -59,7 +59,7 @@ async def troubles(config):
 async def test_redpanda_is_judged_by_what_it_reports(stack, tmp_path, reporting, caplog):
     config = read_config(await provision(tmp_path, plan_for(stack)), {})
     reporting |= {"min.insync.replicas": None, ELECTIONS: None, "compression.type": "none"}
-    await hazards.require_safe(config.kafka)
+    await topic_checks.require_safe(config.kafka)
     assert "does not report min.insync.replicas" in caplog.text
     found = await troubles(config)
     assert set(found) == {("in-sync replicas", "warn"), ("unclean election", "warn")}
@@ -71,8 +71,8 @@ async def test_redpanda_is_judged_by_what_it_reports(stack, tmp_path, reporting,
     for key, value in (("write.caching", "true"), ("retention.ms", "60000")):
         reporting |= {"write.caching": "false", key: value}
         assert [status for _, status in await troubles(config)] == ["fail"]
-        with pytest.raises(hazards.Unsafe, match=f"{key} is {value}"):
-            await hazards.require_safe(config.kafka)
+        with pytest.raises(topic_checks.Unsafe, match=f"{key} is {value}"):
+            await topic_checks.require_safe(config.kafka)
 
 
 @pytest.fixture
@@ -104,17 +104,19 @@ async def test_init_gives_way_on_fixed_settings_and_refuses_an_unsafe_result(
     async def init(folder):
         return read_config(await provision(tmp_path / folder, plan_for(stack)), {})
 
-    monkeypatch.setattr("streams.provision.SAFE_REPLICATION", 1)  # so that it is not development
+    monkeypatch.setattr(
+        "coordinator.ops.provision.cells.SAFE_REPLICATION", 1
+    )  # so that it is not development
     reporting["min.insync.replicas"] = "2"
     config = await init("safe")
-    [log] = await hazards.describe(config.kafka, [Topic.LOG])
+    [log] = await topic_checks.describe(config.kafka, [Topic.LOG])
     assert [
         log.settings[key] for key in ("compression.type", "max.message.bytes", "retention.ms")
     ] == [*("producer", "8388608", "-1")]
     assert await troubles(config) == {}
 
     confluent.add("retention.ms")
-    with pytest.raises(hazards.Unsafe, match=r"\.log, retention\.ms is 604800000"):
+    with pytest.raises(topic_checks.Unsafe, match=r"\.log, retention\.ms is 604800000"):
         await init("unsafe")
 
 

@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
-from coordinator.local.processes import is_free
-from coordinator.local.stack import Stack
+from coordinator.dev.local.processes import is_free
+from coordinator.dev.local.stack import Stack
 from tests.real.conftest import until
 
 KILLED_WHILE_STARTING_REDIS = """

@@ -5,34 +5,38 @@ from pathlib import Path
 import pytest
 
 from coordinator import Phase, Refused, Unavailable
-from coordinator.local.processes import python
-from coordinator.runner.tail import records
-from coordinator.transport.kafka import admin, topic_name
+from coordinator.dev.local.processes import python
+from coordinator.ops.provision.cells import Plan, provision
+from coordinator.ops.provision.topics import create_topics
+from coordinator.replay.log_reader import records
+from coordinator.transport.kafka.bus import admin, topic_name
 from coordinator.transport.ports import Message, Topic
-from streams.provision import Plan, provision
-from streams.topics import create_topics
 from tests.real.conftest import coordinator_json, until
 
 
 async def streamed(cell, words):
-    _, end = await cell.via.bus.bounds(Topic.OCSF, 0)
-    return any([words in record.value async for record in records(cell.via, Topic.OCSF, 0, end)])
+    _, end = await cell.connection.bus.bounds(Topic.OCSF, 0)
+    return any(
+        [words in record.value async for record in records(cell.connection, Topic.OCSF, 0, end)]
+    )
 
 
 async def restore_an_old_copy(cell, end):
     """Kafka cannot cut a topic's tail, so the topic is made again with its first records."""
-    kafka, via = cell.config.kafka, cell.via
-    kept = [Message(Topic.LOG, 0, x.value) async for x in records(via, Topic.LOG, 0, end)]
+    kafka, connection = cell.config.kafka, cell.connection
+    kept = [Message(Topic.LOG, 0, x.value) async for x in records(connection, Topic.LOG, 0, end)]
     with cell.paused(*cell.workers):
         async with admin(kafka) as client:
             await client.delete_topics([topic_name(kafka, Topic.LOG)])
 
         async def recreated():
             await create_topics(kafka, cells=1, shared_partitions=2, replication=1)
-            return (await via.bus.bounds(Topic.LOG, 0))[1] < 2  # an append may have been in flight
+            return (await connection.bus.bounds(Topic.LOG, 0))[
+                1
+            ] < 2  # an append may have been in flight
 
         await until(recreated)
-        async with via.bus.writer() as writer:
+        async with connection.bus.writer() as writer:
             await writer.send(kept)
 
 
@@ -47,7 +51,7 @@ async def test_the_cell_halts_until_an_operator_recovers_it(deploy, loss):
         await until(lambda: streamed(cell, b"session_activated"))
         refused = await cell.cli("recover", "--yes", code=1)
         assert refused["error"] == "log_is_whole"
-        _, end = await cell.via.bus.bounds(Topic.LOG, 0)
+        _, end = await cell.connection.bus.bounds(Topic.LOG, 0)
         await cell.authority.delete("gone")
         await cell.authority.restart("box", generation="2")
         await cell.active("box", above=1)

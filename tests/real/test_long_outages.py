@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from coordinator.demo.proxy.site import POOL, SANDBOX, Site
-from coordinator.local.processes import end
+from coordinator.dev.demo.proxy.site import POOL, SANDBOX, Site
+from coordinator.dev.local.processes import end
 from tests.real.conftest import until
 
 POOL_OUTAGE_S, KAFKA_OUTAGE_S = 45, 60

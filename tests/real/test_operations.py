@@ -7,13 +7,13 @@ from functools import partial
 from aiokafka.admin import NewPartitions
 
 from coordinator import Fence, Phase
-from coordinator.local.processes import end
-from coordinator.runner.tail import replay
-from coordinator.transport.kafka import admin, topic_name
+from coordinator.dev.local.processes import end
+from coordinator.replay.log_reader import replay
+from coordinator.transport.kafka.bus import admin, topic_name
 from coordinator.transport.ports import Topic
 from tests.real.conftest import coordinator, coordinator_json, until
+from tests.sdk.test_cellfile import EXAMPLE
 from tests.sdk.test_fence import KEY, Attaching
-from tests.test_cellfile import EXAMPLE
 
 
 async def test_apply_and_the_commands_that_show_and_undo_it(deploy, tmp_path):
@@ -125,7 +125,7 @@ async def test_a_rolling_restart_of_everything_under_load_loses_no_sandbox(deplo
             return len(statuses) == 500 and all(status.acknowledged for status in statuses)
 
         await until(all_active)
-        assert list((await replay(cell.via)).state.ended.values()) == ["left"] * 3
+        assert list((await replay(cell.connection)).state.ended.values()) == ["left"] * 3
 
 
 async def test_adding_partitions_leaves_cells_where_they_are(deploy):
@@ -135,14 +135,16 @@ async def test_adding_partitions_leaves_cells_where_they_are(deploy):
         async with admin(cell.config.kafka) as client:
             more = {topic_name(cell.config.kafka, topic): NewPartitions(12) for topic in Topic}
             await client.create_partitions(more)
-        await until(lambda: cell.via.bus.bounds(Topic.REPLIES, 11))
+        await until(lambda: cell.connection.bus.bounds(Topic.REPLIES, 11))
         await cell.add_worker()
         later = await cell.add_replica("b")
         for number in range(4):  # each new client picks one of the new partitions, or an old one
             await (await cell.authority_of("default")).admit(f"s{number}")
             await cell.active(f"s{number}")
         assert (("box", 1) in handler.usable(), bool(later.usable())) == (True, True)
-        ends = [await until(partial(cell.via.bus.bounds, Topic.LOG, n)) for n in range(1, 12)]
+        ends = [
+            await until(partial(cell.connection.bus.bounds, Topic.LOG, n)) for n in range(1, 12)
+        ]
         assert set(ends) == {(0, 0)}
 
 
@@ -155,8 +157,8 @@ async def test_with_outage_grace_a_session_runs_on_while_kafka_is_stopped(deploy
         await cell.authority.admit("box", runtime_key=KEY.public)
         await until(handler.usable)
         end(cell.stack.running("kafka"), 0)
-        ledger = handler.sessions[0]._ledger
-        await until(lambda: not ledger.leased)
+        table = handler.sessions[0]._table
+        await until(lambda: not table.leased)
         assert handler.usable() == [("box", 1)]
         impatient = await cell.authority_of("default", timeout=1)
         [refused] = await asyncio.gather(
@@ -164,5 +166,5 @@ async def test_with_outage_grace_a_session_runs_on_while_kafka_is_stopped(deploy
         )
         assert refused.service == "kafka"
         await cell.stack.start_servers("kafka")
-        await until(lambda: ledger.leased)
+        await until(lambda: table.leased)
         assert (handler.usable(), len(handler.sessions)) == ([("box", 1)], 1)

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from coordinator import Phase, Refused, Unavailable
-from coordinator.local.processes import end
-from coordinator.runner import snapshots
-from coordinator.runner.tail import replay
+from coordinator.dev.local.processes import end
+from coordinator.replay import snapshots
+from coordinator.replay.log_reader import replay
 from coordinator.transport.ports import Topic
-from coordinator.transport.redis import RedisLookups
+from coordinator.transport.redis.reader import RedisProjectionReader
 from tests.real.conftest import coordinator_json, until
 
 
@@ -21,14 +21,14 @@ async def test_without_redis_only_lookups_fail_and_an_empty_one_is_rebuilt(deplo
         await cell.authority.admit("box")
         await cell.active("box")
         end(cell.stack.running("redis"), 0)
-        chain = await replay(cell.via)
+        chain = await replay(cell.connection)
         lost_at = chain.state.time.cell_ms
         with pytest.raises(Unavailable, match="Redis at"):
             await cell.authority.lookup("box")
         await cell.authority.admit("new", policy=b"sent by the cell")
 
         async def a_lease_later():
-            return (await replay(cell.via, chain)).state.time.cell_ms > lost_at + 5000
+            return (await replay(cell.connection, chain)).state.time.cell_ms > lost_at + 5000
 
         await until(a_lease_later)
         assert (handler.usable(), handler.cancelled) == ([("box", 1), ("new", 1)], [])
@@ -41,8 +41,11 @@ async def test_without_redis_only_lookups_fail_and_an_empty_one_is_rebuilt(deplo
 
 @pytest.mark.parametrize("damage", ["old dump", "flush", "one key", "wrong type"])
 async def test_a_damaged_redis_repairs_itself_and_the_revoked_owner_stays_out(deploy, damage):
-    async with deploy() as cell, aclosing(RedisLookups(cell.config.redis, "default")) as lookups:
-        redis, rows = lookups.client, lookups.keys.sandboxes + "default"
+    async with (
+        deploy() as cell,
+        aclosing(RedisProjectionReader(cell.config.redis, "default")) as projection,
+    ):
+        redis, rows = projection.client, projection.keys.sandboxes + "default"
         handler = await cell.add_replica("a")
         for sandbox in ("box", "other"):
             await cell.authority.admit(sandbox)
@@ -67,8 +70,11 @@ async def test_a_damaged_redis_repairs_itself_and_the_revoked_owner_stays_out(de
 
 
 async def test_a_replica_issues_no_write_to_redis(deploy):
-    async with deploy() as cell, aclosing(RedisLookups(cell.config.redis, "default")) as lookups:
-        redis, name = lookups.client, cell.config.redis.prefix
+    async with (
+        deploy() as cell,
+        aclosing(RedisProjectionReader(cell.config.redis, "default")) as projection,
+    ):
+        redis, name = projection.client, cell.config.redis.prefix
         rights = ["on", ">secret", "~*", "+@read", "+@connection"]
         await redis.execute_command("ACL", "SETUSER", name, *rights)
         await redis.acl_log_reset()
@@ -103,8 +109,11 @@ async def test_sessions_stop_without_kafka_and_reopen_where_they_were(deploy):
     ("policy", "cause"), [("noeviction", "maxmemory"), ("allkeys-random", "Redis is ")]
 )
 async def test_a_redis_that_is_full_or_evicts_permits_nothing_and_is_named(deploy, policy, cause):
-    async with deploy() as cell, aclosing(RedisLookups(cell.config.redis, "default")) as lookups:
-        handler, redis = await cell.add_replica("a"), lookups.client
+    async with (
+        deploy() as cell,
+        aclosing(RedisProjectionReader(cell.config.redis, "default")) as projection,
+    ):
+        handler, redis = await cell.add_replica("a"), projection.client
         for sandbox in ("box", "doomed"):
             await cell.authority.admit(sandbox)
             await cell.active(sandbox)
@@ -125,7 +134,7 @@ async def test_a_redis_that_is_full_or_evicts_permits_nothing_and_is_named(deplo
 async def test_a_trimmed_log_and_a_wiped_redis_are_rebuilt_or_halt(deploy, covered):
     async with (
         deploy(workers=0) as cell,
-        aclosing(RedisLookups(cell.config.redis, "default")) as lookups,
+        aclosing(RedisProjectionReader(cell.config.redis, "default")) as projection,
     ):
         cell.path.write_text(cell.path.read_text() + "\n[worker]\nsnapshot_events = 5\n")
         worker = await cell.add_worker()
@@ -136,11 +145,14 @@ async def test_a_trimmed_log_and_a_wiped_redis_are_rebuilt_or_halt(deploy, cover
         await cell.authority.restart("box", generation="2")
         await cell.active("box", above=1)
         end([worker], 0)
-        bus, saved = cell.via.bus, await snapshots.newest(cell.via, cell.via.snapshot_keys)
+        bus, saved = (
+            cell.connection.bus,
+            await snapshots.newest(cell.connection, cell.connection.snapshot_keys),
+        )
         await bus.trim(Topic.LOG, 0, saved.offset)
         if not covered:
             await bus.trim(Topic.SNAPSHOTS, 0, (await bus.bounds(Topic.SNAPSHOTS, 0))[1])
-        await lookups.client.flushall()
+        await projection.client.flushall()
 
         worker = await cell.add_worker()
         if covered:

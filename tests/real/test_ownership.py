@@ -7,9 +7,9 @@ import pytest
 from aiokafka import AIOKafkaProducer
 
 from coordinator import Dismissed, Fence, Phase, Reason, Refused, Replica, SigningKey
-from coordinator.crypto.frames import Purpose, seal
-from coordinator.model.commands import COMMANDS, Delete, Request, Requests
-from coordinator.transport.kafka import topic_name
+from coordinator.protocol.commands import COMMANDS, Delete, Request, Requests
+from coordinator.protocol.frames import Purpose, signed_bytes
+from coordinator.transport.kafka.bus import topic_name
 from coordinator.transport.ports import Topic
 from tests.real.conftest import until
 from tests.sdk.conftest import Recorder
@@ -84,7 +84,7 @@ async def test_junk_of_every_kind_stalls_no_lane(deploy):
             id="x", command=COMMANDS.encode(Delete(workspace="default", sandbox="box"))
         )
         body = Requests(client=bytes(16), reply_partition=999, requests=(delete,))
-        forged = seal(SigningKey.generate(), Purpose.REVOCATIONS, "default", body)
+        forged = signed_bytes(SigningKey.generate(), Purpose.REVOCATIONS, "default", body)
         producer = AIOKafkaProducer(
             bootstrap_servers=cell.config.kafka.bootstrap, compression_type="gzip"
         )
@@ -105,7 +105,7 @@ async def test_a_revocation_overtakes_an_admission_that_was_sent_first(deploy):
         admit = asyncio.ensure_future(cell.authority.admit("box"))
 
         async def sent(topic):
-            return (await cell.via.bus.bounds(topic, 0))[1]
+            return (await cell.connection.bus.bounds(topic, 0))[1]
 
         await until(lambda: sent(Topic.COMMANDS))
         revoke = asyncio.ensure_future(cell.authority.revoke("box", generation="1"))

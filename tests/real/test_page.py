@@ -11,8 +11,8 @@ from statistics import median
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from coordinator.local.processes import end
-from tests.test_cellfile import EXAMPLE
+from coordinator.dev.local.processes import end
+from tests.sdk.test_cellfile import EXAMPLE
 from tests.test_docs import ROOT
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(600)]

@@ -6,12 +6,12 @@ from contextlib import aclosing
 import pytest
 
 from coordinator.config import read_config
+from coordinator.ops.provision.cells import provision
 from coordinator.testing.clock import ManualClock
 from coordinator.testing.servers import Link, Servers
-from coordinator.transport.kafka import KafkaBus
-from coordinator.transport.ports import Mark, Message, OutOfRange, Topic, Write, Written
-from streams.projection import RedisProjection
-from streams.provision import provision
+from coordinator.transport.kafka.bus import KafkaBus
+from coordinator.transport.ports import Checkpoint, Message, OutOfRange, Topic, Write, WriteResult
+from coordinator.transport.redis.writer import RedisProjection
 from tests.real.conftest import plan_for
 
 ODD = "é{x}:*'\""
@@ -64,54 +64,60 @@ async def test_a_position_that_the_partition_lacks_is_an_error(ports, offset):
 
 async def test_a_write_is_guarded_by_position_and_by_the_write_before_it(ports):
     _, redis = ports
-    mark = Mark("a", 2**52 + 5, b"\xff\x00head", whole=2**52 + 1, ready=True)
-    first = Write("", mark, sandboxes=[(ODD, ODD, 2**52 + 1, b"new")], population={ODD: 1})
-    assert [await redis.write(first) for _ in range(2)] == [Written.DONE] * 2
+    checkpoint = Checkpoint("a", 2**52 + 5, b"\xff\x00head", complete_through=2**52 + 1, ready=True)
+    first = Write("", checkpoint, sandboxes=[(ODD, ODD, 2**52 + 1, b"new")], population={ODD: 1})
+    assert [await redis.write(first) for _ in range(2)] == [WriteResult.DONE] * 2
     row = [(ODD, ODD, 1, b"old")]
-    assert await redis.write(Write("a", Mark("b", 2**52 + 4), sandboxes=row)) is Written.STALE
-    assert await redis.write(Write("z", Mark("b", 2**52 + 6), sandboxes=row)) is Written.DIVERGED
-    assert await redis.write(Write("z", Mark("b", 1), clear=[ODD])) is Written.DIVERGED
-    assert await redis.sandboxes(ODD, [ODD, "other"]) == (mark, [b"new", None])
-    assert await redis.changed(ODD, 2**52, 10) == (mark, [(ODD, 2**52 + 1)])
-    assert await redis.write(Write("a", Mark("b", 1), clear=[ODD])) is Written.DONE
-    assert await redis.changed(ODD, 0, 10) == (Mark("b", 1, None), [])
+    assert (
+        await redis.write(Write("a", Checkpoint("b", 2**52 + 4), sandboxes=row))
+        is WriteResult.STALE
+    )
+    assert (
+        await redis.write(Write("z", Checkpoint("b", 2**52 + 6), sandboxes=row))
+        is WriteResult.DIVERGED
+    )
+    assert await redis.write(Write("z", Checkpoint("b", 1), clear=[ODD])) is WriteResult.DIVERGED
+    assert await redis.sandboxes(ODD, [ODD, "other"]) == (checkpoint, [b"new", None])
+    assert await redis.changed(ODD, 2**52, 10) == (checkpoint, [(ODD, 2**52 + 1)])
+    assert await redis.write(Write("a", Checkpoint("b", 1), clear=[ODD])) is WriteResult.DONE
+    assert await redis.changed(ODD, 0, 10) == (Checkpoint("b", 1, None), [])
 
 
 async def test_missing_rows_mark_the_projection_as_not_whole(ports):
     _, redis = ports
-    write = Write("", Mark("a", 1, whole=1, ready=True), population={"w": 1})
-    assert await redis.write(write) is Written.DAMAGED
-    mark = await redis.mark()
-    assert (mark.ready, mark.whole) == (False, None)
+    write = Write("", Checkpoint("a", 1, complete_through=1, ready=True), population={"w": 1})
+    assert await redis.write(write) is WriteResult.DAMAGED
+    checkpoint = await redis.checkpoint()
+    assert (checkpoint.ready, checkpoint.complete_through) == (False, None)
 
 
 async def test_a_large_write_is_paged_back_by_version(ports):
     _, redis = ports
     rows = [("w", f"s{version}", version, b"row") for version in range(1, 6001)]
-    assert await redis.write(Write("", Mark("a"), sandboxes=rows)) is Written.DONE
+    assert await redis.write(Write("", Checkpoint("a"), sandboxes=rows)) is WriteResult.DONE
     assert (await redis.changed("w", 5997, 2))[1] == [("s5998", 5998), ("s5999", 5999)]
 
 
 async def test_notices_replicas_and_policies_are_kept_until_they_are_dropped(ports):
     _, redis = ports
-    first = Write("", Mark("a"), replicas={"r": b"row"}, policies={b"\x00d": b""})
+    first = Write("", Checkpoint("a"), replicas={"r": b"row"}, policies={b"\x00d": b""})
     first.leases, first.directives = {"r": b"lease"}, [("r", 4, b"3-4"), ("r", 2, b"1-2")]
     await redis.write(first)
     assert await redis.notices("r", 1) == [b"1-2", b"3-4", b"lease"]
     assert ((await redis.replicas())[1], await redis.policy(b"\x00d")) == ([b"row"], b"")
     await redis.note_halt("why")
-    assert (await redis.mark()).halted == "why"
+    assert (await redis.checkpoint()).halted == "why"
     gone = {"replicas": {"r": None}, "policies": {b"\x00d": None}, "applied": {"r": 3}}
-    await redis.write(Write("a", Mark("b"), **gone))
+    await redis.write(Write("a", Checkpoint("b"), **gone))
     assert await redis.notices("r", 0) == [b"3-4", b"lease"]
-    assert (await redis.replicas(), await redis.policy(b"\x00d")) == ((Mark("b"), []), None)
+    assert (await redis.replicas(), await redis.policy(b"\x00d")) == ((Checkpoint("b"), []), None)
 
 
 async def test_a_redis_call_that_is_cancelled_at_any_step_ends_cancelled(real_ports):
     _, redis = real_ports
     for steps in range(12):
-        await redis.mark()  # so that the call starts on an open connection
-        call = asyncio.create_task(redis.mark())
+        await redis.checkpoint()  # so that the call starts on an open connection
+        call = asyncio.create_task(redis.checkpoint())
         for _ in range(steps):
             await asyncio.sleep(0)
         if call.cancel():

@@ -18,11 +18,11 @@ from aiohttp import web
 from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
 
 from coordinator import Phase, Replica, SigningKey
-from coordinator.demo.proxy.agent import AUTHORIZATION, PLACEHOLDER
-from coordinator.demo.proxy.site import POOL, SANDBOX, Site
-from coordinator.demo.proxy.story import SCENES
-from coordinator.demo.proxy.upstream import NAME
-from coordinator.local.processes import HOST, free_port
+from coordinator.dev.demo.proxy.agent import AUTHORIZATION, PLACEHOLDER
+from coordinator.dev.demo.proxy.site import POOL, SANDBOX, Site
+from coordinator.dev.demo.proxy.story import SCENES
+from coordinator.dev.demo.proxy.upstream import NAME
+from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy import certificates
 from coordinator.proxy.credentials import roots
 from coordinator.proxy.policy.hosts import Destination

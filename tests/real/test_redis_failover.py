@@ -9,12 +9,12 @@ from coordinator import Unavailable
 from coordinator.chaos.real.crew import Crew
 from coordinator.chaos.real.redis import Stores
 from coordinator.config import RedisSettings
-from coordinator.local import servers
-from coordinator.local.processes import HOST, free_port, free_ports
-from coordinator.transport import redis_primary
-from coordinator.transport.ports import Mark, Write, Written
-from coordinator.transport.redis import RedisLookups
-from streams.projection import RedisProjection
+from coordinator.dev.local import servers
+from coordinator.dev.local.processes import HOST, free_port, free_ports
+from coordinator.transport.ports import Checkpoint, Write, WriteResult
+from coordinator.transport.redis import primary
+from coordinator.transport.redis.reader import RedisProjectionReader
+from coordinator.transport.redis.writer import RedisProjection
 from tests.real.conftest import until
 
 OLD, NEW = "redis-1", "redis-2"
@@ -60,31 +60,31 @@ async def failover(tmp_path):
 
 
 async def test_a_writer_that_is_told_readonly_dials_again(failover, monkeypatch):
-    monkeypatch.setattr(redis_primary, "RECHECK_S", 3600)
+    monkeypatch.setattr(primary, "RECHECK_S", 3600)
     async with aclosing(RedisProjection(failover.settings, "default")) as redis:
-        assert await redis.write(Write("", Mark("old", 1))) is Written.DONE
+        assert await redis.write(Write("", Checkpoint("old", 1))) is WriteResult.DONE
         await failover.demote_the_old_primary()
         with pytest.raises(Unavailable, match="read-only replica"):
-            await redis.write(Write("old", Mark("refused", 2)))
+            await redis.write(Write("old", Checkpoint("refused", 2)))
 
         await failover.stores.ask(OLD, ("REPLICAOF", "NO", "ONE"))
-        assert (await redis.mark()).stamp == "old"
+        assert (await redis.checkpoint()).stamp == "old"
         await failover.demote_the_old_primary()
         failover.target = NEW
-        await failover.stores.ask(NEW, ("HSET", redis.keys.mark, "stamp", "old"))
-        assert await redis.write(Write("old", Mark("new", 2))) is Written.DONE
-        assert await failover.stores.ask(NEW, ("HGET", redis.keys.mark, "stamp")) == [b"new"]
+        await failover.stores.ask(NEW, ("HSET", redis.keys.checkpoint, "stamp", "old"))
+        assert await redis.write(Write("old", Checkpoint("new", 2))) is WriteResult.DONE
+        assert await failover.stores.ask(NEW, ("HGET", redis.keys.checkpoint, "stamp")) == [b"new"]
 
 
 @pytest.mark.parametrize("old_primary", ["demoted", "cut off"])
 async def test_a_reader_leaves_an_old_primary(failover, monkeypatch, old_primary):
-    monkeypatch.setattr(redis_primary, "MAX_AGE_S", 3600 if old_primary == "demoted" else 0.2)
-    async with aclosing(RedisLookups(failover.settings, "default")) as lookups:
+    monkeypatch.setattr(primary, "MAX_AGE_S", 3600 if old_primary == "demoted" else 0.2)
+    async with aclosing(RedisProjectionReader(failover.settings, "default")) as projection:
         for name in (OLD, NEW):
-            await failover.stores.ask(name, ("HSET", lookups.keys.mark, "stamp", name))
+            await failover.stores.ask(name, ("HSET", projection.keys.checkpoint, "stamp", name))
 
         async def stamps():
-            marks = await asyncio.gather(*(lookups.mark() for _ in range(4)))
+            marks = await asyncio.gather(*(projection.checkpoint() for _ in range(4)))
             return {mark.stamp for mark in marks}
 
         async def only_the_new():
@@ -103,12 +103,12 @@ async def test_redis_cluster_is_refused_by_name(tmp_path):
     crew.start("node", [*command, "--cluster-enabled", "yes", "--cluster-port", str(bus)])
     try:
         async with aclosing(
-            RedisLookups(RedisSettings(url=f"redis://{HOST}:{port}"), "a")
+            RedisProjectionReader(RedisSettings(url=f"redis://{HOST}:{port}"), "a")
         ) as redis:
 
             async def refusal():
                 with pytest.raises(Unavailable) as caught:
-                    await redis.mark()
+                    await redis.checkpoint()
                 return "cannot connect" not in str(caught.value) and str(caught.value)
 
             assert "Redis Cluster is not supported" in await until(refusal)

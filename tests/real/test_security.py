@@ -15,14 +15,14 @@ from redis.exceptions import NoPermissionError
 
 from coordinator import Authority, Config, InvalidInput, Replica, Unavailable, Verifier
 from coordinator.config import KafkaSettings, RedisSettings, read_toml
-from coordinator.local.processes import HOST, free_port, python
+from coordinator.dev.local.processes import HOST, free_port, python
 from coordinator.tasks import background
 from coordinator.telemetry.collector import collector_session
 from coordinator.transport.connection import connect, server_addresses
-from coordinator.transport.kafka import KafkaBus, admin
+from coordinator.transport.kafka.bus import KafkaBus, admin
 from coordinator.transport.ports import Message, Topic, Write
-from coordinator.transport.redis import RedisLookups
-from streams.projection import RedisProjection
+from coordinator.transport.redis.reader import RedisProjectionReader
+from coordinator.transport.redis.writer import RedisProjection
 from tests.contract.test_golden import V1
 from tests.real.conftest import coordinator_json, until
 from tests.real.secured import WAYS, Secured
@@ -170,18 +170,18 @@ async def test_a_client_reaches_only_its_own_topics_and_cannot_write_redis(
     secured, user, reads, writes
 ):
     config, could_read, could_write = Config.load(secured.paths[user]), set(), set()
-    async with connect(config) as via, aclosing(KafkaBus(secured.superuser)) as root:
+    async with connect(config) as connection, aclosing(KafkaBus(secured.superuser)) as root:
         for topic in Topic:
             async with root.writer() as writer:
                 await writer.send([Message(topic, 0, b"something to read")])
             first, end = await root.bounds(topic, 0)
             with suppress(Unavailable):
-                async with via.bus.writer() as writer:
+                async with connection.bus.writer() as writer:
                     await writer.send([Message(topic, 0, b"junk")])
             if (await root.bounds(topic, 0))[1] > end:
                 could_write.add(topic)
             with suppress(Unavailable):
-                async with via.bus.reader(topic, 0, first) as reader:
+                async with connection.bus.reader(topic, 0, first) as reader:
                     await reader.read(30)
                     could_read.add(topic)
     assert (could_read, could_write) == (reads, writes)
@@ -191,7 +191,11 @@ async def test_a_client_reaches_only_its_own_topics_and_cannot_write_redis(
             await projection.write(Write(clear=[]))
         keys = projection.keys
         for command in (
-            *(("SET", keys.lease + "x", "x"), ("HSET", keys.mark, "seq", 9), ("DEL", keys.mark)),
+            *(
+                ("SET", keys.lease + "x", "x"),
+                ("HSET", keys.checkpoint, "seq", 9),
+                ("DEL", keys.checkpoint),
+            ),
             *(("ZADD", keys.directives + "x", 1, "x"), ("FLUSHALL",), ("KEYS", "*")),
             ("HMGET", keys.sandboxes.replace("{default}", "{other}") + "default", "box"),
         ):
@@ -215,8 +219,8 @@ async def test_a_connection_that_cannot_be_secured_says_why_and_shows_no_secret(
 
     async def redis(user, **changes):
         settings = RedisSettings(**secured.sections(user)["redis"] | changes)
-        async with aclosing(RedisLookups(settings, "default")) as lookups:
-            return await lookups.mark()
+        async with aclosing(RedisProjectionReader(settings, "default")) as projection:
+            return await projection.checkpoint()
 
     assert await kafka("replica", bootstrap=f"{HOST}:{ports['TLS']}", **anonymous) == 1
     for call, user, changes, why in (
@@ -271,9 +275,9 @@ async def test_a_certificate_with_no_authority_key_identifier_is_accepted(
     with pytest.raises(ssl.SSLCertVerificationError, match="Missing Authority Key Identifier"):
         await asyncio.open_connection(HOST, secured.ports["TLS"], ssl=strict)
     for user in ("worker", "auditor", "doctor"):
-        async with connect(Config.load(secured.paths[user])) as via:
-            assert await via.bus.partitions(Topic.LOG) == 1
-            assert (await via.lookups.mark()).halted is None
+        async with connect(Config.load(secured.paths[user])) as connection:
+            assert await connection.bus.partitions(Topic.LOG) == 1
+            assert (await connection.projection.checkpoint()).halted is None
 
 
 async def test_the_collectors_certificate_is_judged_as_the_servers_are(secured):

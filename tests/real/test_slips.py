@@ -7,7 +7,7 @@ import subprocess
 
 import yaml
 
-from coordinator.runner.tail import replay
+from coordinator.replay.log_reader import replay
 from tests.real.conftest import coordinator
 
 TENANT = {"authority": "default", "namespace_uid": "acme", "pool": "acme"}
@@ -17,7 +17,7 @@ async def test_removing_what_was_never_admitted_records_nothing(deploy):
     async with deploy() as cell:
         await cell.declare(pools={"acme": {"receipts": "waived"}}, workspaces={"acme": TENANT})
         await cell.authority.admit("box1", workspace="acme")
-        before = (await replay(cell.via)).state.sandboxes
+        before = (await replay(cell.connection)).state.sandboxes
 
         for slip in (["revoke", "box1"], ["delete", "bx1", "--workspace", "acme"]):
             refused = await cell.cli("sandbox", *slip, code=1)
@@ -26,7 +26,7 @@ async def test_removing_what_was_never_admitted_records_nothing(deploy):
         assert [row["error"] for row in several] == ["unknown_sandbox"] * 2
         other = "revoke", "box1", "--workspace", "acme", "--generation", "2"
         assert (await cell.cli("sandbox", *other, code=1))["error"] == "wrong_generation"
-        assert (await replay(cell.via)).state.sandboxes == before
+        assert (await replay(cell.connection)).state.sandboxes == before
 
         assert (await cell.cli("sandbox", "revoke", "early", "--unseen"))["phase"] == "stopped"
         assert (await cell.cli("sandbox", "delete", "early", code=1))["error"] == "unknown_sandbox"

@@ -10,7 +10,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from coordinator.local.processes import free_port
+from coordinator.dev.local.processes import free_port
 from tests.real.conftest import answers, until
 from tests.test_docs import ROOT
 
@@ -96,10 +96,10 @@ async def test_metrics_logs_and_readiness(deploy):
         victim.send(signal.SIGKILL)
         await cell.active("tenants-own-id", above=1)
         await until(successor.usable)
-        ledger, tenure = successor.sessions[0]._ledger, successor.sessions[0]._tenure
+        table, handler_run = successor.sessions[0]._table, successor.sessions[0]._tenure
         await cell.authority.revoke("tenants-own-id", generation="1")
         await cell.authority.wait_for("tenants-own-id", "stopped")
-        ledger.request_activation(tenure, None)
+        table.request_activation(handler_run, None)
 
         def scrape():
             families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)

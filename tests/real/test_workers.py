@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from coordinator import OutcomeUnknown
-from coordinator.crypto.frames import Purpose, seal
-from coordinator.local.processes import end
-from coordinator.model.records import Claim, Moment
-from coordinator.runner.tail import replay
+from coordinator.dev.local.processes import end
+from coordinator.protocol.frames import Purpose, signed_bytes
+from coordinator.protocol.records import BatchTime, Claim
+from coordinator.replay.log_reader import replay
 from coordinator.transport.ports import Message, Topic
 from tests.real.conftest import until
 
@@ -59,18 +59,18 @@ async def test_a_worker_frozen_for_longer_than_a_lease_expires_nobody(deploy):
         await cell.active("box")
         frozen, _ = await cell.leader_and_standby()
         frozen.send(signal.SIGSTOP)
-        chain = await replay(cell.via)
+        chain = await replay(cell.connection)
         [last_deadline] = [replica.deadline_ms for replica in chain.state.replicas.values()]
 
         async def long_past_it():
-            return (await replay(cell.via, chain)).state.time.cell_ms > last_deadline + 2000
+            return (await replay(cell.connection, chain)).state.time.cell_ms > last_deadline + 2000
 
         await until(long_past_it)
         frozen.send(signal.SIGCONT)
         await until(lambda: said(frozen, "is over") or said(frozen, "handed over"))
         await cell.authority.admit("after")
         await cell.active("after")
-        assert ((await replay(cell.via)).state.ended, handler.cancelled) == ({}, [])
+        assert ((await replay(cell.connection)).state.ended, handler.cancelled) == ({}, [])
 
 
 async def test_a_retry_across_a_cold_start_from_a_snapshot_gets_the_first_outcome(deploy):
@@ -92,16 +92,18 @@ async def test_a_retry_across_a_cold_start_from_a_snapshot_gets_the_first_outcom
 async def test_rival_claims_on_one_term_leave_one_leader(deploy):
     async with deploy(workers=2) as cell:
         await cell.add_replica("a")
-        term = (await replay(cell.via)).end.term + 1
+        term = (await replay(cell.connection)).end.term + 1
         claims = [
             Claim(incarnation=0, term=term, nonce=bytes([n]) * 16, worker="w") for n in (1, 2)
         ]
-        records = [seal(cell.config.key("cell"), Purpose.CLAIM, "default", c) for c in claims]
-        async with cell.via.bus.writer() as writer:
+        records = [
+            signed_bytes(cell.config.key("cell"), Purpose.CLAIM, "default", c) for c in claims
+        ]
+        async with cell.connection.bus.writer() as writer:
             await writer.send([Message(Topic.LOG, 0, record) for record in records])
         await cell.authority.admit("box")
         await cell.active("box")
-        assert (await replay(cell.via)).end.term > term
+        assert (await replay(cell.connection)).end.term > term
         await cell.leader_and_standby()
 
 
@@ -117,8 +119,8 @@ async def test_cells_spread_over_workers_and_a_halted_one_stops_no_other(deploy)
         await cell.authority.admit("box")
         assert await two.lookup("box") is None
 
-        unreadable = seal(cell.config.key("cell"), Purpose.BATCH, "one", Moment())
-        async with cell.via.bus.writer() as writer:
+        unreadable = signed_bytes(cell.config.key("cell"), Purpose.BATCH, "one", BatchTime())
+        async with cell.connection.bus.writer() as writer:
             [offset] = await writer.send([Message(Topic.LOG, 0, unreadable)])
         impatient = await cell.authority_of("one", timeout=1)
 

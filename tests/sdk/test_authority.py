@@ -12,8 +12,8 @@ from coordinator import (
     Unavailable,
     WaitTimedOut,
 )
-from coordinator.leader import requests
-from coordinator.model.replies import Reply
+from coordinator.engine.leader import requests
+from coordinator.protocol.replies import Reply
 from coordinator.testing.servers import Store
 from coordinator.transport.ports import Topic
 

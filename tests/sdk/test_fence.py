@@ -5,9 +5,9 @@ import jwt
 import pytest
 
 from coordinator import Fence, Fenced, InvalidInput, SigningKey
-from coordinator.crypto import tokens
-from coordinator.model.claims import Grant, Proof
-from coordinator.model.values import digest_of
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Grant, Proof
+from coordinator.protocol.values import digest_of
 from coordinator.testing import MemoryCell
 from tests.sdk.conftest import Recorder, where
 
@@ -40,7 +40,7 @@ def proof(fence, session, grant=None):
         challenge=fence.challenge(),
         grant_digest=digest,
     )
-    return tokens.issue(session._ledger.key, claims)
+    return tokens.issue(session._table.key, claims)
 
 
 def memory_image(fence):
@@ -161,8 +161,8 @@ async def test_only_the_cells_grant_for_this_run_is_accepted(cell, handler):
     header, claims = tokens.unverified(Grant, session.grant)
     higher = claims.model_copy(update={"epoch": 99})
     for grant in (
-        tokens.issue(session._ledger.key, higher, crt=header["crt"]),
-        tokens.issue(session._ledger.key, higher),
+        tokens.issue(session._table.key, higher, crt=header["crt"]),
+        tokens.issue(session._table.key, higher),
         jwt.encode(json.loads(higher.model_dump_json()), None, "none", {**header, "alg": "none"}),
         handler.activations[0],
         "junk",

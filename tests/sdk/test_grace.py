@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from coordinator import Fenced, Unavailable, Verifier
+from coordinator.replay.follower import Follower
 from coordinator.testing import MemoryCell
 from coordinator.testing.servers import Link
 from coordinator.transport.ports import Topic
-from coordinator.verifier.follower import Follower
 from tests.sdk.test_authority import after
 from tests.sdk.test_fence import KEY, Attaching
 
@@ -68,8 +68,8 @@ async def test_during_grace_a_takeover_rests_on_the_fence(cell, handler):
 
 async def test_a_replica_that_knows_it_missed_a_directive_gets_no_grace(cell, handler):
     replica = handler.replica
-    receive = replica._ledger.receive
-    replica._ledger.receive = lambda n, now: receive(n.model_copy(update={"directives": ()}), now)
+    receive = replica._table.receive
+    replica._table.receive = lambda n, now: receive(n.model_copy(update={"directives": ()}), now)
     await cell.authority.revoke("box", generation="1")
     await cell.advance(14.1)
     assert handler.usable() == []

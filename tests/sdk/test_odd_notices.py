@@ -1,8 +1,8 @@
 """Notices that a cell's key has signed, but that no sound worker would send."""
 
-from coordinator.crypto import tokens
-from coordinator.model.claims import Lease
-from coordinator.model.directives import Notice
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Lease
+from coordinator.protocol.directives import Notice
 from tests.story import KEYS, Cell
 
 
@@ -10,11 +10,11 @@ def test_a_second_take_ends_the_first_session():
     cell = Cell()
     owner = cell.join("a")
     cell.admit("box")
-    first, ledger = owner.tenures["box"], owner.ledger
-    again = first.assignment.take.model_copy(update={"number": ledger.applied + 1, "epoch": 2})
-    ledger.receive(Notice(certificate="", replica=owner.id, directives=(again,)), owner.now)
+    first, table = owner.handler_runs["box"], owner.table
+    again = first.assignment.take.model_copy(update={"number": table.applied + 1, "epoch": 2})
+    table.receive(Notice(certificate="", replica=owner.id, directives=(again,)), owner.now)
     assert not first.usable
-    assert [t.assignment.take.epoch for t in ledger.changed if not t.ended] == [2]
+    assert [t.assignment.take.epoch for t in table.changed if not t.ended] == [2]
 
 
 def lease_notice(cell, owner, **changes):
@@ -28,5 +28,5 @@ def lease_notice(cell, owner, **changes):
 def test_a_lease_cannot_make_a_replica_beat_without_a_pause():
     cell = Cell()
     owner = cell.join("a")
-    owner.ledger.receive(lease_notice(cell, owner, heartbeat_ms=0), owner.now)
-    assert owner.ledger.heartbeat_s == 0.05
+    owner.table.receive(lease_notice(cell, owner, heartbeat_ms=0), owner.now)
+    assert owner.table.heartbeat_s == 0.05

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from coordinator import Dismissed, Fenced, InvalidInput
-from coordinator.model.values import digest_of
+from coordinator.protocol.values import digest_of
 from coordinator.transport.ports import Message, Topic
 from tests.sdk.conftest import Recorder, passes, where
 

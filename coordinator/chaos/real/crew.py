@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from coordinator.dev.local.processes import Process, end, spawn
 from coordinator.errors import CoordinatorError, InvalidInput, Unavailable
-from coordinator.local.processes import Process, end, spawn
 
 T = TypeVar("T")
 

@@ -14,12 +14,12 @@ from coordinator.chaos.real.crew import Crew, until
 from coordinator.chaos.real.servers import Servers
 from coordinator.chaos.real.wires import Wire, as_kafka_spells, as_sentinel_spells
 from coordinator.config import CONFIG_VARIABLE, read_config, read_toml
+from coordinator.dev.local.processes import HOST, free_ports, python
 from coordinator.errors import InvalidInput
 from coordinator.files import write_durably
-from coordinator.local.processes import HOST, free_ports, python
-from coordinator.model.values import NAME_PATTERN
-from coordinator.transport.kafka import admin
-from streams.provision import Plan, provision
+from coordinator.ops.provision.cells import Plan, provision
+from coordinator.protocol.values import NAME_PATTERN
+from coordinator.transport.kafka.bus import admin
 
 Server = Literal["kafka", "redis"]
 

@@ -9,9 +9,9 @@ from typing import Any
 from coordinator.chaos.real.crew import Crew, until
 from coordinator.chaos.real.wires import Switchboard, Wire
 from coordinator.config import KafkaSettings
-from coordinator.local import servers
-from coordinator.local.processes import HOST, free_ports
-from coordinator.transport.kafka import admin, topic_name
+from coordinator.dev.local import servers
+from coordinator.dev.local.processes import HOST, free_ports
+from coordinator.transport.kafka.bus import admin, topic_name
 from coordinator.transport.ports import Topic
 
 

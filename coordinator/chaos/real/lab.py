@@ -12,7 +12,7 @@ from coordinator.chaos.real.deployment import Deployment, Server
 from coordinator.chaos.real.wires import Obstacle, Way, Wire
 from coordinator.clock import SystemClock
 from coordinator.errors import CoordinatorError, InvalidInput
-from coordinator.transport.redis import RedisKeys
+from coordinator.transport.redis.reader import RedisKeys
 
 Direction = Literal["up", "down", "both"]
 Block = AsyncIterator[Fault]
@@ -168,7 +168,7 @@ class Lab(Deployment):
 
     @property
     def _mark_seq(self) -> tuple[str, ...]:
-        return "HGET", RedisKeys(self._prefix, "default").mark, "seq"
+        return "HGET", RedisKeys(self._prefix, "default").checkpoint, "seq"
 
     @asynccontextmanager
     async def _obstruct(

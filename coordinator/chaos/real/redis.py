@@ -9,9 +9,9 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
 from coordinator.chaos.real.crew import Crew, until
+from coordinator.dev.local import programs, servers
+from coordinator.dev.local.processes import HOST, free_ports
 from coordinator.errors import Unavailable
-from coordinator.local import programs, servers
-from coordinator.local.processes import HOST, free_ports
 
 SERVICE = "coordinator"
 DOWN_AFTER_MS = 2000

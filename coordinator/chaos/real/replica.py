@@ -17,7 +17,7 @@ from coordinator.chaos.checker.history import Box, Span
 from coordinator.chaos.supervisor import Supervisor, Watch
 from coordinator.clock import SystemClock
 from coordinator.config import KeyFiles
-from coordinator.local.calls import call
+from coordinator.dev.local.calls import call
 from coordinator.tasks import background
 
 LOOK_EVERY_S = 0.01

@@ -20,11 +20,11 @@ from coordinator.chaos.real.servers import Servers
 from coordinator.chaos.runtimes import Runtimes
 from coordinator.chaos.workload import Workload
 from coordinator.config import read_config
+from coordinator.dev.local import calls
+from coordinator.dev.local.processes import python
 from coordinator.files import write_durably
-from coordinator.local import calls
-from coordinator.local.processes import python
-from coordinator.model.timing import DEFAULT_LEASE_MS
-from coordinator.runner.tail import records
+from coordinator.protocol.timing import DEFAULT_LEASE_MS
+from coordinator.replay.log_reader import records
 from coordinator.tasks import background
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Topic
@@ -60,11 +60,11 @@ class Run:
                 storms = (self._storm(clients, lane, seconds, tell) for lane in range(1 + mixed))
                 await asyncio.gather(*storms)
             await await_ending(clients, lambda: self._read_spans(history))
-            via = clients.via
-            _, end = await until(lambda: via.bus.bounds(Topic.LOG, 0), "the log's end")
+            connection = clients.connection
+            _, end = await until(lambda: connection.bus.bounds(Topic.LOG, 0), "the log's end")
             # The brokers stamp records by the wall clock, so any change in it counts for the cell.
-            boot_s = max(boot_s, unix_offset_s(via.clock)) + STAMP_ERROR_S
-            async for record in records(via, Topic.LOG, 0, end):
+            boot_s = max(boot_s, unix_offset_s(connection.clock)) + STAMP_ERROR_S
+            async for record in records(connection, Topic.LOG, 0, end):
                 history.log.append(
                     Logged(record.offset, record.value, record.at_ms / 1000 - boot_s)
                 )
@@ -76,10 +76,15 @@ class Run:
         await lab._provision(timing, receipts=True)
         await lab._start_workers(2)
         config = read_config(lab.config(CLIENT), {})
-        via = await exits.enter_async_context(connect(config))
-        cast, history = Cast(via.entropy), blank_history(via, config.timing, via.clock)
-        await cast.declare(via, config.key("operator"))
-        runtimes = Runtimes(via, cast.runtime, via.clock, history.writes, via.clock.now)
+        connection = await exits.enter_async_context(connect(config))
+        cast, history = (
+            Cast(connection.entropy),
+            blank_history(connection, config.timing, connection.clock),
+        )
+        await cast.declare(connection, config.key("operator"))
+        runtimes = Runtimes(
+            connection, cast.runtime, connection.clock, history.writes, connection.clock.now
+        )
         port = await exits.enter_async_context(calls.listen(runtimes.answer))
         write_durably(enrolment := self._folder / "keys" / "shared.pem", cast.enrolment.to_pem())
         for name in REPLICAS:
@@ -89,7 +94,7 @@ class Run:
         for party in (CLIENT, *REPLICAS, *lab._workers):
             if not await lab._advertises_only_its_wire(party):
                 history.doubts.append(f"Kafka tells {party} of an address that is not its wire")
-        clients = Clients(via, cast, config.key("operator"), history, via.clock)
+        clients = Clients(connection, cast, config.key("operator"), history, connection.clock)
         await exits.enter_async_context(clients.open())
         self._workload = Workload(clients, runtimes, Random(self._seed), PACE_S)
 

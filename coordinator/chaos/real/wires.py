@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from coordinator.local.processes import HOST
+from coordinator.dev.local.processes import HOST
 
 T = TypeVar("T")
 Way = Literal["up", "down"]

@@ -9,7 +9,7 @@ from coordinator.chaos.checker.history import Fault
 from coordinator.chaos.simulation.link import Link
 from coordinator.chaos.simulation.network import Direction, Trouble
 from coordinator.chaos.simulation.world import World
-from coordinator.model.directives import Notice
+from coordinator.protocol.directives import Notice
 from coordinator.testing.store import Store
 from coordinator.transport.ports import Message, Topic
 
@@ -206,7 +206,7 @@ def pause(world: World, fault: Fault) -> Block:
 def clean_stop(world: World, fault: Fault) -> Block:
     link = _victim(world, fault, *world.workers, *world.replicas)
     if runner := world.workers.get(link):
-        runner.orders.stop()
+        runner.control.stop()
         world.loop.call_later(world.random.uniform(0, 5), link.process.terminate)
     elif link in world.replicas and world.random.random() < 0.7:
         world.drain(link)
@@ -220,7 +220,7 @@ def clean_stop(world: World, fault: Fault) -> Block:
 def rebalance(world: World, fault: Fault) -> Block:
     """The group's hint may name any of the workers, or none."""
     for runner in world.workers.values():
-        runner.orders.assign(world.random.random() < 0.6)
+        runner.control.assign(world.random.random() < 0.6)
     fault.target, fault.proof, fault.ended = "workers", "the cell was reassigned", fault.began
     yield
 

@@ -7,10 +7,10 @@ from typing import Any
 from coordinator.chaos.runtimes import Runtimes
 from coordinator.chaos.simulation.network import NEVER, Network
 from coordinator.chaos.simulation.process import Process
-from coordinator.crypto.frames import Frame
 from coordinator.errors import Fenced, Unavailable
-from coordinator.model.codec import decode
-from coordinator.model.directives import Notice
+from coordinator.protocol.codec import decode
+from coordinator.protocol.directives import Notice
+from coordinator.protocol.frames import Frame
 from coordinator.testing.servers import SHARED_PARTITIONS
 from coordinator.testing.store import Store, StoreClient, T
 from coordinator.transport.ports import SHARED_TOPICS, Message, Record, Topic

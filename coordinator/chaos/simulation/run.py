@@ -55,7 +55,7 @@ async def _live(world: World, storm: Storm) -> None:
     workers = [world.keep_a_worker() for _ in range(random.choice([1, 2, 2, 2, 3]))]
     async with background(*workers, world.keep_the_group()), world.clients.open():
         grace_ms = world.timing.lease_ms if random.random() < 0.1 else 0
-        await world.cast.declare(world.via, world.keys.operator, grace_ms)
+        await world.cast.declare(world.connection, world.keys.operator, grace_ms)
         replicas = [world.keep_a_replica() for _ in range(random.choice([2, 2, 3]))]
         async with background(*replicas, world.keep_watch()):
             await world.workload.populate(BUSY, BYSTANDERS)

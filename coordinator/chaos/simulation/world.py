@@ -18,15 +18,15 @@ from coordinator.chaos.simulation.network import Network
 from coordinator.chaos.simulation.process import Process, VirtualClock
 from coordinator.chaos.supervisor import Supervisor, Watch
 from coordinator.chaos.workload import Workload
-from coordinator.crypto.keys import SigningKey
+from coordinator.engine.log.genesis import Keyring, genesis
 from coordinator.errors import Dismissed, Unavailable
-from coordinator.log.genesis import Keyring, genesis
-from coordinator.model.timing import Timing
-from coordinator.replica.replica import DRAIN_S, JOIN_TIMEOUT_S, Replica
-from coordinator.runner.cell import CellRunner
-from coordinator.runner.site import Site
+from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.timing import Timing
+from coordinator.sdk.replica.replica import DRAIN_S, JOIN_TIMEOUT_S, Replica
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, Topic
+from coordinator.worker.context import WorkerContext
+from coordinator.worker.runner import CellRunner
 
 CELL = "default"
 _TIGHTEST = Timing(lease_ms=7_500, heartbeat_ms=1_500)
@@ -59,14 +59,20 @@ class World:
         """Roles whose processes are not started again for now."""
 
         self.client = self._link("client")
-        self.via = self._connect(self.client)
-        self.history = blank_history(self.via, timing, self.clock)
+        self.connection = self._connect(self.client)
+        self.history = blank_history(self.connection, timing, self.clock)
         self.watch = Watch(self.clock.now, self.history.spans.append)
         self.runtime_clock = VirtualClock(loop)
         self.runtimes = Runtimes(
-            self.via, self.cast.runtime, self.runtime_clock, self.history.writes, self.clock.now
+            self.connection,
+            self.cast.runtime,
+            self.runtime_clock,
+            self.history.writes,
+            self.clock.now,
         )
-        self.clients = Clients(self.via, self.cast, self.keys.operator, self.history, self.clock)
+        self.clients = Clients(
+            self.connection, self.cast, self.keys.operator, self.history, self.clock
+        )
         self.workload = Workload(self.clients, self.runtimes, random, PACE_S)
         first = genesis(self.keys, CELL, 0, workspace=CELL, pool=CELL, receipts=True)
         self.network.append(Message(Topic.LOG, 0, first))
@@ -81,8 +87,8 @@ class World:
         """The consumer group notices a lost worker late, and never tells that worker."""
         while True:
             runners = list(self.workers.values())
-            if runners and not any(runner.orders.assigned for runner in runners):
-                self.random.choice(runners).orders.assign(True)
+            if runners and not any(runner.control.assigned for runner in runners):
+                self.random.choice(runners).control.assign(True)
             await self.clock.sleep(GROUP_SESSION_S if runners else 0.1)
 
     async def keep_watch(self) -> None:
@@ -133,7 +139,7 @@ class World:
                 await self.clock.sleep(HELD_DOWN_POLL_S)
 
     async def _work(self, link: Link) -> None:
-        site = Site(
+        site = WorkerContext(
             **vars(self._connect(link)),
             worker=link.process.name,
             key=self.keys.cell,

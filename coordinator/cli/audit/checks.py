@@ -8,12 +8,6 @@ from typing import Any
 
 import click
 
-from coordinator.audit import diff as comparison
-from coordinator.audit import witnesses
-from coordinator.audit.heads import HeadFile
-from coordinator.audit.source import Source
-from coordinator.audit.verdict import HEAD_FILE, HeadCheck, check_heads, verdict
-from coordinator.audit.witnesses import Witness, consult
 from coordinator.cli import frame, output
 from coordinator.cli.audit.sources import (
     Origin,
@@ -26,8 +20,14 @@ from coordinator.cli.audit.sources import (
 )
 from coordinator.errors import Damaged, Unavailable
 from coordinator.files import write_durably
-from coordinator.model.codec import printable
-from coordinator.runner import snapshots
+from coordinator.ops.audit import diff as comparison
+from coordinator.ops.audit import witnesses
+from coordinator.ops.audit.heads import HeadFile
+from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.verdict import HEAD_FILE, HeadCheck, check_heads, verdict
+from coordinator.ops.audit.witnesses import Witness, consult
+from coordinator.protocol.codec import printable
+from coordinator.replay import snapshots
 from coordinator.transport.connection import connect
 
 LISTED = 20
@@ -64,10 +64,13 @@ def verify(head_file: Path | None, **origin: Any) -> int:
 
 async def _witnesses(source: Source, head_file: Path | None) -> list[Witness]:
     given = [Witness(HEAD_FILE, (HeadFile.read(head_file, source.cell),))] if head_file else []
-    if (via := source.via) is None:
+    if (connection := source.connection) is None:
         why = "an archive may be older than the cell; --live reads on into Kafka"
         return [*given, *(Witness(name, failure=why) for name in witnesses.SOURCES)]
-    return [*given, *await asyncio.gather(*(consult(via, name) for name in witnesses.SOURCES))]
+    return [
+        *given,
+        *await asyncio.gather(*(consult(connection, name) for name in witnesses.SOURCES)),
+    ]
 
 
 async def judge(
@@ -84,7 +87,7 @@ async def judge(
         return verdict(
             reading, damage, tolerated, [HeadCheck(w.source, "unchecked", why) for w in consulted]
         )
-    cell_keys = source.via.snapshot_keys if source.via else ()
+    cell_keys = source.connection.snapshot_keys if source.connection else ()
     return verdict(
         reading, None, tolerated, [check_heads(reading, w, cell_keys) for w in consulted]
     )
@@ -114,17 +117,17 @@ def head(out: Path) -> None:
     """Save the latest signed head, from Redis or else from the replicas' heartbeats."""
 
     async def latest() -> HeadFile:
-        async with connect(frame.configuration()) as via:
+        async with connect(frame.configuration()) as connection:
             sources = witnesses.REDIS, witnesses.HEARTBEATS
-            consulted = await asyncio.gather(*(consult(via, name) for name in sources))
-            known = {key.raw for key in via.snapshot_keys}
+            consulted = await asyncio.gather(*(consult(connection, name) for name in sources))
+            known = {key.raw for key in connection.snapshot_keys}
         heads = [each for witness in consulted for each in witness.heads]
         if not heads:
             failures = [witness.failure for witness in consulted if witness.failure]
             causes = ["neither Redis nor any heartbeat gave a signed head", *failures]
             raise Unavailable("redis", "; ".join(causes))
         newest = max(heads, key=lambda each: (each.signer in known, each.head.seq))
-        return HeadFile.of(newest.frame, via.cell)
+        return HeadFile.of(newest.frame, connection.cell)
 
     found = frame.run(latest())
     write_durably(out, f"{found.model_dump_json()}\n".encode())
@@ -140,20 +143,20 @@ def diff(
     archives: tuple[Path, ...], tolerate: tuple[str, ...], repair: bool, timeout: float
 ) -> int:
     """Compare Redis with a replay of the log. A difference that remains exits 1."""
-    from streams.projection import RedisProjection
+    from coordinator.transport.redis.writer import RedisProjection
 
     async def compare(source: Source) -> tuple[list[Any], list[Any]]:
-        via, reading = kafka_of(source), source.reading()
+        connection, reading = kafka_of(source), source.reading()
         if (await source.extent())[0] > 0:
-            reading.resume(await snapshots.newest(via, via.snapshot_keys))
+            reading.resume(await snapshots.newest(connection, connection.snapshot_keys))
         with bar("Reading the log") as update:
             await source.feed(reading, update)
-        found = await comparison.differences(via, source, reading, timeout / 5)
+        found = await comparison.differences(connection, source, reading, timeout / 5)
         if not repair:
             return found, found
-        async with aclosing(RedisProjection(frame.configuration().redis, via.cell)) as redis:
-            await comparison.repair(via, redis, reading, timeout)
-        return found, await comparison.differences(via, source, reading, timeout)
+        async with aclosing(RedisProjection(frame.configuration().redis, connection.cell)) as redis:
+            await comparison.repair(connection, redis, reading, timeout)
+        return found, await comparison.differences(connection, source, reading, timeout)
 
     found, left = Origin(archives, True, None, tolerate).run(compare)
     if output.wants_json():

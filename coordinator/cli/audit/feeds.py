@@ -12,12 +12,6 @@ from typing import Any
 
 import click
 
-from coordinator.audit import export as formats
-from coordinator.audit.archive import Archive
-from coordinator.audit.entries import KINDS, Entries, Entry, Filter
-from coordinator.audit.sentences import sentence
-from coordinator.audit.source import Source
-from coordinator.audit.times import Point, stamp
 from coordinator.cli import frame, output
 from coordinator.cli.audit.sources import (
     Origin,
@@ -30,7 +24,13 @@ from coordinator.cli.audit.sources import (
 )
 from coordinator.errors import InvalidInput
 from coordinator.files import replacing
-from coordinator.model.codec import printable
+from coordinator.ops.audit import export as formats
+from coordinator.ops.audit.archive import Archive
+from coordinator.ops.audit.entries import KINDS, Entries, Entry, Filter
+from coordinator.ops.audit.sentences import sentence
+from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.times import Point, stamp
+from coordinator.protocol.codec import printable
 from coordinator.transport.connection import connect
 
 period = frame.together(
@@ -183,11 +183,11 @@ def stream(archives: tuple[Path, ...]) -> None:
         stop, exporters = frame.stop_signal(), {}
         async with AsyncExitStack() as exits:
             for cell, partition in config.cells.items():
-                via = await exits.enter_async_context(connect(config, cell))
+                connection = await exits.enter_async_context(connect(config, cell))
                 own = [archive for archive in opened if archive.header.cell == cell]
-                source = Source(cell, partition, via.root, via.roots, own, via)
-                writer = await exits.enter_async_context(via.bus.writer())
-                exporters[partition] = siem.Exporter(config.kafka, via, source, writer)
+                source = Source(cell, partition, connection.root, connection.roots, own, connection)
+                writer = await exits.enter_async_context(connection.bus.writer())
+                exporters[partition] = siem.Exporter(config.kafka, connection, source, writer)
             await siem.stream(config.kafka, exporters, stop)
 
     asyncio.run(work())

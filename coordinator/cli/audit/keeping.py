@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from coordinator.audit import retention
-from coordinator.audit.source import Source
 from coordinator.cli import frame, output
 from coordinator.cli.audit.checks import judge, print_verdict
 from coordinator.cli.audit.sources import Origin, archives_option, bar, kafka_of, tolerate_option
+from coordinator.ops.audit import retention
+from coordinator.ops.audit.source import Source
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Topic
 
@@ -73,14 +73,14 @@ def trim(
     cell_key = config.key("cell") if config.keys.cell else None
 
     async def work(source: Source) -> retention.Cut:
-        via = kafka_of(source)
+        connection = kafka_of(source)
         with bar("Verifying") as update:
-            cut = await retention.plan_cut(via, source, cell_key, yes, update)
-        exported = None if ignore_stream else await siem.exported_before(config.kafka, via)
+            cut = await retention.plan_cut(connection, source, cell_key, yes, update)
+        exported = None if ignore_stream else await siem.exported_before(config.kafka, connection)
         if exported is not None and exported < cut.before:
             cut = cut._replace(before=max(exported, cut.first), limited_by=STREAM)
         if yes and cut.before > cut.first:
-            await via.bus.trim(Topic.LOG, via.partition, cut.before)
+            await connection.bus.trim(Topic.LOG, connection.partition, cut.before)
         return cut
 
     cut = Origin(archives, True, None, tolerate).run(work)
@@ -112,15 +112,15 @@ def restore(
     It may lack later decisions, so this seals the log with keys.root, and `coordinator recover`
     must follow. With --complete, the cell goes on where it was.
     """
-    from streams.restore import restore as write_back
+    from coordinator.ops.audit.restore import restore as write_back
 
     config = frame.configuration()
     root = None if complete else config.key("root")
 
     async def work(source: Source) -> int:
-        async with connect(config) as via:
+        async with connect(config) as connection:
             with bar("Restoring") as update:
-                return await write_back(config, via, source, root, replication, update)
+                return await write_back(config, connection, source, root, replication, update)
 
     count = Origin(archives, False, None, tolerate).run(work)
     then = "Start the workers" if complete else "The log is sealed; run `coordinator recover` next"

@@ -5,10 +5,6 @@ from typing import Any
 
 import click
 
-from coordinator.audit.drawing import Drawing
-from coordinator.audit.entries import RECOVERED, Entry, Filter
-from coordinator.audit.times import Point, stamp
-from coordinator.audit.who import Ownership
 from coordinator.cli import frame, output
 from coordinator.cli.audit import feeds
 from coordinator.cli.audit.sources import (
@@ -22,13 +18,17 @@ from coordinator.cli.audit.sources import (
 )
 from coordinator.cli.batches import COLUMNS
 from coordinator.cli.replica import COLUMNS as REPLICA_COLUMNS
-from coordinator.core.status import replica_status, sandbox_status
+from coordinator.engine.rules.status import replica_status, sandbox_status
 from coordinator.errors import Refused
 from coordinator.files import write_durably
-from coordinator.model.codec import checked, printable
-from coordinator.model.values import AboutSandbox
-from coordinator.model.words import Reason
-from coordinator.timeline import render
+from coordinator.ops.audit.drawing import Drawing
+from coordinator.ops.audit.entries import RECOVERED, Entry, Filter
+from coordinator.ops.audit.times import Point, stamp
+from coordinator.ops.audit.who import Ownership
+from coordinator.ops.timeline import render
+from coordinator.protocol.codec import checked, printable
+from coordinator.protocol.enums import Reason
+from coordinator.protocol.values import AboutSandbox
 
 
 @click.command(cls=frame.Command)

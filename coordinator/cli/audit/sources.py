@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from coordinator.audit import times
-from coordinator.audit.archive import MAGIC, Archive
-from coordinator.audit.entries import Filter
-from coordinator.audit.names import UnseenNames
-from coordinator.audit.reading import Reading, Watcher
-from coordinator.audit.source import Source
-from coordinator.audit.times import Point
 from coordinator.cli import frame, output
 from coordinator.clock import SystemClock
-from coordinator.crypto.keys import PublicKey
 from coordinator.errors import Damaged, InvalidInput
+from coordinator.ops.audit import times
+from coordinator.ops.audit.archive import MAGIC, Archive
+from coordinator.ops.audit.entries import Filter
+from coordinator.ops.audit.names import UnseenNames
+from coordinator.ops.audit.reading import Reading, Watcher
+from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.times import Point
+from coordinator.protocol.keys import PublicKey
 from coordinator.transport.connection import Connection, connect
 
 T = TypeVar("T")
@@ -125,16 +125,16 @@ class Origin(NamedTuple):
             return
         config = frame.configuration()
         root = PublicKey.parse(self.root) if self.root else config.root
-        async with connect(config) as via:
+        async with connect(config) as connection:
             partition = (
-                archives[0].header.partition if archives and not self.live else via.partition
+                archives[0].header.partition if archives and not self.live else connection.partition
             )
-            kafka = via if self.live or not archives else None
+            kafka = connection if self.live or not archives else None
             yield Source(
-                via.cell,
+                connection.cell,
                 partition,
                 root,
-                () if self.root else via.roots,
+                () if self.root else connection.roots,
                 archives,
                 kafka,
                 self.tolerate,
@@ -149,9 +149,9 @@ class Origin(NamedTuple):
 
 
 def kafka_of(source: Source) -> Connection:
-    if source.via is None:
+    if source.connection is None:
         raise RuntimeError("the source was opened without Kafka")
-    return source.via
+    return source.connection
 
 
 @contextmanager
@@ -198,7 +198,7 @@ async def read(
         output.note(f"Warning: {count} records were altered or inserted; see `audit verify`.")
     for note in reading.recoveries:
         output.note(f"Warning: records may be lost at offset {note.offset}, as {note.why}.")
-    if source.via is None and source.archived and until is None:
+    if source.connection is None and source.archived and until is None:
         output.note(f"The archive was taken at {times.stamp(source.archived.taken_ms)}.")
     return reading
 
@@ -227,8 +227,10 @@ def _require_in_order(since: Point | None, until: Point | None) -> None:
 
 def _require_covered(source: Source, reading: Reading, point: Point) -> None:
     seq, known_ms = reading.chain.end.seq, SystemClock().wall_ms() + CLOCK_SKEW_MS
-    if source.via is None and source.archived:
+    if source.connection is None and source.archived:
         known_ms = source.archived.taken_ms
     if point.minus(seq, max(known_ms, reading.state.time.wall_ms)) > 0:
         end = Point(seq=seq) if point.ms is None else Point(known_ms)
-        raise InvalidInput(f"{point} is beyond the {'log' if source.via else 'archive'}: {end}")
+        raise InvalidInput(
+            f"{point} is beyond the {'log' if source.connection else 'archive'}: {end}"
+        )

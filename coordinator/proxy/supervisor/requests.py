@@ -28,7 +28,7 @@ _DECLINABLE_UPGRADES = frozenset((b"h2c", b"tls/1.0", b"tls/1.1", b"tls/1.2", b"
 """Clients offer these beside an ordinary request, and go on over HTTP/1.1 without them."""
 
 
-class Asked(NamedTuple):
+class RequestInfo(NamedTuple):
     request: h11.Request
     destination: Destination
     tls: bool
@@ -39,7 +39,7 @@ class Asked(NamedTuple):
         return Attempt(self.destination, self.request.method.decode(), self.target.path, self.tls)
 
 
-def understand(request: h11.Request, tunnel: Destination | None, tls: bool) -> Asked:
+def understand(request: h11.Request, tunnel: Destination | None, tls: bool) -> RequestInfo:
     """Outside a tunnel the URL says where it goes. The URL, Host and tunnel must all agree."""
     text, named = request.target.decode("latin-1"), [tunnel] if tunnel else []
     try:
@@ -62,10 +62,10 @@ def understand(request: h11.Request, tunnel: Destination | None, tls: bool) -> A
         raise Refusal("malformed_request", _without_the_input(error)) from None
     if other := next((each for each in named if each != named[0]), None):
         raise Refusal("request_authority_mismatch", f"it is sent to {named[0]}, but names {other}")
-    return Asked(request, named[0], tls, target)
+    return RequestInfo(request, named[0], tls, target)
 
 
-async def judge(context: Context, route: Route, asked: Asked) -> Allowed:
+async def judge(context: Context, route: Route, asked: RequestInfo) -> Allowed:
     """Return the rule that allows the request, or raise `Refusal`."""
     request = asked.request
     if route.inspected and (names := _field_names(request) & _OVERRIDES):
@@ -82,7 +82,7 @@ async def judge(context: Context, route: Route, asked: Asked) -> Allowed:
         return route.decide(request.method.decode(), asked.target)
 
 
-async def rewrite(context: Context, asked: Asked) -> tuple[h11.Request, ResponseMasker]:
+async def rewrite(context: Context, asked: RequestInfo) -> tuple[h11.Request, ResponseMasker]:
     """Return the request for the upstream, and the masker for its response."""
     request, target, host = asked.request, asked.target, asked.destination.host
 

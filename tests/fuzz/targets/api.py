@@ -11,7 +11,7 @@ from urllib.parse import quote
 from coordinator.api.app import routes
 from coordinator.api.gate import Gate
 from coordinator.api.service import Service
-from coordinator.model.claims import Bearer
+from coordinator.protocol.claims import Bearer
 from coordinator.tasks import background
 from tests.fuzz import corpus
 from tests.fuzz.bench import prototype
@@ -27,8 +27,8 @@ _routes = cache(lambda: routes(None))  # slow to build, and only the open paths 
 
 @asynccontextmanager
 async def _api():
-    via, _ = connect(prototype().log)
-    service = Service(via, KEYS.api, timeout=1)
+    connection, _ = connect(prototype().log)
+    service = Service(connection, KEYS.api, timeout=1)
     async with background(service.follower.run()):
         yield Gate(_routes(), service)
 

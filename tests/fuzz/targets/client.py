@@ -4,11 +4,11 @@ import asyncio
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from coordinator.client.authority import Authority
-from coordinator.client.operator import Operator
-from coordinator.crypto.frames import Purpose
 from coordinator.errors import InvalidInput, OutcomeUnknown, Refused
-from coordinator.model.commands import Request
+from coordinator.protocol.commands import Request
+from coordinator.protocol.frames import Purpose
+from coordinator.sdk.authority import Authority
+from coordinator.sdk.operator import Operator
 from coordinator.transport.ports import Topic
 from tests.fuzz import corpus
 from tests.fuzz.harness import target
@@ -44,9 +44,9 @@ def _said(field):
 
 @target(Purpose.REPLIES, rounds=8)
 async def replies(fuzz):
-    via, servers = connect(entropy=fuzz.random.randbytes)
+    connection, servers = connect(entropy=fuzz.random.randbytes)
     key = KEYS.operator  # no worker is there to mind its role
-    authority, operator = Authority(via, key, "default", 1), Operator(via, key, 1)
+    authority, operator = Authority(connection, key, "default", 1), Operator(connection, key, 1)
     with TemporaryDirectory() as directory:
         (file := Path(directory) / "cell.yaml").write_text(CELL_FILE)
         calls = (
@@ -60,7 +60,7 @@ async def replies(fuzz):
         async with authority._channel.open(), operator._channel.open():
             for call, answer in calls * 2:
                 task = asyncio.create_task(call())
-                await via.clock.settle()
+                await connection.clock.settle()
                 sample = reply_to(servers, key, **answer)
                 given = fuzz.frame(sample, KEYS.cell)
                 await deliver(servers, given.data)

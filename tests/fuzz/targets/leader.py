@@ -5,14 +5,14 @@ import zlib
 import msgpack
 
 from coordinator import SigningKey
-from coordinator.crypto.frames import Purpose, seal
-from coordinator.leader.leader import Deposed
-from coordinator.model import commands as c
-from coordinator.model.claims import Certificate, Receipt
-from coordinator.model.declaration import MAX_DECLARATION_BYTES
-from coordinator.model.records import Head
-from coordinator.model.reports import Enrolment
-from coordinator.model.words import Lane, Phase, Reason
+from coordinator.engine.leader.leader import Deposed
+from coordinator.protocol import commands as c
+from coordinator.protocol.claims import Certificate, Receipt
+from coordinator.protocol.declaration import MAX_DECLARATION_BYTES
+from coordinator.protocol.enums import Lane, Phase, Reason
+from coordinator.protocol.frames import Purpose, signed_bytes
+from coordinator.protocol.records import Head
+from coordinator.protocol.reports import Enrolment
 from tests.contract.history import RUNTIME
 from tests.fuzz import corpus
 from tests.fuzz.bench import bench
@@ -124,14 +124,14 @@ def reports(fuzz):
         name, workspace, sandbox = random.choice(
             (("a", "default", "box"), ("a", "default", "live"), ("b", "small", "s0"))
         )
-        ledger = cell.replicas[name].ledger
+        table = cell.replicas[name].table
         fitted = {"workspace": workspace, "sandbox": sandbox, "number": number, "head": None}
-        fitted["applied"] = ledger.applied
+        fitted["applied"] = table.applied
         # A replica that has left is believed no more, so few do.
         kinds = [kind for kind in by_kind if kind != "leave" or random.random() < 0.2]
         some = [by_kind[kind] for kind in random.sample(kinds, random.randint(1, 3))]
         some = [{field: fitted.get(field, old) for field, old in r.items()} for r in some]
-        given = fuzz.frame(_reports(ledger.key, *some), ledger.key)
+        given = fuzz.frame(_reports(table.key, *some), table.key)
         try:
             decisions = cell.give(Lane.REPORTS, given.data, given.forged)
         except Deposed:
@@ -149,7 +149,7 @@ def enrolments(fuzz):
     for _ in range(INPUTS):
         key = SigningKey.from_seed(fuzz.random.randbytes(32))
         body = Enrolment(replica_key=key.public.raw, pool="default")
-        sample = seal(KEYS.enrolment, Purpose.ENROLMENT, "default", body)
+        sample = signed_bytes(KEYS.enrolment, Purpose.ENROLMENT, "default", body)
         join = {"kind": "join", "name": "c", "capacity": 2, "enrolment": sample}
         if fuzz.random.random() < 0.3:
             given = Input(fuzz.mutate.structure(join))
@@ -167,7 +167,7 @@ def enrolments(fuzz):
 @target(Receipt, rounds=4)
 def receipts(fuzz):
     cell = bench()
-    key = cell.replicas["a"].ledger.key
+    key = cell.replicas["a"].table.key
     for number in range(INPUTS):
         sandbox = f"fresh{number}"
         cell.admit(sandbox, runtime_key=RUNTIME.public.raw)
@@ -184,14 +184,14 @@ def receipts(fuzz):
 def heads(fuzz):
     """A head is believed when it deposes the leader, which only a cell key may bring about."""
     cell = bench()
-    ledger = cell.replicas["a"].ledger
+    table = cell.replicas["a"].table
     for number in range(100, 100 + INPUTS):
         tip = cell.leader.chain.end
         head = Head(incarnation=0, seq=tip.seq + fuzz.random.randrange(2), hash=tip.hash)
-        given = fuzz.frame(seal(KEYS.cell, Purpose.HEAD, "default", head), KEYS.cell)
-        beat = {"kind": "heartbeat", "number": number, "applied": ledger.applied, "leased": True}
+        given = fuzz.frame(signed_bytes(KEYS.cell, Purpose.HEAD, "default", head), KEYS.cell)
+        beat = {"kind": "heartbeat", "number": number, "applied": table.applied, "leased": True}
         try:
-            cell.give(Lane.REPORTS, _reports(ledger.key, {**beat, "head": given.data}))
+            cell.give(Lane.REPORTS, _reports(table.key, {**beat, "head": given.data}))
             witness = None
         except Deposed as deposed:
             witness = deposed.witness

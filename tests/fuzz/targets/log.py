@@ -5,22 +5,22 @@ from functools import cache
 
 import msgpack
 
-from coordinator.core.state import State
-from coordinator.core.status import cell_status, sandbox_status
-from coordinator.crypto.frames import Purpose
+from coordinator.engine.log.chain import Chain, Skipped
+from coordinator.engine.log.incarnation import IncarnationScanner, beginning, seal_record
+from coordinator.engine.rules.state import State
+from coordinator.engine.rules.status import cell_status, sandbox_status
 from coordinator.errors import Halted
-from coordinator.log.chain import Chain, Skipped
-from coordinator.log.sequel import Sequel, beginning, sealing
-from coordinator.model.values import digest_of
-from coordinator.runner import snapshots
+from coordinator.protocol.frames import Purpose
+from coordinator.protocol.values import digest_of
+from coordinator.replay import snapshots
 from coordinator.transport.ports import Topic
+from tests.engine.log.test_snapshot import records_of
 from tests.fuzz import corpus
 from tests.fuzz.bench import prototype
 from tests.fuzz.harness import target
 from tests.fuzz.mutate import pack
 from tests.fuzz.signing import Input, body_of, sign_frame
 from tests.fuzz.wire import connect
-from tests.log.test_snapshot import records_of
 from tests.story import KEYS
 
 
@@ -76,7 +76,7 @@ def _recovery():
     tables = prototype().state.copy()
     tables.incarnation = 1
     return [
-        sealing(KEYS.root, "default", 1, 2**42),
+        seal_record(KEYS.root, "default", 1, 2**42),
         *beginning(KEYS.root, tables, 0, "lost", None, 2**42),
     ], tables
 
@@ -92,7 +92,7 @@ def recoveries(fuzz):
             assert isinstance(chain.read(tip.offset + 1, given.data), Skipped)
         except Halted:
             assert not given.forged, "a forgery halted the reader"
-        sequel = Sequel(_chain_at(None, None), chain.halt(0, "lost"))
+        sequel = IncarnationScanner(_chain_at(None, None), chain.halt(0, "lost"))
         records = [*samples[:at], given.data, *samples[at + 1 :]]
         begun = [sequel.read(offset, data) for offset, data in enumerate(records)][-1]
         assert begun is None or begun.state.copy() == tables
@@ -109,10 +109,10 @@ def _snapshot():
 
 async def _load(*records):
     """The tables that a cold start finds, or None if it has to read the log from its start."""
-    via, servers = connect(prototype().log)
+    connection, servers = connect(prototype().log)
     for data in records:
         servers.topics[Topic.SNAPSHOTS, 0].append(data)
-    chain = await snapshots.load(via, [KEYS.cell.public])
+    chain = await snapshots.load(connection, [KEYS.cell.public])
     if chain.tip is None:
         assert (chain.state.copy(), chain.offset) == (State("default").copy(), 0)
         return None

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import msgpack
 
-from coordinator.client.directory import Directory
 from coordinator.config import RedisSettings
-from coordinator.crypto.frames import Purpose
+from coordinator.engine.log.chain import open_head
 from coordinator.errors import Unavailable
-from coordinator.log.chain import open_head
-from coordinator.model.codec import encode
-from coordinator.transport.redis import RedisLookups
+from coordinator.protocol.codec import encode
+from coordinator.protocol.frames import Purpose
+from coordinator.sdk.status_reader import StatusReader
+from coordinator.transport.redis.reader import RedisProjectionReader
 from tests.fuzz import corpus
 from tests.fuzz.harness import target
 from tests.fuzz.mutate import pack
@@ -28,22 +28,22 @@ MAX_PAGES = 4
 class Stored:
     """Stands in for the Redis client, and answers in the shapes that it does."""
 
-    def __init__(self, mark=MARK, rows=(), scores=(), replicas=()):
-        self.mark = {_raw(name): _raw(value) for name, value in mark.items()}
+    def __init__(self, checkpoint=MARK, rows=(), scores=(), replicas=()):
+        self.checkpoint = {_raw(name): _raw(value) for name, value in checkpoint.items()}
         self.rows, self.scores, self.replicas = dict(rows), dict(scores), list(replicas)
         self._answers = []
 
-    def lookups(self):
-        lookups = RedisLookups(RedisSettings(url="redis://unused.invalid"), "default")
-        lookups.client = self
-        return lookups
+    def projection(self):
+        projection = RedisProjectionReader(RedisSettings(url="redis://unused.invalid"), "default")
+        projection.client = self
+        return projection
 
     @asynccontextmanager
     async def pipeline(self, transaction):
         yield self
 
     def hgetall(self, key):
-        self._answers = [self.mark]
+        self._answers = [self.checkpoint]
         return self
 
     def hmget(self, key, names):
@@ -66,9 +66,11 @@ def _raw(value):
 
 async def _read(stored, read):
     """What a client's lookup returns, or None if it says that Redis cannot be used."""
-    via, _ = connect()
-    task = asyncio.create_task(read(Directory(replace(via, lookups=stored.lookups()), TIMEOUT_S)))
-    await via.clock.advance(2 * TIMEOUT_S, until=task.done)
+    connection, _ = connect()
+    task = asyncio.create_task(
+        read(StatusReader(replace(connection, projection=stored.projection()), TIMEOUT_S))
+    )
+    await connection.clock.advance(2 * TIMEOUT_S, until=task.done)
     try:
         return task.result()
     except Unavailable as error:
@@ -88,11 +90,16 @@ async def marks(fuzz):
     for _ in range(16):
         fields = fuzz.mutate.structure(MARK | fuzz.random.choice(({}, {}, {"halted": "why"})))
         stored = Stored(fields if isinstance(fields, dict) else {}, rows)
-        mark, _ = await stored.lookups().replicas()
-        assert mark.stamp.encode("latin-1") == stored.mark.get(b"stamp", b"")  # it is sent back
-        assert all(0 <= number < 2**63 for number in (mark.seq, mark.whole or 0, mark.wall_ms))
+        checkpoint, _ = await stored.projection().replicas()
+        assert checkpoint.stamp.encode("latin-1") == stored.checkpoint.get(
+            b"stamp", b""
+        )  # it is sent back
+        assert all(
+            0 <= number < 2**63
+            for number in (checkpoint.seq, checkpoint.complete_through or 0, checkpoint.wall_ms)
+        )
         status = await _read(stored, lambda directory: directory.sandbox("default", "box"))
-        assert (status is not None) == (mark.ready and not mark.halted)
+        assert (status is not None) == (checkpoint.ready and not checkpoint.halted)
         fuzz.judge(Input(fields), status)
 
 
@@ -105,7 +112,7 @@ async def rows(fuzz):
         assert status is None or (status.workspace, status.id) == ("default", "box")
         fuzz.judge(given, status)
         given = Input(fuzz.mutate.encoded(_status("replica-status")))
-        fuzz.judge(given, await _read(Stored(replicas=[given.data]), Directory.replicas))
+        fuzz.judge(given, await _read(Stored(replicas=[given.data]), StatusReader.replicas))
 
 
 @target(rounds=4)
@@ -145,5 +152,5 @@ async def stored_heads(fuzz):
     [sample] = corpus.frames("head")
     for _ in range(16):
         given = fuzz.frame(sample, KEYS.cell)
-        mark, _ = await Stored(MARK | {"head": given.data}).lookups().replicas()
-        fuzz.judge(given, open_head(mark.head, "default", frozenset([KEYS.cell.public.raw])))
+        checkpoint, _ = await Stored(MARK | {"head": given.data}).projection().replicas()
+        fuzz.judge(given, open_head(checkpoint.head, "default", frozenset([KEYS.cell.public.raw])))

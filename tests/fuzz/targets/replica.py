@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from coordinator.crypto.frames import Purpose
-from coordinator.model.claims import Certificate, Lease
-from coordinator.replica.replica import Replica
+from coordinator.protocol.claims import Certificate, Lease
+from coordinator.protocol.frames import Purpose
+from coordinator.sdk.replica.replica import Replica
 from tests.fuzz import corpus
 from tests.fuzz.harness import target
 from tests.fuzz.mutate import pack
@@ -24,9 +24,9 @@ def _mail():
 
 def _replica():
     seed = corpus.past().replica_key.native.private_bytes_raw()
-    via, _ = connect(entropy=lambda size: seed[:size])
-    replica = Replica(via, KEYS.enrolment, "default", name="a", capacity=100)
-    replica._ledger.beat(0)
+    connection, _ = connect(entropy=lambda size: seed[:size])
+    replica = Replica(connection, KEYS.enrolment, "default", name="a", capacity=100)
+    replica._table.beat(0)
     return replica
 
 
@@ -34,7 +34,7 @@ def _believes(replica, data):
     replica._trouble = None
     replica._seen.clear()
     replica._on_record(replica.id.encode(), data)
-    assert replica._ledger.heartbeat_s >= SHORTEST_HEARTBEAT_S, "it would beat without a pause"
+    assert replica._table.heartbeat_s >= SHORTEST_HEARTBEAT_S, "it would beat without a pause"
     return replica._trouble is None
 
 
@@ -46,18 +46,18 @@ def _first_lease_with(**fields):
 @target(Purpose.NOTICE, rounds=40)
 def notices(fuzz):
     replica = _replica()
-    ledger, held = replica._ledger, replica._handlers._sessions
+    table, held = replica._table, replica._handlers._sessions
     for sample in _mail()[: fuzz.random.randint(4, len(_mail()))]:
         if fuzz.random.random() < 0.7:
             given = fuzz.frame(sample, KEYS.cell)
-            before = ledger.applied, ledger.lease.until, ledger.ended, list(held)
+            before = table.applied, table.lease.until, table.ended, list(held)
             believed = _believes(replica, given.data)
-            assert believed or before == (ledger.applied, ledger.lease.until, ledger.ended, [*held])
+            assert believed or before == (table.applied, table.lease.until, table.ended, [*held])
             fuzz.judge(given, believed)
         assert _believes(replica, sample)
-        sandboxes = [tenure.assignment.take.key for tenure in held]
+        sandboxes = [handler_run.assignment.take.key for handler_run in held]
         assert len(sandboxes) == len(set(sandboxes)), "two handlers hold one sandbox"
-    replica._ledger.tick(float("inf"))
+    replica._table.tick(float("inf"))
     replica._settle()
     assert not held, "a session outlived the lease"
 

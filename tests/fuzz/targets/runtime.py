@@ -4,12 +4,12 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 from coordinator import Fenced
-from coordinator.crypto import tokens
-from coordinator.model.claims import Activation, Grant, Proof, Receipt
-from coordinator.model.values import digest_of
-from coordinator.runtime.fence import Fence
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Activation, Grant, Proof, Receipt
+from coordinator.protocol.values import digest_of
+from coordinator.sdk.fence import Fence
+from coordinator.sdk.verifier import Verifier
 from coordinator.testing.clock import ManualClock
-from coordinator.verifier.verifier import Verifier
 from tests.contract.history import RUNTIME
 from tests.fuzz import corpus
 from tests.fuzz.bench import prototype
@@ -89,7 +89,7 @@ async def verifier_proofs(fuzz):
         current=AsyncMock(return_value=cell.reader),
         cell_time_ms=AsyncMock(return_value=cell.state.time.cell_ms),
     )
-    verifier, key = Verifier(follower, "default", 1), cell.replicas["a"].ledger.key
+    verifier, key = Verifier(follower, "default", 1), cell.replicas["a"].table.key
     for _ in range(INPUTS):
         given = fuzz.token(_proof(key, "", "live"), key)
         try:

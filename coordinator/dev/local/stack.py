@@ -1,0 +1,227 @@
+"""Bringing a local stack up and down. Its folder holds everything that it knows."""
+
+import asyncio
+import subprocess
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Literal
+
+import tomli_w
+from filelock import AsyncFileLock
+from pydantic import Field, ValidationError
+
+from coordinator.config import KafkaSettings, RedisSettings, read_config, read_toml
+from coordinator.dev.local import servers
+from coordinator.dev.local.processes import HOST, Process, end, free_port, is_free, python, spawn
+from coordinator.errors import InvalidInput, Unavailable
+from coordinator.files import read_limited, write_durably
+from coordinator.ops.provision.cells import CONFIG_NAME, Plan, provision
+from coordinator.protocol.codec import checked
+from coordinator.protocol.timing import Timing
+from coordinator.protocol.values import Model
+from coordinator.transport.kafka.bus import admin
+from coordinator.transport.redis.reader import RedisProjectionReader
+
+READY_S = 120.0
+POLL_S = 0.05
+GRACE_S = 15.0
+SHARED_PARTITIONS = 2
+MAX_FILE_BYTES = 128 * 1024
+
+
+class Remembered(Model):
+    v: Literal[1] = 1
+    ports: dict[str, int] = Field(default_factory=dict)
+    workers: int = 1
+    processes: tuple[Process, ...] = Field((), fail_fast=True)
+
+
+class Stack:
+    def __init__(self, directory: Path, *, tethered: bool = False) -> None:
+        """A `tethered` stack dies with this process. Otherwise it runs until `down`."""
+        self.directory = directory.expanduser().absolute()
+        self.config = self.directory / CONFIG_NAME
+        self._file = self.directory / "stack.json"
+        self._logs = self.directory / "logs"
+        self._tethered = tethered
+        self._children: list[subprocess.Popen[bytes]] = []
+
+    @property
+    def exists(self) -> bool:
+        return self._file.exists()
+
+    def running(self, role: str | None = None) -> list[Process]:
+        return [p for p in self._recall().processes if role in (None, p.role) and p.find()]
+
+    def problems(self) -> list[str]:
+        wanted = {"kafka": 1, "redis": 1, "worker": self._recall().workers}
+        missing = [role for role, count in wanted.items() if len(self.running(role)) < count]
+        return [
+            *self._paused(),
+            *(f"a {role} process is missing; `local up` starts it" for role in missing),
+        ]
+
+    def _paused(self) -> list[str]:
+        return [
+            f"{p.role} is paused; `kill -CONT {p.pid}` resumes it"
+            for p in self.running()
+            if p.paused
+        ]
+
+    def address(self, server: str) -> str:
+        return f"{HOST}:{self._recall().ports[server]}"
+
+    async def up(
+        self, *, workers: int | None = None, lease_ms: int | None = None, receipts: bool = False
+    ) -> None:
+        """Start whatever is not running, and return when the cell has a leader."""
+        timing = {} if lease_ms is None else {"lease_ms": lease_ms}
+        checked(Timing.model_validate, timing)
+        if self.config.exists() and not self.exists:
+            raise InvalidInput(f"{self.config} was not made by `local up`; use another --dir")
+        if paused := self._paused():
+            raise Unavailable("local", "; ".join(paused))
+        self._logs.mkdir(parents=True, exist_ok=True)
+        async with AsyncFileLock(self.directory / ".lock"):
+            if workers is not None:
+                self._remember(workers=workers)
+            await self.start_servers()
+            plan = Plan(
+                kafka=self.address("kafka"),
+                redis=f"redis://{self.address('redis')}/0",
+                receipts=receipts,
+                replication=1,
+                shared_partitions=SHARED_PARTITIONS,
+                timing=timing,
+            )
+            self._update_config(plan)
+            await provision(self.directory, plan)
+            missing = self._recall().workers - len(self.running("worker"))
+            await asyncio.gather(*(self.start_worker(self.config) for _ in range(missing)))
+            if self.running("worker"):
+                await self._until_led()
+
+    async def start_servers(self, *only: str) -> None:
+        self._logs.mkdir(parents=True, exist_ok=True)
+        needed = [role for role in only or ("redis", "kafka") if not self.running(role)]
+        if "redis" in needed:
+            command = await servers.redis_command(self.directory / "redis", self._port("redis"))
+            self._start("redis", command, self.address("redis"))
+        if "kafka" in needed:
+            quick = [servers.QUICK_START] if self._tethered else []
+            ports = self._port("kafka"), self._port("controller")
+            command = await servers.kafka_command(self.directory / "kafka", *ports, jvm=quick)
+            self._start("kafka", command, self.address("kafka"))
+        for role in only or ("redis", "kafka"):
+            answers = self._redis_answers if role == "redis" else self._kafka_answers
+            await self._until(self._last(role), answers)
+
+    async def start_worker(self, config: Path) -> Process:
+        """Start one more worker, and wait until it has joined the workers' group."""
+        number = sum(1 for _ in self._logs.glob("worker-*.log")) + 1
+        ready = self._logs / f"worker-{number}.ready"
+        ready.unlink(missing_ok=True)
+        serve = python("coordinator", "serve", "--config", str(config), "--ready-file", str(ready))
+        worker = self._start("worker", serve, None, f"worker-{number}")
+
+        async def joined() -> bool:
+            return ready.exists()
+
+        await self._until(worker, joined)
+        return worker
+
+    def down(self, grace_s: float = GRACE_S) -> None:
+        """Workers go first, so that they can resign. The data stays."""
+        end(self.running("worker"), grace_s)
+        end(self.running(), grace_s)
+        for child in self._children:
+            child.poll()
+
+    def _start(
+        self, role: str, command: Sequence[str], address: str | None, name: str = ""
+    ) -> Process:
+        log = self._logs / f"{name or role}.log"
+
+        def record(process: Process) -> None:
+            self._remember(processes=(*self.running(), process))
+
+        process, child = spawn(
+            role, command, log, tethered=self._tethered, address=address, record=record
+        )
+        self._children.append(child)
+        return process
+
+    def _last(self, role: str) -> Process:
+        for process in reversed(self._recall().processes):
+            if process.role == role:
+                return process
+        raise Unavailable(role, f"{role} did not start; see {self._logs / role}.log")
+
+    def _port(self, name: str) -> int:
+        """The same port as last time, unless something else has taken it."""
+        ports = self._recall().ports
+        if name not in ports or not is_free(ports[name]):
+            self._remember(ports={**ports, name: free_port(*ports.values())})
+        return self._recall().ports[name]
+
+    def _update_config(self, plan: Plan) -> None:
+        if not self.config.exists():
+            return
+        read_config(self.config, {})
+        values = read_toml(self.config)
+        before = tomli_w.dumps(values)
+        values["kafka"]["bootstrap"], values["redis"]["url"] = plan.kafka, plan.redis
+        values["timing"] = plan.timing or values.get("timing", {})
+        if (after := tomli_w.dumps(values)) != before:
+            write_durably(self.config, after.encode())
+            end(self.running("worker"), GRACE_S)  # they read it only when they start
+
+    async def _until(self, process: Process, ready: Callable[[], Awaitable[bool]]) -> None:
+        give_up = asyncio.get_running_loop().time() + READY_S
+        while True:
+            with suppress(Unavailable):
+                if await ready():
+                    return
+            if not process.find() or asyncio.get_running_loop().time() > give_up:
+                message = f"{process.role} is not ready. {process.log} ends with:"
+                raise Unavailable(process.role, f"{message}\n{process.last_words()}")
+            await asyncio.sleep(POLL_S)
+
+    def _lookups(self) -> RedisProjectionReader:
+        return RedisProjectionReader(
+            RedisSettings(url=f"redis://{self.address('redis')}"), "default"
+        )
+
+    async def _redis_answers(self) -> bool:
+        async with aclosing(self._lookups()) as projection:
+            return await projection.checkpoint() is not None
+
+    async def _kafka_answers(self) -> bool:
+        async with admin(KafkaSettings(bootstrap=self.address("kafka"))) as client:
+            return bool((await client.describe_cluster())["brokers"])
+
+    async def _until_led(self) -> None:
+        """A leader writes to Redis at every heartbeat, so a new stamp shows that one is alive."""
+        async with aclosing(self._lookups()) as projection:
+            first = await projection.checkpoint()
+
+            async def settled() -> bool:
+                mark = await projection.checkpoint()
+                return bool(mark.halted) or (mark.ready and mark.stamp != first.stamp)
+
+            await self._until(self._last("worker"), settled)
+            if halted := (await projection.checkpoint()).halted:
+                raise Unavailable("worker", halted)
+
+    def _recall(self) -> Remembered:
+        if not self.exists:
+            return Remembered()
+        try:
+            return Remembered.model_validate_json(read_limited(self._file, MAX_FILE_BYTES, "file"))
+        except ValidationError:
+            raise InvalidInput(f"{self._file} is damaged, or is from a newer release") from None
+
+    def _remember(self, **changes: object) -> None:
+        updated = self._recall().model_copy(update=changes)
+        write_durably(self._file, updated.model_dump_json(indent=2).encode())

@@ -1,0 +1,60 @@
+"""Choosing what each replica is told with a batch."""
+
+from itertools import islice
+from typing import NamedTuple
+
+from coordinator.engine.rules.rows import PendingDirective, Replica
+from coordinator.engine.rules.state import State
+from coordinator.protocol.declaration import PoolTerms
+
+MAX_RESENT = 4096
+
+
+class ReplicaUpdate(NamedTuple):
+    replica: Replica
+    first: int
+    """The number of `orders[0]`."""
+    orders: list[PendingDirective]
+    heartbeat: int | None
+    """The heartbeat that earned a lease, if one did."""
+    latest: int
+    pool: PoolTerms
+
+
+class DirectiveOutbox:
+    """Directives are sent once, and again when a heartbeat shows a replica to be stuck."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._sent: dict[str, int] = {}
+        self._last_lease: dict[str, tuple[int, int]] = {}
+        self._first = True
+
+    def take(self, touched: dict[str, None], renewals: dict[str, int]) -> list[ReplicaUpdate]:
+        # The last leader may have died between a batch and its messages, so the first turn sends
+        # everything that is unconfirmed.
+        to = {**dict.fromkeys(self._state.orders), **touched} if self._first else touched
+        self._first = False
+        return [letter for replica in to if (letter := self._to(replica, renewals.get(replica)))]
+
+    def _to(self, replica_id: str, heartbeat: int | None) -> ReplicaUpdate | None:
+        orders = self._state.orders.get(replica_id)
+        if orders is None:
+            self._sent.pop(replica_id, None)
+            self._last_lease.pop(replica_id, None)
+            return None
+        replica = self._state.replicas[replica_id]
+        latest = self._state.latest_directive(replica)
+        start = max(self._sent.get(replica_id, 0) - replica.applied, 0)
+        end = len(orders)
+        if heartbeat is not None:
+            applied, named = self._last_lease.get(replica_id, (0, 0))
+            self._last_lease[replica_id] = (replica.applied, latest)
+            if applied == replica.applied < named:
+                start, end = 0, min(end, MAX_RESENT)
+        self._sent[replica_id] = replica.applied + end
+        if start == end and heartbeat is None:
+            return None
+        pool = self._state.pools[replica.pool].terms
+        chosen = list(islice(orders, start, end))
+        return ReplicaUpdate(replica, replica.applied + start + 1, chosen, heartbeat, latest, pool)

@@ -1,0 +1,150 @@
+"""A cell's tables as chunks and a signed manifest, so that a cold start replays only the tail.
+
+The chunks, joined, are one zlib stream of msgpack values: the small tables first, then pages of
+the large ones. The manifest follows the chunks and names their hashes, so a snapshot that was cut
+short does not exist. Both directions yield often, so that the caller can let other work run.
+"""
+
+import zlib
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import TypeVar
+
+import msgpack
+
+from coordinator.engine.log.chain import Tip
+from coordinator.engine.rules.rows import Outcome, PendingDirective, Sandbox
+from coordinator.engine.rules.state import CommandKey, State, Tables
+from coordinator.errors import InvalidInput
+from coordinator.protocol.codec import Codec, decode, pack
+from coordinator.protocol.frames import Frame, Purpose, signed_bytes
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.values import Digest, Incarnation, Model, digest_of
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 512 * 1024
+PAGE_ROWS = 500
+PAGE_POLICIES = 8
+MAX_PAGE_BYTES = 1024 * 1024 * 1024
+INFLATE_STEP_BYTES = 4 * 1024 * 1024
+
+
+class Manifest(Model):
+    incarnation: Incarnation
+    tip: Tip
+    chunks: tuple[Digest, ...]
+
+
+class Page(Model):
+    policies: tuple[tuple[bytes, bytes], ...] = ()
+    orders: tuple[tuple[str, PendingDirective], ...] = ()
+    sandboxes: tuple[Sandbox, ...] = ()
+    outcomes: tuple[tuple[CommandKey, Outcome], ...] = ()
+
+
+# A cell's state has no bound on its values, and a chunk is read only if a trusted key names it.
+TABLES: Codec[Tables] = Codec(Tables, limits=None)
+_PAGES: Codec[Page] = Codec(Page, limits=None)
+_UNREADABLE = (
+    *(zlib.error, msgpack.UnpackException, ValueError, TypeError),
+    *(LookupError, ArithmeticError, RuntimeError),  # from rows that do not fit together
+)
+
+
+def write(tables: Tables, tip: Tip, key: SigningKey) -> Iterator[bytes | None]:
+    """The records to append, with None wherever work was done but no chunk is full."""
+    digests = []
+    for chunk in chunks(tables):
+        if chunk is not None:
+            digests.append(digest_of(chunk))
+        yield chunk
+    manifest = Manifest(incarnation=tables.incarnation, tip=tip, chunks=tuple(digests))
+    yield signed_bytes(key, Purpose.SNAPSHOT, tables.cell, manifest)
+
+
+def chunks(tables: Tables) -> Iterator[bytes | None]:
+    compressor, held = zlib.compressobj(1), b""
+    pages = _pages(tables)
+    finished = False
+    while not finished:
+        page = next(pages, None)
+        finished = page is None
+        held += compressor.flush() if page is None else compressor.compress(msgpack.packb(page))
+        while len(held) >= CHUNK_BYTES or (finished and held):
+            chunk, held = held[:CHUNK_BYTES], held[CHUNK_BYTES:]
+            yield chunk
+        yield None
+
+
+def _pages(tables: Tables) -> Iterator[bytes]:
+    yield TABLES.encode(replace(tables, policies={}, orders={}, sandboxes={}, outcomes={}))
+    for policies in _groups(tables.policies.items(), PAGE_POLICIES):
+        yield pack({"policies": policies})
+    orders = ((replica, order) for replica, queue in tables.orders.items() for order in queue)
+    for some_orders in _groups(orders, PAGE_ROWS):
+        yield pack({"orders": some_orders})
+    for sandboxes in _groups(tables.sandboxes.values(), PAGE_ROWS):
+        yield pack({"sandboxes": sandboxes})
+    for outcomes in _groups(tables.outcomes.items(), PAGE_ROWS):
+        yield pack({"outcomes": outcomes})
+
+
+def _groups(rows: Iterable[T], size: int) -> Iterator[tuple[T, ...]]:
+    remaining = iter(rows)
+    while group := tuple(islice(remaining, size)):
+        yield group
+
+
+def open_manifest(data: bytes, cell: str, signers: Collection[PublicKey]) -> Manifest | None:
+    """None for a chunk, for another key's manifest, and for a format that is too new."""
+    try:
+        frame = decode(Frame, data)
+        frame.require(Purpose.SNAPSHOT, cell)
+        return frame.read(Manifest) if frame.signer in signers else None
+    except InvalidInput:
+        return None
+
+
+def read(digests: Iterable[bytes], found: Mapping[bytes, bytes]) -> Iterator[State]:
+    """Yield the growing state after each page. `found` is keyed by each chunk's own hash."""
+    decompressor, state = zlib.decompressobj(), None
+    pages = msgpack.Unpacker(max_buffer_size=MAX_PAGE_BYTES, max_array_len=0, max_map_len=0)
+    inflated = used = 0
+    try:
+        for more in _inflate(decompressor, (found[digest] for digest in digests)):
+            pages.feed(more)
+            inflated += len(more)
+            for data in pages:
+                if state is None:
+                    tables = TABLES.decode(data)
+                    tables.orders = {r.id: deque() for r in tables.replicas.values() if not r.ended}
+                    state = State.restore(tables)
+                else:
+                    _load(state, _PAGES.decode(data))
+                yield state
+                used = pages.tell()
+    except _UNREADABLE as error:
+        raise InvalidInput(f"the snapshot cannot be read ({error!r:.600})") from error
+    if state is None or not decompressor.eof or used != inflated:
+        raise InvalidInput("the snapshot is cut short")
+
+
+def _inflate(decompressor: "zlib._Decompress", parts: Iterable[bytes]) -> Iterator[bytes]:
+    """Inflate in steps, so that a bad page is refused before the rest of its chunk is unpacked."""
+    for part in parts:
+        while more := decompressor.decompress(part, INFLATE_STEP_BYTES):
+            yield more
+            part = decompressor.unconsumed_tail
+
+
+def _load(state: State, page: Page) -> None:
+    state.policies.update(page.policies)
+    for replica, order in page.orders:
+        state.add_order(replica, *order)
+    for sandbox in page.sandboxes:
+        state.load_sandbox(sandbox.compact())
+    for command, outcome in page.outcomes:
+        state.remember(command, outcome)

@@ -1,0 +1,44 @@
+"""The one entry for commands: who may send which, and which rules answer it."""
+
+from typing import NamedTuple
+
+from coordinator.engine.rules import declare, keys, replicas, sandboxes, tenants
+from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
+from coordinator.protocol import commands as c
+from coordinator.protocol.enums import Reason, Role
+from coordinator.protocol.replies import Change, Refusal
+
+
+class Answer(NamedTuple):
+    verdict: RuleResult
+    changes: tuple[Change, ...] | None = None
+
+
+def decide(context: RuleContext, sender: str, command: c.Command) -> Answer:
+    """`sender` is the id of a current key."""
+    key = context.state.keys[sender]
+    needed = Role.AUTHORITY if isinstance(command, c.SandboxCommand) else Role.OPERATOR
+    if key.role is not needed:
+        return Answer(refuse(Reason.OUT_OF_SCOPE, f"{command.kind} needs an {needed} key"))
+    if isinstance(command, c.SandboxCommand):
+        return Answer(sandboxes.decide(context, key.holder, command))
+    if isinstance(command, c.ReplicaCommand):
+        return Answer(replicas.decide(context, command))
+    match command:
+        case c.Configure():
+            plan = declare.plan(context, command, sender)
+            if isinstance(plan, Refusal):
+                return Answer(plan)
+            return Answer([] if command.dry_run else plan.events, tuple(plan.changes))
+        case c.Describe():
+            return Answer([])
+        case c.AddCertifiedKey():
+            return Answer(keys.add_certified(context, command.certificate))
+        case c.SetCanary():
+            return Answer(tenants.set_canary(context, command))
+        case c.RevokeKey():
+            return Answer(keys.revoke(context, command))
+        case c.RevokeAuthority():
+            return Answer(tenants.revoke_authority(context, command.authority))
+        case c.DeleteWorkspace():
+            return Answer(tenants.delete_workspace(context, command.workspace))

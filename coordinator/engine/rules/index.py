@@ -1,0 +1,261 @@
+"""What is due next and who has room, kept up to date so that no rule scans the sandboxes.
+
+All of it is derived from the rows, and none of it is stored.
+"""
+
+from collections import defaultdict
+
+from coordinator.engine.rules.priority_queues import DeadlineHeap, K, SortedIndex
+from coordinator.engine.rules.queues import ANY_PROTOCOL, PlacementClass, Queues
+from coordinator.engine.rules.rows import (
+    Pool,
+    Replica,
+    Sandbox,
+    Session,
+    Workspace,
+    bucket_of,
+    make,
+)
+from coordinator.engine.rules.tallies import (
+    Counts,
+    PoolTally,
+    ReplicaTally,
+    WorkspaceTally,
+    add_to,
+    counts,
+)
+from coordinator.protocol.declaration import Placement
+from coordinator.protocol.enums import Cause, Phase
+from coordinator.protocol.events import NO_DEADLINE
+from coordinator.protocol.values import SandboxKey
+
+# Every event comes through here, and on Python 3.11 naming a member costs as much as a call.
+_PENDING, _RESERVED, _RELEASING = Phase.PENDING, Phase.RESERVED, Phase.RELEASING
+_STOPPED, _DELETED = Phase.STOPPED, Phase.DELETED
+_DEDICATED, _PER_NODE = Placement.DEDICATED, Placement.NODE
+_PLANNED_MOVES = (Cause.DRAINED, Cause.REBALANCED, Cause.MIGRATED)
+_NO_REPLICA = (Cause.NO_REPLICAS, Cause.NO_LOCAL_REPLICA, Cause.NO_COMPATIBLE_REPLICA)
+_FINISHED = (Phase.STOPPED, Phase.DELETED)
+
+Candidates = SortedIndex[str, tuple[float, float, int]]
+"""The replicas that can take a session, by pressure, then share of capacity, then whose turn."""
+
+
+class Index:
+    def __init__(
+        self,
+        replicas: dict[str, Replica],
+        pools: dict[str, Pool],
+        workspaces: dict[str, Workspace],
+        held: dict[str, dict[SandboxKey, None]],
+    ) -> None:
+        self._held = held
+        self._replicas, self._pools, self._workspaces = replicas, pools, workspaces
+        self.loads: dict[str, ReplicaTally] = {}
+        self.pools: defaultdict[str, PoolTally] = defaultdict(PoolTally)
+        self.tenants: defaultdict[str, WorkspaceTally] = defaultdict(WorkspaceTally)
+        self.queues = Queues()
+        self.rooms: dict[PlacementClass, Candidates] = {}
+        self.members: dict[PlacementClass, dict[str, None]] = {}
+        """The live replicas that could serve a line, full or not."""
+        self.moving: Counts[PlacementClass] = counts()
+        """Sessions being released on the promise of room elsewhere."""
+        self.draining: dict[str, None] = {}
+        self.rebalancing: dict[str, None] = {}
+        self.ending: dict[str, None] = {}
+        """Ended workspaces that may have sandboxes left to stop or delete."""
+        self.lease_ends: SortedIndex[str, int] = SortedIndex()
+        self.last_heard: SortedIndex[str, int] = SortedIndex()
+        self.releases: DeadlineHeap[SandboxKey] = DeadlineHeap()
+        """Sessions by the cell time at which their owner's hold ends; 0 is at once."""
+        self.deadlines: DeadlineHeap[SandboxKey] = DeadlineHeap()
+        """Sessions by the heard time at which their owner must have answered."""
+        self.recovery_deadlines: DeadlineHeap[SandboxKey] = DeadlineHeap()
+        """Recovering sandboxes that have a limit, by the heard time at which it ends."""
+
+    def line(self, pool: str, key: SandboxKey, node: str | None, protocol: int) -> PlacementClass:
+        placement = self._pools[pool].terms.placement
+        place = key if placement is _DEDICATED else node if placement is _PER_NODE else None
+        return make(PlacementClass, (pool, place, protocol))
+
+    def line_of(self, sandbox: Sandbox) -> PlacementClass:
+        admission = sandbox.admitted
+        return self.line(admission.pool, sandbox.key, admission.node, admission.protocol)
+
+    def update_pool(self, name: str) -> None:
+        _include(self.rebalancing, name, self._pools[name].terms.rebalance_per_minute > 0)
+        self.queues.wake_pool(name)
+
+    def update_workspace(self, name: str, ended: bool) -> None:
+        _include(self.ending, name, ended)
+        if not ended:
+            self._wake_tenant(name)
+
+    def _wake_tenant(self, workspace: str) -> None:
+        for line in self.tenants[workspace].lines:
+            self.queues.wake(line)
+
+    def update_replica(self, replica: Replica) -> None:
+        if replica.id not in self.loads:
+            self.loads[replica.id] = ReplicaTally(self._rooms_of(replica), self._held[replica.id])
+        live, pool = replica.ended is None, self.pools[replica.pool]
+        if live != (replica.id in pool.replicas):
+            self._enrol(replica, live)
+        self.lease_ends.set(replica.id, replica.deadline_ms if live else None)
+        talking = live and not replica.silent
+        self.last_heard.set(replica.id, replica.renewed_at_ms if talking else None)
+        _include(self.draining, replica.id, live and replica.drain is not None)
+        pool.capacity += (pool.largest.rank(replica.id) or 0) + replica.capacity * replica.available
+        pool.largest.set(replica.id, -replica.capacity if replica.available else None)
+        self._rank(replica)
+
+    def update_sandbox(self, old: Sandbox | None, new: Sandbox) -> None:
+        tenant, ticket = self.tenants[new.key.workspace], None
+        sessions = tenant.sessions
+        if old is None or old.goal is not new.goal or old.admission is not new.admission:
+            if old is not None:
+                self._count_goal(tenant, old, -1)
+            self._count_goal(tenant, new, 1)
+            _include(tenant.unfinished, new.key, new.goal not in _FINISHED)
+            _include(tenant.stopped, new.key, new.goal is _STOPPED)
+        if old is not None:
+            self._count_phase(tenant, old, -1)
+            if old.goal is _PENDING and old.session is None:
+                ticket = self.queues.remove(self.line_of(old), old)
+        self._count_phase(tenant, new, 1)
+        if new.goal is _PENDING and new.session is None:
+            if new.attempts.retry_at_ms is not None:
+                self.queues.retries.set(new.key, new.attempts.retry_at_ms)
+            else:
+                self.queues.add(self.line_of(new), new, ticket)
+        if tenant.sessions != sessions:
+            quota = self._workspaces[new.key.workspace].terms.quota.sessions
+            if quota is not None and (tenant.sessions >= quota) != (sessions >= quota):
+                self._wake_tenant(new.key.workspace)
+        self._move(tenant, new, old.session if old else None, new.session)
+        self.schedule(new)
+
+    def schedule(self, sandbox: Sandbox) -> None:
+        """Set a sandbox's timers, which also depend on its owner's row."""
+        release_ms = deadline_ms = None
+        if session := sandbox.session:
+            owner = self._replicas[session.replica]
+            if session.phase is _RELEASING:
+                confirmed = owner.applied >= session.drop_directive
+                release_ms = 0 if confirmed else min(session.drop_deadline_ms, owner.deadline_ms)
+            elif owner.ended:
+                release_ms = 0
+            else:
+                deadline_ms = session.answer_by_ms
+        self.releases.set(sandbox.key, release_ms)
+        self.deadlines.set(sandbox.key, deadline_ms)
+        recover_by_ms = sandbox.attempts.recover_by_ms
+        limit_ms = None if recover_by_ms == NO_DEADLINE else recover_by_ms
+        self.recovery_deadlines.set(sandbox.key, limit_ms)
+
+    def _count_goal(self, tenant: WorkspaceTally, sandbox: Sandbox, sign: int) -> None:
+        if sandbox.admission is None or sandbox.goal is _DELETED:
+            return
+        tenant.sandboxes += sign
+        if sandbox.goal is _PENDING:
+            self.pools[sandbox.admission.pool].running += sign
+            tenant.running[sandbox.admission.pool, bucket_of(sandbox.key.id)] += sign
+
+    def _count_phase(self, tenant: WorkspaceTally, sandbox: Sandbox, sign: int) -> None:
+        session, admission = sandbox.session, sandbox.admission
+        phase = session.phase if session else sandbox.goal
+        tenant.phases[phase] += sign
+        if admission is None:
+            return
+        pool = self.pools[admission.pool]
+        pool.phases[phase] += sign
+        unserved = phase is _PENDING and sandbox.reason in _NO_REPLICA
+        pool.unserved += sign * unserved
+        if recovering := sandbox.attempts.recover_by_ms is not None:
+            pool.recovering += sign * (sandbox.has_priority and not unserved)
+        if session or recovering:
+            tenant.sessions += sign
+        if phase not in _FINISHED:
+            tenant.by_pool[admission.pool] += sign
+        if session:
+            load = self.loads[session.replica]
+            load.phases[phase] += sign
+            if phase is not _RELEASING:
+                add_to(load.lines, self.line_of(sandbox), sign)
+            elif sandbox.goal is _PENDING and sandbox.cause in _PLANNED_MOVES:
+                add_to(self.moving, self.line_of(sandbox), sign)
+                self.queues.wake_pool(admission.pool)
+        elif phase is _PENDING:
+            tenant.waiting[reason := sandbox.reason] += sign
+            pool.held_back += sign * (reason is Cause.SESSION_QUOTA)
+            add_to(tenant.lines, self.line_of(sandbox), sign)
+
+    def _move(
+        self,
+        tenant: WorkspaceTally,
+        sandbox: Sandbox,
+        before: Session | None,
+        after: Session | None,
+    ) -> None:
+        if before and after:
+            if before.phase is _RESERVED:
+                self._wake(self._replicas[before.replica])
+        elif session := before or after:
+            owner = self._replicas[session.replica]
+            tenant.by_domain[owner.domain] += 1 if after else -1
+            if after:
+                self.loads[owner.id].last_reserved = sandbox.version
+            self._rank(owner)
+
+    def _rooms_of(self, replica: Replica) -> list[PlacementClass]:
+        placement = self._pools[replica.pool].terms.placement
+        places: list[str | SandboxKey | None] = [replica.serves]
+        if placement is Placement.NODE:
+            places.append(replica.node)
+        return [
+            PlacementClass(replica.pool, place, p) for place in places for p in {*replica.protocols}
+        ]
+
+    def _enrol(self, replica: Replica, live: bool) -> None:
+        pool, rooms = self.pools[replica.pool], self.loads[replica.id].rooms
+        _include(pool.replicas, replica.id, live)
+        for line in {*rooms, *(room._replace(protocol=ANY_PROTOCOL) for room in rooms)}:
+            _include(self.members.setdefault(line, {}), replica.id, live)
+            if not self.members[line]:
+                del self.members[line]
+        # The reason why a sandbox waits may have changed. One dedicated replica is nothing to the
+        # other sandboxes, unless it is the pool's first or last.
+        if replica.serves is None or len(pool.replicas) <= 1:
+            self.queues.wake_pool(replica.pool)
+        for line in self.tenants[replica.serves.workspace].lines if replica.serves else ():
+            if line.place == replica.serves:
+                self.queues.wake(line)
+
+    def _rank(self, replica: Replica) -> None:
+        load = self.loads[replica.id]
+        share = len(load.sessions) / replica.capacity
+        pressure = max(share, (replica.load or 0) / 100)
+        rank = (pressure, share, load.last_reserved) if pressure < 1 and replica.available else None
+        for line in load.rooms:
+            room = self.rooms.get(line)
+            if room is None:
+                room = self.rooms[line] = SortedIndex()
+            room.set(replica.id, rank)
+            if not room:
+                del self.rooms[line]
+        self._wake(replica)
+
+    def _wake(self, replica: Replica) -> None:
+        if not self.queues.lines:
+            return
+        if self._pools[replica.pool].terms.remote_fallback:
+            self.queues.wake_pool(replica.pool)
+        for line in self.loads[replica.id].rooms:
+            self.queues.wake(line)
+
+
+def _include(members: dict[K, None], key: K, included: bool) -> None:
+    if included:
+        members[key] = None
+    else:
+        members.pop(key, None)

@@ -1,0 +1,187 @@
+"""How a replica joins, keeps its lease and ends.
+
+One lease covers all of a replica's sessions. Its deadline counts from after the heartbeat was read
+and allows for drift, while the replica counts from when it sent it, so the replica's ends first.
+An ended replica never returns: its id comes from its key, and the id is kept for ever.
+"""
+
+from coordinator.engine.rules import sessions
+from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
+from coordinator.engine.rules.queues import ANY_PROTOCOL, PlacementClass
+from coordinator.engine.rules.rows import Drain, Replica
+from coordinator.errors import InvalidInput
+from coordinator.protocol import commands as c
+from coordinator.protocol import events as e
+from coordinator.protocol import reports as r
+from coordinator.protocol.codec import decode
+from coordinator.protocol.declaration import Placement
+from coordinator.protocol.enums import Reason, ReplicaState, Role
+from coordinator.protocol.frames import Frame, Purpose
+from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.replies import Refusal
+
+MAX_LIVE_REPLICAS = 20_000
+MAX_UNAPPLIED_DIRECTIVES = 100_000
+
+
+def join(
+    context: RuleContext, key: PublicKey, report: r.Join, ownership_partition: int
+) -> RuleResult:
+    try:
+        frame = decode(Frame, report.enrolment)
+        frame.require(Purpose.ENROLMENT, context.state.cell)
+        enrolment = frame.read(r.Enrolment)
+    except InvalidInput as error:
+        return refuse(Reason.BAD_SIGNATURE, f"the enrolment is not valid: {error}")
+    if enrolment.replica_key != key.raw:
+        return refuse(Reason.BAD_SIGNATURE, "the enrolment is for another replica's key")
+    if key.id in context.state.revoked_keys:
+        return refuse(Reason.KEY_REVOKED, "this replica's key was revoked")
+    enroller = context.state.keys.get(frame.signer.id)
+    if enroller is None or enroller.role is not Role.ENROLMENT:
+        return refuse(Reason.UNKNOWN_KEY, f"{frame.signer.id} is not an enrolment key of this cell")
+    if enroller.holder != enrolment.pool:
+        detail = f"this enrolment key is for pool {enroller.holder}, not {enrolment.pool}"
+        return refuse(Reason.OUT_OF_SCOPE, detail)
+    if len(context.state.orders) >= MAX_LIVE_REPLICAS:
+        return refuse(Reason.LIMIT_REACHED, f"a cell has at most {MAX_LIVE_REPLICAS} replicas")
+    placement = context.state.pools[enrolment.pool].terms.placement
+    if refusal := _misplaced(context, enrolment.pool, report):
+        return refusal
+    joined = e.ReplicaJoined(
+        replica=key.id,
+        key=key.raw,
+        enrolled_by=frame.signer.id,
+        name=report.name,
+        pool=enrolment.pool,
+        capacity=1 if placement is Placement.DEDICATED else report.capacity,
+        ownership_partition=ownership_partition,
+        deadline_ms=_deadline(context),
+        joined_at_ms=context.now.heard_ms,
+        protocols=report.protocols,
+        domain=report.domain,
+        node=report.node,
+        serves=report.serves,
+    )
+    return [joined]
+
+
+def _misplaced(context: RuleContext, name: str, report: r.Join) -> Refusal | None:
+    state, pool = context.state, context.state.pools[name].terms
+    if pool.placement is Placement.NODE and report.node is None:
+        return refuse(Reason.WRONG_PLACEMENT, f"pool {name} is per node, so name this node")
+    if (pool.placement is Placement.DEDICATED) != (report.serves is not None):
+        detail = "a replica names its sandbox in a dedicated pool, and only there"
+        return refuse(Reason.WRONG_PLACEMENT, f"pool {name} is {pool.placement}; {detail}")
+    if report.serves is None:
+        return None
+    others = state.index.members.get(PlacementClass(name, report.serves.key, ANY_PROTOCOL), ())
+    serving = [
+        row for row in map(state.replicas.__getitem__, others) if not (row.silent or row.cordoned)
+    ]
+    if len(serving) > pool.standby:
+        return refuse(Reason.LIMIT_REACHED, "the sandbox has all the replicas that its pool allows")
+    return None
+
+
+def hear(context: RuleContext, replica: Replica, report: r.Report) -> RuleResult:
+    """Answer a report from a live replica."""
+    match report:
+        case r.Join():
+            return []
+        case r.Heartbeat():
+            return [
+                *_applied(context, replica, report.applied),
+                *_renewed(context, replica, report),
+            ]
+        case r.Applied():
+            return _applied(context, replica, report.number)
+        case r.Leave():
+            return [e.ReplicaEnded(replica=replica.id, standing=ReplicaState.LEFT, deadline_ms=0)]
+    sandbox = sessions.held(context, replica, report)
+    if isinstance(sandbox, Refusal):
+        return sandbox
+    match report:
+        case r.Activate():
+            return sessions.activate(context, sandbox, report)
+        case r.Acknowledge():
+            return sessions.acknowledge(context, sandbox, report)
+        case r.Release():
+            return sessions.release(context, sandbox, report)
+        case r.FetchPolicy():
+            return []
+
+
+def _deadline(context: RuleContext) -> int:
+    return context.now.cell_ms + context.timing.lease_ms + context.timing.drift_ms
+
+
+def _applied(context: RuleContext, replica: Replica, number: int) -> list[e.Event]:
+    if replica.applied < number <= context.state.latest_directive(replica):
+        return [e.DirectivesApplied(replica=replica.id, number=number)]
+    return []
+
+
+def _renewed(context: RuleContext, replica: Replica, heartbeat: r.Heartbeat) -> list[e.Event]:
+    if heartbeat.number <= replica.heartbeat:
+        return []
+    # A replica that speaks but cannot hear has stopped its sessions. Renewing it would keep them
+    # from moving for ever, so it is left to expire.
+    since_ms = replica.unleased_since_ms
+    deaf = since_ms is not None and context.now.heard_ms - since_ms > context.timing.silence_ms
+    if deaf and not heartbeat.leased:
+        return []
+    if (
+        not 0
+        <= context.state.latest_directive(replica) - heartbeat.applied
+        <= MAX_UNAPPLIED_DIRECTIVES
+    ):
+        return []
+    renewed = e.LeaseRenewed(
+        replica=replica.id,
+        heartbeat=heartbeat.number,
+        deadline_ms=max(replica.deadline_ms, _deadline(context)),
+        renewed_at_ms=context.now.heard_ms,
+        leased=heartbeat.leased,
+        load=heartbeat.load,
+    )
+    if heartbeat.draining and replica.drain is None:
+        return [renewed, e.DrainStarted(replica=replica.id, batch=c.DRAIN_BATCH)]
+    return [renewed]
+
+
+def decide(context: RuleContext, command: c.ReplicaCommand) -> RuleResult:
+    """Answer an operator."""
+    replica = context.state.replicas.get(command.replica)
+    ended = context.state.ended.get(command.replica)
+    if replica is None and ended is None:
+        return refuse(Reason.UNKNOWN_REPLICA, "no replica with this id has joined")
+    if isinstance(command, c.Cordon | c.Uncordon | c.Drain):
+        if replica is None or ended:
+            return refuse(Reason.REPLICA_ENDED, f"the replica has ended: {ended}")
+        return _plan_work(context, replica, command)
+    if replica is None:
+        return []
+    if isinstance(command, c.AttestDeath) and ended in (None, ReplicaState.EVICTED):
+        return [e.ReplicaEnded(replica=replica.id, standing=ReplicaState.DEAD, deadline_ms=0)]
+    if ended:
+        return []
+    # An evicted replica is no longer believed, so its sessions wait for its lease to run out.
+    deadline_ms = replica.deadline_ms
+    return [
+        e.ReplicaEnded(replica=replica.id, standing=ReplicaState.EVICTED, deadline_ms=deadline_ms)
+    ]
+
+
+def _plan_work(
+    context: RuleContext, replica: Replica, command: c.Cordon | c.Uncordon | c.Drain
+) -> RuleResult:
+    if isinstance(command, c.Cordon):
+        return [] if replica.cordoned else [e.ReplicaCordoned(replica=replica.id)]
+    if isinstance(command, c.Uncordon):
+        return [e.ReplicaUncordoned(replica=replica.id)] if replica.cordoned else []
+    after_ms = command.force_after_ms
+    drain = Drain(command.batch, None if after_ms is None else context.now.heard_ms + after_ms)
+    if drain == replica.drain:
+        return []
+    return [e.DrainStarted(replica=replica.id, batch=drain.batch, force_at_ms=drain.force_at_ms)]

@@ -1,0 +1,238 @@
+"""The rows of a cell's state.
+
+They are immutable, so a shallow copy of a table is a consistent picture that can be written out at
+leisure. Snapshots store them by position: add fields only at the end, with a default.
+"""
+
+import zlib
+from functools import lru_cache
+from typing import Literal, NamedTuple, Protocol, TypeVar, cast
+
+from coordinator.protocol.declaration import PoolTerms, WorkspaceTerms
+from coordinator.protocol.enums import Cause, Phase, ReplicaState, Role
+from coordinator.protocol.replies import Change, Refusal
+from coordinator.protocol.values import Revision, SandboxKey
+
+T = TypeVar("T")
+
+VALUES_SHARED = 16_384
+PRIORITY_ATTEMPTS = 4
+"""A recovery that has failed this often loses its priority. Its runtime may be gone for good, and
+must not keep other sandboxes waiting or hold up a drain."""
+
+make = tuple.__new__
+"""`make(Row, (every, field))` costs half as much as `Row(...)`, for rows that most events build."""
+
+
+class _Sharing(Protocol):
+    def __call__(self, value: T, /) -> T: ...
+
+    def cache_clear(self) -> None: ...
+
+
+interned = cast(_Sharing, lru_cache(VALUES_SHARED, typed=True)(lambda value: value))
+"""Gives an equal value that other rows may hold already. Most of a million sandboxes are alike."""
+
+
+class Key(NamedTuple):
+    raw: bytes
+    role: Role
+    holder: str
+    certificate: str | None = None
+    serial: int | None = None
+    issuer: str | None = None
+
+
+class Pool(NamedTuple):
+    terms: PoolTerms
+    rebalanced_at_ms: int | None = None
+
+
+def bucket_of(sandbox: str) -> int:
+    """Which hundredth of its workspace a sandbox is in. A larger canary keeps a smaller one's."""
+    return zlib.crc32(sandbox.encode()) % 100
+
+
+class Workspace(NamedTuple):
+    terms: WorkspaceTerms
+    canary_pool: str | None = None
+    canary_percent: int = 0
+
+    def pool_of(self, bucket: int) -> str:
+        chosen = self.canary_pool if bucket < self.canary_percent else None
+        return chosen or self.terms.pool
+
+    def redeclared(self, terms: WorkspaceTerms) -> "Workspace":
+        """Declaring the canary's pool as the workspace's own completes a migration."""
+        return Workspace(terms) if terms.pool == self.canary_pool else self._replace(terms=terms)
+
+
+class Admission(NamedTuple):
+    """The pins are fixed for good, the node until a resume, and the rest for a generation."""
+
+    authority: str
+    namespace_uid: str
+    pool: str
+    receipts: bool
+    protocol: int
+    node: str | None
+    pins: dict[str, str] | None
+
+    def compact(self) -> "Admission":
+        if self.pins is None:
+            return interned(self)
+        return make(Admission, (*map(interned, self[:-1]), self.pins))
+
+
+class Session(NamedTuple):
+    replica: str
+    replica_name: str
+    phase: Phase
+    answer_by_ms: int | None
+    """Heard time by which the owner must activate, or acknowledge a revision."""
+    activated_at_ms: int | None = None
+    nonce: bytes | None = None
+    acknowledged: int = 0
+    """The number of the last revision that the owner has loaded."""
+    drop_directive: int = 0
+    drop_deadline_ms: int = 0
+
+
+class Attempts(NamedTuple):
+    """How the search for an owner is going."""
+
+    failures: int = 0
+    avoid: str | None = None
+    retry_at_ms: int | None = None
+    recover_by_ms: int | None = None
+    blocked: Cause | None = None
+
+
+NO_ATTEMPTS = Attempts()
+NO_REVISION = Revision(number=0, policy_revision=0)
+
+
+class Sandbox(NamedTuple):
+    key: SandboxKey
+    goal: Phase
+    """Where it goes when it has no session: pending, suspended, stopped or deleted."""
+    admission: Admission | None = None
+    """None when a removal overtook the admission."""
+    generation: str | None = None
+    runtime_key: bytes | None = None
+    revision: Revision = NO_REVISION
+    applied_policy_revision: int | None = None
+    epoch: int = 0
+    session: Session | None = None
+    attempts: Attempts = NO_ATTEMPTS
+    cause: Cause | None = None
+    retired: tuple[str, ...] = ()
+    version: int = 0
+
+    def compact(self) -> "Sandbox":
+        """The same row, holding as little of its own as one that was built by events."""
+        (workspace, name), goal, admission, generation, runtime_key, revision = self[:6]
+        applied, epoch, session, attempts, *last = self[6:]
+        if session is not None:
+            session = make(Session, (interned(session[0]), interned(session[1]), *session[2:]))
+        key, admission = (
+            make(SandboxKey, (interned(workspace), name)),
+            admission and admission.compact(),
+        )
+        start = key, goal, admission, interned(generation), runtime_key, interned(revision)
+        return make(Sandbox, (*start, applied, epoch, session, interned(attempts), *last))
+
+    def without_history(self) -> "Sandbox":
+        """Return the row without its retired generations, to be kept beside the current row.
+
+        A copy is kept for each command and directive, so with them the copies of one sandbox would
+        grow with the square of its restarts.
+        """
+        return self._replace(retired=()) if self.retired else self
+
+    @property
+    def recovering(self) -> bool:
+        return self.attempts.recover_by_ms is not None
+
+    @property
+    def has_priority(self) -> bool:
+        return self.recovering and self.attempts.failures < PRIORITY_ATTEMPTS
+
+    @property
+    def phase(self) -> Phase:
+        return self.session.phase if self.session else self.goal
+
+    @property
+    def reason(self) -> Cause | None:
+        if self.phase is Phase.PENDING and self.attempts.retry_at_ms is None:
+            return self.attempts.blocked or Cause.WAITING_FOR_CAPACITY
+        return self.cause
+
+    @property
+    def admitted(self) -> Admission:
+        if self.admission is None:
+            raise RuntimeError(f"{self.key} was never admitted")
+        return self.admission
+
+    @property
+    def owned(self) -> Session:
+        if self.session is None:
+            raise RuntimeError(f"{self.key} has no session")
+        return self.session
+
+
+class Drain(NamedTuple):
+    batch: int
+    force_at_ms: int | None
+
+
+class Replica(NamedTuple):
+    id: str
+    key: bytes
+    enrolled_by: str
+    name: str
+    pool: str
+    capacity: int
+    ownership_partition: int
+    deadline_ms: int
+    renewed_at_ms: int
+    unleased_since_ms: int | None
+    protocols: tuple[int, ...]
+    domain: str | None
+    node: str | None
+    serves: SandboxKey | None
+    load: int | None = None
+    heartbeat: int = 0
+    applied: int = 0
+    silent: bool = False
+    cordoned: bool = False
+    drain: Drain | None = None
+    ended: ReplicaState | None = None
+
+    @property
+    def responsive(self) -> bool:
+        return not self.silent and self.unleased_since_ms is None
+
+    @property
+    def available(self) -> bool:
+        return self.responsive and not (self.cordoned or self.ended)
+
+
+DirectiveKind = Literal["take", "begin", "apply", "drop", "purge"]
+
+
+class PendingDirective(NamedTuple):
+    """A directive that its replica has not confirmed, with the sandbox as it was then."""
+
+    kind: DirectiveKind
+    sandbox: Sandbox
+
+
+class Outcome(NamedTuple):
+    """The answer to a command, kept so that a retry gets the same one."""
+
+    digest: bytes
+    until_ms: int
+    refusal: Refusal | None
+    sandbox: Sandbox | None
+    changes: tuple[Change, ...] | None = None

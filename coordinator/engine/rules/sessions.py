@@ -1,0 +1,189 @@
+"""How a session starts to count, and how it ends.
+
+A session that was never activated has never passed `check()`, so it can be withdrawn at once. An
+active one is released only when its owner confirms, when every lease that could cover it has run
+out, or when an operator attests that the owner is dead.
+
+A running sandbox that loses an active owner is recovering: it is frozen, and waits for the next
+owner for as long as that takes. Only where an operator has set `recovery_ms` is it stopped instead,
+that long after the owner's last renewal. A failed candidate never extends that limit.
+"""
+
+from typing import TypedDict
+
+from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
+from coordinator.engine.rules.rows import Replica, Sandbox
+from coordinator.errors import InvalidInput
+from coordinator.protocol import reports as r
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Receipt
+from coordinator.protocol.enums import Cause, Phase, Reason
+from coordinator.protocol.events import (
+    NO_DEADLINE,
+    Event,
+    GenerationStopped,
+    ReleaseOrdered,
+    RevisionAcknowledged,
+    SessionActivated,
+    SessionReleased,
+)
+from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.replies import Refusal
+from coordinator.protocol.values import AboutSession
+
+FIRST_RETRY_MS = 100
+MAX_RETRY_MS = 30_000
+
+_NOTHING_TO_RECOVER = {
+    Cause.SUSPENDED,
+    Cause.RESTARTED,
+    Cause.REVOKED,
+    Cause.DELETED,
+    Cause.MIGRATED,
+    Cause.WORKSPACE_DELETED,
+    Cause.AUTHORITY_REVOKED,
+    Cause.RUNTIME_GONE,
+    Cause.RECOVERY_FAILED,
+}
+_FAILURES = {
+    Cause.ACTIVATION_TIMED_OUT,
+    Cause.REVISION_TIMED_OUT,
+    Cause.RECEIPT_REFUSED,
+    Cause.HANDED_BACK,
+}
+
+
+class Names(TypedDict):
+    workspace: str
+    sandbox: str
+    epoch: int
+    replica: str
+
+
+def names(sandbox: Sandbox) -> Names:
+    workspace, sandbox_id = sandbox.key
+    replica = sandbox.owned.replica
+    return Names(workspace=workspace, sandbox=sandbox_id, epoch=sandbox.epoch, replica=replica)
+
+
+def end(context: RuleContext, sandbox: Sandbox, cause: Cause) -> list[Event]:
+    """Take the session away, if there is one, as fast as is safe."""
+    if sandbox.phase is Phase.RESERVED:
+        return [released(context, sandbox, cause)]
+    if sandbox.phase is Phase.ACTIVE:
+        # Later leases name the directive, so they cannot cover this session.
+        deadline_ms = context.state.replicas[sandbox.owned.replica].deadline_ms
+        return [ReleaseOrdered(**names(sandbox), cause=cause, deadline_ms=deadline_ms)]
+    return []
+
+
+def released(context: RuleContext, sandbox: Sandbox, cause: Cause) -> SessionReleased:
+    """The owner can no longer act. Work out how the search for the next one starts."""
+    if cause in _NOTHING_TO_RECOVER:
+        return SessionReleased(**names(sandbox), cause=cause)
+    session, attempts, heard_ms = sandbox.owned, sandbox.attempts, context.now.heard_ms
+    failures, recover_by_ms = attempts.failures, attempts.recover_by_ms
+    if session.activated_at_ms is not None:
+        recover_by_ms = _recovery_deadline(context, context.state.replicas[session.replica])
+        if heard_ms - session.activated_at_ms > context.timing.lease_ms:
+            failures = 0
+    retry_at_ms = None
+    if cause in _FAILURES:
+        failures += 1
+        if failures > 1:  # otherwise a handler that always fails would spin the log
+            limited = context.timing.recovery_ms and recover_by_ms not in (None, NO_DEADLINE)
+            longest_ms = context.timing.activation_ms if limited else MAX_RETRY_MS
+            retry_at_ms = heard_ms + min(FIRST_RETRY_MS << min(failures - 2, 16), longest_ms)
+    return SessionReleased(
+        **names(sandbox),
+        cause=cause,
+        failures=failures,
+        retry_at_ms=retry_at_ms,
+        recover_by_ms=recover_by_ms,
+    )
+
+
+def _recovery_deadline(context: RuleContext, owner: Replica) -> int:
+    if context.timing.recovery_ms is None:
+        return NO_DEADLINE
+    # A lease from before the timings were shortened must not use up the whole limit.
+    earliest_ms = context.now.heard_ms - context.timing.lease_ms - context.timing.drift_ms
+    return max(owner.renewed_at_ms, earliest_ms) + context.timing.recovery_ms
+
+
+def stopped(sandbox: Sandbox, cause: Cause) -> GenerationStopped:
+    workspace, sandbox_id = sandbox.key
+    return GenerationStopped(
+        workspace=workspace, sandbox=sandbox_id, generation=sandbox.generation or "", cause=cause
+    )
+
+
+def held(context: RuleContext, replica: Replica, report: AboutSession) -> Sandbox | Refusal:
+    """The sandbox, if the report comes from its current session."""
+    sandbox = context.state.sandboxes.get(report.key)
+    session = sandbox.session if sandbox else None
+    if sandbox and session and (session.replica, sandbox.epoch) == (replica.id, report.epoch):
+        return sandbox
+    return refuse(Reason.STALE_EPOCH, f"this replica does not hold epoch {report.epoch}")
+
+
+def activate(context: RuleContext, sandbox: Sandbox, report: r.Activate) -> RuleResult:
+    if sandbox.phase is not Phase.RESERVED or report.workspace in context.state.ended_workspaces:
+        return []
+    nonce = None
+    if sandbox.admitted.receipts:
+        try:
+            nonce = _receipt(context, sandbox, report.receipt).nonce
+        except InvalidInput as error:
+            return refuse(Reason.BAD_RECEIPT, str(error))
+    return [SessionActivated(**names(sandbox), activated_at_ms=context.now.heard_ms, nonce=nonce)]
+
+
+def _receipt(context: RuleContext, sandbox: Sandbox, token: str | None) -> Receipt:
+    if token is None or sandbox.runtime_key is None:
+        raise InvalidInput("this pool requires the runtime's receipt")
+    if (key := PublicKey(sandbox.runtime_key)).id in context.state.revoked_keys:
+        raise InvalidInput("the runtime's key was revoked")
+    receipt = tokens.verify(Receipt, token, key)
+    session = (
+        context.state.cell,
+        *sandbox.key,
+        sandbox.generation,
+        sandbox.epoch,
+        sandbox.owned.replica,
+    )
+    if receipt.session() != session:
+        raise InvalidInput("the receipt is for another grant")
+    return receipt
+
+
+def acknowledge(context: RuleContext, sandbox: Sandbox, report: r.Acknowledge) -> RuleResult:
+    revision = sandbox.revision
+    if sandbox.phase is not Phase.ACTIVE or report.revision <= sandbox.owned.acknowledged:
+        return []
+    if report.revision > revision.number:
+        return refuse(Reason.STALE_REVISION, f"the current revision is number {revision.number}")
+    if report.revision < revision.number:  # it is keeping up, so it gets more time for the rest
+        by_ms = context.now.heard_ms + context.timing.lease_ms
+        return [
+            RevisionAcknowledged(
+                **names(sandbox), revision=report.revision, acknowledge_by_ms=by_ms
+            )
+        ]
+    return [
+        RevisionAcknowledged(
+            **names(sandbox), revision=revision.number, policy_revision=revision.policy_revision
+        )
+    ]
+
+
+def release(context: RuleContext, sandbox: Sandbox, report: r.Release) -> RuleResult:
+    if sandbox.phase is Phase.RELEASING:
+        ordered = released(context, sandbox, sandbox.cause or Cause.HANDED_BACK)
+        return [ordered.model_copy(update={"handed_back": True})]
+    if report.runtime_gone:
+        return [
+            released(context, sandbox, Cause.RUNTIME_GONE),
+            stopped(sandbox, Cause.RUNTIME_GONE),
+        ]
+    return [released(context, sandbox, Cause.HANDED_BACK)]

@@ -1,0 +1,284 @@
+"""One cell's state: its tables, and the few ways in which they are written."""
+
+import heapq
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from coordinator.engine.rules.index import Index
+from coordinator.engine.rules.rows import (
+    Admission,
+    Attempts,
+    DirectiveKind,
+    Key,
+    Outcome,
+    PendingDirective,
+    Pool,
+    Replica,
+    Sandbox,
+    Session,
+    Workspace,
+    make,
+)
+from coordinator.engine.rules.tallies import Counts, add_to, counts
+from coordinator.protocol.declaration import AuthorityTerms
+from coordinator.protocol.enums import Cause, Lane, Phase, ReplicaState, Role
+from coordinator.protocol.records import BatchTime, Position
+from coordinator.protocol.values import Revision, SandboxKey
+
+ENDED_REPLICAS_LISTED = 256
+"""Beyond these, only an ended replica's id is kept."""
+
+_SAME: Any = object()
+
+CommandKey = tuple[Role, str, str]
+"""The sender's role and name, and the command id. It survives a rotation of the sender's key."""
+
+
+@dataclass
+class Tables:
+    """All that a cell knows. Replaying the log must give an equal value."""
+
+    cell: str
+    incarnation: int = 0
+    version: int = 0
+    time: BatchTime = field(default_factory=BatchTime)
+    inputs: dict[Lane, Position] = field(default_factory=dict)
+    keys: dict[str, Key] = field(default_factory=dict)
+    revoked_keys: dict[str, bool] = field(default_factory=dict)
+    authorities: dict[str, AuthorityTerms] = field(default_factory=dict)
+    revoked_authorities: dict[str, bool] = field(default_factory=dict)
+    pools: dict[str, Pool] = field(default_factory=dict)
+    workspaces: dict[str, Workspace] = field(default_factory=dict)
+    ended_workspaces: dict[str, Cause] = field(default_factory=dict)
+    policies: dict[bytes, bytes] = field(default_factory=dict)
+    replicas: dict[str, Replica] = field(default_factory=dict)
+    ended: dict[str, ReplicaState] = field(default_factory=dict)
+    orders: dict[str, deque[PendingDirective]] = field(default_factory=dict)
+    """For each live replica, the directives after the last one it applied."""
+    sandboxes: dict[SandboxKey, Sandbox] = field(default_factory=dict)
+    outcomes: dict[CommandKey, Outcome] = field(default_factory=dict)
+
+
+@dataclass
+class Touched:
+    """The rows written since this was last taken."""
+
+    sandboxes: dict[SandboxKey, None] = field(default_factory=dict)
+    replicas: dict[str, None] = field(default_factory=dict)
+    policies: dict[bytes, None] = field(default_factory=dict)
+
+
+class State(Tables):
+    """The tables, with everything that is derived from them."""
+
+    def __init__(self, cell: str) -> None:
+        super().__init__(cell)
+        self.held: dict[str, dict[SandboxKey, None]] = {}
+        """Each listed replica's sessions."""
+        self.holders: defaultdict[str, Counts[str]] = defaultdict(counts)
+        """How many of each workspace's sessions each replica has."""
+        self.index = Index(self.replicas, self.pools, self.workspaces, self.held)
+        self.indexed = True
+        self.population: Counter[str] = Counter()
+        """Sandbox rows by workspace, tombstones included."""
+        self.outcomes_by_sender: Counts[tuple[Role, str]] = counts()
+        self._touched = Touched()
+        self._policy_users: Counter[bytes] = Counter()
+        self._expiring: dict[int, list[CommandKey]] = {}
+        self._expiries: list[int] = []
+        """A heap of the keys of `_expiring`, which are far fewer than the commands."""
+        self._listed: deque[str] = deque()
+
+    @classmethod
+    def restore(cls, tables: Tables) -> Self:
+        """Start from `tables`. Sandboxes may follow later, through `load_sandbox`."""
+        state = cls(tables.cell)
+        for name, table in vars(tables).items():
+            if name not in ("pools", "workspaces", "replicas", "sandboxes", "outcomes"):
+                setattr(state, name, table)
+        state.workspaces.update(tables.workspaces)
+        for name, pool in tables.pools.items():
+            state.put_pool(name, pool)
+        state.index.ending.update(dict.fromkeys(state.ended_workspaces))
+        for replica in tables.replicas.values():
+            state.put_replica(replica)
+        state._listed.extend(replica for replica in state.ended if replica in state.replicas)
+        for sandbox in tables.sandboxes.values():
+            state.load_sandbox(sandbox)
+        for command, outcome in tables.outcomes.items():
+            state.remember(command, outcome)
+        return state
+
+    def drop_index(self) -> None:
+        """Only deciding needs it, and it is most of the cost of a replay."""
+        del self.index
+        self.indexed = False
+
+    def discard(self) -> None:
+        """Free the tables now. Left to the collector, a large cell's could linger for days."""
+        vars(self).clear()
+
+    def copy(self) -> Tables:
+        """A picture that later changes leave alone. It copies pointers, not rows."""
+        picture = Tables(self.cell)
+        for name in vars(picture):
+            table = getattr(self, name)
+            setattr(picture, name, table.copy() if isinstance(table, dict) else table)
+        picture.orders = {replica: orders.copy() for replica, orders in self.orders.items()}
+        return picture
+
+    def take_touched(self) -> Touched:
+        touched, self._touched = self._touched, Touched()
+        return touched
+
+    def live_workspaces(self) -> dict[str, Workspace]:
+        return {k: row for k, row in self.workspaces.items() if k not in self.ended_workspaces}
+
+    def latest_directive(self, replica: Replica) -> int:
+        return replica.applied + len(self.orders.get(replica.id, ()))
+
+    def put_sandbox(
+        self,
+        old: Sandbox,
+        *,
+        goal: Phase = _SAME,
+        admission: Admission | None = _SAME,
+        generation: str | None = _SAME,
+        runtime_key: bytes | None = _SAME,
+        revision: Revision = _SAME,
+        applied_policy_revision: int | None = _SAME,
+        epoch: int = _SAME,
+        session: Session | None = _SAME,
+        attempts: Attempts = _SAME,
+        cause: Cause | None = _SAME,
+        retired: tuple[str, ...] = _SAME,
+    ) -> Sandbox:
+        """Spelled out, because nearly every event comes here and `_replace` is slower."""
+        self.version += 1
+        applied = applied_policy_revision
+        fields = (
+            old.key,
+            old.goal if goal is _SAME else goal,
+            old.admission if admission is _SAME else admission,
+            old.generation if generation is _SAME else generation,
+            old.runtime_key if runtime_key is _SAME else runtime_key,
+            old.revision if revision is _SAME else revision,
+            old.applied_policy_revision if applied is _SAME else applied,
+            old.epoch if epoch is _SAME else epoch,
+            old.session if session is _SAME else session,
+            old.attempts if attempts is _SAME else attempts,
+            old.cause if cause is _SAME else cause,
+            old.retired if retired is _SAME else retired,
+            self.version,
+        )
+        self.load_sandbox(sandbox := make(Sandbox, fields))
+        self._touched.sandboxes[old.key] = None
+        if either := sandbox.session or old.session:
+            self._touched.replicas[either.replica] = None
+        return sandbox
+
+    def load_sandbox(self, sandbox: Sandbox) -> None:
+        """Store a row as it is."""
+        key, session = sandbox.key, sandbox.session
+        old = self.sandboxes.get(key)
+        self.sandboxes[key] = sandbox
+        if old is None:
+            self.population[key.workspace] += 1
+        if old is None or old.revision is not sandbox.revision:
+            self._count_policy(old.revision.policy_digest if old else None, sandbox)
+        before = old.session if old else None
+        if session and not before:
+            self.held[session.replica][key] = None
+            self.holders[key.workspace][session.replica] += 1
+        elif before and not session:
+            del self.held[before.replica][key]
+            add_to(self.holders[key.workspace], before.replica, -1)
+        if self.indexed:
+            self.index.update_sandbox(old, sandbox)
+
+    def put_pool(self, name: str, pool: Pool) -> None:
+        self.pools[name] = pool
+        if self.indexed:
+            self.index.update_pool(name)
+
+    def put_workspace(self, name: str, workspace: Workspace | None, ended: Cause | None) -> None:
+        """A workspace can end before it is declared."""
+        if workspace is not None:
+            self.workspaces[name] = workspace
+        if ended is None:
+            self.ended_workspaces.pop(name, None)
+        else:
+            self.ended_workspaces[name] = ended
+        if self.indexed:
+            self.index.update_workspace(name, ended is not None)
+
+    def reschedule(self, keys: Iterable[SandboxKey]) -> None:
+        """Something has changed about their owner."""
+        for key in keys if self.indexed else ():
+            self.index.schedule(self.sandboxes[key])
+
+    def note_stalled(self, replica: str, stalled: bool) -> None:
+        if self.indexed:
+            self.index.loads[replica].stalled = stalled
+
+    def put_replica(self, replica: Replica) -> None:
+        self.replicas[replica.id] = replica
+        self.held.setdefault(replica.id, {})
+        if self.indexed:
+            self.index.update_replica(replica)
+        self._touched.replicas[replica.id] = None
+
+    def end_replica(self, replica: Replica, standing: ReplicaState) -> None:
+        if replica.id not in self.ended:
+            self._listed.append(replica.id)
+        self.ended[replica.id] = standing
+        self.orders.pop(replica.id, None)
+        self.put_replica(replica._replace(ended=standing))
+
+    def put_policy(self, digest: bytes, document: bytes) -> None:
+        self.policies[digest] = document
+        self._touched.policies[digest] = None
+
+    def add_order(self, replica: str, kind: DirectiveKind, sandbox: Sandbox) -> None:
+        orders = self.orders.get(replica)
+        if orders is not None:  # an ended replica gets no more leases, so it needs no directives
+            orders.append(make(PendingDirective, (kind, sandbox.without_history())))
+
+    def remember(self, command: CommandKey, outcome: Outcome) -> None:
+        if outcome.sandbox is not None and outcome.sandbox.retired:
+            outcome = outcome._replace(sandbox=outcome.sandbox.without_history())
+        self.outcomes_by_sender[command[:2]] += command not in self.outcomes
+        self.outcomes[command] = outcome
+        if (together := self._expiring.get(outcome.until_ms)) is None:
+            together = self._expiring[outcome.until_ms] = []
+            heapq.heappush(self._expiries, outcome.until_ms)
+        together.append(command)
+
+    def forget_the_past(self) -> None:
+        while self._expiries and self._expiries[0] < self.time.read_ms:
+            until_ms = heapq.heappop(self._expiries)
+            for command in self._expiring.pop(until_ms):
+                outcome = self.outcomes.get(command)
+                if outcome is not None and outcome.until_ms == until_ms:  # or a retry extended it
+                    del self.outcomes[command]
+                    add_to(self.outcomes_by_sender, command[:2], -1)
+        while len(self._listed) > ENDED_REPLICAS_LISTED and not self.held[self._listed[0]]:
+            replica = self._listed.popleft()
+            del self.replicas[replica], self.held[replica]
+            if self.indexed:
+                del self.index.loads[replica]
+            self._touched.replicas[replica] = None
+
+    def _count_policy(self, before: bytes | None, sandbox: Sandbox) -> None:
+        after = sandbox.revision.policy_digest
+        if before == after:
+            return
+        if after is not None:
+            self._policy_users[after] += 1
+        if before is not None:
+            self._policy_users[before] -= 1
+            if not self._policy_users[before]:
+                del self._policy_users[before], self.policies[before]
+                self._touched.policies[before] = None

@@ -1,0 +1,113 @@
+"""Rows as their users see them."""
+
+from coordinator.engine.rules.capacity import spare
+from coordinator.engine.rules.rows import Replica, Sandbox
+from coordinator.engine.rules.state import State
+from coordinator.protocol.enums import Phase, ReplicaState
+from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.lookalikes import lookalike
+from coordinator.protocol.replies import (
+    CellStatus,
+    KeyStatus,
+    PoolStatus,
+    ReplicaStatus,
+    SandboxStatus,
+    WorkspaceStatus,
+)
+
+_SandboxStatus = lookalike(SandboxStatus)
+
+
+def sandbox_status(sandbox: Sandbox, build: type[SandboxStatus] = SandboxStatus) -> SandboxStatus:
+    session, admission, phase = sandbox.session, sandbox.admission, sandbox.phase
+    reason = sandbox.reason
+    return build(
+        id=sandbox.key.id,
+        workspace=sandbox.key.workspace,
+        generation=sandbox.generation,
+        phase=phase,
+        owner=session.replica_name if session else None,
+        epoch=sandbox.epoch,
+        policy_revision=sandbox.revision.policy_revision,
+        reason=reason and str(reason),
+        owner_id=session.replica if session else None,
+        pool=admission.pool if admission else None,
+        receipts_waived=admission is not None and not admission.receipts,
+        applied_policy_revision=sandbox.applied_policy_revision,
+        recovering=sandbox.recovering,
+        acknowledged=phase is Phase.ACTIVE
+        and sandbox.owned.acknowledged == sandbox.revision.number,
+        version=sandbox.version,
+    )
+
+
+def status_to_send(sandbox: Sandbox) -> SandboxStatus:
+    """A lookalike, so it is only good for encoding."""
+    return sandbox_status(sandbox, _SandboxStatus)
+
+
+def replica_status(replica: Replica, sessions: int) -> ReplicaStatus:
+    if replica.ended:
+        standing = replica.ended
+    elif replica.drain:
+        standing = ReplicaState.DRAINING if sessions else ReplicaState.DRAINED
+    elif replica.cordoned:
+        standing = ReplicaState.CORDONED
+    else:
+        standing = ReplicaState.LIVE if replica.responsive else ReplicaState.SILENT
+    return ReplicaStatus(
+        id=replica.id,
+        name=replica.name,
+        pool=replica.pool,
+        state=standing.value,
+        sessions=sessions,
+        capacity=replica.capacity,
+        load=replica.load,
+        domain=replica.domain,
+        node=replica.node,
+    )
+
+
+def pool_status(state: State, name: str) -> PoolStatus:
+    terms, tally, room = state.pools[name].terms, state.index.pools[name], spare(state, name)
+    # A dedicated pool with standbys is whole when it has two replicas for each sandbox.
+    short = room < (tally.running if terms.standby else 0)
+    unserved = tally.unserved or (tally.phases[Phase.PENDING] and not tally.capacity)
+    return PoolStatus(
+        name=name,
+        placement=terms.placement.value,
+        health="degraded" if short or unserved else "ok",
+        replicas=len(tally.replicas),
+        capacity=tally.capacity,
+        sessions=sum(tally.phases[p] for p in (Phase.RESERVED, Phase.ACTIVE, Phase.RELEASING)),
+        pending=tally.phases[Phase.PENDING],
+        spare=room,
+    )
+
+
+def workspace_status(state: State, name: str) -> WorkspaceStatus:
+    workspace, tenant = state.workspaces[name], state.index.tenants[name]
+    return WorkspaceStatus(
+        id=name,
+        state=str(state.ended_workspaces.get(name, "live")),
+        authority=workspace.terms.authority,
+        pool=workspace.terms.pool,
+        canary_pool=workspace.canary_pool,
+        canary_percent=workspace.canary_percent,
+        sandboxes=tenant.sandboxes,
+        sessions=tenant.sessions,
+    )
+
+
+def cell_status(state: State) -> CellStatus:
+    keys = (
+        KeyStatus(
+            id=name, role=k.role.value, holder=k.holder, key=str(PublicKey(k.raw)), serial=k.serial
+        )
+        for name, k in state.keys.items()
+    )
+    return CellStatus(
+        pools=tuple(pool_status(state, name) for name in sorted(state.pools)),
+        workspaces=tuple(workspace_status(state, name) for name in sorted(state.workspaces)),
+        keys=tuple(keys),
+    )

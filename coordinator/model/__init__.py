@@ -1,1 +1,0 @@
-"""Every message and stored record, as frozen pydantic models."""

@@ -1,0 +1,178 @@
+"""Comparing Redis with a replay of the log, and rewriting it from one."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from coordinator.engine.log.chain import open_head
+from coordinator.engine.rules.state import State
+from coordinator.engine.rules.status import replica_status, sandbox_status
+from coordinator.errors import Damaged, InvalidInput
+from coordinator.ops.audit.reading import Reading
+from coordinator.ops.audit.source import Source
+from coordinator.protocol.codec import decode, encode
+from coordinator.protocol.replies import ReplicaStatus, SandboxStatus
+from coordinator.protocol.values import SandboxKey
+from coordinator.transport.connection import Connection
+from coordinator.transport.ports import Checkpoint, Projection, Write, WriteResult
+
+PAGE = 1000
+POLL_S = 0.05
+POLICIES_PER_WRITE = 16
+
+
+class Difference(NamedTuple):
+    kind: str
+    name: str
+    problem: str
+
+
+async def differences(
+    connection: Connection, source: Source, reading: Reading, patience_s: float
+) -> list[Difference]:
+    """Whatever the cell changes meanwhile is left out."""
+    checkpoint = (
+        await connection.projection.checkpoint()
+    )  # first, so that an honest head is never beyond the log's end
+    await source.feed(reading)
+    reading.finish()
+    _require_no_loss(checkpoint, reading)
+    checkpoint = await _catch_up(connection, version := reading.state.version, patience_s)
+    found = (
+        [] if _holds(checkpoint, version) else [Difference("redis", "mark", "it is behind the log")]
+    )
+    state, replicas = reading.state, _replicas(reading.state)
+    policies = {
+        d for d, doc in list(state.policies.items()) if await connection.projection.policy(d) != doc
+    }
+    rows = {key: problem async for key, problem in _sandboxes(connection, state)}
+    stored = set((await connection.projection.replicas())[1])
+
+    await source.feed(reading)
+    reading.finish()
+    state, now = reading.state, _replicas(reading.state)
+    for key, problem in rows.items():
+        if key not in state.sandboxes or state.sandboxes[key].version <= version:
+            found.append(Difference("sandbox", "/".join(key), problem))
+    found += [
+        Difference("policy", d.hex(), "missing or altered") for d in policies & {*state.policies}
+    ]
+    listed = {status.id: status for status in filter(None, map(_read_replica, stored))}
+    for name in {*replicas, *listed}:
+        before, after, shown = (
+            _steady(x.get(name), state.version > version) for x in (replicas, now, listed)
+        )
+        if before == after != shown:
+            found.append(Difference("replica", name, "missing, extra or altered"))
+    return found
+
+
+async def repair(
+    connection: Connection, redis: Projection, reading: Reading, patience_s: float
+) -> None:
+    """A leading worker finds that Redis is not as it left it, and takes the rebuilding over."""
+    state, checkpoint = reading.state, await redis.checkpoint()
+    name, seq, after = connection.entropy(8).hex(), reading.chain.end.seq, checkpoint.stamp
+    for number, write in enumerate(_writes(state)):
+        complete_through = state.version if write.population else None
+        stamp, wall_ms = f"{name}.{number}", state.time.wall_ms
+        write.after = after
+        write.checkpoint = Checkpoint(
+            stamp,
+            seq,
+            checkpoint.head,
+            complete_through,
+            complete_through is not None,
+            wall_ms=wall_ms,
+        )
+        while (result := await redis.write(write)) is not WriteResult.DONE and number == 0:
+            write.after = (await redis.checkpoint()).stamp
+        if result is not WriteResult.DONE:
+            break
+        after = stamp
+    await _catch_up(connection, state.version, patience_s)
+
+
+def _writes(state: State) -> Iterator[Write]:
+    yield Write(clear=list(state.workspaces), restart=True)
+    policies, rows = iter(state.policies.items()), iter(state.sandboxes.values())
+    while documents := list(islice(policies, POLICIES_PER_WRITE)):
+        yield Write(policies=dict(documents))
+    while some := list(islice(rows, PAGE)):
+        yield Write(sandboxes=[(*r.key, r.version, encode(sandbox_status(r))) for r in some])
+    replicas = {name: encode(status) for name, status in _replicas(state).items()}
+    population = {workspace: state.population[workspace] for workspace in state.workspaces}
+    yield Write(replicas=dict(replicas), population=population)
+
+
+async def _sandboxes(connection: Connection, state: State) -> AsyncIterator[tuple[SandboxKey, str]]:
+    logged: defaultdict[str, list[str]] = defaultdict(list)
+    for key in state.sandboxes:
+        logged[key.workspace].append(key.id)
+    for workspace in state.workspaces:
+        versions, after = dict[str, int](), 0
+        while page := (await connection.projection.changed(workspace, after, PAGE))[1]:
+            versions.update(page)
+            after = page[-1][1]
+        names = await connection.projection.ids(workspace) | {*versions}
+        names.update(logged[workspace])
+        remaining = iter(sorted(names))
+        while some := list(islice(remaining, PAGE)):
+            _, stored = await connection.projection.sandboxes(workspace, some)
+            for name, data in zip(some, stored, strict=True):
+                key = SandboxKey(workspace, name)
+                if problem := _compare(state, key, data, versions.get(name)):
+                    yield key, problem
+
+
+def _compare(state: State, key: SandboxKey, data: bytes | None, version: int | None) -> str | None:
+    if (row := state.sandboxes.get(key)) is None:
+        return "the log has no such sandbox"
+    if data is None:
+        return "missing"
+    try:
+        stored, logged = dict(decode(SandboxStatus, data)), dict(sandbox_status(row))
+    except InvalidInput:
+        return "unreadable"
+    wrong = [
+        f"{name} is {stored[name]}, not {x}" for name, x in logged.items() if stored[name] != x
+    ]
+    return "; ".join(wrong) or (None if version == row.version else "missing from the watch index")
+
+
+def _replicas(state: State) -> dict[str, ReplicaStatus]:
+    return {name: replica_status(r, len(state.held[name])) for name, r in state.replicas.items()}
+
+
+def _read_replica(data: bytes) -> ReplicaStatus | None:
+    with suppress(InvalidInput):
+        return decode(ReplicaStatus, data)
+    return None
+
+
+def _steady(status: ReplicaStatus | None, busy: bool) -> ReplicaStatus | None:
+    """Its load can change at every heartbeat, and in a busy cell its sessions can come and go."""
+    return status and status.model_copy(update={"load": None, **({"sessions": 0} if busy else {})})
+
+
+def _holds(checkpoint: Checkpoint, version: int) -> bool:
+    return checkpoint.ready and (checkpoint.complete_through or 0) >= version
+
+
+async def _catch_up(connection: Connection, version: int, patience_s: float) -> Checkpoint:
+    give_up = connection.clock.now() + patience_s
+    while (
+        not _holds(checkpoint := await connection.projection.checkpoint(), version)
+        and connection.clock.now() < give_up
+    ):
+        await connection.clock.sleep(POLL_S)
+    return checkpoint
+
+
+def _require_no_loss(checkpoint: Checkpoint, reading: Reading) -> None:
+    """Redis may be the only witness of a lost tail, and must not be overwritten then."""
+    head = open_head(checkpoint.head, reading.chain.cell, reading.chain.writers)
+    if head is not None and reading.chain.lacks(head):
+        raise Damaged("the log", reading.offset, f"Redis has a signed head for batch {head.seq}")

@@ -1,0 +1,201 @@
+"""The log as a list of things that happened, each with who asked and where it left its sandbox."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from coordinator.engine.rules.state import State
+from coordinator.ops.audit.times import Point, stamp
+from coordinator.protocol import events as e
+from coordinator.protocol.codec import encode
+from coordinator.protocol.enums import Role
+from coordinator.protocol.keys import key_id
+from coordinator.protocol.records import Batch, Claim, Decision, Genesis, RequestInfo
+from coordinator.protocol.values import SandboxKey, digest_of, first_count
+
+REFUSED, SET_ASIDE, CLAIMED, RECOVERED = "refused", "set_aside", "term_claimed", "log_recovered"
+ROUTINE = frozenset(["lease_renewed", "directives_applied"])
+KINDS = (
+    *(kind.model_fields["kind"].default for kind in e.Event.__args__),
+    *(REFUSED, SET_ASIDE, CLAIMED, RECOVERED),
+)
+SHORTEST_PREFIX = 6
+_SHOWN_APART = {"kind", "workspace", "sandbox", "replica", "epoch", "generation", "cause", "pool"}
+_NEVER_SHOWN = {"document", "pins", "certificate", "nonce"}
+"""Policies and pins are tenants' own. A digest names a policy."""
+
+
+class Entry(NamedTuple):
+    id: str
+    """The same in every export of this log."""
+    time_ms: int
+    seq: int
+    offset: int
+    kind: str
+    workspace: str | None = None
+    sandbox: str | None = None
+    generation: str | None = None
+    epoch: int | None = None
+    phase: str | None = None
+    policy_revision: int | None = None
+    pool: str | None = None
+    replica: str | None = None
+    replica_name: str | None = None
+    reason: str | None = None
+    command: str | None = None
+    command_id: str | None = None
+    role: str | None = None
+    holder: str | None = None
+    key: str | None = None
+    via: str | None = None
+    detail: dict[str, Any] | None = None
+
+    def document(self) -> dict[str, Any]:
+        return {"id": self.id, "time": stamp(self.time_ms), **self._asdict()}
+
+
+@dataclass(frozen=True)
+class Filter:
+    workspace: str | None = None
+    sandbox: str | None = None
+    pool: str | None = None
+    replica: str | None = None
+    """An id, the start of one, or a name."""
+    kinds: frozenset[str] = frozenset(KINDS) - ROUTINE
+    since: Point | None = None
+    discreet: bool = False
+    """Leave out whatever could tell one tenant about another."""
+
+    def names(self, replica: str | None, name: str | None) -> bool:
+        wanted = self.replica
+        if wanted is None or wanted == name:
+            return True
+        return len(wanted) >= SHORTEST_PREFIX and (replica or "").startswith(wanted)
+
+
+class Entries:
+    """A `Watcher` that passes on the entries that a filter lets through."""
+
+    def __init__(self, wanted: Filter, emit: Callable[[Entry], object]) -> None:
+        self._wanted, self._emit = wanted, emit
+        self.muted = False
+        self._state = State("")
+        self._at = 0, 0, 0
+        self._seed, self._place, self._early = b"", 0, False
+        self._untimed: list[tuple[int, Genesis | Claim]] = []
+
+    def record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
+        """A record with no time takes the last batch's, or before there is one, the first's."""
+        self._state = state
+        if isinstance(body, Batch):
+            self._at = body.time.wall_ms, body.seq, offset
+        else:
+            self._untimed.append((offset, body))
+            if isinstance(body, Genesis) and body.salvage is not None:
+                self._at = body.salvage.sealed_ms, first_count(body.incarnation), offset
+        (time_ms, seq, _), since = self._at, self._wanted.since
+        self._early = self.muted or bool(since and since.minus(seq, time_ms) > 0)
+        while time_ms and self._untimed:
+            at, earlier = self._untimed.pop(0)
+            self._at, self._seed, self._place = (time_ms, seq, at), encode(earlier), 0
+            self._begin(earlier)
+        if isinstance(body, Batch):
+            self._at, self._seed, self._place = (time_ms, seq, offset), body.previous, 0
+            if body.set_aside:
+                self._offer(SET_ASIDE, detail={str(why): n for why, n in body.set_aside.items()})
+
+    def step(self, decision: Decision, event: e.Event | None) -> None:
+        self._place += 1
+        about, wanted = event or decision.asked, self._wanted
+        kind = REFUSED if event is None else event.kind
+        if self._early or kind not in wanted.kinds:
+            return
+        workspace, sandbox = getattr(about, "workspace", None), getattr(about, "sandbox", None)
+        whole_workspace = isinstance(event, e.WorkspaceEnded)
+        if wanted.workspace not in (None, workspace):
+            return
+        if wanted.sandbox not in (None, sandbox) and not whole_workspace:
+            return
+        fields = self._where(about, workspace, sandbox) | self._who(decision.asked, workspace)
+        if event is not None:
+            cause = getattr(event, "cause", None) or getattr(event, "standing", None)
+            fields |= {"reason": cause and str(cause), "detail": _detail(event)}
+        elif decision.refusal is not None:
+            fields |= {"reason": decision.refusal.reason}
+            if not wanted.discreet or sandbox is not None:  # others may name other tenants
+                fields |= {"detail": {"message": decision.refusal.detail}}
+        if wanted.discreet and event is None and self._is_a_stranger(fields):
+            fields |= dict.fromkeys(["replica", "replica_name", "holder", "key"])
+        named = wanted.names(fields["replica"], fields["replica_name"])
+        if named and wanted.pool in (None, fields["pool"]):
+            self._emit(self._entry(kind, workspace=workspace, sandbox=sandbox, **fields))
+
+    def _is_a_stranger(self, fields: dict[str, Any]) -> bool:
+        """Any replica can name any sandbox in a report, and is refused."""
+        replica = self._state.replicas.get(fields["replica"] or "")
+        serves = replica is not None and replica.pool == fields["pool"] and "phase" in fields
+        return fields.get("role") == "replica" and not serves
+
+    def _begin(self, body: Genesis | Claim) -> None:
+        if isinstance(body, Claim):
+            self._offer(CLAIMED, detail={"term": body.term, "worker": body.worker})
+        elif body.salvage is not None and not self._early and RECOVERED in self._wanted.kinds:
+            # It stops every generation, so it belongs to every story.
+            cause = {} if self._wanted.discreet else {"cause": body.salvage.cause}
+            detail = {"incarnation": body.incarnation, **cause}
+            self._emit(self._entry(RECOVERED, role=Role.ROOT.value, detail=detail))
+        for event in body.events if isinstance(body, Genesis) else ():
+            self.step(Decision(), event)
+
+    def _offer(self, kind: str, **fields: Any) -> None:
+        """Something about the cell itself."""
+        wanted = self._wanted
+        narrowed = wanted.workspace or wanted.sandbox or wanted.pool or wanted.replica
+        if kind in wanted.kinds and not (narrowed or self._early):
+            self._emit(self._entry(kind, **fields))
+
+    def _entry(self, kind: str, **fields: Any) -> Entry:
+        digest = digest_of(self._state.cell.encode() + self._seed + self._place.to_bytes(4))
+        return Entry(str(uuid.UUID(bytes=digest[:16], version=5)), *self._at, kind, **fields)
+
+    def _where(self, about: object, workspace: str | None, sandbox: str | None) -> dict[str, Any]:
+        fields: dict[str, Any] = {"pool": getattr(about, "pool", None)}
+        replica = getattr(about, "replica", None)
+        if row := self._state.sandboxes.get(SandboxKey(workspace or "", sandbox or "")):
+            replica = replica or (row.session.replica if row.session else None)
+            fields["pool"] = row.admission.pool if row.admission else None
+            fields["generation"] = getattr(about, "generation", row.generation)
+            fields["phase"], fields["policy_revision"] = (
+                row.phase.value,
+                row.revision.policy_revision,
+            )
+        fields["epoch"] = getattr(about, "epoch", None) or (row.epoch if row else None)
+        known = self._state.replicas.get(replica or "")
+        fields["pool"] = fields["pool"] or (known.pool if known and not workspace else None)
+        return fields | {"replica": replica, "replica_name": known.name if known else None}
+
+    def _who(self, asked: RequestInfo | None, workspace: str | None) -> dict[str, Any]:
+        if asked is None:
+            return {}
+        state, key = self._state, self._state.keys.get(asked.key)
+        role, holder = (key.role.value, key.holder) if key else (None, None)
+        if asked.key == asked.replica and asked.epoch is not None:
+            role, holder = "replica", getattr(state.replicas.get(asked.key), "name", None)
+        declared = state.workspaces.get(workspace or "")
+        stranger = role == Role.AUTHORITY and (not declared or declared.terms.authority != holder)
+        if stranger and self._wanted.discreet:
+            return {"command": asked.kind, "role": role}  # who it was is another tenant's business
+        who = {"role": role, "holder": holder, "key": asked.key, "via": asked.via}
+        return {"command": asked.kind, "command_id": asked.command_id, **who}
+
+
+def _detail(event: e.Event) -> dict[str, Any]:
+    detail = event.model_dump(mode="json", exclude=_SHOWN_APART | _NEVER_SHOWN, exclude_none=True)
+    if isinstance(event, e.PolicyStored):
+        detail["digest"] = digest_of(event.document).hex()
+    elif isinstance(event, e.KeyAdded):
+        detail["id"] = key_id(event.key)
+    elif isinstance(event, e.SandboxAdmitted | e.SandboxRevised) and event.revision.policy_digest:
+        detail["revision"]["policy_digest"] = event.revision.policy_digest.hex()
+    return detail

@@ -1,0 +1,68 @@
+"""Telling a filter that matches nothing from one that names something the log has never held."""
+
+from coordinator.engine.rules.state import State
+from coordinator.errors import Refused
+from coordinator.ops.audit.entries import SHORTEST_PREFIX, Filter
+from coordinator.protocol.codec import printable
+from coordinator.protocol.enums import Reason
+from coordinator.protocol.events import Event, PoolDeclared, ReplicaJoined, WorkspaceDeclared
+from coordinator.protocol.records import Batch, Claim, Decision, Genesis
+
+_FIELDS = ("workspace", "sandbox", "pool", "replica")
+
+
+class UnseenNames:
+    """A `Watcher` that tracks which of a filter's names have not appeared yet."""
+
+    def __init__(self, wanted: Filter) -> None:
+        self._wanted = wanted
+        self.fields = {field for field in _FIELDS if getattr(wanted, field) is not None}
+
+    def look_in(self, state: State) -> None:
+        """Strike off the names that the state holds. It forgets old replicas and refusals."""
+        wanted = self._wanted
+        if wanted.workspace in state.workspaces:
+            self.fields.discard("workspace")
+        if wanted.pool in state.pools:
+            self.fields.discard("pool")
+        if any(wanted.names(row.id, row.name) for row in state.replicas.values()):
+            self.fields.discard("replica")
+        workspaces = state.population if wanted.workspace is None else [wanted.workspace]
+        if any((workspace, wanted.sandbox) in state.sandboxes for workspace in workspaces):
+            self.fields.discard("sandbox")
+
+    def record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
+        if isinstance(body, Genesis):
+            self.look_in(state)
+
+    def step(self, decision: Decision, event: Event | None) -> None:
+        about, wanted = event or decision.asked, self._wanted
+        if self._is_the_sandbox(getattr(about, "workspace", None), getattr(about, "sandbox", None)):
+            self.fields.discard("sandbox")
+        name = event.name if isinstance(event, ReplicaJoined) else None
+        if wanted.names(getattr(about, "replica", None), name):
+            self.fields.discard("replica")
+        if isinstance(event, WorkspaceDeclared) and event.workspace == wanted.workspace:
+            self.fields.discard("workspace")
+        if isinstance(event, PoolDeclared) and event.pool == wanted.pool:
+            self.fields.discard("pool")
+
+    def refusal(self) -> Refused | None:
+        """Describe the first name that is still unseen."""
+        field = next((field for field in _FIELDS if field in self.fields), None)
+        if field is None:
+            return None
+        reason, detail = (
+            Reason.UNKNOWN_NAME,
+            f"the log names no {field} {getattr(self._wanted, field)!r}",
+        )
+        if field == "sandbox":
+            reason, workspace = Reason.UNKNOWN_SANDBOX, self._wanted.workspace
+            detail += f" in workspace {workspace}" if workspace else ""
+        elif field == "replica":
+            reason = Reason.UNKNOWN_REPLICA
+            detail += f"; give a name, or at least the first {SHORTEST_PREFIX} digits of an id"
+        return Refused(reason, printable(detail))
+
+    def _is_the_sandbox(self, workspace: str | None, sandbox: str | None) -> bool:
+        return sandbox == self._wanted.sandbox and self._wanted.workspace in (None, workspace)

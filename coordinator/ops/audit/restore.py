@@ -1,0 +1,88 @@
+"""`coordinator audit restore`: a cell's log from its archives, into a Kafka that lacks it."""
+
+from collections.abc import Callable
+from contextlib import aclosing
+
+from coordinator.config import Config
+from coordinator.engine.log.incarnation import seal_record
+from coordinator.errors import CoordinatorError, InvalidInput
+from coordinator.ops.audit.source import Source
+from coordinator.ops.provision.topics import SHARED_PARTITIONS, create_topics, workers_group
+from coordinator.protocol.keys import SigningKey
+from coordinator.replay.log_reader import records
+from coordinator.transport.connection import Connection
+from coordinator.transport.kafka.bus import about_groups, admin
+from coordinator.transport.ports import Message, Topic
+
+Update = Callable[[int, int], object]
+
+
+async def restore(
+    config: Config,
+    connection: Connection,
+    archives: Source,
+    root: SigningKey | None,
+    replication: int,
+    update: Update,
+) -> int:
+    """With `root` the log is left sealed, as it may lack a tail. Returns the records written."""
+    reading = archives.reading()
+    await archives.feed(reading, update)
+    reading.finish()
+    if archives.partition != connection.partition:
+        raise InvalidInput(f"the cell was made on partition {archives.partition}; see [cells]")
+    if root is not None and root.public.raw not in reading.chain.roots:
+        raise InvalidInput("keys.root is not a current root key of the archived cell")
+
+    async def create(*topics: Topic) -> None:
+        sizes = {"cells": max(config.cells.values()) + 1, "shared_partitions": SHARED_PARTITIONS}
+        await create_topics(config.kafka, **sizes, replication=replication, only=topics)
+
+    # A worker cannot start without the snapshots topic, so none can lead a half-restored log.
+    await create(Topic.LOG)
+    async with admin(config.kafka) as client:
+        groups = [workers_group(config.kafka)]
+        [described] = await about_groups(lambda: client.describe_consumer_groups(groups))
+    if any(members for *_, members in described.groups):
+        raise CoordinatorError("workers are running, and would lead a half-restored log; stop them")
+
+    first, end = await archives.extent()
+    held = await _restored_already(connection, archives, first, end)
+    written = 0
+    async with (
+        connection.bus.writer() as writer,
+        aclosing(archives.pages(first + held, end)) as pages,
+    ):
+        async for page in pages:
+            offsets = await writer.send(
+                [Message(Topic.LOG, connection.partition, r.value) for r in page]
+            )
+            written += len(page)
+            if page and offsets[-1] != held + written - 1:
+                raise CoordinatorError("something else wrote to the log; delete it and begin again")
+            update(held + written, end - first)
+        if root is not None:
+            now_ms = max(connection.clock.wall_ms(), reading.state.time.wall_ms)
+            seal = seal_record(root, connection.cell, reading.state.incarnation + 1, now_ms)
+            await writer.send([Message(Topic.LOG, connection.partition, seal)])
+    await create(*Topic)
+    return written
+
+
+async def _restored_already(connection: Connection, archives: Source, first: int, end: int) -> int:
+    """How much an interrupted run left. Anything else in the log is refused."""
+    start, held = await connection.bus.bounds(Topic.LOG, connection.partition)
+    refusal = CoordinatorError(
+        f"the log of cell {connection.cell} is not empty, and is never overwritten"
+    )
+    if start > 0 or held > end - first:
+        raise refusal
+    async with (
+        aclosing(records(connection, Topic.LOG, 0, held)) as found,
+        aclosing(archives.pages(first, first + held)) as pages,
+    ):
+        async for page in pages:
+            for record in page:
+                if (await anext(found)).value != record.value:
+                    raise refusal
+    return held

@@ -1,0 +1,94 @@
+"""Archiving the log, and trimming it only behind an archive and a snapshot that were verified."""
+
+from collections.abc import Callable
+from contextlib import aclosing
+from pathlib import Path
+from typing import NamedTuple
+
+from coordinator.errors import CoordinatorError, Damaged
+from coordinator.ops.audit.archive import Archive, Header
+from coordinator.ops.audit.source import Source
+from coordinator.protocol.keys import SigningKey
+from coordinator.replay import snapshots
+from coordinator.transport.connection import Connection
+from coordinator.transport.ports import Topic
+
+Update = Callable[[int, int], object]
+
+
+class Cut(NamedTuple):
+    first: int
+    before: int
+    limited_by: str
+
+
+async def extend(connection: Connection, source: Source, out: Path, update: Update) -> int:
+    """Append to `out` what Kafka holds beyond it, or beyond the source's archives if it is new.
+
+    `out` is then the source's last archive. Returns the number of records added.
+    """
+    if out.exists():
+        source.require_ours(archive := Archive(out))
+        archive.check()
+        source.archives.append(archive)
+    taken_ms = connection.clock.wall_ms()
+    first, end = await source.extent()
+    start, last = (source.archived.end, source.archived.last) if source.archived else (first, None)
+    added = 0
+    if not out.exists():
+        about = {
+            "cell": connection.cell,
+            "partition": connection.partition,
+            "root": connection.root.raw,
+        }
+        header = Header(**about, first=start, end=start, last=last)
+        source.archives.append(Archive.create(out, header))
+    with source.archives[-1].appending(taken_ms) as appender:
+        async with aclosing(source.pages(start, end)) as pages:
+            async for page in pages:
+                appender.add(page)
+                added += len(page)
+                update(added, end - start)
+    return added
+
+
+async def plan_cut(
+    connection: Connection, source: Source, cell_key: SigningKey | None, save: bool, update: Update
+) -> Cut:
+    """With a current `cell_key`, a snapshot is made at the archives' end if none is that new."""
+    archived_to = source.archived.end if source.archived else 0
+    await source.extent()
+    reading, archives_only = source.reading(), source.without_kafka()
+    reading.keeps_outcomes = True
+    await archives_only.feed(reading, update)
+    reading.finish()
+    first, _ = await connection.bus.bounds(Topic.LOG, connection.partition)
+    # Every reader must be able to start from it, so one that only its own worker believes won't do.
+    signers = connection.snapshot_keys
+    cell_key = cell_key if cell_key and cell_key.public in signers else None
+    saved = await snapshots.newest(
+        connection, [key for key in signers if key.raw in reading.chain.writers]
+    )
+    tip = reading.chain.end
+    outdated = tip.seq > (saved.end.seq if saved.tip else 0)
+    if outdated and cell_key is not None and cell_key.public.raw in reading.chain.writers:
+        if not save:
+            return Cut(first, max(first, tip.offset), "the archives")
+        await snapshots.save(connection, cell_key, reading.state.copy(), tip)
+        saved = await snapshots.newest(connection, [cell_key.public])
+    if saved.tip is None:
+        raise CoordinatorError(
+            "there is no snapshot by a current key in snapshot_keys to trim behind"
+        )
+    if saved.end.seq < tip.seq:
+        reading = source.reading()
+        reading.keeps_outcomes = True
+    reading.until = lambda seq, _: seq > saved.end.seq
+    await source.feed(reading, update)
+    reading.finish()
+    same_tip = reading.chain.end[2:] == saved.end[2:]  # a later claim may have changed the term
+    if not same_tip or reading.state.copy() != saved.state.copy():
+        raise Damaged("the snapshot", saved.end.offset, "it is not what the log replays to")
+    # The last record of each stays, so that both can still be matched with the log.
+    before, limited_by = min((saved.end.offset, "the snapshot"), (archived_to - 1, "the archives"))
+    return Cut(first, max(first, before), limited_by)

@@ -1,0 +1,65 @@
+"""An entry in plain words."""
+
+from collections import defaultdict
+
+from coordinator.ops.audit.entries import REFUSED, Entry
+from coordinator.protocol.codec import printable
+
+_SENTENCES = {
+    "sandbox_admitted": "admitted as generation {generation} in pool {pool}, "
+    "at policy revision {policy_revision}",
+    "sandbox_suspended": "suspended",
+    "sandbox_resumed": "resumed",
+    "sandbox_blocked": "waiting for an owner",
+    "sandbox_revised": "revised, to policy revision {policy_revision} and auth epoch {auth_epoch}",
+    "sandbox_restarted": "started again as generation {generation} in pool {pool}",
+    "generation_stopped": "generation {generation} stopped for good",
+    "sandbox_deleted": "deleted",
+    "session_reserved": "offered to {owner} at epoch {epoch}",
+    "session_activated": "active on {owner} at epoch {epoch}",
+    "revision_acknowledged": "{owner} acknowledged a revision",
+    "release_ordered": "{owner} was told to release epoch {epoch}",
+    "session_released": "{owner} no longer holds epoch {epoch}",
+    "replica_joined": "{owner} joined pool {pool} with room for {capacity}",
+    "lease_renewed": "{owner} renewed its lease",
+    "directives_applied": "{owner} applied its directives up to number {number}",
+    "replica_fell_silent": "{owner} fell silent",
+    "replica_cordoned": "{owner} was cordoned",
+    "replica_uncordoned": "{owner} was uncordoned",
+    "drain_started": "{owner} began to drain",
+    "replica_ended": "{owner} ended",
+    "key_added": "key {id} was added for {role} {holder}",
+    "key_revoked": "key {key} was revoked",
+    "pool_declared": "pool {pool} was declared",
+    "pool_rebalanced": "pool {pool} was rebalanced",
+    "authority_declared": "authority {authority} was declared",
+    "authority_revoked": "authority {authority} was revoked",
+    "workspace_declared": "workspace {workspace} was declared",
+    "workspace_ended": "workspace {workspace} ended",
+    "canary_set": "{percent}% of workspace {workspace} was bound to a canary pool",
+    "policy_stored": "policy {digest} was stored",
+    "input_gap_found": "messages on the {lane} lane may have been lost",
+    "refused": "refused to {command}",
+    "set_aside": "messages with no known sender were set aside",
+    "term_claimed": "worker {worker} took the cell, in term {term}",
+    "log_recovered": "the log was recovered as incarnation {incarnation}; all generations stopped",
+}
+
+
+def sentence(entry: Entry) -> str:
+    detail = entry.detail or {}
+    revision = detail.get("revision")
+    values = {**entry._asdict(), **detail, **(revision if isinstance(revision, dict) else {})}
+    values["owner"] = f"{entry.replica_name or 'replica'} ({(entry.replica or '')[:8]})"
+    text = _SENTENCES[entry.kind].format_map(defaultdict(str, values))
+    if entry.reason and entry.reason not in text:
+        text += f": {entry.reason}"
+    if entry.kind == REFUSED and "message" in detail:
+        text += f" ({detail['message']})"
+    if entry.key is not None:
+        relayed = " over the HTTP API" if entry.via else ""
+        text += f", asked by {entry.role or 'a revoked key'} {entry.holder or ''}".rstrip()
+        text += f" with key {entry.key}{relayed}"
+    elif entry.command is not None:
+        text += ", asked by another tenant"
+    return printable(text)

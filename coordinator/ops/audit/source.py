@@ -1,0 +1,140 @@
+"""Where the records come from: archives, Kafka, or archives and then Kafka."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from copy import copy
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from coordinator.engine.log.chain import Chain
+from coordinator.errors import Damaged, InvalidInput, Unavailable
+from coordinator.ops.audit.archive import Archive, Header
+from coordinator.ops.audit.reading import Reading
+from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.values import digest_of
+from coordinator.replay import log_reader
+from coordinator.transport.connection import Connection
+from coordinator.transport.ports import OutOfRange, Record, Topic
+
+FOLLOW_WAIT_S = 1.0
+RETRY_S = 0.5
+
+
+@dataclass
+class Source:
+    cell: str
+    partition: int
+    root: PublicKey
+    roots: Sequence[PublicKey] = ()
+    archives: list[Archive] = field(default_factory=list)
+    connection: Connection | None = None
+    """None if only the archives are to be read."""
+    tolerated: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        """Every archive is checked whole before anything is answered from it."""
+        self.archives = sorted(self.archives, key=lambda a: (a.header.first, a.header.end))
+        for archive in self.archives:
+            self.require_ours(archive)
+            archive.check()
+        for before, after in pairwise(self.archives):
+            if before.header.end != after.header.first:
+                spans = f"offset {before.header.end} is followed by {after.header.first}"
+                raise InvalidInput(f"archives {before.path} and {after.path} do not meet: {spans}")
+
+    @property
+    def archived(self) -> Header | None:
+        return self.archives[-1].header if self.archives else None
+
+    def require_ours(self, archive: Archive) -> None:
+        header, what = archive.header, f"archive {archive.path}"
+        if header.cell != self.cell:
+            raise Damaged(what, header.first, f"it is of cell {header.cell}, not {self.cell}")
+        if header.root != self.root.raw:
+            raise Damaged(
+                what, header.first, f"it is under another root key, {PublicKey(header.root)}"
+            )
+
+    def without_kafka(self) -> "Source":
+        archives_only = copy(self)
+        archives_only.connection = None
+        return archives_only
+
+    def reading(self) -> Reading:
+        return Reading(
+            lambda: Chain(self.cell, self.partition, self.root, self.roots),
+            "foreign" in self.tolerated,
+        )
+
+    async def extent(self) -> tuple[int, int]:
+        """The first offset and the end, having checked that Kafka goes on from the archives."""
+        archived = self.archived
+        first, end = (self.archives[0].header.first, archived.end) if archived else (0, 0)
+        if self.connection is None:
+            return first, end
+        held_from, held_to = await self.connection.bus.bounds(Topic.LOG, self.partition)
+        if archived is None:
+            return held_from, held_to
+        if end < held_from:
+            raise Damaged("the log", end, f"the archives end here, and Kafka starts at {held_from}")
+        seam = log_reader.records(
+            self.connection, Topic.LOG, max(end - 1, held_from), min(end, held_to)
+        )
+        found = [digest_of(record.value) async for record in seam]
+        if end > held_to or (archived.last and found not in ([], [archived.last])):
+            why = "Kafka does not hold the archive's last record, so it is no longer the same log"
+            raise Damaged("the log", min(end - 1, held_to), why)
+        return first, held_to
+
+    async def pages(self, start: int, end: int) -> AsyncGenerator[list[Record], None]:
+        for archive in self.archives:
+            for page in archive.pages() if start < archive.header.end else ():
+                yield [record for record in page if start <= record.offset < end]
+                if page and page[-1].offset + 1 >= end:
+                    return
+            start = max(start, archive.header.end)
+        if self.connection is None or start >= end:
+            return
+        try:
+            async with self.connection.bus.reader(Topic.LOG, self.partition, start) as reader:
+                while (start := reader.position) < end:
+                    yield [r for r in await reader.read(log_reader.STALL_S) if r.offset < end]
+                    if reader.position == start:
+                        raise Unavailable("kafka", f"Kafka did not deliver log offset {start}")
+        except OutOfRange:
+            raise Unavailable("kafka", "Kafka's log changed while it was being read") from None
+
+    async def feed(
+        self, reading: Reading, update: Callable[[int, int], object] | None = None
+    ) -> None:
+        """To the present end, or until the reading has what it wants."""
+        first, end = await self.extent()
+        start = reading.offset or first
+        if start < first:
+            raise Damaged("the log", start, f"it was trimmed to offset {first} while it was read")
+        if start > end:
+            raise Damaged(
+                "the log", end, f"it ends before records that were read, so {log_reader.LOST}"
+            )
+        async with aclosing(self.pages(start, end)) as pages:
+            async for page in pages:
+                if not reading.read_all(page):
+                    return
+                if update is not None:
+                    update(reading.offset - start, end - start)
+
+    async def follow(self, reading: Reading, caught_up: Callable[[], object]) -> None:
+        """Through any outage, until cancelled or until the reading has what it wants."""
+        connection = self.connection
+        while connection is not None and not reading.reached:
+            try:
+                await self.feed(reading)
+                async with connection.bus.reader(
+                    Topic.LOG, self.partition, reading.offset
+                ) as reader:
+                    while not reading.reached:
+                        reading.require_unbroken()
+                        caught_up()
+                        reading.read_all(await reader.read(FOLLOW_WAIT_S))
+            except (Unavailable, OutOfRange):
+                await connection.clock.sleep(RETRY_S)

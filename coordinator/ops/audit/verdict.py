@@ -1,0 +1,86 @@
+"""Whether a log is whole."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, NamedTuple
+
+from coordinator.errors import Damaged
+from coordinator.ops.audit.reading import Note, Reading
+from coordinator.ops.audit.witnesses import Witness
+from coordinator.protocol.keys import PublicKey
+
+HEAD_FILE = "--head"
+
+
+class HeadCheck(NamedTuple):
+    source: str
+    status: Literal["matched", "missing", "none", "unchecked"]
+    detail: str
+    seq: int | None = None
+
+
+def check_heads(reading: Reading, witness: Witness, cell_keys: Collection[PublicKey]) -> HeadCheck:
+    """Compare a source's heads with a log that has been read to its end.
+
+    Anyone may write to Redis or send a heartbeat, so a head from there counts only if a current
+    cell key signed it. `cell_keys` adds those that a cut tail may have declared.
+    """
+    state, source = reading.state, witness.source
+    heads = [each.head for each in witness.heads]
+    if source != HEAD_FILE:
+        current = reading.chain.writers | {
+            k.raw for k in cell_keys if k.id not in state.revoked_keys
+        }
+        heads = [
+            each.head
+            for each in witness.heads
+            # What an earlier incarnation lost is reported with the recovery that ended it.
+            if each.signer in current and each.head.incarnation >= state.incarnation
+        ]
+    elif any(each.signer not in reading.signers for each in witness.heads):
+        why = "no key in the log signed it, so the tail was cut or the head is a stranger's"
+        return HeadCheck(source, "missing", why, heads[0].seq)
+    if lacking := [head.seq for head in heads if not reading.holds(head)]:
+        why = f"the log lacks signed batch {max(lacking)}, so its tail was cut"
+        return HeadCheck(source, "missing", why, max(lacking))
+    if witness.failure is not None:
+        return HeadCheck(source, "unchecked", witness.failure)
+    if not heads:
+        return HeadCheck(source, "none", "it holds no head that a current cell key signed")
+    newest = max(head.seq for head in heads)
+    return HeadCheck(source, "matched", f"the log holds signed batch {newest}", newest)
+
+
+def verdict(
+    reading: Reading, damage: Damaged | None, tolerated: Collection[str], heads: Sequence[HeadCheck]
+) -> dict[str, Any]:
+    """Sum up a reading. `damage` is what stopped it, if anything did."""
+    problems = [Note(damage.offset, f"{damage.what}: {damage.why}")] if damage else []
+    if "foreign" not in tolerated:
+        problems += [Note(at, f"it was altered or inserted: {why}") for at, why in reading.foreign]
+    if "recovery" not in tolerated:
+        problems += [Note(at, f"records may be lost, as {why}") for at, why in reading.recoveries]
+    if "gap" not in tolerated:
+        problems = [*reading.gaps, *problems]
+    problems += [
+        Note(reading.offset, f"{check.detail} (head from {check.source})")
+        for check in heads
+        if check.status == "missing"
+    ]
+    first = min(problems, key=lambda note: note.offset, default=None)
+    tip, counts = reading.chain.tip, reading.counts
+    return {
+        "ok": first is None,
+        "events": counts["events"],
+        "first_bad_offset": first and first.offset,
+        "problem": first and first.why,
+        "records": counts["records"],
+        "batches": counts["batches"],
+        "seq": tip and tip.seq,
+        "hash": tip and tip.hash.hex(),
+        "head_checked": any(check.status == "matched" for check in heads),
+        "heads": [check._asdict() for check in heads],
+        "skipped": counts["skipped"] + counts["foreign"],
+        "skipped_records": [note._asdict() for note in sorted(reading.skipped + reading.foreign)],
+        "records_past_a_break": counts["past_a_break"],
+        "recoveries": [note._asdict() for note in reading.recoveries],
+    }

@@ -1,0 +1,61 @@
+"""Who owned one sandbox at one moment."""
+
+from typing import Any
+
+from coordinator.engine.rules.state import State
+from coordinator.engine.rules.status import sandbox_status
+from coordinator.ops.audit.times import stamp
+from coordinator.protocol.enums import Cause, Phase
+from coordinator.protocol.events import Event, SessionReleased
+from coordinator.protocol.records import Batch, Claim, Decision, Genesis
+from coordinator.protocol.values import SandboxKey
+
+
+class Ownership:
+    """A `Watcher`. The state forgets an owner once it has let go, so this remembers the last."""
+
+    def __init__(self, key: SandboxKey) -> None:
+        self._key, self._state = key, State("")
+        self._previous: str | None = None
+        self._taken_away = False
+
+    def record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
+        self._state = state
+
+    def step(self, decision: Decision, event: Event | None) -> None:
+        if type(event) is SessionReleased and event.key == self._key:
+            self._previous = self._state.replicas[event.replica].name
+            self._taken_away = event.cause is not Cause.SUSPENDED
+
+    def answer(self, state: State, seq: int, at_ms: int | None) -> dict[str, Any] | None:
+        """`state` is as of the last batch at or before that moment."""
+        row = state.sandboxes.get(self._key)
+        if row is None:
+            return None
+        at_ms = state.time.wall_ms if at_ms is None else at_ms
+        status, handover, note = sandbox_status(row), None, None
+        owner = state.replicas[row.session.replica] if row.session else None
+        if row.phase is Phase.RESERVED:
+            handover = f"{status.owner} had been offered it, and could not act yet"
+        elif row.phase is Phase.RELEASING:
+            handover = (
+                f"{status.owner} had been told to let go ({row.cause}), and may still have acted"
+            )
+        elif row.phase is Phase.PENDING and self._taken_away:
+            handover = f"{self._previous} had let go, and no successor was chosen yet"
+        elif owner is not None:
+            if owner.deadline_ms <= state.time.cell_ms + at_ms - state.time.wall_ms:
+                handover = f"{owner.name}'s lease had run out, and nobody had taken over"
+            elif owner.silent or owner.ended:
+                handover = f"{owner.name} had stopped renewing, and its lease was running out"
+            elif not status.acknowledged:
+                note = f"{owner.name} had not yet acknowledged the latest revision"
+        if cause := state.ended_workspaces.get(self._key.workspace):
+            note = f"its workspace had ended ({cause})"
+        return status.model_dump(mode="json") | {
+            "at": stamp(at_ms),
+            "seq": seq,
+            "handover": handover is not None,
+            "previous_owner": self._previous,
+            "note": handover or note,
+        }

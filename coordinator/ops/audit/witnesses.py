@@ -1,0 +1,95 @@
+"""Signed heads that are held outside the log. One that the log lacks shows a cut tail."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from typing import NamedTuple
+
+from coordinator.engine.leader.reports import heads_in
+from coordinator.engine.log.snapshot import Manifest
+from coordinator.errors import InvalidInput, Unavailable
+from coordinator.protocol.codec import checked, decode
+from coordinator.protocol.frames import Frame, Purpose
+from coordinator.protocol.records import Head
+from coordinator.protocol.reports import Reports
+from coordinator.replay import log_reader
+from coordinator.transport.connection import Connection
+from coordinator.transport.ports import OutOfRange, Topic
+
+REDIS, HEARTBEATS, SNAPSHOTS = "redis", "heartbeats", "snapshots"
+REPORTS_SEARCHED = 2000
+MAX_HEAD_BYTES = 1024
+
+
+class SignedHead(NamedTuple):
+    """Its signature is valid. Only the log can say whether the signer was a key of the cell."""
+
+    head: Head
+    signer: bytes
+    frame: bytes
+
+
+class Witness(NamedTuple):
+    source: str
+    heads: tuple[SignedHead, ...] = ()
+    failure: str | None = None
+    """Why the source could not be read to its end."""
+
+
+def open_signed_head(data: bytes, cell: str) -> SignedHead:
+    if len(data) > MAX_HEAD_BYTES:
+        raise InvalidInput(f"a signed head is at most {MAX_HEAD_BYTES} bytes")
+    frame = decode(Frame, data)
+    frame.require(Purpose.HEAD, cell)
+    return SignedHead(frame.read(Head), frame.key, data)
+
+
+async def consult(connection: Connection, source: str) -> Witness:
+    """Collect one source's heads. Call this before finding the log's end, which covers them."""
+    heads, failure = {}, None
+    try:
+        async with aclosing(_READERS[source](connection)) as found:
+            async for signed in found:
+                heads[signed.head, signed.signer] = signed
+    except Unavailable as error:
+        failure = str(error)
+    except OutOfRange:
+        failure = "its topic was trimmed while it was being read"
+    return Witness(source, tuple(heads.values()), failure)
+
+
+async def _from_redis(connection: Connection) -> AsyncGenerator[SignedHead, None]:
+    mark = await connection.projection.checkpoint()
+    with suppress(InvalidInput):
+        yield open_signed_head(mark.head or b"", connection.cell)
+
+
+async def _from_heartbeats(connection: Connection) -> AsyncGenerator[SignedHead, None]:
+    first, end = await connection.bus.bounds(Topic.REPORTS, connection.partition)
+    start = max(first, end - REPORTS_SEARCHED)
+    async with aclosing(log_reader.records(connection, Topic.REPORTS, start, end)) as records:
+        async for record in records:
+            with suppress(InvalidInput):
+                # Only an envelope's newest, since each one costs a signature check.
+                for data in heads_in(decode(Frame, record.value).read(Reports))[-1:]:
+                    yield open_signed_head(data, connection.cell)
+
+
+async def _from_snapshots(connection: Connection) -> AsyncGenerator[SignedHead, None]:
+    first, end = await connection.bus.bounds(Topic.SNAPSHOTS, connection.partition)
+    async with aclosing(log_reader.records(connection, Topic.SNAPSHOTS, first, end)) as records:
+        async for record in records:
+            with suppress(InvalidInput):  # most records are chunks
+                frame = decode(Frame, record.value)
+                frame.require(Purpose.SNAPSHOT, connection.cell)
+                manifest = frame.read(Manifest)
+                incarnation, tip = manifest.incarnation, manifest.tip
+                head = checked(Head, incarnation=incarnation, seq=tip.seq, hash=tip.hash)
+                yield SignedHead(head, frame.key, record.value)
+
+
+_READERS: dict[str, Callable[[Connection], AsyncGenerator[SignedHead, None]]] = {
+    REDIS: _from_redis,
+    HEARTBEATS: _from_heartbeats,
+    SNAPSHOTS: _from_snapshots,
+}
+SOURCES = tuple(_READERS)

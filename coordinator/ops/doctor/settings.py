@@ -1,0 +1,81 @@
+"""What can be told from the configuration and its files alone."""
+
+from collections.abc import Iterator
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from coordinator.config import KEY_NAMES, Config
+from coordinator.errors import InvalidInput
+from coordinator.files import read_secret
+from coordinator.ops.doctor.findings import Finding
+from coordinator.transport.security import MAX_KEY_BYTES
+
+CHECK = "key files"
+
+
+def secrets(config: Config) -> Iterator[Finding]:
+    keys = [name for name in KEY_NAMES if getattr(config.keys, name)]
+    others = {
+        f"{section}.{name}": file
+        for section in ("kafka", "redis", "api")
+        for name, file in getattr(config, section)
+        if isinstance(file, Path) and name.endswith(("key_file", "password_file"))
+    }
+    faults = 0
+    for name in (*keys, *others):
+        if name == "root" and config.keys.root and not config.keys.root.exists():
+            continue  # it has been taken offline, as it should be
+        try:
+            if name in others:
+                read_secret(others[name], MAX_KEY_BYTES, name)
+            else:
+                config.key(next(key for key in keys if key == name))
+        except InvalidInput as error:
+            faults += 1
+            problem, _, remedy = str(error).partition("; ")
+            yield Finding(CHECK, "fail", problem, remedy or "restore it, or stop naming it")
+    if not faults:
+        yield Finding(CHECK, "ok", "each key and password can be read, and is closed to others")
+    if config.keys.root and config.keys.root.exists() and not config.development:
+        remedy = "keep it offline, as no running process needs it"
+        yield Finding(CHECK, "warn", f"the root key is at {config.keys.root}", remedy)
+    if urlsplit(config.redis.url.get_secret_value()).password:
+        yield Finding(CHECK, "warn", "redis.url holds a password", "use redis.password_file")
+
+
+def encryption(config: Config) -> Iterator[Finding]:
+    url = urlsplit(config.redis.url.get_secret_value())
+    redis_hosts = _hosts(config.redis.sentinels) if config.redis.sentinels else [url.hostname]
+    for name, tls, hosts, remedy in (
+        ("Kafka", config.kafka.tls, _hosts(config.kafka.bootstrap), "set kafka.tls"),
+        ("Redis", config.redis.tls, redis_hosts, "use a rediss:// URL"),
+    ):
+        if tls or all(map(_is_local, hosts)):
+            yield Finding("encryption", "ok", f"{name} is reached {'by TLS' if tls else 'locally'}")
+        else:
+            message = f"policies, pins and any password travel to {name} in the clear"
+            yield Finding("encryption", "warn", message, remedy)
+
+
+def timing(config: Config) -> Iterator[Finding]:
+    """The rule that keeps them safe together was checked when the file was loaded."""
+    times = config.timing
+    spare_ms = times.lease_ms - times.silence_ms - times.heartbeat_ms
+    message = f"a lease of {times.lease_ms} ms has {spare_ms} ms left when a standby takes over"
+    if config.kafka.timeout_ms < spare_ms:
+        yield Finding("timing", "ok", message)
+    else:
+        message += f", and one call to Kafka may take {config.kafka.timeout_ms} ms"
+        yield Finding("timing", "warn", message, "raise timing.lease_ms, or lower kafka.timeout_ms")
+
+
+def _hosts(addresses: str) -> list[str | None]:
+    return [address.rpartition(":")[0].strip("[]") for address in addresses.split(",")]
+
+
+def _is_local(host: str | None) -> bool:
+    try:
+        return host in (None, "localhost") or ip_address(host or "").is_loopback
+    except ValueError:
+        return False

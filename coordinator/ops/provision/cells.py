@@ -1,0 +1,193 @@
+"""`coordinator init`: keys, configuration, topics and each cell's first record.
+
+Every step keeps what it finds, so an interrupted run is finished by running it again.
+"""
+
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import yaml
+
+from coordinator.config import KEY_NAMES, Config, read_config, read_key
+from coordinator.engine.log.chain import Chain, ChainBroken, open_head
+from coordinator.engine.log.genesis import FIRST_HOLDER, Keyring, genesis
+from coordinator.errors import InvalidInput, Unavailable
+from coordinator.files import write_durably
+from coordinator.ops.provision.topic_checks import require_safe
+from coordinator.ops.provision.topics import SAFE_REPLICATION, SHARED_PARTITIONS, create_topics
+from coordinator.ops.recovery.survey import survey
+from coordinator.protocol.codec import checked
+from coordinator.replay.log_reader import records
+from coordinator.transport.connection import Connection, connect
+from coordinator.transport.ports import Message, Topic
+
+CONFIG_NAME = "coordinator.toml"
+DECLARATION_NAME = "cell.yaml"
+FIRST_RECORD_WITHIN = 100
+
+
+@dataclass(frozen=True)
+class Plan:
+    kafka: str
+    redis: str
+    prefix: str = "coordinator"
+    cells: tuple[str, ...] = ("default",)
+    workspace: str = "default"
+    pool: str = "default"
+    receipts: bool = True
+    replication: int = SAFE_REPLICATION
+    """With fewer, the configuration says that this is a development stack."""
+    shared_partitions: int = SHARED_PARTITIONS
+    timing: dict[str, int] = field(default_factory=dict)
+    sentinels: str | None = None
+    settings: dict[str, dict[str, object]] = field(default_factory=dict)
+    """More of the configuration, by section."""
+
+
+async def provision(directory: Path, plan: Plan) -> Path:
+    """Return the configuration's path, once a worker could serve it."""
+    path = directory.absolute() / CONFIG_NAME
+    if not path.exists():
+        _write_files(path, plan)
+    config = read_config(path, {})
+    asked = plan.kafka.replace(" ", ""), plan.prefix
+    if (config.kafka.bootstrap, config.kafka.prefix) != asked or {*plan.cells} - {*config.cells}:
+        raise InvalidInput(
+            f"{path} already names another Kafka, prefix or cells; edit it or use another --dir"
+        )
+    for section, more in plan.settings.items():
+        if any(str(getattr(getattr(config, section), k, None)) != str(v) for k, v in more.items()):
+            raise InvalidInput(f"{path} exists, with other [{section}] settings; edit it instead")
+    await create_topics(
+        config.kafka,
+        cells=max(config.cells.values()) + 1,
+        shared_partitions=plan.shared_partitions,
+        replication=plan.replication,
+    )
+    if plan.replication >= SAFE_REPLICATION and not config.development:
+        await require_safe(config.kafka)
+    if new := [cell for cell in config.cells if not await _has_begun(config, cell)]:
+        await _begin(config, new, plan)
+    return path
+
+
+def _write_files(path: Path, plan: Plan) -> None:
+    keys = Keyring()
+    sentinels = {"sentinels": plan.sentinels} if plan.sentinels else {}
+    values: dict[str, Any] = {
+        "version": 1,
+        "root_key": str(keys.root.public),
+        "development": plan.replication < SAFE_REPLICATION,
+        "cell": plan.cells[0],
+        "workspace": plan.workspace,
+        "cells": {cell: partition for partition, cell in enumerate(plan.cells)},
+        "kafka": {"bootstrap": plan.kafka, "prefix": plan.prefix},
+        "redis": {"url": plan.redis, "prefix": plan.prefix, **sentinels},
+        "keys": {name: f"keys/{name}.pem" for name in KEY_NAMES},
+        "timing": plan.timing,
+    }
+    for section, more in plan.settings.items():
+        values[section] = {**values.get(section, {}), **more}
+    checked(Config.model_validate, values)
+    _first_record(keys, plan.cells[0], 0, plan)  # a bad name fails before any file is written
+    folder = path.parent / "keys"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for name in KEY_NAMES:
+        if not (file := folder / f"{name}.pem").exists():
+            write_durably(file, getattr(keys, name).to_pem())
+    keys = Keyring(*(read_key(folder / f"{n}.pem", f"the {n} key") for n in KEY_NAMES))
+    values["root_key"] = str(keys.root.public)
+    values["snapshot_keys"] = [str(keys.cell.public)]
+    write_durably(path.with_name(DECLARATION_NAME), _declaration(keys, plan).encode())
+    write_durably(path, tomli_w.dumps(values).encode())
+
+
+def _declaration(keys: Keyring, plan: Plan) -> str:
+    """What the first record declares, as a file to edit and apply."""
+    pool = {
+        "placement": "workspace",
+        "receipts": "required" if plan.receipts else "waived",
+        "enrolment_keys": [str(keys.enrolment.public)],
+    }
+    workspace = {"authority": FIRST_HOLDER, "namespace_uid": plan.workspace, "pool": plan.pool}
+    declaration = {
+        "version": 1,
+        "operators": {FIRST_HOLDER: {"keys": [str(keys.operator.public)]}},
+        "api_keys": [str(keys.api.public)],
+        "authorities": {FIRST_HOLDER: {"http": True, "keys": [str(keys.authority.public)]}},
+        "pools": {plan.pool: pool},
+        "workspaces": {plan.workspace: workspace},
+    }
+    return yaml.safe_dump(declaration, sort_keys=False, allow_unicode=True)
+
+
+def _first_record(keys: Keyring, cell: str, partition: int, plan: Plan) -> bytes:
+    return genesis(
+        keys, cell, partition, workspace=plan.workspace, pool=plan.pool, receipts=plan.receipts
+    )
+
+
+async def _begin(config: Config, new: list[str], plan: Plan) -> None:
+    """Only this needs every key, so the rest still runs once the root is offline or replaced."""
+    keys = Keyring(**{name: config.key(name) for name in KEY_NAMES})
+    if keys.root.public != config.root:
+        raise InvalidInput(f"to begin cell {new[0]}, keys.root must be the key of root_key")
+    for cell in config.cells:
+        if cell not in new:
+            await _require_unrevoked(config, cell, keys)
+    for cell in new:
+        async with connect(config, cell) as connection, connection.bus.writer() as writer:
+            record = _first_record(keys, cell, connection.partition, plan)
+            await writer.send([Message(Topic.LOG, connection.partition, record)])
+
+
+async def _has_begun(config: Config, cell: str) -> bool:
+    async with connect(config, cell) as connection:
+        first, end = await connection.bus.bounds(Topic.LOG, connection.partition)
+        if end > 0:
+            if first == 0 and not await _is_ours(connection, end):
+                raise InvalidInput(
+                    f"the log of cell {cell} was begun with another root key; "
+                    "use that deployment's --dir, or another --prefix"
+                )
+            return True
+        # Beginning again would restart epochs at 1, so any trace of an earlier log forbids it.
+        traces = [
+            (await connection.bus.bounds(topic, connection.partition))[1]
+            for topic in (Topic.SNAPSHOTS, Topic.REPORTS)
+        ]
+        ours = frozenset([config.key("cell").public.raw])
+        head = open_head((await connection.projection.checkpoint()).head, cell, ours)
+    if head is not None or any(traces):
+        lost = f"cell {cell} has run before but its log is empty"
+        raise Unavailable("kafka", f"{lost}; restore the log, or see `coordinator recover`")
+    return False
+
+
+async def _require_unrevoked(config: Config, cell: str, keys: Keyring) -> None:
+    """Each cell keeps its own revocations, so a new one would give a stolen key a second life."""
+    async with connect(config, cell) as connection:
+        remains = await survey(connection, [keys.cell.public, *connection.snapshot_keys])
+    if remains.damage is not None:
+        unknown = f"cannot tell which keys cell {cell} has revoked ({remains.damage})"
+        raise Unavailable("kafka", f"{unknown}; recover it before you add a cell")
+    for name in KEY_NAMES:
+        if getattr(keys, name).public.id in remains.chain.state.revoked_keys:
+            mend = "use another --prefix and --dir" if name == "root" else "name its successor"
+            raise InvalidInput(f"cell {cell} has revoked keys.{name}; to add a cell, {mend}")
+
+
+async def _is_ours(connection: Connection, end: int) -> bool:
+    chain = Chain(connection.cell, connection.partition, connection.root)
+    async with aclosing(records(connection, Topic.LOG, 0, min(end, FIRST_RECORD_WITHIN))) as found:
+        async for record in found:
+            try:
+                chain.read(record.offset, record.value)
+            except ChainBroken as broken:
+                return broken.sealed_at is not None  # our root key began it again
+            if chain.tip is not None:
+                return True
+    return False

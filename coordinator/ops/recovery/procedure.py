@@ -1,0 +1,150 @@
+"""Starting a new incarnation: survey, seal, wait out every lease, salvage, begin."""
+
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from coordinator.engine.log import incarnation
+from coordinator.errors import InvalidInput, Unavailable
+from coordinator.ops.recovery.salvage import Salvager
+from coordinator.ops.recovery.survey import Remains, survey, unread
+from coordinator.protocol.codec import checked, decode
+from coordinator.protocol.enums import Lane, Role
+from coordinator.protocol.frames import Frame, Purpose
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.records import Head, Position, Recovery
+from coordinator.protocol.timing import Timing
+from coordinator.replay.log_reader import records
+from coordinator.sdk.cellfile import CellFile
+from coordinator.transport.connection import Connection
+from coordinator.transport.ports import Message, Topic
+
+MOST_SEALS = 4
+FORCED = "an operator asked for it"
+
+
+class Outlook(NamedTuple):
+    """What a recovery will do, or did."""
+
+    damage: str | None
+    incarnation: int
+    surviving_batch: int | None
+    last_decided_ms: int
+    wait_s: float
+    generations_stopped: int
+    replicas_retired: int
+    removals_restored: int
+    removals_refused: int
+    """Revocations of keys that the salvaged cell cannot do without, such as `keys.root`."""
+    removals_unverified: int
+    """Envelopes on the revocations lane from keys that the salvaged cell does not know."""
+
+
+@dataclass(frozen=True)
+class Procedure:
+    connection: Connection
+    root: SigningKey
+    timing: Timing
+    cell_key: PublicKey | None = None
+    """It is added to the cell, unless it was revoked."""
+    declared: CellFile | None = None
+
+    async def plan(self, incarnation: int | None = None) -> Outlook:
+        """It changes nothing."""
+        remains = await self._survey()
+        lowest = remains.highest_incarnation + 1
+        if incarnation is not None and incarnation < lowest:
+            raise InvalidInput(f"incarnation: {lowest - 1} has been used, so give a higher one")
+        return (await self._salvage(remains, incarnation or lowest))[1]
+
+    async def carry_out(self, plan: Outlook) -> Outlook:
+        """If it is interrupted, the cell stays halted until a new plan is carried out."""
+        connection = self.connection
+        async with connection.bus.writer() as writer:
+
+            async def append(record: bytes) -> int:
+                return (await writer.send([Message(Topic.LOG, connection.partition, record)]))[0]
+
+            # A leader that is ahead of a shortened log can miss a seal. Once a whole wait has
+            # passed with no batch, every lease is for a heartbeat from before it.
+            for _ in range(MOST_SEALS):
+                now_ms = max(connection.clock.wall_ms(), plan.last_decided_ms)
+                offset = await append(
+                    incarnation.seal_record(self.root, connection.cell, plan.incarnation, now_ms)
+                )
+                await connection.clock.sleep(plan.wait_s)
+                if not await self._led_since(offset):
+                    break
+            else:
+                raise Unavailable("worker", "batches keep landing after the seal; stop the workers")
+
+            remains = await self._survey()  # again: a leader may have written up to the seal
+            tip, survivor = remains.chain.tip, None
+            if tip is not None:
+                old = remains.chain.state.incarnation
+                if remains.highest_incarnation > plan.incarnation or old == plan.incarnation:
+                    raise InvalidInput("another recovery has overtaken this one")
+                survivor = Head(incarnation=old, seq=tip.seq, hash=tip.hash)
+            salvager, done = await self._salvage(remains, plan.incarnation)
+            # These lanes may hold messages that were applied and then lost, so none is read again.
+            for lane in (Lane.COMMANDS, Lane.REPORTS):
+                _, end = await connection.bus.bounds(Topic(lane), connection.partition)
+                salvager.state.inputs[lane] = Position(offset=end)
+            tables, cause = salvager.state.copy(), plan.damage or FORCED
+            for record in incarnation.beginning(
+                self.root, tables, connection.partition, cause, survivor, now_ms
+            ):
+                await append(record)
+        return done._replace(damage=plan.damage, wait_s=plan.wait_s)
+
+    async def _led_since(self, offset: int) -> bool:
+        _, end = await self.connection.bus.bounds(Topic.LOG, self.connection.partition)
+        async with aclosing(records(self.connection, Topic.LOG, offset, end)) as found:
+            async for record in found:
+                with suppress(InvalidInput):
+                    decode(Frame, record.value).require(Purpose.BATCH, self.connection.cell)
+                    return True
+        return False
+
+    async def _survey(self) -> Remains:
+        return await survey(
+            self.connection, [*filter(None, [self.cell_key]), *self.connection.snapshot_keys]
+        )
+
+    async def _salvage(self, remains: Remains, incarnation: int) -> tuple[Salvager, Outlook]:
+        chain = remains.chain
+        checked(Recovery, incarnation=incarnation, expires_ms=0)
+        if self.root.public.raw not in chain.roots:
+            raise InvalidInput("keys.root is not a current root key, nor in trusted_roots")
+        if chain.tip is None and self.declared is None:
+            raise InvalidInput("nothing survives of the cell, so give its cell.yaml with --file")
+        salvager, inputs = Salvager(chain.state, incarnation, self.timing), chain.state.inputs
+        wait_ms = salvager.longest_hold_ms(remains.longest_lease_ms)
+        salvager.trust(self.root.public, Role.ROOT)
+        if self.cell_key is not None:
+            salvager.trust(self.cell_key, Role.CELL)
+        if self.declared and (refusal := salvager.declare(self.declared.declaration)):
+            raise InvalidInput(self.declared.at(refusal.path or (), refusal.detail))
+        wait_ms = max(wait_ms, salvager.longest_hold_ms(remains.longest_lease_ms))
+        salvager.certify(self.root)  # now too, or the revocation of an older root would be refused
+        for lane, read in (
+            (Lane.COMMANDS, salvager.heed),
+            (Lane.REVOCATIONS, salvager.revoke_again),
+        ):
+            async for record in unread(self.connection, lane, inputs.get(lane, Position())):
+                read(record)
+        salvager.stop_everything()
+        salvager.certify(self.root)
+        counts = salvager.counts
+        return salvager, Outlook(
+            damage=remains.damage,
+            incarnation=incarnation,
+            surviving_batch=chain.tip.seq if chain.tip else None,
+            last_decided_ms=chain.state.time.wall_ms,
+            wait_s=wait_ms / 1000,
+            generations_stopped=counts["generations"],
+            replicas_retired=counts["replicas"],
+            removals_restored=counts["removals"],
+            removals_refused=counts["refused"],
+            removals_unverified=counts["unverified"],
+        )

@@ -1,0 +1,118 @@
+"""The claims of each JWT. Every kind has its own `typ` header and audience."""
+
+from typing import ClassVar, Literal
+
+from coordinator.protocol.values import (
+    U64,
+    Bytes,
+    Count,
+    Digest,
+    Generation,
+    Id,
+    Incarnation,
+    KeyId,
+    Name,
+    Nonce,
+    OpenModel,
+    PolicyRevision,
+    RawKey,
+)
+
+
+class Claims(OpenModel):
+    TYPE: ClassVar[str]
+
+    v: Literal[1] = 1
+    cell: Name
+
+
+class Certificate(Claims):
+    """Signed by a root key: `key` speaks for the cell, or is another root."""
+
+    TYPE = "coordinator-certificate+jwt"
+
+    aud: Literal["coordinator:client"] = "coordinator:client"
+    incarnation: Incarnation
+    key: RawKey
+    role: Literal["cell", "root"] = "cell"
+    serial: Count = 0
+    """Rises with each new cell key."""
+
+
+class Bearer(Claims):
+    """Signed by an authority or an operator, for the HTTP API."""
+
+    TYPE = "coordinator-bearer+jwt"
+
+    aud: Literal["coordinator:api"] = "coordinator:api"
+    exp: Count
+
+
+class Lease(Claims):
+    TYPE = "coordinator-lease+jwt"
+
+    aud: Literal["coordinator:replica"] = "coordinator:replica"
+    replica: KeyId
+    heartbeat: Count
+    length_ms: Count
+    """Counted from when the replica sent that heartbeat."""
+    directive: Count
+    """The lease is usable only once every directive up to this one is applied."""
+    grace_ms: Count = 0
+    """How much longer sessions that are already running may go on if no renewal comes."""
+    receipts: Literal["required", "waived"] | None = None
+    """What the replica's pool says about receipts."""
+    heartbeat_ms: Count
+    head: Bytes
+
+
+class SessionClaims(Claims):
+    workspace: Id
+    sandbox: Id
+    generation: Generation
+    epoch: Count
+    replica: KeyId
+
+    def session(self) -> tuple[str, str, str, str, int, str]:
+        return self.cell, self.workspace, self.sandbox, self.generation, self.epoch, self.replica
+
+
+class Grant(SessionClaims):
+    TYPE = "coordinator-grant+jwt"
+
+    aud: Literal["coordinator:runtime"] = "coordinator:runtime"
+    authority: Id
+    namespace_uid: Id
+    auth_epoch: U64
+    policy_revision: PolicyRevision
+    replica_key: RawKey
+    exp: Count
+
+
+class Proof(Claims):
+    """Signed by the replica: it holds the key that the grant names."""
+
+    TYPE = "coordinator-proof+jwt"
+
+    aud: Literal["coordinator:runtime:proof"] = "coordinator:runtime:proof"
+    workspace: Id
+    sandbox: Id
+    epoch: Count
+    challenge: Id
+    grant_digest: Digest
+
+
+class Receipt(SessionClaims):
+    """Signed by the runtime: it has shut out every older epoch."""
+
+    TYPE = "coordinator-receipt+jwt"
+
+    aud: Literal["coordinator:cell"] = "coordinator:cell"
+    nonce: Nonce
+
+
+class Activation(SessionClaims):
+    TYPE = "coordinator-activation+jwt"
+
+    aud: Literal["coordinator:runtime:activation"] = "coordinator:runtime:activation"
+    nonce: Nonce

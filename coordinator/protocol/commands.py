@@ -1,0 +1,246 @@
+"""What authorities and operators ask of a cell."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from coordinator.protocol.codec import Codec
+from coordinator.protocol.enums import Lane
+from coordinator.protocol.values import (
+    MAX_ENVELOPE_MESSAGES,
+    MAX_KEEP_MS,
+    U64,
+    AboutSandbox,
+    Bytes,
+    Count,
+    Generation,
+    Id,
+    Incoming,
+    KeyId,
+    Model,
+    Name,
+    Nonce,
+    Partition,
+    Percent,
+    Pins,
+    Policy,
+    PolicyHash,
+    PolicyRevision,
+    Protocol,
+    RawKey,
+    Token,
+    TraceParent,
+    digest_of,
+)
+
+
+class Admit(AboutSandbox):
+    kind: Literal["admit"] = "admit"
+    generation: Generation
+    runtime_key: RawKey | None = None
+    node: Id | None = None
+    protocol: Protocol = 1
+    pins: Pins | None = None
+    policy: Policy | None = None
+    policy_revision: PolicyRevision = 1
+    policy_hash: PolicyHash | None = None
+    provider_revision: U64 = 0
+    config_revision: U64 = 0
+    auth_epoch: U64 = 0
+
+
+class AboutRun(AboutSandbox):
+    generation: Generation | None = None
+    """When given, the command is refused unless this is the current generation."""
+
+
+class Suspend(AboutRun):
+    kind: Literal["suspend"] = "suspend"
+
+
+class Resume(AboutRun):
+    kind: Literal["resume"] = "resume"
+    node: Id | None = None
+
+
+class Revise(AboutRun):
+    """Change the fields that are present. With none, publish the next policy revision."""
+
+    kind: Literal["revise"] = "revise"
+    policy: Policy | None = None
+    policy_revision: PolicyRevision | None = None
+    policy_hash: PolicyHash | None = None
+    provider_revision: U64 | None = None
+    config_revision: U64 | None = None
+    auth_epoch: U64 | None = None
+
+
+class Restart(AboutSandbox):
+    """Retire the current generation and start this one."""
+
+    kind: Literal["restart"] = "restart"
+    generation: Generation
+    runtime_key: RawKey | None = None
+    node: Id | None = None
+    protocol: Protocol | None = None
+
+
+class Migrate(AboutSandbox):
+    """Move to the pool that the workspace now chooses for it, if that is another and has room.
+
+    It starts a new generation. Whatever is not given is kept, and a suspended sandbox stays so.
+    """
+
+    kind: Literal["migrate"] = "migrate"
+    generation: Generation
+    runtime_key: RawKey | None = None
+    node: Id | None = None
+    protocol: Protocol | None = None
+
+
+class Inspect(AboutSandbox):
+    """Read a sandbox through the log, in order with every other command."""
+
+    kind: Literal["inspect"] = "inspect"
+
+
+class Revoke(AboutSandbox):
+    kind: Literal["revoke"] = "revoke"
+    generation: Generation
+
+
+class Delete(AboutSandbox):
+    kind: Literal["delete"] = "delete"
+
+
+class AboutReplica(Model):
+    replica: KeyId
+
+
+DRAIN_BATCH = 64
+
+
+class Drain(AboutReplica):
+    kind: Literal["drain"] = "drain"
+    batch: Annotated[Count, Field(ge=1, le=1024)] = DRAIN_BATCH
+    """How many sessions may be between owners at once."""
+    force_after_ms: Annotated[Count, Field(le=7 * 24 * 60 * 60 * 1000)] | None = None
+    """From then on, sessions are released whether or not another replica has room."""
+
+
+class Cordon(AboutReplica):
+    kind: Literal["cordon"] = "cordon"
+
+
+class Uncordon(AboutReplica):
+    """Undo a cordon or a drain."""
+
+    kind: Literal["uncordon"] = "uncordon"
+
+
+class Evict(AboutReplica):
+    kind: Literal["evict"] = "evict"
+
+
+class AttestDeath(AboutReplica):
+    kind: Literal["attest_death"] = "attest_death"
+
+
+class Configure(Model):
+    """Apply all of a declaration, or none of it."""
+
+    kind: Literal["configure"] = "configure"
+    declaration: Bytes
+    """msgpack, compressed with zlib."""
+    prune: bool = False
+    dry_run: bool = False
+
+
+class Describe(Model):
+    kind: Literal["describe"] = "describe"
+
+
+class AddCertifiedKey(Model):
+    """Add the cell key or root key that a current root key vouches for."""
+
+    kind: Literal["add_certified_key"] = "add_certified_key"
+    certificate: Token
+
+
+class SetCanary(Model):
+    """Bind a share of a workspace to another pool. With no pool, bind all of it to its own."""
+
+    kind: Literal["set_canary"] = "set_canary"
+    workspace: Id
+    pool: Name | None = None
+    percent: Percent = 0
+
+
+class RevokeKey(Model):
+    kind: Literal["revoke_key"] = "revoke_key"
+    key: KeyId
+    evict: bool = False
+    """For an enrolment key: also evict the replicas that joined with it."""
+
+
+class RevokeAuthority(Model):
+    kind: Literal["revoke_authority"] = "revoke_authority"
+    authority: Id
+
+
+class DeleteWorkspace(Model):
+    kind: Literal["delete_workspace"] = "delete_workspace"
+    workspace: Id
+
+
+SandboxCommand = Admit | Suspend | Resume | Revise | Restart | Migrate | Inspect | Revoke | Delete
+ReplicaCommand = Cordon | Uncordon | Drain | Evict | AttestDeath
+CellCommand = (
+    Configure
+    | Describe
+    | AddCertifiedKey
+    | SetCanary
+    | RevokeKey
+    | RevokeAuthority
+    | DeleteWorkspace
+)
+Command = SandboxCommand | ReplicaCommand | CellCommand
+_REMOVALS = (Revoke, Delete, Evict, AttestDeath, RevokeKey, RevokeAuthority, DeleteWorkspace)
+COMMANDS: Codec[Command] = Codec(Annotated[Command, Field(discriminator="kind")], incoming=True)
+
+
+def lane_of(command: Command) -> Lane:
+    return Lane.REVOCATIONS if isinstance(command, _REMOVALS) else Lane.COMMANDS
+
+
+def only_reads(command: Command) -> bool:
+    dry_run = isinstance(command, Configure) and command.dry_run
+    return dry_run or isinstance(command, Inspect | Describe)
+
+
+class Request(Model):
+    """A command under its id. The command stays encoded, so that a bad one can be answered."""
+
+    id: Id
+    command: Bytes
+    expires_ms: Count | None = None
+    """Unix time. Required on the commands lane; revocations never expire."""
+    keep_ms: Annotated[Count, Field(le=MAX_KEEP_MS)] | None = None
+    """How long past the expiry the outcome is kept, for a later retry."""
+    on_behalf_of: KeyId | None = None
+    """Set only by the HTTP API: the authority key that it has authenticated."""
+    trace: TraceParent | None = None
+
+    def digest(self) -> bytes:
+        """What a reply names. It leaves out the expiry, which a later retry may extend."""
+        return digest_of(self.id.encode() + b"\0" + self.command)
+
+
+class Requests(Incoming):
+    """The body of an envelope on the commands or the revocations lane."""
+
+    client: Nonce
+    reply_partition: Partition
+    requests: Annotated[
+        tuple[Request, ...], Field(max_length=MAX_ENVELOPE_MESSAGES, fail_fast=True)
+    ]

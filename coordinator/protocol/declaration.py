@@ -1,0 +1,180 @@
+"""What an operator declares about a cell.
+
+Numbers and booleans may be given as text, because a YAML file's scalars are all read as text: that
+is what keeps an id such as `007` or `no` as it was typed.
+"""
+
+from enum import StrEnum
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from coordinator.protocol.codec import MAX_FIELDS
+from coordinator.protocol.limits import Limits
+from coordinator.protocol.values import Id, KeyText, Model, Name
+
+MAX_DECLARATION_BYTES = 4 * 1024 * 1024
+MAX_GRACE_MS = 60 * 60 * 1000
+ENTRIES_CHECKED_TOGETHER = 16
+
+Limit = Annotated[int, Field(ge=0, le=10**9)]
+Rate = Annotated[int, Field(ge=1, le=10**9)]
+Unlimited = Literal["unlimited"]
+Keys = Annotated[tuple[KeyText, ...], Field(max_length=16, fail_fast=True)]
+
+
+def _until_a_mistake(entries: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """Validation pays for every mistake that it lists, and a few compressed bytes hold millions."""
+    if not isinstance(entries, dict):
+        return check(entries)
+    valid, remaining = {}, iter(entries.items())
+    while some := dict(islice(remaining, ENTRIES_CHECKED_TOGETHER)):
+        valid.update(check(some))
+    return valid
+
+
+def _number_or_unlimited(given: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """Report a bad limit once, where a union would report it for each of its members."""
+    try:
+        return check(given)
+    except ValidationError as error:
+        raise ValueError(f"{error.errors()[0]['msg']}, or `unlimited`") from None
+
+
+_SECTION = WrapValidator(_until_a_mistake)
+_ONE_ERROR = WrapValidator(_number_or_unlimited)
+
+
+class _Declared(Model):
+    @model_validator(mode="before")
+    @classmethod
+    def _few_mistakes(cls, given: Any) -> Any:
+        """No model has this many fields, so what is left is still refused for an unknown one."""
+        too_many = isinstance(given, dict) and len(given) > MAX_FIELDS
+        return dict(islice(given.items(), MAX_FIELDS)) if too_many else given
+
+
+class Placement(StrEnum):
+    DEDICATED = "dedicated"
+    WORKSPACE = "workspace"
+    NODE = "node"
+    GATEWAY_GROUP = "gateway-group"
+    BROKER = "broker"
+
+
+_ONLY_FOR = {
+    "standby": Placement.DEDICATED,
+    "remote_fallback": Placement.NODE,
+    "group": Placement.GATEWAY_GROUP,
+    "broker": Placement.BROKER,
+}
+
+
+class PoolTerms(_Declared):
+    placement: Placement = Placement.WORKSPACE
+    receipts: Literal["required", "waived"] = "required"
+    standby: bool = False
+    remote_fallback: bool = False
+    group: Id | None = None
+    broker: Id | None = None
+    accept_cross_workspace: bool = False
+    """The operator accepts that one process will hold several tenants' sessions."""
+    failure_budget: Annotated[int, Field(ge=0, le=1000)] = 0
+    """How many of its largest replicas the pool must be able to lose."""
+    when_short: Literal["degrade", "refuse"] = "degrade"
+    rebalance_per_minute: Annotated[int, Field(ge=0, le=6000)] = 0
+    outage_grace_ms: Annotated[int, Field(ge=0, le=MAX_GRACE_MS)] = 0
+
+    @property
+    def local(self) -> bool:
+        """Whether a sandbox prefers, or needs, particular replicas of the pool."""
+        return self.placement in (Placement.DEDICATED, Placement.NODE)
+
+    @model_validator(mode="after")
+    def _fit_the_placement(self) -> Self:
+        for name, placement in _ONLY_FOR.items():
+            if getattr(self, name) and self.placement is not placement:
+                raise ValueError(f"{name}: only a {placement} pool has it")
+        if self.placement is Placement.GATEWAY_GROUP and self.group is None:
+            raise ValueError("group: a gateway-group pool must name its group")
+        if self.placement is Placement.BROKER and self.broker is None:
+            raise ValueError("broker: a broker pool must name its authority")
+        if self.placement is Placement.BROKER and not self.accept_cross_workspace:
+            raise ValueError("accept_cross_workspace: must be true, as a broker pool mixes tenants")
+        if self.outage_grace_ms and self.receipts == "waived":
+            raise ValueError("outage_grace_ms: it rests on the fence, so receipts must be required")
+        if self.local and self.rebalance_per_minute:
+            raise ValueError(f"rebalance_per_minute: a {self.placement} pool cannot rebalance")
+        if self.local and self.failure_budget and not self.remote_fallback:
+            raise ValueError("failure_budget: these replicas cannot stand in for one another")
+        return self
+
+
+class AuthorityTerms(_Declared):
+    group: Id | None = None
+    http: bool = False
+    """Whether the HTTP API may send commands in its name."""
+
+
+class Quota(_Declared):
+    sandboxes: Limit | None = None
+    sessions: Limit | None = None
+    commands_per_second: Rate | None = None
+
+
+class WorkspaceTerms(_Declared):
+    authority: Id
+    namespace_uid: Id
+    pool: Name
+    quota: Quota = Quota()
+
+
+class DeclaredQuota(_Declared):
+    """A limit that is left out stays as it is. `unlimited` removes it."""
+
+    sandboxes: Annotated[Limit | Unlimited, _ONE_ERROR] | None = None
+    sessions: Annotated[Limit | Unlimited, _ONE_ERROR] | None = None
+    commands_per_second: Annotated[Rate | Unlimited, _ONE_ERROR] | None = None
+
+
+class DeclaredWorkspace(_Declared):
+    authority: Id
+    namespace_uid: Id
+    pool: Name
+    quota: DeclaredQuota = DeclaredQuota()
+
+
+class DeclaredOperator(_Declared):
+    keys: Keys
+
+
+class DeclaredAuthority(AuthorityTerms):
+    keys: Keys = ()
+
+
+class DeclaredPool(PoolTerms):
+    enrolment_keys: Keys = ()
+
+
+class Declaration(_Declared):
+    """The contents of `cell.yaml`."""
+
+    # A workspace is two maps and at least 47 bytes, so 4 MiB of them stay within these.
+    LIMITS: ClassVar = Limits(containers=180_000, items=600_000, map_entries=90_000)
+
+    version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
+    cell: Name | None = None
+    """When given, the file is refused by any other cell."""
+    operators: Annotated[dict[Id, DeclaredOperator], _SECTION] = Field(default_factory=dict)
+    api_keys: Keys = ()
+    authorities: Annotated[dict[Id, DeclaredAuthority], _SECTION] = Field(default_factory=dict)
+    pools: Annotated[dict[Name, DeclaredPool], _SECTION] = Field(default_factory=dict)
+    workspaces: Annotated[dict[Id, DeclaredWorkspace], _SECTION] = Field(default_factory=dict)

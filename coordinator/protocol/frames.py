@@ -1,0 +1,88 @@
+"""The signed frame around every msgpack message and record.
+
+The frame's own layout never changes. `v` is the version of what it carries, and is signed, so a
+reader can tell a newer writer from a forger.
+"""
+
+from enum import StrEnum
+from functools import cached_property, lru_cache
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, Field, Strict
+
+from coordinator.errors import InvalidInput
+from coordinator.protocol.codec import decode, encode
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.values import Bytes, Count, Incoming, Name, RawKey, digest_of
+
+M = TypeVar("M", bound=BaseModel)
+
+VERSION = 1
+MAX_KEYS_CACHED = 4096
+
+_public_key = lru_cache(MAX_KEYS_CACHED)(PublicKey)
+
+
+class Purpose(StrEnum):
+    COMMANDS = "commands"
+    REVOCATIONS = "revocations"
+    REPORTS = "reports"
+    ENROLMENT = "enrolment"
+    REPLIES = "replies"
+    NOTICE = "notice"
+    GENESIS = "genesis"
+    RECOVERY = "recovery"
+    CLAIM = "claim"
+    BATCH = "batch"
+    HEAD = "head"
+    SNAPSHOT = "snapshot"
+
+
+def _digest(version: int, purpose: str, cell: str, key: bytes, body: bytes) -> bytes:
+    return digest_of(f"sandbox-coordinator\0{version}\0{purpose}\0{cell}\0".encode() + key + body)
+
+
+class Frame(Incoming):
+    v: Count
+    purpose: Annotated[str, Strict(), Field(pattern=r"^[a-z_]{1,32}$")]
+    cell: Name
+    key: RawKey
+    body: Bytes
+    signature: Annotated[Bytes, Field(min_length=64, max_length=64)]
+
+    @cached_property
+    def digest(self) -> bytes:
+        """What is signed. It is also a record's hash in the log's chain."""
+        return _digest(self.v, self.purpose, self.cell, self.key, self.body)
+
+    @property
+    def signer(self) -> PublicKey:
+        """Who it claims to be from. Believe that only if it is `authentic`."""
+        return _public_key(self.key)
+
+    def authentic(self) -> bool:
+        return self.signer.verifies(self.signature, self.digest)
+
+    def read(self, model: type[M]) -> M:
+        if self.v != VERSION:
+            raise InvalidInput(f"format version {self.v} is unknown; this release reads {VERSION}")
+        return decode(model, self.body)
+
+    def require(self, purpose: Purpose, cell: str) -> None:
+        """Raise unless `signer` signed it for this purpose and cell."""
+        if (self.purpose, self.cell) != (purpose, cell):
+            raise InvalidInput(f"signed as {self.purpose} for cell {self.cell}")
+        if not self.authentic():
+            raise InvalidInput("the signature does not match")
+
+
+def sign(key: SigningKey, purpose: Purpose, cell: str, body: BaseModel) -> Frame:
+    data = encode(body)
+    signature = key.native.sign(_digest(VERSION, purpose, cell, key.public.raw, data))
+    return Frame(
+        v=VERSION, purpose=purpose, cell=cell, key=key.public.raw, body=data, signature=signature
+    )
+
+
+def signed_bytes(key: SigningKey, purpose: Purpose, cell: str, body: BaseModel) -> bytes:
+    return encode(sign(key, purpose, cell, body))

@@ -1,0 +1,125 @@
+"""What a cell shows to authorities and operators, in replies and in Redis."""
+
+from coordinator.protocol.enums import Phase
+from coordinator.protocol.values import Count, Digest, KeyId, Nonce, OpenModel, Token
+
+
+class Refusal(OpenModel):
+    reason: str
+    """A value of `Reason`. It is plain text here so that an old client can carry a new one."""
+    detail: str
+    path: tuple[str, ...] | None = None
+    """Where in a declaration the mistake is."""
+
+
+class SandboxStatus(OpenModel):
+    """One sandbox at one moment."""
+
+    id: str
+    workspace: str
+    generation: str | None = None
+    phase: Phase
+    owner: str | None = None
+    """The name of the replica that holds its session."""
+    epoch: Count
+    policy_revision: Count
+    reason: str | None = None
+    """Why it waits, is being released or has stopped."""
+    owner_id: str | None = None
+    pool: str | None = None
+    """None for an id that was revoked or deleted without ever being admitted."""
+    receipts_waived: bool = False
+    applied_policy_revision: Count | None = None
+    """The highest policy revision that an owner has acknowledged."""
+    recovering: bool = False
+    """It was running and lost its owner. It stays frozen until another owner is active."""
+    acknowledged: bool = False
+    """Whether the owner has acknowledged every revision, of any kind."""
+    version: Count
+    """Rises with every change in the cell, so it orders statuses and resumes a watch."""
+
+
+class ReplicaStatus(OpenModel):
+    id: str
+    name: str
+    pool: str
+    state: str
+    sessions: Count
+    capacity: Count
+    load: int | None = None
+    """In percent, as the replica last reported it."""
+    domain: str | None = None
+    node: str | None = None
+
+
+class PoolStatus(OpenModel):
+    name: str
+    placement: str
+    health: str
+    """`ok`, or `degraded` if a sandbox has no replica to serve it or `spare` is below zero."""
+    replicas: Count
+    capacity: Count
+    """Of the replicas that are answering and not cordoned."""
+    sessions: Count
+    pending: Count
+    spare: int
+    """Room that is left after its running sandboxes and its failure budget."""
+
+
+class WorkspaceStatus(OpenModel):
+    id: str
+    state: str
+    """`live`, `workspace_deleted` or `authority_revoked`."""
+    authority: str
+    pool: str
+    canary_pool: str | None = None
+    canary_percent: Count = 0
+    sandboxes: Count
+    sessions: Count
+
+
+class KeyStatus(OpenModel):
+    id: str
+    role: str
+    holder: str
+    key: str
+    serial: Count | None = None
+
+
+class CellStatus(OpenModel):
+    pools: tuple[PoolStatus, ...]
+    workspaces: tuple[WorkspaceStatus, ...]
+    keys: tuple[KeyStatus, ...]
+
+
+class Change(OpenModel):
+    """One difference between a declaration and a cell."""
+
+    action: str
+    """`add`, `change`, `remove`, or `keep` for what the cell has and the declaration omits."""
+    kind: str
+    name: str
+    detail: str = ""
+
+
+class Reply(OpenModel):
+    digest: Digest
+    refusal: Refusal | None = None
+    expires_ms: Count | None = None
+    """With a refusal: that of the copy which was refused. Another copy may fare differently."""
+    on_behalf_of: KeyId | None = None
+    sandbox: SandboxStatus | None = None
+    replica: ReplicaStatus | None = None
+    cell: CellStatus | None = None
+    changes: tuple[Change, ...] | None = None
+
+
+class Replies(OpenModel):
+    """The body of a record on the replies topic."""
+
+    certificate: Token
+    floor: Count = 0
+    """Cell keys with a lower serial have been revoked."""
+    to: KeyId
+    client: Nonce
+    replies: tuple[Reply, ...]

@@ -1,0 +1,106 @@
+"""What replicas tell a cell."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from coordinator.protocol.values import (
+    MAX_ENVELOPE_MESSAGES,
+    AboutSandbox,
+    AboutSession,
+    Bytes,
+    Capacity,
+    Count,
+    Id,
+    Incoming,
+    Model,
+    Name,
+    Partition,
+    Percent,
+    Protocol,
+    RawKey,
+    Token,
+)
+
+
+class Enrolment(Model):
+    """Signed by a pool's enrolment key: this replica key may join that pool."""
+
+    replica_key: RawKey
+    pool: Name
+
+
+class Join(Model):
+    kind: Literal["join"] = "join"
+    name: Id
+    capacity: Capacity
+    enrolment: Annotated[Bytes, Field(max_length=1024)]
+    protocols: Annotated[tuple[Protocol, ...], Field(min_length=1, max_length=8)] = (1,)
+    domain: Id | None = None
+    """Its failure domain, such as a zone."""
+    node: Id | None = None
+    serves: AboutSandbox | None = None
+    """In a dedicated pool, its one sandbox."""
+
+
+class Heartbeat(Model):
+    kind: Literal["heartbeat"] = "heartbeat"
+    number: Count
+    applied: Count
+    leased: bool
+    """Whether the replica holds a usable lease. One that can speak but not hear says no."""
+    load: Percent | None = None
+    draining: bool | None = None
+    """It is about to stop, and asks for its sessions to be moved first."""
+    head: Annotated[Bytes, Field(max_length=1024)] | None = None
+
+
+class Applied(Model):
+    """Every directive up to `number` is in force, which confirms the releases among them."""
+
+    kind: Literal["applied"] = "applied"
+    number: Count
+
+
+class Activate(AboutSession):
+    """The revision in the grant is loaded, and the runtime has shut out older epochs."""
+
+    kind: Literal["activate"] = "activate"
+    receipt: Token | None = None
+
+
+class Acknowledge(AboutSession):
+    kind: Literal["acknowledge"] = "acknowledge"
+    revision: Count
+
+
+class Release(AboutSession):
+    """The replica has stopped acting on this session, unasked."""
+
+    kind: Literal["release"] = "release"
+    runtime_gone: bool = False
+
+
+class FetchPolicy(AboutSession):
+    """Send this session's policy document on the ownership topic."""
+
+    kind: Literal["fetch_policy"] = "fetch_policy"
+
+
+class Leave(Model):
+    """The replica has stopped acting on every session, for good."""
+
+    kind: Literal["leave"] = "leave"
+
+
+Report = Join | Heartbeat | Applied | Activate | Acknowledge | Release | FetchPolicy | Leave
+
+
+class Reports(Incoming):
+    """The body of an envelope on the reports lane."""
+
+    ownership_partition: Partition
+    reports: Annotated[
+        tuple[Annotated[Report, Field(discriminator="kind")], ...],
+        Field(max_length=MAX_ENVELOPE_MESSAGES, fail_fast=True),
+    ]

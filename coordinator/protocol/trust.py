@@ -1,0 +1,72 @@
+"""Checking a cell's word with nothing but root public keys."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from coordinator.errors import InvalidInput
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Certificate, Claims
+from coordinator.protocol.codec import decode, peek
+from coordinator.protocol.directives import Notice
+from coordinator.protocol.frames import Frame, Purpose
+from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.replies import Replies
+
+C = TypeVar("C", bound=Claims)
+B = TypeVar("B", Notice, Replies)
+
+MAX_CERTIFICATES_CACHED = 16
+
+
+class TrustStore:
+    """Every message names the lowest serial of a cell key that is still current. Once a client has
+    seen that, it refuses older keys. No key can raise the floor above itself."""
+
+    def __init__(self, roots: Iterable[PublicKey], cell: str) -> None:
+        self.cell = cell
+        self._roots = {root.id: root for root in roots}
+        self._certified: dict[str, tuple[PublicKey, int]] = {}
+        self._floor = 0
+
+    def open(self, model: type[B], purpose: Purpose, data: bytes) -> B:
+        frame = decode(Frame, data)
+        frame.require(purpose, self.cell)
+        # Anyone can sign a frame, and a body may be large, so it is read only if a cell key did.
+        key, serial = self._cell_key(peek(frame.body, "certificate"))
+        if key != frame.signer:
+            raise InvalidInput("the certificate is for another key")
+        body = frame.read(model)
+        self._floor = max(self._floor, min(body.floor, serial))
+        return body
+
+    def token(self, kind: type[C], token: str) -> C:
+        header, _ = tokens.unverified(kind, token)
+        key, serial = self._cell_key(header.get("crt"))
+        claims = tokens.verify(kind, token, key)
+        self._require_cell(claims)
+        if isinstance(floor := header.get("floor"), int):
+            self._floor = max(self._floor, min(floor, serial))
+        return claims
+
+    def _cell_key(self, certificate: object) -> tuple[PublicKey, int]:
+        if not isinstance(certificate, str):
+            raise InvalidInput("there is no certificate for the signing key")
+        if certificate not in self._certified:
+            root = self._roots.get(str(tokens.unverified(Certificate, certificate)[0].get("kid")))
+            if root is None:
+                raise InvalidInput("no trusted root key signed the certificate")
+            claims = tokens.verify(Certificate, certificate, root)
+            self._require_cell(claims)
+            if claims.role != "cell":
+                raise InvalidInput("the certificate is not for a cell key")
+            if len(self._certified) >= MAX_CERTIFICATES_CACHED:
+                self._certified.clear()
+            self._certified[certificate] = PublicKey(claims.key), claims.serial
+        key, serial = self._certified[certificate]
+        if serial < self._floor:
+            raise InvalidInput(f"cell key {key.id} has been revoked")
+        return key, serial
+
+    def _require_cell(self, claims: Claims) -> None:
+        if claims.cell != self.cell:
+            raise InvalidInput(f"the token is for cell {claims.cell}, not {self.cell}")

@@ -1,0 +1,134 @@
+"""A cell's state, kept current from its log. It needs no private key."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from coordinator.engine.log.chain import Chain, ChainBroken, Skipped
+from coordinator.errors import Unavailable
+from coordinator.protocol.records import Batch
+from coordinator.replay import log_reader, snapshots
+from coordinator.replay.incarnations import IncarnationFinder
+from coordinator.replay.log_reader import log
+from coordinator.transport.connection import Connection
+from coordinator.transport.inbox import RETRY_S
+from coordinator.transport.ports import OutOfRange, Topic
+
+WAIT_S = 1.0
+FRESH_S = 5.0
+BEHIND = "Kafka has not delivered the log to its end in time"
+
+
+class Follower:
+    def __init__(
+        self, connection: Connection, on_batch: Callable[[Chain, Batch], None] | None = None
+    ):
+        self.connection, self._on_batch = connection, on_batch
+        self._chain: Chain | None = None
+        self._position = -1
+        self._live_batch_at: float | None = None
+        self._trouble = Unavailable("kafka", BEHIND)
+        self._halted, self._current_at = False, float("-inf")
+        self._moved = asyncio.Event()
+
+    @property
+    def following(self) -> bool:
+        """Whether it has lately been found to be at the log's end."""
+        return not self._halted and self.connection.clock.now() - self._current_at < FRESH_S
+
+    @property
+    def chain(self) -> Chain:
+        if self._chain is None:
+            raise self._trouble
+        return self._chain
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._follow()
+            except Unavailable as error:
+                if str(error) != str(self._trouble):
+                    log.warning("cell %s: cannot follow the log: %s", self.connection.cell, error)
+                self._trouble = error
+                await self.connection.clock.sleep(RETRY_S)
+            except OutOfRange:
+                continue  # `end_of_log` will say what happened
+            except ChainBroken as broken:
+                await self._await_sequel(broken)
+
+    async def current(self, timeout: float) -> Chain:
+        """The chain, with everything that was accepted before this call. Fails closed."""
+        with suppress(TimeoutError):
+            async with self.connection.clock.timeout(timeout):
+                _, end = await self.connection.bus.bounds(Topic.LOG, self.connection.partition)
+                while self._position < end and not self._halted:
+                    await self._moved.wait()
+                if self._chain is not None and self._chain.tip and not self._halted:
+                    self._current_at = self.connection.clock.now()
+                    return self._chain
+        raise self._trouble
+
+    async def cell_time_ms(self, timeout: float) -> int:
+        """About what a leader's clock reads now. It needs a batch that was seen as it landed."""
+        with suppress(TimeoutError):
+            async with self.connection.clock.timeout(timeout):
+                while self._live_batch_at is None or self._chain is None:
+                    await self._moved.wait()
+                elapsed_ms = int((self.connection.clock.now() - self._live_batch_at) * 1000)
+                return self._chain.state.time.cell_ms + elapsed_ms
+        raise Unavailable(
+            "worker", f"no worker of cell {self.connection.cell} is writing to the log"
+        )
+
+    async def moved(self, timeout: float) -> None:
+        await self.connection.clock.wait(self._moved, timeout)
+
+    async def _follow(self) -> None:
+        connection = self.connection
+        chain = self._chain = self._chain or await snapshots.load(
+            connection, connection.snapshot_keys
+        )
+        await log_reader.check_anchor(connection, chain)
+        backlog_end = await log_reader.end_of_log(connection, chain)
+        self._trouble = Unavailable("kafka", BEHIND)
+        async with connection.bus.reader(Topic.LOG, connection.partition, chain.offset) as reader:
+            while True:
+                if reader.position != self._position:
+                    self._position = reader.position
+                    self._wake()
+                checked_lately = connection.clock.now() - self._current_at < WAIT_S
+                caught_up = chain.tip is not None and reader.position >= backlog_end
+                if (
+                    caught_up
+                    and not checked_lately
+                    and reader.position >= await log_reader.end_of_log(connection, chain)
+                ):
+                    self._current_at = connection.clock.now()
+                strange = False
+                for record in await reader.read(WAIT_S):
+                    entry = log_reader.read(chain, record)
+                    strange = strange or (isinstance(entry, Skipped) and entry.foreign)
+                    if isinstance(entry, Batch):
+                        self._live_batch_at = (
+                            connection.clock.now() if record.offset >= backlog_end else None
+                        )
+                        if self._on_batch is not None:
+                            self._on_batch(chain, entry)
+                if strange:  # they may belong to another log, which has grown in this one's place
+                    await log_reader.check_anchor(connection, chain)
+                await asyncio.sleep(0)
+
+    async def _await_sequel(self, broken: ChainBroken) -> None:
+        self._chain, self._position, self._live_batch_at = None, -1, None
+        search = IncarnationFinder(self.connection, broken, self.connection.snapshot_keys)
+        with suppress(Unavailable):
+            self._chain = await search.look()
+        if self._chain is None:
+            log.error("%s", broken)
+            self._trouble, self._halted = Unavailable("worker", str(broken)), True
+            self._wake()
+            self._chain, self._halted = await search.wait(), False
+
+    def _wake(self) -> None:
+        self._moved.set()
+        self._moved = asyncio.Event()

@@ -1,0 +1,101 @@
+"""Reading a cell's log from Kafka into a chain."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from coordinator.engine.log.chain import Chain, Skipped
+from coordinator.errors import InvalidInput, Unavailable
+from coordinator.protocol.codec import decode
+from coordinator.protocol.frames import Frame
+from coordinator.protocol.records import Batch, Claim, Genesis
+from coordinator.transport.connection import Connection
+from coordinator.transport.ports import OutOfRange, Reader, Record, Topic
+
+STALL_S = 10.0
+LOST = "Kafka was restored, truncated or recreated"
+
+log = logging.getLogger("coordinator.worker")
+
+
+def empty_chain(connection: Connection) -> Chain:
+    return Chain(connection.cell, connection.partition, connection.root, connection.roots)
+
+
+async def span(reader: Reader, end: int) -> AsyncGenerator[Record, None]:
+    """The reader's records before `end`, which are known to exist."""
+    while (start := reader.position) < end:
+        for record in await reader.read(STALL_S):
+            if record.offset < end:
+                yield record
+        if reader.position == start:
+            raise Unavailable("kafka", f"Kafka did not deliver offset {start} in {STALL_S:g} s")
+        await asyncio.sleep(0)  # a long replay must not starve the worker's other cells
+
+
+async def records(
+    connection: Connection, topic: Topic, start: int, end: int
+) -> AsyncGenerator[Record, None]:
+    if start < end:
+        async with (
+            connection.bus.reader(topic, connection.partition, start) as reader,
+            aclosing(span(reader, end)) as found,
+        ):
+            async for record in found:
+                yield record
+
+
+async def end_of_log(connection: Connection, chain: Chain) -> int:
+    """The log's end, having checked that the log still holds the chain's place in it."""
+    first, end = await connection.bus.bounds(Topic.LOG, connection.partition)
+    if chain.offset < first:
+        why = f"it was trimmed to {first}, and no snapshot covers that (see snapshot_keys)"
+        raise chain.halt(chain.offset, why)
+    if chain.offset > end:
+        raise chain.halt(chain.offset, f"the log ends at offset {end}, so {LOST}")
+    return end
+
+
+async def check_anchor(connection: Connection, chain: Chain) -> None:
+    """Halt unless the log still has the chain's last batch where the chain found it.
+
+    Kafka's clients do not notice a log that was cut short and has grown back past their position.
+    """
+    await end_of_log(connection, chain)
+    first, _ = await connection.bus.bounds(Topic.LOG, connection.partition)
+    if (tip := chain.tip) is None or tip.offset < first:
+        return
+    try:
+        found = [
+            record async for record in records(connection, Topic.LOG, tip.offset, tip.offset + 1)
+        ]
+        anchored = bool(found) and decode(Frame, found[0].value).digest == tip.hash
+    except OutOfRange:
+        raise Unavailable("kafka", "Kafka's log changed while it was being read") from None
+    except InvalidInput:
+        anchored = False
+    if not anchored:
+        raise chain.halt(tip.offset, f"batch {tip.seq} was here, and the log now lacks it")
+
+
+def read(chain: Chain, record: Record) -> Genesis | Claim | Batch | Skipped:
+    entry = chain.read(record.offset, record.value)
+    if isinstance(entry, Skipped):
+        report = log.warning if entry.foreign else log.debug
+        report("cell %s: skipped log offset %d: %s", chain.cell, record.offset, entry.why)
+    return entry
+
+
+async def replay(connection: Connection, chain: Chain | None = None) -> Chain:
+    """Read to the log's present end: from its start, unless `chain` is already under way."""
+    chain = chain or empty_chain(connection)
+    end = await end_of_log(connection, chain)
+    try:
+        async with aclosing(records(connection, Topic.LOG, chain.offset, end)) as found:
+            async for record in found:
+                read(chain, record)
+    except OutOfRange:
+        raise Unavailable("kafka", "Kafka's log changed while it was being read") from None
+    chain.offset = end
+    return chain

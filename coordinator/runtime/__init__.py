@@ -1,1 +1,0 @@
-"""The SDK for the trusted process inside a sandbox."""

@@ -1,0 +1,279 @@
+"""The SDK for a gateway or broker."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Self
+
+from coordinator.config import Config, ConfigSource
+from coordinator.errors import InvalidInput, Refused, Unavailable, WaitTimedOut
+from coordinator.protocol import commands as c
+from coordinator.protocol.codec import checked
+from coordinator.protocol.enums import Phase, Reason
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.replies import SandboxStatus
+from coordinator.protocol.values import AboutSandbox
+from coordinator.sdk.command_client import CommandClient
+from coordinator.sdk.status_reader import CATCH_UP_S, LONGEST_POLL_S, StatusReader
+from coordinator.transport.connection import Connection, connect
+
+DEFAULT_TIMEOUT_S = 10.0
+FIRST_GENERATION = "1"
+
+
+class Authority:
+    """Admits and changes the sandboxes of the workspaces that are bound to its key.
+
+    A command returns the sandbox's status once the log has accepted it, or raises `Refused`. It is
+    retried within the timeout and applies at most once. After `OutcomeUnknown`, repeat it with the
+    same `command_id` to get the first outcome. Commands that are awaited in turn apply in turn.
+    """
+
+    def __init__(
+        self, connection: Connection, key: SigningKey, workspace: str, timeout: float
+    ) -> None:
+        """Use `connect`."""
+        self._clock, self._workspace, self._timeout = connection.clock, workspace, timeout
+        self._channel = CommandClient(connection, key, timeout)
+        self._statuses = StatusReader(connection, timeout)
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls, config: ConfigSource = None, *, timeout: float = DEFAULT_TIMEOUT_S
+    ) -> AsyncIterator[Self]:
+        settings = Config.load(config)
+        async with connect(settings) as connection:
+            authority = cls(connection, settings.key("authority"), settings.workspace, timeout)
+            async with authority._channel.open():
+                yield authority
+
+    async def admit(
+        self,
+        sandbox: str,
+        *,
+        generation: str = FIRST_GENERATION,
+        runtime_key: PublicKey | None = None,
+        node: str | None = None,
+        protocol: int = 1,
+        pins: Mapping[str, str] | None = None,
+        policy: bytes | None = None,
+        policy_revision: int = 1,
+        policy_hash: str | None = None,
+        provider_revision: int = 0,
+        config_revision: int = 0,
+        auth_epoch: int = 0,
+        workspace: str | None = None,
+        command_id: str | None = None,
+    ) -> SandboxStatus:
+        """Start a sandbox. `runtime_key` is required unless its pool waives receipts.
+
+        `node` is where it runs, which a per-node pool needs. `protocol` is the version that its
+        runtime speaks, which its owner must speak too.
+        """
+        return await self._command(
+            c.Admit,
+            (workspace, sandbox, command_id),
+            generation=generation,
+            runtime_key=_raw(runtime_key),
+            node=node,
+            protocol=protocol,
+            pins=pins or None,
+            policy=policy,
+            policy_revision=policy_revision,
+            policy_hash=policy_hash,
+            provider_revision=provider_revision,
+            config_revision=config_revision,
+            auth_epoch=auth_epoch,
+        )
+
+    async def suspend(
+        self,
+        sandbox: str,
+        *,
+        generation: str | None = None,
+        workspace: str | None = None,
+        command_id: str | None = None,
+    ) -> SandboxStatus:
+        """Release its session. With `generation`, only if that is the current one."""
+        target = workspace, sandbox, command_id
+        return await self._command(c.Suspend, target, generation=generation)
+
+    async def resume(
+        self,
+        sandbox: str,
+        *,
+        node: str | None = None,
+        generation: str | None = None,
+        workspace: str | None = None,
+        command_id: str | None = None,
+    ) -> SandboxStatus:
+        """Give it a new session, at a higher epoch, on any replica of its pool."""
+        target = workspace, sandbox, command_id
+        return await self._command(c.Resume, target, generation=generation, node=node)
+
+    async def revise(
+        self,
+        sandbox: str,
+        *,
+        policy: bytes | None = None,
+        policy_revision: int | None = None,
+        policy_hash: str | None = None,
+        provider_revision: int | None = None,
+        config_revision: int | None = None,
+        auth_epoch: int | None = None,
+        generation: str | None = None,
+        workspace: str | None = None,
+        command_id: str | None = None,
+    ) -> SandboxStatus:
+        """Change what is given. A new policy, or no change at all, takes the next revision."""
+        return await self._command(
+            c.Revise,
+            (workspace, sandbox, command_id),
+            generation=generation,
+            policy=policy,
+            policy_revision=policy_revision,
+            policy_hash=policy_hash,
+            provider_revision=provider_revision,
+            config_revision=config_revision,
+            auth_epoch=auth_epoch,
+        )
+
+    async def restart(
+        self,
+        sandbox: str,
+        *,
+        generation: str,
+        runtime_key: PublicKey | None = None,
+        node: str | None = None,
+        protocol: int | None = None,
+        workspace: str | None = None,
+        command_id: str | None = None,
+    ) -> SandboxStatus:
+        """Retire the current generation and start this one."""
+        run = {"generation": generation, "runtime_key": _raw(runtime_key)}
+        target = workspace, sandbox, command_id
+        return await self._command(c.Restart, target, **run, node=node, protocol=protocol)
+
+    async def migrate(
+        self,
+        sandbox: str,
+        *,
+        generation: str,
+        runtime_key: PublicKey | None = None,
+        node: str | None = None,
+        protocol: int | None = None,
+        workspace: str | None = None,
+    ) -> SandboxStatus:
+        """Move it, as a new generation, if its workspace now binds it to another pool.
+
+        Whatever is not given is kept. It is refused if that pool has no room. Safe to repeat.
+        """
+        run = {"generation": generation, "runtime_key": _raw(runtime_key)}
+        target = workspace, sandbox, None
+        return await self._command(c.Migrate, target, **run, node=node, protocol=protocol)
+
+    async def revoke(
+        self, sandbox: str, *, generation: str, workspace: str | None = None
+    ) -> SandboxStatus:
+        """Stop that generation for good, even if it has not started yet. Safe to repeat."""
+        return await self._command(c.Revoke, (workspace, sandbox, None), generation=generation)
+
+    async def delete(self, sandbox: str, *, workspace: str | None = None) -> SandboxStatus:
+        """End the id for good, even if it has not been admitted yet. Safe to repeat."""
+        return await self._command(c.Delete, (workspace, sandbox, None))
+
+    async def inspect(self, sandbox: str, *, workspace: str | None = None) -> SandboxStatus:
+        """The signed status, read through the log. Slower than `lookup`, and needs no Redis."""
+        return await self._command(c.Inspect, (workspace, sandbox, None))
+
+    async def lookup(self, sandbox: str, *, workspace: str | None = None) -> SandboxStatus | None:
+        """The status in Redis, with the owner. It reflects this client's own commands."""
+        return await self._statuses.sandbox(*self._key(workspace, sandbox))
+
+    async def sandboxes(self, *, workspace: str | None = None) -> list[SandboxStatus]:
+        """Every status in a workspace, deleted ids included, by id."""
+        (name, _), after, more = self._key(workspace, "all"), 0, True
+        found: dict[str, SandboxStatus] = {}
+        while more:
+            page, after, more = await self._statuses.changes(name, after)
+            found.update((status.id, status) for status in page)
+        return [found[sandbox] for sandbox in sorted(found)]
+
+    async def watch(
+        self, *, after: int = 0, workspace: str | None = None
+    ) -> AsyncIterator[SandboxStatus]:
+        """Each sandbox's status if its `version` is above `after`, and again whenever it changes.
+
+        Changes in quick succession may arrive as one, but the latest always arrives. An outage of
+        Redis that outlasts the timeout raises `Unavailable`; resume from the last version seen.
+        """
+        (name, _), clock = self._key(workspace, "all"), self._clock
+        answered = clock.now()
+        while True:
+            try:
+                page, after, more = await self._statuses.changes(name, after)
+            except Unavailable:
+                if clock.now() - answered >= self._timeout:
+                    raise
+                more = False
+            else:
+                for status in page:
+                    yield status
+                answered = clock.now()
+            if not more:
+                await clock.sleep(LONGEST_POLL_S / 2)
+
+    async def wait_for(
+        self,
+        sandbox: str,
+        phase: Phase | str = Phase.ACTIVE,
+        *,
+        timeout: float | None = None,
+        workspace: str | None = None,
+    ) -> SandboxStatus:
+        """Wait for a phase. Active means that the owner has acknowledged every revision too.
+
+        Raises `Refused` at once if the sandbox is unknown, or has ended and cannot get there.
+        """
+        if phase not in set(Phase):
+            raise InvalidInput(f"phase: must be one of {', '.join(Phase)}")
+        timeout = self._timeout if timeout is None else timeout
+        give_up, wait_s = self._clock.now() + timeout, CATCH_UP_S
+        while True:
+            status = await self.lookup(sandbox, workspace=workspace)
+            if status is None:
+                raise Refused(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
+            if status.phase == phase and (status.acknowledged or phase != Phase.ACTIVE):
+                return status
+            if status.phase is Phase.DELETED:
+                raise Refused(Reason.SANDBOX_DELETED, f"it was deleted before it became {phase}")
+            if status.phase is Phase.STOPPED and phase != Phase.DELETED:
+                raise Refused(Reason.GENERATION_RETIRED, f"it has stopped ({status.reason})")
+            if self._clock.now() >= give_up:
+                why = status.reason or ("unacknowledged" if status.phase == phase else None)
+                where = f"{status.phase} ({why})" if why else status.phase
+                raise WaitTimedOut(f"after {timeout:g} s the sandbox is {where}, not {phase}")
+            await self._clock.sleep(wait_s)
+            wait_s = min(2 * wait_s, LONGEST_POLL_S)
+
+    def _key(self, workspace: str | None, sandbox: str) -> tuple[str, str]:
+        workspace = self._workspace if workspace is None else workspace
+        return checked(AboutSandbox, workspace=workspace, sandbox=sandbox).key
+
+    async def _command(
+        self, kind: Any, target: tuple[str | None, str, str | None], **fields: Any
+    ) -> SandboxStatus:
+        workspace, sandbox, command_id = target
+        workspace = self._workspace if workspace is None else workspace
+        command = checked(kind, workspace=workspace, sandbox=sandbox, **fields)
+        status = (await self._channel.call(command, command_id)).sandbox
+        if status is None:
+            raise RuntimeError("the cell accepted a sandbox command and sent no status")
+        self._statuses.seen = max(self._statuses.seen, status.version)
+        return status
+
+
+def _raw(key: PublicKey | None) -> bytes | None:
+    if key is not None and not isinstance(key, PublicKey):
+        raise InvalidInput("runtime_key: must be a PublicKey, such as `signing_key.public`")
+    return None if key is None else key.raw

@@ -1,0 +1,242 @@
+"""Sending commands and matching their signed replies, with retries that cannot apply twice."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+
+from opentelemetry.trace import SpanKind
+
+from coordinator.errors import InvalidInput, OutcomeUnknown, Refused, Unavailable
+from coordinator.protocol.codec import checked
+from coordinator.protocol.commands import (
+    COMMANDS,
+    Command,
+    Describe,
+    Request,
+    Requests,
+    SandboxCommand,
+    lane_of,
+)
+from coordinator.protocol.enums import Lane, Reason
+from coordinator.protocol.frames import Purpose, signed_bytes
+from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.replies import Replies, Reply
+from coordinator.protocol.values import MAX_ENVELOPE_MESSAGES
+from coordinator.tasks import background
+from coordinator.telemetry.instrumentation import traceparent, tracer, tracing
+from coordinator.transport.connection import Connection
+from coordinator.transport.inbox import RETRY_S, Inbox
+from coordinator.transport.linger import AdaptiveLinger
+from coordinator.transport.ports import Message, Topic
+
+COMMAND_LIFE_S = 60.0
+"""Beyond the call's timeout. It is also how far the sender's wall clock may lag the cell's."""
+KEEP_NAMED_MS = 15 * 60 * 1000
+"""How much longer an outcome is kept when the caller chose the command id."""
+MAX_TIMEOUT_S = 300.0
+FIRST_RESEND_S = 1.0
+LAST_RESEND_S = 4.0
+ENVELOPE_BYTES = 128 * 1024
+REQUEST_OVERHEAD_BYTES = 192
+MAX_CALLS = 8192
+"""In progress on each lane. Further callers wait for a place, within their timeout."""
+DIAGNOSIS_S = 0.25
+
+_AT_ONCE = nullcontext()
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    request: Request
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
+    reply: Reply | None = None
+    attempts: int = 0
+    delivered: bool = False
+
+    def is_answered_by(self, reply: Reply) -> bool:
+        """The refusal of an earlier call with the same id says nothing about this one."""
+        same_copy = reply.refusal is None or reply.expires_ms == self.request.expires_ms
+        return same_copy and reply.on_behalf_of == self.request.on_behalf_of
+
+
+def _lacks_its_status(reply: Reply, command: Command) -> bool:
+    if isinstance(command, SandboxCommand):
+        return reply.sandbox is None
+    return isinstance(command, Describe) and reply.cell is None
+
+
+class _Outbox:
+    def __init__(self) -> None:
+        self.calls: dict[_Call, None] = {}
+        self.ready = asyncio.Event()
+        self.places = asyncio.Semaphore(MAX_CALLS)
+
+    def next_envelope(self) -> list[_Call]:
+        """Whatever has gathered while the last one was sent, so an idle client adds no delay."""
+        calls: list[_Call] = []
+        size = 0
+        for call in self.calls:
+            size += len(call.request.command) + len(call.request.id.encode())
+            size += REQUEST_OVERHEAD_BYTES
+            if calls and (size > ENVELOPE_BYTES or len(calls) == MAX_ENVELOPE_MESSAGES):
+                break
+            calls.append(call)
+        return calls
+
+
+class CommandClient:
+    def __init__(self, connection: Connection, key: SigningKey, timeout: float) -> None:
+        if not 0 < timeout <= MAX_TIMEOUT_S:
+            raise InvalidInput(f"timeout: must be above 0 and at most {MAX_TIMEOUT_S:g} seconds")
+        self._connection, self._key, self._timeout = connection, key, timeout
+        self._trust = connection.trust()
+        self._client = connection.entropy(16)
+        self._inbox = Inbox(connection, Topic.REPLIES)
+        self._outboxes = {Lane.COMMANDS: _Outbox(), Lane.REVOCATIONS: _Outbox()}
+        self._waiting: dict[bytes, list[_Call]] = {}
+        self._needed, self._listening = asyncio.Event(), asyncio.Event()
+        self._trouble: Unavailable | None = None
+        self._unverified: InvalidInput | None = None
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        async with background(self._listen(), *map(self._send_all, self._outboxes)):
+            yield
+
+    async def call(
+        self, command: Command, command_id: str | None = None, on_behalf_of: str | None = None
+    ) -> Reply:
+        """Raises `Refused`, `OutcomeUnknown`, or `Unavailable` if it was never sent."""
+        if not tracing():
+            return await self._call(command, command_id, on_behalf_of, None)
+        with tracer.start_as_current_span(command.kind, kind=SpanKind.PRODUCER) as span:
+            return await self._call(command, command_id, on_behalf_of, traceparent(span))
+
+    async def _call(
+        self, command: Command, command_id: str | None, on_behalf_of: str | None, trace: str | None
+    ) -> Reply:
+        connection, lane = self._connection, lane_of(command)
+        life_ms = int((self._timeout + COMMAND_LIFE_S) * 1000)
+        request = checked(
+            Request,
+            id=connection.entropy(16).hex() if command_id is None else command_id,
+            command=COMMANDS.encode(command),
+            expires_ms=connection.clock.wall_ms() + life_ms if lane is Lane.COMMANDS else None,
+            keep_ms=None if command_id is None else KEEP_NAMED_MS,
+            on_behalf_of=on_behalf_of,
+            trace=trace,
+        )
+        call, outbox = _Call(request), self._outboxes[lane]
+        give_up = connection.clock.now() + self._timeout
+        with suppress(TimeoutError):
+            async with (
+                connection.clock.timeout(self._timeout) if outbox.places.locked() else _AT_ONCE
+            ):
+                await outbox.places.acquire()
+            try:
+                await self._repeat(call, outbox, give_up)
+            finally:
+                outbox.places.release()
+        if call.reply is None:
+            raise await self._diagnose(call)
+        if (refusal := call.reply.refusal) is None:
+            if _lacks_its_status(call.reply, command):
+                raise OutcomeUnknown("worker", "the cell's reply has no status", request.id)
+            return call.reply
+        # These two are not remembered, so they speak for one copy alone, and another may apply.
+        if refusal.reason in (Reason.EXPIRED, Reason.RATE_LIMITED) and call.attempts > 1:
+            raise OutcomeUnknown("worker", refusal.detail, request.id)
+        raise Refused(refusal.reason, refusal.detail, refusal.path or ())
+
+    async def _repeat(self, call: _Call, outbox: _Outbox, give_up: float) -> None:
+        clock, digest, wait_s = self._connection.clock, call.request.digest(), FIRST_RESEND_S
+        self._waiting.setdefault(digest, []).append(call)
+        self._needed.set()
+        try:
+            while call.reply is None and (left_s := give_up - clock.now()) > 0:
+                outbox.calls[call] = None
+                outbox.ready.set()
+                call.woken.clear()
+                await clock.sleep_until_set(call.woken, min(wait_s, left_s))
+                if left_s <= wait_s:
+                    break
+                wait_s = min(2 * wait_s, LAST_RESEND_S)
+        finally:
+            outbox.calls.pop(call, None)
+            self._waiting[digest].remove(call)
+            if not self._waiting[digest]:
+                del self._waiting[digest]
+
+    async def _diagnose(self, call: _Call) -> Unavailable:
+        waited = f"within {self._timeout:g} s"
+        if self._trouble is not None or not call.delivered:
+            message = str(self._trouble or f"Kafka did not take the command {waited}")
+            if not call.attempts:
+                return Unavailable("kafka", f"{message}; the command was not sent")
+            return OutcomeUnknown("kafka", message, call.request.id)
+        message = f"Kafka took the command, but no worker of cell {self._connection.cell} replied {waited}"
+        if self._unverified is not None:
+            message += f" with a reply that root_key verifies ({self._unverified})"
+        with suppress(Unavailable, TimeoutError):
+            async with self._connection.clock.timeout(DIAGNOSIS_S):
+                message = (await self._connection.projection.checkpoint()).halted or message
+        return OutcomeUnknown("worker", message, call.request.id)
+
+    async def _listen(self) -> None:
+        await self._needed.wait()  # a client that only looks things up never dials Kafka
+        while not self._listening.is_set():
+            try:
+                await self._inbox.open()
+                self._listening.set()
+            except Unavailable as error:
+                self._trouble = error
+                await self._connection.clock.sleep(RETRY_S)
+        await self._inbox.follow(self._receive)
+
+    def _receive(self, recipient: bytes | None, data: bytes) -> None:
+        if recipient != self._client:
+            return
+        try:
+            body = self._trust.open(Replies, Purpose.REPLIES, data)
+        except InvalidInput as error:
+            self._unverified = error
+            return
+        if (body.to, body.client) == (self._key.public.id, self._client):
+            for reply in body.replies:
+                for call in self._waiting.get(reply.digest, ()):
+                    if call.is_answered_by(reply):
+                        call.reply = call.reply or reply
+                        call.woken.set()
+
+    async def _send_all(self, lane: Lane) -> None:
+        connection, outbox = self._connection, self._outboxes[lane]
+        pace = AdaptiveLinger(connection.clock)
+        await self._listening.wait()
+        async with connection.bus.writer() as writer:
+            while True:
+                if lane is Lane.COMMANDS and 0 < len(outbox.calls) < MAX_ENVELOPE_MESSAGES:
+                    await pace.rest()
+                if not (calls := outbox.next_envelope()):
+                    outbox.ready.clear()
+                    await outbox.ready.wait()
+                    continue
+                body = Requests(
+                    client=self._client,
+                    reply_partition=self._inbox.partition,
+                    requests=tuple(call.request for call in calls),
+                )
+                data = signed_bytes(self._key, Purpose(lane), connection.cell, body)
+                for call in calls:
+                    call.attempts += 1
+                try:
+                    with pace:
+                        await writer.send([Message(Topic(lane), connection.partition, data)])
+                except Unavailable as error:
+                    self._trouble = error
+                    await connection.clock.sleep(RETRY_S)
+                    continue
+                self._trouble = None
+                for call in calls:
+                    call.delivered = True
+                    outbox.calls.pop(call, None)

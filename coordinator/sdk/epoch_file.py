@@ -1,0 +1,44 @@
+"""A fence's highest epoch, on disk."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from coordinator.errors import InvalidInput
+from coordinator.files import read_limited, write_durably
+from coordinator.protocol.codec import explain
+from coordinator.protocol.values import Count, Model
+
+MAX_BYTES = 16 * 1024
+
+
+class StoredEpoch(Model):
+    v: Literal[1]
+    cell: str
+    workspace: str
+    sandbox: str
+    epoch: Count
+
+
+class EpochFile:
+    def __init__(self, path: Path, sandbox: tuple[str, str, str]) -> None:
+        self._path, self._sandbox = path, sandbox
+
+    def load(self) -> int:
+        """A damaged file is an error and never epoch 0, which would let old owners back in."""
+        if not self._path.exists():
+            return 0
+        data = read_limited(self._path, MAX_BYTES, "the epoch file")
+        try:
+            stored = StoredEpoch.model_validate_json(data)
+        except ValidationError as error:
+            raise InvalidInput(f"epoch file {self._path} is damaged: {explain(error)}") from None
+        if (stored.cell, stored.workspace, stored.sandbox) != self._sandbox:
+            raise InvalidInput(f"epoch file {self._path} belongs to another sandbox")
+        return stored.epoch
+
+    def save(self, epoch: int) -> None:
+        cell, workspace, sandbox = self._sandbox
+        stored = StoredEpoch(v=1, cell=cell, workspace=workspace, sandbox=sandbox, epoch=epoch)
+        write_durably(self._path, stored.model_dump_json().encode())

@@ -1,0 +1,164 @@
+"""The runtime's side of ownership.
+
+A fence starts frozen. A replica presents a grant and proves that it holds the grant's key; the
+fence then shuts out every older epoch and signs a receipt. It thaws only on the cell's activation
+for that receipt. Starting, suspending and restoring each make a new nonce and demand a new epoch,
+so nothing that an old memory image holds, or was ever sent, can thaw it.
+"""
+
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from coordinator.clock import Clock, SystemClock
+from coordinator.errors import Fenced, InvalidInput
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Activation, Grant, Proof, Receipt, SessionClaims
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.trust import TrustStore
+from coordinator.protocol.values import digest_of
+from coordinator.sdk.epoch_file import EpochFile
+from coordinator.telemetry.instrumentation import fenced_attempts
+
+T = TypeVar("T")
+C = TypeVar("C", Grant, Activation)
+
+MAX_OPEN_CHALLENGES = 64
+
+
+class Fence:
+    """Every refusal raises `Fenced`. Call it from one thread, or hold a lock around each use."""
+
+    _entropy: Callable[[int], bytes] = staticmethod(secrets.token_bytes)
+
+    def __init__(
+        self,
+        key: SigningKey,
+        *,
+        root: PublicKey | Sequence[PublicKey],
+        sandbox: str,
+        generation: str = "1",
+        workspace: str = "default",
+        cell: str = "default",
+        epoch_file: str | os.PathLike[str] | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        """`key` is the runtime's own, whose public half the authority gave at admission.
+
+        With `epoch_file` the highest epoch outlives the process. Keep it outside memory snapshots.
+        """
+        self._key, self._trust = (
+            key,
+            TrustStore([root] if isinstance(root, PublicKey) else root, cell),
+        )
+        self._run = cell, workspace, sandbox, generation
+        self._clock = clock or SystemClock()
+        self._file = None if epoch_file is None else EpochFile(Path(epoch_file), self._run[:3])
+        self._epoch, self._nonce, self._thawed = 0, b"", False
+        self._holder: Grant | None = None
+        self._challenges: dict[str, None] = {}
+        self.restore()
+
+    @property
+    def epoch(self) -> int:
+        """The highest epoch that has been accepted."""
+        return self._epoch
+
+    @property
+    def frozen(self) -> bool:
+        return not self._thawed
+
+    def challenge(self) -> str:
+        """Something for a replica to sign with `Session.prove`. It is good for one `accept`."""
+        challenge = self._entropy(16).hex()
+        self._challenges[challenge] = None
+        if len(self._challenges) > MAX_OPEN_CHALLENGES:
+            del self._challenges[next(iter(self._challenges))]
+        return challenge
+
+    def accept(self, grant: str, proof: str, *, peer: PublicKey | None = None) -> str:
+        """Shut out every epoch before the grant's, freeze, and return the receipt.
+
+        `peer` is the key that the connection was authenticated with, if it was.
+        """
+        claims = self._open(Grant, grant)
+        if peer is not None and peer.raw != claims.replica_key:
+            raise Fenced("the grant is for another key than this connection's")
+        self._check_proof(claims, grant, proof)
+        holder = self._holder
+        if holder is not None and claims.session() == holder.session():
+            # The owner is attaching again, perhaps long after its grant was issued.
+            if claims.auth_epoch < holder.auth_epoch or (
+                claims.policy_revision < holder.policy_revision
+            ):
+                raise Fenced("the grant is for an older revision than one already accepted")
+        elif claims.epoch <= self._epoch:
+            raise Fenced(f"epoch {claims.epoch} is shut out; the next must be above {self._epoch}")
+        elif (late_s := self._clock.wall_ms() // 1000 - claims.exp) > 0:
+            raise Fenced(f"the grant expired {late_s} s ago by this runtime's wall clock")
+        self._thawed = False
+        if claims.epoch > self._epoch:
+            self._holder, self._epoch = None, claims.epoch
+            if self._file is not None:
+                self._file.save(claims.epoch)  # before the receipt says so
+        self._holder = claims
+        session = claims.model_dump(include=set(SessionClaims.model_fields))
+        return tokens.issue(self._key, Receipt(**session, nonce=self._nonce))
+
+    def activate(self, activation: str) -> None:
+        """Thaw, on the cell's word that it accepted this fence's latest receipt."""
+        claims = self._open(Activation, activation)
+        if self._holder is None or claims.session() != self._holder.session():
+            raise Fenced(f"the activation is for epoch {claims.epoch}, which holds no grant here")
+        if claims.nonce != self._nonce:
+            raise Fenced("the activation predates this runtime's last start, suspend or restore")
+        self._thawed = True
+
+    def check(self, epoch: int) -> None:
+        """Call it before acting on anything that a replica sent under `epoch`."""
+        if epoch != self._epoch:
+            fenced_attempts.add(1, {"cell": self._run[0], "by": "runtime"})
+            raise Fenced(f"epoch {epoch} is shut out; the runtime is at epoch {self._epoch}")
+        if not self._thawed:
+            raise Fenced(f"the runtime is frozen at epoch {epoch}")
+
+    def freeze(self) -> None:
+        """The owner's connection is lost. It, or a successor, may attach again."""
+        self._thawed = False
+
+    def suspend(self) -> None:
+        """Call it before the sandbox is put to sleep or its memory is saved."""
+        self._thawed = False
+        self._holder = None
+        self._nonce = self._entropy(16)
+        self._challenges.clear()
+
+    def restore(self) -> None:
+        """Call it first thing after the sandbox's memory is restored."""
+        self.suspend()
+        if self._file is not None:
+            self._epoch = max(self._epoch, self._file.load())
+
+    def _open(self, kind: type[C], token: str) -> C:
+        claims = _fenced_if_invalid(lambda: self._trust.token(kind, token))
+        if claims.session()[:4] != self._run:
+            raise Fenced("the token is for another workspace, sandbox or generation")
+        return claims
+
+    def _check_proof(self, claims: Grant, grant: str, token: str) -> None:
+        key = PublicKey(claims.replica_key)
+        proof = _fenced_if_invalid(lambda: tokens.verify(Proof, token, key))
+        if proof.grant_digest != digest_of(grant.encode()):
+            raise Fenced("the proof is for another grant")
+        if proof.challenge not in self._challenges:
+            raise Fenced("the proof answers no open challenge")
+        del self._challenges[proof.challenge]
+
+
+def _fenced_if_invalid(verify: Callable[[], T]) -> T:
+    try:
+        return verify()
+    except InvalidInput as error:
+        raise Fenced(str(error)) from None

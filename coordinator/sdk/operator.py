@@ -1,0 +1,141 @@
+"""The SDK for whoever runs a cell."""
+
+import zlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Literal, Self
+
+from coordinator.config import Config, ConfigSource
+from coordinator.errors import InvalidInput, Refused
+from coordinator.protocol import commands as c
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Certificate
+from coordinator.protocol.codec import checked, encode
+from coordinator.protocol.declaration import MAX_DECLARATION_BYTES
+from coordinator.protocol.enums import Reason
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.replies import CellStatus, Change, ReplicaStatus
+from coordinator.protocol.values import EPOCH_COUNT_BITS
+from coordinator.sdk.authority import DEFAULT_TIMEOUT_S
+from coordinator.sdk.cellfile import CellFile
+from coordinator.sdk.command_client import CommandClient
+from coordinator.sdk.status_reader import StatusReader
+from coordinator.transport.connection import Connection, connect
+
+MAX_COMPRESSED_BYTES = 300 * 1024
+
+
+class Operator:
+    """Every command is safe to repeat.
+
+    Those about a replica take its id. They return its status, or None for one that ended too long
+    ago to be listed.
+    """
+
+    def __init__(self, connection: Connection, key: SigningKey, timeout: float) -> None:
+        """Use `connect`."""
+        self._cell = connection.cell
+        self._channel = CommandClient(connection, key, timeout)
+        self._statuses = StatusReader(connection, timeout)
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls, config: ConfigSource = None, *, timeout: float = DEFAULT_TIMEOUT_S
+    ) -> AsyncIterator[Self]:
+        settings = Config.load(config)
+        async with connect(settings) as connection:
+            operator = cls(connection, settings.key("operator"), timeout)
+            async with operator._channel.open():
+                yield operator
+
+    async def apply(
+        self, file: str | PathLike[str] | CellFile, *, dry_run: bool = False, prune: bool = False
+    ) -> list[Change]:
+        """Bring the cell to what a YAML file declares. With `prune`, remove what it omits.
+
+        A mistake raises `InvalidInput` with its line, and nothing is applied.
+        """
+        source = file if isinstance(file, CellFile) else CellFile(Path(file))
+        packed = encode(source.declaration)
+        compressed = zlib.compress(packed, 9)
+        if len(packed) > MAX_DECLARATION_BYTES or len(compressed) > MAX_COMPRESSED_BYTES:
+            limit = f"{MAX_COMPRESSED_BYTES} bytes when compressed"
+            raise InvalidInput(f"{source.name} is over {limit}; apply it as several files")
+        command = c.Configure(declaration=compressed, prune=prune, dry_run=dry_run)
+        try:
+            return list((await self._channel.call(command)).changes or ())
+        except Refused as refusal:
+            if refusal.reason != Reason.BAD_DECLARATION:
+                raise
+            raise InvalidInput(source.at(refusal.path, refusal.detail)) from None
+
+    async def describe(self) -> CellStatus:
+        """The cell's pools, workspaces and keys, read through the log."""
+        status = (await self._channel.call(c.Describe())).cell
+        if status is None:
+            raise RuntimeError("the cell sent no description")
+        return status
+
+    async def replicas(self) -> list[ReplicaStatus]:
+        """The replicas in Redis, the most recently ended among them, by pool and name."""
+        return sorted(await self._statuses.replicas(), key=lambda r: (r.pool, r.name, r.id))
+
+    async def cordon(self, replica: str) -> ReplicaStatus | None:
+        """Give it no new sessions. It keeps those that it has."""
+        return (await self._channel.call(checked(c.Cordon, replica=replica))).replica
+
+    async def uncordon(self, replica: str) -> ReplicaStatus | None:
+        """Undo a cordon, or call off a drain."""
+        return (await self._channel.call(checked(c.Uncordon, replica=replica))).replica
+
+    async def drain(
+        self, replica: str, *, batch: int = 64, force_after: float | None = None
+    ) -> ReplicaStatus | None:
+        """Cordon it, and move its sessions as room allows, at most `batch` at a time.
+
+        After `force_after` seconds the rest are released even if they have nowhere to go.
+        """
+        after_ms = None if force_after is None else round(force_after * 1000)
+        command = checked(c.Drain, replica=replica, batch=batch, force_after_ms=after_ms)
+        return (await self._channel.call(command)).replica
+
+    async def evict(self, replica: str) -> ReplicaStatus | None:
+        """End it. It is no longer believed, so its sessions move when its lease runs out."""
+        return (await self._channel.call(checked(c.Evict, replica=replica))).replica
+
+    async def attest_death(self, replica: str) -> ReplicaStatus | None:
+        """Move its sessions now. If the process still runs, two replicas may both pass `check`."""
+        return (await self._channel.call(checked(c.AttestDeath, replica=replica))).replica
+
+    async def set_canary(self, workspace: str, pool: str | None, percent: int = 0) -> None:
+        """Bind a share of a workspace to `pool`, or with None bind it all to its own again.
+
+        It is refused unless there is room for the running sandboxes that would have to move. They
+        move when their authority calls `migrate` or `restart`.
+        """
+        command = checked(c.SetCanary, workspace=workspace, pool=pool, percent=percent)
+        await self._channel.call(command)
+
+    async def certify(
+        self, key: PublicKey, role: Literal["cell", "root"], root: SigningKey
+    ) -> None:
+        """Add a cell key or another root key, on the word of a current `root`."""
+        serial = max(known.serial or 0 for known in (await self.describe()).keys) + 1
+        about = {"cell": self._cell, "incarnation": serial >> EPOCH_COUNT_BITS, "serial": serial}
+        claims = checked(Certificate.model_validate, {**about, "key": key.raw, "role": role})
+        await self._channel.call(c.AddCertifiedKey(certificate=tokens.issue(root, claims)))
+
+    async def revoke_key(self, key_id: str, *, evict: bool = False) -> None:
+        """For good. With `evict`, also evict the replicas that joined with an enrolment key."""
+        await self._channel.call(checked(c.RevokeKey, key=key_id, evict=evict))
+
+    async def revoke_authority(self, authority: str) -> None:
+        """Revoke its keys and stop its workspaces' sandboxes, for good."""
+        await self._channel.call(checked(c.RevokeAuthority, authority=authority))
+
+    async def delete_workspace(self, workspace: str) -> None:
+        """Delete it and its sandboxes, for good."""
+        await self._channel.call(checked(c.DeleteWorkspace, workspace=workspace))

@@ -1,0 +1,25 @@
+"""Choosing which of a replica's waiting reports go in its next envelope."""
+
+from itertools import islice
+
+from coordinator.protocol.reports import Activate, Report
+from coordinator.protocol.values import MAX_ENVELOPE_MESSAGES, AboutSession
+
+ENVELOPE_BYTES = 128 * 1024
+
+
+def next_envelope(outbox: dict[object, Report]) -> dict[object, Report]:
+    """The replica's own reports go first, so no backlog of sessions delays a heartbeat."""
+    chosen: dict[object, Report] = {
+        subject: outbox[subject] for subject in ("join", "heartbeat") if subject in outbox
+    }
+    size = 0
+    for subject, report in islice(outbox.items(), MAX_ENVELOPE_MESSAGES - len(chosen)):
+        chosen[subject] = report
+        if isinstance(report, AboutSession):
+            size += len(report.workspace.encode()) + len(report.sandbox.encode())
+        if isinstance(report, Activate):
+            size += len((report.receipt or "").encode())
+        if size > ENVELOPE_BYTES:
+            break
+    return chosen

@@ -1,0 +1,79 @@
+"""One task for each tenure: started when it opens, and cancelled when it ends."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from coordinator.clock import Clock
+from coordinator.errors import Fenced
+from coordinator.sdk.replica.session import Session
+from coordinator.sdk.replica.session_table import HandlerRun
+
+Handler = Callable[[Session], Awaitable[object]]
+
+CLEANUP_S = 5.0
+
+log = logging.getLogger("coordinator.replica")
+
+
+class Handlers:
+    """Not a TaskGroup, which would let one handler that ignores cancellation hold up the rest."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._handler: Handler | None = None
+        self._sessions: dict[HandlerRun, Session] = {}
+        self._running: dict[HandlerRun, asyncio.Task[None]] = {}
+        self._none_running = asyncio.Event()
+        self._none_running.set()
+
+    def serve_with(self, handler: Handler) -> None:
+        if self._handler is not None:
+            raise RuntimeError("a replica serves once")
+        self._handler = handler
+        for handler_run, session in self._sessions.items():
+            self._start(handler, handler_run, session)
+
+    def update(
+        self, handler_run: HandlerRun, make_session: Callable[[HandlerRun], Session]
+    ) -> None:
+        if handler_run.ended is not None:
+            if session := self._sessions.pop(handler_run, None):
+                session._wake()
+            if task := self._running.get(handler_run):
+                task.cancel()
+        elif session := self._sessions.get(handler_run):
+            session._wake()
+        else:
+            session = self._sessions[handler_run] = make_session(handler_run)
+            if self._handler is not None:
+                self._start(self._handler, handler_run, session)
+
+    async def finish(self) -> None:
+        """Give cancelled handlers a moment to clean up."""
+        if not await self._clock.wait(self._none_running, CLEANUP_S):
+            log.warning("%d handlers ignored their cancellation", len(self._running))
+
+    def _start(self, handler: Handler, handler_run: HandlerRun, session: Session) -> None:
+        def done(_: object) -> None:
+            del self._running[handler_run]
+            session.release()
+            if not self._running:
+                self._none_running.set()
+
+        task = self._running[handler_run] = asyncio.create_task(_run(handler, session))
+        task.add_done_callback(done)
+        self._none_running.clear()
+
+
+async def _run(handler: Handler, session: Session) -> None:
+    try:
+        await session._load()
+        await handler(session)
+    except Exception as error:
+        if isinstance(error, ExceptionGroup) and error.split(Fenced)[1] is None:
+            error = error.exceptions[0]
+        if isinstance(error, Fenced):
+            log.debug("%r stopped: %s", session, error)
+        else:
+            log.exception("the handler of %r failed, so the session is given back", session)

@@ -1,0 +1,323 @@
+"""A supervisor process's membership of its pool."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Self
+
+from coordinator.config import Config, ConfigSource
+from coordinator.errors import Dismissed, InvalidInput, Refused, Unavailable
+from coordinator.protocol.directives import Notice
+from coordinator.protocol.enums import Reason, ReplicaState
+from coordinator.protocol.frames import Purpose, signed_bytes
+from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.reports import Reports
+from coordinator.protocol.values import digest_of
+from coordinator.sdk.replica.envelopes import next_envelope
+from coordinator.sdk.replica.handlers import Handler, Handlers, log
+from coordinator.sdk.replica.policies import Policies
+from coordinator.sdk.replica.session import Session
+from coordinator.sdk.replica.session_table import HandlerRun, SessionTable
+from coordinator.sdk.replica.sigterm import on_sigterm
+from coordinator.tasks import background
+from coordinator.transport.connection import Connection, connect
+from coordinator.transport.inbox import RETRY_S, Inbox
+from coordinator.transport.ports import Message, Topic
+
+JOIN_TIMEOUT_S = 20.0
+LEAVE_S = 3.0
+DRAIN_S = 20.0
+"""With the time to leave, it fits in the 30 s that Kubernetes allows a pod by default."""
+DRAIN_STALL_S = 5.0
+NOTICES_REMEMBERED = 1024
+POLLS_PER_HEARTBEAT = 4
+
+
+class Replica:
+    """Joins a pool, keeps its lease, and runs a handler for each session that it is given.
+
+    Leaving the `connect` block stops every session and hands them over at once. If the cell expires
+    this replica, it joins again under a new key and id. Unless the program handles SIGTERM itself,
+    that signal drains the replica before it ends the process.
+    """
+
+    def __init__(
+        self, connection: Connection, enrolment_key: SigningKey, pool: str, **about: Any
+    ) -> None:
+        """Use `connect`. `about` holds the fields of `Join`."""
+        self.name: str = about["name"]
+        self.pool, self._about = pool, about
+        self._load: int | None = None
+        self._was_leased = False
+        self._connection, self._enrolment_key = connection, enrolment_key
+        self._trust = connection.trust()
+        self._leaving = self._draining = False
+        self._table = self._new_table()
+        self._inbox = Inbox(connection, Topic.OWNERSHIP)
+        self._policies = Policies(connection)
+        self._handlers = Handlers(connection.clock)
+        self._seen: dict[bytes, None] = {}
+        self._failure: Exception | None = None
+        self._trouble: Unavailable | None = None
+        self._to_send, self._retime = asyncio.Event(), asyncio.Event()
+        self._joined, self._over = asyncio.Event(), asyncio.Event()
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls,
+        config: ConfigSource = None,
+        *,
+        pool: str = "default",
+        capacity: int = 1000,
+        name: str | None = None,
+        protocols: Sequence[int] = (1,),
+        domain: str | None = None,
+        node: str | None = None,
+        sandbox: str | None = None,
+        workspace: str | None = None,
+        timeout: float = JOIN_TIMEOUT_S,
+    ) -> AsyncIterator[Self]:
+        """Enter once the pool has accepted this replica. `name` defaults to the host's.
+
+        `protocols` are the versions that it can speak to a runtime, and `domain` is its failure
+        domain. A per-node pool needs its `node`, and a dedicated pool its one `sandbox`.
+        """
+        settings = Config.load(config)
+        name = socket.gethostname() if name is None else name
+        serves = {"workspace": workspace or settings.workspace, "sandbox": sandbox}
+        async with connect(settings) as connection:
+            replica = cls(
+                *(connection, settings.key("enrolment"), pool),
+                name=name,
+                capacity=capacity,
+                protocols=protocols,
+                domain=domain,
+                node=node,
+                serves=None if sandbox is None else serves,
+            )
+            async with replica._membership(timeout), on_sigterm(replica._drain_and_leave):
+                yield replica
+
+    @property
+    def id(self) -> str:
+        return self._table.id
+
+    @property
+    def ready(self) -> bool:
+        """Whether it holds a lease, and so can take new sessions."""
+        return self._table.leased and self._connection.clock.now() < self._table.lease.until
+
+    @property
+    def receipts(self) -> str | None:
+        """Its pool's `receipts`, "required" or "waived", as its latest lease gave it."""
+        return self._table.receipts
+
+    def report_load(self, load: float | None) -> None:
+        """Say how busy this process is, from 0 to 1. At 1 it is given no new sessions."""
+        if load is not None and not load >= 0:
+            raise InvalidInput("load: must be from 0 to 1")
+        self._table.load = self._load = None if load is None else int(min(load, 1) * 100)
+
+    async def drain(self, timeout: float | None = None) -> bool:
+        """Take no new sessions, and have the others moved in batches as the pool has room.
+
+        Call it before stopping, while `serve` runs. Returns whether all had moved in time. With no
+        `timeout`, it waits for up to 20 s, but gives up once no session has moved for 5 s.
+        """
+        clock = self._connection.clock
+        longest_s, stall_s = (DRAIN_S, DRAIN_STALL_S) if timeout is None else (timeout, timeout)
+        began = moved = clock.now()
+        self._table.draining = self._draining = True
+        self._table.beat(began)
+        self._settle()
+        while held := self._table.sessions:
+            left_s = min(began + longest_s, moved + stall_s) - clock.now()
+            if left_s <= 0 or await clock.wait(self._over, min(left_s, RETRY_S)):
+                break
+            if self._table.sessions < held:
+                moved = clock.now()
+        return not self._table.sessions
+
+    async def serve(self, handler: Handler) -> None:
+        """Run `handler` for each session, and cancel it when ownership ends.
+
+        A handler that returns or raises gives its session back. This runs until it is cancelled,
+        which leaves the pool, or raises `Dismissed`.
+        """
+        self._handlers.serve_with(handler)
+        try:
+            await self._over.wait()
+        finally:
+            self._leave()
+        if self._failure is not None:
+            raise self._failure
+
+    @asynccontextmanager
+    async def _membership(self, timeout: float) -> AsyncIterator[None]:
+        clock = self._connection.clock
+        give_up = clock.now() + timeout
+        await self._open_inbox(timeout)
+        loops = self._inbox.follow(self._on_record), self._poll(), self._time(), self._send_all()
+        async with background(*loops):
+            try:
+                if not await clock.wait(self._joined, give_up - clock.now()):
+                    if refusal := self._table.refusal:
+                        raise Refused(refusal.reason, refusal.detail)
+                    nobody = (
+                        f"no worker of cell {self._connection.cell} answered within {timeout:g} s"
+                    )
+                    raise self._trouble or Unavailable("worker", nobody)
+                if self._failure is not None:
+                    raise self._failure
+                yield
+            finally:
+                await self._leave_and_wait()
+
+    async def _drain_and_leave(self) -> None:
+        await self.drain()
+        await self._leave_and_wait()
+
+    async def _leave_and_wait(self) -> None:
+        self._leave()
+        if self._joined.is_set():
+            await self._connection.clock.wait(self._over, LEAVE_S)
+        await self._handlers.finish()
+
+    async def _open_inbox(self, timeout: float) -> None:
+        with suppress(TimeoutError):
+            async with self._connection.clock.timeout(timeout):
+                while True:
+                    try:
+                        return await self._inbox.open()
+                    except Unavailable as error:
+                        self._trouble = error
+                    await self._connection.clock.sleep(RETRY_S)
+        raise self._trouble or Unavailable("kafka", f"Kafka did not answer within {timeout:g} s")
+
+    def _new_table(self) -> SessionTable:
+        key = SigningKey.from_seed(self._connection.entropy(32))
+        table = SessionTable(self._trust, key, self._enrolment_key, self.pool, **self._about)
+        table.load, table.draining = self._load, self._draining
+        return table
+
+    def _leave(self) -> None:
+        if not self._leaving:
+            self._leaving = True
+            self._table.leave(self._connection.clock.now())
+            self._settle()
+
+    def _settle(self) -> None:
+        """Carry out whatever the ledger has decided."""
+        table = self._table
+        changed, table.changed = table.changed, {}
+        for handler_run in changed:
+            self._handlers.update(handler_run, self._session)
+        if table.outbox:
+            self._to_send.set()
+        if table.leased != self._was_leased and self._joined.is_set() and not self._leaving:
+            log.warning("replica %s %s its lease", table.id, "holds" if table.leased else "lost")
+        self._was_leased = table.leased
+        if table.ready:
+            self._joined.set()
+        if table.ended and not self._over.is_set():
+            self._end(table)
+
+    def _end(self, table: SessionTable) -> None:
+        refusal = table.refusal
+        if refusal is not None and refusal.reason != Reason.UNKNOWN_REPLICA:
+            self._failure = Refused(refusal.reason, refusal.detail)
+        elif table.ended in (ReplicaState.EVICTED, ReplicaState.DEAD):
+            self._failure = Dismissed(f"an operator ended replica {table.id}: {table.ended}")
+        elif not self._leaving:
+            self._table = self._new_table()
+            log.warning("replica %s has expired; joining as %s", table.id, self.id)
+            self._table.beat(self._connection.clock.now())
+            self._to_send.set()
+            return
+        self._joined.set()
+        self._over.set()
+
+    def _session(self, handler_run: HandlerRun) -> Session:
+        return Session(
+            self._table, handler_run, self._policies, self._connection.clock.now, self._settle
+        )
+
+    def _on_record(self, recipient: bytes | None, data: bytes) -> None:
+        if recipient == self.id.encode():
+            self._receive(data)
+
+    def _receive(self, data: bytes) -> None:
+        digest = digest_of(data)
+        if digest in self._seen:  # most notices come by both routes
+            return
+        self._seen[digest] = None
+        if len(self._seen) > NOTICES_REMEMBERED:
+            del self._seen[next(iter(self._seen))]
+        try:
+            notice = self._trust.open(Notice, Purpose.NOTICE, data)
+        except InvalidInput as error:
+            why = f"a notice does not verify against root_key ({error})"
+            self._trouble = Unavailable("worker", why)
+            return
+        if notice.policy is not None:
+            self._policies.add(notice.policy)
+        lease = self._table.lease
+        before = lease.until, lease.grace_until
+        self._table.receive(notice, self._connection.clock.now())
+        if not notice.directives or before != (lease.until, lease.grace_until):
+            self._retime.set()
+        self._settle()
+
+    async def _poll(self) -> None:
+        while not self._over.is_set():
+            applied = self._table.applied
+            with suppress(Unavailable):  # the ownership topic alone is enough
+                for data in await self._connection.projection.notices(self.id, applied):
+                    self._receive(data)
+                if self._table.applied > applied:
+                    continue
+            await self._connection.clock.sleep(self._table.heartbeat_s / POLLS_PER_HEARTBEAT)
+
+    async def _time(self) -> None:
+        """Send heartbeats, and stop the sessions at the moment when the lease runs out."""
+        clock, last_beat = self._connection.clock, float("-inf")
+        while not self._over.is_set():
+            table, now = self._table, clock.now()
+            if now >= last_beat + table.heartbeat_s:
+                table.beat(now)
+                last_beat = now
+            table.tick(now)
+            self._settle()
+            wake_at = last_beat + table.heartbeat_s
+            for deadline in (table.lease.until, table.lease.grace_until):
+                wake_at = min(wake_at, deadline) if now < deadline else wake_at
+            self._retime.clear()
+            await clock.sleep_until_set(self._retime, wake_at - now)
+
+    async def _send_all(self) -> None:
+        connection = self._connection
+        async with connection.bus.writer() as writer:
+            while True:
+                table = self._table
+                if not (reports := next_envelope(table.outbox)):
+                    self._to_send.clear()
+                    await self._to_send.wait()
+                    continue
+                partition = self._inbox.partition
+                body = Reports(ownership_partition=partition, reports=tuple(reports.values()))
+                data = signed_bytes(table.key, Purpose.REPORTS, connection.cell, body)
+                try:
+                    await writer.send([Message(Topic.REPORTS, connection.partition, data)])
+                except Unavailable as error:
+                    if self._trouble is None:
+                        log.warning("%s; retrying", error)
+                    self._trouble = error
+                    await connection.clock.sleep(RETRY_S)
+                    continue
+                if self._trouble is not None and self._trouble.service == "kafka":
+                    self._trouble = None
+                for subject, report in reports.items():
+                    if table.outbox.get(subject) is report:
+                        del table.outbox[subject]

@@ -1,0 +1,207 @@
+"""One replica's ownership of one sandbox at one epoch, as its handler sees it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from opentelemetry.trace import INVALID_SPAN, Span, StatusCode
+
+from coordinator.errors import Fenced, InvalidInput
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Activation, Proof, Receipt
+from coordinator.protocol.codec import checked
+from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.values import Revision, digest_of
+from coordinator.sdk.replica.policies import Policies
+from coordinator.sdk.replica.session_table import LAPSED, HandlerRun, SessionTable
+from coordinator.telemetry.instrumentation import fenced_attempts, parent, tracer, tracing
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A revision with its policy document, which has been checked against its digest."""
+
+    revision: Revision
+    policy: bytes | None = field(repr=False)
+
+
+class Session:
+    """The replica makes one for each run of a handler."""
+
+    terms: Terms
+    """The terms that the handler started with, or last acknowledged."""
+
+    def __init__(
+        self,
+        table: SessionTable,
+        handler_run: HandlerRun,
+        policies: Policies,
+        now: Callable[[], float],
+        settle: Callable[[], None],
+    ) -> None:
+        self._table, self._tenure, self._lease = table, handler_run, table.lease
+        self._policies, self._now, self._settle = policies, now, settle
+        self._changed = asyncio.Event()
+        take = handler_run.assignment.take
+        self.workspace: str = take.workspace
+        self.sandbox: str = take.sandbox
+        self.generation: str = take.generation
+        self.epoch: int = take.epoch
+        self.authority: str = take.authority
+        self.namespace_uid: str = take.namespace_uid
+        self.protocol: int = take.protocol
+        self._activating: Span = INVALID_SPAN
+        if tracing():
+            self._activating = tracer.start_span("activate", parent(take.trace))
+            self._activating.set_attribute("coordinator.epoch", take.epoch)
+        self.pins: Mapping[str, str] = MappingProxyType(take.pins or {})
+
+    def __repr__(self) -> str:
+        return f"Session({self.workspace!r}, {self.sandbox!r}, epoch={self.epoch})"
+
+    def check(self) -> None:
+        """Raise `Fenced` unless this replica may act on the sandbox now. It does no I/O.
+
+        The process can pause right after it returns, so pass `epoch` to whatever is acted on.
+        """
+        if not (self._tenure.usable and self._now() < self._lease.grace_until):
+            fenced_attempts.add(1, {"cell": self._table.trust.cell, "by": "replica"})
+            raise self._fenced()
+
+    @property
+    def grant(self) -> str | None:
+        """The JWT to present to the runtime, or None where the pool waives receipts."""
+        return self._tenure.assignment.grant
+
+    @property
+    def key(self) -> SigningKey:
+        """This replica's own, which the grant names. It is for binding a connection to that."""
+        return self._table.key
+
+    @property
+    def runtime_key(self) -> PublicKey | None:
+        """The one that the authority gave for this generation."""
+        raw = self._tenure.assignment.take.runtime_key
+        return None if raw is None else PublicKey(raw)
+
+    @property
+    def cause(self) -> str | None:
+        """Why the cell ended this session, such as "suspended". None if it has not."""
+        return self._tenure.cause
+
+    def prove(self, challenge: str) -> str:
+        """Answer a runtime's or a gateway's challenge with this replica's key."""
+        self._require_open()
+        table, digest = self._table, digest_of((self.grant or "").encode())
+        proof = checked(
+            Proof,
+            cell=table.trust.cell,
+            workspace=self.workspace,
+            sandbox=self.sandbox,
+            epoch=self.epoch,
+            challenge=challenge,
+            grant_digest=digest,
+        )
+        return tokens.issue(table.key, proof)
+
+    async def activate(self, receipt: str | None = None) -> str | None:
+        """Acknowledge `terms`, and wait until the cell accepts the runtime's receipt.
+
+        Returns the activation JWT that thaws the runtime, or None where receipts are waived.
+        """
+        self._require_open()
+        assignment = self._tenure.assignment
+        if self.grant is not None and receipt is None:
+            raise InvalidInput("this pool requires the runtime's receipt")
+        nonce = tokens.unverified(Receipt, receipt)[1].nonce if receipt and self.grant else None
+        if assignment.begin is None:
+            self._table.request_activation(self._tenure, receipt)
+            self._settle()
+        while assignment.begin is None:
+            await self._next_change()
+        activation = assignment.begin.activation
+        if activation is not None and tokens.unverified(Activation, activation)[1].nonce != nonce:
+            # The runtime was restarted or restored since this epoch began, and needs a new one.
+            self.release()
+        self._table.tick(self._now())
+        self._require_open()
+        self._table.attach(self._tenure)
+        self._settle()
+        return activation
+
+    async def revisions(self) -> AsyncIterator[Terms]:
+        """Newer terms as they arrive. `check` raises from then until they are acknowledged."""
+        seen = self.terms.revision.number
+        while True:
+            self._require_open()
+            if self._tenure.assignment.revision.number > seen:
+                terms = await self._latest_terms()
+                seen = terms.revision.number
+                yield terms
+            else:
+                await self._next_change()
+
+    def acknowledge(self, terms: Terms) -> None:
+        """The handler now enforces `terms`, and has closed what only the old ones allowed."""
+        if terms.revision.number > self._tenure.assignment.revision.number:
+            raise InvalidInput("these terms did not come from this session")
+        if terms.revision.number > self.terms.revision.number:
+            self.terms = terms
+            self._table.acknowledge(self._tenure, terms.revision.number)
+            self._settle()
+
+    def release(self, *, runtime_gone: bool = False) -> None:
+        """Give the session back, as returning from the handler does.
+
+        With `runtime_gone` the generation stops for good, so say it only when that is certain.
+        """
+        self._table.hand_back(self._tenure, self._now(), runtime_gone=runtime_gone)
+        self._settle()
+
+    async def _load(self) -> None:
+        self.terms = await self._latest_terms()
+        self._table.acknowledge(self._tenure, self.terms.revision.number)
+
+    async def _latest_terms(self) -> Terms:
+        def ask_the_cell() -> None:
+            self._table.ask_for_policy(self._tenure)
+            self._settle()
+
+        while True:
+            self._require_open()
+            revision = self._tenure.assignment.revision
+            if revision.policy_digest is None:
+                return Terms(revision, None)
+            policy = await self._policies.fetch(revision.policy_digest, ask_the_cell)
+            if policy is not None:
+                return Terms(revision, policy)
+
+    def _wake(self) -> None:
+        handler_run = self._tenure
+        if (handler_run.attached or handler_run.ended) and self._activating.is_recording():
+            if not handler_run.attached:
+                self._activating.set_status(StatusCode.ERROR, handler_run.ended)
+            self._activating.end()
+        self._changed.set()
+        self._changed.clear()
+
+    async def _next_change(self) -> None:
+        self._require_open()
+        await self._changed.wait()
+
+    def _require_open(self) -> None:
+        if self._tenure.ended is not None or self._now() >= self._lease.grace_until:
+            raise self._fenced()
+
+    def _fenced(self) -> Fenced:
+        handler_run = self._tenure
+        if handler_run.ended is not None:
+            why = handler_run.ended
+        elif self._now() >= self._lease.grace_until:
+            why = LAPSED
+        elif not handler_run.attached:
+            why = "the session is not activated yet"
+        else:
+            why = f"revision {handler_run.assignment.revision.number} is not acknowledged yet"
+        return Fenced(f"sandbox {self.sandbox!r} at epoch {self.epoch}: {why}")

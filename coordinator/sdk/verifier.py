@@ -1,0 +1,99 @@
+"""Deciding whether a replica owns a sandbox, from the log and never from Redis."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Self
+
+from coordinator.config import Config, ConfigSource
+from coordinator.engine.rules.rows import Sandbox
+from coordinator.engine.rules.state import State
+from coordinator.engine.rules.status import sandbox_status
+from coordinator.errors import Fenced, InvalidInput
+from coordinator.protocol import tokens
+from coordinator.protocol.claims import Proof
+from coordinator.protocol.codec import checked
+from coordinator.protocol.enums import Phase
+from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.replies import SandboxStatus
+from coordinator.protocol.values import AboutSandbox, AboutSession
+from coordinator.replay.follower import Follower
+from coordinator.sdk.authority import DEFAULT_TIMEOUT_S
+from coordinator.tasks import background
+from coordinator.transport.connection import connect
+
+
+class Verifier:
+    """Holds a whole cell's state in memory, and needs to read its log."""
+
+    def __init__(self, follower: Follower, workspace: str, timeout: float) -> None:
+        """Use `connect`."""
+        self._follower, self._workspace, self._timeout = follower, workspace, timeout
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls, config: ConfigSource = None, *, timeout: float = DEFAULT_TIMEOUT_S
+    ) -> AsyncIterator[Self]:
+        settings = Config.load(config)
+        async with (
+            connect(settings) as connection,
+            background((follower := Follower(connection)).run()),
+        ):
+            yield cls(follower, settings.workspace, timeout)
+
+    @property
+    def ready(self) -> bool:
+        """Whether it has lately been at the log's end."""
+        return self._follower.following
+
+    async def verify(
+        self, sandbox: str, *, epoch: int, challenge: str, proof: str, workspace: str | None = None
+    ) -> SandboxStatus:
+        """Raise `Fenced` unless `proof` comes from the active owner at `epoch`.
+
+        `proof` is that replica's `Session.prove(challenge)`, for a fresh challenge of the caller's.
+        Every decision acknowledged before the call counts. If that cannot be known, it raises
+        `Unavailable`.
+        """
+        workspace = self._workspace if workspace is None else workspace
+        key = checked(AboutSession, workspace=workspace, sandbox=sandbox, epoch=epoch).key
+        state = (await self._follower.current(self._timeout)).state
+        _active(state, state.sandboxes.get(key), epoch)
+        now_ms = await self._follower.cell_time_ms(self._timeout)
+        state = self._follower.chain.state  # again: the log may have moved, or been sealed
+        row = _active(state, state.sandboxes.get(key), epoch)
+        owner = state.replicas[row.owned.replica]
+        if now_ms >= owner.deadline_ms:
+            raise Fenced("the owner's lease has run out")
+        try:
+            claims = tokens.verify(Proof, proof, PublicKey(owner.key))
+        except InvalidInput as error:
+            raise Fenced(f"the proof is not the owner's: {error}") from None
+        if (claims.cell, claims.workspace, claims.sandbox, claims.epoch) != (
+            state.cell,
+            *key,
+            epoch,
+        ):
+            raise Fenced("the proof is for another session")
+        if claims.challenge != challenge:
+            raise Fenced("the proof answers another challenge")
+        return sandbox_status(row)
+
+    def policy(self, sandbox: str, *, workspace: str | None = None) -> bytes | None:
+        """Its policy document as far as the log has been read. Call it straight after `verify`."""
+        workspace = self._workspace if workspace is None else workspace
+        state = self._follower.chain.state
+        row = state.sandboxes.get(checked(AboutSandbox, workspace=workspace, sandbox=sandbox).key)
+        return state.policies.get(row.revision.policy_digest or b"") if row else None
+
+
+def _active(state: State, row: Sandbox | None, epoch: int) -> Sandbox:
+    if row is None or row.key.workspace in state.ended_workspaces:
+        raise Fenced("there is no such sandbox, or its workspace has ended")
+    if row.phase is not Phase.ACTIVE or row.epoch != epoch:
+        raise Fenced(f"the sandbox is {row.phase} at epoch {row.epoch}")
+    if row.owned.replica in state.ended:
+        raise Fenced("the owner has ended")
+    if row.owned.acknowledged != row.revision.number:
+        raise Fenced("the owner has not acknowledged the current revision")
+    return row

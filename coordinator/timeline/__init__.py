@@ -1,5 +1,0 @@
-"""Ownership over time, as one HTML page that needs nothing else."""
-
-from coordinator.timeline.page import Band, Bar, Mark, Table, Timeline, render
-
-__all__ = ["Band", "Bar", "Mark", "Table", "Timeline", "render"]

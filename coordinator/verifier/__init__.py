@@ -1,1 +1,0 @@
-"""Following the log without leading it, for whoever must authorize an owner."""

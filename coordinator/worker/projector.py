@@ -1,0 +1,229 @@
+"""Keeping Redis equal to the accepted log, whatever happens to Redis.
+
+Each write names the one before it, and Redis refuses it otherwise. So a flush, a rollback, a lost
+write and another worker's write all look the same, and have the same cure: take a picture of the
+state at a freshly accepted batch, and write the rows that are newer than what Redis holds whole.
+That batch also proves that this worker still leads, so a stale one can never start a repair.
+"""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from itertools import chain, islice
+
+from coordinator.engine.leader.leader import Leader
+from coordinator.engine.leader.turn import Publication
+from coordinator.engine.rules.rows import Sandbox
+from coordinator.engine.rules.state import Tables
+from coordinator.engine.rules.status import replica_status, status_to_send
+from coordinator.errors import Unavailable
+from coordinator.protocol.codec import encode
+from coordinator.protocol.values import SandboxKey, first_count
+from coordinator.transport.linger import AdaptiveLinger
+from coordinator.transport.ports import Checkpoint, Write, WriteResult
+from coordinator.worker.context import WorkerContext, log
+
+ROWS_PER_WRITE = 1000
+ROWS_SCANNED_PER_WRITE = 20_000
+POLICIES_PER_WRITE = 16
+WORKSPACES_CHECKED_PER_WRITE = 8
+REST_PER_WRITE = 8
+LONGEST_REST_S = 0.1
+FIRST_PAUSE_S = 0.05
+LONGEST_PAUSE_S = 10.0
+MAX_BACKLOG = 4096
+"""Batches not yet written. Beyond it they are dropped, and a repair catches up."""
+
+
+class _Diverged(Exception):
+    pass
+
+
+class Projector:
+    def __init__(
+        self, context: WorkerContext, leader: Leader, picture: Callable[[], Awaitable[Publication]]
+    ) -> None:
+        self._context, self._leader, self._picture = context, leader, picture
+        self._backlog: deque[Publication] = deque(maxlen=MAX_BACKLOG)
+        self._wake = asyncio.Event()
+        self._checkpoint = Checkpoint()
+        self._name, self._writes = context.entropy(8).hex(), 0
+        self._version = 0
+        self._population: dict[str, int] = {}
+        self._unchecked: list[str] = []
+        self._written_since: set[object] | None = None
+        self._collecting = False
+        self.idle = asyncio.Event()
+        self.failing = False
+
+    @property
+    def seq(self) -> int:
+        return self._checkpoint.seq
+
+    def publish(self, publication: Publication) -> None:
+        if self._collecting:
+            self._backlog.append(publication)
+            self.idle.clear()
+            self._wake.set()
+
+    async def run(self) -> None:
+        context, pause_s = self._context, 0.0
+        while True:
+            began = context.clock.now()
+            try:
+                await self._repair()
+                await self._keep_up()
+            except _Diverged as why:
+                log.warning("cell %s: Redis is %s; repairing it", context.cell, why)
+                # Each repair costs a batch and a copy, so one that does not hold is not rushed.
+                held = context.clock.now() - began > LONGEST_PAUSE_S
+                pause_s = 0 if held else min(2 * pause_s + FIRST_PAUSE_S, LONGEST_PAUSE_S)
+                await context.clock.sleep(pause_s)
+            except Unavailable as error:
+                if not self.failing:
+                    log.warning("cell %s: %s; lookups fail until it is back", context.cell, error)
+                self.failing, self._collecting = True, False
+                self._backlog.clear()
+                self.idle.set()
+                await context.clock.sleep(context.heartbeat_s / 2)
+
+    async def _keep_up(self) -> None:
+        clock = self._context.clock
+        linger = AdaptiveLinger(clock, REST_PER_WRITE, LONGEST_REST_S)
+        while True:
+            with linger:
+                write = self._from_backlog()
+                caught_up = not self._backlog
+                await self._write(write)
+            if self.failing:
+                log.info("cell %s: Redis answers again, and is up to date", self._context.cell)
+            self.failing = False
+            if not self._backlog:
+                self._wake.clear()
+                self.idle.set()
+                # An idle cell writes too, since only a write finds that Redis has lost something.
+                await clock.sleep_until_set(self._wake, self._context.heartbeat_s / 2)
+            if caught_up:  # a busy cell changes a row several times, and only the last is written
+                await linger.rest()
+
+    async def _repair(self) -> None:
+        found = await self._context.projection.checkpoint()
+        head = self._leader.witness(found.head)
+        self._collecting = True
+        first = await self._picture()
+        tables = first.picture
+        if tables is None:
+            raise RuntimeError("a repair needs a picture")
+        believed = head is not None and head.seq == found.seq
+        ours = first_count(tables.incarnation) <= (found.complete_through or 0) <= tables.version
+        complete_through = found.complete_through if believed and ours else None
+        while self._backlog and self._backlog[0].tip.seq < first.tip.seq:
+            self._backlog.popleft()  # their rows are in the picture
+        self._checkpoint = Checkpoint(
+            stamp=found.stamp, seq=first.tip.seq - 1, complete_through=complete_through or 0
+        )
+        self._written_since, self._population = set(), {}
+        population: Counter[str] = Counter()
+        sessions: Counter[str] = Counter()
+        for number, part in enumerate(
+            self._parts(tables, complete_through or 0, population, sessions)
+        ):
+            write = self._from_backlog(part)
+            if number == 0:
+                write.restart = True
+                write.clear = list(tables.workspaces) if complete_through is None else None
+            await self._write(write)
+        self._population = {**dict.fromkeys(tables.workspaces, 0), **population, **self._population}
+        self._written_since = None
+
+    def _parts(
+        self,
+        tables: Tables,
+        complete_through: int,
+        population: Counter[str],
+        sessions: Counter[str],
+    ) -> Iterator[Write]:
+        """The picture as writes, less whatever a later batch has written by then."""
+        newer = self._written_since if self._written_since is not None else set()
+        yield Write()
+        policies = iter(tables.policies.items())
+        while some := list(islice(policies, POLICIES_PER_WRITE)):
+            yield Write(policies={d: doc for d, doc in some if d not in newer})
+        sandboxes = iter(tables.sandboxes.values())
+        while (sandbox := next(sandboxes, None)) is not None:
+            rows: list[Sandbox] = []
+            for row in chain([sandbox], islice(sandboxes, ROWS_SCANNED_PER_WRITE)):
+                population[row.key.workspace] += 1
+                if row.session is not None:
+                    sessions[row.session.replica] += 1
+                if row.version > complete_through and row.key not in newer:
+                    rows.append(row)
+                    if len(rows) == ROWS_PER_WRITE:
+                        break
+            yield Write(sandboxes=_encoded(rows))
+        replicas: dict[str, bytes | None] = {
+            replica.id: encode(replica_status(replica, sessions[replica.id]))
+            for replica in tables.replicas.values()
+            if replica.id not in newer
+        }
+        yield Write(replicas=replicas)
+
+    def _from_backlog(self, write: Write | None = None) -> Write:
+        """Add the oldest batches to `write`. Of several changes to a row, the last one is sent."""
+        write, checkpoint = write or Write(), self._checkpoint
+        rows: dict[SandboxKey, Sandbox] = {}
+        while self._backlog and len(rows) < ROWS_PER_WRITE:
+            batch = self._backlog.popleft()
+            if batch.tip.seq != checkpoint.seq + 1:
+                raise _Diverged("too far behind")
+            changes, self._version = batch.changes, batch.changes.version
+            checkpoint = checkpoint._replace(
+                seq=batch.tip.seq, head=batch.head, wall_ms=batch.wall_ms, read=changes.read
+            )
+            rows.update((row.key, row) for row in changes.sandboxes)
+            write.population.update(changes.population)
+            write.policies.update(changes.policies)
+            for replica, status in changes.replicas.items():
+                write.replicas[replica] = None if status is None else encode(status)
+            for post in batch.posts:
+                if post.standing:
+                    write.leases[post.replica] = post.data
+                if post.last_directive is not None:
+                    write.directives.append((post.replica, post.last_directive, post.data))
+                if post.applied:
+                    write.applied[post.replica] = post.applied
+            if self._written_since is not None:
+                self._written_since.update(rows, changes.policies, changes.replicas)
+        write.sandboxes += _encoded(rows.values())
+        self._population.update(write.population)
+        if self._written_since is None:
+            checkpoint = checkpoint._replace(complete_through=self._version, ready=True)
+            self._unchecked = self._unchecked or list(self._population)
+            for _ in range(min(WORKSPACES_CHECKED_PER_WRITE, len(self._unchecked))):
+                workspace = self._unchecked.pop()
+                write.population[workspace] = self._population[workspace]
+        else:
+            write.population = {}
+        self._writes += 1
+        write.after, write.checkpoint = (
+            checkpoint.stamp,
+            checkpoint._replace(stamp=f"{self._name}.{self._writes}"),
+        )
+        return write
+
+    async def _write(self, write: Write) -> None:
+        result = await self._context.projection.write(write)
+        if result is not WriteResult.DONE:
+            raise _Diverged(_TROUBLE[result])
+        self._checkpoint = write.checkpoint
+
+
+_TROUBLE = {
+    WriteResult.STALE: "ahead of this worker",
+    WriteResult.DIVERGED: "not as this worker left it (flushed, rolled back or written by another)",
+    WriteResult.DAMAGED: "missing rows (is its maxmemory-policy noeviction?)",
+}
+
+
+def _encoded(rows: Iterable[Sandbox]) -> list[tuple[str, str, int, bytes]]:
+    return [(*row.key, row.version, encode(status_to_send(row))) for row in rows]

@@ -1,0 +1,58 @@
+"""Sending accepted replies or notices, without ever holding up the log."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable
+
+from coordinator.errors import Unavailable
+from coordinator.transport.ports import Message, Topic
+from coordinator.worker.context import RETRY_S, WorkerContext, log
+
+MAX_QUEUED = 16_384
+MAX_PER_SEND = 1024
+PARTITIONS_FRESH_S = 1.0
+
+
+class Publisher:
+    """It may drop messages: clients repeat commands, and heartbeats bring directives again."""
+
+    def __init__(self, context: WorkerContext, topic: Topic) -> None:
+        self._context, self._topic = context, topic
+        self._queue: deque[Message] = deque(maxlen=MAX_QUEUED)
+        self._wake = asyncio.Event()
+        self._partitions, self._counted_at = 0, float("-inf")
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self.failing = False
+
+    def publish(self, messages: Iterable[tuple[int, bytes, bytes]]) -> None:
+        self._queue.extend(Message(self._topic, at, value, key) for at, key, value in messages)
+        if self._queue:
+            self.idle.clear()
+            self._wake.set()
+
+    async def run(self) -> None:
+        async with self._context.bus.writer() as writer:
+            while True:
+                await self._wake.wait()
+                some = [self._queue.popleft() for _ in range(min(len(self._queue), MAX_PER_SEND))]
+                try:
+                    await writer.send(await self._deliverable(some))
+                    self.failing = False
+                except Unavailable as error:
+                    if not self.failing:
+                        log.warning("cell %s: %s: %s", self._context.cell, self._topic, error)
+                    self.failing = True
+                    await self._context.clock.sleep(RETRY_S)
+                if not self._queue:
+                    self._wake.clear()
+                    self.idle.set()
+
+    async def _deliverable(self, messages: list[Message]) -> list[Message]:
+        """Recipients name their own partition, and a wrong one must not fail the others' sends."""
+        now = self._context.clock.now()
+        unknown = any(message.partition >= self._partitions for message in messages)
+        if unknown and now - self._counted_at >= PARTITIONS_FRESH_S:
+            self._partitions = await self._context.bus.partitions(self._topic)
+            self._counted_at = now
+        return [message for message in messages if message.partition < self._partitions]

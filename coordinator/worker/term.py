@@ -1,0 +1,208 @@
+"""Leading a cell from a claim until it is handed over or lost."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+from coordinator.engine.leader.leader import Deposed, Leader
+from coordinator.engine.leader.turn import InFlightBatch, Publication
+from coordinator.errors import Unavailable
+from coordinator.protocol.enums import Lane
+from coordinator.protocol.records import Position
+from coordinator.replay import log_reader, snapshots
+from coordinator.tasks import background
+from coordinator.transport.linger import AdaptiveLinger
+from coordinator.transport.ports import Message, OutOfRange, Topic, Writer
+from coordinator.worker.context import WorkerContext, log
+from coordinator.worker.control import RunnerControl
+from coordinator.worker.lanes import LaneReader
+from coordinator.worker.metrics import LeaderMetrics
+from coordinator.worker.projector import Projector
+from coordinator.worker.publisher import Publisher
+from coordinator.worker.state_copy import StateCopier
+
+FLUSH_S = 2.0
+CLOCK_ERROR_REPORTED_MS = 30_000
+
+
+class Term:
+    def __init__(self, context: WorkerContext, leader: Leader, control: RunnerControl) -> None:
+        self._context, self._leader, self._control = context, leader, control
+        self._wake = control.changed
+        inputs = leader.state.inputs
+        self._lanes = {
+            lane: LaneReader(context, lane, inputs.get(lane, Position()), self._wake, leader.wall)
+            for lane in Lane
+        }
+        self._replies = Publisher(context, Topic.REPLIES)
+        self._notices = Publisher(context, Topic.OWNERSHIP)
+        self._copier = StateCopier(leader, self._wake)
+        self._projector = Projector(context, leader, self._copier.take)
+        self._sealed: asyncio.Queue[InFlightBatch] = asyncio.Queue()
+        self._snapshot_due = asyncio.Event()
+        self._metrics = LeaderMetrics(leader.state)
+        self._appending_since_ms = self._appended_ms = context.clock.now_ms()
+        self._linger = AdaptiveLinger(context.clock)
+        self._resign = False
+
+    @property
+    def current_ms(self) -> int:
+        return min(lane.alive_ms for lane in self._lanes.values())
+
+    async def run(self) -> None:
+        """Return after a clean handover. Raises `Deposed` or `Halted`."""
+        self._control.step_down = False
+        async with background(
+            *(lane.run() for lane in self._lanes.values()),
+            *(lane.listen(self._replicas_reachable) for lane in self._lanes.values()),
+            self._watch(),
+            self._report_clock_errors(),
+            self._append_all(),
+            self._replies.run(),
+            self._notices.run(),
+            self._projector.run(),
+            self._snapshot_all(),
+        ):
+            await self._decide()
+            await self._hand_over()
+
+    async def _watch(self) -> None:
+        """Take readings, and resign if this worker can write to the log but not read its lanes.
+
+        Its batches would otherwise keep a healthy standby from ever seeing silence.
+        """
+        context, silence_ms = self._context, self._context.timing.silence_ms
+        try:
+            while True:
+                lags = {lane: reader.lag for lane, reader in self._lanes.items()}
+                self._metrics.measure(lags, self._leader.chain.end.seq - self._projector.seq)
+                await context.clock.sleep(context.heartbeat_s)
+                deaf_since_ms = max(self.current_ms, self._appending_since_ms)
+                if self._appended_ms - deaf_since_ms > silence_ms and not self._resign:
+                    log.warning("cell %s: resigning, as it cannot read its lanes", context.cell)
+                    self._resign = self._control.step_down = True
+                    self._wake.set()
+        finally:
+            self._metrics.close()
+
+    async def _report_clock_errors(self) -> None:
+        context, reported = self._context, False
+        while True:
+            await context.clock.sleep(context.heartbeat_s)
+            error_ms = self._leader.wall.worker_error_ms
+            wrong = abs(error_ms) > CLOCK_ERROR_REPORTED_MS
+            if wrong and not reported:
+                message = "cell %s: this worker's wall clock is %+d s from Kafka's; check both"
+                log.warning(message, context.cell, round(error_ms / 1000))
+            reported = wrong
+
+    def _replicas_reachable(self) -> bool:
+        return not (self._notices.failing and self._projector.failing)
+
+    async def _decide(self) -> None:
+        leader, clock, control = self._leader, self._context.clock, self._control
+        queues = {lane: reader.queue for lane, reader in self._lanes.items()}
+        while not (control.stopping or control.step_down):
+            control.claim_requested = False
+            self._wake.clear()
+            leader.step(queues, clock.now_ms(), clock.wall_ms())
+            rest_s = 0 if leader.pressing else self._linger.left_s
+            if not rest_s and leader.due(clock.now_ms()):
+                self._seal()
+            for reader in self._lanes.values():
+                if not reader.queue:
+                    reader.drained.set()
+            if any(queue and leader.has_room(lane) for lane, queue in queues.items()):
+                await asyncio.sleep(0)
+            else:
+                await clock.sleep_until_set(
+                    self._wake, rest_s or leader.idle_ms(clock.now_ms()) / 1000
+                )
+
+    def _seal(self, resign: bool = False) -> None:
+        self._copier.sealed()
+        self._sealed.put_nowait(self._leader.seal(self._context.clock.now_ms(), resign=resign))
+
+    async def _hand_over(self) -> None:
+        """Get what was decided into the log and out to its recipients."""
+        await self._sealed.join()
+        resign = self._resign or self._control.stopping
+        if resign or self._leader.ahead_of_the_log:
+            self._seal(resign)
+            await self._sealed.join()
+        with suppress(TimeoutError):
+            async with self._context.clock.timeout(FLUSH_S):
+                for outlet in (self._replies, self._notices, self._projector):
+                    await outlet.idle.wait()
+
+    async def _append_all(self) -> None:
+        context, progress = self._context, self._leader.state.version + self._leader.chain.end.seq
+        async with context.bus.writer() as writer:
+            while True:
+                turn = await self._sealed.get()
+                with self._linger:
+                    offset = await self._append(writer, turn)
+                now_ms = context.clock.now_ms()
+                if now_ms - self._appended_ms > 2 * context.timing.heartbeat_ms:
+                    self._appending_since_ms = now_ms
+                self._appended_ms = now_ms
+                self._metrics.trace(turn.draft)
+                publication = self._leader.accept(offset, self._metrics.traces)
+                self._metrics.count(turn.draft, turn.time)
+                self._publish(publication)
+                self._sealed.task_done()
+                self._wake.set()
+                before, progress = progress, publication.changes.version + publication.tip.seq
+                if snapshots.due(self._leader.state, context.snapshot_events, before, progress):
+                    self._snapshot_due.set()
+
+    async def _append(self, writer: Writer, turn: InFlightBatch) -> int:
+        """The offset at which the reader's rule accepts the batch. Raises `Deposed` otherwise."""
+        context, chain = self._context, self._leader.chain
+        message = Message(Topic.LOG, context.partition, turn.record)
+        # A failed append may still land, so it is repeated with the same bytes.
+        [offset] = await context.retry(lambda: writer.send([message]))
+        if context.clock.now_ms() - self._appended_ms > context.timing.lease_ms:
+            # Long enough for a recovery, after which the offset could match by chance.
+            await context.retry(lambda: log_reader.check_anchor(context, chain))
+        if offset == chain.offset:
+            return offset
+        if offset < chain.offset:
+            raise chain.halt(offset, "Kafka has lost records that it had acknowledged")
+        return await context.retry(lambda: self._read_between(turn, offset))
+
+    async def _read_between(self, turn: InFlightBatch, offset: int) -> int:
+        chain = self._leader.chain
+        tip = chain.end
+        try:
+            async with aclosing(
+                log_reader.records(self._context, Topic.LOG, chain.offset, offset)
+            ) as found:
+                async for record in found:
+                    if record.value == turn.record:
+                        return record.offset
+                    log_reader.read(chain, record)
+                    if chain.end != tip:
+                        raise Deposed
+        except OutOfRange:
+            raise Deposed from None  # a fresh start will find what happened to the log
+        return offset
+
+    def _publish(self, publication: Publication) -> None:
+        self._notices.publish((p.partition, p.replica.encode(), p.data) for p in publication.posts)
+        self._replies.publish((to.partition, to.client, data) for to, data in publication.replies)
+        self._projector.publish(publication)
+        self._copier.accepted(publication)
+
+    async def _snapshot_all(self) -> None:
+        while True:
+            await self._snapshot_due.wait()
+            publication = await self._copier.take()
+            try:
+                if publication.picture is not None:
+                    await snapshots.save(
+                        self._context, self._context.key, publication.picture, publication.tip
+                    )
+            except Unavailable as error:
+                log.warning("cell %s: a snapshot is incomplete: %s", self._context.cell, error)
+            del publication
+            self._snapshot_due.clear()
