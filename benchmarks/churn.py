@@ -14,7 +14,7 @@ from benchmarks.servers import Servers, memory_of
 from benchmarks.system import REPLICAS, seen
 from coordinator.engine.log.chain import Chain
 from coordinator.engine.log.genesis import Keyring
-from coordinator.engine.rules.rows import interned
+from coordinator.engine.rules.rows import recent_value
 
 WEIGHED = 8000
 PER_ROUND = 1024
@@ -31,7 +31,7 @@ def _weigh(last_event: str) -> float:
             before = len(chain.state.sandboxes)
             tracemalloc.start()
         chain.read(offset, data)
-    interned.cache_clear()
+    recent_value.cache_clear()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return held / (WEIGHED - before)

@@ -47,7 +47,7 @@ class Fleet:
         table.receive(self._trust.open(Notice, Purpose.NOTICE, data), now)
         self._settle(table)
 
-    async def beat(self) -> None:
+    async def send_heartbeat(self) -> None:
         """Spread evenly over the interval, as the heartbeats of separate processes would be."""
         clock = self._connection.clock
         due = clock.now()
@@ -57,7 +57,7 @@ class Fleet:
                 if due > clock.now():
                     await clock.sleep(due - clock.now())
                 self._note_lease(table, clock.now())
-                table.beat(clock.now())
+                table.send_heartbeat(clock.now())
                 self._settle(table)
             await asyncio.sleep(0)
 
@@ -104,6 +104,8 @@ async def joined(cell: Ours, size: int) -> AsyncIterator[Fleet]:
     async with connect(cell.config) as connection:
         fleet = Fleet(cell, connection, size)
         await fleet.inbox.open()
-        async with background(fleet.inbox.follow(fleet.receive), fleet.beat(), fleet.send()):
+        async with background(
+            fleet.inbox.follow(fleet.receive), fleet.send_heartbeat(), fleet.send()
+        ):
             await until(lambda: all(table.ready for table in fleet.ledgers.values()))
             yield fleet

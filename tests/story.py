@@ -4,7 +4,8 @@ import random
 import zlib
 from collections import deque
 
-from coordinator.engine.leader.leader import RENEWAL_BATCHES_PER_HEARTBEAT, Leader, ReadThrough
+from coordinator.engine.leader.inputs import ReadThrough
+from coordinator.engine.leader.leader import RENEWAL_BATCHES_PER_HEARTBEAT, Leader
 from coordinator.engine.log.chain import Chain
 from coordinator.engine.log.genesis import Keyring, genesis
 from coordinator.engine.rules.status import replica_status, sandbox_status
@@ -137,7 +138,7 @@ class Cell:
             now_ms=now,
             broker_wall_ms=self.broker_wall_ms,
             last_batch_ms=now,
-            deaf_since_ms=now,
+            disconnected_since_ms=now,
         )
         self.queues = {}
         for lane, records in self.topics.items():
@@ -163,7 +164,7 @@ class Cell:
         gathering_ms = self.timing.heartbeat_ms // RENEWAL_BATCHES_PER_HEARTBEAT
         if not self.leader.due(self.now_ms + gathering_ms):
             return any(queues.values())
-        self.log.append(self.leader.seal(self.now_ms).record)
+        self.log.append(self.leader.close_batch(self.now_ms).record)
         publication = self.leader.accept(len(self.log) - 1, {})
         self.publications.append(publication)
         if publish:
@@ -171,7 +172,7 @@ class Cell:
                 for reply in self.trust.open(Replies, Purpose.REPLIES, data).replies:
                     self.replies[reply.digest] = reply
             puppets = {puppet.id: puppet for puppet in self.replicas.values()}
-            for post in publication.posts:
+            for post in publication.notices:
                 if post.replica in puppets:
                     puppets[post.replica].mail.append(post)
         return True
@@ -196,13 +197,13 @@ class Cell:
             for puppet in self.replicas.values():
                 puppet.table.tick(puppet.now)
                 if self.now_ms % (2 * step) == 0 and not puppet.table.ended:
-                    puppet.table.beat(puppet.now)
+                    puppet.table.send_heartbeat(puppet.now)
             self.run()
         return self
 
     def join(self, name, capacity=100, **options):
         puppet = self.replicas[name] = Puppet(self, name, capacity, **options)
-        puppet.table.beat(puppet.now)
+        puppet.table.send_heartbeat(puppet.now)
         self.run()
         return puppet
 

@@ -12,6 +12,7 @@ import zstandard
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.memory_records import MemoryRecords
 from aiokafka.record.util import calc_crc32c
+from msgspec.structs import replace
 from pydantic import ValidationError
 
 from coordinator import InvalidInput
@@ -22,16 +23,15 @@ from coordinator.engine.log import snapshot
 from coordinator.engine.rules import declare
 from coordinator.errors import Damaged
 from coordinator.ops.audit import archive as archive_format
-from coordinator.ops.audit import fast_decode
 from coordinator.ops.audit.archive import HEADER_BYTES, Archive
 from coordinator.protocol import commands as c
 from coordinator.protocol import events as e
 from coordinator.protocol.codec import Codec, decode, encode
-from coordinator.protocol.declaration import MAX_DECLARATION_BYTES, Declaration
+from coordinator.protocol.declaration import MAX_DECLARATION_BYTES, AuthorityTerms, Declaration
 from coordinator.protocol.directives import Notice
 from coordinator.protocol.frames import Frame
 from coordinator.protocol.limits import Limits, require_within
-from coordinator.protocol.records import Batch, Decision, Head
+from coordinator.protocol.records import Batch, Decision, Head, decode_batch_fast
 from coordinator.protocol.replies import Change, Replies, SandboxStatus
 from coordinator.protocol.values import digest_of
 from coordinator.transport.kafka.compression import uncompressed
@@ -106,7 +106,7 @@ def test_the_auditors_fast_reader_has_the_same_limits():
     frame = decode(Frame, Cell().join("a").cell.log[-1])
     frame = frame.model_copy(update={"body": field("decisions", array_of(EMPTY_MAP, 4 * MB))})
     with allocating_under(20 * MB), pytest.raises(InvalidInput, match="within the limits"):
-        fast_decode.read_batch(frame)
+        decode_batch_fast(frame)
 
 
 def test_lists_that_promise_more_items_than_follow_are_not_allocated():
@@ -140,7 +140,7 @@ def test_validation_stops_at_the_first_bad_item_at_any_depth(shape, value):
 
 def test_the_densest_batch_that_a_leader_can_write_is_within_the_limits():
     last = decode(Frame, Cell().join("a").cell.log[-1]).read(Batch)
-    event = e.AuthorityDeclared(authority="a", terms={})
+    event = e.AuthorityDeclared(authority="a", terms=AuthorityTerms())
     change = Change(action="add", kind="authority", name="a")
     count = declare.MAX_PLAN_BYTES // (len(encode(event)) + len(encode(change)))
     ended = e.ReplicaEnded(replica="0" * 32, standing="expired", deadline_ms=0)
@@ -148,7 +148,7 @@ def test_the_densest_batch_that_a_leader_can_write_is_within_the_limits():
         Decision(events=(event,) * count, changes=(change,) * count),
         Decision(events=(ended,) * 20_000),
     )
-    batch = last.model_copy(update={"decisions": decisions})
+    batch = replace(last, decisions=decisions)
     assert decode(Batch, encode(batch)) == batch
 
 
@@ -182,7 +182,7 @@ def test_a_snapshot_that_takes_many_steps_to_inflate_is_read_whole(monkeypatch):
     cell.admit("box", policy=bytes(100_000))
     monkeypatch.setattr(snapshot, "INFLATE_STEP_BYTES", 100)
     chunks = {digest_of(chunk): chunk for chunk in filter(None, snapshot.chunks(cell.state.copy()))}
-    *_, state = snapshot.read(chunks, chunks)
+    state = snapshot.read(chunks, chunks)
     assert state.copy() == cell.state.copy()
 
 

@@ -5,12 +5,11 @@ import gc
 import weakref
 from types import SimpleNamespace
 
-import msgpack
 import pytest
 
 from coordinator.engine.leader.leader import RENEWAL_BATCHES_PER_HEARTBEAT
 from coordinator.engine.log import snapshot
-from coordinator.engine.rules.status import sandbox_status, status_to_send
+from coordinator.engine.rules.status import encode_status, sandbox_status
 from coordinator.protocol import commands as c
 from coordinator.protocol.codec import encode
 from coordinator.protocol.enums import Lane
@@ -23,22 +22,21 @@ from coordinator.transport.ports import Topic
 from tests.story import WALL_MS, Cell
 
 
-def test_a_lookalike_encodes_as_its_model_does():
+def test_a_status_for_redis_is_encoded_as_its_model_is():
     cell = Cell()
     cell.admit("waiting")
     cell.do(c.Delete, "never-admitted")
     rows = list(cell.state.sandboxes.values())
     cell.join("a")
     for row in [*rows, cell.row("waiting")]:
-        sent, model = (encode(status(row)) for status in (status_to_send, sandbox_status))
-        assert msgpack.unpackb(sent) == msgpack.unpackb(model)
+        assert encode_status(row) == encode(sandbox_status(row))
 
 
 def test_rows_share_what_they_have_in_common_after_a_snapshot_too():
     cell = Cell()
     cell.join("a").cell.admit_many(2)
     chunks = {digest_of(chunk): chunk for chunk in snapshot.chunks(cell.state.copy()) if chunk}
-    *_, loaded = snapshot.read(chunks, chunks)
+    loaded = snapshot.read(chunks, chunks)
     for state in (cell.state, loaded):
         one, other = state.sandboxes.values()
         assert one.admission is other.admission
@@ -50,17 +48,20 @@ def test_renewals_gather_briefly_and_a_command_never_waits_for_that():
     cell = Cell()
     puppet = cell.join("a")
     gathered_ms = cell.now_ms + cell.timing.heartbeat_ms // RENEWAL_BATCHES_PER_HEARTBEAT
-    puppet.table.beat(puppet.now)
+    puppet.table.send_heartbeat(puppet.now)
     puppet.act()
     cell.leader.step(cell.queues, cell.now_ms, WALL_MS + cell.now_ms)
     assert [cell.leader.due(ms) for ms in (gathered_ms - 1, gathered_ms)] == [False, True]
     assert cell.leader.idle_ms(cell.now_ms) == gathered_ms - cell.now_ms
 
-    for kind, pressing in ((c.Suspend, False), (c.Delete, True)):
+    for kind, must_not_linger in ((c.Suspend, False), (c.Delete, True)):
         lane = c.lane_of(command := kind(workspace="default", sandbox="box"))
         cell.put(lane, cell.envelope([cell.request(command)], lane))
         cell.leader.step(cell.queues, cell.now_ms, WALL_MS + cell.now_ms)
-        assert (cell.leader.due(cell.now_ms), cell.leader.pressing) == (True, pressing)
+        assert (cell.leader.due(cell.now_ms), cell.leader.must_not_linger) == (
+            True,
+            must_not_linger,
+        )
     assert lane is Lane.REVOCATIONS
     cell.run()
 

@@ -6,7 +6,7 @@ import pytest
 
 FAILURES = {
     "a frozen worker wakes": "real/test_workers.py a_worker_frozen_for_longer_than_a_lease",
-    "a grant comes too late": "engine/rules/test_leases.py a_grant_delayed_past_its_recipients_lease",
+    "a grant comes too late": "engine/rules/test_leases.py a_grant_delayed_past_its",
     "renewals vanish": "real/test_chaos.py a_replica_whose_renewals_vanish",
     "a wall clock is an hour out": "chaos/test_clocks.py never_two_owners",
     "a very full replica dies": "real/test_ownership.py ten_thousand_sessions_move",
@@ -31,7 +31,7 @@ FAILURES = {
     "Kafka stops": "real/test_outages.py sessions_stop_without_kafka_and_reopen",
     "two claims on one term": "real/test_workers.py rival_claims_on_one_term",
     "a rotation past a paused worker": "worker/test_rotation.py the_cell_key_rotates_while",
-    "the lease is shortened": "engine/rules/test_leases.py a_shorter_lease_waits_for_the_longer_one",
+    "the lease is shortened": "engine/rules/test_leases.py a_shorter_lease_waits",
     "a dead replica is replayed": "engine/rules/test_leases.py replaying_a_dead_replicas_join",
     "a worker and a replica die": "worker/test_workers.py a_worker_and_a_replica_lost_together",
 }

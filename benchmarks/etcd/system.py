@@ -72,8 +72,8 @@ class Etcd:
             )
             self._keys[owner], self._loads[owner] = key, 0
             self._start(self._serve(key, events))
-            beat = self._store.keep_alive(lease, timing.heartbeat_ms / 1000)
-            self._heartbeats[owner] = self._start(beat)
+            send_heartbeat = self._store.keep_alive(lease, timing.heartbeat_ms / 1000)
+            self._heartbeats[owner] = self._start(send_heartbeat)
 
     async def lose_a_replica_with(self, names: list[str]) -> Callable[[], Awaitable[float]]:
         await self.add_replicas(1)

@@ -11,7 +11,8 @@ from coordinator.ops.timeline import Timeline, render
 from coordinator.ops.timeline.lanes import Lanes
 from coordinator.ops.timeline.page import policy
 from coordinator.protocol.enums import Phase
-from coordinator.protocol.values import AboutSandbox, SandboxKey
+from coordinator.protocol.events import SandboxEvent
+from coordinator.protocol.values import SandboxKey
 
 MAX_QUIET_SESSIONS = 20_000
 
@@ -37,7 +38,7 @@ async def timeline(who: Who, workspace: Name = None, sandbox: Name = None) -> Re
         events = [
             (x.time_ms, e)
             for x in entries
-            if isinstance(e := x.event, AboutSandbox) and shown(e.key)
+            if isinstance(e := x.event, SandboxEvent) and shown(e.key)
         ]
         begun: set[SandboxKey] = set()
         for at_ms, event in events:

@@ -1,1 +1,2 @@
-"""Ed25519 keys, signed frames and JWTs. Nothing here does I/O or reads a clock."""
+"""Every message, record and token, and the keys that sign them. It does no I/O and reads no
+clock."""

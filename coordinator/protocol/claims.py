@@ -27,7 +27,7 @@ class Claims(OpenModel):
 
 
 class Certificate(Claims):
-    """Signed by a root key: `key` speaks for the cell, or is another root."""
+    """A root key's statement that `key` may sign for the cell, or is another root."""
 
     TYPE = "coordinator-certificate+jwt"
 
@@ -40,7 +40,7 @@ class Certificate(Claims):
 
 
 class Bearer(Claims):
-    """Signed by an authority or an operator, for the HTTP API."""
+    """A token for the HTTP API, signed by an authority or an operator."""
 
     TYPE = "coordinator-bearer+jwt"
 
@@ -49,6 +49,8 @@ class Bearer(Claims):
 
 
 class Lease(Claims):
+    """The answer to a heartbeat: the replica may act on its sessions for `length_ms`."""
+
     TYPE = "coordinator-lease+jwt"
 
     aud: Literal["coordinator:replica"] = "coordinator:replica"

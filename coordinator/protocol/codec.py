@@ -1,28 +1,30 @@
-"""Models to msgpack and back, with errors that a person can act on."""
+"""Encode messages as msgpack, and decode them with errors that name the field at fault."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import msgpack
 import msgspec
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails, SchemaValidator
+from pydantic_core import ErrorDetails, SchemaSerializer, SchemaValidator
 
 from coordinator.errors import InvalidInput
-from coordinator.protocol.limits import RECORD_LIMITS, Limits, require_whole, require_within
+from coordinator.protocol.fast_structs import FastStruct
+from coordinator.protocol.limits import RECORD_LIMITS, Limits, require_complete, require_within
 from coordinator.protocol.values import MAX_ENVELOPE_MESSAGES, PATTERNS_IN_WORDS, Incoming
 
 T = TypeVar("T")
-M = TypeVar("M", bound=BaseModel)
+Encodable = BaseModel | FastStruct
+M = TypeVar("M", bound=Encodable)
 P = ParamSpec("P")
 
 MAX_PROBLEMS_NAMED = 3
 MAX_PROBLEM_CHARS = 200
 MAX_FIELDS = 32
 MAX_CONTAINERS = 8 * MAX_ENVELOPE_MESSAGES
-"""Lists and maps in one incoming value. An empty one is a byte to send, and far more to build."""
+"""The most lists and maps in an incoming value. An empty one is a byte, but costs more to build."""
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict", "deque")
 
 
@@ -52,7 +54,7 @@ def _plain(model: BaseModel) -> Any:
 
 
 pack: Callable[[object], bytes] = msgspec.msgpack.Encoder(enc_hook=_plain).encode
-"""Models, lookalikes, rows and plain values, nested in any way."""
+"""Encode models, structs, rows and plain values, nested in any way."""
 
 
 def _failing_fast(schema: Any) -> Any:
@@ -68,17 +70,17 @@ def _failing_fast(schema: Any) -> Any:
 
 
 class Codec(Generic[T]):
-    """msgpack for one type. Nesting is bounded by the type, which is never recursive."""
+    """Encodes and decodes one type. Nesting is bounded by the type, which is never recursive."""
 
     def __init__(
         self, shape: Any, incoming: bool = False, limits: Limits | None = RECORD_LIMITS
     ) -> None:
-        """`incoming` applies an envelope's far tighter limits in place of `limits`."""
+        """With `incoming`, apply an envelope's much tighter limits in place of `limits`."""
         self.shape, self._incoming, self._limits = shape, incoming, limits
 
     @cached_property
     def adapter(self) -> TypeAdapter[T]:
-        """Build it on first use, because a CLI call needs few of them."""
+        """The pydantic adapter, built on first use because a CLI call needs few of them."""
         adapter: TypeAdapter[T] = TypeAdapter(self.shape)
         adapter.rebuild()
         return adapter
@@ -88,8 +90,12 @@ class Codec(Generic[T]):
         # Otherwise pydantic reuses each nested model's own validator, which lists every error.
         return SchemaValidator(_failing_fast(self.adapter.core_schema), _use_prebuilt=False)
 
+    @cached_property
+    def json(self) -> SchemaSerializer:
+        return SchemaSerializer(self.adapter.core_schema, {"ser_json_bytes": "base64"})
+
     def encode(self, value: T) -> bytes:
-        return pack(self.adapter.serializer.to_python(value, exclude_none=True))
+        return pack(self.adapter.serializer.to_python(value, exclude_none=True, by_alias=True))
 
     def decode(self, data: bytes) -> T:
         try:
@@ -97,36 +103,46 @@ class Codec(Generic[T]):
         except (ValueError, TypeError, msgpack.UnpackException):
             raise InvalidInput("not one msgpack value within the limits") from None
         try:
-            return cast(T, self._validator.validate_python(plain))
+            value: T = self._validator.validate_python(plain)
         except ValidationError as error:
             raise InvalidInput(explain(error)) from None
+        return value
 
     def _unpack(self, data: bytes) -> Any:
         if self._incoming:
             return _unpack_incoming(data)
         if self._limits is None:
-            require_whole(data)
+            require_complete(data)
             return msgpack.unpackb(data)
         require_within(data, self._limits)
         return msgpack.unpackb(data, max_map_len=self._limits.map_entries)
 
 
 @cache
-def _codec(model: type[BaseModel]) -> Codec[Any]:
+def _codec(model: type) -> Codec[Any]:
     return Codec(model, issubclass(model, Incoming), getattr(model, "LIMITS", RECORD_LIMITS))
 
 
-def encode(value: BaseModel) -> bytes:
+def encode(value: Encodable) -> bytes:
     return pack(value)
 
 
 def decode(model: type[M], data: bytes) -> M:
-    value: M = _codec(model).decode(data)
+    kind: type = model
+    value: M = _codec(kind).decode(data)
     return value
 
 
+def as_json(value: Encodable) -> dict[str, Any]:
+    """Convert a message to the JSON form that its schema describes, without its null fields."""
+    fields: dict[str, Any] = _codec(type(value)).json.to_python(
+        value, mode="json", exclude_none=True
+    )
+    return fields
+
+
 def peek(data: bytes, field: str) -> str | None:
-    """One text field of a msgpack map, if it has it. The rest is passed over and never built."""
+    """Return one text field of a msgpack map, or None, without building the rest of the map."""
     unpacker = msgpack.Unpacker(max_buffer_size=len(data), max_array_len=0, max_map_len=0)
     with suppress(ValueError, TypeError, msgpack.UnpackException):
         unpacker.feed(data)

@@ -1,4 +1,4 @@
-"""What authorities and operators ask of a cell."""
+"""The commands that authorities and operators send to a cell."""
 
 from typing import Annotated, Literal
 
@@ -86,9 +86,10 @@ class Restart(AboutSandbox):
 
 
 class Migrate(AboutSandbox):
-    """Move to the pool that the workspace now chooses for it, if that is another and has room.
+    """Move the sandbox to the pool that its workspace now chooses, if that is another and has room.
 
-    It starts a new generation. Whatever is not given is kept, and a suspended sandbox stays so.
+    It starts a new generation. Omitted fields keep their values, and a suspended sandbox stays
+    suspended.
     """
 
     kind: Literal["migrate"] = "migrate"
@@ -125,7 +126,7 @@ class Drain(AboutReplica):
     batch: Annotated[Count, Field(ge=1, le=1024)] = DRAIN_BATCH
     """How many sessions may be between owners at once."""
     force_after_ms: Annotated[Count, Field(le=7 * 24 * 60 * 60 * 1000)] | None = None
-    """From then on, sessions are released whether or not another replica has room."""
+    """After this long, sessions are released whether or not another replica has room."""
 
 
 class Cordon(AboutReplica):
@@ -161,14 +162,14 @@ class Describe(Model):
 
 
 class AddCertifiedKey(Model):
-    """Add the cell key or root key that a current root key vouches for."""
+    """Add a cell key or a root key that a current root key has certified."""
 
     kind: Literal["add_certified_key"] = "add_certified_key"
     certificate: Token
 
 
 class SetCanary(Model):
-    """Bind a share of a workspace to another pool. With no pool, bind all of it to its own."""
+    """Send a percentage of a workspace's sandboxes to another pool. With no pool, undo that."""
 
     kind: Literal["set_canary"] = "set_canary"
     workspace: Id
@@ -219,7 +220,7 @@ def only_reads(command: Command) -> bool:
 
 
 class Request(Model):
-    """A command under its id. The command stays encoded, so that a bad one can be answered."""
+    """A command with its id. The command stays encoded, so that a malformed one can be refused."""
 
     id: Id
     command: Bytes
@@ -232,7 +233,7 @@ class Request(Model):
     trace: TraceParent | None = None
 
     def digest(self) -> bytes:
-        """What a reply names. It leaves out the expiry, which a later retry may extend."""
+        """Return the digest that a reply names. It omits the expiry, which a retry may extend."""
         return digest_of(self.id.encode() + b"\0" + self.command)
 
 

@@ -32,7 +32,10 @@ Keys = Annotated[tuple[KeyText, ...], Field(max_length=16, fail_fast=True)]
 
 
 def _until_a_mistake(entries: Any, check: ValidatorFunctionWrapHandler) -> Any:
-    """Validation pays for every mistake that it lists, and a few compressed bytes hold millions."""
+    """Validate a few entries at a time, to stop at the first mistake.
+
+    Pydantic lists every mistake, and a few compressed bytes can hold millions of them.
+    """
     if not isinstance(entries, dict):
         return check(entries)
     valid, remaining = {}, iter(entries.items())
@@ -57,7 +60,7 @@ class _Declared(Model):
     @model_validator(mode="before")
     @classmethod
     def _few_mistakes(cls, given: Any) -> Any:
-        """No model has this many fields, so what is left is still refused for an unknown one."""
+        """Cut a long mapping short. No model has this many fields, so it is still refused."""
         too_many = isinstance(given, dict) and len(given) > MAX_FIELDS
         return dict(islice(given.items(), MAX_FIELDS)) if too_many else given
 

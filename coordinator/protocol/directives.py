@@ -1,68 +1,75 @@
-"""What a cell tells one replica, on the ownership topic and through Redis."""
+"""The numbered directives that a cell sends to a replica, and the notice that carries them."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from coordinator.protocol.enums import ReplicaState
+from coordinator.protocol.fast_structs import OpenStruct, written
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.values import (
-    AboutSession,
     Count,
     Generation,
     Id,
     KeyId,
-    OpenModel,
     Pins,
     Policy,
     RawKey,
     Revision,
+    SandboxKey,
     Token,
 )
 
 
-class Numbered(AboutSession, OpenModel):
-    model_config = OpenModel.model_config
-
+class SessionDirective(OpenStruct):
+    workspace: Id
+    sandbox: Id
+    epoch: Count
     number: Count
 
+    @property
+    def key(self) -> SandboxKey:
+        return SandboxKey(self.workspace, self.sandbox)
 
-class Take(Numbered):
-    kind: Literal["take"] = "take"
+
+class Take(SessionDirective):
+    """Start a handler for this session, and have it attach to the runtime."""
+
+    kind = "take"
     generation: Generation
     authority: Id
     namespace_uid: Id
     revision: Revision
     runtime_key: RawKey | None = None
     pins: Pins | None = None
-    protocol: int = 1
+    protocol: int = written(1)
     trace: str | None = None
     grant: Token | None = None
     """Absent where the pool waives receipts, as are the other tokens."""
 
 
-class Begin(Numbered):
-    """The activation was accepted."""
+class Begin(SessionDirective):
+    """Start acting on the session, because the cell has accepted its activation."""
 
-    kind: Literal["begin"] = "begin"
+    kind = "begin"
     activation: Token | None = None
 
 
-class Apply(Numbered):
-    kind: Literal["apply"] = "apply"
+class Apply(SessionDirective):
+    kind = "apply"
     revision: Revision
     grant: Token | None = None
 
 
-class Drop(Numbered):
-    kind: Literal["drop"] = "drop"
+class Drop(SessionDirective):
+    kind = "drop"
     cause: str
 
 
-class Purge(OpenModel):
+class Purge(OpenStruct):
     """Drop every session of a workspace."""
 
-    kind: Literal["purge"] = "purge"
+    kind = "purge"
     number: Count
     workspace: Id
     cause: str
@@ -71,13 +78,13 @@ class Purge(OpenModel):
 Directive = Take | Begin | Apply | Drop | Purge
 
 
-class Notice(OpenModel):
+class Notice(OpenStruct):
     """The body of a record on the ownership topic."""
 
     certificate: Token
-    floor: Count = 0
+    floor: Count = written(0)
     replica: KeyId
-    directives: tuple[Annotated[Directive, Field(discriminator="kind")], ...] = ()
+    directives: tuple[Annotated[Directive, Field(discriminator="kind")], ...] = written(())
     lease: Token | None = None
     policy: Policy | None = None
     ended: ReplicaState | None = None

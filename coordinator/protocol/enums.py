@@ -1,10 +1,10 @@
-"""The closed vocabularies. Their values are stored and sent, so they never change."""
+"""The enumerations in messages. Their values are stored and sent, so they never change."""
 
 from enum import StrEnum
 
 
 class Lane(StrEnum):
-    """The input topics, in the order in which a batch serves them."""
+    """The input topics, in the order in which a batch reads them."""
 
     REVOCATIONS = "revocations"
     REPORTS = "reports"
@@ -31,7 +31,7 @@ class Phase(StrEnum):
 
 
 class ReplicaState(StrEnum):
-    """Where a replica is in its life. The last four are final."""
+    """The states of a replica. The last four are final."""
 
     LIVE = "live"
     SILENT = "silent"

@@ -1,21 +1,19 @@
-"""What happened. Each event carries the deadlines it set, so replay needs no clock or settings.
+"""The events in the log. Each carries the deadlines that it set, so replay needs no clock.
 
-`deadline_ms` is in cell time. Fields that end in `_by_ms` or `_at_ms` are in heard time.
+`deadline_ms` is in cell time. Fields that end in `_by_ms` or `_at_ms` are in connected time.
+`records.BatchTime` describes both.
 """
-
-from typing import Literal
 
 from coordinator.protocol.declaration import AuthorityTerms, PoolTerms, WorkspaceTerms
 from coordinator.protocol.enums import Cause, Lane, ReplicaState, Role
+from coordinator.protocol.fast_structs import FastStruct, written
 from coordinator.protocol.values import (
     AboutSandbox,
-    AboutSession,
     Capacity,
     Count,
     Generation,
     Id,
     KeyId,
-    Model,
     Name,
     Nonce,
     Partition,
@@ -25,6 +23,7 @@ from coordinator.protocol.values import (
     Protocol,
     RawKey,
     Revision,
+    SandboxKey,
     Token,
 )
 
@@ -32,74 +31,74 @@ NO_DEADLINE = 2**53 - 1
 """The largest `Count`: a time that no clock reaches."""
 
 
-class KeyAdded(Model):
-    kind: Literal["key_added"] = "key_added"
+class KeyAdded(FastStruct):
+    kind = "key_added"
     key: RawKey
     role: Role
     holder: Id
-    """The cell, operator, authority or pool that the key speaks for."""
+    """The name of the cell, operator, authority or pool that uses the key."""
     certificate: Token | None = None
-    """The root's word for a cell key, which clients check in place of reading the log."""
+    """A root's certificate for a cell key, which clients check in place of reading the log."""
     serial: Count | None = None
     issuer: KeyId | None = None
 
 
-class KeyRevoked(Model):
-    kind: Literal["key_revoked"] = "key_revoked"
+class KeyRevoked(FastStruct):
+    kind = "key_revoked"
     key: KeyId
 
 
-class PoolDeclared(Model):
-    kind: Literal["pool_declared"] = "pool_declared"
+class PoolDeclared(FastStruct):
+    kind = "pool_declared"
     pool: Name
     terms: PoolTerms
 
 
-class PoolRebalanced(Model):
-    kind: Literal["pool_rebalanced"] = "pool_rebalanced"
+class PoolRebalanced(FastStruct):
+    kind = "pool_rebalanced"
     pool: Name
     rebalanced_at_ms: Count
 
 
-class AuthorityDeclared(Model):
-    kind: Literal["authority_declared"] = "authority_declared"
+class AuthorityDeclared(FastStruct):
+    kind = "authority_declared"
     authority: Id
     terms: AuthorityTerms
 
 
-class AuthorityRevoked(Model):
-    kind: Literal["authority_revoked"] = "authority_revoked"
+class AuthorityRevoked(FastStruct):
+    kind = "authority_revoked"
     authority: Id
 
 
-class WorkspaceDeclared(Model):
-    kind: Literal["workspace_declared"] = "workspace_declared"
+class WorkspaceDeclared(FastStruct):
+    kind = "workspace_declared"
     workspace: Id
     terms: WorkspaceTerms
 
 
-class WorkspaceEnded(Model):
+class WorkspaceEnded(FastStruct):
     """Its sessions end at once. Its sandboxes are then stopped or deleted, batch by batch."""
 
-    kind: Literal["workspace_ended"] = "workspace_ended"
+    kind = "workspace_ended"
     workspace: Id
     cause: Cause
 
 
-class CanarySet(Model):
-    kind: Literal["canary_set"] = "canary_set"
+class CanarySet(FastStruct):
+    kind = "canary_set"
     workspace: Id
     pool: Name | None = None
-    percent: Percent = 0
+    percent: Percent = written(0)
 
 
-class PolicyStored(Model):
-    kind: Literal["policy_stored"] = "policy_stored"
+class PolicyStored(FastStruct):
+    kind = "policy_stored"
     document: Policy
 
 
-class Binding(Model):
-    """Where one generation runs, and on whose word."""
+class Binding(FastStruct):
+    """The pool in which one generation runs, and the authority that admitted it."""
 
     authority: Id
     namespace_uid: Id
@@ -109,8 +108,17 @@ class Binding(Model):
     node: Id | None = None
 
 
-class SandboxAdmitted(AboutSandbox):
-    kind: Literal["sandbox_admitted"] = "sandbox_admitted"
+class SandboxEvent(FastStruct):
+    workspace: Id
+    sandbox: Id
+
+    @property
+    def key(self) -> SandboxKey:
+        return SandboxKey(self.workspace, self.sandbox)
+
+
+class SandboxAdmitted(SandboxEvent):
+    kind = "sandbox_admitted"
     generation: Generation
     binding: Binding
     revision: Revision
@@ -118,66 +126,67 @@ class SandboxAdmitted(AboutSandbox):
     pins: Pins | None = None
 
 
-class SandboxSuspended(AboutSandbox):
-    kind: Literal["sandbox_suspended"] = "sandbox_suspended"
+class SandboxSuspended(SandboxEvent):
+    kind = "sandbox_suspended"
 
 
-class SandboxResumed(AboutSandbox):
-    kind: Literal["sandbox_resumed"] = "sandbox_resumed"
+class SandboxResumed(SandboxEvent):
+    kind = "sandbox_resumed"
     node: Id | None = None
 
 
-class SandboxBlocked(AboutSandbox):
+class SandboxBlocked(SandboxEvent):
     """Why a pending sandbox cannot be placed."""
 
-    kind: Literal["sandbox_blocked"] = "sandbox_blocked"
+    kind = "sandbox_blocked"
     cause: Cause
 
 
-class SandboxRevised(AboutSandbox):
-    kind: Literal["sandbox_revised"] = "sandbox_revised"
+class SandboxRevised(SandboxEvent):
+    kind = "sandbox_revised"
     revision: Revision
     acknowledge_by_ms: Count
 
 
-class SandboxRestarted(AboutSandbox):
-    kind: Literal["sandbox_restarted"] = "sandbox_restarted"
+class SandboxRestarted(SandboxEvent):
+    kind = "sandbox_restarted"
     generation: Generation
     binding: Binding
     cause: Cause
     runtime_key: RawKey | None = None
 
 
-class GenerationStopped(AboutSandbox):
-    """It may name a generation, or a sandbox, that the cell has not seen yet."""
+class GenerationStopped(SandboxEvent):
+    """A generation may never run again. The cell may not have seen it, or its sandbox, yet."""
 
-    kind: Literal["generation_stopped"] = "generation_stopped"
+    kind = "generation_stopped"
     generation: Generation
     cause: Cause
 
 
-class SandboxDeleted(AboutSandbox):
-    kind: Literal["sandbox_deleted"] = "sandbox_deleted"
-    cause: Cause = Cause.DELETED
+class SandboxDeleted(SandboxEvent):
+    kind = "sandbox_deleted"
+    cause: Cause = written(Cause.DELETED)
 
 
-class SessionEvent(AboutSession):
+class SessionEvent(SandboxEvent):
+    epoch: Count
     replica: KeyId
 
 
 class SessionReserved(SessionEvent):
-    kind: Literal["session_reserved"] = "session_reserved"
+    kind = "session_reserved"
     activate_by_ms: Count
 
 
 class SessionActivated(SessionEvent):
-    kind: Literal["session_activated"] = "session_activated"
+    kind = "session_activated"
     activated_at_ms: Count
     nonce: Nonce | None = None
 
 
 class RevisionAcknowledged(SessionEvent):
-    kind: Literal["revision_acknowledged"] = "revision_acknowledged"
+    kind = "revision_acknowledged"
     revision: Count
     policy_revision: Count | None = None
     acknowledge_by_ms: Count | None = None
@@ -185,29 +194,29 @@ class RevisionAcknowledged(SessionEvent):
 
 
 class ReleaseOrdered(SessionEvent):
-    kind: Literal["release_ordered"] = "release_ordered"
+    kind = "release_ordered"
     cause: Cause
     deadline_ms: Count
     """When the last lease that could cover the session runs out."""
 
 
 class SessionReleased(SessionEvent):
-    kind: Literal["session_released"] = "session_released"
+    kind = "session_released"
     cause: Cause
-    failures: Count = 0
+    failures: Count = written(0)
     retry_at_ms: Count | None = None
     recover_by_ms: Count | None = None
     """Present if the sandbox was running. It is `NO_DEADLINE` unless `recovery_ms` is set."""
     handed_back: bool | None = None
-    """Its owner gave it up before confirming the order to, so no lease had to run out."""
+    """The owner released it before confirming the directive, so no lease had to run out."""
 
 
-class ReplicaEvent(Model):
+class ReplicaEvent(FastStruct):
     replica: KeyId
 
 
 class ReplicaJoined(ReplicaEvent):
-    kind: Literal["replica_joined"] = "replica_joined"
+    kind = "replica_joined"
     key: RawKey
     enrolled_by: KeyId
     name: Id
@@ -223,7 +232,7 @@ class ReplicaJoined(ReplicaEvent):
 
 
 class LeaseRenewed(ReplicaEvent):
-    kind: Literal["lease_renewed"] = "lease_renewed"
+    kind = "lease_renewed"
     heartbeat: Count
     deadline_ms: Count
     renewed_at_ms: Count
@@ -232,77 +241,58 @@ class LeaseRenewed(ReplicaEvent):
 
 
 class DirectivesApplied(ReplicaEvent):
-    kind: Literal["directives_applied"] = "directives_applied"
+    kind = "directives_applied"
     number: Count
 
 
 class ReplicaFellSilent(ReplicaEvent):
-    """It gets no new sessions until it is heard again. It keeps those that it has."""
+    """The replica gets no new sessions until its next heartbeat. It keeps those that it has."""
 
-    kind: Literal["replica_fell_silent"] = "replica_fell_silent"
+    kind = "replica_fell_silent"
 
 
 class DrainStarted(ReplicaEvent):
-    kind: Literal["drain_started"] = "drain_started"
+    kind = "drain_started"
     batch: Count
     force_at_ms: Count | None = None
 
 
 class ReplicaCordoned(ReplicaEvent):
-    kind: Literal["replica_cordoned"] = "replica_cordoned"
+    kind = "replica_cordoned"
 
 
 class ReplicaUncordoned(ReplicaEvent):
-    kind: Literal["replica_uncordoned"] = "replica_uncordoned"
+    kind = "replica_uncordoned"
 
 
 class ReplicaEnded(ReplicaEvent):
-    kind: Literal["replica_ended"] = "replica_ended"
+    kind = "replica_ended"
     standing: ReplicaState
     deadline_ms: Count
     """When its active sessions are free to move."""
 
 
-class InputGapFound(Model):
+class InputGapFound(FastStruct):
     """An input topic was trimmed or recreated, so messages may have been lost."""
 
-    kind: Literal["input_gap_found"] = "input_gap_found"
+    kind = "input_gap_found"
     lane: Lane
     expected_offset: Count
     resumed_offset: Count
 
 
-Event = (
-    KeyAdded
-    | KeyRevoked
-    | PoolDeclared
-    | PoolRebalanced
-    | AuthorityDeclared
-    | AuthorityRevoked
-    | WorkspaceDeclared
-    | WorkspaceEnded
-    | CanarySet
-    | PolicyStored
-    | SandboxAdmitted
-    | SandboxSuspended
-    | SandboxResumed
-    | SandboxBlocked
-    | SandboxRevised
-    | SandboxRestarted
-    | GenerationStopped
-    | SandboxDeleted
-    | SessionReserved
-    | SessionActivated
-    | RevisionAcknowledged
-    | ReleaseOrdered
-    | SessionReleased
-    | ReplicaJoined
-    | LeaseRenewed
-    | DirectivesApplied
-    | ReplicaFellSilent
-    | ReplicaCordoned
-    | ReplicaUncordoned
-    | DrainStarted
-    | ReplicaEnded
-    | InputGapFound
+AnyCellEvent = (
+    (KeyAdded | KeyRevoked)
+    | (PoolDeclared | PoolRebalanced | AuthorityDeclared | AuthorityRevoked)
+    | (WorkspaceDeclared | WorkspaceEnded | CanarySet | PolicyStored | InputGapFound)
 )
+AnySandboxEvent = (SandboxAdmitted | SandboxSuspended | SandboxResumed | SandboxBlocked) | (
+    SandboxRevised | SandboxRestarted | GenerationStopped | SandboxDeleted
+)
+AnySessionEvent = (
+    SessionReserved | SessionActivated | RevisionAcknowledged | ReleaseOrdered | SessionReleased
+)
+AnyReplicaEvent = (ReplicaJoined | LeaseRenewed | DirectivesApplied | ReplicaFellSilent) | (
+    ReplicaCordoned | ReplicaUncordoned | DrainStarted | ReplicaEnded
+)
+Event = AnyCellEvent | AnySandboxEvent | AnySessionEvent | AnyReplicaEvent

@@ -8,14 +8,14 @@ from enum import StrEnum
 from functools import cached_property, lru_cache
 from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, Field, Strict
+from pydantic import Field, Strict
 
 from coordinator.errors import InvalidInput
-from coordinator.protocol.codec import decode, encode
+from coordinator.protocol.codec import Encodable, decode, encode
 from coordinator.protocol.keys import PublicKey, SigningKey
 from coordinator.protocol.values import Bytes, Count, Incoming, Name, RawKey, digest_of
 
-M = TypeVar("M", bound=BaseModel)
+M = TypeVar("M", bound=Encodable)
 
 VERSION = 1
 MAX_KEYS_CACHED = 4096
@@ -52,12 +52,12 @@ class Frame(Incoming):
 
     @cached_property
     def digest(self) -> bytes:
-        """What is signed. It is also a record's hash in the log's chain."""
+        """The digest that is signed. It is also a record's hash in the log's chain."""
         return _digest(self.v, self.purpose, self.cell, self.key, self.body)
 
     @property
     def signer(self) -> PublicKey:
-        """Who it claims to be from. Believe that only if it is `authentic`."""
+        """The key that the frame names as its signer. That is true only if it is `authentic`."""
         return _public_key(self.key)
 
     def authentic(self) -> bool:
@@ -76,7 +76,7 @@ class Frame(Incoming):
             raise InvalidInput("the signature does not match")
 
 
-def sign(key: SigningKey, purpose: Purpose, cell: str, body: BaseModel) -> Frame:
+def sign(key: SigningKey, purpose: Purpose, cell: str, body: Encodable) -> Frame:
     data = encode(body)
     signature = key.native.sign(_digest(VERSION, purpose, cell, key.public.raw, data))
     return Frame(
@@ -84,5 +84,5 @@ def sign(key: SigningKey, purpose: Purpose, cell: str, body: BaseModel) -> Frame
     )
 
 
-def signed_bytes(key: SigningKey, purpose: Purpose, cell: str, body: BaseModel) -> bytes:
+def signed_bytes(key: SigningKey, purpose: Purpose, cell: str, body: Encodable) -> bytes:
     return encode(sign(key, purpose, cell, body))

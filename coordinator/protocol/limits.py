@@ -1,6 +1,6 @@
 """Bounds on what a msgpack value may hold, checked before any of it is built.
 
-Its size in bytes bounds too little: an empty map is one byte to send, and 500 to hold as a model.
+A limit in bytes is not enough: an empty map is one byte to send, and 500 to hold as a model.
 """
 
 from typing import NamedTuple
@@ -20,14 +20,15 @@ class Limits(NamedTuple):
     items: int
     """Items of lists and entries of maps, in all."""
     map_entries: int
-    """Of any one map. Validation reports every unknown field, and pays for each."""
+    """The most in any one map. Validation reports every unknown field, which takes time for
+    each."""
 
 
 RECORD_LIMITS = Limits(containers=200_000, items=1_000_000, map_entries=256)
 """The largest batch, with 3 MiB of declared changes and 20,000 replicas ending, has fewer."""
 
 
-def require_whole(data: bytes) -> None:
+def require_complete(data: bytes) -> None:
     """Raise `ValueError` unless `data` is one complete value.
 
     msgpack allocates a list as soon as it reads the list's length, even if no item follows.
@@ -41,7 +42,7 @@ def require_whole(data: bytes) -> None:
 
 def require_within(data: bytes, limits: Limits) -> None:
     """Raise `ValueError` if `data` is incomplete, or holds too many containers or items."""
-    require_whole(data)
+    require_complete(data)
     # Each item takes a byte, and each container a marker byte, so most values need no walk.
     if len(data) <= limits.items and (
         len(data) <= limits.containers or len(data.translate(None, _NEITHER)) <= limits.containers

@@ -1,11 +1,16 @@
-"""What the log is made of."""
+"""The records of the log: a genesis, then claims and batches, and perhaps a recovery."""
 
+from contextlib import suppress
 from typing import Annotated
 
+import msgspec
 from pydantic import Field
 
 from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.events import Event
+from coordinator.protocol.fast_structs import FastStruct, written
+from coordinator.protocol.frames import VERSION, Frame
+from coordinator.protocol.limits import RECORD_LIMITS, require_within
 from coordinator.protocol.replies import Change, Refusal
 from coordinator.protocol.values import (
     Bytes,
@@ -31,11 +36,11 @@ class Head(Model):
 
 
 class Recovery(Model):
-    """Signed by a root key: every lower incarnation is over."""
+    """A root key's statement that every lower incarnation has ended."""
 
     incarnation: Incarnation
     expires_ms: Count
-    """It means nothing to a log whose wall time is past this, so a copy cannot be used later."""
+    """A log whose wall time is past this ignores the record, so a copy cannot be used later."""
     chunk: Bytes | None = None
     """A part of the state that this incarnation starts from."""
 
@@ -48,7 +53,7 @@ class Salvage(Model):
     chunks: Annotated[tuple[Digest, ...], Field(min_length=1)]
 
 
-class Genesis(Model):
+class Genesis(FastStruct):
     """An incarnation's first record, signed by a root key. Its events declare the first keys."""
 
     incarnation: Incarnation
@@ -58,24 +63,26 @@ class Genesis(Model):
 
 
 class Claim(Model):
+    """A worker's attempt to lead. It succeeds if its term is the highest in the log so far."""
+
     incarnation: Incarnation
     term: Count
     nonce: Nonce
     worker: Id
 
 
-class BatchTime(Model):
-    """A cell's clocks. None of them ever falls."""
+class BatchTime(FastStruct):
+    """The cell's clocks when a batch was decided. None of them ever goes back."""
 
-    cell_ms: Count = 0
+    cell_ms: Count = written(0)
     """Measures leases. It never runs faster than real time."""
-    heard_ms: Count = 0
-    """Stands still while the cell cannot hear its replicas. Measures every other timer."""
-    wall_ms: Count = 0
+    connected_ms: Count = written(0, name="heard_ms")
+    """Runs only while the leader is connected to its replicas. Measures every other timer."""
+    wall_ms: Count = written(0)
     """Unix time, against which commands expire."""
-    read_ms: Count = 0
-    """Unix time by which the commands lane was last read to its end. Outcomes are forgotten by it,
-    so a retry that was sent in time finds its outcome however long it waited to be read."""
+    read_ms: Count = written(0)
+    """The Unix time at which the commands lane was last read to its end. Outcomes expire by this
+    clock, so a retry that was sent in time finds its outcome however long it waited to be read."""
 
 
 class Position(Model):
@@ -86,7 +93,7 @@ class Position(Model):
     """CRC-32 of the record before `offset`, which tells a recreated topic from the old one."""
 
 
-class RequestInfo(Model):
+class RequestInfo(FastStruct):
     """Who sent a message, and what it was about."""
 
     key: KeyId
@@ -102,16 +109,16 @@ class RequestInfo(Model):
     remember_until_ms: Count | None = None
 
 
-class Decision(Model):
+class Decision(FastStruct):
     """Events with their cause. `asked` is absent for timers and for reports that were accepted."""
 
     asked: RequestInfo | None = None
     refusal: Refusal | None = None
-    events: Events = ()
+    events: Events = written(())
     changes: tuple[Change, ...] | None = None
 
 
-class Batch(Model):
+class Batch(FastStruct):
     incarnation: Incarnation
     term: Count
     claim: Digest
@@ -121,6 +128,27 @@ class Batch(Model):
     inputs: dict[Lane, Position]
     decisions: tuple[Decision, ...]
     set_aside: dict[Reason, Count] | None = None
-    """How many input records had no known sender, by fault."""
+    """How many messages were counted and not logged, such as those of unknown senders, by
+    reason."""
     resigned: bool | None = None
     """The writer is shutting down, so a standby need not wait for silence."""
+
+
+def _to_model(model: type[Model], value: object) -> Model:
+    return model.model_validate(value)
+
+
+_BATCH_DECODER = msgspec.msgpack.Decoder(Batch, dec_hook=_to_model)
+
+
+def decode_batch_fast(frame: Frame) -> Batch:
+    """Decode a signed batch, checking its names and types but not the ranges of its values.
+
+    The full check is a third of the cost of a replay. It is still run on a batch that fails here,
+    because its error names the cause.
+    """
+    with suppress(msgspec.MsgspecError, ValueError, RecursionError):
+        if frame.v == VERSION:
+            require_within(frame.body, RECORD_LIMITS)
+            return _BATCH_DECODER.decode(frame.body)
+    return frame.read(Batch)

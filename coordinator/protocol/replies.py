@@ -1,6 +1,7 @@
-"""What a cell shows to authorities and operators, in replies and in Redis."""
+"""The statuses and replies that a cell gives to authorities and operators."""
 
 from coordinator.protocol.enums import Phase
+from coordinator.protocol.fast_structs import OpenStruct, written
 from coordinator.protocol.values import Count, Digest, KeyId, Nonce, OpenModel, Token
 
 
@@ -59,7 +60,7 @@ class PoolStatus(OpenModel):
     """`ok`, or `degraded` if a sandbox has no replica to serve it or `spare` is below zero."""
     replicas: Count
     capacity: Count
-    """Of the replicas that are answering and not cordoned."""
+    """The capacity of the replicas that are sending heartbeats and are not cordoned."""
     sessions: Count
     pending: Count
     spare: int
@@ -102,11 +103,11 @@ class Change(OpenModel):
     detail: str = ""
 
 
-class Reply(OpenModel):
+class Reply(OpenStruct):
     digest: Digest
     refusal: Refusal | None = None
     expires_ms: Count | None = None
-    """With a refusal: that of the copy which was refused. Another copy may fare differently."""
+    """With a refusal, the expiry of the refused request. A retry with another may be accepted."""
     on_behalf_of: KeyId | None = None
     sandbox: SandboxStatus | None = None
     replica: ReplicaStatus | None = None
@@ -114,11 +115,11 @@ class Reply(OpenModel):
     changes: tuple[Change, ...] | None = None
 
 
-class Replies(OpenModel):
+class Replies(OpenStruct):
     """The body of a record on the replies topic."""
 
     certificate: Token
-    floor: Count = 0
+    floor: Count = written(0)
     """Cell keys with a lower serial have been revoked."""
     to: KeyId
     client: Nonce

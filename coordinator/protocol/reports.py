@@ -1,4 +1,4 @@
-"""What replicas tell a cell."""
+"""The reports that replicas send to a cell."""
 
 from typing import Annotated, Literal
 
@@ -48,7 +48,7 @@ class Heartbeat(Model):
     number: Count
     applied: Count
     leased: bool
-    """Whether the replica holds a usable lease. One that can speak but not hear says no."""
+    """Whether the replica holds a usable lease. One that can send but not receive does not."""
     load: Percent | None = None
     draining: bool | None = None
     """It is about to stop, and asks for its sessions to be moved first."""
@@ -75,7 +75,7 @@ class Acknowledge(AboutSession):
 
 
 class Release(AboutSession):
-    """The replica has stopped acting on this session, unasked."""
+    """The replica has stopped acting on this session, without being told to."""
 
     kind: Literal["release"] = "release"
     runtime_gone: bool = False
@@ -104,3 +104,8 @@ class Reports(Incoming):
         tuple[Annotated[Report, Field(discriminator="kind")], ...],
         Field(max_length=MAX_ENVELOPE_MESSAGES, fail_fast=True),
     ]
+
+    def latest_head(self) -> bytes | None:
+        """Return the signed head in the last heartbeat that has one."""
+        heads = [r.head for r in self.reports if isinstance(r, Heartbeat) and r.head is not None]
+        return heads[-1] if heads else None

@@ -1,4 +1,4 @@
-"""The durations that a worker decides by, and the rule that keeps them safe together."""
+"""The durations that a worker decides by, and the checks that they are safe together."""
 
 from typing import Annotated, Any, Self
 
@@ -18,7 +18,7 @@ CLAIM_MS = 1_000
 
 
 def _following(lease_ms: int) -> dict[str, int]:
-    # The floors keep room for work that does not shrink with the lease.
+    # The minimums leave time for work that does not get shorter with the lease.
     return {
         "heartbeat_ms": lease_ms * 3 // 28,
         "drift_ms": max(lease_ms // 100, 20),
@@ -31,7 +31,7 @@ _DEFAULTS = _following(DEFAULT_LEASE_MS)
 
 
 class Timing(Model):
-    """Whatever is not given follows `lease_ms`, except `recovery_ms`."""
+    """A duration that is not given is derived from `lease_ms`, except `recovery_ms`."""
 
     lease_ms: Annotated[int, Field(ge=MIN_LEASE_MS, le=MAX_LEASE_MS)] = DEFAULT_LEASE_MS
     heartbeat_ms: Annotated[Milliseconds, Field(ge=MIN_HEARTBEAT_MS)] = _DEFAULTS["heartbeat_ms"]
@@ -46,7 +46,7 @@ class Timing(Model):
 
     @property
     def silence_ms(self) -> int:
-        """How long a log or a replica may be quiet before it is presumed to be in trouble."""
+        """How long the log or a replica may be silent before it is presumed to have failed."""
         return 3 * self.heartbeat_ms
 
     @property

@@ -1,4 +1,4 @@
-"""EdDSA JWTs. Expiry is left to the caller, who has the clock."""
+"""Sign and verify EdDSA JWTs. The caller checks expiry, because it has the clock."""
 
 from typing import Any, TypeVar
 
@@ -35,7 +35,7 @@ def verify(kind: type[C], token: str, key: PublicKey) -> C:
 
 
 def unverified(kind: type[C], token: str) -> tuple[dict[str, Any], C]:
-    """A token's header and claims, for choosing a key or comparing. It proves nothing."""
+    """Return a token's header and claims without checking its signature, to choose a key."""
     _check_size(kind, token)
     try:
         parts = jwt.api_jws.decode_complete(token, options={"verify_signature": False})

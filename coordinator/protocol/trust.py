@@ -1,7 +1,9 @@
-"""Checking a cell's word with nothing but root public keys."""
+"""Verify a cell's messages and tokens with nothing but root public keys."""
 
 from collections.abc import Iterable
 from typing import TypeVar
+
+from cachetools import FIFOCache
 
 from coordinator.errors import InvalidInput
 from coordinator.protocol import tokens
@@ -19,13 +21,17 @@ MAX_CERTIFICATES_CACHED = 16
 
 
 class TrustStore:
-    """Every message names the lowest serial of a cell key that is still current. Once a client has
-    seen that, it refuses older keys. No key can raise the floor above itself."""
+    """Accepts what a cell key signed, if a root has certified that key and it is not revoked.
+
+    Each cell key has a serial, and every message carries `floor`, the lowest serial that is still
+    current. Once a client has seen a floor, it refuses keys below it. No key can raise the floor
+    above its own serial.
+    """
 
     def __init__(self, roots: Iterable[PublicKey], cell: str) -> None:
         self.cell = cell
         self._roots = {root.id: root for root in roots}
-        self._certified: dict[str, tuple[PublicKey, int]] = {}
+        self._certified: FIFOCache[str, tuple[PublicKey, int]] = FIFOCache(MAX_CERTIFICATES_CACHED)
         self._floor = 0
 
     def open(self, model: type[B], purpose: Purpose, data: bytes) -> B:
@@ -59,8 +65,6 @@ class TrustStore:
             self._require_cell(claims)
             if claims.role != "cell":
                 raise InvalidInput("the certificate is not for a cell key")
-            if len(self._certified) >= MAX_CERTIFICATES_CACHED:
-                self._certified.clear()
             self._certified[certificate] = PublicKey(claims.key), claims.serial
         key, serial = self._certified[certificate]
         if serial < self._floor:

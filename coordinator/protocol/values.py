@@ -1,4 +1,4 @@
-"""The shapes and limits of the values that messages are made of."""
+"""The types and limits of the values that messages are made of."""
 
 import hashlib
 from typing import Annotated, NamedTuple
@@ -30,7 +30,8 @@ EPOCH_COUNT_BITS = 40
 
 
 class Model(BaseModel):
-    """What a worker reads. An unknown field is an error, because ignoring it could widen access."""
+    """A message that a worker reads. An unknown field is an error: ignoring it could widen
+    access."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -43,12 +44,12 @@ class Model(BaseModel):
 
 
 class Incoming(Model):
-    """What anyone may send. Its lists and maps are bounded before validation sees them, because
-    validation pays for every bad element."""
+    """A message that anyone may send. Its lists and maps are bounded before it is validated,
+    because validation spends time on every bad element."""
 
 
 class OpenModel(Model):
-    """What a client reads. Unknown fields are ignored, so an old client follows a new worker."""
+    """A message to a client, which ignores unknown fields so that it can follow a newer worker."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -88,7 +89,7 @@ Partition = Annotated[int, Strict(), Field(ge=0, lt=2**31)]
 Capacity = Annotated[int, Strict(), Field(ge=1, le=MAX_CAPACITY)]
 Percent = Annotated[int, Strict(), Field(ge=0, le=100)]
 Protocol = Annotated[int, Strict(), Field(ge=1, le=65_535)]
-"""The version of whatever a runtime and its supervisor speak to each other."""
+"""The version of the protocol between a runtime and its supervisor."""
 Incarnation = Annotated[int, Strict(), Field(ge=0, lt=2 ** (53 - EPOCH_COUNT_BITS))]
 PolicyRevision = Annotated[int, Strict(), Field(ge=0, le=MAX_POLICY_REVISION)]
 
@@ -124,7 +125,7 @@ Pins = Annotated[dict[Id, Annotated[str, Strict()]], Field(max_length=32), After
 
 
 def first_count(incarnation: int) -> int:
-    """Where epochs, batches, versions and serials start, above all of an earlier incarnation."""
+    """Return the first epoch, batch number, version and serial of an incarnation."""
     return incarnation << EPOCH_COUNT_BITS
 
 
@@ -135,7 +136,7 @@ def digest_of(data: bytes) -> bytes:
 # A slotted dataclass and not a Model, because a cell keeps one for each of a million sandboxes.
 @dataclass(frozen=True, slots=True, config=ConfigDict(ser_json_bytes="base64"))
 class Revision:
-    """The terms under which a sandbox runs. `number` counts changes to any of the rest."""
+    """The policy and credentials that a sandbox runs under. `number` counts changes to the rest."""
 
     number: Count
     policy_revision: PolicyRevision
@@ -157,7 +158,7 @@ class AboutSandbox(Model):
 
     @property
     def key(self) -> SandboxKey:
-        return tuple.__new__(SandboxKey, (self.workspace, self.sandbox))  # half the cost
+        return SandboxKey(self.workspace, self.sandbox)
 
 
 class AboutSession(AboutSandbox):

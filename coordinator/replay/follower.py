@@ -1,4 +1,4 @@
-"""A cell's state, kept current from its log. It needs no private key."""
+"""Keep a copy of a cell's state current by following its log. It needs no private key."""
 
 import asyncio
 from collections.abc import Callable
@@ -27,19 +27,19 @@ class Follower:
         self._chain: Chain | None = None
         self._position = -1
         self._live_batch_at: float | None = None
-        self._trouble = Unavailable("kafka", BEHIND)
+        self._last_error = Unavailable("kafka", BEHIND)
         self._halted, self._current_at = False, float("-inf")
         self._moved = asyncio.Event()
 
     @property
     def following(self) -> bool:
-        """Whether it has lately been found to be at the log's end."""
+        """Whether it was at the log's end within the last `FRESH_S`."""
         return not self._halted and self.connection.clock.now() - self._current_at < FRESH_S
 
     @property
     def chain(self) -> Chain:
         if self._chain is None:
-            raise self._trouble
+            raise self._last_error
         return self._chain
 
     async def run(self) -> None:
@@ -47,17 +47,17 @@ class Follower:
             try:
                 await self._follow()
             except Unavailable as error:
-                if str(error) != str(self._trouble):
+                if str(error) != str(self._last_error):
                     log.warning("cell %s: cannot follow the log: %s", self.connection.cell, error)
-                self._trouble = error
+                self._last_error = error
                 await self.connection.clock.sleep(RETRY_S)
             except OutOfRange:
-                continue  # `end_of_log` will say what happened
+                continue  # `end_of_log` will give the cause
             except ChainBroken as broken:
-                await self._await_sequel(broken)
+                await self._await_next_incarnation(broken)
 
     async def current(self, timeout: float) -> Chain:
-        """The chain, with everything that was accepted before this call. Fails closed."""
+        """Return the chain with every batch accepted before this call, or raise `Unavailable`."""
         with suppress(TimeoutError):
             async with self.connection.clock.timeout(timeout):
                 _, end = await self.connection.bus.bounds(Topic.LOG, self.connection.partition)
@@ -66,10 +66,10 @@ class Follower:
                 if self._chain is not None and self._chain.tip and not self._halted:
                     self._current_at = self.connection.clock.now()
                     return self._chain
-        raise self._trouble
+        raise self._last_error
 
     async def cell_time_ms(self, timeout: float) -> int:
-        """About what a leader's clock reads now. It needs a batch that was seen as it landed."""
+        """Estimate the leader's cell time now, from the last batch that was read as it arrived."""
         with suppress(TimeoutError):
             async with self.connection.clock.timeout(timeout):
                 while self._live_batch_at is None or self._chain is None:
@@ -90,7 +90,7 @@ class Follower:
         )
         await log_reader.check_anchor(connection, chain)
         backlog_end = await log_reader.end_of_log(connection, chain)
-        self._trouble = Unavailable("kafka", BEHIND)
+        self._last_error = Unavailable("kafka", BEHIND)
         async with connection.bus.reader(Topic.LOG, connection.partition, chain.offset) as reader:
             while True:
                 if reader.position != self._position:
@@ -104,30 +104,32 @@ class Follower:
                     and reader.position >= await log_reader.end_of_log(connection, chain)
                 ):
                     self._current_at = connection.clock.now()
-                strange = False
+                saw_foreign = False
                 for record in await reader.read(WAIT_S):
                     entry = log_reader.read(chain, record)
-                    strange = strange or (isinstance(entry, Skipped) and entry.foreign)
+                    saw_foreign = saw_foreign or (isinstance(entry, Skipped) and entry.foreign)
                     if isinstance(entry, Batch):
                         self._live_batch_at = (
                             connection.clock.now() if record.offset >= backlog_end else None
                         )
                         if self._on_batch is not None:
                             self._on_batch(chain, entry)
-                if strange:  # they may belong to another log, which has grown in this one's place
+                if (
+                    saw_foreign
+                ):  # another log may have replaced this one, and grown past this position
                     await log_reader.check_anchor(connection, chain)
                 await asyncio.sleep(0)
 
-    async def _await_sequel(self, broken: ChainBroken) -> None:
+    async def _await_next_incarnation(self, broken: ChainBroken) -> None:
         self._chain, self._position, self._live_batch_at = None, -1, None
-        search = IncarnationFinder(self.connection, broken, self.connection.snapshot_keys)
+        finder = IncarnationFinder(self.connection, broken, self.connection.snapshot_keys)
         with suppress(Unavailable):
-            self._chain = await search.look()
+            self._chain = await finder.look()
         if self._chain is None:
             log.error("%s", broken)
-            self._trouble, self._halted = Unavailable("worker", str(broken)), True
+            self._last_error, self._halted = Unavailable("worker", str(broken)), True
             self._wake()
-            self._chain, self._halted = await search.wait(), False
+            self._chain, self._halted = await finder.wait(), False
 
     def _wake(self) -> None:
         self._moved.set()

@@ -1,4 +1,4 @@
-"""Finding where to go on after a break in the log: the incarnation that a recovery began."""
+"""Find where to go on after a chain breaks: the incarnation that a recovery started."""
 
 from collections.abc import Collection
 from contextlib import aclosing, suppress
@@ -19,18 +19,18 @@ class IncarnationFinder:
     def __init__(
         self, connection: Connection, broken: ChainBroken, signers: Collection[PublicKey] = ()
     ) -> None:
-        """With `signers`, a reader that a trim has left behind may go on from their snapshot."""
+        """Start at the break. After a trim, a snapshot signed by one of `signers` will do too."""
         self._connection, self._broken_at, self._signers = connection, broken.offset, signers
-        self._sequel = IncarnationScanner(empty_chain(connection), broken)
+        self._scanner = IncarnationScanner(empty_chain(connection), broken)
         # A log that was cut or replaced may have its recovery at any offset.
         self._offset = broken.sealed_at or 0
 
     @property
     def highest_incarnation(self) -> int:
-        return self._sequel.sealed
+        return self._scanner.sealed
 
     async def look(self) -> Chain | None:
-        """Read on to the log's present end."""
+        """Read to the log's present end, and return the new chain if there is one."""
         connection = self._connection
         first, end = await connection.bus.bounds(Topic.LOG, connection.partition)
         if self._broken_at < first and self._signers:
@@ -43,7 +43,7 @@ class IncarnationFinder:
             async with aclosing(records(connection, Topic.LOG, self._offset, end)) as found:
                 async for record in found:
                     self._offset = record.offset + 1
-                    if chain := self._sequel.read(record.offset, record.value):
+                    if chain := self._scanner.read(record.offset, record.value):
                         log.info(
                             "cell %s: now in incarnation %d",
                             connection.cell,

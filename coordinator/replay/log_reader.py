@@ -1,4 +1,4 @@
-"""Reading a cell's log from Kafka into a chain."""
+"""Read a cell's log from Kafka into a `Chain`."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ def empty_chain(connection: Connection) -> Chain:
 
 
 async def span(reader: Reader, end: int) -> AsyncGenerator[Record, None]:
-    """The reader's records before `end`, which are known to exist."""
+    """Yield the reader's records before `end`, which are known to exist."""
     while (start := reader.position) < end:
         for record in await reader.read(STALL_S):
             if record.offset < end:
@@ -47,7 +47,7 @@ async def records(
 
 
 async def end_of_log(connection: Connection, chain: Chain) -> int:
-    """The log's end, having checked that the log still holds the chain's place in it."""
+    """Return the log's end offset. Halt if the log no longer holds the chain's position."""
     first, end = await connection.bus.bounds(Topic.LOG, connection.partition)
     if chain.offset < first:
         why = f"it was trimmed to {first}, and no snapshot covers that (see snapshot_keys)"
@@ -88,7 +88,7 @@ def read(chain: Chain, record: Record) -> Genesis | Claim | Batch | Skipped:
 
 
 async def replay(connection: Connection, chain: Chain | None = None) -> Chain:
-    """Read to the log's present end: from its start, unless `chain` is already under way."""
+    """Read to the log's present end, continuing `chain` or starting from the first record."""
     chain = chain or empty_chain(connection)
     end = await end_of_log(connection, chain)
     try:

@@ -1,4 +1,4 @@
-"""Keeping snapshots in their topic."""
+"""Save snapshots to their topic, and load the newest."""
 
 import asyncio
 from collections.abc import Collection
@@ -16,69 +16,76 @@ from coordinator.transport.ports import Message, OutOfRange, Topic
 
 
 def due(tables: Tables, least: int, before: int, after: int) -> bool:
-    """Whether a snapshot falls between two counts of the log's changes and batches.
+    """Say whether a snapshot is due between two counts of the log's changes and batches.
 
-    The places depend on the log alone, so a run of short terms cannot put one off. A snapshot costs
-    as much as the state is large, so large ones are further apart.
+    The points depend on the log alone, so a run of short terms cannot put a snapshot off. Its cost
+    grows with the state, so a large state's snapshots are further apart.
     """
     spacing = least << ((len(tables.sandboxes) + len(tables.outcomes)) // least).bit_length()
     return before // spacing != after // spacing
 
 
-async def save(context: Connection, key: SigningKey, tables: Tables, tip: Tip) -> None:
-    """Write a snapshot. The older ones are dropped only once it is whole."""
+async def save(connection: Connection, key: SigningKey, tables: Tables, tip: Tip) -> None:
+    """Write a snapshot, and then drop the older ones."""
     first = None
-    async with context.bus.writer() as writer:
+    async with connection.bus.writer() as writer:
         for data in snapshot.write(tables, tip, key):
             if data is None:
                 await asyncio.sleep(0)
                 continue
-            [offset] = await writer.send([Message(Topic.SNAPSHOTS, context.partition, data)])
+            [offset] = await writer.send([Message(Topic.SNAPSHOTS, connection.partition, data)])
             first = offset if first is None else first
-    log.info("cell %s: wrote a snapshot at batch %d", context.cell, tip.seq)
-    # A worker that slept through a trim of the log must not drop the snapshot that covers it.
-    if (await context.bus.bounds(Topic.LOG, context.partition))[0] <= tip.offset:
-        await context.bus.trim(Topic.SNAPSHOTS, context.partition, first or 0)
+    log.info("cell %s: wrote a snapshot at batch %d", connection.cell, tip.seq)
+    # A worker that was paused during a trim of the log must not drop the snapshot that covers it.
+    if (await connection.bus.bounds(Topic.LOG, connection.partition))[0] <= tip.offset:
+        await connection.bus.trim(Topic.SNAPSHOTS, connection.partition, first or 0)
 
 
-async def load(context: Connection, signers: Collection[PublicKey]) -> Chain:
-    """The `newest` snapshot. It is a signed head too, so the log must hold its last batch."""
-    chain = await newest(context, signers)
+async def load(connection: Connection, signers: Collection[PublicKey]) -> Chain:
+    """Load the newest snapshot, and halt unless the log holds the batch at which it ends."""
+    chain = await newest(connection, signers)
     if chain.tip is not None:
-        await check_anchor(context, chain)
-        log.info("cell %s: started from the snapshot at batch %d", context.cell, chain.end.seq)
+        await check_anchor(connection, chain)
+        log.info(
+            "cell %s: started from the snapshot at batch %d",
+            connection.cell,
+            chain.end.seq,
+            extra={"event": "snapshot_loaded"},
+        )
     return chain
 
 
-async def newest(context: Connection, signers: Collection[PublicKey]) -> Chain:
-    """A chain at the newest whole snapshot, or at the start of the log if there is none.
+async def newest(connection: Connection, signers: Collection[PublicKey]) -> Chain:
+    """Return a chain at the newest complete snapshot, or at the log's start if there is none.
 
-    Only `signers` are believed: whether a key was current is log state, which a snapshot cannot
-    prove about itself.
+    Only `signers` are trusted. Whether a key was current is part of the state, so a snapshot cannot
+    prove that about its own signer.
     """
-    chain = empty_chain(context)
+    chain = empty_chain(connection)
     chunks: dict[bytes, bytes] = {}
-    whole: list[snapshot.Manifest] = []
+    complete: list[snapshot.Manifest] = []
     try:
-        first, end = await context.bus.bounds(Topic.SNAPSHOTS, context.partition)
-        async with aclosing(records(context, Topic.SNAPSHOTS, first, end)) as found:
+        first, end = await connection.bus.bounds(Topic.SNAPSHOTS, connection.partition)
+        async with aclosing(records(connection, Topic.SNAPSHOTS, first, end)) as found:
             async for record in found:
-                manifest = snapshot.open_manifest(record.value, context.cell, signers)
+                manifest = snapshot.open_manifest(record.value, connection.cell, signers)
                 if manifest is None:
                     chunks[digest_of(record.value)] = record.value
                 elif all(digest in chunks for digest in manifest.chunks):
-                    whole.append(manifest)
-        if whole:
-            chosen = max(whole, key=lambda manifest: manifest.tip.seq)
-            for state in snapshot.read(chosen.chunks, chunks):
-                chain.state = state
+                    complete.append(manifest)
+        if complete:
+            chosen = max(complete, key=lambda manifest: manifest.tip.seq)
+            pages = snapshot.read_pages(chosen.chunks, chunks)
+            chain.state = snapshot.load_tables(next(pages))
+            for page in pages:
+                snapshot.load_page(chain.state, page)
                 await asyncio.sleep(0)
-            if chain.state.cell != context.cell:
+            if chain.state.cell != connection.cell:
                 raise InvalidInput("the snapshot is of another cell")
             chain.resume(chain.state, chosen.tip)
     except OutOfRange:
         raise Unavailable("kafka", "a snapshot was replaced while it was being read") from None
     except InvalidInput as error:
-        log.warning("cell %s: %s; reading the log from its start", context.cell, error)
-        return empty_chain(context)
+        log.warning("cell %s: %s; reading the log from its start", connection.cell, error)
+        return empty_chain(connection)
     return chain

@@ -1,1 +1,1 @@
-"""The SDKs that send commands: `Authority` and `Operator`."""
+"""The classes that users' programs call. `coordinator` exports them."""

@@ -21,17 +21,18 @@ FIRST_GENERATION = "1"
 
 
 class Authority:
-    """Admits and changes the sandboxes of the workspaces that are bound to its key.
+    """Admits and changes the sandboxes of the workspaces that belong to its key.
 
     A command returns the sandbox's status once the log has accepted it, or raises `Refused`. It is
     retried within the timeout and applies at most once. After `OutcomeUnknown`, repeat it with the
-    same `command_id` to get the first outcome. Commands that are awaited in turn apply in turn.
+    same `command_id` to get the first outcome. Commands that are awaited one after another apply in
+    that order.
     """
 
     def __init__(
         self, connection: Connection, key: SigningKey, workspace: str, timeout: float
     ) -> None:
-        """Use `connect`."""
+        """Use `Authority.connect` instead."""
         self._clock, self._workspace, self._timeout = connection.clock, workspace, timeout
         self._channel = CommandClient(connection, key, timeout)
         self._statuses = StatusReader(connection, timeout)
@@ -94,7 +95,8 @@ class Authority:
         workspace: str | None = None,
         command_id: str | None = None,
     ) -> SandboxStatus:
-        """Release its session. With `generation`, only if that is the current one."""
+        """Release the sandbox's session. With `generation`, refuse unless that is the current
+        one."""
         target = workspace, sandbox, command_id
         return await self._command(c.Suspend, target, generation=generation)
 
@@ -107,7 +109,7 @@ class Authority:
         workspace: str | None = None,
         command_id: str | None = None,
     ) -> SandboxStatus:
-        """Give it a new session, at a higher epoch, on any replica of its pool."""
+        """Give a suspended sandbox a new session, at a higher epoch, on any replica of its pool."""
         target = workspace, sandbox, command_id
         return await self._command(c.Resume, target, generation=generation, node=node)
 
@@ -125,7 +127,8 @@ class Authority:
         workspace: str | None = None,
         command_id: str | None = None,
     ) -> SandboxStatus:
-        """Change what is given. A new policy, or no change at all, takes the next revision."""
+        """Change the terms that are given. A new policy, or no argument, takes the next
+        revision."""
         return await self._command(
             c.Revise,
             (workspace, sandbox, command_id),
@@ -164,9 +167,10 @@ class Authority:
         protocol: int | None = None,
         workspace: str | None = None,
     ) -> SandboxStatus:
-        """Move it, as a new generation, if its workspace now binds it to another pool.
+        """Move the sandbox, as a new generation, if its workspace now chooses another pool.
 
-        Whatever is not given is kept. It is refused if that pool has no room. Safe to repeat.
+        Omitted arguments keep their values. It is refused if that pool has no room, and is safe to
+        repeat.
         """
         run = {"generation": generation, "runtime_key": _raw(runtime_key)}
         target = workspace, sandbox, None
@@ -183,15 +187,16 @@ class Authority:
         return await self._command(c.Delete, (workspace, sandbox, None))
 
     async def inspect(self, sandbox: str, *, workspace: str | None = None) -> SandboxStatus:
-        """The signed status, read through the log. Slower than `lookup`, and needs no Redis."""
+        """Return the signed status, through the log. It is slower than `lookup`, but needs no
+        Redis."""
         return await self._command(c.Inspect, (workspace, sandbox, None))
 
     async def lookup(self, sandbox: str, *, workspace: str | None = None) -> SandboxStatus | None:
-        """The status in Redis, with the owner. It reflects this client's own commands."""
+        """Return the status in Redis, or None. It reflects this client's own earlier commands."""
         return await self._statuses.sandbox(*self._key(workspace, sandbox))
 
     async def sandboxes(self, *, workspace: str | None = None) -> list[SandboxStatus]:
-        """Every status in a workspace, deleted ids included, by id."""
+        """Return every status in a workspace, deleted ids included, sorted by id."""
         (name, _), after, more = self._key(workspace, "all"), 0, True
         found: dict[str, SandboxStatus] = {}
         while more:
@@ -202,7 +207,7 @@ class Authority:
     async def watch(
         self, *, after: int = 0, workspace: str | None = None
     ) -> AsyncIterator[SandboxStatus]:
-        """Each sandbox's status if its `version` is above `after`, and again whenever it changes.
+        """Yield each sandbox's status if its `version` is above `after`, and whenever it changes.
 
         Changes in quick succession may arrive as one, but the latest always arrives. An outage of
         Redis that outlasts the timeout raises `Unavailable`; resume from the last version seen.

@@ -1,4 +1,4 @@
-"""`cell.yaml`."""
+"""Read a `cell.yaml` as a declaration."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Sending commands and matching their signed replies, with retries that cannot apply twice."""
+"""Send commands and match their signed replies, with retries that cannot apply twice."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -31,7 +31,7 @@ from coordinator.transport.linger import AdaptiveLinger
 from coordinator.transport.ports import Message, Topic
 
 COMMAND_LIFE_S = 60.0
-"""Beyond the call's timeout. It is also how far the sender's wall clock may lag the cell's."""
+"""How long a command lives past its timeout. The sender's clock may be this far behind."""
 KEEP_NAMED_MS = 15 * 60 * 1000
 """How much longer an outcome is kept when the caller chose the command id."""
 MAX_TIMEOUT_S = 300.0
@@ -40,7 +40,7 @@ LAST_RESEND_S = 4.0
 ENVELOPE_BYTES = 128 * 1024
 REQUEST_OVERHEAD_BYTES = 192
 MAX_CALLS = 8192
-"""In progress on each lane. Further callers wait for a place, within their timeout."""
+"""The most calls in progress on each lane. Further callers wait, within their timeout."""
 DIAGNOSIS_S = 0.25
 
 _AT_ONCE = nullcontext()
@@ -55,7 +55,8 @@ class _Call:
     delivered: bool = False
 
     def is_answered_by(self, reply: Reply) -> bool:
-        """The refusal of an earlier call with the same id says nothing about this one."""
+        """Say whether the reply is to this call. A refusal of an earlier call with its id is
+        not."""
         same_copy = reply.refusal is None or reply.expires_ms == self.request.expires_ms
         return same_copy and reply.on_behalf_of == self.request.on_behalf_of
 
@@ -66,14 +67,14 @@ def _lacks_its_status(reply: Reply, command: Command) -> bool:
     return isinstance(command, Describe) and reply.cell is None
 
 
-class _Outbox:
+class _SendQueue:
     def __init__(self) -> None:
         self.calls: dict[_Call, None] = {}
         self.ready = asyncio.Event()
         self.places = asyncio.Semaphore(MAX_CALLS)
 
     def next_envelope(self) -> list[_Call]:
-        """Whatever has gathered while the last one was sent, so an idle client adds no delay."""
+        """Return the calls that were queued while the last envelope was being sent."""
         calls: list[_Call] = []
         size = 0
         for call in self.calls:
@@ -93,21 +94,24 @@ class CommandClient:
         self._trust = connection.trust()
         self._client = connection.entropy(16)
         self._inbox = Inbox(connection, Topic.REPLIES)
-        self._outboxes = {Lane.COMMANDS: _Outbox(), Lane.REVOCATIONS: _Outbox()}
+        self._queues = {Lane.COMMANDS: _SendQueue(), Lane.REVOCATIONS: _SendQueue()}
         self._waiting: dict[bytes, list[_Call]] = {}
         self._needed, self._listening = asyncio.Event(), asyncio.Event()
-        self._trouble: Unavailable | None = None
+        self._last_error: Unavailable | None = None
         self._unverified: InvalidInput | None = None
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        async with background(self._listen(), *map(self._send_all, self._outboxes)):
+        async with background(self._listen(), *map(self._send_all, self._queues)):
             yield
 
     async def call(
         self, command: Command, command_id: str | None = None, on_behalf_of: str | None = None
     ) -> Reply:
-        """Raises `Refused`, `OutcomeUnknown`, or `Unavailable` if it was never sent."""
+        """Send a command and return its reply.
+
+        Raise `Refused`, `OutcomeUnknown`, or `Unavailable` if it was never sent.
+        """
         if not tracing():
             return await self._call(command, command_id, on_behalf_of, None)
         with tracer.start_as_current_span(command.kind, kind=SpanKind.PRODUCER) as span:
@@ -127,55 +131,56 @@ class CommandClient:
             on_behalf_of=on_behalf_of,
             trace=trace,
         )
-        call, outbox = _Call(request), self._outboxes[lane]
+        call, queue = _Call(request), self._queues[lane]
         give_up = connection.clock.now() + self._timeout
         with suppress(TimeoutError):
             async with (
-                connection.clock.timeout(self._timeout) if outbox.places.locked() else _AT_ONCE
+                connection.clock.timeout(self._timeout) if queue.places.locked() else _AT_ONCE
             ):
-                await outbox.places.acquire()
+                await queue.places.acquire()
             try:
-                await self._repeat(call, outbox, give_up)
+                await self._repeat(call, queue, give_up)
             finally:
-                outbox.places.release()
+                queue.places.release()
         if call.reply is None:
             raise await self._diagnose(call)
         if (refusal := call.reply.refusal) is None:
             if _lacks_its_status(call.reply, command):
                 raise OutcomeUnknown("worker", "the cell's reply has no status", request.id)
             return call.reply
-        # These two are not remembered, so they speak for one copy alone, and another may apply.
+        # The cell does not remember these two refusals, so another attempt may have applied.
         if refusal.reason in (Reason.EXPIRED, Reason.RATE_LIMITED) and call.attempts > 1:
             raise OutcomeUnknown("worker", refusal.detail, request.id)
         raise Refused(refusal.reason, refusal.detail, refusal.path or ())
 
-    async def _repeat(self, call: _Call, outbox: _Outbox, give_up: float) -> None:
+    async def _repeat(self, call: _Call, queue: _SendQueue, give_up: float) -> None:
         clock, digest, wait_s = self._connection.clock, call.request.digest(), FIRST_RESEND_S
         self._waiting.setdefault(digest, []).append(call)
         self._needed.set()
         try:
             while call.reply is None and (left_s := give_up - clock.now()) > 0:
-                outbox.calls[call] = None
-                outbox.ready.set()
+                queue.calls[call] = None
+                queue.ready.set()
                 call.woken.clear()
                 await clock.sleep_until_set(call.woken, min(wait_s, left_s))
                 if left_s <= wait_s:
                     break
                 wait_s = min(2 * wait_s, LAST_RESEND_S)
         finally:
-            outbox.calls.pop(call, None)
+            queue.calls.pop(call, None)
             self._waiting[digest].remove(call)
             if not self._waiting[digest]:
                 del self._waiting[digest]
 
     async def _diagnose(self, call: _Call) -> Unavailable:
         waited = f"within {self._timeout:g} s"
-        if self._trouble is not None or not call.delivered:
-            message = str(self._trouble or f"Kafka did not take the command {waited}")
+        if self._last_error is not None or not call.delivered:
+            message = str(self._last_error or f"Kafka did not take the command {waited}")
             if not call.attempts:
                 return Unavailable("kafka", f"{message}; the command was not sent")
             return OutcomeUnknown("kafka", message, call.request.id)
-        message = f"Kafka took the command, but no worker of cell {self._connection.cell} replied {waited}"
+        cell = self._connection.cell
+        message = f"Kafka took the command, but no worker of cell {cell} replied {waited}"
         if self._unverified is not None:
             message += f" with a reply that root_key verifies ({self._unverified})"
         with suppress(Unavailable, TimeoutError):
@@ -190,7 +195,7 @@ class CommandClient:
                 await self._inbox.open()
                 self._listening.set()
             except Unavailable as error:
-                self._trouble = error
+                self._last_error = error
                 await self._connection.clock.sleep(RETRY_S)
         await self._inbox.follow(self._receive)
 
@@ -210,16 +215,16 @@ class CommandClient:
                         call.woken.set()
 
     async def _send_all(self, lane: Lane) -> None:
-        connection, outbox = self._connection, self._outboxes[lane]
-        pace = AdaptiveLinger(connection.clock)
+        connection, queue = self._connection, self._queues[lane]
+        linger = AdaptiveLinger(connection.clock)
         await self._listening.wait()
         async with connection.bus.writer() as writer:
             while True:
-                if lane is Lane.COMMANDS and 0 < len(outbox.calls) < MAX_ENVELOPE_MESSAGES:
-                    await pace.rest()
-                if not (calls := outbox.next_envelope()):
-                    outbox.ready.clear()
-                    await outbox.ready.wait()
+                if lane is Lane.COMMANDS and 0 < len(queue.calls) < MAX_ENVELOPE_MESSAGES:
+                    await linger.wait()
+                if not (calls := queue.next_envelope()):
+                    queue.ready.clear()
+                    await queue.ready.wait()
                     continue
                 body = Requests(
                     client=self._client,
@@ -230,13 +235,13 @@ class CommandClient:
                 for call in calls:
                     call.attempts += 1
                 try:
-                    with pace:
+                    with linger:
                         await writer.send([Message(Topic(lane), connection.partition, data)])
                 except Unavailable as error:
-                    self._trouble = error
+                    self._last_error = error
                     await connection.clock.sleep(RETRY_S)
                     continue
-                self._trouble = None
+                self._last_error = None
                 for call in calls:
                     call.delivered = True
-                    outbox.calls.pop(call, None)
+                    queue.calls.pop(call, None)

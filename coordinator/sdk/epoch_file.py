@@ -1,4 +1,4 @@
-"""A fence's highest epoch, on disk."""
+"""Store a fence's highest epoch on disk."""
 
 from pathlib import Path
 from typing import Literal
@@ -26,7 +26,8 @@ class EpochFile:
         self._path, self._sandbox = path, sandbox
 
     def load(self) -> int:
-        """A damaged file is an error and never epoch 0, which would let old owners back in."""
+        """Return the stored epoch. A damaged file raises, because 0 would let old owners back
+        in."""
         if not self._path.exists():
             return 0
         data = read_limited(self._path, MAX_BYTES, "the epoch file")

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from cachetools import FIFOCache
+
 from coordinator.clock import Clock, SystemClock
 from coordinator.errors import Fenced, InvalidInput
 from coordinator.protocol import tokens
@@ -29,7 +31,10 @@ MAX_OPEN_CHALLENGES = 64
 
 
 class Fence:
-    """Every refusal raises `Fenced`. Call it from one thread, or hold a lock around each use."""
+    """Accepts one owner at a time for a sandbox, and raises `Fenced` for any other.
+
+    Call it from one thread, or hold a lock around each use.
+    """
 
     _entropy: Callable[[int], bytes] = staticmethod(secrets.token_bytes)
 
@@ -45,7 +50,7 @@ class Fence:
         epoch_file: str | os.PathLike[str] | None = None,
         clock: Clock | None = None,
     ) -> None:
-        """`key` is the runtime's own, whose public half the authority gave at admission.
+        """Start frozen. `key` is the runtime's own, whose public half was given at admission.
 
         With `epoch_file` the highest epoch outlives the process. Keep it outside memory snapshots.
         """
@@ -58,7 +63,7 @@ class Fence:
         self._file = None if epoch_file is None else EpochFile(Path(epoch_file), self._run[:3])
         self._epoch, self._nonce, self._thawed = 0, b"", False
         self._holder: Grant | None = None
-        self._challenges: dict[str, None] = {}
+        self._challenges: FIFOCache[str, None] = FIFOCache(MAX_OPEN_CHALLENGES)
         self.restore()
 
     @property
@@ -71,11 +76,9 @@ class Fence:
         return not self._thawed
 
     def challenge(self) -> str:
-        """Something for a replica to sign with `Session.prove`. It is good for one `accept`."""
+        """Return text for a replica to sign with `Session.prove`. It is valid for one `accept`."""
         challenge = self._entropy(16).hex()
         self._challenges[challenge] = None
-        if len(self._challenges) > MAX_OPEN_CHALLENGES:
-            del self._challenges[next(iter(self._challenges))]
         return challenge
 
     def accept(self, grant: str, proof: str, *, peer: PublicKey | None = None) -> str:
@@ -102,13 +105,13 @@ class Fence:
         if claims.epoch > self._epoch:
             self._holder, self._epoch = None, claims.epoch
             if self._file is not None:
-                self._file.save(claims.epoch)  # before the receipt says so
+                self._file.save(claims.epoch)  # it must be on disk before the receipt is signed
         self._holder = claims
         session = claims.model_dump(include=set(SessionClaims.model_fields))
         return tokens.issue(self._key, Receipt(**session, nonce=self._nonce))
 
     def activate(self, activation: str) -> None:
-        """Thaw, on the cell's word that it accepted this fence's latest receipt."""
+        """Thaw, if `activation` shows that the cell accepted this fence's latest receipt."""
         claims = self._open(Activation, activation)
         if self._holder is None or claims.session() != self._holder.session():
             raise Fenced(f"the activation is for epoch {claims.epoch}, which holds no grant here")
@@ -117,7 +120,7 @@ class Fence:
         self._thawed = True
 
     def check(self, epoch: int) -> None:
-        """Call it before acting on anything that a replica sent under `epoch`."""
+        """Raise `Fenced` unless `epoch` is the active one. Call it before acting for a replica."""
         if epoch != self._epoch:
             fenced_attempts.add(1, {"cell": self._run[0], "by": "runtime"})
             raise Fenced(f"epoch {epoch} is shut out; the runtime is at epoch {self._epoch}")
@@ -125,18 +128,18 @@ class Fence:
             raise Fenced(f"the runtime is frozen at epoch {epoch}")
 
     def freeze(self) -> None:
-        """The owner's connection is lost. It, or a successor, may attach again."""
+        """Freeze, because the owner's connection is lost. It, or a successor, may attach again."""
         self._thawed = False
 
     def suspend(self) -> None:
-        """Call it before the sandbox is put to sleep or its memory is saved."""
+        """Freeze until a higher epoch comes. Call it before the sandbox's memory is saved."""
         self._thawed = False
         self._holder = None
         self._nonce = self._entropy(16)
         self._challenges.clear()
 
     def restore(self) -> None:
-        """Call it first thing after the sandbox's memory is restored."""
+        """Freeze, and read the epoch file again. Call it first after the memory is restored."""
         self.suspend()
         if self._file is not None:
             self._epoch = max(self._epoch, self._file.load())

@@ -28,14 +28,14 @@ MAX_COMPRESSED_BYTES = 300 * 1024
 
 
 class Operator:
-    """Every command is safe to repeat.
+    """Declares a cell's tenants and keys, and manages its replicas. Every call is safe to repeat.
 
-    Those about a replica take its id. They return its status, or None for one that ended too long
+    Calls about a replica take its id. They return its status, or None for one that ended too long
     ago to be listed.
     """
 
     def __init__(self, connection: Connection, key: SigningKey, timeout: float) -> None:
-        """Use `connect`."""
+        """Use `Operator.connect` instead."""
         self._cell = connection.cell
         self._channel = CommandClient(connection, key, timeout)
         self._statuses = StatusReader(connection, timeout)
@@ -54,7 +54,7 @@ class Operator:
     async def apply(
         self, file: str | PathLike[str] | CellFile, *, dry_run: bool = False, prune: bool = False
     ) -> list[Change]:
-        """Bring the cell to what a YAML file declares. With `prune`, remove what it omits.
+        """Make the cell match a YAML file. With `prune`, remove what the file omits.
 
         A mistake raises `InvalidInput` with its line, and nothing is applied.
         """
@@ -73,18 +73,18 @@ class Operator:
             raise InvalidInput(source.at(refusal.path, refusal.detail)) from None
 
     async def describe(self) -> CellStatus:
-        """The cell's pools, workspaces and keys, read through the log."""
+        """Return the cell's pools, workspaces and keys, read through the log."""
         status = (await self._channel.call(c.Describe())).cell
         if status is None:
             raise RuntimeError("the cell sent no description")
         return status
 
     async def replicas(self) -> list[ReplicaStatus]:
-        """The replicas in Redis, the most recently ended among them, by pool and name."""
+        """Return the replicas in Redis, recently ended ones included, sorted by pool and name."""
         return sorted(await self._statuses.replicas(), key=lambda r: (r.pool, r.name, r.id))
 
     async def cordon(self, replica: str) -> ReplicaStatus | None:
-        """Give it no new sessions. It keeps those that it has."""
+        """Give a replica no new sessions. It keeps those that it has."""
         return (await self._channel.call(checked(c.Cordon, replica=replica))).replica
 
     async def uncordon(self, replica: str) -> ReplicaStatus | None:
@@ -103,15 +103,15 @@ class Operator:
         return (await self._channel.call(command)).replica
 
     async def evict(self, replica: str) -> ReplicaStatus | None:
-        """End it. It is no longer believed, so its sessions move when its lease runs out."""
+        """End a replica. Its reports are refused, and its sessions move when its lease runs out."""
         return (await self._channel.call(checked(c.Evict, replica=replica))).replica
 
     async def attest_death(self, replica: str) -> ReplicaStatus | None:
-        """Move its sessions now. If the process still runs, two replicas may both pass `check`."""
+        """Move a replica's sessions now. If it still runs, two replicas may both pass `check`."""
         return (await self._channel.call(checked(c.AttestDeath, replica=replica))).replica
 
     async def set_canary(self, workspace: str, pool: str | None, percent: int = 0) -> None:
-        """Bind a share of a workspace to `pool`, or with None bind it all to its own again.
+        """Send `percent` of a workspace to `pool`, or with None send all of it to its own again.
 
         It is refused unless there is room for the running sandboxes that would have to move. They
         move when their authority calls `migrate` or `restart`.
@@ -122,20 +122,20 @@ class Operator:
     async def certify(
         self, key: PublicKey, role: Literal["cell", "root"], root: SigningKey
     ) -> None:
-        """Add a cell key or another root key, on the word of a current `root`."""
+        """Add a cell key or another root key, certified by a current `root`."""
         serial = max(known.serial or 0 for known in (await self.describe()).keys) + 1
         about = {"cell": self._cell, "incarnation": serial >> EPOCH_COUNT_BITS, "serial": serial}
         claims = checked(Certificate.model_validate, {**about, "key": key.raw, "role": role})
         await self._channel.call(c.AddCertifiedKey(certificate=tokens.issue(root, claims)))
 
     async def revoke_key(self, key_id: str, *, evict: bool = False) -> None:
-        """For good. With `evict`, also evict the replicas that joined with an enrolment key."""
+        """Revoke a key for good. With `evict`, also evict the replicas that joined with it."""
         await self._channel.call(checked(c.RevokeKey, key=key_id, evict=evict))
 
     async def revoke_authority(self, authority: str) -> None:
-        """Revoke its keys and stop its workspaces' sandboxes, for good."""
+        """Revoke an authority's keys and stop its workspaces' sandboxes, for good."""
         await self._channel.call(checked(c.RevokeAuthority, authority=authority))
 
     async def delete_workspace(self, workspace: str) -> None:
-        """Delete it and its sandboxes, for good."""
+        """Delete a workspace and its sandboxes, for good."""
         await self._channel.call(checked(c.DeleteWorkspace, workspace=workspace))

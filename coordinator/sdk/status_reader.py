@@ -1,4 +1,4 @@
-"""Reading statuses from Redis. They are routing hints, and never a reason to grant anything."""
+"""Read statuses from Redis. They are routing hints, and never a reason to grant anything."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -22,12 +22,12 @@ class StatusReader:
     def __init__(self, connection: Connection, timeout: float) -> None:
         self._connection, self._timeout = connection, timeout
         self.decided_ms = 0
-        """Unix time of the last batch behind the last answer."""
+        """The Unix time of the last batch that Redis held at the last lookup."""
         self.seen = 0
         """The highest version in a reply to this client. No lookup shows anything older."""
 
     async def sandbox(self, workspace: str, sandbox: str) -> SandboxStatus | None:
-        [row] = await self._whole(
+        [row] = await self._when_current(
             lambda: self._connection.projection.sandboxes(workspace, [sandbox])
         )
         return _sandbox_status(workspace, sandbox, row)
@@ -35,16 +35,18 @@ class StatusReader:
     async def replicas(self) -> list[ReplicaStatus]:
         return [
             _status(ReplicaStatus, r)
-            for r in await self._whole(self._connection.projection.replicas)
+            for r in await self._when_current(self._connection.projection.replicas)
         ]
 
     async def changes(self, workspace: str, after: int) -> tuple[list[SandboxStatus], int, bool]:
-        """A page of the sandboxes changed after a version, its last version, and if more follow."""
+        """Return a page of statuses above a version, the last version, and whether more follow."""
         projection = self._connection.projection
-        changed = await self._whole(lambda: projection.changed(workspace, after, PAGE))
+        changed = await self._when_current(lambda: projection.changed(workspace, after, PAGE))
         if not changed:
             return [], after, False
-        rows = await self._whole(lambda: projection.sandboxes(workspace, [i for i, _ in changed]))
+        rows = await self._when_current(
+            lambda: projection.sandboxes(workspace, [i for i, _ in changed])
+        )
         statuses = []
         for (sandbox, version), row in zip(changed, rows, strict=True):
             status = _sandbox_status(workspace, sandbox, row)
@@ -54,8 +56,8 @@ class StatusReader:
                 statuses.append(status)
         return statuses, changed[-1][1], len(changed) == PAGE or len(statuses) < len(changed)
 
-    async def _whole(self, read: Callable[[], Awaitable[tuple[Checkpoint, T]]]) -> T:
-        """A flushed or lagging Redis must not pass for one in which a sandbox does not exist."""
+    async def _when_current(self, read: Callable[[], Awaitable[tuple[Checkpoint, T]]]) -> T:
+        """Repeat `read` until Redis is up to date, so that a lost row is not taken as absent."""
         clock, wait_s = self._connection.clock, CATCH_UP_S
         why = Unavailable("redis", f"Redis did not answer within {self._timeout:g} s")
         with suppress(TimeoutError):
@@ -69,7 +71,8 @@ class StatusReader:
                     ):
                         self.decided_ms = checkpoint.wall_ms
                         return answer
-                    behind = f"Redis has not caught up with cell {self._connection.cell}; is a worker up?"
+                    cell = self._connection.cell
+                    behind = f"Redis has not caught up with cell {cell}; is a worker up?"
                     why = Unavailable(
                         "worker" if checkpoint.halted else "redis", checkpoint.halted or behind
                     )

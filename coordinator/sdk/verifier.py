@@ -1,4 +1,4 @@
-"""Deciding whether a replica owns a sandbox, from the log and never from Redis."""
+"""Decide whether a replica owns a sandbox, from the log and never from Redis."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -23,10 +23,10 @@ from coordinator.transport.connection import connect
 
 
 class Verifier:
-    """Holds a whole cell's state in memory, and needs to read its log."""
+    """Checks owners' proofs. It reads the cell's log, and holds its whole state in memory."""
 
     def __init__(self, follower: Follower, workspace: str, timeout: float) -> None:
-        """Use `connect`."""
+        """Use `Verifier.connect` instead."""
         self._follower, self._workspace, self._timeout = follower, workspace, timeout
 
     @classmethod
@@ -43,7 +43,7 @@ class Verifier:
 
     @property
     def ready(self) -> bool:
-        """Whether it has lately been at the log's end."""
+        """Whether it has recently been at the log's end."""
         return self._follower.following
 
     async def verify(
@@ -60,7 +60,7 @@ class Verifier:
         state = (await self._follower.current(self._timeout)).state
         _active(state, state.sandboxes.get(key), epoch)
         now_ms = await self._follower.cell_time_ms(self._timeout)
-        state = self._follower.chain.state  # again: the log may have moved, or been sealed
+        state = self._follower.chain.state  # again, as the log may have moved on during the wait
         row = _active(state, state.sandboxes.get(key), epoch)
         owner = state.replicas[row.owned.replica]
         if now_ms >= owner.deadline_ms:
@@ -80,7 +80,8 @@ class Verifier:
         return sandbox_status(row)
 
     def policy(self, sandbox: str, *, workspace: str | None = None) -> bytes | None:
-        """Its policy document as far as the log has been read. Call it straight after `verify`."""
+        """Return a sandbox's policy as far as the log has been read. Call it right after
+        `verify`."""
         workspace = self._workspace if workspace is None else workspace
         state = self._follower.chain.state
         row = state.sandboxes.get(checked(AboutSandbox, workspace=workspace, sandbox=sandbox).key)

@@ -110,7 +110,7 @@ class MemoryCell:
     async def kill(self, replica: Replica) -> None:
         """End it without a word to the cell, so that its lease has to run out."""
         self.isolate(replica)
-        replica._over.set()
+        replica._stopped.set()
         await self._end(replica)
 
     def isolate(self, replica: Replica) -> None:

@@ -1,1 +1,1 @@
-"""What the coordinator needs of Kafka and Redis, and the adapters that provide it."""
+"""The interfaces to Kafka and Redis, and the adapters that implement them."""

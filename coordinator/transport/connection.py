@@ -1,4 +1,4 @@
-"""One cell as a client sees it: who to believe, and how to reach it."""
+"""A client's connection to one cell: the servers, the clock, and the root keys to trust."""
 
 import secrets
 from collections.abc import AsyncIterator, Callable
@@ -31,7 +31,7 @@ class Connection:
 
 
 async def server_addresses(config: Config) -> set[tuple[str, int]]:
-    """Every Kafka broker and Redis server, whether the configuration names it or not."""
+    """Return every Kafka broker and Redis server, including those that are not configured."""
     async with (
         aclosing(KafkaBus(config.kafka)) as bus,
         aclosing(RedisProjectionReader(config.redis, config.cell)) as projection,
@@ -42,7 +42,8 @@ async def server_addresses(config: Config) -> set[tuple[str, int]]:
 
 @asynccontextmanager
 async def connect(config: Config, cell: str | None = None) -> AsyncIterator[Connection]:
-    """Nothing is dialled until it is used, so each server's outage affects only its own calls."""
+    """Open a connection. Each server is dialled on first use, so an outage affects only its
+    calls."""
     cell = cell or config.cell
     async with (
         aclosing(KafkaBus(config.kafka)) as bus,

@@ -1,4 +1,4 @@
-"""Following the records that a shared topic holds for one recipient."""
+"""Follow one partition of the `replies` or `ownership` topic, from its present end."""
 
 from collections.abc import Callable
 
@@ -36,6 +36,6 @@ class Inbox:
                             receive(record.key, record.value)
                         self._offset = reader.position
             except OutOfRange:
-                self._offset = None  # repeats are harmless, and whatever was lost is sent again
+                self._offset = None  # repeats are harmless, and lost messages are sent again
             except Unavailable:
                 await self._connection.clock.sleep(RETRY_S)

@@ -51,7 +51,7 @@ class Reader(Protocol):
     """Every record before it has been returned. Offsets may have holes."""
 
     async def read(self, wait_s: float) -> list[Record]:
-        """The next records, or none after `wait_s`. An outage looks like silence."""
+        """Return the next records, or none after `wait_s`. An outage also returns none."""
 
 
 class Writer(Protocol):
@@ -67,7 +67,7 @@ class Bus(Protocol):
     def writer(self) -> AbstractAsyncContextManager[Writer]: ...
 
     async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:
-        """The first offset held, and the next to be written."""
+        """Return the first offset that is held, and the next to be written."""
 
     async def partitions(self, topic: Topic) -> int: ...
 
@@ -75,16 +75,16 @@ class Bus(Protocol):
 
 
 class Checkpoint(NamedTuple):
-    """How far the projection has come."""
+    """How much of the log the projection in Redis holds."""
 
     stamp: str = ""
-    """Names the last write. Each write names the one before, so a lost write shows."""
+    """Identifies the last write. Each write names the one before it, so a lost write is noticed."""
     seq: int = 0
     head: bytes | None = None
     complete_through: int | None = None
     """Every change up to this version is present."""
     ready: bool = False
-    """It is whole as of `seq`. Lookups wait while it is not."""
+    """It holds every change up to batch `seq`. Lookups wait while it does not."""
     halted: str | None = None
     wall_ms: int = 0
     """When batch `seq` was decided."""
@@ -99,7 +99,7 @@ class Write:
     after: str = ""
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     clear: list[str] | None = None
-    """Start afresh: drop these workspaces' rows, and do not mind the position."""
+    """Start again: drop these workspaces' rows, and accept the write at any `seq`."""
     restart: bool = False
     """Drop the replicas and policies, which a repair writes again in full."""
     sandboxes: list[tuple[str, str, int, bytes]] = field(default_factory=list)
@@ -120,11 +120,11 @@ class WriteResult(StrEnum):
     DIVERGED = "diverged"
     """Redis does not hold the previous write. Nothing was written."""
     DAMAGED = "damaged"
-    """Rows were missing, so the projection is now marked as not whole."""
+    """Rows were missing, so the projection is now marked as incomplete."""
 
 
 class ProjectionReader(Protocol):
-    """One cell's projection, read only. Nothing in it is believed without a signature."""
+    """Reads one cell's projection. Nothing in it gives authority unless it is signed."""
 
     async def checkpoint(self) -> Checkpoint: ...
 
@@ -135,20 +135,20 @@ class ProjectionReader(Protocol):
     async def changed(
         self, workspace: str, after: int, limit: int
     ) -> tuple[Checkpoint, list[tuple[str, int]]]:
-        """Ids and versions of the sandboxes changed after a version, oldest change first."""
+        """Return the ids and versions of sandboxes changed after a version, oldest first."""
 
     async def ids(self, workspace: str) -> set[str]: ...
 
     async def replicas(self) -> tuple[Checkpoint, list[bytes]]: ...
 
     async def notices(self, replica: str, applied: int) -> list[bytes]:
-        """A replica's directives after `applied`, then its lease."""
+        """Return a replica's notices with directives after `applied`, and then its lease."""
 
     async def policy(self, digest: bytes) -> bytes | None: ...
 
 
 class Projection(ProjectionReader, Protocol):
     async def write(self, write: Write) -> WriteResult:
-        """Safe to repeat."""
+        """Apply a write atomically. It is safe to repeat."""
 
     async def note_halt(self, cause: str) -> None: ...

@@ -1,4 +1,4 @@
-"""TLS contexts and passwords, from the files that the configuration names."""
+"""Build TLS contexts and read passwords, from the files that the configuration names."""
 
 import ssl
 from pathlib import Path

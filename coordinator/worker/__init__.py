@@ -1,5 +1,5 @@
-"""Running one cell: following its log, claiming it, and moving a leader's bytes.
+"""Run one cell in a worker: follow its log, claim it, and do the leader's I/O.
 
-It sees Kafka and Redis only through `coordinator.transport.ports`, so the worker and the in-memory
-cell for tests run this same code.
+It sees Kafka and Redis only through `coordinator.transport.ports`, so the real worker, the
+simulation and the in-memory cell for tests all run this code.
 """

@@ -1,4 +1,4 @@
-"""What a worker has for one cell."""
+"""The configuration, key and connections that one cell's runner uses."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -32,11 +32,11 @@ class WorkerContext(Connection):
 
     @property
     def signers(self) -> tuple[PublicKey, ...]:
-        """Whose snapshots it believes."""
+        """The keys whose snapshots this worker may load."""
         return self.key.public, *self.snapshot_keys
 
     async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Repeat `attempt` through an outage, which is reported once."""
+        """Repeat `attempt` until it succeeds. An outage is logged once."""
         reported = False
         while True:
             try:

@@ -1,4 +1,4 @@
-"""Reading one input topic into a bounded queue, from where the log says that it was left."""
+"""Read one input topic into a bounded queue, from the position that the log records for it."""
 
 import asyncio
 import zlib
@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from coordinator.engine.leader.leader import Gap, Input, ReadThrough
+from coordinator.engine.leader.inputs import Gap, Input, ReadThrough
 from coordinator.engine.leader.wall_clock import WallClockFilter
 from coordinator.errors import Unavailable
 from coordinator.protocol.enums import Lane
@@ -31,7 +31,7 @@ class LaneReader:
         self._context, self._lane, self._topic, self._wake = context, lane, Topic(lane), wake
         self._offset, self._checksum = start.offset, start.checksum
         self._read_to = -1
-        self._question: tuple[int, int] | None = None
+        self._pending_end: tuple[int, int] | None = None
         self._queued_bytes = 0
         self.queue: deque[Input] = deque()
         self.drained = asyncio.Event()
@@ -47,8 +47,8 @@ class LaneReader:
         while True:
             await self._context.retry(self._read)
 
-    async def listen(self, reachable: Callable[[], bool]) -> None:
-        """Keep asking where the lane ends, and queue a `ReadThrough` on reaching each answer."""
+    async def poll_end(self, reachable: Callable[[], bool]) -> None:
+        """Keep asking for the lane's end, and queue a `ReadThrough` when the reader reaches it."""
         context = self._context
 
         async def ask() -> tuple[int, int]:
@@ -56,20 +56,24 @@ class LaneReader:
             return asked_ms, (await context.bus.bounds(self._topic, context.partition))[1]
 
         while True:
-            with suppress(Unavailable):  # the reader reports an outage
-                question = await ask()
-                self._end = question[1]
+            with suppress(Unavailable):  # `run` logs the outage
+                asked_end = await ask()
+                self._end = asked_end[1]
                 if self.queue:
                     self.alive_ms = context.clock.now_ms()
-                if self._question is None and reachable() and len(self.queue) < MAX_QUEUED_RECORDS:
-                    self._question = question
-                    self._answer()
+                if (
+                    self._pending_end is None
+                    and reachable()
+                    and len(self.queue) < MAX_QUEUED_RECORDS
+                ):
+                    self._pending_end = asked_end
+                    self._queue_read_through()
             await context.clock.sleep(context.heartbeat_s / 2)
 
-    def _answer(self) -> None:
-        if self._question is not None and self._read_to >= self._question[1]:
-            self.queue.append(ReadThrough(self._question[0]))
-            self._question, self.alive_ms = None, self._context.clock.now_ms()
+    def _queue_read_through(self) -> None:
+        if self._pending_end is not None and self._read_to >= self._pending_end[1]:
+            self.queue.append(ReadThrough(self._pending_end[0]))
+            self._pending_end, self.alive_ms = None, self._context.clock.now_ms()
             self._wake.set()
 
     async def _read(self) -> None:
@@ -77,7 +81,7 @@ class LaneReader:
         first, end = await context.bus.bounds(self._topic, context.partition)
         if not first <= self._offset <= end:
             self._skip_to(first)
-        # The last record is read again, to see that this is still the topic that held it.
+        # The last record is read again, to check that the topic has not been recreated.
         recheck = self._checksum is not None and self._offset > first
         try:
             start = self._offset - 1 if recheck else self._offset
@@ -104,7 +108,7 @@ class LaneReader:
             self._offset, self._checksum = found[-1].offset + 1, zlib.crc32(found[-1].value)
             self._wake.set()
         self._read_to = position
-        self._answer()
+        self._queue_read_through()
         if len(self.queue) >= MAX_QUEUED_RECORDS or self._queued_bytes >= MAX_QUEUED_BYTES:
             self.drained.clear()
             await self.drained.wait()
@@ -115,5 +119,5 @@ class LaneReader:
             *(self._context.cell, self._lane, self._offset, first),
         )
         self.queue.append(Gap(self._offset, first))
-        self._offset, self._checksum, self._read_to, self._question = first, None, -1, None
+        self._offset, self._checksum, self._read_to, self._pending_end = first, None, -1, None
         self._wake.set()

@@ -1,12 +1,12 @@
 """A leader's traces and metrics, taken from the batches that the log has accepted.
 
-No label holds a sandbox or workspace id: there are too many, and they are tenants' own.
+No label holds a sandbox or workspace id: there are too many, and they are tenants' data.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
+from cachetools import FIFOCache
 from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.trace import StatusCode
 
@@ -24,8 +24,6 @@ from coordinator.telemetry.instrumentation import (
     traceparent,
     tracer,
 )
-
-T = TypeVar("T")
 
 MAX_REMEMBERED = 200_000
 _SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 20, 30, 60]
@@ -57,7 +55,7 @@ GAUGES = {
     "pool_replicas": "Replicas that have not ended",
     "pool_sandboxes": "Sandboxes, by phase",
 }
-# Exporters read from their own threads, so each cell's readings are replaced whole.
+# Exporters read from their own threads, so each cell's readings are replaced all at once.
 _readings: dict[str, dict[str, list[Observation]]] = {}
 
 
@@ -72,35 +70,38 @@ for _name, _description in GAUGES.items():
 class LeaderMetrics:
     def __init__(self, state: State) -> None:
         self._state, self._labels = state, {"cell": state.cell}
-        self.traces: dict[SandboxKey, str] = {}
+        self.traces: FIFOCache[SandboxKey, str] = FIFOCache(MAX_REMEMBERED)
         """For each sandbox, the worker's span of the last command that may give it an owner."""
-        self._ordered_ms: dict[SandboxKey, int] = {}
-        self._frozen_ms: dict[SandboxKey, int] = {}
+        self._ordered_ms: FIFOCache[SandboxKey, int] = FIFOCache(MAX_REMEMBERED)
+        self._frozen_ms: FIFOCache[SandboxKey, int] = FIFOCache(MAX_REMEMBERED)
 
-    def trace(self, draft: OpenBatch) -> None:
-        """Call it when the batch is accepted, before its directives are made."""
-        for command in draft.traced:
+    def trace(self, contents: OpenBatch) -> None:
+        """Record a span for each traced command. Call it before the batch's directives are
+        signed."""
+        for command in contents.traced:
             name, start_ns = f"decide {command.kind}", command.wall_ms * 1_000_000
             span = tracer.start_span(name, parent(command.parent), start_time=start_ns)
             span.set_attribute("coordinator.cell", self._state.cell)
             if command.refusal is not None:
                 span.set_status(StatusCode.ERROR, command.refusal)
             elif command.sandbox and command.kind in ("admit", "resume", "restart", "migrate"):
-                _keep(self.traces, command.sandbox, traceparent(span) or command.parent)
+                self.traces[command.sandbox] = traceparent(span) or command.parent
             span.end()
 
-    def count(self, draft: OpenBatch, time: BatchTime) -> None:
-        reasons = [r.refusal.reason for sent in draft.replies.values() for r in sent if r.refusal]
-        for decision in draft.decisions():
+    def count(self, contents: OpenBatch, time: BatchTime) -> None:
+        reasons = [
+            r.refusal.reason for sent in contents.replies.values() for r in sent if r.refusal
+        ]
+        for decision in contents.decisions():
             if decision.refusal and decision.asked and decision.asked.epoch is not None:
                 reasons.append(decision.refusal.reason)
                 if decision.refusal.reason in (Reason.STALE_EPOCH, Reason.REPLICA_ENDED):
                     fenced_attempts.add(1, {**self._labels, "by": "cell"})
             for event in decision.events:
-                self._time(event, time.heard_ms, time.cell_ms)
-        # Some of what is set aside is also answered, and must not count twice.
+                self._time(event, time.connected_ms, time.cell_ms)
+        # Some messages are both set aside and answered, and must not count twice.
         for reason, number in (
-            Counter(reasons) | Counter(map(str, draft.set_aside.elements()))
+            Counter(reasons) | Counter(map(str, contents.set_aside.elements()))
         ).items():
             refusals.add(number, {**self._labels, "reason": reason})
 
@@ -126,31 +127,25 @@ class LeaderMetrics:
     def close(self) -> None:
         _readings.pop(self._state.cell, None)
 
-    def _time(self, event: e.Event, heard_ms: int, cell_ms: int) -> None:
-        if event.kind == "release_ordered":
-            _keep(self._ordered_ms, event.key, cell_ms)
-        elif event.kind == "session_released":
+    def _time(self, event: e.Event, connected_ms: int, cell_ms: int) -> None:
+        if isinstance(event, e.ReleaseOrdered):
+            self._ordered_ms[event.key] = cell_ms
+        elif isinstance(event, e.SessionReleased):
             began_ms = self._ordered_ms.pop(event.key, cell_ms)
             if event.cause in _REMOVALS:
                 revocation_lag.record((cell_ms - began_ms) / 1000, self._labels)
             elif event.recover_by_ms is not None and event.key not in self._frozen_ms:
                 if event.cause in _LOSSES and (owner := self._state.replicas.get(event.replica)):
-                    # It may have been dead since its last renewal.
-                    began_ms = cell_ms - (heard_ms - owner.renewed_at_ms)
-                _keep(self._frozen_ms, event.key, began_ms)
-        elif event.kind == "session_activated":
+                    # The owner may have been dead since its last renewal.
+                    began_ms = cell_ms - (connected_ms - owner.renewed_at_ms)
+                self._frozen_ms[event.key] = began_ms
+        elif isinstance(event, e.SessionActivated):
             self.traces.pop(event.key, None)
             if (frozen_ms := self._frozen_ms.pop(event.key, None)) is not None:
                 freeze_time.record((cell_ms - frozen_ms) / 1000, self._labels)
                 recoveries.add(1, {**self._labels, "outcome": "recovered"})
-        elif event.kind == "generation_stopped" and event.cause is Cause.RECOVERY_FAILED:
+        elif isinstance(event, e.GenerationStopped) and event.cause is Cause.RECOVERY_FAILED:
             self._frozen_ms.pop(event.key, None)
             recoveries.add(1, {**self._labels, "outcome": "failed"})
         elif self._frozen_ms and isinstance(event, _CALLED_OFF):
             self._frozen_ms.pop(event.key, None)
-
-
-def _keep(table: dict[SandboxKey, T], key: SandboxKey, value: T) -> None:
-    if len(table) >= MAX_REMEMBERED:
-        table.clear()
-    table[key] = value

@@ -1,21 +1,22 @@
-"""Keeping Redis equal to the accepted log, whatever happens to Redis.
+"""Keep Redis equal to the accepted log, and repair it after any loss.
 
-Each write names the one before it, and Redis refuses it otherwise. So a flush, a rollback, a lost
-write and another worker's write all look the same, and have the same cure: take a picture of the
-state at a freshly accepted batch, and write the rows that are newer than what Redis holds whole.
-That batch also proves that this worker still leads, so a stale one can never start a repair.
+Each write names the one before it, and Redis refuses it if that is not the last one. So a flush, a
+rollback, a lost write and another worker's write all show as a refusal. The repair is the same for
+each: copy the state at a newly accepted batch, and write the rows above the version through which
+Redis is complete. That batch also proves that this worker still leads, so a deposed one never
+starts a repair.
 """
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import chain, islice
 
 from coordinator.engine.leader.leader import Leader
-from coordinator.engine.leader.turn import Publication
+from coordinator.engine.leader.signer import Publication
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.state import Tables
-from coordinator.engine.rules.status import replica_status, status_to_send
+from coordinator.engine.rules.status import encode_status, replica_status
 from coordinator.errors import Unavailable
 from coordinator.protocol.codec import encode
 from coordinator.protocol.values import SandboxKey, first_count
@@ -27,12 +28,12 @@ ROWS_PER_WRITE = 1000
 ROWS_SCANNED_PER_WRITE = 20_000
 POLICIES_PER_WRITE = 16
 WORKSPACES_CHECKED_PER_WRITE = 8
-REST_PER_WRITE = 8
-LONGEST_REST_S = 0.1
+LINGER_PER_WRITE = 8
+LONGEST_LINGER_S = 0.1
 FIRST_PAUSE_S = 0.05
 LONGEST_PAUSE_S = 10.0
 MAX_BACKLOG = 4096
-"""Batches not yet written. Beyond it they are dropped, and a repair catches up."""
+"""The most batches that wait to be written. Older ones are dropped, and a repair follows."""
 
 
 class _Diverged(Exception):
@@ -41,9 +42,12 @@ class _Diverged(Exception):
 
 class Projector:
     def __init__(
-        self, context: WorkerContext, leader: Leader, picture: Callable[[], Awaitable[Publication]]
+        self,
+        context: WorkerContext,
+        leader: Leader,
+        state_copy: Callable[[], Awaitable[Publication]],
     ) -> None:
-        self._context, self._leader, self._picture = context, leader, picture
+        self._context, self._leader, self._state_copy = context, leader, state_copy
         self._backlog: deque[Publication] = deque(maxlen=MAX_BACKLOG)
         self._wake = asyncio.Event()
         self._checkpoint = Checkpoint()
@@ -74,10 +78,15 @@ class Projector:
                 await self._repair()
                 await self._keep_up()
             except _Diverged as why:
-                log.warning("cell %s: Redis is %s; repairing it", context.cell, why)
-                # Each repair costs a batch and a copy, so one that does not hold is not rushed.
-                held = context.clock.now() - began > LONGEST_PAUSE_S
-                pause_s = 0 if held else min(2 * pause_s + FIRST_PAUSE_S, LONGEST_PAUSE_S)
+                log.warning(
+                    "cell %s: Redis is %s; repairing it",
+                    context.cell,
+                    why,
+                    extra={"event": "redis_repair"},
+                )
+                # Each repair costs a batch and a state copy, so repeated ones back off.
+                lasted = context.clock.now() - began > LONGEST_PAUSE_S
+                pause_s = 0 if lasted else min(2 * pause_s + FIRST_PAUSE_S, LONGEST_PAUSE_S)
                 await context.clock.sleep(pause_s)
             except Unavailable as error:
                 if not self.failing:
@@ -89,7 +98,7 @@ class Projector:
 
     async def _keep_up(self) -> None:
         clock = self._context.clock
-        linger = AdaptiveLinger(clock, REST_PER_WRITE, LONGEST_REST_S)
+        linger = AdaptiveLinger(clock, LINGER_PER_WRITE, LONGEST_LINGER_S)
         while True:
             with linger:
                 write = self._from_backlog()
@@ -103,52 +112,46 @@ class Projector:
                 self.idle.set()
                 # An idle cell writes too, since only a write finds that Redis has lost something.
                 await clock.sleep_until_set(self._wake, self._context.heartbeat_s / 2)
-            if caught_up:  # a busy cell changes a row several times, and only the last is written
-                await linger.rest()
+            if caught_up:  # a busy cell changes a row often, and only the last change is written
+                await linger.wait()
 
     async def _repair(self) -> None:
         found = await self._context.projection.checkpoint()
-        head = self._leader.witness(found.head)
+        head = self._leader.check_head(found.head)
         self._collecting = True
-        first = await self._picture()
-        tables = first.picture
+        first = await self._state_copy()
+        tables = first.state_copy
         if tables is None:
-            raise RuntimeError("a repair needs a picture")
-        believed = head is not None and head.seq == found.seq
-        ours = first_count(tables.incarnation) <= (found.complete_through or 0) <= tables.version
-        complete_through = found.complete_through if believed and ours else None
+            raise RuntimeError("a repair needs a copy of the state")
+        signed = head is not None and head.seq == found.seq
+        plausible = (
+            first_count(tables.incarnation) <= (found.complete_through or 0) <= tables.version
+        )
+        complete_through = found.complete_through if signed and plausible else None
         while self._backlog and self._backlog[0].tip.seq < first.tip.seq:
-            self._backlog.popleft()  # their rows are in the picture
+            self._backlog.popleft()  # their rows are in the state copy
         self._checkpoint = Checkpoint(
             stamp=found.stamp, seq=first.tip.seq - 1, complete_through=complete_through or 0
         )
-        self._written_since, self._population = set(), {}
-        population: Counter[str] = Counter()
-        sessions: Counter[str] = Counter()
-        for number, part in enumerate(
-            self._parts(tables, complete_through or 0, population, sessions)
-        ):
-            write = self._from_backlog(part)
-            if number == 0:
-                write.restart = True
-                write.clear = list(tables.workspaces) if complete_through is None else None
-            await self._write(write)
+        written: set[object] = set()
+        self._written_since, self._population = written, {}
+        clear = list(tables.workspaces) if complete_through is None else None
+        await self._write(self._from_backlog(Write(restart=True, clear=clear)))
+        population = await self._write_copy(tables, complete_through or 0, written)
         self._population = {**dict.fromkeys(tables.workspaces, 0), **population, **self._population}
         self._written_since = None
 
-    def _parts(
-        self,
-        tables: Tables,
-        complete_through: int,
-        population: Counter[str],
-        sessions: Counter[str],
-    ) -> Iterator[Write]:
-        """The picture as writes, less whatever a later batch has written by then."""
-        newer = self._written_since if self._written_since is not None else set()
-        yield Write()
+    async def _write_copy(self, tables: Tables, version: int, newer: set[object]) -> Counter[str]:
+        """Write the state copy's rows above `version`, and return each workspace's row count.
+
+        Later batches are written in between. Their rows are added to `newer`, and skipped here.
+        """
+        population: Counter[str] = Counter()
+        sessions: Counter[str] = Counter()
         policies = iter(tables.policies.items())
         while some := list(islice(policies, POLICIES_PER_WRITE)):
-            yield Write(policies={d: doc for d, doc in some if d not in newer})
+            part = Write(policies={d: doc for d, doc in some if d not in newer})
+            await self._write(self._from_backlog(part))
         sandboxes = iter(tables.sandboxes.values())
         while (sandbox := next(sandboxes, None)) is not None:
             rows: list[Sandbox] = []
@@ -156,17 +159,18 @@ class Projector:
                 population[row.key.workspace] += 1
                 if row.session is not None:
                     sessions[row.session.replica] += 1
-                if row.version > complete_through and row.key not in newer:
+                if row.version > version and row.key not in newer:
                     rows.append(row)
                     if len(rows) == ROWS_PER_WRITE:
                         break
-            yield Write(sandboxes=_encoded(rows))
+            await self._write(self._from_backlog(Write(sandboxes=_encoded(rows))))
         replicas: dict[str, bytes | None] = {
             replica.id: encode(replica_status(replica, sessions[replica.id]))
             for replica in tables.replicas.values()
             if replica.id not in newer
         }
-        yield Write(replicas=replicas)
+        await self._write(self._from_backlog(Write(replicas=replicas)))
+        return population
 
     def _from_backlog(self, write: Write | None = None) -> Write:
         """Add the oldest batches to `write`. Of several changes to a row, the last one is sent."""
@@ -185,13 +189,13 @@ class Projector:
             write.policies.update(changes.policies)
             for replica, status in changes.replicas.items():
                 write.replicas[replica] = None if status is None else encode(status)
-            for post in batch.posts:
-                if post.standing:
-                    write.leases[post.replica] = post.data
-                if post.last_directive is not None:
-                    write.directives.append((post.replica, post.last_directive, post.data))
-                if post.applied:
-                    write.applied[post.replica] = post.applied
+            for notice in batch.notices:
+                if notice.replaces_lease:
+                    write.leases[notice.replica] = notice.data
+                if notice.last_directive is not None:
+                    write.directives.append((notice.replica, notice.last_directive, notice.data))
+                if notice.applied:
+                    write.applied[notice.replica] = notice.applied
             if self._written_since is not None:
                 self._written_since.update(rows, changes.policies, changes.replicas)
         write.sandboxes += _encoded(rows.values())
@@ -214,11 +218,11 @@ class Projector:
     async def _write(self, write: Write) -> None:
         result = await self._context.projection.write(write)
         if result is not WriteResult.DONE:
-            raise _Diverged(_TROUBLE[result])
+            raise _Diverged(_WHY_REFUSED[result])
         self._checkpoint = write.checkpoint
 
 
-_TROUBLE = {
+_WHY_REFUSED = {
     WriteResult.STALE: "ahead of this worker",
     WriteResult.DIVERGED: "not as this worker left it (flushed, rolled back or written by another)",
     WriteResult.DAMAGED: "missing rows (is its maxmemory-policy noeviction?)",
@@ -226,4 +230,4 @@ _TROUBLE = {
 
 
 def _encoded(rows: Iterable[Sandbox]) -> list[tuple[str, str, int, bytes]]:
-    return [(*row.key, row.version, encode(status_to_send(row))) for row in rows]
+    return [(*row.key, row.version, encode_status(row)) for row in rows]

@@ -1,4 +1,4 @@
-"""Sending accepted replies or notices, without ever holding up the log."""
+"""Send replies or notices to their topic, without ever holding up the log."""
 
 import asyncio
 from collections import deque
@@ -14,7 +14,7 @@ PARTITIONS_FRESH_S = 1.0
 
 
 class Publisher:
-    """It may drop messages: clients repeat commands, and heartbeats bring directives again."""
+    """A bounded send queue. It may drop messages, as commands and directives are sent again."""
 
     def __init__(self, context: WorkerContext, topic: Topic) -> None:
         self._context, self._topic = context, topic
@@ -49,7 +49,10 @@ class Publisher:
                     self.idle.set()
 
     async def _deliverable(self, messages: list[Message]) -> list[Message]:
-        """Recipients name their own partition, and a wrong one must not fail the others' sends."""
+        """Drop messages for partitions that do not exist, which would fail the whole send.
+
+        Each recipient chooses its own partition, and may name any number.
+        """
         now = self._context.clock.now()
         unknown = any(message.partition >= self._partitions for message in messages)
         if unknown and now - self._counted_at >= PARTITIONS_FRESH_S:

@@ -1,4 +1,4 @@
-"""One cell's life in one worker: stand by, lead, and stand by again."""
+"""Run one cell in one worker: stand by, lead, and stand by again."""
 
 import asyncio
 from contextlib import suppress
@@ -26,35 +26,37 @@ class CellRunner:
         self.role: Literal["standby", "leader", "halted", "stopped"] = "standby"
         self.chain: Chain | None = None
         self.halted: str | None = None
-        self._part: Standby | Term | None = None
+        self._current: Standby | Term | None = None
         self._not_leading = asyncio.Event()
         self._not_leading.set()
 
     @property
     def ready(self) -> bool:
-        """Whether it holds the state up to the log's end, and has lately heard from Kafka."""
-        if self._part is None or self.chain is None or self.control.stopping:
+        """Whether it holds the state up to the log's end, and Kafka has answered recently."""
+        if self._current is None or self.chain is None or self.control.stopping:
             return False
         return (
-            self.context.clock.now_ms() - self._part.current_ms
+            self.context.clock.now_ms() - self._current.current_ms
             < READY_WITHIN_MS + self.context.timing.silence_ms
         )
 
     async def run(self) -> None:
-        """Run until cancelled or handed over. A fault halts this cell, and raises nothing."""
+        """Run until cancelled or handed over. Any failure halts this cell, and is not raised."""
         try:
             while not self.control.stopping:
                 try:
-                    await self._take_turns()
+                    await self._alternate_roles()
                 except ChainBroken as broken:
-                    search, why = (
+                    finder, why = (
                         IncarnationFinder(self.context, broken, self.context.signers),
                         str(broken),
                     )
                 else:
                     break
                 self._discard()
-                self.chain = await self.context.retry(search.look) or await self._idle(search, why)
+                self.chain = await self.context.retry(finder.look) or await self._stay_halted(
+                    finder, why
+                )
             self.role = "stopped"
         except Exception as error:
             log.exception("cell %s: unexpected failure", self.context.cell)
@@ -62,10 +64,10 @@ class CellRunner:
                 f"cell {self.context.cell} is halted by a fault in the worker: {error!r}"
             )
 
-    async def _idle(self, search: IncarnationFinder, why: str) -> Chain:
-        """Stay halted until an operator's recovery."""
+    async def _stay_halted(self, finder: IncarnationFinder, why: str) -> Chain:
+        """Stay halted until `coordinator recover` starts a new incarnation."""
         await self._halt(why)
-        chain = await search.wait()
+        chain = await finder.wait()
         self.role, self.halted, self.control.claim_requested = (
             "standby",
             None,
@@ -74,29 +76,31 @@ class CellRunner:
         return chain
 
     async def _halt(self, why: str) -> None:
-        self.role, self.chain, self.halted, self._part = "halted", None, why, None
+        self.role, self.chain, self.halted, self._current = "halted", None, why, None
         log.error("%s", why)
         with suppress(Unavailable):
             await self.context.projection.note_halt(why)
 
     async def hand_over(self) -> None:
-        """Finish the batch in hand and resign, so that a standby takes over at once."""
+        """Finish the current batch and resign, so that a standby takes over at once."""
         self.control.stop()
         await self.context.clock.wait(self._not_leading, HANDOVER_S)
 
-    async def _take_turns(self) -> None:
+    async def _alternate_roles(self) -> None:
         context = self.context
         witness: Head | None = None
-        let_go = False
+        stepped_down = False
         while not self.control.stopping:
             if self.chain is None:
                 self.chain = await context.retry(self._load)
-            standby = self._part = Standby(context, self.chain, self.control, witness, let_go)
+            standby = self._current = Standby(
+                context, self.chain, self.control, witness, stepped_down
+            )
             leader = await standby.until_leading()
             witness = await self._lead(leader)
-            let_go = witness is None and not leader.ahead_of_the_log
+            stepped_down = witness is None and not leader.ahead_of_the_log
             if leader.ahead_of_the_log:
-                self._discard()  # decisions cannot be undone, so the state is read afresh
+                self._discard()  # decisions cannot be undone, so the state is read again
 
     def _discard(self) -> None:
         if self.chain is not None:
@@ -116,12 +120,16 @@ class CellRunner:
         self._not_leading.clear()
         log.info("cell %s: leading term %d from batch %d", cell, term, leader.chain.end.seq)
         try:
-            self._part = Term(self.context, leader, self.control)
-            await self._part.run()
-            log.info("cell %s: handed over term %d", cell, term)
+            self._current = Term(self.context, leader, self.control)
+            await self._current.run()
+            log.info(
+                "cell %s: handed over term %d", cell, term, extra={"event": "term_handed_over"}
+            )
             return None
         except Deposed as deposed:
-            log.warning("cell %s: term %d is over; standing by", cell, term)
+            log.warning(
+                "cell %s: term %d is over; standing by", cell, term, extra={"event": "term_lost"}
+            )
             return deposed.witness
         finally:
             self.role = "standby"

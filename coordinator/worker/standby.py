@@ -1,4 +1,4 @@
-"""Following a cell's log until it is time to lead, and claiming it."""
+"""Follow a cell's log until this worker should lead, and then claim the cell."""
 
 from coordinator.engine.leader.leader import Leader
 from coordinator.engine.log.chain import Chain, open_head
@@ -22,15 +22,15 @@ class Standby:
         witness: Head | None,
         unclaimed: bool,
     ) -> None:
-        """`unclaimed` says that this worker has just let go, and no other has taken over yet."""
+        """Start following. `unclaimed` means that this worker stepped down, and none took over."""
         self._context, self._chain, self._control, self._witness = context, chain, control, witness
-        self._last_batch_ms = self._last_word_ms = context.clock.now_ms()
+        self._last_batch_ms = self._last_record_ms = context.clock.now_ms()
         self.current_ms = -(2**62)
-        """When it was last known to have read the whole log."""
+        """When this worker was last known to have read the whole log."""
         self._wanted_since_ms: int | None = None
         self._claimed_wall_ms = 0
         """When the latest claim was appended, by the broker's clock."""
-        self._vacant, self._unclaimed = False, unclaimed
+        self._resigned, self._unclaimed = False, unclaimed
 
     async def until_leading(self) -> Leader:
         while True:
@@ -40,13 +40,13 @@ class Standby:
 
     async def _follow(self) -> Leader | None:
         context, chain = self._context, self._chain
-        self._should_claim()  # an outage that keeps a claim waiting counts as time spent deaf
+        self._should_claim()  # so that an outage which delays the claim counts as time disconnected
         try:
             end = await log_reader.end_of_log(context, chain)
             async with context.bus.reader(Topic.LOG, context.partition, chain.offset) as reader:
                 await self._read_to(reader, end)
                 self._control.warm.set()
-                await self._check_witnesses(reader)
+                await self._check_signed_heads(reader)
                 while True:
                     for record in await reader.read(context.heartbeat_s / 8):
                         self._read(record)
@@ -55,20 +55,20 @@ class Standby:
                     if self._should_claim() and (leader := await self._claim(reader)):
                         return leader
         except OutOfRange:
-            return None  # `end_of_log` will say what happened
+            return None  # `end_of_log` will give the cause
         finally:
             self._control.warm.set()
 
     def _read(self, record: Record) -> None:
         entry = log_reader.read(self._chain, record)
         if isinstance(entry, Claim | Batch):
-            self._last_word_ms, self._wanted_since_ms = self._context.clock.now_ms(), None
+            self._last_record_ms, self._wanted_since_ms = self._context.clock.now_ms(), None
             self._unclaimed = False
-            self._vacant = isinstance(entry, Batch) and bool(entry.resigned)
+            self._resigned = isinstance(entry, Batch) and bool(entry.resigned)
         if isinstance(entry, Claim):
             self._claimed_wall_ms = record.at_ms
         if isinstance(entry, Batch):
-            self._last_batch_ms = self._last_word_ms
+            self._last_batch_ms = self._last_record_ms
 
     async def _read_to(self, reader: Reader, end: int) -> None:
         while (start := reader.position) < end:
@@ -82,14 +82,14 @@ class Standby:
         if self._chain.tip is not None:
             self.current_ms = self._context.clock.now_ms()
 
-    async def _check_witnesses(self, reader: Reader) -> None:
+    async def _check_signed_heads(self, reader: Reader) -> None:
         """Halt if Redis or a replica has seen a batch that the log, read to its end, lacks."""
         context, chain = self._context, self._chain
         try:
             stored = (await context.projection.checkpoint()).head
         except Unavailable:
             stored = None  # heartbeats carry heads too, so the cell need not wait for Redis
-        # The end is asked for after the heads were seen, so an honest head is never beyond it.
+        # The log's end is read after the heads, so a true head is never beyond it.
         await self._read_to_end(reader)
         in_redis = open_head(stored, context.cell, chain.writers | {context.key.public.raw})
         for head in (in_redis, self._witness):
@@ -102,21 +102,21 @@ class Standby:
             )
 
     def _should_claim(self) -> bool:
-        """The group's assignment is a hint. Silence is what shows that a leader is gone."""
+        """Say whether to claim. The group's assignment is a hint; a silent log is the evidence."""
         control, timing, now_ms = self._control, self._context.timing, self._context.clock.now_ms()
-        silent = now_ms - self._last_word_ms > timing.silence_ms
+        silent = now_ms - self._last_record_ms > timing.silence_ms
         timers_run = timers.any_running(self._chain.state, timing)
         expected = timers_run or control.assigned or self._unclaimed
-        wanted = control.claim_requested or self._vacant or (silent and expected)
+        wanted = control.claim_requested or self._resigned or (silent and expected)
         if wanted and self._wanted_since_ms is None:
             self._wanted_since_ms = now_ms
         return wanted
 
     async def _claim(self, reader: Reader) -> Leader | None:
         context, chain = self._context, self._chain
-        deaf_since_ms, seen = self._wanted_since_ms or 0, self._last_word_ms
-        await self._check_witnesses(reader)
-        if self._last_word_ms != seen and not self._should_claim():
+        disconnected_since_ms, seen = self._wanted_since_ms or 0, self._last_record_ms
+        await self._check_signed_heads(reader)
+        if self._last_record_ms != seen and not self._should_claim():
             return None  # the log was not silent: this worker was behind
         if context.key.public.raw not in chain.writers:
             raise chain.halt(
@@ -145,5 +145,5 @@ class Standby:
             now_ms=context.clock.now_ms(),
             broker_wall_ms=self._claimed_wall_ms,
             last_batch_ms=self._last_batch_ms,
-            deaf_since_ms=deaf_since_ms,
+            disconnected_since_ms=disconnected_since_ms,
         )

@@ -1,9 +1,9 @@
-"""Waiting for a copy of the whole state that the log has accepted."""
+"""Get a copy of the whole state, as of a batch that the log has accepted."""
 
 import asyncio
 
 from coordinator.engine.leader.leader import Leader
-from coordinator.engine.leader.turn import Publication
+from coordinator.engine.leader.signer import Publication
 
 
 class StateCopier:
@@ -13,14 +13,14 @@ class StateCopier:
         self._in_flight: list[asyncio.Future[Publication]] = []
 
     async def take(self) -> Publication:
-        """The next batch to be sealed, with the whole state, once it is accepted."""
+        """Return the publication of the next batch, which then holds a state copy."""
         waiter: asyncio.Future[Publication] = asyncio.get_running_loop().create_future()
         self._wanted.append(waiter)
-        self._leader.want_picture()
+        self._leader.request_state_copy()
         self._wake.set()
         return await waiter
 
-    def sealed(self) -> None:
+    def closed(self) -> None:
         self._in_flight, self._wanted = self._wanted, []
 
     def accepted(self, publication: Publication) -> None:

@@ -1,10 +1,11 @@
-"""Leading a cell from a claim until it is handed over or lost."""
+"""Lead a cell from a successful claim until the term is handed over or lost."""
 
 import asyncio
 from contextlib import aclosing, suppress
 
+from coordinator.engine.leader.batch import InFlightBatch
 from coordinator.engine.leader.leader import Deposed, Leader
-from coordinator.engine.leader.turn import InFlightBatch, Publication
+from coordinator.engine.leader.signer import Publication
 from coordinator.errors import Unavailable
 from coordinator.protocol.enums import Lane
 from coordinator.protocol.records import Position
@@ -37,7 +38,7 @@ class Term:
         self._notices = Publisher(context, Topic.OWNERSHIP)
         self._copier = StateCopier(leader, self._wake)
         self._projector = Projector(context, leader, self._copier.take)
-        self._sealed: asyncio.Queue[InFlightBatch] = asyncio.Queue()
+        self._closed: asyncio.Queue[InFlightBatch] = asyncio.Queue()
         self._snapshot_due = asyncio.Event()
         self._metrics = LeaderMetrics(leader.state)
         self._appending_since_ms = self._appended_ms = context.clock.now_ms()
@@ -49,11 +50,11 @@ class Term:
         return min(lane.alive_ms for lane in self._lanes.values())
 
     async def run(self) -> None:
-        """Return after a clean handover. Raises `Deposed` or `Halted`."""
+        """Lead, and return after a clean handover. Raise `Deposed` or `Halted` otherwise."""
         self._control.step_down = False
         async with background(
             *(lane.run() for lane in self._lanes.values()),
-            *(lane.listen(self._replicas_reachable) for lane in self._lanes.values()),
+            *(lane.poll_end(self._replicas_reachable) for lane in self._lanes.values()),
             self._watch(),
             self._report_clock_errors(),
             self._append_all(),
@@ -66,9 +67,9 @@ class Term:
             await self._hand_over()
 
     async def _watch(self) -> None:
-        """Take readings, and resign if this worker can write to the log but not read its lanes.
+        """Update the gauges, and resign if this worker can write the log but not read its lanes.
 
-        Its batches would otherwise keep a healthy standby from ever seeing silence.
+        Its batches would otherwise keep a healthy standby from ever seeing a silent log.
         """
         context, silence_ms = self._context, self._context.timing.silence_ms
         try:
@@ -76,9 +77,13 @@ class Term:
                 lags = {lane: reader.lag for lane, reader in self._lanes.items()}
                 self._metrics.measure(lags, self._leader.chain.end.seq - self._projector.seq)
                 await context.clock.sleep(context.heartbeat_s)
-                deaf_since_ms = max(self.current_ms, self._appending_since_ms)
-                if self._appended_ms - deaf_since_ms > silence_ms and not self._resign:
-                    log.warning("cell %s: resigning, as it cannot read its lanes", context.cell)
+                disconnected_since_ms = max(self.current_ms, self._appending_since_ms)
+                if self._appended_ms - disconnected_since_ms > silence_ms and not self._resign:
+                    log.warning(
+                        "cell %s: resigning, as it cannot read its lanes",
+                        context.cell,
+                        extra={"event": "leader_resigning"},
+                    )
                     self._resign = self._control.step_down = True
                     self._wake.set()
         finally:
@@ -105,9 +110,9 @@ class Term:
             control.claim_requested = False
             self._wake.clear()
             leader.step(queues, clock.now_ms(), clock.wall_ms())
-            rest_s = 0 if leader.pressing else self._linger.left_s
-            if not rest_s and leader.due(clock.now_ms()):
-                self._seal()
+            linger_s = 0 if leader.must_not_linger else self._linger.left_s
+            if not linger_s and leader.due(clock.now_ms()):
+                self._close_batch()
             for reader in self._lanes.values():
                 if not reader.queue:
                     reader.drained.set()
@@ -115,62 +120,64 @@ class Term:
                 await asyncio.sleep(0)
             else:
                 await clock.sleep_until_set(
-                    self._wake, rest_s or leader.idle_ms(clock.now_ms()) / 1000
+                    self._wake, linger_s or leader.idle_ms(clock.now_ms()) / 1000
                 )
 
-    def _seal(self, resign: bool = False) -> None:
-        self._copier.sealed()
-        self._sealed.put_nowait(self._leader.seal(self._context.clock.now_ms(), resign=resign))
+    def _close_batch(self, resign: bool = False) -> None:
+        self._copier.closed()
+        self._closed.put_nowait(
+            self._leader.close_batch(self._context.clock.now_ms(), resign=resign)
+        )
 
     async def _hand_over(self) -> None:
-        """Get what was decided into the log and out to its recipients."""
-        await self._sealed.join()
+        """Append what has been decided, and wait briefly for its messages to be sent."""
+        await self._closed.join()
         resign = self._resign or self._control.stopping
         if resign or self._leader.ahead_of_the_log:
-            self._seal(resign)
-            await self._sealed.join()
+            self._close_batch(resign)
+            await self._closed.join()
         with suppress(TimeoutError):
             async with self._context.clock.timeout(FLUSH_S):
-                for outlet in (self._replies, self._notices, self._projector):
-                    await outlet.idle.wait()
+                for sender in (self._replies, self._notices, self._projector):
+                    await sender.idle.wait()
 
     async def _append_all(self) -> None:
         context, progress = self._context, self._leader.state.version + self._leader.chain.end.seq
         async with context.bus.writer() as writer:
             while True:
-                turn = await self._sealed.get()
+                batch = await self._closed.get()
                 with self._linger:
-                    offset = await self._append(writer, turn)
+                    offset = await self._append(writer, batch)
                 now_ms = context.clock.now_ms()
                 if now_ms - self._appended_ms > 2 * context.timing.heartbeat_ms:
                     self._appending_since_ms = now_ms
                 self._appended_ms = now_ms
-                self._metrics.trace(turn.draft)
+                self._metrics.trace(batch.contents)
                 publication = self._leader.accept(offset, self._metrics.traces)
-                self._metrics.count(turn.draft, turn.time)
+                self._metrics.count(batch.contents, batch.time)
                 self._publish(publication)
-                self._sealed.task_done()
+                self._closed.task_done()
                 self._wake.set()
                 before, progress = progress, publication.changes.version + publication.tip.seq
                 if snapshots.due(self._leader.state, context.snapshot_events, before, progress):
                     self._snapshot_due.set()
 
-    async def _append(self, writer: Writer, turn: InFlightBatch) -> int:
-        """The offset at which the reader's rule accepts the batch. Raises `Deposed` otherwise."""
+    async def _append(self, writer: Writer, batch: InFlightBatch) -> int:
+        """Append the batch, and return where the reader's rule accepts it, or raise `Deposed`."""
         context, chain = self._context, self._leader.chain
-        message = Message(Topic.LOG, context.partition, turn.record)
+        message = Message(Topic.LOG, context.partition, batch.record)
         # A failed append may still land, so it is repeated with the same bytes.
         [offset] = await context.retry(lambda: writer.send([message]))
         if context.clock.now_ms() - self._appended_ms > context.timing.lease_ms:
-            # Long enough for a recovery, after which the offset could match by chance.
+            # A recovery could have replaced the log in this time, and the offset match by chance.
             await context.retry(lambda: log_reader.check_anchor(context, chain))
         if offset == chain.offset:
             return offset
         if offset < chain.offset:
             raise chain.halt(offset, "Kafka has lost records that it had acknowledged")
-        return await context.retry(lambda: self._read_between(turn, offset))
+        return await context.retry(lambda: self._read_between(batch, offset))
 
-    async def _read_between(self, turn: InFlightBatch, offset: int) -> int:
+    async def _read_between(self, batch: InFlightBatch, offset: int) -> int:
         chain = self._leader.chain
         tip = chain.end
         try:
@@ -178,17 +185,19 @@ class Term:
                 log_reader.records(self._context, Topic.LOG, chain.offset, offset)
             ) as found:
                 async for record in found:
-                    if record.value == turn.record:
+                    if record.value == batch.record:
                         return record.offset
                     log_reader.read(chain, record)
                     if chain.end != tip:
                         raise Deposed
         except OutOfRange:
-            raise Deposed from None  # a fresh start will find what happened to the log
+            raise Deposed from None  # reading the log again as a standby will find the cause
         return offset
 
     def _publish(self, publication: Publication) -> None:
-        self._notices.publish((p.partition, p.replica.encode(), p.data) for p in publication.posts)
+        self._notices.publish(
+            (p.partition, p.replica.encode(), p.data) for p in publication.notices
+        )
         self._replies.publish((to.partition, to.client, data) for to, data in publication.replies)
         self._projector.publish(publication)
         self._copier.accepted(publication)
@@ -198,9 +207,9 @@ class Term:
             await self._snapshot_due.wait()
             publication = await self._copier.take()
             try:
-                if publication.picture is not None:
+                if publication.state_copy is not None:
                     await snapshots.save(
-                        self._context, self._context.key, publication.picture, publication.tip
+                        self._context, self._context.key, publication.state_copy, publication.tip
                     )
             except Unavailable as error:
                 log.warning("cell %s: a snapshot is incomplete: %s", self._context.cell, error)

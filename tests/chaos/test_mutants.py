@@ -53,7 +53,9 @@ def publish_before_accept(patch):
         chain = leader.chain
         before = chain.tip, chain.offset
         publication = leader.accept(chain.offset, {})
-        term._notices.publish((p.partition, p.replica.encode(), p.data) for p in publication.posts)
+        term._notices.publish(
+            (p.partition, p.replica.encode(), p.data) for p in publication.notices
+        )
         term._replies.publish((to.partition, to.client, data) for to, data in publication.replies)
         (chain.tip, chain.offset), leader._in_flight = before, turn
         chain._hashes.pop()
@@ -97,7 +99,7 @@ def no_epoch_check(patch):
 
 
 def no_tombstones(patch):
-    decide, living = sandboxes.decide, evolve_sandboxes._living
+    decide, living = sandboxes.decide, evolve_sandboxes._not_deleted
 
     def forgotten(state, key):
         row = state.sandboxes.get(key)
@@ -114,7 +116,7 @@ def no_tombstones(patch):
         return living(state, key)
 
     patch.setattr(sandboxes, "decide", admit_again)
-    patch.setattr(evolve_sandboxes, "_living", blank)
+    patch.setattr(evolve_sandboxes, "_not_deleted", blank)
 
 
 def no_failover(patch):
@@ -130,8 +132,8 @@ def a_limit_that_nobody_set(patch):
     def limited(context):
         return context._replace(timing=context.timing.model_copy(update={"recovery_ms": 30_000}))
 
-    due = timers.due
-    patch.setattr(timers, "due", lambda context, hearing: due(limited(context), hearing))
+    run_due = timers.run_due
+    patch.setattr(timers, "run_due", lambda context, *rest: run_due(limited(context), *rest))
 
 
 def no_reason_for_waiting(patch):

@@ -12,7 +12,7 @@ from coordinator.engine.rules.state import Tables
 from coordinator.ops.audit.archive import Header
 from coordinator.ops.audit.heads import HeadFile
 from coordinator.protocol import claims, tokens
-from coordinator.protocol.codec import decode, encode
+from coordinator.protocol.codec import as_json, decode, encode
 from coordinator.protocol.commands import COMMANDS, Requests
 from coordinator.protocol.declaration import Declaration
 from coordinator.protocol.directives import Notice
@@ -99,7 +99,7 @@ def vectors():
             "frame": data.hex(),
             "digest": frame.digest.hex(),
             "schema": type(body).__name__.lower(),
-            "body": json.loads(body.model_dump_json(exclude_none=True)),
+            "body": as_json(body),
         }
         kinds = [x.kind for x in getattr(body, "directives", ()) + getattr(body, "reports", ())]
         for name in [f"{frame.purpose}-{kind}" for kind in kinds] or [frame.purpose]:

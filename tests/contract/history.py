@@ -88,13 +88,13 @@ def history():
     cell.queues[Lane.COMMANDS].append(Gap(99, len(cell.topics[Lane.COMMANDS])))
     cell.advance(9000).send(c.DeleteWorkspace(workspace="default"), KEYS.operator)
 
-    posts = [post.data for said in cell.publications for post in said.posts]
-    notices = [cell.trust.open(Notice, "notice", data) for data in posts]
+    signed = [notice.data for said in cell.publications for notice in said.notices]
+    notices = [cell.trust.open(Notice, "notice", data) for data in signed]
     snapshot = records_of(cell)
     frames = [
         *(record.value for records in cell.topics.values() for record in records),
         *(data for said in cell.publications for _, data in said.replies),
-        *posts,
+        *signed,
         *cell.log[:2],
         seal_record(KEYS.root, "default", 1, 2**42),
         next(data for data in cell.log if b"sandbox_admitted" in data),

@@ -42,7 +42,7 @@ def test_the_log_and_the_snapshot_give_the_recorded_state():
 
     *chunks, last = records("snapshot.msgpack")
     manifest = snapshot.open_manifest(last, "default", [KEYS.cell.public])
-    *_, state = snapshot.read(manifest.chunks, {digest_of(chunk): chunk for chunk in chunks})
+    state = snapshot.read(manifest.chunks, {digest_of(chunk): chunk for chunk in chunks})
     assert (manifest.tip, state.copy()) == (chain.end, chain.state.copy())
 
 

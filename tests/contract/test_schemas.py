@@ -20,7 +20,9 @@ def load(name):
 
 
 def kinds(union):
-    return {model.model_fields["kind"].default for model in get_args(union)}
+    return {
+        getattr(one, "kind", None) or one.model_fields["kind"].default for one in get_args(union)
+    }
 
 
 def test_the_schemas_and_vectors_have_not_drifted():

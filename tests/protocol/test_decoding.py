@@ -75,7 +75,7 @@ def test_every_entry_of_a_long_section_is_checked_and_kept():
 
 async def test_a_version_in_redis_must_be_a_whole_number():
     projection = RedisProjectionReader(RedisSettings(url="redis://unused.invalid"), "default")
-    projection._with_mark = AsyncMock(
+    projection._with_checkpoint = AsyncMock(
         side_effect=[(Checkpoint(), [(b"box", v)]) for v in (3.0, 3.5)]
     )
     assert await projection.changed("default", 0, 10) == (Checkpoint(), [("box", 3)])

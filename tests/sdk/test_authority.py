@@ -12,7 +12,7 @@ from coordinator import (
     Unavailable,
     WaitTimedOut,
 )
-from coordinator.engine.leader import requests
+from coordinator.engine.leader import commands
 from coordinator.protocol.replies import Reply
 from coordinator.testing.servers import Store
 from coordinator.transport.ports import Topic
@@ -165,7 +165,7 @@ async def test_the_refusal_of_an_expired_copy_does_not_answer_a_later_call(cell,
 
 async def test_a_reply_with_no_status_leaves_the_outcome_unknown(cell, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(requests, "_reply", lambda cx, ask, outcome: Reply(digest=ask.digest))
+        patch.setattr(commands, "_reply", lambda cx, ask, outcome: Reply(digest=ask.digest))
         with pytest.raises(OutcomeUnknown, match="no status"):
             await cell.operator.describe()
         with pytest.raises(OutcomeUnknown, match="no status") as unknown:

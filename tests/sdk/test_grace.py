@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from coordinator import Fenced, Unavailable, Verifier
 from coordinator.replay.follower import Follower
@@ -69,7 +70,7 @@ async def test_during_grace_a_takeover_rests_on_the_fence(cell, handler):
 async def test_a_replica_that_knows_it_missed_a_directive_gets_no_grace(cell, handler):
     replica = handler.replica
     receive = replica._table.receive
-    replica._table.receive = lambda n, now: receive(n.model_copy(update={"directives": ()}), now)
+    replica._table.receive = lambda n, now: receive(replace(n, directives=()), now)
     await cell.authority.revoke("box", generation="1")
     await cell.advance(14.1)
     assert handler.usable() == []

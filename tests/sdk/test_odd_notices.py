@@ -1,5 +1,7 @@
 """Notices that a cell's key has signed, but that no sound worker would send."""
 
+from msgspec.structs import replace
+
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Lease
 from coordinator.protocol.directives import Notice
@@ -11,7 +13,7 @@ def test_a_second_take_ends_the_first_session():
     owner = cell.join("a")
     cell.admit("box")
     first, table = owner.handler_runs["box"], owner.table
-    again = first.assignment.take.model_copy(update={"number": table.applied + 1, "epoch": 2})
+    again = replace(first.assignment.take, number=table.applied + 1, epoch=2)
     table.receive(Notice(certificate="", replica=owner.id, directives=(again,)), owner.now)
     assert not first.usable
     assert [t.assignment.take.epoch for t in table.changed if not t.ended] == [2]

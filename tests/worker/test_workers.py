@@ -174,7 +174,7 @@ async def test_changes_made_during_a_repair_are_not_overwritten_by_it(cell, monk
     write, doomed = link.write, list(range(20))
 
     async def write_amid_commands(change):
-        if not change.mark.ready and doomed:
+        if not change.checkpoint.ready and doomed:
             await cell.authority.delete(f"s{doomed.pop()}")
         return await write(change)
 

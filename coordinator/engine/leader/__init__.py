@@ -1,4 +1,6 @@
-"""A cell's leader as a state machine: input records in, one batch and its messages out.
+"""Turn input records into batches for the log, and accepted batches into messages. No I/O.
 
-It does no I/O and reads no clock. `coordinator.runner` moves the bytes.
+A record goes one way: `inputs` opens it, `commands` or `reports` decides it, `batch` collects the
+results, and `signer` makes the messages once the log has accepted the batch. `leader` calls each
+in turn.
 """

@@ -1,130 +1,116 @@
-"""The batch that is being decided, and what will be said once it is accepted."""
+"""The batch that is collecting results, and the one that is on its way to the log."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from coordinator.engine.rules.evolve import evolve, remember
-from coordinator.engine.rules.state import State
-from coordinator.protocol.enums import Lane, Reason, ReplicaState
-from coordinator.protocol.events import Event
-from coordinator.protocol.lookalikes import lookalike
-from coordinator.protocol.records import Decision, Position, RequestInfo
-from coordinator.protocol.replies import Refusal, Reply
-from coordinator.protocol.values import SandboxKey
-
-LANE_MESSAGES = 512
-LANE_BYTES = 128 * 1024
-"""Each lane's share of a batch. The envelope that crosses it is still taken whole."""
-TIMER_EVENTS = 512
-STRANGERS_ANSWERED = 16
-AUDITS_PER_ENVELOPE = 16
-POLICY_BYTES = 4 * 1024 * 1024
-"""Of documents sent to replicas with one batch. Beyond it, a replica has to ask again."""
-_Decision = lookalike(Decision)
-
-
-class ReplyAddress(NamedTuple):
-    key: str
-    client: bytes
-    partition: int
-
-
-class Traced(NamedTuple):
-    """A command that came with a trace context."""
-
-    parent: str
-    kind: str
-    sandbox: SandboxKey | None
-    refusal: str | None
-    wall_ms: int
-
-
-@dataclass
-class ExtraNotice:
-    """What one replica is told besides its lease and its directives."""
-
-    partition: int
-    ended: ReplicaState | None = None
-    refusal: Refusal | None = None
-    policies: dict[bytes, bytes] = field(default_factory=dict)
+from coordinator.engine.leader.directive_outbox import ReplicaUpdate
+from coordinator.engine.leader.results import ExtraNotice, ReplyAddress, Results, TracedCommand
+from coordinator.engine.rules.rows import Sandbox
+from coordinator.engine.rules.state import State, Tables, Touched
+from coordinator.engine.rules.status import replica_status
+from coordinator.protocol.enums import Lane, Reason
+from coordinator.protocol.events import Event, LeaseRenewed, ReplicaEnded
+from coordinator.protocol.records import BatchTime, Decision, Position
+from coordinator.protocol.replies import ReplicaStatus, Reply
 
 
 class OpenBatch:
+    """Collects decisions that are already applied to the state. It only reads that state."""
+
     def __init__(self, state: State) -> None:
         self._state = state
         self._decisions: list[Decision] = []
-        self._unasked: list[Event] = []
-        self._configured = False
-        self._strangers = self._audits_left = 0
+        self._unrequested: list[Event] = []
+        """Consecutive events that no command asked for, which share one decision in the log."""
         self.inputs: dict[Lane, Position] = {}
         self.set_aside: Counter[Reason] = Counter()
-        self.messages: Counter[Lane] = Counter()
-        self.bytes: Counter[Lane] = Counter()
-        self.timer_events = 0
-        self.policy_bytes = 0
         self.replies: defaultdict[ReplyAddress, list[Reply]] = defaultdict(list)
         self.renewals: dict[str, int] = {}
-        self.asides: dict[str, ExtraNotice] = {}
-        self.traced: list[Traced] = []
+        """The number of the heartbeat that renewed each replica's lease."""
+        self.notices: dict[str, ExtraNotice] = {}
+        self.traced: list[TracedCommand] = []
         self.urgent = False
-        """Someone is waiting for it. Otherwise it can gather more, such as other renewals."""
+        """Someone is waiting for it. Otherwise it may wait to collect more renewals."""
 
-    def has_room(self, lane: Lane) -> bool:
-        return self.messages[lane] < LANE_MESSAGES and self.bytes[lane] < LANE_BYTES
+    def add(self, results: Results) -> None:
+        for decision in results.decisions:
+            if decision.asked is None:
+                self.add_events(decision.events)
+            else:
+                self.decisions().append(decision)
+                self._note(decision.events)
+                self.urgent = True
+        for address, replies in results.replies.items():
+            self.replies[address] += replies
+        for replica, new in results.notices.items():
+            notice = self.notices.setdefault(replica, new)
+            notice.ended, notice.refusal = new.ended or notice.ended, new.refusal or notice.refusal
+            notice.policies.update(new.policies)
+        if results.set_aside:
+            self.set_aside.update(results.set_aside)
+        self.traced += results.traced
+        self.urgent |= results.urgent
 
-    def may_answer_a_stranger(self) -> bool:
-        """An answer costs a signature, and anyone who can reach Kafka can ask for one."""
-        self._strangers += 1
-        return self._strangers <= STRANGERS_ANSWERED
-
-    def may_configure(self) -> bool:
-        """A declaration can be far larger than its envelope, so it uses up its lane's share."""
-        first, self._configured = not self._configured, True
-        self.messages[Lane.COMMANDS] = LANE_MESSAGES
-        return first
-
-    def aside(self, replica: str, partition: int) -> ExtraNotice:
-        return self.asides.setdefault(replica, ExtraNotice(partition))
-
-    def apply(self, events: list[Event]) -> None:
-        """Evolve the state. The events must then be passed to `record`."""
-        for event in events:
-            evolve(self._state, event)
-            if event.kind == "lease_renewed":
-                self.renewals[event.replica] = event.heartbeat
-            elif event.kind == "replica_ended":
-                partition = self._state.replicas[event.replica].ownership_partition
-                self.aside(event.replica, partition).ended = event.standing
-
-    def happen(self, events: list[Event]) -> None:
-        """Apply and record events that name their own cause."""
-        self.apply(events)
-        self._unasked += events
-        self.urgent = self.urgent or any(event.kind != "lease_renewed" for event in events)
-
-    def record(self, decision: Decision) -> None:
-        """Record a decision whose events are applied."""
-        self.decisions().append(decision)
-        remember(self._state, decision)
-        self.urgent = True
-
-    def begin_envelope(self, lane: Lane, messages: int, size: int) -> None:
-        self.messages[lane] += messages
-        self.bytes[lane] += size
-        self.urgent = self.urgent or not self.has_room(lane)
-        self._audits_left = AUDITS_PER_ENVELOPE
-
-    def audit(self, asked: RequestInfo, refusal: Refusal) -> None:
-        """Record a refusal that leaves no other trace. Anyone can replay one, so few are kept."""
-        if self._audits_left:
-            self._audits_left -= 1
-            self.record(_Decision(asked=asked, refusal=refusal))
-        else:
-            self.set_aside[Reason(refusal.reason)] += 1
+    def add_events(self, events: Sequence[Event]) -> None:
+        self._unrequested += events
+        self._note(events)
 
     def decisions(self) -> list[Decision]:
-        if self._unasked:
-            self._decisions.append(_Decision(events=tuple(self._unasked)))
-            self._unasked = []
+        if self._unrequested:
+            self._decisions.append(Decision(events=tuple(self._unrequested)))
+            self._unrequested = []
         return self._decisions
+
+    def _note(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, LeaseRenewed):
+                self.renewals[event.replica] = event.heartbeat
+                continue
+            self.urgent = True
+            if isinstance(event, ReplicaEnded):
+                notice = ExtraNotice(self._state.replicas[event.replica].ownership_partition)
+                self.notices.setdefault(event.replica, notice).ended = event.standing
+
+
+class ChangedRows(NamedTuple):
+    """The rows that a batch wrote, as it left them. None marks a row that is gone."""
+
+    version: int
+    sandboxes: list[Sandbox]
+    population: dict[str, int]
+    replicas: dict[str, ReplicaStatus | None]
+    policies: dict[bytes, bytes | None]
+    read: tuple[int, ...]
+    """The next offset of each `Lane`."""
+
+    @classmethod
+    def of(cls, state: State, touched: Touched) -> "ChangedRows":
+        rows = {name: state.replicas.get(name) for name in touched.replicas}
+        return cls(
+            version=state.version,
+            sandboxes=[state.sandboxes[key] for key in touched.sandboxes],
+            population={k.workspace: state.population[k.workspace] for k in touched.sandboxes},
+            replicas={
+                k: row and replica_status(row, len(state.held[k])) for k, row in rows.items()
+            },
+            policies={digest: state.policies.get(digest) for digest in touched.policies},
+            read=tuple(at.offset if (at := state.inputs.get(lane)) else 0 for lane in Lane),
+        )
+
+
+@dataclass(frozen=True)
+class InFlightBatch:
+    """A signed record, with what its messages need of the state, which has moved on since."""
+
+    record: bytes
+    hash: bytes
+    writers: frozenset[bytes]
+    floor: int
+    closed_ms: int
+    time: BatchTime
+    contents: OpenBatch
+    updates: list[ReplicaUpdate]
+    changes: ChangedRows
+    state_copy: Tables | None

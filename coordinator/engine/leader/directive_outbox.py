@@ -1,4 +1,4 @@
-"""Choosing what each replica is told with a batch."""
+"""Choose the directives and the lease that each replica is sent with a batch."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -13,8 +13,8 @@ MAX_RESENT = 4096
 class ReplicaUpdate(NamedTuple):
     replica: Replica
     first: int
-    """The number of `orders[0]`."""
-    orders: list[PendingDirective]
+    """The number of `directives[0]`."""
+    directives: list[PendingDirective]
     heartbeat: int | None
     """The heartbeat that earned a lease, if one did."""
     latest: int
@@ -22,7 +22,7 @@ class ReplicaUpdate(NamedTuple):
 
 
 class DirectiveOutbox:
-    """Directives are sent once, and again when a heartbeat shows a replica to be stuck."""
+    """Sends each directive once, and again when heartbeats show that the replica has missed it."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -31,22 +31,24 @@ class DirectiveOutbox:
         self._first = True
 
     def take(self, touched: dict[str, None], renewals: dict[str, int]) -> list[ReplicaUpdate]:
-        # The last leader may have died between a batch and its messages, so the first turn sends
-        # everything that is unconfirmed.
-        to = {**dict.fromkeys(self._state.orders), **touched} if self._first else touched
+        # The last leader may have died between a batch and its messages, so this leader's first
+        # batch sends every directive that is unconfirmed.
+        to = {**dict.fromkeys(self._state.directives), **touched} if self._first else touched
         self._first = False
-        return [letter for replica in to if (letter := self._to(replica, renewals.get(replica)))]
+        return [
+            update for replica in to if (update := self._update_for(replica, renewals.get(replica)))
+        ]
 
-    def _to(self, replica_id: str, heartbeat: int | None) -> ReplicaUpdate | None:
-        orders = self._state.orders.get(replica_id)
-        if orders is None:
+    def _update_for(self, replica_id: str, heartbeat: int | None) -> ReplicaUpdate | None:
+        directives = self._state.directives.get(replica_id)
+        if directives is None:
             self._sent.pop(replica_id, None)
             self._last_lease.pop(replica_id, None)
             return None
         replica = self._state.replicas[replica_id]
         latest = self._state.latest_directive(replica)
         start = max(self._sent.get(replica_id, 0) - replica.applied, 0)
-        end = len(orders)
+        end = len(directives)
         if heartbeat is not None:
             applied, named = self._last_lease.get(replica_id, (0, 0))
             self._last_lease[replica_id] = (replica.applied, latest)
@@ -56,5 +58,5 @@ class DirectiveOutbox:
         if start == end and heartbeat is None:
             return None
         pool = self._state.pools[replica.pool].terms
-        chosen = list(islice(orders, start, end))
+        chosen = list(islice(directives, start, end))
         return ReplicaUpdate(replica, replica.applied + start + 1, chosen, heartbeat, latest, pool)

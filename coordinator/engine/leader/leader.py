@@ -1,64 +1,51 @@
 """The leader of one cell for one term.
 
-The caller repeats: `step` with whatever has arrived, `seal` when a batch is `due`, append the
-record, and `accept` it once the reader's rule has. The next batch is decided while one is in
-flight, so the state runs ahead of the log, and nothing leaves here except through `accept`.
+The caller repeats four steps: `step` with whatever input has arrived, `close_batch` when one is
+`due`, append the record, and `accept` it once the reader's rule has. The next batch is decided
+while one is in flight, so the state runs ahead of the log. Only `accept` returns messages.
 """
 
 import zlib
 from collections import deque
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import assert_never
 
-from coordinator.engine.leader import reports, requests
-from coordinator.engine.leader.batch import TIMER_EVENTS, OpenBatch
+from cachetools import FIFOCache
+
+from coordinator.engine.leader import commands, reports
+from coordinator.engine.leader.batch import ChangedRows, InFlightBatch, OpenBatch
+from coordinator.engine.leader.budget import BatchBudget
 from coordinator.engine.leader.connectivity import Connectivity
 from coordinator.engine.leader.directive_outbox import DirectiveOutbox
-from coordinator.engine.leader.inputs import open_envelope
+from coordinator.engine.leader.inputs import Gap, Input, ReadThrough, open_envelope, open_reports
 from coordinator.engine.leader.rate_limits import RateLimits
-from coordinator.engine.leader.signer import Signer, Traces
-from coordinator.engine.leader.turn import Changes, InFlightBatch, Publication
+from coordinator.engine.leader.results import Results
+from coordinator.engine.leader.signer import Publication, Signer, Traces
 from coordinator.engine.leader.wall_clock import WallClockFilter
 from coordinator.engine.log.chain import Chain, open_head, writers_of
 from coordinator.engine.rules import keys, timers
 from coordinator.engine.rules.context import RuleContext
-from coordinator.engine.rules.evolve import close_batch
-from coordinator.engine.rules.status import replica_status
+from coordinator.engine.rules.evolve import finish_batch
 from coordinator.protocol.codec import encode
 from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.events import InputGapFound
 from coordinator.protocol.frames import Purpose, sign
 from coordinator.protocol.keys import SigningKey
-from coordinator.protocol.lookalikes import lookalike
 from coordinator.protocol.records import Batch, BatchTime, Head, Position
 from coordinator.protocol.timing import Timing
 from coordinator.transport.ports import Record
 
 BYTES_PER_STEP = 512 * 1024
+"""How much of one lane is read before the other lanes get a turn, unknown senders included."""
 BYTES_PER_SIGNATURE = 2048
-"""For each lane, strangers' records included: the work between two looks at the other lanes."""
+"""Checking a record's signature counts as reading this many more bytes."""
 OWN_HEADS_KEPT = 4096
 RENEWAL_BATCHES_PER_HEARTBEAT = 32
-"""At most, or a thousand idle replicas would keep the log as busy as it can be."""
-_Batch = lookalike(Batch)
-
-
-class Gap(NamedTuple):
-    expected: int
-    resumed: int
-
-
-class ReadThrough(NamedTuple):
-    """Everything that the lane held at this time, on the worker's clock, came before."""
-
-    ms: int
-
-
-Input = Record | Gap | ReadThrough
+"""An upper limit. Without it, a thousand idle replicas would keep the log as busy as it can be."""
 
 
 class Deposed(Exception):
-    """Another claim has sealed this term, or a signed head says that the log has moved on."""
+    """A later claim has ended this term, or `witness` names a batch that this leader lacks."""
 
     def __init__(self, witness: Head | None = None) -> None:
         self.witness = witness
@@ -74,168 +61,184 @@ class Leader:
         now_ms: int,
         broker_wall_ms: int,
         last_batch_ms: int,
-        deaf_since_ms: int,
+        disconnected_since_ms: int,
     ) -> None:
-        """`chain` has accepted this worker's claim, and read its last batch at `last_batch_ms`.
+        """Start from a `chain` that has accepted this worker's claim, at `broker_wall_ms`.
 
-        That batch was written before it was read, so cell time that continues from there never runs
-        ahead of real time. `broker_wall_ms` is the claim's append time.
+        The worker read the last batch at `last_batch_ms`. That batch was written before it was
+        read, so cell time that continues from there never runs ahead of real time.
         """
         self.chain, self.state = chain, chain.state
-        self._key, self._timing = key, timing
-        self._certificate = self.state.keys[key.public.id].certificate or ""
-        self._rates = RateLimits()
-        self._letters = DirectiveOutbox(self.state)
-        self._hearing = Connectivity(timing, deaf_since_ms)
-        self._cell_offset_ms = self.state.time.cell_ms - last_batch_ms
         self.wall = WallClockFilter(logged_ms=self.state.time.wall_ms, logged_at_ms=last_batch_ms)
         self.wall.note_append(now_ms, broker_wall_ms)
+        self._key, self._timing = key, timing
+        certificate = self.state.keys[key.public.id].certificate or ""
+        self._signer = Signer(chain.cell, key, certificate, timing)
+        self._rate_limits, self._outbox = RateLimits(), DirectiveOutbox(self.state)
+        self._connectivity = Connectivity(timing, disconnected_since_ms)
+        self._cell_offset_ms = self.state.time.cell_ms - last_batch_ms
         self._read_ms = self.state.time.read_ms
-        self._now, self._stepped_ms, self._sealed_ms = self.state.time, now_ms, now_ms
-        self._own_heads: dict[bytes, None] = {}
+        self._now, self._stepped_ms, self._closed_ms = self.state.time, now_ms, now_ms
+        self._own_heads: FIFOCache[bytes, None] = FIFOCache(OWN_HEADS_KEPT)
+        """Heartbeats echo these, and they need no signature check."""
         self._in_flight: InFlightBatch | None = None
-        self._picture_wanted = False
-        self._draft = OpenBatch(self.state)
-        self._draft.urgent = True
+        self._copy_requested = False
+        self._batch, self._budget = OpenBatch(self.state), BatchBudget()
+        self._batch.urgent = True
 
     @property
     def ahead_of_the_log(self) -> bool:
         """Whether the state holds decisions that the log has not accepted."""
-        return self._in_flight is not None or bool(self._draft.decisions())
+        return self._in_flight is not None or bool(self._batch.decisions())
 
     @property
-    def pressing(self) -> bool:
-        """Whether the open batch holds a removal, or has nothing to gain from waiting."""
-        draft = self._draft
-        full = draft.timer_events >= TIMER_EVENTS or not all(map(draft.has_room, Lane))
-        return full or draft.messages[Lane.REVOCATIONS] > 0
+    def must_not_linger(self) -> bool:
+        """Whether the open batch holds a removal, or is too full to gain from waiting."""
+        return self._budget.any_used_up or self._budget.messages[Lane.REVOCATIONS] > 0
 
     def has_room(self, lane: Lane) -> bool:
-        if lane is Lane.COMMANDS and len(self.state.outcomes) >= requests.MAX_OUTCOMES:
+        if lane is Lane.COMMANDS and len(self.state.outcomes) >= commands.MAX_OUTCOMES:
             return False
-        return self._draft.has_room(lane)
+        return self._budget.has_room(lane)
 
-    def want_picture(self) -> None:
-        self._picture_wanted = self._draft.urgent = True
+    def request_state_copy(self) -> None:
+        self._copy_requested = self._batch.urgent = True
 
     def step(self, inputs: Mapping[Lane, deque[Input]], now_ms: int, wall_ms: int) -> None:
         """Decide what fits in the open batch. `now_ms` must be read after `inputs` arrived."""
-        context = self._advance(now_ms, wall_ms)
+        context, budget = self._advance_clocks(now_ms, wall_ms), self._budget
         for lane in Lane:
-            waiting, budget = inputs[lane], BYTES_PER_STEP
-            while waiting and budget > 0 and self.has_room(lane):
+            waiting, bytes_left = inputs[lane], BYTES_PER_STEP
+            while waiting and bytes_left > 0 and self.has_room(lane):
                 item = waiting.popleft()
-                self._receive(context, lane, item, now_ms)
-                budget -= BYTES_PER_SIGNATURE + (len(item.value) if isinstance(item, Record) else 0)
-        draft, due = self._draft, timers.due(context, self._hearing.hears(now_ms))
-        while draft.timer_events < TIMER_EVENTS and (events := next(due, None)):
-            draft.happen(events)
-            draft.timer_events += len(events)
+                self._take_input(context, lane, item, now_ms)
+                size = len(item.value) if isinstance(item, Record) else 0
+                bytes_left -= BYTES_PER_SIGNATURE + size
+            self._batch.urgent |= not budget.has_room(lane)
+        connected = self._connectivity.connected(now_ms)
+        events = timers.run_due(context, connected, budget.timer_events_left)
+        budget.timer_events_left -= len(events)
+        self._batch.add_events(events)
 
     def due(self, now_ms: int) -> bool:
         if self._in_flight is not None:
             return False
-        return self._draft.urgent or (now_ms >= self._regular_ms() and self._worth_logging())
+        return self._batch.urgent or (now_ms >= self._regular_ms() and self._worth_logging())
 
     def idle_ms(self, now_ms: int) -> int:
-        """How long the caller may wait for input before the next `step`."""
+        """Return how long the caller may wait for input before the next `step`."""
         waits = [self._timing.heartbeat_ms]
         if self._in_flight is None and self._worth_logging():
             waits.append(self._regular_ms() - now_ms)
-        if self._draft.timer_events < TIMER_EVENTS:
-            context = self._context()
-            if (wait_ms := timers.next_due_in_ms(context, self._hearing.hears(now_ms))) is not None:
+        if self._budget.timer_events_left > 0:
+            connected = self._connectivity.connected(now_ms)
+            if (wait_ms := timers.next_due_in_ms(self._context(), connected)) is not None:
                 waits.append(wait_ms)
         return max(min(waits), 1)
 
-    def seal(self, now_ms: int, *, resign: bool = False) -> InFlightBatch:
+    def close_batch(self, now_ms: int, *, resign: bool = False) -> InFlightBatch:
+        """Sign the open batch as the log's next record, and open another."""
         if self._in_flight is not None:
             raise RuntimeError("one batch is in flight at a time")
-        state, draft, tip = self.state, self._draft, self.chain.end
-        close_batch(state, self._now, draft.inputs)
-        batch = _Batch(
+        state, contents, tip = self.state, self._batch, self.chain.end
+        finish_batch(state, self._now, contents.inputs)
+        batch = Batch(
             incarnation=state.incarnation,
             term=tip.term,
             claim=tip.claim,
             seq=tip.seq + 1,
             previous=tip.hash,
             time=self._now,
-            inputs=draft.inputs,
-            decisions=tuple(draft.decisions()),
-            set_aside=dict(draft.set_aside) or None,
+            inputs=contents.inputs,
+            decisions=tuple(contents.decisions()),
+            set_aside=dict(contents.set_aside) or None,
             resigned=resign or None,
         )
-        frame = sign(self._key, Purpose.BATCH, state.cell, batch)
-        touched = state.take_touched()
-        changes = Changes(
-            version=state.version,
-            sandboxes=[state.sandboxes[key] for key in touched.sandboxes],
-            population={
-                key.workspace: state.population[key.workspace] for key in touched.sandboxes
-            },
-            replicas={
-                name: replica_status(row, len(state.held[name]))
-                if (row := state.replicas.get(name))
-                else None
-                for name in touched.replicas
-            },
-            policies={digest: state.policies.get(digest) for digest in touched.policies},
-            read=tuple(at.offset if (at := state.inputs.get(lane)) else 0 for lane in Lane),
-        )
+        frame, touched = sign(self._key, Purpose.BATCH, state.cell, batch), state.take_touched()
         self._in_flight = InFlightBatch(
             record=encode(frame),
             hash=frame.digest,
             writers=writers_of(state),
             floor=keys.floor(state),
-            sealed_ms=now_ms,
+            closed_ms=now_ms,
             time=self._now,
-            draft=draft,
-            letters=self._letters.take(touched.replicas, draft.renewals),
-            changes=changes,
-            picture=state.copy() if self._picture_wanted else None,
+            contents=contents,
+            updates=self._outbox.take(touched.replicas, contents.renewals),
+            changes=ChangedRows.of(state, touched),
+            state_copy=state.copy() if self._copy_requested else None,
         )
-        self._draft, self._sealed_ms, self._picture_wanted = OpenBatch(state), now_ms, False
+        self._batch, self._budget = OpenBatch(state), BatchBudget()
+        self._closed_ms, self._copy_requested = now_ms, False
         return self._in_flight
 
     def accept(self, offset: int, traces: Traces) -> Publication:
-        """The batch in flight is at `offset`, and the chain has read everything before it."""
-        turn, chain = self._in_flight, self.chain
-        if turn is None:
+        """Return the messages of the batch in flight, which the reader's rule took at `offset`."""
+        batch, self._in_flight = self._in_flight, None
+        if batch is None:
             raise RuntimeError("no batch is in flight")
-        self._in_flight = None
-        tip = chain.end._replace(seq=chain.end.seq + 1, hash=turn.hash, offset=offset)
-        chain.advance(tip, turn.writers)
-        draft, wall_ms = turn.draft, turn.time.wall_ms
-        voice = Signer(chain.cell, self._key, self._certificate, turn.floor, self._timing)
-        head = voice.head(Head(incarnation=self.state.incarnation, seq=tip.seq, hash=tip.hash))
-        if draft.renewals:
-            self._own_heads[head] = None
-            if len(self._own_heads) > OWN_HEADS_KEPT:
-                del self._own_heads[next(iter(self._own_heads))]
-        posts = [p for letter in turn.letters for p in voice.letter(letter, head, wall_ms, traces)]
-        posts += [p for replica, aside in draft.asides.items() for p in voice.aside(replica, aside)]
-        replies = [
-            (caller, data)
-            for caller, answers in draft.replies.items()
-            for data in voice.replies(caller, answers)
-        ]
-        return Publication(tip, head, replies, posts, turn.changes, turn.picture, wall_ms)
+        tip = self.chain.end._replace(seq=self.chain.end.seq + 1, hash=batch.hash, offset=offset)
+        self.chain.advance(tip, batch.writers)
+        publication = self._signer.publish(batch, tip, self.state.incarnation, traces)
+        if batch.contents.renewals:
+            self._own_heads[publication.head] = None
+        return publication
 
-    def witness(self, signed_head: bytes | None) -> Head | None:
-        """Check a head that was kept elsewhere. Raises `Deposed` if this chain lacks it."""
+    def check_head(self, signed_head: bytes | None) -> Head | None:
+        """Open a head from Redis or a heartbeat, and raise `Deposed` if this chain lacks it."""
         head = open_head(signed_head, self.chain.cell, self.chain.writers)
         if head is not None and self.chain.lacks(head):
             raise Deposed(head)
         return head
 
-    def _advance(self, now_ms: int, wall_ms: int) -> RuleContext:
-        heard_ms = now_ms - self._stepped_ms if self._hearing.hears(now_ms) else 0
+    def _take_input(self, context: RuleContext, lane: Lane, item: Input, now_ms: int) -> None:
+        batch = self._batch
+        match item:
+            case Record():
+                results = self._decide(context, lane, item.value)
+                if isinstance(results, Reason):
+                    batch.set_aside[results] += 1
+                else:
+                    batch.add(results)
+                batch.inputs[lane] = Position(
+                    offset=item.offset + 1, checksum=zlib.crc32(item.value)
+                )
+            case Gap(expected, resumed):
+                gap = InputGapFound(lane=lane, expected_offset=expected, resumed_offset=resumed)
+                batch.add_events([gap])
+                batch.inputs[lane] = Position(offset=resumed)
+            case ReadThrough() if lane is Lane.COMMANDS:
+                self._read_ms = max(context.now.wall_ms - (now_ms - item.ms), 0)
+            case ReadThrough():
+                # While an append is stuck no lease goes out, so a replica's silence proves nothing.
+                waited_ms = now_ms - self._in_flight.closed_ms if self._in_flight else 0
+                if lane is Lane.REPORTS and waited_ms <= self._timing.heartbeat_ms:
+                    self._connectivity.caught_up(item.ms, now_ms)
+            case _:
+                assert_never(item)
+
+    def _decide(self, context: RuleContext, lane: Lane, data: bytes) -> Results | Reason:
+        frame = open_envelope(data, lane, self.state.cell)
+        if isinstance(frame, Reason):
+            return frame
+        if lane is not Lane.REPORTS:
+            limits = self._rate_limits
+            return commands.decide_envelope(context, self._budget, limits, frame, len(data))
+        envelope = open_reports(frame, len(data))
+        if isinstance(envelope, Reason):
+            return envelope
+        if (head := envelope.latest_head()) and head not in self._own_heads:
+            self.check_head(head)
+        return reports.decide_envelope(context, self._budget, frame.signer, envelope, len(data))
+
+    def _advance_clocks(self, now_ms: int, wall_ms: int) -> RuleContext:
+        connected_ms = now_ms - self._stepped_ms if self._connectivity.connected(now_ms) else 0
         self._stepped_ms = now_ms
         wall_ms = max(self._now.wall_ms, self.wall.read(now_ms, wall_ms))
-        full = len(self.state.outcomes) >= requests.MAX_OUTCOMES  # then the lane cannot be read
+        # With no room for outcomes the commands lane is not read, so they must expire by the clock.
+        full = len(self.state.outcomes) >= commands.MAX_OUTCOMES
         self._now = BatchTime(
             cell_ms=now_ms + self._cell_offset_ms,
-            heard_ms=self._now.heard_ms + heard_ms,
+            connected_ms=self._now.connected_ms + connected_ms,
             wall_ms=wall_ms,
             read_ms=wall_ms if full else max(self._now.read_ms, self._read_ms),
         )
@@ -245,46 +248,11 @@ class Leader:
         return RuleContext(self.state, self._now, self._timing, self._key.public.id)
 
     def _regular_ms(self) -> int:
-        """When a batch that is not urgent is due."""
-        parts = RENEWAL_BATCHES_PER_HEARTBEAT if self._draft.renewals else 1
-        return self._sealed_ms + self._timing.heartbeat_ms // parts
+        """Return when a batch that is not urgent is due."""
+        parts = RENEWAL_BATCHES_PER_HEARTBEAT if self._batch.renewals else 1
+        return self._closed_ms + self._timing.heartbeat_ms // parts
 
     def _worth_logging(self) -> bool:
-        """Cell time is logged while any timer runs, so that restarts cannot hold it still."""
+        # Cell time is logged while any timer runs, or repeated restarts could hold it still.
         timers_run = timers.any_running(self.state, self._timing)
-        return timers_run or bool(self._draft.inputs) or not self.has_room(Lane.COMMANDS)
-
-    def _receive(self, context: RuleContext, lane: Lane, item: Input, now_ms: int) -> None:
-        draft = self._draft
-        if isinstance(item, ReadThrough) and lane is Lane.COMMANDS:
-            self._read_ms = max(context.now.wall_ms - (now_ms - item.ms), 0)
-        elif isinstance(item, ReadThrough):
-            # While the log is stuck no lease or grant goes out, so silence proves nothing.
-            turn = self._in_flight
-            flowing = turn is None or now_ms - turn.sealed_ms <= self._timing.heartbeat_ms
-            if flowing and lane is Lane.REPORTS:
-                self._hearing.caught_up(item.ms, now_ms)
-        elif isinstance(item, Gap):
-            found = InputGapFound(lane=lane, expected_offset=item[0], resumed_offset=item[1])
-            draft.happen([found])
-            draft.inputs[lane] = Position(offset=item.resumed)
-        else:
-            if fault := self._decide(context, lane, item.value):
-                draft.set_aside[fault] += 1
-            draft.inputs[lane] = Position(offset=item.offset + 1, checksum=zlib.crc32(item.value))
-
-    def _decide(self, context: RuleContext, lane: Lane, data: bytes) -> Reason | None:
-        frame = open_envelope(data, lane, self.state.cell)
-        if isinstance(frame, Reason):
-            return frame
-        if lane is not Lane.REPORTS:
-            requests.receive(context, self._draft, self._rates, lane, frame, len(data))
-            return None
-        envelope = reports.open_reports(frame, len(data))
-        if isinstance(envelope, Reason):
-            return envelope
-        for head in reports.heads_in(envelope)[-1:]:
-            if head not in self._own_heads:
-                self.witness(head)
-        reports.receive(context, self._draft, frame, envelope, len(data))
-        return None
+        return timers_run or bool(self._batch.inputs) or not self.has_room(Lane.COMMANDS)

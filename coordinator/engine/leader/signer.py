@@ -1,17 +1,20 @@
-"""Signing what a cell says. It is used only for batches that the log has accepted."""
+"""Sign replies, leases, directives and grants, for batches that the log has accepted."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
-from coordinator.engine.leader.batch import ExtraNotice, ReplyAddress
+from coordinator.engine.leader.batch import ChangedRows, InFlightBatch
 from coordinator.engine.leader.directive_outbox import ReplicaUpdate
-from coordinator.engine.rules.rows import PendingDirective, Replica
+from coordinator.engine.leader.results import ExtraNotice, ReplyAddress
+from coordinator.engine.log.chain import Tip
+from coordinator.engine.rules import sessions
+from coordinator.engine.rules.rows import PendingDirective, Replica, Sandbox
+from coordinator.engine.rules.state import Tables
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Activation, Claims, Grant, Lease
 from coordinator.protocol.directives import Apply, Begin, Directive, Drop, Notice, Purge, Take
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
-from coordinator.protocol.lookalikes import lookalike
 from coordinator.protocol.records import Head
 from coordinator.protocol.replies import Replies, Reply
 from coordinator.protocol.timing import Timing
@@ -22,11 +25,6 @@ REPLIES_PER_RECORD = 256
 
 Traces = Mapping[SandboxKey, str]
 """The trace context that a sandbox's next owner should continue."""
-_Replies = lookalike(Replies)
-_Notice = lookalike(Notice)
-_Take = lookalike(Take)
-_Begin = lookalike(Begin)
-_Drop = lookalike(Drop)
 
 
 class SignedNotice(NamedTuple):
@@ -37,27 +35,46 @@ class SignedNotice(NamedTuple):
     data: bytes
     last_directive: int | None = None
     applied: int = 0
-    standing: bool = False
-    """It carries the replica's lease or its end, and replaces the last one that did."""
+    replaces_lease: bool = False
+    """It carries the replica's lease or its end, and replaces the last such notice in Redis."""
+
+
+class Publication(NamedTuple):
+    """Everything that may be sent or stored now that a batch is in the log."""
+
+    tip: Tip
+    head: bytes
+    replies: list[tuple[ReplyAddress, bytes]]
+    notices: list[SignedNotice]
+    changes: ChangedRows
+    state_copy: Tables | None
+    """The whole state as of this batch, if `Leader.request_state_copy` was called."""
+    wall_ms: int
 
 
 class Signer:
-    def __init__(
-        self, cell: str, key: SigningKey, certificate: str, floor: int, timing: Timing
-    ) -> None:
-        self._cell = cell
-        self._key = key
-        self._certificate = certificate
-        self._floor = floor
-        self._timing = timing
+    def __init__(self, cell: str, key: SigningKey, certificate: str, timing: Timing) -> None:
+        self._cell, self._key, self._certificate, self._timing = cell, key, certificate, timing
+        self._floor = 0
 
-    def head(self, head: Head) -> bytes:
-        return signed_bytes(self._key, Purpose.HEAD, self._cell, head)
+    def publish(
+        self, batch: InFlightBatch, tip: Tip, incarnation: int, traces: Traces
+    ) -> Publication:
+        """Sign the messages of a batch that the log holds at `tip`."""
+        self._floor, contents, wall_ms = batch.floor, batch.contents, batch.time.wall_ms
+        body = Head(incarnation=incarnation, seq=tip.seq, hash=tip.hash)
+        head = signed_bytes(self._key, Purpose.HEAD, self._cell, body)
+        notices = [n for one in batch.updates for n in self._update(one, head, wall_ms, traces)]
+        notices += [n for to, extra in contents.notices.items() for n in self._extra(to, extra)]
+        replies = [
+            (to, r) for to, some in contents.replies.items() for r in self._replies(to, some)
+        ]
+        return Publication(tip, head, replies, notices, batch.changes, batch.state_copy, wall_ms)
 
-    def replies(self, caller: ReplyAddress, replies: list[Reply]) -> Iterator[bytes]:
+    def _replies(self, caller: ReplyAddress, replies: list[Reply]) -> Iterator[bytes]:
         for start in range(0, len(replies), REPLIES_PER_RECORD):
             some = tuple(replies[start : start + REPLIES_PER_RECORD])
-            body = _Replies(
+            body = Replies(
                 certificate=self._certificate,
                 floor=self._floor,
                 to=caller.key,
@@ -66,45 +83,45 @@ class Signer:
             )
             yield signed_bytes(self._key, Purpose.REPLIES, self._cell, body)
 
-    def letter(
-        self, letter: ReplicaUpdate, head: bytes, wall_ms: int, traces: Traces
+    def _update(
+        self, update: ReplicaUpdate, head: bytes, wall_ms: int, traces: Traces
     ) -> Iterator[SignedNotice]:
-        replica, expires_s = letter.replica, (wall_ms + self._timing.token_ms) // 1000
+        replica, expires_s = update.replica, (wall_ms + self._timing.token_ms) // 1000
         to = replica.id, replica.ownership_partition
-        for start in range(0, len(letter.orders), DIRECTIVES_PER_NOTICE):
-            some = letter.orders[start : start + DIRECTIVES_PER_NOTICE]
+        for start in range(0, len(update.directives), DIRECTIVES_PER_NOTICE):
+            some = update.directives[start : start + DIRECTIVES_PER_NOTICE]
             directives = tuple(
-                self._directive(number, order, replica, expires_s, traces)
-                for number, order in enumerate(some, letter.first + start)
+                self._directive(number, pending, replica, expires_s, traces)
+                for number, pending in enumerate(some, update.first + start)
             )
             data = self._notice(replica.id, directives=directives)
             yield SignedNotice(
                 *to, data, last_directive=directives[-1].number, applied=replica.applied
             )
-        if letter.heartbeat is not None:
+        if update.heartbeat is not None:
             lease = Lease(
                 cell=self._cell,
                 replica=replica.id,
-                heartbeat=letter.heartbeat,
+                heartbeat=update.heartbeat,
                 length_ms=self._timing.lease_ms,
-                directive=letter.latest,
-                grace_ms=letter.pool.outage_grace_ms,
-                receipts=letter.pool.receipts,
+                directive=update.latest,
+                grace_ms=update.pool.outage_grace_ms,
+                receipts=update.pool.receipts,
                 heartbeat_ms=self._timing.heartbeat_ms,
                 head=head,
             )
             data = self._notice(replica.id, lease=self._token(lease))
-            yield SignedNotice(*to, data, applied=replica.applied, standing=True)
+            yield SignedNotice(*to, data, applied=replica.applied, replaces_lease=True)
 
-    def aside(self, replica: str, aside: ExtraNotice) -> Iterator[SignedNotice]:
-        if aside.ended or aside.refusal:
-            data = self._notice(replica, ended=aside.ended, refusal=aside.refusal)
-            yield SignedNotice(replica, aside.partition, data, standing=True)
-        for policy in aside.policies.values():
-            yield SignedNotice(replica, aside.partition, self._notice(replica, policy=policy))
+    def _extra(self, replica: str, extra: ExtraNotice) -> Iterator[SignedNotice]:
+        if extra.ended or extra.refusal:
+            data = self._notice(replica, ended=extra.ended, refusal=extra.refusal)
+            yield SignedNotice(replica, extra.partition, data, replaces_lease=True)
+        for policy in extra.policies.values():
+            yield SignedNotice(replica, extra.partition, self._notice(replica, policy=policy))
 
     def _notice(self, replica: str, **content: Any) -> bytes:
-        notice = _Notice(
+        notice = Notice(
             certificate=self._certificate, floor=self._floor, replica=replica, **content
         )
         return signed_bytes(self._key, Purpose.NOTICE, self._cell, notice)
@@ -113,50 +130,61 @@ class Signer:
         return tokens.issue(self._key, claims, crt=self._certificate, floor=self._floor)
 
     def _directive(
-        self, number: int, order: PendingDirective, replica: Replica, expires_s: int, traces: Traces
+        self,
+        number: int,
+        pending: PendingDirective,
+        replica: Replica,
+        expires_s: int,
+        traces: Traces,
     ) -> Directive:
-        sandbox = order.sandbox
-        if order.kind == "purge":
-            return Purge(number=number, workspace=sandbox.key.workspace, cause=str(sandbox.cause))
-        admission, revision = sandbox.admitted, sandbox.revision
-        about: dict[str, Any] = {
-            "workspace": sandbox.key.workspace,
-            "sandbox": sandbox.key.id,
-            "epoch": sandbox.epoch,
-        }
-        if order.kind == "drop":
-            return _Drop(number=number, **about, cause=str(sandbox.cause))
-        session = {**about, "generation": sandbox.generation}
-        if order.kind == "begin":
-            activation = None
-            if (nonce := sandbox.owned.nonce) is not None:
-                claims = Activation(cell=self._cell, **session, replica=replica.id, nonce=nonce)
-                activation = self._token(claims)
-            return _Begin(number=number, **about, activation=activation)
-        scope = {**session, "authority": admission.authority}
-        scope["namespace_uid"] = admission.namespace_uid
-        grant = None
-        if admission.receipts:
-            grant = self._token(
-                Grant(
-                    cell=self._cell,
-                    **scope,
-                    replica=replica.id,
-                    replica_key=replica.key,
-                    auth_epoch=revision.auth_epoch,
-                    policy_revision=revision.policy_revision,
-                    exp=expires_s,
+        sandbox, cause = pending.sandbox, str(pending.sandbox.cause)
+        workspace, name = sandbox.key
+        about: dict[str, Any] = {"workspace": workspace, "sandbox": name, "epoch": sandbox.epoch}
+        match pending.kind:
+            case "take":
+                admission = sandbox.admitted
+                return Take(
+                    number=number,
+                    **about,
+                    generation=sandbox.generation or "",
+                    authority=admission.authority,
+                    namespace_uid=admission.namespace_uid,
+                    revision=sandbox.revision,
+                    runtime_key=sandbox.runtime_key,
+                    pins=admission.pins,
+                    protocol=admission.protocol,
+                    trace=traces.get(sandbox.key),
+                    grant=self._grant(sandbox, replica, expires_s),
                 )
-            )
-        if order.kind == "apply":
-            return Apply(number=number, **about, revision=revision, grant=grant)
-        return _Take(
-            number=number,
-            **scope,
-            revision=revision,
-            runtime_key=sandbox.runtime_key,
-            pins=admission.pins,
-            protocol=admission.protocol,
-            trace=traces.get(sandbox.key),
-            grant=grant,
+            case "begin":
+                activation = None
+                if (nonce := sandbox.owned.nonce) is not None:
+                    claims = Activation(**self._session(sandbox), nonce=nonce)
+                    activation = self._token(claims)
+                return Begin(number=number, **about, activation=activation)
+            case "apply":
+                grant = self._grant(sandbox, replica, expires_s)
+                return Apply(number=number, **about, revision=sandbox.revision, grant=grant)
+            case "drop":
+                return Drop(number=number, **about, cause=cause)
+            case "purge":
+                return Purge(number=number, workspace=workspace, cause=cause)
+            case _:
+                assert_never(pending.kind)
+
+    def _grant(self, sandbox: Sandbox, replica: Replica, expires_s: int) -> str | None:
+        if not sandbox.admitted.receipts:
+            return None
+        claims = Grant(
+            **self._session(sandbox),
+            authority=sandbox.admitted.authority,
+            namespace_uid=sandbox.admitted.namespace_uid,
+            replica_key=replica.key,
+            auth_epoch=sandbox.revision.auth_epoch,
+            policy_revision=sandbox.revision.policy_revision,
+            exp=expires_s,
         )
+        return self._token(claims)
+
+    def _session(self, sandbox: Sandbox) -> dict[str, Any]:
+        return {"cell": self._cell, "generation": sandbox.generation, **sessions.names(sandbox)}

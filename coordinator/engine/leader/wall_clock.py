@@ -11,10 +11,10 @@ TOLERANCE_MS = 1000
 
 
 class WallClockFilter:
-    """Keep each clock as its distance from the monotonic clock, which `now_ms` is read from."""
+    """Keeps each clock as its offset from the monotonic clock, which `now_ms` is read from."""
 
     def __init__(self, *, logged_ms: int, logged_at_ms: int) -> None:
-        """`logged_ms` is the time in the last batch, which this worker read at `logged_at_ms`."""
+        """Start from `logged_ms`, the last batch's time, which was read at `logged_at_ms`."""
         self._offset_ms = self._broker_offset_ms = logged_ms - logged_at_ms
         self.worker_error_ms = 0
         """How far the worker's wall clock was ahead of the median at the last reading."""

@@ -1,1 +1,1 @@
-"""The log: the rule by which it is read, its first record, and snapshots of it."""
+"""The log: the rule by which it is read, its first record, its snapshots and its recovery."""

@@ -2,23 +2,23 @@
 
 | Record                                                     | Reader               |
 | ---------------------------------------------------------- | -------------------- |
-| Claim with a higher term                                   | accepts, seals older |
+| Claim with a higher term                                   | accepts; fences older |
 | Batch under the current claim that extends the head        | accepts              |
-| Sealed term, losing claim, or a repeat                     | skips                |
+| Fenced term, losing claim, or a repeat                     | skips                |
 | Not signed by a current cell key                           | skips and reports    |
 | Signed, but a gap, a wrong previous hash or unknown format | halts                |
-| A root's seal, or any record of a higher incarnation       | halts; see `sequel`  |
+| A root's seal, or any record of a higher incarnation       | halts                |
 
 A writer acts on its record only once this rule has accepted it. So a worker that was paused or cut
-off can still append, but cannot matter.
+off can still append, but its records have no effect. `incarnation` says what follows a seal.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
-from coordinator.engine.rules.evolve import apply_decisions, close_batch, evolve
+from coordinator.engine.rules.evolve import evolve, finish_batch, remember
 from coordinator.engine.rules.evolve.invariants import BrokenInvariant
 from coordinator.engine.rules.state import State, Touched
 from coordinator.errors import Halted, InvalidInput
@@ -31,18 +31,18 @@ from coordinator.protocol.records import Batch, Claim, Genesis, Head, Recovery
 R = TypeVar("R", Genesis, Recovery, Claim, Batch)
 
 HASHES_KEPT = 16_384
-"""How far back a signed head can be compared with the chain."""
+"""How many batches back a signed head can be compared with the chain."""
 
 
 class Tip(NamedTuple):
-    """Where a reader stands: the last batch, and the claim that may extend it."""
+    """A reader's position: the last accepted batch, and the claim whose batches may follow it."""
 
     term: int
     claim: bytes
     seq: int
     hash: bytes
     offset: int
-    """Of the record with that hash."""
+    """The offset of the record with that hash."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,12 @@ class Skipped:
     why: str
     foreign: bool = False
     """No current cell key signed it, so somebody should look at who can write to the log."""
+    fenced: bool = False
+    """It is a batch of a term that a later claim has ended."""
 
 
 class ChainBroken(Halted):
-    """Where a chain ends, with what a reader needs in order to look for the next incarnation."""
+    """The chain cannot go on. It carries what a reader needs to find the next incarnation."""
 
     def __init__(self, chain: "Chain", offset: int, why: str, sealed: bool = False) -> None:
         super().__init__(
@@ -65,13 +67,29 @@ class ChainBroken(Halted):
         self.sealed_at = offset if sealed else None
 
 
+class Replayer:
+    """How a reader decodes and applies a batch. An auditor's also checks and reports each event."""
+
+    def decode(self, frame: Frame) -> Batch:
+        return frame.read(Batch)
+
+    def apply(self, state: State, batch: Batch) -> None:
+        for decision in batch.decisions:
+            for event in decision.events:
+                evolve(state, event)
+            remember(state, decision)
+
+
+_PLAIN = Replayer()
+
+
 class Chain:
-    """One incarnation of a cell's log."""
+    """One incarnation of a cell's log, and the state that its accepted batches give."""
 
     def __init__(
         self, cell: str, partition: int, root: PublicKey, successors: Iterable[PublicKey] = ()
     ) -> None:
-        """`successors` are roots that the reader was told of, which the log may have lost."""
+        """Start empty. `successors` are later root keys, whose records the log may have lost."""
         self._told = [root, *successors]
         self.cell = cell
         self.partition = partition
@@ -83,9 +101,6 @@ class Chain:
         self.writers: frozenset[bytes] = frozenset()
         self.touched = Touched()
         """The rows that the last batch wrote."""
-        self.apply: Callable[[State, Batch], None] = apply_decisions
-        self.read_batch: Callable[[Frame], Batch] = lambda frame: frame.read(Batch)
-        """An auditor puts its own two in place, to look at each step and to go faster."""
         self._hashes: deque[bytes] = deque(maxlen=HASHES_KEPT)
 
     @property
@@ -102,17 +117,19 @@ class Chain:
         return frozenset(current | told)
 
     def resume(self, state: State, tip: Tip) -> None:
-        """Start from a snapshot."""
+        """Start from a snapshot's state and position."""
         self.state = state
         self.advance(tip, writers_of(state))
 
     def advance(self, tip: Tip, writers: frozenset[bytes]) -> None:
-        """Move the head over a record whose events are already in `state`."""
+        """Move the tip to a record whose events are already in `state`."""
         self.tip, self.writers, self.offset = tip, writers, tip.offset + 1
         self._hashes.append(tip.hash)
 
-    def read(self, offset: int, data: bytes) -> Genesis | Claim | Batch | Skipped:
-        """Apply the rule to the next record. Raises `Halted`."""
+    def read(
+        self, offset: int, data: bytes, replayer: Replayer = _PLAIN
+    ) -> Genesis | Claim | Batch | Skipped:
+        """Apply the reader's rule to the next record. Raise `ChainBroken` if it halts the cell."""
         self.offset = offset + 1
         try:
             frame = decode(Frame, data)
@@ -132,14 +149,14 @@ class Chain:
                 case Purpose.CLAIM:
                     return self._claim(offset, frame)
                 case Purpose.BATCH:
-                    return self._extend(offset, frame)
+                    return self._extend(offset, frame, replayer)
         except (BrokenInvariant, KeyError, RuntimeError) as error:
             raise self.halt(offset, f"its events break the rules ({error})") from error
         # Anyone can copy a signed reply or notice here, so these must not halt the cell.
         return Skipped(f"it was signed as {frame.purpose}, not for the log", foreign=True)
 
     def lacks(self, head: Head) -> bool:
-        """Whether `head` names a batch that this chain does not have."""
+        """Say whether `head` names a batch that this chain does not have."""
         if self.tip is None or head.incarnation != self.state.incarnation:
             return self.tip is None or head.incarnation > self.state.incarnation
         behind = self.tip.seq - head.seq
@@ -148,18 +165,18 @@ class Chain:
     def halt(self, offset: int, why: str) -> ChainBroken:
         return ChainBroken(self, offset, why)
 
-    def _body(self, offset: int, frame: Frame, model: type[R]) -> R:
+    def _body(self, offset: int, frame: Frame, read: Callable[[Frame], R]) -> R:
         try:
-            body: Any = self.read_batch(frame) if model is Batch else frame.read(model)
+            body = read(frame)
         except InvalidInput as error:
             why = f"the record is in an unknown format ({error}); upgrade this reader"
             raise self.halt(offset, why) from None
-        if body.incarnation > self.state.incarnation and model is not Recovery:
+        if body.incarnation > self.state.incarnation and not isinstance(body, Recovery):
             raise self.halt(offset, f"the start of incarnation {body.incarnation} is missing")
-        return cast(R, body)
+        return body
 
     def _seal(self, offset: int, frame: Frame) -> Skipped:
-        seal = self._body(offset, frame, Recovery)
+        seal = self._body(offset, frame, lambda f: f.read(Recovery))
         later = seal.incarnation
         if later > self.state.incarnation and seal.expires_ms < self.state.time.wall_ms:
             return Skipped("it is a recovery that has expired", foreign=True)
@@ -169,7 +186,7 @@ class Chain:
         return Skipped(f"incarnation {later} has already begun")
 
     def _begin(self, offset: int, frame: Frame) -> Genesis | Skipped:
-        genesis = self._body(offset, frame, Genesis)
+        genesis = self._body(offset, frame, lambda f: f.read(Genesis))
         if self.tip is not None:
             return Skipped("the log has already begun")
         if frame.key != self.root.raw:
@@ -182,28 +199,28 @@ class Chain:
         return genesis
 
     def _claim(self, offset: int, frame: Frame) -> Claim | Skipped:
-        claim = self._body(offset, frame, Claim)
+        claim = self._body(offset, frame, lambda f: f.read(Claim))
         if claim.incarnation != self.state.incarnation or claim.term <= self.end.term:
             return Skipped(f"a claim on term {claim.term} came too late")
         self.tip = self.end._replace(term=claim.term, claim=frame.digest)
         return claim
 
-    def _extend(self, offset: int, frame: Frame) -> Batch | Skipped:
-        batch, tip, state = self._body(offset, frame, Batch), self.end, self.state
+    def _extend(self, offset: int, frame: Frame, replayer: Replayer) -> Batch | Skipped:
+        batch, tip, state = self._body(offset, frame, replayer.decode), self.end, self.state
         if batch.incarnation != state.incarnation:
             return Skipped(f"it belongs to incarnation {batch.incarnation}")
         if batch.term > tip.term:
             raise self.halt(offset, f"the claim on term {batch.term} is missing")
         if batch.claim != tip.claim:
-            return Skipped(f"term {batch.term} is sealed, or its claim lost")
+            return Skipped(f"term {batch.term} is fenced, or its claim lost", fenced=True)
         if batch.seq <= tip.seq:
             return Skipped(f"batch {batch.seq} is a repeat")
         if batch.seq != tip.seq + 1:
             raise self.halt(offset, f"batch {batch.seq} follows batch {tip.seq}")
         if batch.previous != tip.hash:
             raise self.halt(offset, f"batch {batch.seq} does not follow the batch before it")
-        self.apply(state, batch)
-        close_batch(state, batch.time, batch.inputs)
+        replayer.apply(state, batch)
+        finish_batch(state, batch.time, batch.inputs)
         self.touched = state.take_touched()
         tip = tip._replace(seq=batch.seq, hash=frame.digest, offset=offset)
         self.advance(tip, writers_of(state))
@@ -215,7 +232,7 @@ def writers_of(state: State) -> frozenset[bytes]:
 
 
 def open_head(data: bytes | None, cell: str, keys: frozenset[bytes]) -> Head | None:
-    """The head in `data`, if one of `keys` signed it. Redis and replicas may hold anything."""
+    """Return the head in `data` if one of `keys` signed it, or else None."""
     try:
         frame = decode(Frame, data or b"")
         frame.require(Purpose.HEAD, cell)

@@ -29,15 +29,13 @@ class Keyring:
 def genesis(
     keys: Keyring, cell: str, partition: int, *, workspace: str, pool: str, receipts: bool
 ) -> bytes:
-    """A cell with one operator, and one workspace with its authority and pool."""
+    """Return the first record of a cell with one operator, authority, workspace and pool."""
     claims = checked(Certificate, cell=cell, incarnation=0, key=keys.cell.public.raw)
     certificate = tokens.issue(keys.root, claims)
     terms = checked(WorkspaceTerms, authority=FIRST_HOLDER, namespace_uid=workspace, pool=pool)
     events = (
         AuthorityDeclared(authority=FIRST_HOLDER, terms=AuthorityTerms(http=True)),
-        checked(
-            PoolDeclared, pool=pool, terms=PoolTerms(receipts="required" if receipts else "waived")
-        ),
+        PoolDeclared(pool=pool, terms=PoolTerms(receipts="required" if receipts else "waived")),
         WorkspaceDeclared(workspace=workspace, terms=terms),
         KeyAdded(key=keys.root.public.raw, role=Role.ROOT, holder=cell),
         KeyAdded(

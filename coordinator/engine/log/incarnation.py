@@ -1,8 +1,8 @@
 """The records by which a root key starts a new incarnation, after the log has lost some.
 
-A seal comes first, and halts every reader and writer of the older incarnations. Once their leases
-have run out, the state that could be salvaged follows in parts, and then a genesis that names them.
-So a new incarnation needs nothing that came before it.
+The first is a seal, which halts every reader and writer of the older incarnations. Once their
+leases have run out, the state that could be salvaged follows in chunks, and then a genesis that
+names those chunks. So a new incarnation needs no record from before it.
 """
 
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ def beginning(
 
 
 class IncarnationScanner:
-    """Looks through a log for the incarnation that follows a break."""
+    """Scans the records after a broken chain for the start of the next incarnation."""
 
     def __init__(self, blank: Chain, after: ChainBroken) -> None:
         self._cell, self._partition, self._blank, self._after = (
@@ -54,7 +54,7 @@ class IncarnationScanner:
         self._chunks: dict[bytes, bytes] = {}
 
     def read(self, offset: int, data: bytes) -> Chain | None:
-        """The new chain, if this record completes one."""
+        """Return the new incarnation's chain if this record completes its start, or else None."""
         try:
             frame = decode(Frame, data)
             if frame.key not in self._after.roots:
@@ -85,7 +85,7 @@ class IncarnationScanner:
             return None
         if not all(digest in self._chunks for digest in salvage.chunks):
             return None
-        *_, state = snapshot.read(salvage.chunks, self._chunks)
+        state = snapshot.read(salvage.chunks, self._chunks)
         chain = self._blank
         chain.resume(state, Tip(0, b"", first_count(genesis.incarnation), frame.digest, offset))
         return chain

@@ -1,13 +1,14 @@
-"""A cell's tables as chunks and a signed manifest, so that a cold start replays only the tail.
+"""Store a cell's tables as chunks and a signed manifest, so that a cold start replays little.
 
-The chunks, joined, are one zlib stream of msgpack values: the small tables first, then pages of
-the large ones. The manifest follows the chunks and names their hashes, so a snapshot that was cut
-short does not exist. Both directions yield often, so that the caller can let other work run.
+The chunks, joined, are one zlib stream of msgpack values: the small tables first, then pages of the
+large ones. The manifest follows the chunks and names their hashes, so a snapshot that was cut short
+is never found. Both directions work a page at a time, so that other tasks can run in between.
 """
 
 import zlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
@@ -55,7 +56,7 @@ _UNREADABLE = (
 
 
 def write(tables: Tables, tip: Tip, key: SigningKey) -> Iterator[bytes | None]:
-    """The records to append, with None wherever work was done but no chunk is full."""
+    """Yield the records to append, and None after each page so that the caller can pause."""
     digests = []
     for chunk in chunks(tables):
         if chunk is not None:
@@ -80,10 +81,10 @@ def chunks(tables: Tables) -> Iterator[bytes | None]:
 
 
 def _pages(tables: Tables) -> Iterator[bytes]:
-    yield TABLES.encode(replace(tables, policies={}, orders={}, sandboxes={}, outcomes={}))
+    yield TABLES.encode(replace(tables, policies={}, directives={}, sandboxes={}, outcomes={}))
     for policies in _groups(tables.policies.items(), PAGE_POLICIES):
         yield pack({"policies": policies})
-    orders = ((replica, order) for replica, queue in tables.orders.items() for order in queue)
+    orders = ((replica, order) for replica, queue in tables.directives.items() for order in queue)
     for some_orders in _groups(orders, PAGE_ROWS):
         yield pack({"orders": some_orders})
     for sandboxes in _groups(tables.sandboxes.values(), PAGE_ROWS):
@@ -99,7 +100,7 @@ def _groups(rows: Iterable[T], size: int) -> Iterator[tuple[T, ...]]:
 
 
 def open_manifest(data: bytes, cell: str, signers: Collection[PublicKey]) -> Manifest | None:
-    """None for a chunk, for another key's manifest, and for a format that is too new."""
+    """Return the manifest, or None for a chunk, another key's manifest or a newer format."""
     try:
         frame = decode(Frame, data)
         frame.require(Purpose.SNAPSHOT, cell)
@@ -108,28 +109,43 @@ def open_manifest(data: bytes, cell: str, signers: Collection[PublicKey]) -> Man
         return None
 
 
-def read(digests: Iterable[bytes], found: Mapping[bytes, bytes]) -> Iterator[State]:
-    """Yield the growing state after each page. `found` is keyed by each chunk's own hash."""
-    decompressor, state = zlib.decompressobj(), None
-    pages = msgpack.Unpacker(max_buffer_size=MAX_PAGE_BYTES, max_array_len=0, max_map_len=0)
-    inflated = used = 0
+def read(digests: Iterable[bytes], found: Mapping[bytes, bytes]) -> State:
+    """Build the state from its chunks. `found` is keyed by each chunk's own hash."""
+    first = next(pages := read_pages(digests, found))
+    state = load_tables(first)
+    for page in pages:
+        load_page(state, page)
+    return state
+
+
+@contextmanager
+def _as_invalid_input() -> Iterator[None]:
     try:
+        yield
+    except _UNREADABLE as error:
+        raise InvalidInput(f"the snapshot cannot be read ({error!r:.600})") from error
+
+
+def read_pages(digests: Iterable[bytes], found: Mapping[bytes, bytes]) -> Iterator[bytes]:
+    """Yield the page for `load_tables`, and then each page for `load_page`."""
+    decompressor, inflated, used = zlib.decompressobj(), 0, 0
+    pages = msgpack.Unpacker(max_buffer_size=MAX_PAGE_BYTES, max_array_len=0, max_map_len=0)
+    with _as_invalid_input():
         for more in _inflate(decompressor, (found[digest] for digest in digests)):
             pages.feed(more)
             inflated += len(more)
-            for data in pages:
-                if state is None:
-                    tables = TABLES.decode(data)
-                    tables.orders = {r.id: deque() for r in tables.replicas.values() if not r.ended}
-                    state = State.restore(tables)
-                else:
-                    _load(state, _PAGES.decode(data))
-                yield state
+            for page in pages:
+                yield page
                 used = pages.tell()
-    except _UNREADABLE as error:
-        raise InvalidInput(f"the snapshot cannot be read ({error!r:.600})") from error
-    if state is None or not decompressor.eof or used != inflated:
+    if not used or not decompressor.eof or used != inflated:
         raise InvalidInput("the snapshot is cut short")
+
+
+@_as_invalid_input()
+def load_tables(data: bytes) -> State:
+    tables = TABLES.decode(data)
+    tables.directives = {row.id: deque() for row in tables.replicas.values() if not row.ended}
+    return State.restore(tables)
 
 
 def _inflate(decompressor: "zlib._Decompress", parts: Iterable[bytes]) -> Iterator[bytes]:
@@ -140,10 +156,12 @@ def _inflate(decompressor: "zlib._Decompress", parts: Iterable[bytes]) -> Iterat
             part = decompressor.unconsumed_tail
 
 
-def _load(state: State, page: Page) -> None:
+@_as_invalid_input()
+def load_page(state: State, data: bytes) -> None:
+    page = _PAGES.decode(data)
     state.policies.update(page.policies)
     for replica, order in page.orders:
-        state.add_order(replica, *order)
+        state.add_directive(replica, *order)
     for sandbox in page.sandboxes:
         state.load_sandbox(sandbox.compact())
     for command, outcome in page.outcomes:

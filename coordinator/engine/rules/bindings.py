@@ -1,4 +1,4 @@
-"""Where a new generation runs. The workspace chooses the pool; the caller never does."""
+"""Choose the pool for a new generation. The workspace decides it, and the caller cannot."""
 
 from coordinator.engine.rules import capacity
 from coordinator.engine.rules.context import RuleContext, refuse
@@ -60,8 +60,10 @@ def no_room_to_admit(context: RuleContext, workspace: str, binding: Binding) -> 
 
 
 def no_room_to_move(context: RuleContext, key: SandboxKey, binding: Binding) -> Refusal | None:
-    """A running sandbox is never stopped for a migration that would leave it waiting."""
-    line = context.state.index.line(binding.pool, key, binding.node, binding.protocol)
-    if capacity.free_slots(context.state, line, 1) < 1:
+    """Refuse a migration that would stop a running sandbox and leave it waiting for room."""
+    placement_class = context.state.index.placement_class(
+        binding.pool, key, binding.node, binding.protocol
+    )
+    if capacity.free_slots(context.state, placement_class, 1) < 1:
         return refuse(Reason.NO_CAPACITY, f"no replica of pool {binding.pool} has room for it")
     return None

@@ -1,4 +1,4 @@
-"""How much room there is, once what has been promised is set aside."""
+"""Count free session slots, less those that moving or recovering sandboxes will need."""
 
 from itertools import islice
 
@@ -6,42 +6,45 @@ from coordinator.engine.rules.queues import ANY_PROTOCOL, RECOVERING, PlacementC
 from coordinator.engine.rules.state import State
 
 
-def rooms_for(state: State, line: PlacementClass) -> list[PlacementClass]:
-    """Where a line's sandboxes may go, in order of preference."""
-    if state.pools[line.pool].terms.remote_fallback:
-        return [line, line._replace(place=None)]
-    return [line]
+def acceptable_classes(state: State, placement_class: PlacementClass) -> list[PlacementClass]:
+    """Return the classes whose replicas may serve this class, in order of preference."""
+    if state.pools[placement_class.pool].terms.remote_fallback:
+        return [placement_class, placement_class._replace(place=None)]
+    return [placement_class]
 
 
-def rivals(state: State, line: PlacementClass) -> PlacementClass:
-    """The same value for all lines that could compete for one replica."""
-    return rooms_for(state, line)[-1]._replace(protocol=ANY_PROTOCOL)
+def contention_group(state: State, placement_class: PlacementClass) -> PlacementClass:
+    """Return a value that is equal for all classes that could compete for one replica."""
+    return acceptable_classes(state, placement_class)[-1]._replace(protocol=ANY_PROTOCOL)
 
 
-def free_slots(state: State, line: PlacementClass, enough: int) -> int:
-    """Room for this line that no moving or recovering sandbox may need, counted up to `enough`."""
-    index, group = state.index, rivals(state, line)
-    free = -sum(count for other, count in index.moving.items() if rivals(state, other) == group)
+def free_slots(state: State, placement_class: PlacementClass, enough: int) -> int:
+    """Count, up to `enough`, the slots that no moving or recovering sandbox may need."""
+    index, group = state.index, contention_group(state, placement_class)
+    free = -sum(
+        count for other, count in index.moving.items() if contention_group(state, other) == group
+    )
     if group.place is None:
-        free -= index.pools[line.pool].recovering
-    elif recovering := index.queues.lines.get(line, {}).get(RECOVERING):
+        free -= index.pools[placement_class.pool].recovering
+    elif recovering := index.queues.classes.get(placement_class, {}).get(RECOVERING):
         free -= len(recovering.order)
-    for _, replica in index.rooms.get(rooms_for(state, line)[-1], ()):
+    for _, replica in index.candidates.get(acceptable_classes(state, placement_class)[-1], ()):
         free += state.replicas[replica].capacity - len(index.loads[replica].sessions)
         if free >= enough:
             break
     return min(free, enough)
 
 
-def promised_away(state: State, line: PlacementClass) -> bool:
-    """Whether a newcomer could take the slot for which a healthy session is being released."""
-    group = rivals(state, line)
-    contested = (other for other in state.index.moving if rivals(state, other) == group)
+def all_room_is_promised(state: State, placement_class: PlacementClass) -> bool:
+    """Say whether a new sandbox could take a slot that a drained or moved session will need."""
+    group = contention_group(state, placement_class)
+    contested = (other for other in state.index.moving if contention_group(state, other) == group)
     return any(free_slots(state, other, 1) < 1 for other in contested)
 
 
 def spare(state: State, pool: str) -> int:
-    """Room that would be left if the pool lost as many replicas as its failure budget."""
+    """Count the slots that would be free if the pool lost as many replicas as its failure
+    budget."""
     tally, budget = state.index.pools[pool], state.pools[pool].terms.failure_budget
     lost = -sum(rank for rank, _ in islice(tally.largest, budget))
-    return tally.capacity - lost - (tally.running - tally.held_back)
+    return tally.capacity - lost - (tally.running - tally.over_quota)

@@ -1,6 +1,6 @@
-"""The one entry for commands: who may send which, and which rules answer it."""
+"""The entry point for commands: check the sender's role, and pass each to its rule."""
 
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from coordinator.engine.rules import declare, keys, replicas, sandboxes, tenants
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
@@ -10,12 +10,12 @@ from coordinator.protocol.replies import Change, Refusal
 
 
 class Answer(NamedTuple):
-    verdict: RuleResult
+    result: RuleResult
     changes: tuple[Change, ...] | None = None
 
 
 def decide(context: RuleContext, sender: str, command: c.Command) -> Answer:
-    """`sender` is the id of a current key."""
+    """Answer a command from `sender`, which is the id of a current key."""
     key = context.state.keys[sender]
     needed = Role.AUTHORITY if isinstance(command, c.SandboxCommand) else Role.OPERATOR
     if key.role is not needed:
@@ -42,3 +42,5 @@ def decide(context: RuleContext, sender: str, command: c.Command) -> Answer:
             return Answer(tenants.revoke_authority(context, command.authority))
         case c.DeleteWorkspace():
             return Answer(tenants.delete_workspace(context, command.workspace))
+        case _:
+            assert_never(command)

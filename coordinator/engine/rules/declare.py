@@ -1,4 +1,4 @@
-"""Bringing a cell to what a declaration says: all of the changes, or none.
+"""Plan the events that make a cell match a declaration: all of the changes, or none.
 
 A key, workspace, authority or quota that a declaration leaves out is kept, unless the operator asks
 to prune. The options of a pool or an authority that it lists take their defaults when left out.
@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from coordinator.engine.rules import tenants
 from coordinator.engine.rules.context import RuleContext
 from coordinator.engine.rules.rows import Workspace
-from coordinator.engine.rules.scopes import outside_its_scope
+from coordinator.engine.rules.scopes import first_out_of_scope
 from coordinator.errors import InvalidInput
 from coordinator.protocol import events as e
 from coordinator.protocol.codec import decode, encode
@@ -34,7 +34,7 @@ from coordinator.protocol.replies import Change, Refusal
 
 API_HOLDER = "api"
 MAX_PLAN_BYTES = 3 * 1024 * 1024
-"""They go in one batch, which must fit in one Kafka record."""
+"""A plan goes in one batch, which must fit in one Kafka record."""
 
 
 class Plan(NamedTuple):
@@ -46,7 +46,7 @@ class _TooLarge(Exception):
     pass
 
 
-class _Mistake(Exception):
+class _BadDeclaration(Exception):
     def __init__(self, detail: str, *path: str) -> None:
         self.refusal = Refusal(reason=Reason.BAD_DECLARATION.value, detail=detail, path=path)
 
@@ -57,8 +57,8 @@ def plan(context: RuleContext, command: Configure, sender: str) -> Plan | Refusa
         planned = planner.run()
     except InvalidInput as error:
         return Refusal(reason=Reason.MALFORMED.value, detail=str(error))
-    except _Mistake as mistake:
-        return mistake.refusal
+    except _BadDeclaration as bad:
+        return bad.refusal
     except _TooLarge:
         detail = f"the changes are over {MAX_PLAN_BYTES} bytes; apply them as several files"
         return Refusal(reason=Reason.LIMIT_REACHED.value, detail=detail)
@@ -88,13 +88,13 @@ class _Planner:
     def run(self) -> Plan:
         state = self._state
         if self._wanted.cell not in (None, state.cell):
-            raise _Mistake(f"this is cell {state.cell}", "cell")
+            raise _BadDeclaration(f"this is cell {state.cell}", "cell")
         self._declare_authorities()
         self._declare_pools()
         self._declare_workspaces()
         self._remove_the_rest(self._declare_keys())
-        if problem := outside_its_scope(state, self._pools, self._authorities, self._workspaces):
-            raise _Mistake(problem[1], "workspaces", problem[0], "pool")
+        if problem := first_out_of_scope(state, self._pools, self._authorities, self._workspaces):
+            raise _BadDeclaration(problem[1], "workspaces", problem[0], "pool")
         return self._plan
 
     def _set(
@@ -116,13 +116,13 @@ class _Planner:
         self._plan.events.extend(events)
         if action != "keep":
             self._logged_bytes += sum(len(encode(part)) for part in (change, *events))
-        if self._logged_bytes > MAX_PLAN_BYTES:  # before the rest is planned, which takes seconds
+        if self._logged_bytes > MAX_PLAN_BYTES:  # stop now, because planning the rest takes seconds
             raise _TooLarge
 
     def _declare_authorities(self) -> None:
         for name, declared in self._wanted.authorities.items():
             if name in self._state.revoked_authorities:
-                raise _Mistake("it was revoked, and never returns", "authorities", name)
+                raise _BadDeclaration("it was revoked, and never returns", "authorities", name)
             terms = AuthorityTerms(**declared.model_dump(exclude={"keys"}))
             event = e.AuthorityDeclared(authority=name, terms=terms)
             self._set("authority", name, self._authorities.get(name), terms, event)
@@ -143,16 +143,18 @@ class _Planner:
         for name, declared in self._wanted.workspaces.items():
             old, ended = state.workspaces.get(name), state.ended_workspaces.get(name)
             if ended is Cause.WORKSPACE_DELETED:
-                raise _Mistake("it was deleted, and never returns", "workspaces", name)
+                raise _BadDeclaration("it was deleted, and never returns", "workspaces", name)
             if ended and state.index.tenants[name].unfinished:
-                raise _Mistake(
+                raise _BadDeclaration(
                     "its sandboxes are still being stopped; try again", "workspaces", name
                 )
             quota = self._quota(name, old.terms.quota if old else Quota(), declared.quota)
             terms = WorkspaceTerms(**declared.model_dump(exclude={"quota"}), quota=quota)
             self._require_authority(terms.authority, "workspaces", name, "authority")
             if terms.pool not in self._pools:
-                raise _Mistake(f"pool {terms.pool} is not declared", "workspaces", name, "pool")
+                raise _BadDeclaration(
+                    f"pool {terms.pool} is not declared", "workspaces", name, "pool"
+                )
             was = old.terms if old else None
             fixed = ("namespace_uid",) if ended else ("namespace_uid", "authority")
             _unchanged(was, terms, fixed, "workspaces", name)
@@ -171,9 +173,9 @@ class _Planner:
 
     def _require_authority(self, name: str, *path: str) -> None:
         if name in self._state.revoked_authorities:
-            raise _Mistake(f"authority {name} was revoked", *path)
+            raise _BadDeclaration(f"authority {name} was revoked", *path)
         if name not in (self._wanted.authorities if self._prune else self._authorities):
-            raise _Mistake(f"authority {name} is not declared", *path)
+            raise _BadDeclaration(f"authority {name} is not declared", *path)
 
     def _listed_keys(self) -> Iterator[tuple[Role, str, tuple[str, ...], tuple[str, ...]]]:
         wanted = self._wanted
@@ -192,13 +194,15 @@ class _Planner:
             for number, text in enumerate(texts):
                 key = PublicKey.parse(text)
                 if key.id in self._state.revoked_keys:
-                    raise _Mistake("this key was revoked, and never returns", *path, str(number))
+                    raise _BadDeclaration(
+                        "this key was revoked, and never returns", *path, str(number)
+                    )
                 if key.id not in uses:
                     added = e.KeyAdded(key=key.raw, role=role, holder=holder)
                     self._note("add", "key", key.id, f"{role} {holder}", [added])
                 elif uses[key.id] != (role, holder):
                     use = " ".join(uses[key.id])
-                    raise _Mistake(f"this key already belongs to {use}", *path, str(number))
+                    raise _BadDeclaration(f"this key already belongs to {use}", *path, str(number))
                 uses[key.id] = role, holder
                 listed.add(key.id)
         return listed
@@ -208,7 +212,9 @@ class _Planner:
         for name, key in state.keys.items():
             if name not in listed_keys and key.role not in (Role.ROOT, Role.CELL):
                 if self._prune and name == self._sender:
-                    raise _Mistake("pruning would revoke the key that asks for it", "operators")
+                    raise _BadDeclaration(
+                        "pruning would revoke the key that asks for it", "operators"
+                    )
                 self._remove("key", name, f"{key.role} {key.holder}", e.KeyRevoked(key=name))
         for name in sorted(state.workspaces.keys() - wanted.workspaces.keys()):
             for event in tenants.delete_workspace(self._context, name):
@@ -229,7 +235,7 @@ class _Planner:
 def _unchanged(old: BaseModel | None, new: BaseModel, fields: tuple[str, ...], *path: str) -> None:
     for field in fields if old else ():
         if (was := getattr(old, field)) != getattr(new, field):
-            raise _Mistake(f"it is {was}, and cannot change", *path, field)
+            raise _BadDeclaration(f"it is {was}, and cannot change", *path, field)
 
 
 def _fields(values: dict[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""What is due next and who has room, kept up to date so that no rule scans the sandboxes.
+"""Indexes of the timers and of the replicas with room, so that no rule scans the sandboxes.
 
 All of it is derived from the rows, and none of it is stored.
 """
@@ -14,7 +14,6 @@ from coordinator.engine.rules.rows import (
     Session,
     Workspace,
     bucket_of,
-    make,
 )
 from coordinator.engine.rules.tallies import (
     Counts,
@@ -29,7 +28,7 @@ from coordinator.protocol.enums import Cause, Phase
 from coordinator.protocol.events import NO_DEADLINE
 from coordinator.protocol.values import SandboxKey
 
-# Every event comes through here, and on Python 3.11 naming a member costs as much as a call.
+# Every event passes through here, and on Python 3.11 an enum lookup costs as much as a call.
 _PENDING, _RESERVED, _RELEASING = Phase.PENDING, Phase.RESERVED, Phase.RELEASING
 _STOPPED, _DELETED = Phase.STOPPED, Phase.DELETED
 _DEDICATED, _PER_NODE = Placement.DEDICATED, Placement.NODE
@@ -38,7 +37,7 @@ _NO_REPLICA = (Cause.NO_REPLICAS, Cause.NO_LOCAL_REPLICA, Cause.NO_COMPATIBLE_RE
 _FINISHED = (Phase.STOPPED, Phase.DELETED)
 
 Candidates = SortedIndex[str, tuple[float, float, int]]
-"""The replicas that can take a session, by pressure, then share of capacity, then whose turn."""
+"""The replicas that can take a session, by pressure, share of capacity, and last reservation."""
 
 
 class Index:
@@ -55,62 +54,64 @@ class Index:
         self.pools: defaultdict[str, PoolTally] = defaultdict(PoolTally)
         self.tenants: defaultdict[str, WorkspaceTally] = defaultdict(WorkspaceTally)
         self.queues = Queues()
-        self.rooms: dict[PlacementClass, Candidates] = {}
+        self.candidates: dict[PlacementClass, Candidates] = {}
         self.members: dict[PlacementClass, dict[str, None]] = {}
-        """The live replicas that could serve a line, full or not."""
+        """The live replicas that could serve each class, whether or not they have room."""
         self.moving: Counts[PlacementClass] = counts()
-        """Sessions being released on the promise of room elsewhere."""
+        """Sessions that a drain, rebalance or migration is releasing, and that will need a slot."""
         self.draining: dict[str, None] = {}
         self.rebalancing: dict[str, None] = {}
         self.ending: dict[str, None] = {}
         """Ended workspaces that may have sandboxes left to stop or delete."""
         self.lease_ends: SortedIndex[str, int] = SortedIndex()
-        self.last_heard: SortedIndex[str, int] = SortedIndex()
+        self.last_renewals: SortedIndex[str, int] = SortedIndex()
         self.releases: DeadlineHeap[SandboxKey] = DeadlineHeap()
-        """Sessions by the cell time at which their owner's hold ends; 0 is at once."""
+        """Sessions by the cell time at which their owner can no longer act; 0 means now."""
         self.deadlines: DeadlineHeap[SandboxKey] = DeadlineHeap()
-        """Sessions by the heard time at which their owner must have answered."""
+        """Sessions by the connected time at which their owner must activate or acknowledge."""
         self.recovery_deadlines: DeadlineHeap[SandboxKey] = DeadlineHeap()
-        """Recovering sandboxes that have a limit, by the heard time at which it ends."""
+        """Recovering sandboxes that have a limit, by the connected time at which it ends."""
 
-    def line(self, pool: str, key: SandboxKey, node: str | None, protocol: int) -> PlacementClass:
+    def placement_class(
+        self, pool: str, key: SandboxKey, node: str | None, protocol: int
+    ) -> PlacementClass:
         placement = self._pools[pool].terms.placement
         place = key if placement is _DEDICATED else node if placement is _PER_NODE else None
-        return make(PlacementClass, (pool, place, protocol))
+        return PlacementClass(pool, place, protocol)
 
-    def line_of(self, sandbox: Sandbox) -> PlacementClass:
+    def class_of(self, sandbox: Sandbox) -> PlacementClass:
         admission = sandbox.admitted
-        return self.line(admission.pool, sandbox.key, admission.node, admission.protocol)
+        return self.placement_class(admission.pool, sandbox.key, admission.node, admission.protocol)
 
     def update_pool(self, name: str) -> None:
         _include(self.rebalancing, name, self._pools[name].terms.rebalance_per_minute > 0)
-        self.queues.wake_pool(name)
+        self.queues.mark_pool_dirty(name)
 
     def update_workspace(self, name: str, ended: bool) -> None:
         _include(self.ending, name, ended)
         if not ended:
-            self._wake_tenant(name)
+            self._mark_workspace_dirty(name)
 
-    def _wake_tenant(self, workspace: str) -> None:
-        for line in self.tenants[workspace].lines:
-            self.queues.wake(line)
+    def _mark_workspace_dirty(self, workspace: str) -> None:
+        for placement_class in self.tenants[workspace].classes:
+            self.queues.mark_dirty(placement_class)
 
     def update_replica(self, replica: Replica) -> None:
         if replica.id not in self.loads:
-            self.loads[replica.id] = ReplicaTally(self._rooms_of(replica), self._held[replica.id])
+            self.loads[replica.id] = ReplicaTally(self._classes_of(replica), self._held[replica.id])
         live, pool = replica.ended is None, self.pools[replica.pool]
         if live != (replica.id in pool.replicas):
-            self._enrol(replica, live)
+            self._set_membership(replica, live)
         self.lease_ends.set(replica.id, replica.deadline_ms if live else None)
         talking = live and not replica.silent
-        self.last_heard.set(replica.id, replica.renewed_at_ms if talking else None)
+        self.last_renewals.set(replica.id, replica.renewed_at_ms if talking else None)
         _include(self.draining, replica.id, live and replica.drain is not None)
         pool.capacity += (pool.largest.rank(replica.id) or 0) + replica.capacity * replica.available
         pool.largest.set(replica.id, -replica.capacity if replica.available else None)
         self._rank(replica)
 
     def update_sandbox(self, old: Sandbox | None, new: Sandbox) -> None:
-        tenant, ticket = self.tenants[new.key.workspace], None
+        tenant, arrival = self.tenants[new.key.workspace], None
         sessions = tenant.sessions
         if old is None or old.goal is not new.goal or old.admission is not new.admission:
             if old is not None:
@@ -121,18 +122,18 @@ class Index:
         if old is not None:
             self._count_phase(tenant, old, -1)
             if old.goal is _PENDING and old.session is None:
-                ticket = self.queues.remove(self.line_of(old), old)
+                arrival = self.queues.remove(self.class_of(old), old)
         self._count_phase(tenant, new, 1)
         if new.goal is _PENDING and new.session is None:
             if new.attempts.retry_at_ms is not None:
                 self.queues.retries.set(new.key, new.attempts.retry_at_ms)
             else:
-                self.queues.add(self.line_of(new), new, ticket)
+                self.queues.add(self.class_of(new), new, arrival)
         if tenant.sessions != sessions:
             quota = self._workspaces[new.key.workspace].terms.quota.sessions
             if quota is not None and (tenant.sessions >= quota) != (sessions >= quota):
-                self._wake_tenant(new.key.workspace)
-        self._move(tenant, new, old.session if old else None, new.session)
+                self._mark_workspace_dirty(new.key.workspace)
+        self._count_owner(tenant, new, old.session if old else None, new.session)
         self.schedule(new)
 
     def schedule(self, sandbox: Sandbox) -> None:
@@ -181,16 +182,16 @@ class Index:
             load = self.loads[session.replica]
             load.phases[phase] += sign
             if phase is not _RELEASING:
-                add_to(load.lines, self.line_of(sandbox), sign)
+                add_to(load.classes, self.class_of(sandbox), sign)
             elif sandbox.goal is _PENDING and sandbox.cause in _PLANNED_MOVES:
-                add_to(self.moving, self.line_of(sandbox), sign)
-                self.queues.wake_pool(admission.pool)
+                add_to(self.moving, self.class_of(sandbox), sign)
+                self.queues.mark_pool_dirty(admission.pool)
         elif phase is _PENDING:
             tenant.waiting[reason := sandbox.reason] += sign
-            pool.held_back += sign * (reason is Cause.SESSION_QUOTA)
-            add_to(tenant.lines, self.line_of(sandbox), sign)
+            pool.over_quota += sign * (reason is Cause.SESSION_QUOTA)
+            add_to(tenant.classes, self.class_of(sandbox), sign)
 
-    def _move(
+    def _count_owner(
         self,
         tenant: WorkspaceTally,
         sandbox: Sandbox,
@@ -199,7 +200,7 @@ class Index:
     ) -> None:
         if before and after:
             if before.phase is _RESERVED:
-                self._wake(self._replicas[before.replica])
+                self._mark_replica_dirty(self._replicas[before.replica])
         elif session := before or after:
             owner = self._replicas[session.replica]
             tenant.by_domain[owner.domain] += 1 if after else -1
@@ -207,7 +208,7 @@ class Index:
                 self.loads[owner.id].last_reserved = sandbox.version
             self._rank(owner)
 
-    def _rooms_of(self, replica: Replica) -> list[PlacementClass]:
+    def _classes_of(self, replica: Replica) -> list[PlacementClass]:
         placement = self._pools[replica.pool].terms.placement
         places: list[str | SandboxKey | None] = [replica.serves]
         if placement is Placement.NODE:
@@ -216,42 +217,44 @@ class Index:
             PlacementClass(replica.pool, place, p) for place in places for p in {*replica.protocols}
         ]
 
-    def _enrol(self, replica: Replica, live: bool) -> None:
-        pool, rooms = self.pools[replica.pool], self.loads[replica.id].rooms
+    def _set_membership(self, replica: Replica, live: bool) -> None:
+        pool, served = self.pools[replica.pool], self.loads[replica.id].serves
         _include(pool.replicas, replica.id, live)
-        for line in {*rooms, *(room._replace(protocol=ANY_PROTOCOL) for room in rooms)}:
-            _include(self.members.setdefault(line, {}), replica.id, live)
-            if not self.members[line]:
-                del self.members[line]
-        # The reason why a sandbox waits may have changed. One dedicated replica is nothing to the
-        # other sandboxes, unless it is the pool's first or last.
+        for placement_class in {*served, *(one._replace(protocol=ANY_PROTOCOL) for one in served)}:
+            _include(self.members.setdefault(placement_class, {}), replica.id, live)
+            if not self.members[placement_class]:
+                del self.members[placement_class]
+        # The reason why a sandbox waits may have changed. A dedicated replica affects only its own
+        # sandbox, unless it is the pool's first or last.
         if replica.serves is None or len(pool.replicas) <= 1:
-            self.queues.wake_pool(replica.pool)
-        for line in self.tenants[replica.serves.workspace].lines if replica.serves else ():
-            if line.place == replica.serves:
-                self.queues.wake(line)
+            self.queues.mark_pool_dirty(replica.pool)
+        for placement_class in (
+            self.tenants[replica.serves.workspace].classes if replica.serves else ()
+        ):
+            if placement_class.place == replica.serves:
+                self.queues.mark_dirty(placement_class)
 
     def _rank(self, replica: Replica) -> None:
         load = self.loads[replica.id]
         share = len(load.sessions) / replica.capacity
         pressure = max(share, (replica.load or 0) / 100)
         rank = (pressure, share, load.last_reserved) if pressure < 1 and replica.available else None
-        for line in load.rooms:
-            room = self.rooms.get(line)
-            if room is None:
-                room = self.rooms[line] = SortedIndex()
-            room.set(replica.id, rank)
-            if not room:
-                del self.rooms[line]
-        self._wake(replica)
+        for placement_class in load.serves:
+            ranked = self.candidates.get(placement_class)
+            if ranked is None:
+                ranked = self.candidates[placement_class] = SortedIndex()
+            ranked.set(replica.id, rank)
+            if not ranked:
+                del self.candidates[placement_class]
+        self._mark_replica_dirty(replica)
 
-    def _wake(self, replica: Replica) -> None:
-        if not self.queues.lines:
+    def _mark_replica_dirty(self, replica: Replica) -> None:
+        if not self.queues.classes:
             return
         if self._pools[replica.pool].terms.remote_fallback:
-            self.queues.wake_pool(replica.pool)
-        for line in self.loads[replica.id].rooms:
-            self.queues.wake(line)
+            self.queues.mark_pool_dirty(replica.pool)
+        for placement_class in self.loads[replica.id].serves:
+            self.queues.mark_dirty(placement_class)
 
 
 def _include(members: dict[K, None], key: K, included: bool) -> None:

@@ -1,10 +1,11 @@
-"""Adding the keys that a root must vouch for, and revoking any key.
+"""Add the keys that need a root's certificate, and revoke any key.
 
 A key rotates by adding the new one, moving its users over, and revoking the old one. A revoked key
 never returns. A revocation is refused only where it would leave the cell unable to work or to be
 repaired.
 """
 
+from coordinator.engine.rules import replicas
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.engine.rules.state import State
 from coordinator.errors import InvalidInput
@@ -12,12 +13,12 @@ from coordinator.protocol import events as e
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Certificate
 from coordinator.protocol.commands import RevokeKey
-from coordinator.protocol.enums import Reason, ReplicaState, Role
+from coordinator.protocol.enums import Reason, Role
 from coordinator.protocol.keys import PublicKey, key_id
 
 
 def floor(state: State) -> int:
-    """The lowest serial of a current cell key."""
+    """Return the lowest serial of a current cell key."""
     return min(key.serial or 0 for key in state.keys.values() if key.role is Role.CELL)
 
 
@@ -53,7 +54,7 @@ def add_certified(context: RuleContext, certificate: str) -> RuleResult:
 
 
 def revoke(context: RuleContext, command: RevokeKey) -> RuleResult:
-    """Recorded even for a key that the cell has not seen, since it can overtake its addition."""
+    """Revoke a key, even an unknown one, because a revocation can overtake the key's addition."""
     state = context.state
     if why := _still_needed(context, command.key):
         return refuse(Reason.KEY_IN_USE, why)
@@ -63,21 +64,18 @@ def revoke(context: RuleContext, command: RevokeKey) -> RuleResult:
     for replica in state.replicas.values():
         enrolled_with_it = command.evict and replica.enrolled_by == command.key
         if (enrolled_with_it or replica.id == command.key) and not replica.ended:
-            ended = e.ReplicaEnded(
-                replica=replica.id, standing=ReplicaState.EVICTED, deadline_ms=replica.deadline_ms
-            )
-            events.append(ended)
+            events.append(replicas.evicted(replica))
     return events
 
 
-def _still_needed(context: RuleContext, doomed: str) -> str | None:
+def _still_needed(context: RuleContext, revoked: str) -> str | None:
     keys = context.state.keys
-    if doomed == context.signer:
+    if revoked == context.signer:
         return "the leading worker signs with it; first let a worker with another key take over"
-    if (key := keys.get(doomed)) is None:
+    if (key := keys.get(revoked)) is None:
         return None
-    others = [other for other_id, other in keys.items() if other_id != doomed]
-    if any(other.role is Role.CELL and other.issuer == doomed for other in others):
+    others = [other for other_id, other in keys.items() if other_id != revoked]
+    if any(other.role is Role.CELL and other.issuer == revoked for other in others):
         return "it certified a current cell key; first rotate that under the new root"
     if key.role in (Role.ROOT, Role.OPERATOR) and all(o.role is not key.role for o in others):
         return f"it is the last {key.role} key; first add another"

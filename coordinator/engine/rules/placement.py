@@ -1,18 +1,20 @@
-"""Which replica gets a pending sandbox, or why none does.
+"""Choose the replica for a pending sandbox, or the reason why there is none.
 
-The candidates are the available replicas of its pool that speak its protocol and, where the pool is
-per node or dedicated, are in its place. The one under least pressure gets it, unless one that is
-nearly as good is in a failure domain where the workspace has fewer sessions. Recoveries go first,
-unless they keep failing. Then workspaces take turns, each one's sandboxes in order of arrival.
+The candidates are the available replicas of its pool that support its protocol and, in a per-node
+or dedicated pool, are on its node or dedicated to it. A candidate's pressure is the larger of its
+share of capacity in use and the load that it reports. The least pressure wins, unless a candidate
+that is nearly as good is in a failure domain where the workspace has fewer sessions.
+
+Recoveries go first, unless they keep failing. Then workspaces take turns, and each one's sandboxes
+go in order of arrival.
 """
 
 from collections import deque
-from collections.abc import Iterator
 from itertools import islice
 
 from coordinator.engine.rules import sessions
-from coordinator.engine.rules.capacity import promised_away, rooms_for
-from coordinator.engine.rules.context import RuleContext
+from coordinator.engine.rules.capacity import acceptable_classes, all_room_is_promised
+from coordinator.engine.rules.context import Emitter, RuleContext
 from coordinator.engine.rules.queues import ANY_PROTOCOL, RECOVERING, PlacementClass
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.state import State
@@ -21,31 +23,33 @@ from coordinator.protocol.events import Event, SandboxBlocked, SessionReserved
 from coordinator.protocol.values import SandboxKey, first_count
 
 MAX_RESERVED = 256
-"""For each replica. More at once would miss their activation deadlines, and start again."""
+"""The most reservations on one replica. More would miss their activation deadlines."""
 CANDIDATES = 16
 NEARLY_AS_GOOD = 0.1
 EXPLAINED_AT_ONCE = 256
 
 
-def due(context: RuleContext) -> Iterator[list[Event]]:
-    """Each list must be applied before the next is asked for."""
+def place_pending(context: RuleContext, out: Emitter) -> None:
+    """Reserve a session for each pending sandbox that can have one, and say why the rest wait."""
     index, queues = context.state.index, context.state.index.queues
-    while (retry := queues.retries.first()) and retry[0] <= context.now.heard_ms:
+    while (retry := queues.retries.first()) and retry[0] <= context.now.connected_ms:
         sandbox = context.state.sandboxes[retry[1]]
         queues.retries.set(sandbox.key, None)
-        queues.add(index.line_of(sandbox), sandbox)
-    awake = list(queues.awake)
-    yield from recoveries(context)
-    for line in awake:
-        yield from _take_turns(context, line, list(queues.lines.get(line, ())))
-        queues.awake.pop(line, None)
+        queues.add(index.class_of(sandbox), sandbox)
+    dirty = list(queues.dirty)
+    place_recoveries(context, out)
+    for placement_class in dirty:
+        _round_robin(context, out, placement_class, list(queues.classes.get(placement_class, ())))
+        if not out.has_room:
+            return
+        queues.dirty.pop(placement_class, None)
 
 
-def recoveries(context: RuleContext) -> Iterator[list[Event]]:
+def place_recoveries(context: RuleContext, out: Emitter) -> None:
     queues = context.state.index.queues
-    for line in list(queues.awake):
-        if RECOVERING in queues.lines.get(line, ()):
-            yield from _take_turns(context, line, [RECOVERING])
+    for placement_class in list(queues.dirty):
+        if RECOVERING in queues.classes.get(placement_class, ()):
+            _round_robin(context, out, placement_class, [RECOVERING])
 
 
 def at_once(context: RuleContext, key: SandboxKey) -> list[Event]:
@@ -53,38 +57,40 @@ def at_once(context: RuleContext, key: SandboxKey) -> list[Event]:
     sandbox, index = context.state.sandboxes[key], context.state.index
     if sandbox.phase is not Phase.PENDING or sandbox.attempts.retry_at_ms is not None:
         return []
-    line = index.line_of(sandbox)
-    found = _attempt(context, line, sandbox)
+    placement_class = index.class_of(sandbox)
+    found = _attempt(context, placement_class, sandbox)
     if isinstance(found, Cause):
         return [] if found is sandbox.reason else [_blocked(key, found)]
-    queues = index.queues.lines[line]
-    alone = len(queues) == 1 and index.queues.length(line) == 1
-    return [found] if found and alone and not index.pools[line.pool].recovering else []
+    queues = index.queues.classes[placement_class]
+    alone = len(queues) == 1 and index.queues.length(placement_class) == 1
+    return [found] if found and alone and not index.pools[placement_class.pool].recovering else []
 
 
-def _take_turns(
-    context: RuleContext, line: PlacementClass, names: list[str]
-) -> Iterator[list[Event]]:
-    queues, turns = context.state.index.queues.lines.get(line, {}), deque(names)
-    while turns:
+def _round_robin(
+    context: RuleContext, out: Emitter, placement_class: PlacementClass, names: list[str]
+) -> None:
+    """Place the first sandbox of each named queue in turn, until none can be placed."""
+    queues, turns = context.state.index.queues.classes.get(placement_class, {}), deque(names)
+    while turns and out.has_room:
         name = turns.popleft()
         if name not in queues or (first := queues[name].order.first()) is None:
             continue
         sandbox = context.state.sandboxes[first[1]]
         if cause := context.state.ended_workspaces.get(sandbox.key.workspace):
-            if name == RECOVERING:  # others wait behind it; the rest are left to `tenants.tidy`
+            # Other workspaces wait behind it only in this queue. `stop_sandboxes` does the rest.
+            if name == RECOVERING:
                 turns.append(name)
-                yield [sessions.stopped(sandbox, cause)]
+                out.emit([sessions.stopped(sandbox, cause)])
             continue
-        found = _attempt(context, line, sandbox)
+        found = _attempt(context, placement_class, sandbox)
         if isinstance(found, Cause):
             for reason, keys in list(queues[name].by_reason.items()):
-                while reason is not found and keys:
-                    yield [_blocked(key, found) for key in islice(keys, EXPLAINED_AT_ONCE)]
+                while reason is not found and keys and out.has_room:
+                    out.emit([_blocked(key, found) for key in islice(keys, EXPLAINED_AT_ONCE)])
         elif found is not None:
             queues[name] = queues.pop(name)
             turns.append(name)
-            yield [found]
+            out.emit([found])
 
 
 def _blocked(key: SandboxKey, cause: Cause) -> SandboxBlocked:
@@ -92,19 +98,26 @@ def _blocked(key: SandboxKey, cause: Cause) -> SandboxBlocked:
 
 
 def _attempt(
-    context: RuleContext, line: PlacementClass, sandbox: Sandbox
+    context: RuleContext, placement_class: PlacementClass, sandbox: Sandbox
 ) -> SessionReserved | Cause | None:
-    """None means that there is room, but earlier reservations or moves must finish first."""
+    """Return a reservation, the reason why the sandbox must wait, or None to try again soon.
+
+    None means that there is room, but earlier reservations or moves must finish first.
+    """
     state, workspace = context.state, sandbox.key.workspace
     tenant, quota = state.index.tenants[workspace], state.workspaces[workspace].terms.quota.sessions
     if quota is not None and tenant.sessions >= quota and not sandbox.recovering:
         return Cause.SESSION_QUOTA
-    rooms = rooms_for(state, line)
-    if not any(room in state.index.rooms for room in rooms):
-        return _why_not(state, rooms[-1])
-    if state.index.moving and not sandbox.has_priority and promised_away(state, line):
+    acceptable = acceptable_classes(state, placement_class)
+    if not any(room in state.index.candidates for room in acceptable):
+        return _why_not(state, acceptable[-1])
+    if (
+        state.index.moving
+        and not sandbox.has_priority
+        and all_room_is_promised(state, placement_class)
+    ):
         return None
-    replica = _choose(state, rooms, sandbox)
+    replica = _choose(state, acceptable, sandbox)
     if replica is None:
         return None
     return SessionReserved(
@@ -112,33 +125,36 @@ def _attempt(
         sandbox=sandbox.key.id,
         epoch=max(sandbox.epoch, first_count(state.incarnation)) + 1,
         replica=replica,
-        activate_by_ms=context.now.heard_ms + context.timing.activation_ms,
+        activate_by_ms=context.now.connected_ms + context.timing.activation_ms,
     )
 
 
-def _why_not(state: State, line: PlacementClass) -> Cause:
+def _why_not(state: State, placement_class: PlacementClass) -> Cause:
     index = state.index
-    if line in index.members:
+    if placement_class in index.members:
         return Cause.WAITING_FOR_CAPACITY
-    if line._replace(protocol=ANY_PROTOCOL) in index.members:
+    if placement_class._replace(protocol=ANY_PROTOCOL) in index.members:
         return Cause.NO_COMPATIBLE_REPLICA
-    return Cause.NO_LOCAL_REPLICA if index.pools[line.pool].replicas else Cause.NO_REPLICAS
+    return (
+        Cause.NO_LOCAL_REPLICA if index.pools[placement_class.pool].replicas else Cause.NO_REPLICAS
+    )
 
 
-def _choose(state: State, rooms: list[PlacementClass], sandbox: Sandbox) -> str | None:
+def _choose(state: State, acceptable: list[PlacementClass], sandbox: Sandbox) -> str | None:
     index = state.index
     last_resorts: list[tuple[bool, int, str]] = []
-    for room in rooms:
+    for room in acceptable:
         best: list[tuple[float, str]] = []
-        for (pressure, _, turn), replica in index.rooms.get(room, ()):
+        for (pressure, _, turn), replica in index.candidates.get(room, ()):
             if best and (len(best) == CANDIDATES or pressure > best[0][0] + NEARLY_AS_GOOD):
                 break
             load, avoided = index.loads[replica], replica == sandbox.attempts.avoid
             if load.phases[Phase.RESERVED] >= MAX_RESERVED:
                 if not (best or load.stalled):
-                    return None  # waiting for it keeps the spread even
+                    return None  # waiting for the best replica keeps the spread even
             elif avoided or (load.stalled and sandbox.attempts.failures):
-                # One that activates nothing stays the least loaded, and would get every retry.
+                # A replica that activates nothing stays the least loaded, and would get every
+                # retry.
                 last_resorts.append((avoided, turn, replica))
             elif best or (state.replicas[replica].domain and sandbox.cause is not Cause.REBALANCED):
                 best.append((pressure, replica))

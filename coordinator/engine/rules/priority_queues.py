@@ -12,7 +12,7 @@ STALE_ENTRIES_ALLOWED = 64
 
 
 class SortedIndex(Generic[K, R]):
-    """For replicas: it is read in order, and a change shifts a list of at most their number."""
+    """A sorted list, for replicas. It can be read in order, and a change takes linear time."""
 
     def __init__(self) -> None:
         self._ranks: dict[K, R] = {}
@@ -45,7 +45,7 @@ class SortedIndex(Generic[K, R]):
 
 
 class DeadlineHeap(Generic[K]):
-    """For sandboxes: only the first is read, so a heap that skips its stale entries is enough."""
+    """A heap, for sandboxes. Only the first entry is read, and stale entries are skipped."""
 
     def __init__(self) -> None:
         self.ranks: dict[K, int] = {}

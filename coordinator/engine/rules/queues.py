@@ -1,4 +1,4 @@
-"""The sandboxes that wait for an owner, grouped so that tenants can take turns."""
+"""The sandboxes that wait for an owner, queued so that workspaces can take turns."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -14,7 +14,7 @@ RECOVERING = ""
 
 
 class PlacementClass(NamedTuple):
-    """Sandboxes that the same replicas can serve."""
+    """What a sandbox needs of a replica. The same replicas can serve all sandboxes of a class."""
 
     pool: str
     place: str | SandboxKey | None
@@ -30,52 +30,57 @@ class Queue:
 
 class Queues:
     def __init__(self) -> None:
-        self.lines: dict[PlacementClass, dict[str, Queue]] = {}
-        """Each line's queues, by workspace, with the one whose turn is next first."""
+        self.classes: dict[PlacementClass, dict[str, Queue]] = {}
+        """Each class's queues, by workspace, with the one whose turn is next first."""
         self.by_pool: defaultdict[str, dict[PlacementClass, None]] = defaultdict(dict)
-        self.awake: dict[PlacementClass, None] = {}
-        """Lines for which something has changed since they were last tried."""
+        self.dirty: dict[PlacementClass, None] = {}
+        """The classes for which something has changed since placement last tried them."""
         self.retries: DeadlineHeap[SandboxKey] = DeadlineHeap()
-        """Sandboxes that are backing off. They join their line when that time comes."""
+        """Sandboxes that are backing off, by the time at which they join their queue again."""
 
-    def add(self, line: PlacementClass, sandbox: Sandbox, ticket: int | None = None) -> None:
-        queues = self.lines.setdefault(line, {})
+    def add(
+        self, placement_class: PlacementClass, sandbox: Sandbox, arrival: int | None = None
+    ) -> None:
+        queues = self.classes.setdefault(placement_class, {})
         name = _queue_name(sandbox)
         if name not in queues:
             queues[name] = Queue()
-        queues[name].order.set(sandbox.key, sandbox.version if ticket is None else ticket)
+        queues[name].order.set(sandbox.key, sandbox.version if arrival is None else arrival)
         queues[name].by_reason[sandbox.reason][sandbox.key] = None
-        self.by_pool[line.pool][line] = self.awake[line] = None
+        self.by_pool[placement_class.pool][placement_class] = self.dirty[placement_class] = None
 
-    def remove(self, line: PlacementClass, sandbox: Sandbox) -> int | None:
-        """Returns its place in the order of arrival, if it had one."""
+    def remove(self, placement_class: PlacementClass, sandbox: Sandbox) -> int | None:
+        """Take a sandbox out, and return its place in the order of arrival if it had one."""
         self.retries.set(sandbox.key, None)
-        queues, name = self.lines.get(line, {}), _queue_name(sandbox)
-        ticket = queues[name].order.ranks.get(sandbox.key) if name in queues else None
-        if ticket is not None:
+        queues, name = self.classes.get(placement_class, {}), _queue_name(sandbox)
+        arrival = queues[name].order.ranks.get(sandbox.key) if name in queues else None
+        if arrival is not None:
             queues[name].order.set(sandbox.key, None)
             del queues[name].by_reason[sandbox.reason][sandbox.key]
             if not queues[name].order:
                 del queues[name]
             if not queues:
-                del self.lines[line], self.by_pool[line.pool][line]
-                self.awake.pop(line, None)
-        return ticket
+                del (
+                    self.classes[placement_class],
+                    self.by_pool[placement_class.pool][placement_class],
+                )
+                self.dirty.pop(placement_class, None)
+        return arrival
 
-    def wake(self, line: PlacementClass) -> None:
-        if line in self.lines:
-            self.awake[line] = None
+    def mark_dirty(self, placement_class: PlacementClass) -> None:
+        if placement_class in self.classes:
+            self.dirty[placement_class] = None
 
-    def wake_pool(self, pool: str) -> None:
-        self.awake.update(self.by_pool[pool])
+    def mark_pool_dirty(self, pool: str) -> None:
+        self.dirty.update(self.by_pool[pool])
 
-    def length(self, line: PlacementClass) -> int:
-        return sum(len(queue.order) for queue in self.lines.get(line, {}).values())
+    def length(self, placement_class: PlacementClass) -> int:
+        return sum(len(queue.order) for queue in self.classes.get(placement_class, {}).values())
 
 
 def _queue_name(sandbox: Sandbox) -> str:
     if not sandbox.recovering:
         return sandbox.key.workspace
-    # Apart from the workspace's own queue, whose first sandbox may be held back by the quota.
-    # No workspace id has a space.
+    # A failing recovery gets a queue apart from its workspace's, because the session quota can
+    # block that one. The names cannot clash, as no workspace id has a space.
     return RECOVERING if sandbox.has_priority else f"{sandbox.key.workspace} retries"

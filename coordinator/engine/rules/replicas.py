@@ -1,9 +1,11 @@
-"""How a replica joins, keeps its lease and ends.
+"""The rules by which a replica joins, renews its lease and ends.
 
-One lease covers all of a replica's sessions. Its deadline counts from after the heartbeat was read
-and allows for drift, while the replica counts from when it sent it, so the replica's ends first.
-An ended replica never returns: its id comes from its key, and the id is kept for ever.
+One lease covers all of a replica's sessions. The cell counts it from after the heartbeat was read
+and adds the allowed clock drift. The replica counts from when it sent the heartbeat, so its count
+ends first. An ended replica never returns: its id comes from its key, and the id is kept for ever.
 """
+
+from typing import assert_never
 
 from coordinator.engine.rules import sessions
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
@@ -43,7 +45,7 @@ def join(
     if enroller.holder != enrolment.pool:
         detail = f"this enrolment key is for pool {enroller.holder}, not {enrolment.pool}"
         return refuse(Reason.OUT_OF_SCOPE, detail)
-    if len(context.state.orders) >= MAX_LIVE_REPLICAS:
+    if len(context.state.directives) >= MAX_LIVE_REPLICAS:
         return refuse(Reason.LIMIT_REACHED, f"a cell has at most {MAX_LIVE_REPLICAS} replicas")
     placement = context.state.pools[enrolment.pool].terms.placement
     if refusal := _misplaced(context, enrolment.pool, report):
@@ -57,7 +59,7 @@ def join(
         capacity=1 if placement is Placement.DEDICATED else report.capacity,
         ownership_partition=ownership_partition,
         deadline_ms=_deadline(context),
-        joined_at_ms=context.now.heard_ms,
+        joined_at_ms=context.now.connected_ms,
         protocols=report.protocols,
         domain=report.domain,
         node=report.node,
@@ -84,7 +86,7 @@ def _misplaced(context: RuleContext, name: str, report: r.Join) -> Refusal | Non
     return None
 
 
-def hear(context: RuleContext, replica: Replica, report: r.Report) -> RuleResult:
+def decide_report(context: RuleContext, replica: Replica, report: r.Report) -> RuleResult:
     """Answer a report from a live replica."""
     match report:
         case r.Join():
@@ -110,6 +112,8 @@ def hear(context: RuleContext, replica: Replica, report: r.Report) -> RuleResult
             return sessions.release(context, sandbox, report)
         case r.FetchPolicy():
             return []
+        case _:
+            assert_never(report)
 
 
 def _deadline(context: RuleContext) -> int:
@@ -125,11 +129,13 @@ def _applied(context: RuleContext, replica: Replica, number: int) -> list[e.Even
 def _renewed(context: RuleContext, replica: Replica, heartbeat: r.Heartbeat) -> list[e.Event]:
     if heartbeat.number <= replica.heartbeat:
         return []
-    # A replica that speaks but cannot hear has stopped its sessions. Renewing it would keep them
-    # from moving for ever, so it is left to expire.
+    # A replica that can send but not receive has stopped its sessions. Renewing its lease would
+    # keep them from ever moving, so it is left to expire.
     since_ms = replica.unleased_since_ms
-    deaf = since_ms is not None and context.now.heard_ms - since_ms > context.timing.silence_ms
-    if deaf and not heartbeat.leased:
+    cannot_receive = (
+        since_ms is not None and context.now.connected_ms - since_ms > context.timing.silence_ms
+    )
+    if cannot_receive and not heartbeat.leased:
         return []
     if (
         not 0
@@ -141,7 +147,7 @@ def _renewed(context: RuleContext, replica: Replica, heartbeat: r.Heartbeat) -> 
         replica=replica.id,
         heartbeat=heartbeat.number,
         deadline_ms=max(replica.deadline_ms, _deadline(context)),
-        renewed_at_ms=context.now.heard_ms,
+        renewed_at_ms=context.now.connected_ms,
         leased=heartbeat.leased,
         load=heartbeat.load,
     )
@@ -151,37 +157,51 @@ def _renewed(context: RuleContext, replica: Replica, heartbeat: r.Heartbeat) -> 
 
 
 def decide(context: RuleContext, command: c.ReplicaCommand) -> RuleResult:
-    """Answer an operator."""
+    """Answer an operator's command about a replica."""
     replica = context.state.replicas.get(command.replica)
     ended = context.state.ended.get(command.replica)
     if replica is None and ended is None:
         return refuse(Reason.UNKNOWN_REPLICA, "no replica with this id has joined")
-    if isinstance(command, c.Cordon | c.Uncordon | c.Drain):
-        if replica is None or ended:
-            return refuse(Reason.REPLICA_ENDED, f"the replica has ended: {ended}")
-        return _plan_work(context, replica, command)
-    if replica is None:
-        return []
-    if isinstance(command, c.AttestDeath) and ended in (None, ReplicaState.EVICTED):
-        return [e.ReplicaEnded(replica=replica.id, standing=ReplicaState.DEAD, deadline_ms=0)]
-    if ended:
-        return []
-    # An evicted replica is no longer believed, so its sessions wait for its lease to run out.
-    deadline_ms = replica.deadline_ms
-    return [
-        e.ReplicaEnded(replica=replica.id, standing=ReplicaState.EVICTED, deadline_ms=deadline_ms)
-    ]
+    if replica is None or ended:
+        return _decide_for_ended(replica, ended, command)
+    match command:
+        case c.Cordon():
+            return [] if replica.cordoned else [e.ReplicaCordoned(replica=replica.id)]
+        case c.Uncordon():
+            return [e.ReplicaUncordoned(replica=replica.id)] if replica.cordoned else []
+        case c.Drain(batch=batch, force_after_ms=after_ms):
+            at_ms = None if after_ms is None else context.now.connected_ms + after_ms
+            started = e.DrainStarted(replica=replica.id, batch=batch, force_at_ms=at_ms)
+            return [] if Drain(batch, at_ms) == replica.drain else [started]
+        case c.Evict():
+            return [evicted(replica)]
+        case c.AttestDeath():
+            return [_dead(replica)]
+        case _:
+            assert_never(command)
 
 
-def _plan_work(
-    context: RuleContext, replica: Replica, command: c.Cordon | c.Uncordon | c.Drain
+def _decide_for_ended(
+    replica: Replica | None, ended: ReplicaState | None, command: c.ReplicaCommand
 ) -> RuleResult:
-    if isinstance(command, c.Cordon):
-        return [] if replica.cordoned else [e.ReplicaCordoned(replica=replica.id)]
-    if isinstance(command, c.Uncordon):
-        return [e.ReplicaUncordoned(replica=replica.id)] if replica.cordoned else []
-    after_ms = command.force_after_ms
-    drain = Drain(command.batch, None if after_ms is None else context.now.heard_ms + after_ms)
-    if drain == replica.drain:
-        return []
-    return [e.DrainStarted(replica=replica.id, batch=drain.batch, force_at_ms=drain.force_at_ms)]
+    match command:
+        case c.Cordon() | c.Uncordon() | c.Drain():
+            return refuse(Reason.REPLICA_ENDED, f"the replica has ended: {ended}")
+        case c.AttestDeath():  # it ends the wait for an evicted replica's lease
+            return [_dead(replica)] if replica and ended is ReplicaState.EVICTED else []
+        case c.Evict():
+            return []
+        case _:
+            assert_never(command)
+
+
+def evicted(replica: Replica) -> e.ReplicaEnded:
+    """End a replica whose reports can no longer be trusted, so its sessions wait for its lease."""
+    deadline_ms = replica.deadline_ms
+    return e.ReplicaEnded(
+        replica=replica.id, standing=ReplicaState.EVICTED, deadline_ms=deadline_ms
+    )
+
+
+def _dead(replica: Replica) -> e.ReplicaEnded:
+    return e.ReplicaEnded(replica=replica.id, standing=ReplicaState.DEAD, deadline_ms=0)

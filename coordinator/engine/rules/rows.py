@@ -1,12 +1,12 @@
 """The rows of a cell's state.
 
-They are immutable, so a shallow copy of a table is a consistent picture that can be written out at
-leisure. Snapshots store them by position: add fields only at the end, with a default.
+They are immutable, so a shallow copy of a table is consistent and can be written out later.
+Snapshots store them by position: add fields only at the end, with a default.
 """
 
 import zlib
 from functools import lru_cache
-from typing import Literal, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 from coordinator.protocol.declaration import PoolTerms, WorkspaceTerms
 from coordinator.protocol.enums import Cause, Phase, ReplicaState, Role
@@ -20,18 +20,16 @@ PRIORITY_ATTEMPTS = 4
 """A recovery that has failed this often loses its priority. Its runtime may be gone for good, and
 must not keep other sandboxes waiting or hold up a drain."""
 
-make = tuple.__new__
-"""`make(Row, (every, field))` costs half as much as `Row(...)`, for rows that most events build."""
+
+@lru_cache(VALUES_SHARED, typed=True)
+def recent_value(value: Any) -> Any:
+    return value
 
 
-class _Sharing(Protocol):
-    def __call__(self, value: T, /) -> T: ...
-
-    def cache_clear(self) -> None: ...
-
-
-interned = cast(_Sharing, lru_cache(VALUES_SHARED, typed=True)(lambda value: value))
-"""Gives an equal value that other rows may hold already. Most of a million sandboxes are alike."""
+def interned(value: T) -> T:
+    """Return an equal value that other rows may hold already, since most sandboxes are alike."""
+    shared: T = recent_value(value)
+    return shared
 
 
 class Key(NamedTuple):
@@ -49,7 +47,7 @@ class Pool(NamedTuple):
 
 
 def bucket_of(sandbox: str) -> int:
-    """Which hundredth of its workspace a sandbox is in. A larger canary keeps a smaller one's."""
+    """Hash a sandbox's id to 0-99. A canary of N percent takes the buckets below N."""
     return zlib.crc32(sandbox.encode()) % 100
 
 
@@ -63,12 +61,13 @@ class Workspace(NamedTuple):
         return chosen or self.terms.pool
 
     def redeclared(self, terms: WorkspaceTerms) -> "Workspace":
-        """Declaring the canary's pool as the workspace's own completes a migration."""
+        """Return the row with new terms. Making the canary's pool the main one ends the canary."""
         return Workspace(terms) if terms.pool == self.canary_pool else self._replace(terms=terms)
 
 
 class Admission(NamedTuple):
-    """The pins are fixed for good, the node until a resume, and the rest for a generation."""
+    """How a sandbox was admitted. The pins never change, the node can on a resume, and the rest can
+    with a new generation."""
 
     authority: str
     namespace_uid: str
@@ -81,7 +80,7 @@ class Admission(NamedTuple):
     def compact(self) -> "Admission":
         if self.pins is None:
             return interned(self)
-        return make(Admission, (*map(interned, self[:-1]), self.pins))
+        return interned(self._replace(pins=None))._replace(pins=self.pins)
 
 
 class Session(NamedTuple):
@@ -89,7 +88,7 @@ class Session(NamedTuple):
     replica_name: str
     phase: Phase
     answer_by_ms: int | None
-    """Heard time by which the owner must activate, or acknowledge a revision."""
+    """The connected time by which the owner must activate, or acknowledge a revision."""
     activated_at_ms: int | None = None
     nonce: bytes | None = None
     acknowledged: int = 0
@@ -99,7 +98,7 @@ class Session(NamedTuple):
 
 
 class Attempts(NamedTuple):
-    """How the search for an owner is going."""
+    """The attempts so far to find a sandbox an owner."""
 
     failures: int = 0
     avoid: str | None = None
@@ -115,7 +114,7 @@ NO_REVISION = Revision(number=0, policy_revision=0)
 class Sandbox(NamedTuple):
     key: SandboxKey
     goal: Phase
-    """Where it goes when it has no session: pending, suspended, stopped or deleted."""
+    """Its phase whenever it has no session: pending, suspended, stopped or deleted."""
     admission: Admission | None = None
     """None when a removal overtook the admission."""
     generation: str | None = None
@@ -130,17 +129,18 @@ class Sandbox(NamedTuple):
     version: int = 0
 
     def compact(self) -> "Sandbox":
-        """The same row, holding as little of its own as one that was built by events."""
-        (workspace, name), goal, admission, generation, runtime_key, revision = self[:6]
-        applied, epoch, session, attempts, *last = self[6:]
-        if session is not None:
-            session = make(Session, (interned(session[0]), interned(session[1]), *session[2:]))
-        key, admission = (
-            make(SandboxKey, (interned(workspace), name)),
-            admission and admission.compact(),
+        """Return an equal row whose common values are shared with other rows, to save memory."""
+        if session := self.session:
+            replica, name = interned(session.replica), interned(session.replica_name)
+            session = session._replace(replica=replica, replica_name=name)
+        return self._replace(
+            key=SandboxKey(interned(self.key.workspace), self.key.id),
+            admission=self.admission and self.admission.compact(),
+            generation=interned(self.generation),
+            revision=interned(self.revision),
+            session=session,
+            attempts=interned(self.attempts),
         )
-        start = key, goal, admission, interned(generation), runtime_key, interned(revision)
-        return make(Sandbox, (*start, applied, epoch, session, interned(attempts), *last))
 
     def without_history(self) -> "Sandbox":
         """Return the row without its retired generations, to be kept beside the current row.
@@ -179,6 +179,22 @@ class Sandbox(NamedTuple):
         if self.session is None:
             raise RuntimeError(f"{self.key} has no session")
         return self.session
+
+
+class SandboxChanges(TypedDict, total=False):
+    """The fields of `Sandbox` that an event may set."""
+
+    goal: Phase
+    admission: Admission | None
+    generation: str | None
+    runtime_key: bytes | None
+    revision: Revision
+    applied_policy_revision: int | None
+    epoch: int
+    session: Session | None
+    attempts: Attempts
+    cause: Cause | None
+    retired: tuple[str, ...]
 
 
 class Drain(NamedTuple):
@@ -222,7 +238,7 @@ DirectiveKind = Literal["take", "begin", "apply", "drop", "purge"]
 
 
 class PendingDirective(NamedTuple):
-    """A directive that its replica has not confirmed, with the sandbox as it was then."""
+    """A directive that its replica has not confirmed, with the sandbox's row when it was made."""
 
     kind: DirectiveKind
     sandbox: Sandbox

@@ -1,13 +1,13 @@
-"""What an authority may do to a sandbox.
+"""The rules for an authority's commands about a sandbox.
 
-It acts only in the workspaces bound to it, and the workspace chooses the pool. A deleted id, a
+An authority acts only in its own workspaces, and the workspace chooses the pool. A deleted id, a
 retired generation and an older revision never return. Revoke and Delete are recorded even for a
-sandbox that the cell has not seen, because they can overtake its admission. Asking for what already
-holds succeeds, and changes nothing.
+sandbox that the cell has not seen, because they can overtake its admission. Asking for what is
+already so succeeds, and changes nothing.
 """
 
 from dataclasses import replace
-from typing import TypedDict
+from typing import TypedDict, assert_never
 
 from coordinator.engine.rules import bindings, sessions
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
@@ -19,6 +19,8 @@ from coordinator.protocol import events as e
 from coordinator.protocol.enums import Cause, Phase, Reason
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.values import MAX_POLICY_REVISION, AboutSandbox, Revision, digest_of
+
+_UNKNOWN = refuse(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
 
 
 class _Names(TypedDict):
@@ -42,10 +44,8 @@ def decide(context: RuleContext, authority: str, command: c.SandboxCommand) -> R
         # One answer for every case, so that a tenant cannot learn which workspaces exist.
         return refuse(Reason.OUT_OF_SCOPE, "no live workspace of this authority has that id")
     sandbox = context.state.sandboxes.get(command.key)
-    if sandbox is not None and isinstance(command, c.Inspect):
-        return []
     if sandbox is not None and sandbox.goal is Phase.DELETED:
-        if isinstance(command, c.Revoke | c.Delete):
+        if isinstance(command, c.Inspect | c.Revoke | c.Delete):
             return []
         return refuse(Reason.SANDBOX_DELETED, "a deleted id never returns; use a new one")
     match command:
@@ -56,22 +56,39 @@ def decide(context: RuleContext, authority: str, command: c.SandboxCommand) -> R
         case c.Delete():
             ending = sessions.end(context, sandbox, Cause.DELETED) if sandbox else []
             return [*ending, e.SandboxDeleted(**_names(command))]
-    if sandbox is None or sandbox.admission is None or isinstance(command, c.Inspect):
-        return refuse(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
-    if isinstance(command, c.Restart | c.Migrate):
-        return _restart(context, sandbox, command)
-    if command.generation not in (None, sandbox.generation):
+        case c.Inspect():
+            return [] if sandbox else _UNKNOWN
+    # The remaining commands need a sandbox that was admitted.
+    if sandbox is None or sandbox.admission is None:
+        return _UNKNOWN
+    if isinstance(command, c.AboutRun) and command.generation not in (None, sandbox.generation):
         return refuse(Reason.WRONG_GENERATION, f"the current generation is {sandbox.generation}")
-    if isinstance(command, c.Revise):
-        return _revise(context, sandbox, command)
+    match command:
+        case c.Suspend():
+            return _suspend(context, sandbox, command)
+        case c.Resume():
+            return _resume(sandbox, command)
+        case c.Revise():
+            return _revise(context, sandbox, command)
+        case c.Restart() | c.Migrate():
+            return _restart(context, sandbox, command)
+        case _:
+            assert_never(command)
+
+
+def _suspend(context: RuleContext, sandbox: Sandbox, command: c.Suspend) -> RuleResult:
     if sandbox.goal is Phase.STOPPED:
         return _retired(sandbox.generation)
-    if isinstance(command, c.Resume):
-        resumed = e.SandboxResumed(**_names(command), node=command.node)
-        return [resumed] if sandbox.goal is Phase.SUSPENDED else []
     if sandbox.goal is Phase.SUSPENDED:
         return []
     return [*sessions.end(context, sandbox, Cause.SUSPENDED), e.SandboxSuspended(**_names(command))]
+
+
+def _resume(sandbox: Sandbox, command: c.Resume) -> RuleResult:
+    if sandbox.goal is Phase.STOPPED:
+        return _retired(sandbox.generation)
+    resumed = e.SandboxResumed(**_names(command), node=command.node)
+    return [resumed] if sandbox.goal is Phase.SUSPENDED else []
 
 
 def _retired(generation: str | None) -> Refusal:
@@ -188,12 +205,12 @@ def _revise(context: RuleContext, sandbox: Sandbox, command: c.Revise) -> RuleRe
         return new
     if new == old:
         return []
-    # A grant binds its revision, so a reservation makes way for one with a fresh grant.
+    # A grant names its revision, so a reservation is withdrawn and made again with a new grant.
     reserved = sandbox.phase is Phase.RESERVED
     revised = e.SandboxRevised(
         **_names(command),
         revision=replace(new, number=old.number + 1),
-        acknowledge_by_ms=context.now.heard_ms + context.timing.lease_ms,
+        acknowledge_by_ms=context.now.connected_ms + context.timing.lease_ms,
     )
     return [
         *(sessions.end(context, sandbox, Cause.REVISED) if reserved else []),
@@ -208,7 +225,7 @@ def _revised(old: Revision, command: c.Revise) -> Revision | Refusal:
     number = command.policy_revision
     if (command.policy, command.policy_hash, number) != (None, None, None) or not changes:
         digest = old.policy_digest if command.policy is None else digest_of(command.policy)
-        # The hash describes a document, so it does not outlive that document.
+        # The hash describes one document, so it is dropped when the document changes.
         kept_hash = old.policy_hash if digest == old.policy_digest else None
         policy_hash = command.policy_hash or kept_hash
         same = (digest, policy_hash) == (old.policy_digest, old.policy_hash)

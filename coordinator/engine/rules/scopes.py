@@ -1,4 +1,4 @@
-"""Which workspaces a pool may serve. These rules are all that tells the shared placements apart."""
+"""Check which workspaces a pool may serve. The shared placements differ only in these rules."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,13 +8,13 @@ from coordinator.engine.rules.state import State
 from coordinator.protocol.declaration import AuthorityTerms, Placement, PoolTerms
 
 
-def outside_its_scope(
+def first_out_of_scope(
     state: State,
     pools: Mapping[str, PoolTerms],
     authorities: Mapping[str, AuthorityTerms],
     workspaces: Mapping[str, Workspace],
 ) -> tuple[str, str] | None:
-    """Of these live workspaces, the first that one of its pools may not serve, and why."""
+    """Return the first of these live workspaces that one of its pools may not serve, and why."""
     tenants: defaultdict[str, list[str]] = defaultdict(list)
     for name, workspace in workspaces.items():
         bound = {workspace.terms.pool, workspace.canary_pool or workspace.terms.pool}
@@ -24,14 +24,12 @@ def outside_its_scope(
         for pool in sorted(bound | lingering):
             tenants[pool].append(name)
             group = authorities[authority].group
-            if why := _objection(pools[pool], tenants[pool], authority, group):
+            if why := _why_not(pools[pool], tenants[pool], authority, group):
                 return name, f"pool {pool} {why}"
     return None
 
 
-def _objection(
-    pool: PoolTerms, tenants: list[str], authority: str, group: str | None
-) -> str | None:
+def _why_not(pool: PoolTerms, tenants: list[str], authority: str, group: str | None) -> str | None:
     if pool.placement is Placement.BROKER and authority != pool.broker:
         return f"serves only broker {pool.broker}, not authority {authority}"
     if pool.placement is Placement.GATEWAY_GROUP and group != pool.group:

@@ -1,4 +1,4 @@
-"""How a session starts to count, and how it ends.
+"""The rules by which a session becomes active, and by which it ends.
 
 A session that was never activated has never passed `check()`, so it can be withdrawn at once. An
 active one is released only when its owner confirms, when every lease that could cover it has run
@@ -10,6 +10,8 @@ that long after the owner's last renewal. A failed candidate never extends that 
 """
 
 from typing import TypedDict
+
+from msgspec.structs import replace
 
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.engine.rules.rows import Replica, Sandbox
@@ -67,33 +69,33 @@ def names(sandbox: Sandbox) -> Names:
 
 
 def end(context: RuleContext, sandbox: Sandbox, cause: Cause) -> list[Event]:
-    """Take the session away, if there is one, as fast as is safe."""
+    """Withdraw a reservation, or order the release of an active session."""
     if sandbox.phase is Phase.RESERVED:
         return [released(context, sandbox, cause)]
     if sandbox.phase is Phase.ACTIVE:
-        # Later leases name the directive, so they cannot cover this session.
+        # A later lease is usable only after the drop directive, so it cannot cover this session.
         deadline_ms = context.state.replicas[sandbox.owned.replica].deadline_ms
         return [ReleaseOrdered(**names(sandbox), cause=cause, deadline_ms=deadline_ms)]
     return []
 
 
 def released(context: RuleContext, sandbox: Sandbox, cause: Cause) -> SessionReleased:
-    """The owner can no longer act. Work out how the search for the next one starts."""
+    """Release a session whose owner can no longer act, with the back-off for the next attempt."""
     if cause in _NOTHING_TO_RECOVER:
         return SessionReleased(**names(sandbox), cause=cause)
-    session, attempts, heard_ms = sandbox.owned, sandbox.attempts, context.now.heard_ms
+    session, attempts, connected_ms = sandbox.owned, sandbox.attempts, context.now.connected_ms
     failures, recover_by_ms = attempts.failures, attempts.recover_by_ms
     if session.activated_at_ms is not None:
         recover_by_ms = _recovery_deadline(context, context.state.replicas[session.replica])
-        if heard_ms - session.activated_at_ms > context.timing.lease_ms:
+        if connected_ms - session.activated_at_ms > context.timing.lease_ms:
             failures = 0
     retry_at_ms = None
     if cause in _FAILURES:
         failures += 1
-        if failures > 1:  # otherwise a handler that always fails would spin the log
+        if failures > 1:  # or a handler that always fails would flood the log
             limited = context.timing.recovery_ms and recover_by_ms not in (None, NO_DEADLINE)
             longest_ms = context.timing.activation_ms if limited else MAX_RETRY_MS
-            retry_at_ms = heard_ms + min(FIRST_RETRY_MS << min(failures - 2, 16), longest_ms)
+            retry_at_ms = connected_ms + min(FIRST_RETRY_MS << min(failures - 2, 16), longest_ms)
     return SessionReleased(
         **names(sandbox),
         cause=cause,
@@ -107,7 +109,7 @@ def _recovery_deadline(context: RuleContext, owner: Replica) -> int:
     if context.timing.recovery_ms is None:
         return NO_DEADLINE
     # A lease from before the timings were shortened must not use up the whole limit.
-    earliest_ms = context.now.heard_ms - context.timing.lease_ms - context.timing.drift_ms
+    earliest_ms = context.now.connected_ms - context.timing.lease_ms - context.timing.drift_ms
     return max(owner.renewed_at_ms, earliest_ms) + context.timing.recovery_ms
 
 
@@ -119,7 +121,7 @@ def stopped(sandbox: Sandbox, cause: Cause) -> GenerationStopped:
 
 
 def held(context: RuleContext, replica: Replica, report: AboutSession) -> Sandbox | Refusal:
-    """The sandbox, if the report comes from its current session."""
+    """Return the sandbox if the report comes from its current session, or else a refusal."""
     sandbox = context.state.sandboxes.get(report.key)
     session = sandbox.session if sandbox else None
     if sandbox and session and (session.replica, sandbox.epoch) == (replica.id, report.epoch):
@@ -136,7 +138,9 @@ def activate(context: RuleContext, sandbox: Sandbox, report: r.Activate) -> Rule
             nonce = _receipt(context, sandbox, report.receipt).nonce
         except InvalidInput as error:
             return refuse(Reason.BAD_RECEIPT, str(error))
-    return [SessionActivated(**names(sandbox), activated_at_ms=context.now.heard_ms, nonce=nonce)]
+    return [
+        SessionActivated(**names(sandbox), activated_at_ms=context.now.connected_ms, nonce=nonce)
+    ]
 
 
 def _receipt(context: RuleContext, sandbox: Sandbox, token: str | None) -> Receipt:
@@ -163,8 +167,8 @@ def acknowledge(context: RuleContext, sandbox: Sandbox, report: r.Acknowledge) -
         return []
     if report.revision > revision.number:
         return refuse(Reason.STALE_REVISION, f"the current revision is number {revision.number}")
-    if report.revision < revision.number:  # it is keeping up, so it gets more time for the rest
-        by_ms = context.now.heard_ms + context.timing.lease_ms
+    if report.revision < revision.number:  # the owner is making progress, so it gets more time
+        by_ms = context.now.connected_ms + context.timing.lease_ms
         return [
             RevisionAcknowledged(
                 **names(sandbox), revision=report.revision, acknowledge_by_ms=by_ms
@@ -180,7 +184,7 @@ def acknowledge(context: RuleContext, sandbox: Sandbox, report: r.Acknowledge) -
 def release(context: RuleContext, sandbox: Sandbox, report: r.Release) -> RuleResult:
     if sandbox.phase is Phase.RELEASING:
         ordered = released(context, sandbox, sandbox.cause or Cause.HANDED_BACK)
-        return [ordered.model_copy(update={"handed_back": True})]
+        return [replace(ordered, handed_back=True)]
     if report.runtime_gone:
         return [
             released(context, sandbox, Cause.RUNTIME_GONE),

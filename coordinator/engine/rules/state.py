@@ -1,15 +1,15 @@
-"""One cell's state: its tables, and the few ways in which they are written."""
+"""One cell's state: its tables, and the methods that write them and keep the indexes current."""
 
 import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Self, Unpack
+
+from pydantic import Field
 
 from coordinator.engine.rules.index import Index
 from coordinator.engine.rules.rows import (
-    Admission,
-    Attempts,
     DirectiveKind,
     Key,
     Outcome,
@@ -17,20 +17,17 @@ from coordinator.engine.rules.rows import (
     Pool,
     Replica,
     Sandbox,
-    Session,
+    SandboxChanges,
     Workspace,
-    make,
 )
 from coordinator.engine.rules.tallies import Counts, add_to, counts
 from coordinator.protocol.declaration import AuthorityTerms
-from coordinator.protocol.enums import Cause, Lane, Phase, ReplicaState, Role
+from coordinator.protocol.enums import Cause, Lane, ReplicaState, Role
 from coordinator.protocol.records import BatchTime, Position
-from coordinator.protocol.values import Revision, SandboxKey
+from coordinator.protocol.values import SandboxKey
 
 ENDED_REPLICAS_LISTED = 256
-"""Beyond these, only an ended replica's id is kept."""
-
-_SAME: Any = object()
+"""How many ended replicas keep their rows. Of older ones, only the id is kept."""
 
 CommandKey = tuple[Role, str, str]
 """The sender's role and name, and the command id. It survives a rotation of the sender's key."""
@@ -55,15 +52,17 @@ class Tables:
     policies: dict[bytes, bytes] = field(default_factory=dict)
     replicas: dict[str, Replica] = field(default_factory=dict)
     ended: dict[str, ReplicaState] = field(default_factory=dict)
-    orders: dict[str, deque[PendingDirective]] = field(default_factory=dict)
-    """For each live replica, the directives after the last one it applied."""
+    directives: Annotated[dict[str, deque[PendingDirective]], Field(alias="orders")] = field(
+        default_factory=dict
+    )
+    """For each live replica, the directives after the last one that it applied."""
     sandboxes: dict[SandboxKey, Sandbox] = field(default_factory=dict)
     outcomes: dict[CommandKey, Outcome] = field(default_factory=dict)
 
 
 @dataclass
 class Touched:
-    """The rows written since this was last taken."""
+    """The keys of the rows that were written since `State.take_touched` was last called."""
 
     sandboxes: dict[SandboxKey, None] = field(default_factory=dict)
     replicas: dict[str, None] = field(default_factory=dict)
@@ -76,13 +75,13 @@ class State(Tables):
     def __init__(self, cell: str) -> None:
         super().__init__(cell)
         self.held: dict[str, dict[SandboxKey, None]] = {}
-        """Each listed replica's sessions."""
+        """The sandboxes of which each replica holds a session."""
         self.holders: defaultdict[str, Counts[str]] = defaultdict(counts)
         """How many of each workspace's sessions each replica has."""
         self.index = Index(self.replicas, self.pools, self.workspaces, self.held)
         self.indexed = True
         self.population: Counter[str] = Counter()
-        """Sandbox rows by workspace, tombstones included."""
+        """The number of sandbox rows in each workspace, deleted ones included."""
         self.outcomes_by_sender: Counts[tuple[Role, str]] = counts()
         self._touched = Touched()
         self._policy_users: Counter[bytes] = Counter()
@@ -112,22 +111,24 @@ class State(Tables):
         return state
 
     def drop_index(self) -> None:
-        """Only deciding needs it, and it is most of the cost of a replay."""
+        """Stop maintaining the index. Only deciding needs it, and it is most of a replay's cost."""
         del self.index
         self.indexed = False
 
     def discard(self) -> None:
-        """Free the tables now. Left to the collector, a large cell's could linger for days."""
+        """Free the tables now. The garbage collector might not reach a large cell's for days."""
         vars(self).clear()
 
     def copy(self) -> Tables:
-        """A picture that later changes leave alone. It copies pointers, not rows."""
-        picture = Tables(self.cell)
-        for name in vars(picture):
+        """Return a copy of the tables that later changes do not affect. The rows are shared."""
+        tables = Tables(self.cell)
+        for name in vars(tables):
             table = getattr(self, name)
-            setattr(picture, name, table.copy() if isinstance(table, dict) else table)
-        picture.orders = {replica: orders.copy() for replica, orders in self.orders.items()}
-        return picture
+            setattr(tables, name, table.copy() if isinstance(table, dict) else table)
+        tables.directives = {
+            replica: directives.copy() for replica, directives in self.directives.items()
+        }
+        return tables
 
     def take_touched(self) -> Touched:
         touched, self._touched = self._touched, Touched()
@@ -137,43 +138,12 @@ class State(Tables):
         return {k: row for k, row in self.workspaces.items() if k not in self.ended_workspaces}
 
     def latest_directive(self, replica: Replica) -> int:
-        return replica.applied + len(self.orders.get(replica.id, ()))
+        return replica.applied + len(self.directives.get(replica.id, ()))
 
-    def put_sandbox(
-        self,
-        old: Sandbox,
-        *,
-        goal: Phase = _SAME,
-        admission: Admission | None = _SAME,
-        generation: str | None = _SAME,
-        runtime_key: bytes | None = _SAME,
-        revision: Revision = _SAME,
-        applied_policy_revision: int | None = _SAME,
-        epoch: int = _SAME,
-        session: Session | None = _SAME,
-        attempts: Attempts = _SAME,
-        cause: Cause | None = _SAME,
-        retired: tuple[str, ...] = _SAME,
-    ) -> Sandbox:
-        """Spelled out, because nearly every event comes here and `_replace` is slower."""
+    def put_sandbox(self, old: Sandbox, **changes: Unpack[SandboxChanges]) -> Sandbox:
+        """Store `old` with these changes under the next version, and return the new row."""
         self.version += 1
-        applied = applied_policy_revision
-        fields = (
-            old.key,
-            old.goal if goal is _SAME else goal,
-            old.admission if admission is _SAME else admission,
-            old.generation if generation is _SAME else generation,
-            old.runtime_key if runtime_key is _SAME else runtime_key,
-            old.revision if revision is _SAME else revision,
-            old.applied_policy_revision if applied is _SAME else applied,
-            old.epoch if epoch is _SAME else epoch,
-            old.session if session is _SAME else session,
-            old.attempts if attempts is _SAME else attempts,
-            old.cause if cause is _SAME else cause,
-            old.retired if retired is _SAME else retired,
-            self.version,
-        )
-        self.load_sandbox(sandbox := make(Sandbox, fields))
+        self.load_sandbox(sandbox := old._replace(**changes, version=self.version))
         self._touched.sandboxes[old.key] = None
         if either := sandbox.session or old.session:
             self._touched.replicas[either.replica] = None
@@ -204,7 +174,7 @@ class State(Tables):
             self.index.update_pool(name)
 
     def put_workspace(self, name: str, workspace: Workspace | None, ended: Cause | None) -> None:
-        """A workspace can end before it is declared."""
+        """Store a workspace's row and whether it has ended. It can end before it is declared."""
         if workspace is not None:
             self.workspaces[name] = workspace
         if ended is None:
@@ -215,7 +185,7 @@ class State(Tables):
             self.index.update_workspace(name, ended is not None)
 
     def reschedule(self, keys: Iterable[SandboxKey]) -> None:
-        """Something has changed about their owner."""
+        """Set these sandboxes' timers again, after a change to their owner's row."""
         for key in keys if self.indexed else ():
             self.index.schedule(self.sandboxes[key])
 
@@ -234,29 +204,31 @@ class State(Tables):
         if replica.id not in self.ended:
             self._listed.append(replica.id)
         self.ended[replica.id] = standing
-        self.orders.pop(replica.id, None)
+        self.directives.pop(replica.id, None)
         self.put_replica(replica._replace(ended=standing))
 
     def put_policy(self, digest: bytes, document: bytes) -> None:
         self.policies[digest] = document
         self._touched.policies[digest] = None
 
-    def add_order(self, replica: str, kind: DirectiveKind, sandbox: Sandbox) -> None:
-        orders = self.orders.get(replica)
-        if orders is not None:  # an ended replica gets no more leases, so it needs no directives
-            orders.append(make(PendingDirective, (kind, sandbox.without_history())))
+    def add_directive(self, replica: str, kind: DirectiveKind, sandbox: Sandbox) -> None:
+        directives = self.directives.get(replica)
+        if (
+            directives is not None
+        ):  # an ended replica gets no more leases, so it needs no directives
+            directives.append(PendingDirective(kind, sandbox.without_history()))
 
     def remember(self, command: CommandKey, outcome: Outcome) -> None:
         if outcome.sandbox is not None and outcome.sandbox.retired:
             outcome = outcome._replace(sandbox=outcome.sandbox.without_history())
         self.outcomes_by_sender[command[:2]] += command not in self.outcomes
         self.outcomes[command] = outcome
-        if (together := self._expiring.get(outcome.until_ms)) is None:
-            together = self._expiring[outcome.until_ms] = []
+        if (same_time := self._expiring.get(outcome.until_ms)) is None:
+            same_time = self._expiring[outcome.until_ms] = []
             heapq.heappush(self._expiries, outcome.until_ms)
-        together.append(command)
+        same_time.append(command)
 
-    def forget_the_past(self) -> None:
+    def drop_expired(self) -> None:
         while self._expiries and self._expiries[0] < self.time.read_ms:
             until_ms = heapq.heappop(self._expiries)
             for command in self._expiring.pop(until_ms):

@@ -1,11 +1,11 @@
-"""Rows as their users see them."""
+"""Convert rows to the statuses that users see."""
 
 from coordinator.engine.rules.capacity import spare
 from coordinator.engine.rules.rows import Replica, Sandbox
 from coordinator.engine.rules.state import State
+from coordinator.protocol.codec import pack
 from coordinator.protocol.enums import Phase, ReplicaState
 from coordinator.protocol.keys import PublicKey
-from coordinator.protocol.lookalikes import lookalike
 from coordinator.protocol.replies import (
     CellStatus,
     KeyStatus,
@@ -15,35 +15,37 @@ from coordinator.protocol.replies import (
     WorkspaceStatus,
 )
 
-_SandboxStatus = lookalike(SandboxStatus)
+
+def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
+    return SandboxStatus.model_validate(_status_fields(sandbox))
 
 
-def sandbox_status(sandbox: Sandbox, build: type[SandboxStatus] = SandboxStatus) -> SandboxStatus:
+def encode_status(sandbox: Sandbox) -> bytes:
+    """Return `encode(sandbox_status(sandbox))`, without the cost of building the model."""
+    return pack({k: value for k, value in _status_fields(sandbox).items() if value is not None})
+
+
+def _status_fields(sandbox: Sandbox) -> dict[str, object]:
     session, admission, phase = sandbox.session, sandbox.admission, sandbox.phase
     reason = sandbox.reason
-    return build(
-        id=sandbox.key.id,
-        workspace=sandbox.key.workspace,
-        generation=sandbox.generation,
-        phase=phase,
-        owner=session.replica_name if session else None,
-        epoch=sandbox.epoch,
-        policy_revision=sandbox.revision.policy_revision,
-        reason=reason and str(reason),
-        owner_id=session.replica if session else None,
-        pool=admission.pool if admission else None,
-        receipts_waived=admission is not None and not admission.receipts,
-        applied_policy_revision=sandbox.applied_policy_revision,
-        recovering=sandbox.recovering,
-        acknowledged=phase is Phase.ACTIVE
-        and sandbox.owned.acknowledged == sandbox.revision.number,
-        version=sandbox.version,
-    )
-
-
-def status_to_send(sandbox: Sandbox) -> SandboxStatus:
-    """A lookalike, so it is only good for encoding."""
-    return sandbox_status(sandbox, _SandboxStatus)
+    active = session if phase is Phase.ACTIVE else None
+    return {
+        "id": sandbox.key.id,
+        "workspace": sandbox.key.workspace,
+        "generation": sandbox.generation,
+        "phase": phase,
+        "owner": session and session.replica_name,
+        "epoch": sandbox.epoch,
+        "policy_revision": sandbox.revision.policy_revision,
+        "reason": reason and str(reason),
+        "owner_id": session and session.replica,
+        "pool": admission and admission.pool,
+        "receipts_waived": admission is not None and not admission.receipts,
+        "applied_policy_revision": sandbox.applied_policy_revision,
+        "recovering": sandbox.recovering,
+        "acknowledged": active is not None and active.acknowledged == sandbox.revision.number,
+        "version": sandbox.version,
+    }
 
 
 def replica_status(replica: Replica, sessions: int) -> ReplicaStatus:
@@ -70,7 +72,7 @@ def replica_status(replica: Replica, sessions: int) -> ReplicaStatus:
 
 def pool_status(state: State, name: str) -> PoolStatus:
     terms, tally, room = state.pools[name].terms, state.index.pools[name], spare(state, name)
-    # A dedicated pool with standbys is whole when it has two replicas for each sandbox.
+    # A dedicated pool with standbys needs two replicas for each sandbox.
     short = room < (tally.running if terms.standby else 0)
     unserved = tally.unserved or (tally.phases[Phase.PENDING] and not tally.capacity)
     return PoolStatus(

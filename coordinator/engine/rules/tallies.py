@@ -17,7 +17,7 @@ def counts() -> Counts[K]:
 
 
 def add_to(table: Counts[K], key: K, amount: int) -> None:
-    """For a table whose keys come and go."""
+    """Add to a count, and delete its key when the count reaches zero."""
     table[key] += amount
     if not table[key]:
         del table[key]
@@ -25,30 +25,30 @@ def add_to(table: Counts[K], key: K, amount: int) -> None:
 
 @dataclass(slots=True)
 class ReplicaTally:
-    """One replica's sessions."""
+    """Counts of one replica's sessions."""
 
-    rooms: list[PlacementClass]
-    """The lines that it can serve."""
+    serves: list[PlacementClass]
+    """The placement classes that it can serve."""
     sessions: dict[SandboxKey, None]
     phases: Counts[Phase] = field(default_factory=counts)
-    lines: Counts[PlacementClass] = field(default_factory=counts)
+    classes: Counts[PlacementClass] = field(default_factory=counts)
     last_reserved: int = 0
     stalled: bool = False
-    """A reservation failed there, and none has been activated since."""
+    """A reservation failed on this replica, and it has activated none since."""
 
 
 @dataclass(slots=True)
 class PoolTally:
     replicas: dict[str, None] = field(default_factory=dict)
-    """Those that have not ended."""
+    """The replicas that have not ended."""
     largest: SortedIndex[str, int] = field(default_factory=SortedIndex)
-    """The available ones, ranked by minus their capacity."""
+    """The available replicas, largest first: each is ranked by minus its capacity."""
     capacity: int = 0
     phases: Counts[Phase] = field(default_factory=counts)
     running: int = 0
     """Sandboxes that should have a session."""
-    held_back: int = 0
-    """Those among them that wait on their own workspace's quota, and so need no room yet."""
+    over_quota: int = 0
+    """Those of `running` that wait on their workspace's quota, and so need no room yet."""
     unserved: int = 0
     """Pending sandboxes that no live replica could serve, however much room it had."""
     recovering: int = 0
@@ -62,16 +62,16 @@ class WorkspaceTally:
     phases: Counts[Phase] = field(default_factory=counts)
     waiting: Counts[Cause | None] = field(default_factory=counts)
     unfinished: dict[SandboxKey, None] = field(default_factory=dict)
-    """Those that should run or are suspended."""
+    """The sandboxes that should run or are suspended."""
     stopped: dict[SandboxKey, None] = field(default_factory=dict)
     sandboxes: int = 0
-    """Admitted, and not deleted."""
+    """The sandboxes that are admitted and not deleted."""
     sessions: int = 0
-    """A recovering sandbox counts too, so that a newcomer cannot take its place in the quota."""
+    """A recovering sandbox counts too, so that a new one cannot take its place in the quota."""
     by_domain: Counts[str | None] = field(default_factory=counts)
     running: Counts[tuple[str, int]] = field(default_factory=counts)
-    """Those that should have a session, by pool and bucket."""
+    """The sandboxes that should have a session, by pool and canary bucket."""
     by_pool: Counts[str] = field(default_factory=counts)
-    """Those that have a session there, or may get one without a new generation."""
-    lines: Counts[PlacementClass] = field(default_factory=counts)
-    """The lines in which it has sandboxes waiting."""
+    """The sandboxes that have a session in each pool, or may get one without a new generation."""
+    classes: Counts[PlacementClass] = field(default_factory=counts)
+    """How many of its sandboxes wait in each placement class."""

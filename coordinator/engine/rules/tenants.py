@@ -1,26 +1,25 @@
-"""Ending a workspace or an authority, and binding a share of a workspace to another pool.
+"""End a workspace or an authority, or send a percentage of a workspace to another pool.
 
 Ending a workspace gives each of its replicas one directive, so the bound on revocation holds
-however many sessions it has. The rows are tidied afterwards, a batch at a time.
+however many sessions it has. Its sandboxes' rows are updated afterwards, a batch at a time.
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from itertools import islice
 
 from coordinator.engine.rules import capacity, sessions
-from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
+from coordinator.engine.rules.context import Emitter, RuleContext, RuleResult, refuse
 from coordinator.engine.rules.rows import Workspace
-from coordinator.engine.rules.scopes import outside_its_scope
+from coordinator.engine.rules.scopes import first_out_of_scope
 from coordinator.protocol import events as e
 from coordinator.protocol.commands import SetCanary
 from coordinator.protocol.enums import Cause, Reason, Role
 
-TIDIED_AT_ONCE = 1024
+STOPPED_AT_ONCE = 1024
 
 
 def delete_workspace(context: RuleContext, workspace: str) -> list[e.Event]:
-    """Recorded even for an id that is not declared yet, since it can overtake the declaration."""
+    """Delete a workspace, even an unknown one, because this can overtake its declaration."""
     if context.state.ended_workspaces.get(workspace) is Cause.WORKSPACE_DELETED:
         return []
     return [e.WorkspaceEnded(workspace=workspace, cause=Cause.WORKSPACE_DELETED)]
@@ -44,19 +43,21 @@ def revoke_authority(context: RuleContext, authority: str) -> list[e.Event]:
     ]
 
 
-def tidy(context: RuleContext) -> Iterator[list[e.Event]]:
-    """Each list must be applied before the next is asked for."""
+def stop_sandboxes(context: RuleContext, out: Emitter) -> None:
+    """Stop the sandboxes of ended workspaces, or delete those of deleted ones."""
     state = context.state
     for workspace in list(state.index.ending):
         tenant, cause = state.index.tenants[workspace], state.ended_workspaces[workspace]
         deleted = cause is Cause.WORKSPACE_DELETED
         for left in (tenant.unfinished, tenant.stopped) if deleted else (tenant.unfinished,):
             while left:
-                for key in list(islice(left, TIDIED_AT_ONCE)):
+                for key in list(islice(left, STOPPED_AT_ONCE)):
                     sandbox = state.sandboxes[key]
                     gone = e.SandboxDeleted(workspace=workspace, sandbox=key.id, cause=cause)
                     final = gone if deleted else sessions.stopped(sandbox, cause)
-                    yield [*sessions.end(context, sandbox, cause), final]
+                    out.emit([*sessions.end(context, sandbox, cause), final])
+                    if not out.has_room:
+                        return
         del state.index.ending[workspace]
 
 
@@ -73,7 +74,7 @@ def set_canary(context: RuleContext, command: SetCanary) -> RuleResult:
     if command.pool is not None:
         pools = {name: pool.terms for name, pool in state.pools.items()}
         workspaces = {**state.live_workspaces(), command.workspace: new}
-        if problem := outside_its_scope(state, pools, state.authorities, workspaces):
+        if problem := first_out_of_scope(state, pools, state.authorities, workspaces):
             return refuse(Reason.WRONG_PLACEMENT, problem[1])
     arriving: Counter[str] = Counter()
     for (pool, bucket), count in state.index.tenants[command.workspace].running.items():

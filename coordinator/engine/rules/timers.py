@@ -1,14 +1,15 @@
-"""What happens because time has passed.
+"""Make the events that are due because time has passed.
 
-Leases run on cell time. A replica is expired only while the cell can hear, since otherwise its
-heartbeats may be waiting unread. The other timers run on heard time, and so pause by themselves.
+Leases run on cell time. A replica is expired only while the leader is connected, since otherwise
+its heartbeats may be waiting unread. The other timers run on connected time, so they pause during
+an outage.
 """
 
 from collections.abc import Hashable, Iterator
 from typing import TypeVar
 
 from coordinator.engine.rules import placement, planned_moves, sessions, tenants
-from coordinator.engine.rules.context import RuleContext
+from coordinator.engine.rules.context import Emitter, RuleContext
 from coordinator.engine.rules.priority_queues import DeadlineHeap, SortedIndex
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.state import State
@@ -26,27 +27,31 @@ _CAUSE_OF_ENDING = {
 }
 
 
-def due(context: RuleContext, hearing: bool) -> Iterator[list[Event]]:
-    """All that is due now. Each list must be applied before the next is asked for."""
-    index, now = context.state.index, context.now
-    if hearing:
-        for replica in _passed(index.lease_ends, now.cell_ms):
-            yield [ReplicaEnded(replica=replica, standing=ReplicaState.EXPIRED, deadline_ms=0)]
-    for replica in _passed(index.last_heard, now.heard_ms - context.timing.silence_ms):
-        yield [ReplicaFellSilent(replica=replica)]
-    for count, key in enumerate(_passed(index.releases, now.cell_ms), 1):
-        yield _let_go(context, context.state.sandboxes[key])
-        if count % placement.MAX_RESERVED == 0:  # so the new owners work while the rest are let go
-            yield from placement.recoveries(context)
-    if context.timing.recovery_ms is not None:  # a limit that another worker logged is not enough
-        for key in _passed(index.recovery_deadlines, now.heard_ms):
-            sandbox, cause = context.state.sandboxes[key], Cause.RECOVERY_FAILED
-            yield [*sessions.end(context, sandbox, cause), sessions.stopped(sandbox, cause)]
-    for key in _passed(index.deadlines, now.heard_ms):
-        yield _missed_deadline(context, context.state.sandboxes[key])
-    yield from placement.due(context)
-    yield from planned_moves.due(context)
-    yield from tenants.tidy(context)  # last, so that ending a large workspace delays no other
+def run_due(context: RuleContext, connected: bool, limit: int) -> list[Event]:
+    """Decide and apply what is due now, until about `limit` events, and return those events."""
+    state, index, now = context.state, context.state.index, context.now
+    out = Emitter(state, limit)
+    if connected:
+        for replica in _passed(out, index.lease_ends, now.cell_ms):
+            out.emit([ReplicaEnded(replica=replica, standing=ReplicaState.EXPIRED, deadline_ms=0)])
+    for replica in _passed(out, index.last_renewals, now.connected_ms - context.timing.silence_ms):
+        out.emit([ReplicaFellSilent(replica=replica)])
+    for count, key in enumerate(_passed(out, index.releases, now.cell_ms), 1):
+        out.emit(_release(context, state.sandboxes[key]))
+        if count % placement.MAX_RESERVED == 0:  # new owners attach while the rest are released
+            placement.place_recoveries(context, out)
+    # a deadline in the log applies only while the limit is set
+    if context.timing.recovery_ms is not None:
+        for key in _passed(out, index.recovery_deadlines, now.connected_ms):
+            sandbox, cause = state.sandboxes[key], Cause.RECOVERY_FAILED
+            out.emit([*sessions.end(context, sandbox, cause), sessions.stopped(sandbox, cause)])
+    for key in _passed(out, index.deadlines, now.connected_ms):
+        out.emit(_missed_deadline(context, state.sandboxes[key]))
+    # Ended workspaces go last, so that stopping a large one delays no other.
+    for step in (placement.place_pending, planned_moves.start, tenants.stop_sandboxes):
+        if out.has_room:
+            step(context, out)
+    return out.events
 
 
 def any_running(state: State, timing: Timing) -> bool:
@@ -56,32 +61,35 @@ def any_running(state: State, timing: Timing) -> bool:
     return bool(index.lease_ends or index.releases or index.deadlines or index.ending or limited)
 
 
-def next_due_in_ms(context: RuleContext, hearing: bool) -> int | None:
-    """How long until `due` has something new, if no message comes."""
+def next_due_in_ms(context: RuleContext, connected: bool) -> int | None:
+    """Return how long until `run_due` has something to do, if no message comes."""
     index, now = context.state.index, context.now
     timers: list[tuple[tuple[int, object] | None, int]] = [(index.releases.first(), now.cell_ms)]
     waits = []
-    if hearing:
+    if connected:
         timers.append((index.lease_ends.first(), now.cell_ms))
-        timers.append((index.deadlines.first(), now.heard_ms))
-        timers.append((index.queues.retries.first(), now.heard_ms))
+        timers.append((index.deadlines.first(), now.connected_ms))
+        timers.append((index.queues.retries.first(), now.connected_ms))
         if context.timing.recovery_ms is not None:
-            timers.append((index.recovery_deadlines.first(), now.heard_ms))
+            timers.append((index.recovery_deadlines.first(), now.connected_ms))
         waits = [
-            at_ms - now.heard_ms
+            at_ms - now.connected_ms
             for at_ms in planned_moves.next_due_at_ms(context)
-            if at_ms > now.heard_ms
+            if at_ms > now.connected_ms
         ]
     waits += [first[0] - now_ms for first, now_ms in timers if first]
     return min(waits, default=None)
 
 
-def _passed(timers: SortedIndex[K, int] | DeadlineHeap[K], now_ms: int) -> Iterator[K]:
-    while (first := timers.first()) and first[0] <= now_ms:
+def _passed(
+    out: Emitter, timers: SortedIndex[K, int] | DeadlineHeap[K], now_ms: int
+) -> Iterator[K]:
+    """Yield the earliest timer while it is due. The caller's events must move or remove it."""
+    while out.has_room and (first := timers.first()) and first[0] <= now_ms:
         yield first[1]
 
 
-def _let_go(context: RuleContext, sandbox: Sandbox) -> list[Event]:
+def _release(context: RuleContext, sandbox: Sandbox) -> list[Event]:
     if sandbox.phase is Phase.RELEASING:
         return [sessions.released(context, sandbox, sandbox.cause or Cause.HANDED_BACK)]
     owner = context.state.replicas[sandbox.owned.replica]

@@ -5,9 +5,8 @@ from coordinator.ops.audit.entries import Filter
 from coordinator.ops.audit.times import stamp
 from coordinator.ops.timeline import Timeline
 from coordinator.ops.timeline.lanes import Lanes
-from coordinator.protocol.events import Event, LeaseRenewed
+from coordinator.protocol.events import Event, LeaseRenewed, SandboxEvent
 from coordinator.protocol.records import Batch, Claim, Decision, Genesis
-from coordinator.protocol.values import AboutSandbox
 
 
 class Drawing:
@@ -29,7 +28,7 @@ class Drawing:
 
     def step(self, decision: Decision, event: Event | None) -> None:
         if isinstance(event, LeaseRenewed) or (
-            isinstance(event, AboutSandbox) and self._shows(event)
+            isinstance(event, SandboxEvent) and self._shows(event)
         ):
             owner = self._state.replicas.get(getattr(event, "replica", ""))
             self._lanes.add(self._now, event, owner and f"{owner.name} ({owner.id[:6]})")
@@ -45,7 +44,7 @@ class Drawing:
         title = f"Ownership in cell {self._state.cell}"
         return Timeline(title, summary, lanes.bars, lanes.marks, unix_time=True)
 
-    def _shows(self, event: AboutSandbox) -> bool:
+    def _shows(self, event: SandboxEvent) -> bool:
         wanted, admission = self._wanted, self._state.sandboxes[event.key].admission
         named = wanted.workspace in (None, event.workspace) and wanted.sandbox in (
             None,

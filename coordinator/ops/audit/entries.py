@@ -3,12 +3,12 @@
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from coordinator.engine.rules.state import State
 from coordinator.ops.audit.times import Point, stamp
 from coordinator.protocol import events as e
-from coordinator.protocol.codec import encode
+from coordinator.protocol.codec import as_json, encode
 from coordinator.protocol.enums import Role
 from coordinator.protocol.keys import key_id
 from coordinator.protocol.records import Batch, Claim, Decision, Genesis, RequestInfo
@@ -17,7 +17,7 @@ from coordinator.protocol.values import SandboxKey, digest_of, first_count
 REFUSED, SET_ASIDE, CLAIMED, RECOVERED = "refused", "set_aside", "term_claimed", "log_recovered"
 ROUTINE = frozenset(["lease_renewed", "directives_applied"])
 KINDS = (
-    *(kind.model_fields["kind"].default for kind in e.Event.__args__),
+    *(event.kind for event in get_args(e.Event)),
     *(REFUSED, SET_ASIDE, CLAIMED, RECOVERED),
 )
 SHORTEST_PREFIX = 6
@@ -191,7 +191,7 @@ class Entries:
 
 
 def _detail(event: e.Event) -> dict[str, Any]:
-    detail = event.model_dump(mode="json", exclude=_SHOWN_APART | _NEVER_SHOWN, exclude_none=True)
+    detail = {k: v for k, v in as_json(event).items() if k not in _SHOWN_APART | _NEVER_SHOWN}
     if isinstance(event, e.PolicyStored):
         detail["digest"] = digest_of(event.document).hex()
     elif isinstance(event, e.KeyAdded):

@@ -4,18 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
-from coordinator.engine.log.chain import Chain, ChainBroken, Skipped
+from coordinator.engine.log.chain import Chain, ChainBroken, Replayer, Skipped
 from coordinator.engine.log.incarnation import IncarnationScanner
-from coordinator.engine.rules.evolve import remember
-from coordinator.engine.rules.evolve.invariants import APPLY
+from coordinator.engine.rules.evolve import evolve, remember
 from coordinator.engine.rules.state import State
 from coordinator.errors import Damaged, InvalidInput
-from coordinator.ops.audit import fast_decode
-from coordinator.ops.audit.rules import CHECKS, check_command, note_command
+from coordinator.ops.audit.rules import check_command, check_event, note_command
 from coordinator.protocol.codec import decode
 from coordinator.protocol.events import Event
 from coordinator.protocol.frames import Frame, Purpose
-from coordinator.protocol.records import Batch, Claim, Decision, Genesis, Head
+from coordinator.protocol.records import Batch, Claim, Decision, Genesis, Head, decode_batch_fast
 from coordinator.transport.ports import Record
 
 NOTES_KEPT = 100
@@ -38,7 +36,7 @@ class _Reached(Exception):
     pass
 
 
-class Reading:
+class Reading(Replayer):
     def __init__(self, blank: Callable[[], Chain], tolerant: bool = False) -> None:
         """Unless `tolerant`, foreign records at the very end are taken for an altered tail."""
         self._blank, self._tolerant = blank, tolerant
@@ -77,8 +75,7 @@ class Reading:
     def resume(self, chain: Chain) -> None:
         """Start from a snapshot, or go on in a new incarnation."""
         chain.state.drop_index()
-        chain.apply, self.chain, self.offset = self._apply, chain, chain.offset
-        chain.read_batch = self._read_batch
+        self.chain, self.offset = chain, chain.offset
         self.signers |= chain.writers
         self._broken = self._suspect = None
 
@@ -124,13 +121,13 @@ class Reading:
         if self._broken is not None:
             return self._seek_sequel(offset, data, *self._broken)
         try:
-            entry = self.chain.read(offset, data)
+            entry = self.chain.read(offset, data, self)
         except ChainBroken as broken:
             return self._seek_sequel(offset, data, *self._break(broken))
         if isinstance(entry, Claim):
             self._claimed_at = offset
         elif isinstance(entry, Skipped):
-            if entry.why.startswith("term "):
+            if entry.fenced:
                 self._sealed_out_by = self._sealed_out_by or self._claimed_at
             return self._skip(Note(offset, entry.why), entry.foreign and not self._is_deposed(data))
         self._suspect = None
@@ -147,10 +144,10 @@ class Reading:
         if (tip := self.chain.end).seq in self._sought:
             self._sought[tip.seq] = tip.hash
 
-    def _read_batch(self, frame: Frame) -> Batch:
-        return fast_decode.read_batch(frame) if self.watcher is None else frame.read(Batch)
+    def decode(self, frame: Frame) -> Batch:
+        return decode_batch_fast(frame) if self.watcher is None else frame.read(Batch)
 
-    def _apply(self, state: State, batch: Batch) -> None:
+    def apply(self, state: State, batch: Batch) -> None:
         if self.until is not None and self.until(batch.seq, batch.time.wall_ms):
             raise _Reached
         watcher, now_ms, events = self.watcher, batch.time.cell_ms, 0
@@ -163,10 +160,8 @@ class Reading:
             elif watcher is not None and decision.refusal is not None:
                 watcher.step(decision, None)
             for event in happened:
-                kind = event.kind
-                if kind in CHECKS:
-                    CHECKS[kind](state, event, decision, now_ms)
-                APPLY[kind](state, event)
+                check_event(state, event, decision, now_ms)
+                evolve(state, event)
                 if watcher is not None:
                     watcher.step(decision, event)
             if asked is not None and self.keeps_outcomes:

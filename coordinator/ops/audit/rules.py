@@ -1,8 +1,7 @@
 """What an auditor checks besides what `evolve` itself refuses. Each sees the state just before."""
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import assert_never
 
 from coordinator.engine.rules.evolve.invariants import require
 from coordinator.engine.rules.rows import Outcome
@@ -46,7 +45,7 @@ def check_command(state: State, asked: RequestInfo, decision: Decision) -> None:
     return require(bound, "a key acted outside its own workspaces")
 
 
-def _released(state: State, event: e.SessionReleased, decision: Decision, now_ms: int) -> None:
+def _released(state: State, event: e.SessionReleased, now_ms: int) -> None:
     session = state.sandboxes[event.key].owned
     owner = state.replicas[session.replica]
     if session.phase is Phase.RELEASING:
@@ -69,27 +68,34 @@ def _ended(state: State, event: e.ReplicaEnded, decision: Decision, now_ms: int)
     require(allowed.get(event.standing), "a replica's lease was cut short")
 
 
-def _joined(state: State, event: e.ReplicaJoined, decision: Decision, now_ms: int) -> None:
+def _joined(state: State, event: e.ReplicaJoined) -> None:
     key = state.keys.get(event.enrolled_by)
     enrolled = key is not None and (key.role, key.holder) == (Role.ENROLMENT, event.pool)
     require(enrolled, "a replica joined without its pool's enrolment key")
 
 
-def _commanded(state: State, event: e.Event, decision: Decision, now_ms: int) -> None:
-    if decision.asked is None:
-        require(False, f"nobody asked for {event.kind}")
-
-
-_BY_TYPE: dict[Any, Callable[[State, Any, Decision, int], None]] = {
-    e.SessionReleased: _released,
-    e.ReplicaEnded: _ended,
-    e.ReplicaJoined: _joined,
-    **dict.fromkeys(
-        (
-            *(e.SandboxAdmitted, e.SandboxResumed, e.SandboxRevised, e.SandboxRestarted),
-            *(e.KeyAdded, e.PoolDeclared, e.AuthorityDeclared, e.WorkspaceDeclared, e.CanarySet),
-        ),
-        _commanded,
-    ),
-}
-CHECKS = {model.model_fields["kind"].default: check for model, check in _BY_TYPE.items()}
+def check_event(state: State, event: e.Event, decision: Decision, now_ms: int) -> None:
+    """Raise `BrokenInvariant` unless the state just before `event` allows it."""
+    match event:
+        case e.SessionReleased():
+            _released(state, event, now_ms)
+        case e.SessionEvent() | e.DirectivesApplied() | e.LeaseRenewed() | e.SandboxSuspended():
+            pass  # `evolve` checks these
+        case e.ReplicaEnded():
+            _ended(state, event, decision, now_ms)
+        case e.ReplicaJoined():
+            _joined(state, event)
+        case (
+            (e.SandboxAdmitted() | e.SandboxResumed() | e.SandboxRevised() | e.SandboxRestarted())
+            | (e.KeyAdded() | e.PoolDeclared() | e.AuthorityDeclared() | e.WorkspaceDeclared())
+            | e.CanarySet()
+        ):
+            require(decision.asked, f"nobody asked for {event.kind}")
+        case (
+            (e.SandboxBlocked() | e.GenerationStopped() | e.SandboxDeleted() | e.ReplicaEvent())
+            | (e.KeyRevoked() | e.AuthorityRevoked() | e.WorkspaceEnded() | e.PoolRebalanced())
+            | (e.PolicyStored() | e.InputGapFound())
+        ):
+            pass  # these give nobody any authority
+        case _:
+            assert_never(event)

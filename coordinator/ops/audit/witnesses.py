@@ -4,7 +4,6 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from typing import NamedTuple
 
-from coordinator.engine.leader.reports import heads_in
 from coordinator.engine.log.snapshot import Manifest
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.protocol.codec import checked, decode
@@ -70,7 +69,7 @@ async def _from_heartbeats(connection: Connection) -> AsyncGenerator[SignedHead,
         async for record in records:
             with suppress(InvalidInput):
                 # Only an envelope's newest, since each one costs a signature check.
-                for data in heads_in(decode(Frame, record.value).read(Reports))[-1:]:
+                if data := decode(Frame, record.value).read(Reports).latest_head():
                     yield open_signed_head(data, connection.cell)
 
 

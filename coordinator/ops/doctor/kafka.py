@@ -10,7 +10,7 @@ from coordinator.ops.doctor.findings import Finding, Status
 from coordinator.ops.provision.topic_checks import CHECKS, Described, describe, hazards
 from coordinator.protocol.timing import CLAIM_MS
 from coordinator.transport.kafka.bus import admin
-from coordinator.transport.kafka.options import Refusing, connection_options, dial
+from coordinator.transport.kafka.options import ConnectionRefused, connection_options, dial
 from coordinator.transport.ports import SHARED_TOPICS, Topic
 
 FENCING = "broker.session.timeout.ms"
@@ -25,7 +25,7 @@ async def examine(config: Config) -> AsyncIterator[Finding]:
         try:
             (await dial((broker["host"], broker["port"]), connection_options(kafka))).close()
             reachable.append(broker["node_id"])
-        except Refusing as error:
+        except ConnectionRefused as error:
             message = "broker {node_id} is advertised at {host}:{port}".format_map(broker)
             remedy = "start it, or make its advertised.listeners reachable from here"
             yield Finding("Kafka", "fail", f"{message}: {error}", remedy)

@@ -8,8 +8,8 @@ import zlib
 from collections import Counter
 from contextlib import suppress
 
-from coordinator.engine.leader import requests
-from coordinator.engine.leader.batch import OpenBatch
+from coordinator.engine.leader import commands
+from coordinator.engine.leader.budget import BatchBudget
 from coordinator.engine.leader.inputs import open_envelope
 from coordinator.engine.leader.rate_limits import RateLimits
 from coordinator.engine.rules import declare, sandboxes, sessions
@@ -69,7 +69,7 @@ class Salvager:
             return
         with suppress(InvalidInput):
             for request in frame.read(c.Requests).requests:
-                sender = requests.sender_of(self._context, frame.signer.id, request)
+                sender = commands.sender_of(self._context, frame.signer.id, request)
                 if isinstance(sender, str) and state.keys[sender].role is Role.AUTHORITY:
                     self._heed(state.keys[sender].holder, request)
 
@@ -86,28 +86,26 @@ class Salvager:
             self._obey(authority, command.model_copy(update={"generation": None}))
 
     def _obey(self, authority: str, command: c.SandboxCommand) -> None:
-        verdict = sandboxes.decide(self._context, authority, command)
-        self._apply(*([] if isinstance(verdict, Refusal) else verdict))
+        result = sandboxes.decide(self._context, authority, command)
+        self._apply(*([] if isinstance(result, Refusal) else result))
 
     def revoke_again(self, record: Record) -> None:
         """Removals never expire, so those that the log lost are still in their topic."""
-        state, draft = self.state, OpenBatch(self.state)
+        state = self.state
         frame = open_envelope(record.value, Lane.REVOCATIONS, state.cell)
         if not isinstance(frame, Reason):
-            requests.receive(
-                self._context, draft, RateLimits(), Lane.REVOCATIONS, frame, len(record.value)
-            )
-        self.counts["removals"] += sum(bool(decision.events) for decision in draft.decisions())
-        for decision in draft.decisions():
-            if decision.refusal and decision.refusal.reason == Reason.KEY_IN_USE:
-                self.counts["refused"] += 1
-        self.counts["unverified"] += draft.set_aside[Reason.UNKNOWN_KEY]
+            limits = BatchBudget(), RateLimits()
+            results = commands.decide_envelope(self._context, *limits, frame, len(record.value))
+            refusals = [d.refusal.reason for d in results.decisions if d.refusal]
+            self.counts["removals"] += sum(bool(d.events) for d in results.decisions)
+            self.counts["refused"] += refusals.count(Reason.KEY_IN_USE)
+            self.counts["unverified"] += results.set_aside.count(Reason.UNKNOWN_KEY)
         position = Position(offset=record.offset + 1, checksum=zlib.crc32(record.value))
         state.inputs[Lane.REVOCATIONS] = position
 
     def stop_everything(self) -> None:
         state = self.state
-        for replica in list(state.orders):
+        for replica in list(state.directives):
             self._apply(
                 e.ReplicaEnded(replica=replica, standing=ReplicaState.EXPIRED, deadline_ms=0)
             )

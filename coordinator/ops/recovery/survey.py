@@ -6,7 +6,6 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from coordinator.engine.leader.reports import heads_in
 from coordinator.engine.log.chain import Chain, ChainBroken, open_head
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.protocol import tokens
@@ -101,7 +100,7 @@ async def signed_heads(connection: Connection) -> set[bytes]:
         connection, Topic.REPORTS, max(first, end - REPORTS_SEARCHED), end
     ):
         with suppress(InvalidInput):
-            heads.update(heads_in(decode(Frame, record.value).read(Reports))[-1:])
+            heads.update(filter(None, [decode(Frame, record.value).read(Reports).latest_head()]))
     return heads
 
 

@@ -1,1 +1,1 @@
-"""The SDK for a supervisor. `table` decides, with no I/O; `replica` moves the bytes."""
+"""The SDK for a supervisor. `session_table` decides, with no I/O, and `replica` does the I/O."""

@@ -1,4 +1,4 @@
-"""Choosing which of a replica's waiting reports go in its next envelope."""
+"""Choose which of a replica's waiting reports go in its next envelope."""
 
 from itertools import islice
 
@@ -9,7 +9,7 @@ ENVELOPE_BYTES = 128 * 1024
 
 
 def next_envelope(outbox: dict[object, Report]) -> dict[object, Report]:
-    """The replica's own reports go first, so no backlog of sessions delays a heartbeat."""
+    """Return the reports to send. The heartbeat goes first, so no backlog can delay it."""
     chosen: dict[object, Report] = {
         subject: outbox[subject] for subject in ("join", "heartbeat") if subject in outbox
     }

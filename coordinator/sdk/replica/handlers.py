@@ -1,4 +1,4 @@
-"""One task for each tenure: started when it opens, and cancelled when it ends."""
+"""Run the handler in a task for each session, and cancel the task when the session ends."""
 
 import asyncio
 import logging
@@ -16,8 +16,8 @@ CLEANUP_S = 5.0
 log = logging.getLogger("coordinator.replica")
 
 
-class Handlers:
-    """Not a TaskGroup, which would let one handler that ignores cancellation hold up the rest."""
+class HandlerTasks:
+    """Not a TaskGroup, in which one handler that ignored cancellation would hold up the rest."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -31,37 +31,35 @@ class Handlers:
         if self._handler is not None:
             raise RuntimeError("a replica serves once")
         self._handler = handler
-        for handler_run, session in self._sessions.items():
-            self._start(handler, handler_run, session)
+        for run, session in self._sessions.items():
+            self._start(handler, run, session)
 
-    def update(
-        self, handler_run: HandlerRun, make_session: Callable[[HandlerRun], Session]
-    ) -> None:
-        if handler_run.ended is not None:
-            if session := self._sessions.pop(handler_run, None):
+    def update(self, run: HandlerRun, make_session: Callable[[HandlerRun], Session]) -> None:
+        if run.ended is not None:
+            if session := self._sessions.pop(run, None):
                 session._wake()
-            if task := self._running.get(handler_run):
+            if task := self._running.get(run):
                 task.cancel()
-        elif session := self._sessions.get(handler_run):
+        elif session := self._sessions.get(run):
             session._wake()
         else:
-            session = self._sessions[handler_run] = make_session(handler_run)
+            session = self._sessions[run] = make_session(run)
             if self._handler is not None:
-                self._start(self._handler, handler_run, session)
+                self._start(self._handler, run, session)
 
     async def finish(self) -> None:
         """Give cancelled handlers a moment to clean up."""
         if not await self._clock.wait(self._none_running, CLEANUP_S):
             log.warning("%d handlers ignored their cancellation", len(self._running))
 
-    def _start(self, handler: Handler, handler_run: HandlerRun, session: Session) -> None:
+    def _start(self, handler: Handler, run: HandlerRun, session: Session) -> None:
         def done(_: object) -> None:
-            del self._running[handler_run]
+            del self._running[run]
             session.release()
             if not self._running:
                 self._none_running.set()
 
-        task = self._running[handler_run] = asyncio.create_task(_run(handler, session))
+        task = self._running[run] = asyncio.create_task(_run(handler, session))
         task.add_done_callback(done)
         self._none_running.clear()
 

@@ -1,4 +1,4 @@
-"""A replica's own count of its lease."""
+"""Work out, on the replica's own clock, when its lease ends."""
 
 from coordinator.protocol.claims import Lease
 
@@ -6,7 +6,7 @@ HEARTBEATS_KEPT = 1024
 
 
 class LeaseTimer:
-    """Times are on the replica's own clock, in seconds."""
+    """Holds the leases that the cell has granted. Times are in seconds."""
 
     def __init__(self) -> None:
         self.until = float("-inf")
@@ -18,8 +18,8 @@ class LeaseTimer:
         self._sent: dict[int, float] = {}
         self._granted: dict[int, Lease] = {}
 
-    def beat(self, now: float) -> int:
-        """Number a heartbeat. `now` must be read before it is sent."""
+    def send_heartbeat(self, now: float) -> int:
+        """Return the next heartbeat's number. `now` must be read before the heartbeat is sent."""
         self.heartbeat += 1
         self._sent[self.heartbeat] = now
         self._sent.pop(self.heartbeat - HEARTBEATS_KEPT, None)
@@ -32,7 +32,7 @@ class LeaseTimer:
                 del self._granted[min(self._granted)]
 
     def use(self, applied: int, gap: bool) -> int:
-        """Count every lease whose directives are applied. Returns the last such heartbeat, or 0.
+        """Extend `until` by each lease whose directives are applied; return its heartbeat, or 0.
 
         A replica that missed a revocation therefore cannot renew past it. `gap` says that a later
         directive has arrived without the next one.
@@ -45,6 +45,6 @@ class LeaseTimer:
             self.until = max(self.until, sent + lease.length_ms / 1000)
             if lease.heartbeat > self._newest:
                 self._newest, self._grace_s = lease.heartbeat, lease.grace_ms / 1000
-        # Grace is for not knowing. A replica that knows that it has missed a directive gets none.
+        # Grace covers an outage. A replica that knows that it has missed a directive gets none.
         self.grace_until = self.until + (0 if self._granted or gap else self._grace_s)
         return max((lease.heartbeat for lease in usable), default=0)

@@ -1,8 +1,10 @@
-"""Fetching policy documents by digest, from Redis or else from the cell."""
+"""Fetch policy documents by digest, from Redis or else from the cell."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+
+from cachetools import FIFOCache
 
 from coordinator.errors import Unavailable
 from coordinator.protocol.values import digest_of
@@ -13,27 +15,21 @@ REDIS_PATIENCE_S = 0.25
 ASK_AGAIN_S = 0.25
 
 
-class Policies:
-    """A document is filed under the hash of its own bytes, so no source needs to be trusted."""
+class PolicyCache:
+    """Keeps each document under the hash of its own bytes, so no source needs to be trusted."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._documents: dict[bytes, bytes] = {}
-        self._bytes = 0
+        self._documents: FIFOCache[bytes, bytes] = FIFOCache(CACHE_BYTES, getsizeof=len)
         self._arrivals: dict[bytes, asyncio.Event] = {}
 
     def add(self, document: bytes) -> None:
-        digest = digest_of(document)
-        if digest not in self._documents:
-            self._documents[digest] = document
-            self._bytes += len(document)
-            while self._bytes > CACHE_BYTES:
-                self._bytes -= len(self._documents.pop(next(iter(self._documents))))
+        self._documents[digest := digest_of(document)] = document
         if arrival := self._arrivals.get(digest):
             arrival.set()
 
     async def fetch(self, digest: bytes, ask_the_cell: Callable[[], None]) -> bytes | None:
-        """One attempt. The caller tries again, by when it may want a newer document."""
+        """Try once to get a document. The caller retries, as it may want a newer one by then."""
         if digest in self._documents:
             return self._documents[digest]
         if arrival := self._arrivals.get(digest):  # another session is already fetching it

@@ -1,10 +1,12 @@
-"""A supervisor process's membership of its pool."""
+"""`Replica`: the I/O by which a supervisor process joins its pool and keeps its lease."""
 
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
+
+from cachetools import FIFOCache
 
 from coordinator.config import Config, ConfigSource
 from coordinator.errors import Dismissed, InvalidInput, Refused, Unavailable
@@ -15,8 +17,8 @@ from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.reports import Reports
 from coordinator.protocol.values import digest_of
 from coordinator.sdk.replica.envelopes import next_envelope
-from coordinator.sdk.replica.handlers import Handler, Handlers, log
-from coordinator.sdk.replica.policies import Policies
+from coordinator.sdk.replica.handlers import Handler, HandlerTasks, log
+from coordinator.sdk.replica.policies import PolicyCache
 from coordinator.sdk.replica.session import Session
 from coordinator.sdk.replica.session_table import HandlerRun, SessionTable
 from coordinator.sdk.replica.sigterm import on_sigterm
@@ -45,9 +47,9 @@ class Replica:
     def __init__(
         self, connection: Connection, enrolment_key: SigningKey, pool: str, **about: Any
     ) -> None:
-        """Use `connect`. `about` holds the fields of `Join`."""
+        """Use `Replica.connect` instead. `about` holds the fields of `Join`."""
         self.name: str = about["name"]
-        self.pool, self._about = pool, about
+        self.pool, self._join_fields = pool, about
         self._load: int | None = None
         self._was_leased = False
         self._connection, self._enrolment_key = connection, enrolment_key
@@ -55,13 +57,13 @@ class Replica:
         self._leaving = self._draining = False
         self._table = self._new_table()
         self._inbox = Inbox(connection, Topic.OWNERSHIP)
-        self._policies = Policies(connection)
-        self._handlers = Handlers(connection.clock)
-        self._seen: dict[bytes, None] = {}
+        self._policies = PolicyCache(connection)
+        self._handlers = HandlerTasks(connection.clock)
+        self._seen: FIFOCache[bytes, None] = FIFOCache(NOTICES_REMEMBERED)
         self._failure: Exception | None = None
-        self._trouble: Unavailable | None = None
-        self._to_send, self._retime = asyncio.Event(), asyncio.Event()
-        self._joined, self._over = asyncio.Event(), asyncio.Event()
+        self._last_error: Unavailable | None = None
+        self._to_send, self._timers_changed = asyncio.Event(), asyncio.Event()
+        self._joined, self._stopped = asyncio.Event(), asyncio.Event()
 
     @classmethod
     @asynccontextmanager
@@ -130,11 +132,11 @@ class Replica:
         longest_s, stall_s = (DRAIN_S, DRAIN_STALL_S) if timeout is None else (timeout, timeout)
         began = moved = clock.now()
         self._table.draining = self._draining = True
-        self._table.beat(began)
-        self._settle()
+        self._table.send_heartbeat(began)
+        self._apply_changes()
         while held := self._table.sessions:
             left_s = min(began + longest_s, moved + stall_s) - clock.now()
-            if left_s <= 0 or await clock.wait(self._over, min(left_s, RETRY_S)):
+            if left_s <= 0 or await clock.wait(self._stopped, min(left_s, RETRY_S)):
                 break
             if self._table.sessions < held:
                 moved = clock.now()
@@ -148,7 +150,7 @@ class Replica:
         """
         self._handlers.serve_with(handler)
         try:
-            await self._over.wait()
+            await self._stopped.wait()
         finally:
             self._leave()
         if self._failure is not None:
@@ -159,7 +161,12 @@ class Replica:
         clock = self._connection.clock
         give_up = clock.now() + timeout
         await self._open_inbox(timeout)
-        loops = self._inbox.follow(self._on_record), self._poll(), self._time(), self._send_all()
+        loops = (
+            self._inbox.follow(self._on_record),
+            self._poll(),
+            self._run_timers(),
+            self._send_all(),
+        )
         async with background(*loops):
             try:
                 if not await clock.wait(self._joined, give_up - clock.now()):
@@ -168,7 +175,7 @@ class Replica:
                     nobody = (
                         f"no worker of cell {self._connection.cell} answered within {timeout:g} s"
                     )
-                    raise self._trouble or Unavailable("worker", nobody)
+                    raise self._last_error or Unavailable("worker", nobody)
                 if self._failure is not None:
                     raise self._failure
                 yield
@@ -182,7 +189,7 @@ class Replica:
     async def _leave_and_wait(self) -> None:
         self._leave()
         if self._joined.is_set():
-            await self._connection.clock.wait(self._over, LEAVE_S)
+            await self._connection.clock.wait(self._stopped, LEAVE_S)
         await self._handlers.finish()
 
     async def _open_inbox(self, timeout: float) -> None:
@@ -192,13 +199,13 @@ class Replica:
                     try:
                         return await self._inbox.open()
                     except Unavailable as error:
-                        self._trouble = error
+                        self._last_error = error
                     await self._connection.clock.sleep(RETRY_S)
-        raise self._trouble or Unavailable("kafka", f"Kafka did not answer within {timeout:g} s")
+        raise self._last_error or Unavailable("kafka", f"Kafka did not answer within {timeout:g} s")
 
     def _new_table(self) -> SessionTable:
         key = SigningKey.from_seed(self._connection.entropy(32))
-        table = SessionTable(self._trust, key, self._enrolment_key, self.pool, **self._about)
+        table = SessionTable(self._trust, key, self._enrolment_key, self.pool, **self._join_fields)
         table.load, table.draining = self._load, self._draining
         return table
 
@@ -206,14 +213,14 @@ class Replica:
         if not self._leaving:
             self._leaving = True
             self._table.leave(self._connection.clock.now())
-            self._settle()
+            self._apply_changes()
 
-    def _settle(self) -> None:
-        """Carry out whatever the ledger has decided."""
+    def _apply_changes(self) -> None:
+        """Start or cancel handlers and send reports, as the session table has decided."""
         table = self._table
         changed, table.changed = table.changed, {}
-        for handler_run in changed:
-            self._handlers.update(handler_run, self._session)
+        for run in changed:
+            self._handlers.update(run, self._session)
         if table.outbox:
             self._to_send.set()
         if table.leased != self._was_leased and self._joined.is_set() and not self._leaving:
@@ -221,7 +228,7 @@ class Replica:
         self._was_leased = table.leased
         if table.ready:
             self._joined.set()
-        if table.ended and not self._over.is_set():
+        if table.ended and not self._stopped.is_set():
             self._end(table)
 
     def _end(self, table: SessionTable) -> None:
@@ -232,16 +239,21 @@ class Replica:
             self._failure = Dismissed(f"an operator ended replica {table.id}: {table.ended}")
         elif not self._leaving:
             self._table = self._new_table()
-            log.warning("replica %s has expired; joining as %s", table.id, self.id)
-            self._table.beat(self._connection.clock.now())
+            log.warning(
+                "replica %s has expired; joining as %s",
+                table.id,
+                self.id,
+                extra={"event": "replica_rejoining"},
+            )
+            self._table.send_heartbeat(self._connection.clock.now())
             self._to_send.set()
             return
         self._joined.set()
-        self._over.set()
+        self._stopped.set()
 
-    def _session(self, handler_run: HandlerRun) -> Session:
+    def _session(self, run: HandlerRun) -> Session:
         return Session(
-            self._table, handler_run, self._policies, self._connection.clock.now, self._settle
+            self._table, run, self._policies, self._connection.clock.now, self._apply_changes
         )
 
     def _on_record(self, recipient: bytes | None, data: bytes) -> None:
@@ -250,16 +262,14 @@ class Replica:
 
     def _receive(self, data: bytes) -> None:
         digest = digest_of(data)
-        if digest in self._seen:  # most notices come by both routes
+        if digest in self._seen:  # most notices come through both Kafka and Redis
             return
         self._seen[digest] = None
-        if len(self._seen) > NOTICES_REMEMBERED:
-            del self._seen[next(iter(self._seen))]
         try:
             notice = self._trust.open(Notice, Purpose.NOTICE, data)
         except InvalidInput as error:
             why = f"a notice does not verify against root_key ({error})"
-            self._trouble = Unavailable("worker", why)
+            self._last_error = Unavailable("worker", why)
             return
         if notice.policy is not None:
             self._policies.add(notice.policy)
@@ -267,11 +277,11 @@ class Replica:
         before = lease.until, lease.grace_until
         self._table.receive(notice, self._connection.clock.now())
         if not notice.directives or before != (lease.until, lease.grace_until):
-            self._retime.set()
-        self._settle()
+            self._timers_changed.set()
+        self._apply_changes()
 
     async def _poll(self) -> None:
-        while not self._over.is_set():
+        while not self._stopped.is_set():
             applied = self._table.applied
             with suppress(Unavailable):  # the ownership topic alone is enough
                 for data in await self._connection.projection.notices(self.id, applied):
@@ -280,21 +290,21 @@ class Replica:
                     continue
             await self._connection.clock.sleep(self._table.heartbeat_s / POLLS_PER_HEARTBEAT)
 
-    async def _time(self) -> None:
+    async def _run_timers(self) -> None:
         """Send heartbeats, and stop the sessions at the moment when the lease runs out."""
         clock, last_beat = self._connection.clock, float("-inf")
-        while not self._over.is_set():
+        while not self._stopped.is_set():
             table, now = self._table, clock.now()
             if now >= last_beat + table.heartbeat_s:
-                table.beat(now)
+                table.send_heartbeat(now)
                 last_beat = now
             table.tick(now)
-            self._settle()
+            self._apply_changes()
             wake_at = last_beat + table.heartbeat_s
             for deadline in (table.lease.until, table.lease.grace_until):
                 wake_at = min(wake_at, deadline) if now < deadline else wake_at
-            self._retime.clear()
-            await clock.sleep_until_set(self._retime, wake_at - now)
+            self._timers_changed.clear()
+            await clock.sleep_until_set(self._timers_changed, wake_at - now)
 
     async def _send_all(self) -> None:
         connection = self._connection
@@ -311,13 +321,13 @@ class Replica:
                 try:
                     await writer.send([Message(Topic.REPORTS, connection.partition, data)])
                 except Unavailable as error:
-                    if self._trouble is None:
+                    if self._last_error is None:
                         log.warning("%s; retrying", error)
-                    self._trouble = error
+                    self._last_error = error
                     await connection.clock.sleep(RETRY_S)
                     continue
-                if self._trouble is not None and self._trouble.service == "kafka":
-                    self._trouble = None
+                if self._last_error is not None and self._last_error.service == "kafka":
+                    self._last_error = None
                 for subject, report in reports.items():
                     if table.outbox.get(subject) is report:
                         del table.outbox[subject]

@@ -13,7 +13,7 @@ from coordinator.protocol.claims import Activation, Proof, Receipt
 from coordinator.protocol.codec import checked
 from coordinator.protocol.keys import PublicKey, SigningKey
 from coordinator.protocol.values import Revision, digest_of
-from coordinator.sdk.replica.policies import Policies
+from coordinator.sdk.replica.policies import PolicyCache
 from coordinator.sdk.replica.session_table import LAPSED, HandlerRun, SessionTable
 from coordinator.telemetry.instrumentation import fenced_attempts, parent, tracer, tracing
 
@@ -27,7 +27,7 @@ class Terms:
 
 
 class Session:
-    """The replica makes one for each run of a handler."""
+    """What a handler is given. The replica makes a new one each time that it starts a handler."""
 
     terms: Terms
     """The terms that the handler started with, or last acknowledged."""
@@ -35,15 +35,15 @@ class Session:
     def __init__(
         self,
         table: SessionTable,
-        handler_run: HandlerRun,
-        policies: Policies,
+        run: HandlerRun,
+        policies: PolicyCache,
         now: Callable[[], float],
-        settle: Callable[[], None],
+        apply_changes: Callable[[], None],
     ) -> None:
-        self._table, self._tenure, self._lease = table, handler_run, table.lease
-        self._policies, self._now, self._settle = policies, now, settle
+        self._table, self._tenure, self._lease = table, run, table.lease
+        self._policies, self._now, self._apply_changes = policies, now, apply_changes
         self._changed = asyncio.Event()
-        take = handler_run.assignment.take
+        take = run.assignment.take
         self.workspace: str = take.workspace
         self.sandbox: str = take.sandbox
         self.generation: str = take.generation
@@ -76,12 +76,12 @@ class Session:
 
     @property
     def key(self) -> SigningKey:
-        """This replica's own, which the grant names. It is for binding a connection to that."""
+        """The replica's key, which the grant names. Use it to authenticate to the runtime."""
         return self._table.key
 
     @property
     def runtime_key(self) -> PublicKey | None:
-        """The one that the authority gave for this generation."""
+        """The runtime's public key, as the authority gave it for this generation."""
         raw = self._tenure.assignment.take.runtime_key
         return None if raw is None else PublicKey(raw)
 
@@ -117,7 +117,7 @@ class Session:
         nonce = tokens.unverified(Receipt, receipt)[1].nonce if receipt and self.grant else None
         if assignment.begin is None:
             self._table.request_activation(self._tenure, receipt)
-            self._settle()
+            self._apply_changes()
         while assignment.begin is None:
             await self._next_change()
         activation = assignment.begin.activation
@@ -127,11 +127,11 @@ class Session:
         self._table.tick(self._now())
         self._require_open()
         self._table.attach(self._tenure)
-        self._settle()
+        self._apply_changes()
         return activation
 
     async def revisions(self) -> AsyncIterator[Terms]:
-        """Newer terms as they arrive. `check` raises from then until they are acknowledged."""
+        """Yield newer terms as they arrive. `check` raises until each is acknowledged."""
         seen = self.terms.revision.number
         while True:
             self._require_open()
@@ -143,13 +143,13 @@ class Session:
                 await self._next_change()
 
     def acknowledge(self, terms: Terms) -> None:
-        """The handler now enforces `terms`, and has closed what only the old ones allowed."""
+        """Report that the handler enforces `terms`, and has closed what only older ones allowed."""
         if terms.revision.number > self._tenure.assignment.revision.number:
             raise InvalidInput("these terms did not come from this session")
         if terms.revision.number > self.terms.revision.number:
             self.terms = terms
             self._table.acknowledge(self._tenure, terms.revision.number)
-            self._settle()
+            self._apply_changes()
 
     def release(self, *, runtime_gone: bool = False) -> None:
         """Give the session back, as returning from the handler does.
@@ -157,7 +157,7 @@ class Session:
         With `runtime_gone` the generation stops for good, so say it only when that is certain.
         """
         self._table.hand_back(self._tenure, self._now(), runtime_gone=runtime_gone)
-        self._settle()
+        self._apply_changes()
 
     async def _load(self) -> None:
         self.terms = await self._latest_terms()
@@ -166,7 +166,7 @@ class Session:
     async def _latest_terms(self) -> Terms:
         def ask_the_cell() -> None:
             self._table.ask_for_policy(self._tenure)
-            self._settle()
+            self._apply_changes()
 
         while True:
             self._require_open()
@@ -178,10 +178,10 @@ class Session:
                 return Terms(revision, policy)
 
     def _wake(self) -> None:
-        handler_run = self._tenure
-        if (handler_run.attached or handler_run.ended) and self._activating.is_recording():
-            if not handler_run.attached:
-                self._activating.set_status(StatusCode.ERROR, handler_run.ended)
+        run = self._tenure
+        if (run.attached or run.ended) and self._activating.is_recording():
+            if not run.attached:
+                self._activating.set_status(StatusCode.ERROR, run.ended)
             self._activating.end()
         self._changed.set()
         self._changed.clear()
@@ -195,13 +195,13 @@ class Session:
             raise self._fenced()
 
     def _fenced(self) -> Fenced:
-        handler_run = self._tenure
-        if handler_run.ended is not None:
-            why = handler_run.ended
+        run = self._tenure
+        if run.ended is not None:
+            why = run.ended
         elif self._now() >= self._lease.grace_until:
             why = LAPSED
-        elif not handler_run.attached:
+        elif not run.attached:
             why = "the session is not activated yet"
         else:
-            why = f"revision {handler_run.assignment.revision.number} is not acknowledged yet"
+            why = f"revision {run.assignment.revision.number} is not acknowledged yet"
         return Fenced(f"sandbox {self.sandbox!r} at epoch {self.epoch}: {why}")

@@ -1,14 +1,14 @@
-"""What one replica may act on, worked out from the cell's notices and its own clock.
+"""Work out which sessions a replica may act on, from the cell's notices and its own clock.
 
-A tenure is one run of a handler. It is usable while all of these hold: the lease has not run out,
-the cell has accepted the activation, the handler has attached and has acknowledged the latest
-revision, and no directive has ended it. Directives apply in order and at once, and never wait for a
-handler. When the lease lapses every tenure ends, or in a pool with outage grace every one that is
-not yet attached. A later lease opens new ones at the same epochs.
+A handler's run is usable while all of these hold: the lease has not run out, the cell has accepted
+the activation, the handler has attached and has acknowledged the latest revision, and no directive
+has ended it. Directives apply in order and at once, and never wait for a handler. When the lease
+lapses every run ends, or in a pool with outage grace every one that has not attached yet. A later
+lease starts new runs at the same epochs.
 """
 
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, TypedDict, assert_never
 
 from coordinator.errors import InvalidInput
 from coordinator.protocol import reports as r
@@ -25,7 +25,7 @@ from coordinator.protocol.values import Revision, SandboxKey
 from coordinator.sdk.replica.lease import LeaseTimer
 
 FIRST_HEARTBEAT_S = 0.25
-"""Until a lease gives the cell's own interval."""
+"""The interval between heartbeats until a lease gives the cell's own."""
 MAX_DIRECTIVES_AHEAD = 100_000
 
 LAPSED = "the replica's lease ran out"
@@ -33,14 +33,14 @@ LAPSED = "the replica's lease ran out"
 
 @dataclass(eq=False, slots=True)
 class Assignment:
-    """A session as the cell has ordered it."""
+    """A session as the cell's directives describe it."""
 
     take: Take
     revision: Revision
     grant: str | None
     acknowledged: int
     begin: Begin | None = None
-    handler_run: "HandlerRun | None" = None
+    run: "HandlerRun | None" = None
 
 
 @dataclass(eq=False, slots=True)
@@ -51,19 +51,19 @@ class HandlerRun:
     attached: bool = False
     ended: str | None = None
     cause: str | None = None
-    """The cell's, if a directive ended it."""
+    """The cell's cause, if a directive ended the run."""
     usable: bool = False
-    """Everything but the lease, which depends on when one asks."""
+    """Every condition holds but the lease, which `Session.check` compares with the clock."""
 
 
-class _About(TypedDict):
+class _SessionNames(TypedDict):
     workspace: str
     sandbox: str
     epoch: int
 
 
-def _about(take: Take) -> _About:
-    return _About(workspace=take.workspace, sandbox=take.sandbox, epoch=take.epoch)
+def _names(take: Take) -> _SessionNames:
+    return _SessionNames(workspace=take.workspace, sandbox=take.sandbox, epoch=take.epoch)
 
 
 class SessionTable:
@@ -75,7 +75,7 @@ class SessionTable:
         pool: str,
         **about: Any,
     ) -> None:
-        """`about` holds the fields of `Join`."""
+        """Start with no lease. `about` holds the fields of `Join`."""
         self.trust, self.key, self.id = trust, key, key.public.id
         enrolment = checked(r.Enrolment, replica_key=key.public.raw, pool=pool)
         signed = signed_bytes(enrolment_key, Purpose.ENROLMENT, trust.cell, enrolment)
@@ -87,7 +87,7 @@ class SessionTable:
         self.draining = False
         self.receipts: str | None = None
         self.ready = False
-        """The cell has heard that this replica holds a lease, and so may give it sessions."""
+        """The cell knows that this replica holds a lease, and so may give it sessions."""
         self.ended: ReplicaState | None = None
         self.refusal: Refusal | None = None
         self.outbox: dict[object, r.Report] = {}
@@ -100,16 +100,16 @@ class SessionTable:
         self._assignments: dict[SandboxKey, Assignment] = {}
         self._handed_back: dict[SandboxKey, r.Release] = {}
         self._attach_by: dict[HandlerRun, float] = {}
-        self._ahead: dict[int, Directive] = {}
+        self._out_of_order: dict[int, Directive] = {}
 
-    def beat(self, now: float) -> None:
+    def send_heartbeat(self, now: float) -> None:
         self.tick(now)
         if self._leaving:
             self.outbox["leave"] = r.Leave()
             return
         if self._head is None:
             self.outbox["join"] = self._join
-        number = self.lease.beat(now)
+        number = self.lease.send_heartbeat(now)
         if self._leased and self._first_leased_beat is None:
             self._first_leased_beat = number
         self.outbox["heartbeat"] = r.Heartbeat(
@@ -120,7 +120,7 @@ class SessionTable:
             load=self.load,
             draining=self.draining or None,
         )
-        for key, release in self._handed_back.items():  # until a directive confirms it
+        for key, release in self._handed_back.items():  # repeated until a directive confirms it
             self.outbox["release", key] = release
 
     def tick(self, now: float) -> None:
@@ -128,10 +128,11 @@ class SessionTable:
             self._stop_all(LAPSED)
         elif self._leased and now >= self.lease.until:
             self._leased = False
-            for assignment in self._assignments.values():  # grace is for what already runs
-                if assignment.handler_run is not None and not assignment.handler_run.attached:
+            # grace covers only the sessions that have attached
+            for assignment in self._assignments.values():
+                if assignment.run is not None and not assignment.run.attached:
                     self._close(assignment, LAPSED)
-        # The cell takes a reopened session to be active, so only this deadline can free it.
+        # To the cell a restarted run is still active, so only this deadline can free its session.
         while self._attach_by and next(iter(self._attach_by.values())) <= now:
             self._give_back(next(iter(self._attach_by)), "the handler did not attach in time")
 
@@ -144,7 +145,7 @@ class SessionTable:
         return len(self._assignments)
 
     def receive(self, notice: Notice, now: float) -> None:
-        """`notice` must have passed `trust`. Repeats and any order are fine."""
+        """Apply a notice whose signature has been verified. Notices may repeat, in any order."""
         if notice.replica != self.id or self.ended:
             return
         self.tick(now)
@@ -157,55 +158,55 @@ class SessionTable:
             return
         for directive in notice.directives:
             if self.applied < directive.number <= self.applied + MAX_DIRECTIVES_AHEAD:
-                self._ahead[directive.number] = directive
-        while following := self._ahead.pop(self.applied + 1, None):
+                self._out_of_order[directive.number] = directive
+        while following := self._out_of_order.pop(self.applied + 1, None):
             self.applied += 1
             self._apply(following)
         if notice.lease is not None:
             self._offer(notice.lease)
-        answered = self.lease.use(self.applied, gap=bool(self._ahead))
+        answered = self.lease.use(self.applied, gap=bool(self._out_of_order))
         self.ready = self.ready or 0 < (self._first_leased_beat or 0) <= answered
         if not self._leased and now < self.lease.until:
             self._leased = self._running = True
             for assignment in self._assignments.values():
-                if assignment.handler_run is None:
-                    handler_run = self._open(assignment)
-                    self._attach_by[handler_run] = now + self._lease_s
-            self.beat(now)
+                if assignment.run is None:
+                    run = self._open(assignment)
+                    self._attach_by[run] = now + self._lease_s
+            self.send_heartbeat(now)
 
-    def request_activation(self, handler_run: HandlerRun, receipt: str | None) -> None:
-        take = handler_run.assignment.take
-        self.outbox["activate", take.key] = checked(r.Activate, **_about(take), receipt=receipt)
+    def request_activation(self, run: HandlerRun, receipt: str | None) -> None:
+        take = run.assignment.take
+        self.outbox["activate", take.key] = checked(r.Activate, **_names(take), receipt=receipt)
 
-    def attach(self, handler_run: HandlerRun) -> None:
-        """The handler has reached the runtime that the activation is for."""
-        handler_run.attached = True
-        self._attach_by.pop(handler_run, None)
-        self._refresh(handler_run)
+    def attach(self, run: HandlerRun) -> None:
+        """Note that the handler has reached the runtime that the activation is for."""
+        run.attached = True
+        self._attach_by.pop(run, None)
+        self._refresh(run)
 
-    def acknowledge(self, handler_run: HandlerRun, revision: int) -> None:
-        handler_run.loaded = max(handler_run.loaded, revision)
-        self._refresh(handler_run)
+    def acknowledge(self, run: HandlerRun, revision: int) -> None:
+        run.loaded = max(run.loaded, revision)
+        self._refresh(run)
 
-    def ask_for_policy(self, handler_run: HandlerRun) -> None:
-        take = handler_run.assignment.take
-        self.outbox["policy", take.key] = r.FetchPolicy(**_about(take))
+    def ask_for_policy(self, run: HandlerRun) -> None:
+        take = run.assignment.take
+        self.outbox["policy", take.key] = r.FetchPolicy(**_names(take))
 
-    def hand_back(self, handler_run: HandlerRun, now: float, *, runtime_gone: bool = False) -> None:
+    def hand_back(self, run: HandlerRun, now: float, *, runtime_gone: bool = False) -> None:
         self.tick(now)  # a handler that stopped because the lease lapsed keeps its session
-        if handler_run.ended is None:
-            self._give_back(handler_run, "the handler gave the session back", runtime_gone)
+        if run.ended is None:
+            self._give_back(run, "the handler gave the session back", runtime_gone)
 
-    def _give_back(self, handler_run: HandlerRun, why: str, runtime_gone: bool = False) -> None:
-        take = handler_run.assignment.take
+    def _give_back(self, run: HandlerRun, why: str, runtime_gone: bool = False) -> None:
+        take = run.assignment.take
         self._close(self._assignments.pop(take.key), why)
-        release = r.Release(**_about(take), runtime_gone=runtime_gone)
+        release = r.Release(**_names(take), runtime_gone=runtime_gone)
         self.outbox["release", take.key] = self._handed_back[take.key] = release
 
     def leave(self, now: float) -> None:
         self._leaving = True
         self._stop_all("the replica is leaving")
-        self.beat(now)
+        self.send_heartbeat(now)
 
     def _offer(self, token: str) -> None:
         try:
@@ -219,65 +220,63 @@ class SessionTable:
             self._lease_s = lease.length_ms / 1000
 
     def _apply(self, directive: Directive) -> None:
-        if isinstance(directive, Purge):
-            for key in [key for key in self._assignments if key.workspace == directive.workspace]:
-                self._drop(key, directive.cause)
-            return
-        key = directive.key
-        if isinstance(directive, Take):
-            if earlier := self._assignments.get(key):  # nothing could end its tenure afterwards
-                self._close(earlier, "the cell has assigned the sandbox again")
-            revision = directive.revision
-            taken = Assignment(directive, revision, directive.grant, revision.number)
-            self._assignments[key] = taken
-            if self._leased:
-                self._open(taken)
-            return
-        assignment = self._assignments.get(key)
-        if isinstance(directive, Drop):
-            self._handed_back.pop(key, None)
-            if assignment is not None:
-                self._drop(key, directive.cause)
-            self.outbox["applied"] = r.Applied(number=self.applied)
-        elif assignment is not None:
-            if isinstance(directive, Apply):
-                assignment.revision, assignment.grant = directive.revision, directive.grant
-            else:
-                assignment.begin = directive
-            if assignment.handler_run is not None:
-                self._refresh(assignment.handler_run)
+        match directive:
+            case Take(key=key, revision=revision):
+                if earlier := self._assignments.get(key):  # no later directive could end its run
+                    self._close(earlier, "the cell has assigned the sandbox again")
+                taken = Assignment(directive, revision, directive.grant, revision.number)
+                self._assignments[key] = taken
+                if self._leased:
+                    self._open(taken)
+            case Begin():
+                if assignment := self._assignments.get(directive.key):
+                    assignment.begin = directive
+                    self._refresh(assignment.run)
+            case Apply():
+                if assignment := self._assignments.get(directive.key):
+                    assignment.revision, assignment.grant = directive.revision, directive.grant
+                    self._refresh(assignment.run)
+            case Drop():
+                self._handed_back.pop(directive.key, None)
+                self._drop(directive.key, directive.cause)
+                self.outbox["applied"] = r.Applied(number=self.applied)
+            case Purge(workspace=workspace):
+                for key in [key for key in self._assignments if key.workspace == workspace]:
+                    self._drop(key, directive.cause)
+            case _:
+                assert_never(directive)
 
     def _drop(self, key: SandboxKey, cause: str) -> None:
-        assignment = self._assignments.pop(key)
-        if assignment.handler_run is not None:
-            assignment.handler_run.cause = cause
-        self._close(assignment, f"the session ended: {cause}")
+        if assignment := self._assignments.pop(key, None):
+            if assignment.run is not None:
+                assignment.run.cause = cause
+            self._close(assignment, f"the session ended: {cause}")
 
     def _open(self, assignment: Assignment) -> HandlerRun:
-        handler_run = assignment.handler_run = HandlerRun(assignment)
-        self.changed[handler_run] = None
-        return handler_run
+        run = assignment.run = HandlerRun(assignment)
+        self.changed[run] = None
+        return run
 
-    def _refresh(self, handler_run: HandlerRun) -> None:
-        if handler_run.ended is not None:
+    def _refresh(self, run: HandlerRun | None) -> None:
+        if run is None or run.ended is not None:
             return
-        assignment = handler_run.assignment
-        current = handler_run.attached and handler_run.loaded == assignment.revision.number
-        handler_run.usable = current and assignment.begin is not None
-        self.changed[handler_run] = None
-        if handler_run.attached and handler_run.loaded > assignment.acknowledged:
-            assignment.acknowledged = handler_run.loaded
-            report = r.Acknowledge(**_about(assignment.take), revision=handler_run.loaded)
+        assignment = run.assignment
+        current = run.attached and run.loaded == assignment.revision.number
+        run.usable = current and assignment.begin is not None
+        self.changed[run] = None
+        if run.attached and run.loaded > assignment.acknowledged:
+            assignment.acknowledged = run.loaded
+            report = r.Acknowledge(**_names(assignment.take), revision=run.loaded)
             self.outbox["acknowledge", assignment.take.key] = report
 
     def _close(self, assignment: Assignment, why: str) -> None:
-        handler_run, assignment.handler_run = assignment.handler_run, None
+        run, assignment.run = assignment.run, None
         for kind in ("activate", "policy"):
             self.outbox.pop((kind, assignment.take.key), None)
-        if handler_run is not None:
-            handler_run.usable, handler_run.ended = False, why
-            self._attach_by.pop(handler_run, None)
-            self.changed[handler_run] = None
+        if run is not None:
+            run.usable, run.ended = False, why
+            self._attach_by.pop(run, None)
+            self.changed[run] = None
 
     def _stop_all(self, why: str) -> None:
         self._leased = self._running = False

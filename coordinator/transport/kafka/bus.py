@@ -32,7 +32,7 @@ from coordinator.errors import Unavailable
 from coordinator.protocol.codec import printable
 from coordinator.protocol.values import MAX_RECORD_BYTES
 from coordinator.transport.kafka.compression import uncompressed
-from coordinator.transport.kafka.leader_connections import LeaderFetchRequest, Leaders
+from coordinator.transport.kafka.leader_connections import LeaderConnections, LeaderFetchRequest
 from coordinator.transport.kafka.metadata import ASK_AGAIN_S, UNCOMMITTED, Brokers
 from coordinator.transport.kafka.options import connection_options
 from coordinator.transport.ports import Message, OutOfRange, Record, Topic
@@ -61,7 +61,7 @@ def topic_name(settings: KafkaSettings, topic: Topic) -> str:
 
 @asynccontextmanager
 async def deadline(settings: KafkaSettings) -> AsyncIterator[None]:
-    """Calls are retried until they succeed, so each gets a deadline here."""
+    """Limit the block to Kafka's timeout, because the calls in it retry until they succeed."""
     try:
         async with asyncio.timeout(settings.timeout_ms / 1000):
             yield
@@ -81,7 +81,7 @@ async def admin(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
         async with deadline(settings):
             try:
                 await client.start()
-            except KafkaConnectionError:  # which does not say why
+            except KafkaConnectionError:  # it does not give the cause, so ask again to get one
                 async with aclosing(Brokers(bootstrap, options)) as brokers:
                     await brokers.agreed(topic_name(settings, Topic.LOG), 0)
                 raise
@@ -91,7 +91,7 @@ async def admin(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
 
 
 async def about_groups(ask: Callable[[], Awaitable[T]]) -> T:
-    """Inside `admin`. Kafka elects a group's coordinator only once somebody asks for it."""
+    """Repeat an admin call until the group has a coordinator, which Kafka elects on demand."""
     while True:
         with suppress(*_NO_COORDINATOR):
             return await ask()
@@ -99,11 +99,11 @@ async def about_groups(ask: Callable[[], Awaitable[T]]) -> T:
 
 
 class KafkaReader:
-    """It rides out outages and changes of leader, and never moves its own position."""
+    """Reads one partition through outages and changes of leader, and never skips a record."""
 
     def __init__(self, bus: "KafkaBus", topic: Topic, at: TopicPartition, offset: int) -> None:
         self._bus, self._topic, self._at, self.position = bus, topic, at, offset
-        self._leaders = Leaders(bus.brokers)
+        self._leaders = LeaderConnections(bus.brokers)
         self._poll_ms = min(LONG_POLL_MS, bus.settings.timeout_ms // 2)
         self._inflate_limit = MAX_RECORD_BYTES if topic in _LARGE_RECORDS else FETCH_BYTES
         self._fetching: asyncio.Task[tuple[list[Record], int]] | None = None
@@ -121,17 +121,17 @@ class KafkaReader:
 
     def close(self) -> None:
         if self._fetching is not None and not self._fetching.cancel():
-            self._fetching.exception()  # or asyncio logs that nobody looked
+            self._fetching.exception()  # or asyncio logs that it was never retrieved
         self._leaders.close()
 
     async def _fetch(self) -> tuple[list[Record], int]:
-        at, leaders, afresh = self._at, self._leaders, False
+        at, leaders, refresh = self._at, self._leaders, False
         wanted = [(at.topic, [(at.partition, self.position, FETCH_BYTES)])]
         request = LeaderFetchRequest(self._poll_ms, 1, FETCH_BYTES, UNCOMMITTED, wanted)
         while True:
             answer = None
             with suppress(KafkaError):
-                node = await leaders.of(at, afresh)
+                node = await leaders.of(at, refresh)
                 answer = await leaders.ask(node, [at], request, self._poll_ms / 1000)
             code, data = _fetched(answer)
             if code == OffsetOutOfRangeError.errno:
@@ -140,12 +140,12 @@ class KafkaReader:
                     raise OutOfRange
             elif code and not (error := for_code(code)).retriable:
                 raise Unavailable("kafka", f"Kafka topic {at.topic}: {error.__name__}")
-            if afresh := code != 0:
+            if refresh := code != 0:
                 await asyncio.sleep(ASK_AGAIN_S)
             elif data:
                 return _unpack(data, self.position, at, self._inflate_limit)
             else:
-                await leaders.has_moved(node, at)  # one that is cut off answers with silence
+                await leaders.has_moved(node, at)  # a replaced leader returns empty fetches
 
 
 def _fetched(answer: Any) -> tuple[int, bytes]:
@@ -156,7 +156,7 @@ def _fetched(answer: Any) -> tuple[int, bytes]:
 
 
 def _unpack(data: bytes, position: int, at: TopicPartition, limit: int) -> tuple[list[Record], int]:
-    """The records from `position` on, and the position after them."""
+    """Return the records from `position` on, and the position after them."""
     found = []
     try:
         batches = MemoryRecords(uncompressed(data, limit))
@@ -175,13 +175,13 @@ def _unpack(data: bytes, position: int, at: TopicPartition, limit: int) -> tuple
 
 
 class KafkaWriter:
-    """Not idempotent: every reader drops repeats. Nothing lingers, so callers do the batching."""
+    """Appends at once, so callers do the batching. It may write twice; readers drop repeats."""
 
     def __init__(self, bus: "KafkaBus") -> None:
-        self._bus, self._leaders = bus, Leaders(bus.brokers)
+        self._bus, self._leaders = bus, LeaderConnections(bus.brokers)
 
     async def send(self, messages: Sequence[Message]) -> list[int]:
-        offsets, afresh = [0] * len(messages), False
+        offsets, refresh = [0] * len(messages), False
         left: dict[TopicPartition, list[int]] = {}
         for number, message in enumerate(messages):
             left.setdefault(self._bus.place(message.topic, message.partition), []).append(number)
@@ -189,16 +189,16 @@ class KafkaWriter:
             while left:
                 by_leader: dict[int, Batches] = {}
                 for at, numbers in left.items():
-                    node = await self._leaders.of(at, afresh)
+                    node = await self._leaders.of(at, refresh)
                     by_leader.setdefault(node, {})[at] = _pack(messages[n] for n in numbers)
                 appended = await self._append_all(by_leader)
-                afresh = len(appended) < len(left)
+                refresh = len(appended) < len(left)
                 for at, (first, count) in appended.items():
                     for offset, number in enumerate(left[at][:count], first):
                         offsets[number] = offset
                     if rest := left.pop(at)[count:]:
                         left[at] = rest
-                if afresh:
+                if refresh:
                     await asyncio.sleep(ASK_AGAIN_S)
         return offsets
 
@@ -233,7 +233,7 @@ class KafkaWriter:
 
 
 def _pack(messages: Iterable[Message]) -> tuple[bytes, int]:
-    """A record batch of as many as fit, and how many that is. The first always fits."""
+    """Return a record batch of as many messages as fit, at least one, and their number."""
     builder, count = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, BATCH_BYTES), 0
     for message in messages:
         if builder.append(count, None, message.key, message.value, []) is None:

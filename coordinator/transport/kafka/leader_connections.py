@@ -29,17 +29,17 @@ class LeaderFetchRequest(FetchRequest):  # type: ignore[misc]
         return super().prepare({self.API_KEY: (lowest, allowed)})
 
 
-class Leaders:
-    """A call to a broker that no longer leads is given up long before it would time out."""
+class LeaderConnections:
+    """Gives up a call to a broker that no longer leads, long before the call would time out."""
 
     def __init__(self, brokers: Brokers) -> None:
         self._brokers = brokers
         self._connections: dict[int, Any] = {}
 
-    async def of(self, at: TopicPartition, afresh: bool = False) -> int:
-        """The broker that leads it, or -1 during an election."""
+    async def of(self, at: TopicPartition, refresh: bool = False) -> int:
+        """Return the id of the broker that leads the partition, or -1 during an election."""
         view = self._brokers.views.get(at)
-        if afresh or view is None or not view.replicas:
+        if refresh or view is None or not view.replicas:
             view = await self._brokers.agreed(*at)
         if not view.replicas:
             raise KafkaError(f"{at.topic} has no partition {at.partition}")
@@ -48,7 +48,7 @@ class Leaders:
     async def ask(
         self, node: int, partitions: Collection[TopicPartition], request: Any, takes_s: float = 0
     ) -> Any:
-        """The answer, or None if it is lost. The broker may still have acted on the request."""
+        """Return the response, or None if it is lost. The broker may still have acted on it."""
         answer, loop = None, asyncio.get_running_loop()
         watcher: asyncio.Task[None] | None = None
 
@@ -80,7 +80,7 @@ class Leaders:
             return False  # no other broker could lead it
         with suppress(KafkaError, TimeoutError):
             async with asyncio.timeout(ASK_FOR_S):
-                return await self.of(at, afresh=True) != node
+                return await self.of(at, refresh=True) != node
         return False
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""How a connection to a Kafka broker is made, and in plain words why one was not."""
+"""Connect to a Kafka broker, and explain a failure to connect."""
 
 import asyncio
 import socket
@@ -20,15 +20,16 @@ Address = tuple[str, int]
 Options = dict[str, Any]
 
 
-class Refusing(KafkaError):  # type: ignore[misc]
-    """A broker that cannot be used, or that will not do what was asked. Its text says why."""
+class ConnectionRefused(KafkaError):  # type: ignore[misc]
+    """A broker cannot be used, or has refused the request. The message gives the cause."""
 
     def __str__(self) -> str:
         return str(self.args[0])
 
 
 def connection_options(settings: KafkaSettings) -> Options:
-    """The files are read now, so a process takes up new ones when it restarts."""
+    """Return aiokafka's options. Files are read now, so a process needs a restart to see new
+    ones."""
     plain, secure = ("SASL_PLAINTEXT", "SASL_SSL") if settings.sasl else ("PLAINTEXT", "SSL")
     return {
         "client_id": "sandbox-coordinator",
@@ -45,11 +46,11 @@ async def dial(address: Address, options: Options) -> Any:
     try:
         return await create_conn(*address, **options)
     except (KafkaError, OSError, ValueError, KeyError) as error:  # SCRAM raises the last two
-        raise Refusing(why_not(error, options)) from error
+        raise ConnectionRefused(why_not(error, options)) from error
 
 
 def why_not(error: BaseException, options: Options) -> str:
-    if isinstance(error, Refusing):
+    if isinstance(error, ConnectionRefused):
         return str(error)
     while isinstance(error, KafkaError) and error.__cause__ is not None:
         error = error.__cause__

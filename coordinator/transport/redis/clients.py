@@ -1,4 +1,4 @@
-"""Clients for Redis and its Sentinels, and in plain words why one failed."""
+"""Build the clients for Redis and its Sentinels, and explain their failures."""
 
 import re
 from typing import Any
@@ -32,7 +32,7 @@ _QUIET = {
     "driver_info": None,
     "maint_notifications_config": MaintNotificationsConfig(enabled=False),
 }
-"""redis-py would greet a server with commands that a narrow ACL refuses, and logs."""
+"""By default redis-py sends commands on connecting that a narrow ACL refuses and logs."""
 
 
 class _Plain(PrimaryOnly, Connection):
@@ -48,7 +48,7 @@ class _Managed(PrimaryOnly, SentinelManagedConnection):
 
 
 def clients(settings: RedisSettings) -> tuple[Any, Any]:
-    """The one for the primary, and the one for its Sentinels or None."""
+    """Return the client for the primary, and the one for its Sentinels or None."""
     url = settings.url.get_secret_value()
     # One retry, for a connection that died while idle. Every command here is safe to repeat.
     options: dict[str, Any] = {**parse_url(url), **_QUIET, "retry": Retry(NoBackoff(), 1)}
@@ -67,14 +67,15 @@ def clients(settings: RedisSettings) -> tuple[Any, Any]:
         "username": settings.sentinel_username,
         "password": password(settings.sentinel_password_file, "redis.sentinel_password_file"),
         "retry": Retry(NoBackoff(), 1, (RedisConnectionError,)),
-        # So that one which hangs leaves time to ask the others.
+        # A Sentinel that hangs must leave time to ask the others.
         **dict.fromkeys(("socket_timeout", "socket_connect_timeout"), settings.timeout_ms / 4000),
     }
     for host, _, port in (address.rpartition(":") for address in settings.sentinels.split(",")):
         pool = ConnectionPool(host=host.strip("[]"), port=int(port), **asking)
         sentinel.sentinels.append(Redis.from_pool(pool))
     options.pop("host", None), options.pop("port", None)
-    service = urlsplit(url).netloc.rpartition("@")[2].partition(":")[0]  # with its capitals
+    # `hostname` would lower its case
+    service = urlsplit(url).netloc.rpartition("@")[2].partition(":")[0]
     return sentinel.master_for(service, **options | {"connection_class": managed}), sentinel
 
 
@@ -101,7 +102,8 @@ def _connection_classes(settings: RedisSettings) -> tuple[type, type]:
 
 def why_not(error: BaseException, settings: RedisSettings) -> str:
     text = str(error)
-    if isinstance(error, MasterNotFoundError):  # which describes each client, with its settings
+    # its own message lists each client with its settings
+    if isinstance(error, MasterNotFoundError):
         last = re.findall(r" - \w+\S*(?:: (.*?))?(?=, <|$)", text)
         return f"no Sentinel names its primary{f': {_short(last[-1])}' if last else ''}"
     if settings.tls and re.search("reset by peer|closed by server|Broken pipe", text):

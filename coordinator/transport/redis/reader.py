@@ -22,7 +22,7 @@ IDS_PER_READ = 1000
 
 
 class RedisKeys:
-    """The braces keep a cell in one hash slot. Users' text comes last, so it cannot move it."""
+    """A cell's key names. The braces give them one hash slot, which users' text cannot change."""
 
     def __init__(self, prefix: str, cell: str) -> None:
         base = f"{prefix}:v{FORMAT}:{{{cell}}}:"
@@ -39,7 +39,7 @@ class RedisProjectionReader:
     def __init__(self, settings: RedisSettings, cell: str) -> None:
         self._settings = settings
         self.keys = RedisKeys(settings.prefix, cell)
-        self._places = asyncio.Semaphore(MAX_CONNECTIONS)  # a full pool raises, and does not wait
+        self._places = asyncio.Semaphore(MAX_CONNECTIONS)  # redis-py's pool raises when it is full
         self.client, self._sentinel = clients(settings)
 
     @asynccontextmanager
@@ -50,7 +50,7 @@ class RedisProjectionReader:
                     yield
         except (TimeoutError, RedisError, OSError) as error:
             url = urlsplit(self._settings.url.get_secret_value())
-            address = url.netloc.rpartition("@")[2] or url.path  # never the password
+            address = url.netloc.rpartition("@")[2] or url.path  # without the password
             cause = why_not(error, self._settings)
             raise Unavailable("redis", f"Redis at {address} is unavailable ({cause})") from error
 
@@ -61,16 +61,17 @@ class RedisProjectionReader:
     async def sandboxes(
         self, workspace: str, ids: Sequence[str]
     ) -> tuple[Checkpoint, list[bytes | None]]:
-        return await self._with_mark("hmget", self.keys.sandboxes + workspace, list(ids))
+        return await self._with_checkpoint("hmget", self.keys.sandboxes + workspace, list(ids))
 
     async def changed(
         self, workspace: str, after: int, limit: int
     ) -> tuple[Checkpoint, list[tuple[str, int]]]:
         key = self.keys.changes + workspace
-        checkpoint, rows = await self._with_mark(
+        checkpoint, rows = await self._with_checkpoint(
             "zrangebyscore", key, f"({after}", 2**53, start=0, num=limit, withscores=True
         )
-        if not all(version.is_integer() for _, version in rows):  # no cursor could get past it
+        # a cursor is an integer, and could never get past such a row
+        if not all(version.is_integer() for _, version in rows):
             raise Unavailable("redis", "Redis holds a version that is not whole; flush it")
         return checkpoint, [(name.decode(errors="replace"), int(version)) for name, version in rows]
 
@@ -84,7 +85,7 @@ class RedisProjectionReader:
         return found
 
     async def replicas(self) -> tuple[Checkpoint, list[bytes]]:
-        return await self._with_mark("hvals", self.keys.replicas)
+        return await self._with_checkpoint("hvals", self.keys.replicas)
 
     async def notices(self, replica: str, applied: int) -> list[bytes]:
         async with self.deadline(), self.client.pipeline(transaction=False) as pipe:
@@ -99,7 +100,7 @@ class RedisProjectionReader:
         return document
 
     async def addresses(self) -> set[tuple[str, int]]:
-        """Under Sentinel, those of the sentinels and of every server that one of them knows."""
+        """Return the server's address, or under Sentinel those of every sentinel and server."""
         if self._sentinel is None:
             url = urlsplit(self._settings.url.get_secret_value())
             return (
@@ -117,7 +118,9 @@ class RedisProjectionReader:
         for sentinel in self._sentinel.sentinels if self._sentinel else ():
             await sentinel.aclose()
 
-    async def _with_mark(self, command: str, *args: Any, **options: Any) -> tuple[Checkpoint, Any]:
+    async def _with_checkpoint(
+        self, command: str, *args: Any, **options: Any
+    ) -> tuple[Checkpoint, Any]:
         async with self.deadline(), self.client.pipeline(transaction=True) as pipe:
             getattr(pipe.hgetall(self.keys.checkpoint), command)(*args, **options)
             checkpoint, answer = await pipe.execute()

@@ -1,4 +1,4 @@
-"""Writing a cell's projection to Redis, one atomic script for each write."""
+"""Write a cell's projection to Redis, with one atomic script for each write."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ if held[1] == stamp then return 'done' end
 if not afresh and (tonumber(held[2]) or 0) > seq then return 'stale' end
 if (held[1] or '') ~= after then return 'diverged' end
 
--- Redis does not undo a script that fails half way, so until the end nothing counts as whole.
+-- Redis does not undo a script that fails half way, so until the end nothing counts as complete.
 redis.call('HSET', mark, 'stamp', 'torn ' .. stamp, 'ready', 0, 'whole', '')
 for _, call in ipairs(calls) do
   redis.call(call[1], KEYS[call[2]], unpack(call[3]))
@@ -41,7 +41,7 @@ return 'done'
 
 
 class _Plan:
-    """Redis commands for the script, with their keys declared as Redis Cluster requires."""
+    """The Redis commands that the script will run. Every key is declared, as scripts require."""
 
     def __init__(self, checkpoint: str) -> None:
         self.keys = {checkpoint: 1}
@@ -93,10 +93,10 @@ class RedisProjection(RedisProjectionReader):
             *("ready", "1" if checkpoint.ready else "0", "wall_ms", str(checkpoint.wall_ms)),
             *("read", " ".join(map(str, checkpoint.read))),
         ]
-        after, afresh = write.after.encode("latin-1"), write.clear is not None
-        # Redis's msgpack predates the binary type.
+        after, refresh = write.after.encode("latin-1"), write.clear is not None
+        # Redis's msgpack library cannot read the binary type.
         arguments = msgpack.packb(
-            [after, checkpoint.stamp, checkpoint.seq, afresh, plan.calls, sizes, fields],
+            [after, checkpoint.stamp, checkpoint.seq, refresh, plan.calls, sizes, fields],
             use_bin_type=False,
         )
         async with self.deadline():

@@ -44,10 +44,10 @@ def append(chain, data):
     return chain.read(chain.offset, data)
 
 
-def test_a_higher_claim_seals_the_older_term(chain):
+def test_a_higher_claim_fences_the_older_term(chain):
     late = batch(chain)
     assert isinstance(append(chain, claim(2)), Claim)
-    assert append(chain, late) == Skipped("term 1 is sealed, or its claim lost")
+    assert append(chain, late) == Skipped("term 1 is fenced, or its claim lost", fenced=True)
     assert isinstance(append(chain, batch(chain)), Batch)
 
 

@@ -19,8 +19,7 @@ def records_of(cell, key=KEYS.cell):
 def through_a_snapshot(cell):
     *chunks, last = records_of(cell)
     manifest = snapshot.open_manifest(last, "default", [KEYS.cell.public])
-    *_, state = snapshot.read(manifest.chunks, {digest_of(chunk): chunk for chunk in chunks})
-    return state
+    return snapshot.read(manifest.chunks, {digest_of(chunk): chunk for chunk in chunks})
 
 
 @pytest.fixture
@@ -85,7 +84,7 @@ def test_the_snapshot_of_a_restarted_sandbox_grows_in_proportion_to_its_restarts
 
     few, many = restarted(200), restarted(800)
     assert size(many) < 4.1 * size(few)
-    assert len(many.state.orders[many.replicas["a"].id]) > 800
+    assert len(many.state.directives[many.replicas["a"].id]) > 800
     assert many.do(Restart, "box", generation="run-0") == "generation_retired"
 
 
@@ -96,5 +95,5 @@ def test_copies_of_retired_generations_in_a_stored_snapshot_are_dropped_as_it_is
         row = outcome.sandbox._replace(retired=retired)
         tables.outcomes[command] = outcome._replace(sandbox=row)
     chunks = {digest_of(chunk): chunk for chunk in snapshot.chunks(tables) if chunk}
-    *_, state = snapshot.read(chunks, chunks)
+    state = snapshot.read(chunks, chunks)
     assert state.copy() == cell.state.copy() != tables

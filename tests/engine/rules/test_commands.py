@@ -6,8 +6,8 @@ import msgpack
 import pytest
 
 from coordinator import InvalidInput, Reason, SigningKey
-from coordinator.engine.leader import requests
-from coordinator.engine.leader.batch import LANE_MESSAGES
+from coordinator.engine.leader import commands
+from coordinator.engine.leader.budget import LANE_MESSAGES
 from coordinator.protocol import commands as c
 from coordinator.protocol import frames
 from coordinator.protocol.codec import decode, encode
@@ -97,7 +97,7 @@ def test_a_revocation_never_expires(box):
 
 
 def test_a_full_memory_of_outcomes_delays_commands_but_not_revocations(box, monkeypatch):
-    monkeypatch.setattr(requests, "MAX_OUTCOMES", 1)
+    monkeypatch.setattr(commands, "MAX_OUTCOMES", 1)
     box.put(Lane.COMMANDS, box.envelope([box.request(c.Revise(**BOX), life_ms=90_000)]))
     box.put(Lane.REVOCATIONS, box.envelope([box.request(c.Delete(**BOX))], Lane.REVOCATIONS))
     box.turn()
@@ -105,7 +105,7 @@ def test_a_full_memory_of_outcomes_delays_commands_but_not_revocations(box, monk
 
 
 def test_one_sender_cannot_fill_the_memory_of_outcomes(box, monkeypatch):
-    monkeypatch.setattr(requests, "MAX_OUTCOMES", 50)
+    monkeypatch.setattr(commands, "MAX_OUTCOMES", 50)
     answers = [box.do(c.Revise, "box") for _ in range(60)]
     assert answers == [None] * 39 + [Reason.RATE_LIMITED] * 21
     assert box.take_over().do(c.Revise, "box") == Reason.RATE_LIMITED
@@ -242,12 +242,12 @@ def test_a_flood_of_commands_delays_no_revocation_or_heartbeat(box):
     for _ in range(40):
         box.put(Lane.COMMANDS, box.envelope(box.request(c.Inspect(**BOX)) for _ in range(100)))
     box.put(Lane.REVOCATIONS, box.envelope([box.request(c.Delete(**BOX))], Lane.REVOCATIONS))
-    box.replicas["b"].table.beat(box.replicas["b"].now)
+    box.replicas["b"].table.send_heartbeat(box.replicas["b"].now)
     box.replicas["b"].act()
     box.replies.clear()
     box.turn()
     assert box.row("box").goal == "deleted"
-    assert box.replicas["b"].mail[-1].standing
+    assert box.replicas["b"].mail[-1].replaces_lease
     assert len(box.replies) <= LANE_MESSAGES + 100
 
 

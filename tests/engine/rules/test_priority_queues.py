@@ -1,7 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coordinator.engine.rules.priority_queues import STALE_ENTRIES_ALLOWED, DeadlineHeap, SortedIndex
+from coordinator.engine.rules.priority_queues import (
+    STALE_ENTRIES_ALLOWED,
+    DeadlineHeap,
+    SortedIndex,
+)
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcde"), st.none() | st.integers(0, 5))))

@@ -189,9 +189,14 @@ def heads(fuzz):
         tip = cell.leader.chain.end
         head = Head(incarnation=0, seq=tip.seq + fuzz.random.randrange(2), hash=tip.hash)
         given = fuzz.frame(signed_bytes(KEYS.cell, Purpose.HEAD, "default", head), KEYS.cell)
-        beat = {"kind": "heartbeat", "number": number, "applied": table.applied, "leased": True}
+        send_heartbeat = {
+            "kind": "heartbeat",
+            "number": number,
+            "applied": table.applied,
+            "leased": True,
+        }
         try:
-            cell.give(Lane.REPORTS, _reports(table.key, {**beat, "head": given.data}))
+            cell.give(Lane.REPORTS, _reports(table.key, {**send_heartbeat, "head": given.data}))
             witness = None
         except Deposed as deposed:
             witness = deposed.witness

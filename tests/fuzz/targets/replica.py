@@ -26,16 +26,16 @@ def _replica():
     seed = corpus.past().replica_key.native.private_bytes_raw()
     connection, _ = connect(entropy=lambda size: seed[:size])
     replica = Replica(connection, KEYS.enrolment, "default", name="a", capacity=100)
-    replica._table.beat(0)
+    replica._table.send_heartbeat(0)
     return replica
 
 
 def _believes(replica, data):
-    replica._trouble = None
+    replica._last_error = None
     replica._seen.clear()
     replica._on_record(replica.id.encode(), data)
     assert replica._table.heartbeat_s >= SHORTEST_HEARTBEAT_S, "it would beat without a pause"
-    return replica._trouble is None
+    return replica._last_error is None
 
 
 def _first_lease_with(**fields):
@@ -58,7 +58,7 @@ def notices(fuzz):
         sandboxes = [handler_run.assignment.take.key for handler_run in held]
         assert len(sandboxes) == len(set(sandboxes)), "two handlers hold one sandbox"
     replica._table.tick(float("inf"))
-    replica._settle()
+    replica._apply_changes()
     assert not held, "a session outlived the lease"
 
 

@@ -2,6 +2,7 @@
 
 import msgpack
 import pytest
+from msgspec.structs import replace
 
 from coordinator import SigningKey
 from coordinator.chaos.simulation.run import simulate
@@ -87,9 +88,7 @@ def test_a_cut_tail_shows_against_a_signed_head(audit, verify, story, tmp_path):
 def signed_after(cell, *decisions):
     last = decode(Frame, cell.log[-1])
     changes = {"seq": last.read(Batch).seq + 1, "previous": last.digest, "decisions": decisions}
-    return signed_bytes(
-        KEYS.cell, Purpose.BATCH, "default", last.read(Batch).model_copy(update=changes)
-    )
+    return signed_bytes(KEYS.cell, Purpose.BATCH, "default", replace(last.read(Batch), **changes))
 
 
 def test_a_worker_that_signs_a_breach_of_the_guarantees_is_found_out(verify, story):
@@ -97,9 +96,7 @@ def test_a_worker_that_signs_a_breach_of_the_guarantees_is_found_out(verify, sto
     session = {**about, "epoch": 1, "replica": cell.replicas["blue-replica"].id}
     suspended = e.SandboxSuspended(**about)
     [revision] = [d for d in cell.decisions() if d.asked and d.asked.kind == "revise"]
-    joined = cell.events("replica_joined")[0].model_copy(
-        update={"replica": "0" * 32, "pool": "blue-pool"}
-    )
+    joined = replace(cell.events("replica_joined")[0], replica="0" * 32, pool="blue-pool")
     ended = {"replica": session["replica"], "deadline_ms": 0}
     for words, asked, event in (
         ("could still act", None, e.SessionReleased(**session, cause="replica_expired")),

@@ -1,33 +1,34 @@
-"""Applying what happened. Replay runs this package alone.
+"""Apply events to the state. A replay runs this package alone.
 
-Nothing here chooses or reads the time. An event that would break a guarantee raises
+Nothing here makes a choice or reads the time. An event that would break a guarantee raises
 `BrokenInvariant`, so a faulty writer halts its cell and its readers in place of misleading them.
 Every change to a session becomes a numbered directive to its owner here, so none can be left out.
 """
 
-from coordinator.engine.rules.evolve import cell, replicas, sandboxes, sessions  # noqa: F401
-from coordinator.engine.rules.evolve.invariants import APPLY, require
-from coordinator.engine.rules.rows import Outcome, make
+from coordinator.engine.rules.evolve import cell, replicas, sandboxes, sessions
+from coordinator.engine.rules.evolve.invariants import require
+from coordinator.engine.rules.rows import Outcome
 from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Lane
-from coordinator.protocol.records import Batch, BatchTime, Decision, Position
+from coordinator.protocol.records import BatchTime, Decision, Position
 from coordinator.protocol.values import SandboxKey
 
 
-def apply_decisions(state: State, batch: Batch) -> None:
-    for decision in batch.decisions:
-        for event in decision.events:
-            evolve(state, event)
-        remember(state, decision)
-
-
 def evolve(state: State, event: e.Event) -> None:
-    APPLY[event.kind](state, event)
+    match event:
+        case e.SessionEvent():
+            sessions.apply(state, event)
+        case e.ReplicaEvent():
+            replicas.apply(state, event)
+        case e.SandboxEvent():
+            sandboxes.apply(state, event)
+        case _:
+            cell.apply(state, event)
 
 
 def remember(state: State, decision: Decision) -> None:
-    """Keep a command's answer, once its events are applied. A retry only keeps it for longer."""
+    """Store a command's outcome, once its events are applied. A retry only extends its life."""
     asked, refusal = decision.asked, decision.refusal
     if not (asked and asked.remember_until_ms and asked.command_id and asked.digest):
         return
@@ -38,19 +39,19 @@ def remember(state: State, decision: Decision) -> None:
         return
     sandbox = None
     if refusal is None and asked.workspace is not None and asked.sandbox is not None:
-        sandbox = state.sandboxes[make(SandboxKey, (asked.workspace, asked.sandbox))]
-    outcome = asked.digest, asked.remember_until_ms, refusal, sandbox, decision.changes
-    state.remember(command, make(Outcome, outcome))
+        sandbox = state.sandboxes[SandboxKey(asked.workspace, asked.sandbox)]
+    outcome = Outcome(asked.digest, asked.remember_until_ms, refusal, sandbox, decision.changes)
+    state.remember(command, outcome)
 
 
-def close_batch(state: State, time: BatchTime, inputs: dict[Lane, Position]) -> None:
+def finish_batch(state: State, time: BatchTime, inputs: dict[Lane, Position]) -> None:
     then = state.time
     require(
         time.cell_ms >= then.cell_ms
-        and time.heard_ms >= then.heard_ms
+        and time.connected_ms >= then.connected_ms
         and time.wall_ms >= max(then.wall_ms, time.read_ms),
         "time fell",
     )
     state.time = time
     state.inputs.update(inputs)
-    state.forget_the_past()
+    state.drop_expired()

@@ -1,10 +1,92 @@
-"""Events that give a sandbox an owner, or take it away."""
+"""Apply the events that give a sandbox an owner, or take the owner away."""
 
-from coordinator.engine.rules.evolve.invariants import BrokenInvariant, applies, require
+from typing import assert_never
+
+from coordinator.engine.rules.evolve.invariants import BrokenInvariant, require
 from coordinator.engine.rules.rows import NO_ATTEMPTS, Attempts, Sandbox, Session
 from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Phase
+
+
+def apply(state: State, event: e.AnySessionEvent) -> None:
+    match event:
+        case e.SessionReserved():
+            sandbox, replica = state.sandboxes[event.key], state.replicas[event.replica]
+            require(sandbox.phase is Phase.PENDING, "a sandbox that was not pending got an owner")
+            require(event.epoch > sandbox.epoch, "an epoch did not rise")
+            require(replica.ended is None, "an ended replica got a session")
+            require(replica.pool == sandbox.admitted.pool, "a session left its pool")
+            require(
+                replica.serves in (None, sandbox.key), "a dedicated replica got another sandbox"
+            )
+            require(
+                event.workspace not in state.ended_workspaces, "an ended workspace got a session"
+            )
+            session = Session(replica.id, replica.name, Phase.RESERVED, event.activate_by_ms)
+            sandbox = state.put_sandbox(sandbox, epoch=event.epoch, session=session, cause=None)
+            state.add_directive(replica.id, "take", sandbox)
+        case e.SessionActivated():
+            sandbox, session = _session_of(state, event)
+            require(session.phase is Phase.RESERVED, "a session was activated twice")
+            require(sandbox.goal is Phase.PENDING, "a sandbox that should not run was activated")
+            failures = sandbox.attempts.failures
+            sandbox = state.put_sandbox(
+                sandbox,
+                session=Session(
+                    session.replica,
+                    session.replica_name,
+                    Phase.ACTIVE,
+                    answer_by_ms=None,
+                    activated_at_ms=event.activated_at_ms,
+                    nonce=event.nonce,
+                    acknowledged=sandbox.revision.number,
+                ),
+                applied_policy_revision=sandbox.revision.policy_revision,
+                attempts=Attempts(failures) if failures else NO_ATTEMPTS,
+            )
+            state.note_stalled(session.replica, False)
+            state.add_directive(session.replica, "begin", sandbox)
+        case e.RevisionAcknowledged():
+            sandbox, session = _session_of(state, event)
+            require(event.revision > session.acknowledged, "an older revision was acknowledged")
+            session = session._replace(
+                acknowledged=event.revision, answer_by_ms=event.acknowledge_by_ms
+            )
+            applied = event.policy_revision or sandbox.applied_policy_revision
+            state.put_sandbox(sandbox, session=session, applied_policy_revision=applied)
+        case e.ReleaseOrdered():
+            sandbox, session = _session_of(state, event)
+            owner = state.replicas[session.replica]
+            require(event.deadline_ms >= owner.deadline_ms, "a release does not wait out the lease")
+            session = Session(
+                session.replica,
+                session.replica_name,
+                Phase.RELEASING,
+                answer_by_ms=None,
+                activated_at_ms=session.activated_at_ms,
+                nonce=session.nonce,
+                acknowledged=session.acknowledged,
+                drop_directive=state.latest_directive(owner) + 1,
+                drop_deadline_ms=event.deadline_ms,
+            )
+            state.add_directive(
+                owner.id, "drop", state.put_sandbox(sandbox, session=session, cause=event.cause)
+            )
+        case e.SessionReleased():
+            sandbox, session = _session_of(state, event)
+            attempts, failures = NO_ATTEMPTS, sandbox.attempts.failures
+            if event.failures or event.recover_by_ms is not None:
+                attempts = Attempts(
+                    event.failures, session.replica, event.retry_at_ms, event.recover_by_ms
+                )
+            sandbox = state.put_sandbox(sandbox, session=None, attempts=attempts, cause=event.cause)
+            if session.phase is Phase.RESERVED and event.failures > failures:
+                state.note_stalled(session.replica, True)
+            if session.phase is not Phase.RELEASING:
+                state.add_directive(session.replica, "drop", sandbox)
+        case _:
+            assert_never(event)
 
 
 def _session_of(state: State, event: e.SessionEvent) -> tuple[Sandbox, Session]:
@@ -13,84 +95,3 @@ def _session_of(state: State, event: e.SessionEvent) -> tuple[Sandbox, Session]:
     if session is None or session.replica != event.replica or sandbox.epoch != event.epoch:
         raise BrokenInvariant("an event names a session that is not the current one")
     return sandbox, session
-
-
-@applies
-def _session_reserved(state: State, event: e.SessionReserved) -> None:
-    sandbox, replica = state.sandboxes[event.key], state.replicas[event.replica]
-    require(sandbox.phase is Phase.PENDING, "a sandbox that was not pending got an owner")
-    require(event.epoch > sandbox.epoch, "an epoch did not rise")
-    require(replica.ended is None, "an ended replica got a session")
-    require(replica.pool == sandbox.admitted.pool, "a session left its pool")
-    require(replica.serves in (None, sandbox.key), "a dedicated replica got another sandbox")
-    require(event.workspace not in state.ended_workspaces, "an ended workspace got a session")
-    session = Session(replica.id, replica.name, Phase.RESERVED, event.activate_by_ms)
-    sandbox = state.put_sandbox(sandbox, epoch=event.epoch, session=session, cause=None)
-    state.add_order(replica.id, "take", sandbox)
-
-
-@applies
-def _session_activated(state: State, event: e.SessionActivated) -> None:
-    sandbox, session = _session_of(state, event)
-    require(session.phase is Phase.RESERVED, "a session was activated twice")
-    require(sandbox.goal is Phase.PENDING, "a sandbox that should not run was activated")
-    failures = sandbox.attempts.failures
-    sandbox = state.put_sandbox(
-        sandbox,
-        session=Session(
-            session.replica,
-            session.replica_name,
-            Phase.ACTIVE,
-            answer_by_ms=None,
-            activated_at_ms=event.activated_at_ms,
-            nonce=event.nonce,
-            acknowledged=sandbox.revision.number,
-        ),
-        applied_policy_revision=sandbox.revision.policy_revision,
-        attempts=Attempts(failures) if failures else NO_ATTEMPTS,
-    )
-    state.note_stalled(session.replica, False)
-    state.add_order(session.replica, "begin", sandbox)
-
-
-@applies
-def _revision_acknowledged(state: State, event: e.RevisionAcknowledged) -> None:
-    sandbox, session = _session_of(state, event)
-    require(event.revision > session.acknowledged, "an older revision was acknowledged")
-    session = session._replace(acknowledged=event.revision, answer_by_ms=event.acknowledge_by_ms)
-    applied = event.policy_revision or sandbox.applied_policy_revision
-    state.put_sandbox(sandbox, session=session, applied_policy_revision=applied)
-
-
-@applies
-def _release_ordered(state: State, event: e.ReleaseOrdered) -> None:
-    sandbox, session = _session_of(state, event)
-    owner = state.replicas[session.replica]
-    require(event.deadline_ms >= owner.deadline_ms, "a release does not wait out the lease")
-    session = Session(
-        session.replica,
-        session.replica_name,
-        Phase.RELEASING,
-        answer_by_ms=None,
-        activated_at_ms=session.activated_at_ms,
-        nonce=session.nonce,
-        acknowledged=session.acknowledged,
-        drop_directive=state.latest_directive(owner) + 1,
-        drop_deadline_ms=event.deadline_ms,
-    )
-    state.add_order(
-        owner.id, "drop", state.put_sandbox(sandbox, session=session, cause=event.cause)
-    )
-
-
-@applies
-def _session_released(state: State, event: e.SessionReleased) -> None:
-    sandbox, session = _session_of(state, event)
-    attempts, failures = NO_ATTEMPTS, sandbox.attempts.failures
-    if event.failures or event.recover_by_ms is not None:
-        attempts = Attempts(event.failures, session.replica, event.retry_at_ms, event.recover_by_ms)
-    sandbox = state.put_sandbox(sandbox, session=None, attempts=attempts, cause=event.cause)
-    if session.phase is Phase.RESERVED and event.failures > failures:
-        state.note_stalled(session.replica, True)
-    if session.phase is not Phase.RELEASING:
-        state.add_order(session.replica, "drop", sandbox)
