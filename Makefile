@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-browser check-deploy model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
+.PHONY: install demo test test-fast test-browser check-deploy model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
 
 install: .venv/.installed
 
@@ -18,6 +18,10 @@ demo: install
 # Most of the time goes on waiting for real leases, so four processes run, each with its own servers.
 test: install
 	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile $(ARGS)
+
+test-fast: install
+	$(BIN)/python -m pytest --numprocesses 2 tests/engine tests/protocol tests/replay tests/sdk \
+		tests/transport tests/worker $(ARGS)
 
 test-browser: install
 	$(BIN)/python -m pytest -m browser $(ARGS)

@@ -1,4 +1,4 @@
-"""A cell for stories: the real leader and real replica ledgers, stepped by hand with no I/O."""
+"""A cell for stories: the real leader and real session tables, stepped by hand with no I/O."""
 
 import random
 import zlib
@@ -30,7 +30,7 @@ WALL_MS = 1_800_000_000_000
 KEYS = Keyring(*(SigningKey.from_seed(bytes([n]) * 32) for n in (1, 2, 3, 4, 5, 7)))
 
 
-class Puppet:
+class FakeReplica:
     """A replica whose handlers do just what the story says."""
 
     def __init__(self, cell, name, capacity, enrolment=KEYS.enrolment, pool=NAME, **about):
@@ -40,16 +40,16 @@ class Puppet:
             cell.trust, key, enrolment, pool, name=name, capacity=capacity, **about
         )
         self.id = self.table.id
-        self.speaks = self.hears = self.activates = self.acknowledges = True
+        self.sends = self.receives = self.activates = self.acknowledges = True
         self.rate, self.unreachable = 1.0, ()
-        self.mail, self.said, self.handler_runs = [], [], {}
+        self.inbox, self.said, self.handler_runs = [], [], {}
 
     @property
     def now(self):
         return self.cell.now_ms / 1000 * self.rate
 
     def may_act_on(self, sandbox):
-        """What `Session.check` would say."""
+        """Say whether `Session.check` would pass."""
         handler_run = self.handler_runs.get(sandbox)
         return bool(handler_run and handler_run.usable and self.now < self.table.lease.grace_until)
 
@@ -64,14 +64,14 @@ class Puppet:
 
     def act(self):
         table = self.table
-        while self.hears and self.mail:
-            self.read(self.mail.pop(0).data)
+        while self.receives and self.inbox:
+            self.read(self.inbox.pop(0).data)
         for handler_run in list(table.changed):
             if not handler_run.ended:
                 self._handle(handler_run)
         table.changed.clear()
         reports, table.outbox = list(table.outbox.values()), {}
-        for start in range(0, len(reports) if self.speaks else 0, MAX_ENVELOPE_MESSAGES):
+        for start in range(0, len(reports) if self.sends else 0, MAX_ENVELOPE_MESSAGES):
             self.send(*reports[start : start + MAX_ENVELOPE_MESSAGES])
 
     def _handle(self, handler_run):
@@ -98,7 +98,7 @@ class Cell:
         ]
         self.topics = {lane: [] for lane in Lane}
         self.replicas, self.replies, self.publications = {}, {}, []
-        self.deaf = False
+        self.disconnected = False
         self.watch = lambda: None
         self.take_over()
         self.advance(self.timing.takeover_ms)
@@ -159,7 +159,7 @@ class Cell:
 
     def turn(self, publish=True):
         """Decide and append one batch, if one is due."""
-        queues = {**self.queues, Lane.REPORTS: deque()} if self.deaf else self.queues
+        queues = {**self.queues, Lane.REPORTS: deque()} if self.disconnected else self.queues
         self.leader.step(queues, self.now_ms, WALL_MS + self.now_ms + self.wall_error_ms)
         gathering_ms = self.timing.heartbeat_ms // RENEWAL_BATCHES_PER_HEARTBEAT
         if not self.leader.due(self.now_ms + gathering_ms):
@@ -171,18 +171,18 @@ class Cell:
             for _, data in publication.replies:
                 for reply in self.trust.open(Replies, Purpose.REPLIES, data).replies:
                     self.replies[reply.digest] = reply
-            puppets = {puppet.id: puppet for puppet in self.replicas.values()}
+            fakes = {fake.id: fake for fake in self.replicas.values()}
             for post in publication.notices:
-                if post.replica in puppets:
-                    puppets[post.replica].mail.append(post)
+                if post.replica in fakes:
+                    fakes[post.replica].inbox.append(post)
         return True
 
     def run(self):
-        """Until nothing more happens without time passing."""
+        """Step until nothing more happens without time passing."""
         busy = True
         while busy:
-            for puppet in self.replicas.values():
-                puppet.act()
+            for fake in self.replicas.values():
+                fake.act()
                 self.watch()
             busy = self.turn()
         return self
@@ -191,24 +191,24 @@ class Cell:
         end, step = self.now_ms + ms + leases * self.timing.lease_ms, self.timing.heartbeat_ms // 2
         while self.now_ms < end:
             self.now_ms = min(end, (self.now_ms // step + 1) * step)
-            if self.now_ms % step == 0 and not self.deaf:
+            if self.now_ms % step == 0 and not self.disconnected:
                 for queue in self.queues.values():
                     queue.append(ReadThrough(self.now_ms))
-            for puppet in self.replicas.values():
-                puppet.table.tick(puppet.now)
-                if self.now_ms % (2 * step) == 0 and not puppet.table.ended:
-                    puppet.table.send_heartbeat(puppet.now)
+            for fake in self.replicas.values():
+                fake.table.tick(fake.now)
+                if self.now_ms % (2 * step) == 0 and not fake.table.ended:
+                    fake.table.send_heartbeat(fake.now)
             self.run()
         return self
 
     def join(self, name, capacity=100, **options):
-        puppet = self.replicas[name] = Puppet(self, name, capacity, **options)
-        puppet.table.send_heartbeat(puppet.now)
+        fake = self.replicas[name] = FakeReplica(self, name, capacity, **options)
+        fake.table.send_heartbeat(fake.now)
         self.run()
-        return puppet
+        return fake
 
     def silence(self, name):
-        self.replicas[name].speaks = self.replicas[name].hears = False
+        self.replicas[name].sends = self.replicas[name].receives = False
         return self
 
     def request(self, command, command_id=None, life_ms=60_000):
@@ -224,12 +224,14 @@ class Cell:
 
     def deliver(self, request, lane=Lane.COMMANDS, key=KEYS.authority):
         self.put(lane, self.envelope([request], lane, key))
-        if request.digest() not in self.run().replies:  # a stranger waits for a regular batch
+        if (
+            request.digest() not in self.run().replies
+        ):  # an unknown sender waits for a regular batch
             self.advance(self.timing.heartbeat_ms)
         return self.replies.pop(request.digest(), None)
 
     def send(self, command, key=KEYS.authority, **options):
-        """The refusal's reason, or None if the command was accepted."""
+        """Return the refusal's reason, or None if the command was accepted."""
         reply = self.deliver(self.request(command, **options), c.lane_of(command), key)
         return reply.refusal and reply.refusal.reason
 
@@ -248,7 +250,7 @@ class Cell:
         return self.run()
 
     def apply(self, prune=False, dry_run=False, **declared):
-        """The reply to a declaration."""
+        """Send a declaration, and return the reply."""
         packed = zlib.compress(encode(Declaration(version=1, **declared)))
         command = c.Configure(declaration=packed, prune=prune, dry_run=dry_run)
         return self.deliver(self.request(command), key=KEYS.operator)
@@ -271,4 +273,4 @@ class Cell:
         return replica_status(row, len(self.state.index.loads[row.id].sessions))
 
     def actors(self, sandbox):
-        return [puppet.name for puppet in self.replicas.values() if puppet.may_act_on(sandbox)]
+        return [fake.name for fake in self.replicas.values() if fake.may_act_on(sandbox)]

@@ -23,27 +23,25 @@ def empty_chain(connection: Connection) -> Chain:
     return Chain(connection.cell, connection.partition, connection.root, connection.roots)
 
 
-async def span(reader: Reader, end: int) -> AsyncGenerator[Record, None]:
-    """Yield the reader's records before `end`, which are known to exist."""
-    while (start := reader.position) < end:
-        for record in await reader.read(STALL_S):
-            if record.offset < end:
-                yield record
-        if reader.position == start:
-            raise Unavailable("kafka", f"Kafka did not deliver offset {start} in {STALL_S:g} s")
-        await asyncio.sleep(0)  # a long replay must not starve the worker's other cells
+async def read_some(reader: Reader) -> list[Record]:
+    """Return the next records, which are known to exist, or raise `Unavailable`."""
+    start, found = reader.position, await reader.read(STALL_S)
+    if reader.position == start:
+        raise Unavailable("kafka", f"Kafka did not deliver offset {start} in {STALL_S:g} s")
+    return found
 
 
 async def records(
     connection: Connection, topic: Topic, start: int, end: int
 ) -> AsyncGenerator[Record, None]:
-    if start < end:
-        async with (
-            connection.bus.reader(topic, connection.partition, start) as reader,
-            aclosing(span(reader, end)) as found,
-        ):
-            async for record in found:
-                yield record
+    if start >= end:
+        return
+    async with connection.bus.reader(topic, connection.partition, start) as reader:
+        while reader.position < end:
+            for record in await read_some(reader):
+                if record.offset < end:
+                    yield record
+            await asyncio.sleep(0)  # a long replay must not starve the worker's other cells
 
 
 async def end_of_log(connection: Connection, chain: Chain) -> int:

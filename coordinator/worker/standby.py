@@ -71,11 +71,9 @@ class Standby:
             self._last_batch_ms = self._last_record_ms
 
     async def _read_to(self, reader: Reader, end: int) -> None:
-        while (start := reader.position) < end:
-            for record in await reader.read(log_reader.STALL_S):
+        while reader.position < end:
+            for record in await log_reader.read_some(reader):
                 self._read(record)
-            if reader.position == start:
-                raise Unavailable("kafka", f"Kafka did not deliver log offset {start}")
 
     async def _read_to_end(self, reader: Reader) -> None:
         await self._read_to(reader, await log_reader.end_of_log(self._context, self._chain))

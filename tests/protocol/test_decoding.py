@@ -1,4 +1,4 @@
-"""Input that no sound peer sends: what it may cost to decode, and how it is refused."""
+"""Input that no correct peer sends: what it may cost to decode, and how it is refused."""
 
 from unittest.mock import AsyncMock
 

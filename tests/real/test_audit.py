@@ -7,6 +7,7 @@ import time
 import uuid
 from contextlib import aclosing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition
@@ -19,7 +20,7 @@ from coordinator.ops.audit.archive import Archive
 from coordinator.ops.provision.topics import create_topics
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.records import Head
-from coordinator.replay.log_reader import records, span
+from coordinator.replay.log_reader import records
 from coordinator.transport.kafka.bus import KafkaBus, admin, topic_name
 from coordinator.transport.ports import Message, Topic
 from coordinator.transport.redis.reader import RedisProjectionReader
@@ -305,12 +306,12 @@ async def expiry_of_position(kafka):
     async with aclosing(KafkaBus(kafka)) as bus:
         bus.place = lambda *_: TopicPartition("__consumer_offsets", 0)
         first, end_offset = await bus.bounds(Topic.LOG, 0)
-        async with bus.reader(Topic.LOG, 0, first) as reader:
-            commits = [
-                record.value
-                async for record in span(reader, end_offset)
-                if siem.group(kafka).encode() in record.key and record.key.startswith(b"\0\1")
-            ]
+        stored = records(SimpleNamespace(bus=bus, partition=0), Topic.LOG, first, end_offset)
+        commits = [
+            record.value
+            async for record in stored
+            if siem.group(kafka).encode() in record.key and record.key.startswith(b"\0\1")
+        ]
     assert commits[-1][:2] == b"\0\1"  # the only version of the record that has its own expiry
     return int.from_bytes(commits[-1][-8:]) / 1000
 

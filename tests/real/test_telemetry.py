@@ -96,7 +96,7 @@ async def test_metrics_logs_and_readiness(deploy):
         victim.send(signal.SIGKILL)
         await cell.active("tenants-own-id", above=1)
         await until(successor.usable)
-        table, handler_run = successor.sessions[0]._table, successor.sessions[0]._tenure
+        table, handler_run = successor.sessions[0]._table, successor.sessions[0]._run
         await cell.authority.revoke("tenants-own-id", generation="1")
         await cell.authority.wait_for("tenants-own-id", "stopped")
         table.request_activation(handler_run, None)

@@ -1,4 +1,4 @@
-"""A snapshot is only a short cut, so one that cannot be read whole is passed over."""
+"""A snapshot only saves time, so one that cannot be read in full is skipped."""
 
 import zlib
 from dataclasses import replace

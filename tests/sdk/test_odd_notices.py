@@ -1,4 +1,4 @@
-"""Notices that a cell's key has signed, but that no sound worker would send."""
+"""Notices that a cell's key has signed, but that no correct worker would send."""
 
 from msgspec.structs import replace
 

@@ -129,7 +129,7 @@ async def test_a_reassigned_cell_moves_and_its_old_leader_stays_hot(cell, handle
     assert handler.cancelled == []
 
 
-async def test_a_worker_and_a_replica_lost_together_recover_inside_the_window(cell, owner):
+async def test_a_worker_and_a_replica_lost_together_recover_within_30_seconds(cell, owner):
     cell._start_worker()
     successor = Recorder()
     await cell.add_replica("b", successor)

@@ -103,8 +103,8 @@ class Index:
         if live != (replica.id in pool.replicas):
             self._set_membership(replica, live)
         self.lease_ends.set(replica.id, replica.deadline_ms if live else None)
-        talking = live and not replica.silent
-        self.last_renewals.set(replica.id, replica.renewed_at_ms if talking else None)
+        renewing = live and not replica.silent
+        self.last_renewals.set(replica.id, replica.renewed_at_ms if renewing else None)
         _include(self.draining, replica.id, live and replica.drain is not None)
         pool.capacity += (pool.largest.rank(replica.id) or 0) + replica.capacity * replica.available
         pool.largest.set(replica.id, -replica.capacity if replica.available else None)
@@ -228,9 +228,8 @@ class Index:
         # sandbox, unless it is the pool's first or last.
         if replica.serves is None or len(pool.replicas) <= 1:
             self.queues.mark_pool_dirty(replica.pool)
-        for placement_class in (
-            self.tenants[replica.serves.workspace].classes if replica.serves else ()
-        ):
+        waiting = self.tenants[replica.serves.workspace].classes if replica.serves else ()
+        for placement_class in waiting:
             if placement_class.place == replica.serves:
                 self.queues.mark_dirty(placement_class)
 

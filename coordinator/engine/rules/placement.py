@@ -26,7 +26,7 @@ MAX_RESERVED = 256
 """The most reservations on one replica. More would miss their activation deadlines."""
 CANDIDATES = 16
 NEARLY_AS_GOOD = 0.1
-EXPLAINED_AT_ONCE = 256
+BLOCKED_AT_ONCE = 256
 
 
 def place_pending(context: RuleContext, out: Emitter) -> None:
@@ -86,7 +86,7 @@ def _round_robin(
         if isinstance(found, Cause):
             for reason, keys in list(queues[name].by_reason.items()):
                 while reason is not found and keys and out.has_room:
-                    out.emit([_blocked(key, found) for key in islice(keys, EXPLAINED_AT_ONCE)])
+                    out.emit([_blocked(key, found) for key in islice(keys, BLOCKED_AT_ONCE)])
         elif found is not None:
             queues[name] = queues.pop(name)
             turns.append(name)
@@ -109,7 +109,7 @@ def _attempt(
     if quota is not None and tenant.sessions >= quota and not sandbox.recovering:
         return Cause.SESSION_QUOTA
     acceptable = acceptable_classes(state, placement_class)
-    if not any(room in state.index.candidates for room in acceptable):
+    if not any(each in state.index.candidates for each in acceptable):
         return _why_not(state, acceptable[-1])
     if (
         state.index.moving
@@ -143,9 +143,9 @@ def _why_not(state: State, placement_class: PlacementClass) -> Cause:
 def _choose(state: State, acceptable: list[PlacementClass], sandbox: Sandbox) -> str | None:
     index = state.index
     last_resorts: list[tuple[bool, int, str]] = []
-    for room in acceptable:
+    for each in acceptable:
         best: list[tuple[float, str]] = []
-        for (pressure, _, turn), replica in index.candidates.get(room, ()):
+        for (pressure, _, last_used), replica in index.candidates.get(each, ()):
             if best and (len(best) == CANDIDATES or pressure > best[0][0] + NEARLY_AS_GOOD):
                 break
             load, avoided = index.loads[replica], replica == sandbox.attempts.avoid
@@ -153,9 +153,8 @@ def _choose(state: State, acceptable: list[PlacementClass], sandbox: Sandbox) ->
                 if not (best or load.stalled):
                     return None  # waiting for the best replica keeps the spread even
             elif avoided or (load.stalled and sandbox.attempts.failures):
-                # A replica that activates nothing stays the least loaded, and would get every
-                # retry.
-                last_resorts.append((avoided, turn, replica))
+                # A replica that activates nothing stays least loaded, so would get every retry.
+                last_resorts.append((avoided, last_used, replica))
             elif best or (state.replicas[replica].domain and sandbox.cause is not Cause.REBALANCED):
                 best.append((pressure, replica))
             else:

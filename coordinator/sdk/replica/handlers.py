@@ -59,12 +59,12 @@ class HandlerTasks:
             if not self._running:
                 self._none_running.set()
 
-        task = self._running[run] = asyncio.create_task(_run(handler, session))
+        task = self._running[run] = asyncio.create_task(_run_handler(handler, session))
         task.add_done_callback(done)
         self._none_running.clear()
 
 
-async def _run(handler: Handler, session: Session) -> None:
+async def _run_handler(handler: Handler, session: Session) -> None:
     try:
         await session._load()
         await handler(session)

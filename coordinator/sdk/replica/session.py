@@ -40,7 +40,7 @@ class Session:
         now: Callable[[], float],
         apply_changes: Callable[[], None],
     ) -> None:
-        self._table, self._tenure, self._lease = table, run, table.lease
+        self._table, self._run, self._lease = table, run, table.lease
         self._policies, self._now, self._apply_changes = policies, now, apply_changes
         self._changed = asyncio.Event()
         take = run.assignment.take
@@ -65,14 +65,14 @@ class Session:
 
         The process can pause right after it returns, so pass `epoch` to whatever is acted on.
         """
-        if not (self._tenure.usable and self._now() < self._lease.grace_until):
+        if not (self._run.usable and self._now() < self._lease.grace_until):
             fenced_attempts.add(1, {"cell": self._table.trust.cell, "by": "replica"})
             raise self._fenced()
 
     @property
     def grant(self) -> str | None:
         """The JWT to present to the runtime, or None where the pool waives receipts."""
-        return self._tenure.assignment.grant
+        return self._run.assignment.grant
 
     @property
     def key(self) -> SigningKey:
@@ -82,13 +82,13 @@ class Session:
     @property
     def runtime_key(self) -> PublicKey | None:
         """The runtime's public key, as the authority gave it for this generation."""
-        raw = self._tenure.assignment.take.runtime_key
+        raw = self._run.assignment.take.runtime_key
         return None if raw is None else PublicKey(raw)
 
     @property
     def cause(self) -> str | None:
         """Why the cell ended this session, such as "suspended". None if it has not."""
-        return self._tenure.cause
+        return self._run.cause
 
     def prove(self, challenge: str) -> str:
         """Answer a runtime's or a gateway's challenge with this replica's key."""
@@ -111,12 +111,12 @@ class Session:
         Returns the activation JWT that thaws the runtime, or None where receipts are waived.
         """
         self._require_open()
-        assignment = self._tenure.assignment
+        assignment = self._run.assignment
         if self.grant is not None and receipt is None:
             raise InvalidInput("this pool requires the runtime's receipt")
         nonce = tokens.unverified(Receipt, receipt)[1].nonce if receipt and self.grant else None
         if assignment.begin is None:
-            self._table.request_activation(self._tenure, receipt)
+            self._table.request_activation(self._run, receipt)
             self._apply_changes()
         while assignment.begin is None:
             await self._next_change()
@@ -126,7 +126,7 @@ class Session:
             self.release()
         self._table.tick(self._now())
         self._require_open()
-        self._table.attach(self._tenure)
+        self._table.attach(self._run)
         self._apply_changes()
         return activation
 
@@ -135,7 +135,7 @@ class Session:
         seen = self.terms.revision.number
         while True:
             self._require_open()
-            if self._tenure.assignment.revision.number > seen:
+            if self._run.assignment.revision.number > seen:
                 terms = await self._latest_terms()
                 seen = terms.revision.number
                 yield terms
@@ -144,11 +144,11 @@ class Session:
 
     def acknowledge(self, terms: Terms) -> None:
         """Report that the handler enforces `terms`, and has closed what only older ones allowed."""
-        if terms.revision.number > self._tenure.assignment.revision.number:
+        if terms.revision.number > self._run.assignment.revision.number:
             raise InvalidInput("these terms did not come from this session")
         if terms.revision.number > self.terms.revision.number:
             self.terms = terms
-            self._table.acknowledge(self._tenure, terms.revision.number)
+            self._table.acknowledge(self._run, terms.revision.number)
             self._apply_changes()
 
     def release(self, *, runtime_gone: bool = False) -> None:
@@ -156,21 +156,21 @@ class Session:
 
         With `runtime_gone` the generation stops for good, so say it only when that is certain.
         """
-        self._table.hand_back(self._tenure, self._now(), runtime_gone=runtime_gone)
+        self._table.hand_back(self._run, self._now(), runtime_gone=runtime_gone)
         self._apply_changes()
 
     async def _load(self) -> None:
         self.terms = await self._latest_terms()
-        self._table.acknowledge(self._tenure, self.terms.revision.number)
+        self._table.acknowledge(self._run, self.terms.revision.number)
 
     async def _latest_terms(self) -> Terms:
         def ask_the_cell() -> None:
-            self._table.ask_for_policy(self._tenure)
+            self._table.ask_for_policy(self._run)
             self._apply_changes()
 
         while True:
             self._require_open()
-            revision = self._tenure.assignment.revision
+            revision = self._run.assignment.revision
             if revision.policy_digest is None:
                 return Terms(revision, None)
             policy = await self._policies.fetch(revision.policy_digest, ask_the_cell)
@@ -178,7 +178,7 @@ class Session:
                 return Terms(revision, policy)
 
     def _wake(self) -> None:
-        run = self._tenure
+        run = self._run
         if (run.attached or run.ended) and self._activating.is_recording():
             if not run.attached:
                 self._activating.set_status(StatusCode.ERROR, run.ended)
@@ -191,11 +191,11 @@ class Session:
         await self._changed.wait()
 
     def _require_open(self) -> None:
-        if self._tenure.ended is not None or self._now() >= self._lease.grace_until:
+        if self._run.ended is not None or self._now() >= self._lease.grace_until:
             raise self._fenced()
 
     def _fenced(self) -> Fenced:
-        run = self._tenure
+        run = self._run
         if run.ended is not None:
             why = run.ended
         elif self._now() >= self._lease.grace_until:

@@ -51,10 +51,10 @@ def test_a_snapshot_and_the_tail_give_what_the_whole_log_gives(cell):
     assert chain.state.copy() == cell.replay().state.copy()
 
 
-def test_a_picture_is_not_changed_by_later_decisions(cell):
-    picture, expected = cell.state.copy(), cell.replay().state.copy()
+def test_a_state_copy_is_not_changed_by_later_decisions(cell):
+    copied, expected = cell.state.copy(), cell.replay().state.copy()
     cell.advance(leases=2).do(Delete, "s0")
-    assert picture == expected != cell.state.copy()
+    assert copied == expected != cell.state.copy()
 
 
 def test_only_an_intact_manifest_from_the_expected_key_and_cell_opens():
@@ -71,7 +71,7 @@ def test_only_an_intact_manifest_from_the_expected_key_and_cell_opens():
 def restarted(times):
     """Each restart leaves an outcome, and two directives that the replica never confirms."""
     cell = Cell()
-    cell.join("a").hears = False
+    cell.join("a").receives = False
     cell.admit("box")
     for number in range(times):
         assert cell.do(Restart, "box", generation=f"run-{number}") is None

@@ -247,7 +247,7 @@ def test_a_flood_of_commands_delays_no_revocation_or_heartbeat(box):
     box.replies.clear()
     box.turn()
     assert box.row("box").goal == "deleted"
-    assert box.replicas["b"].mail[-1].replaces_lease
+    assert box.replicas["b"].inbox[-1].replaces_lease
     assert len(box.replies) <= LANE_MESSAGES + 100
 
 
@@ -270,7 +270,7 @@ def test_an_envelope_of_countless_bad_elements_is_refused_before_they_are_valida
             decode(model, data)
 
 
-def test_strangers_bytes_end_a_lanes_step_too(cell):
+def test_unknown_senders_bytes_end_a_lanes_step_too(cell):
     for _ in range(10):
         cell.put(Lane.COMMANDS, bytes(300_000))
     cell.turn()

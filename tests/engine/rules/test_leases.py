@@ -37,13 +37,13 @@ def test_a_replica_whose_renewals_vanish_stops_before_any_takeover(box, dropped,
 
 def test_a_lease_counts_from_the_heartbeat_and_not_from_its_arrival(box):
     late = box.replicas["a"]
-    late.hears = False
+    late.receives = False
     box.advance(1500)
-    late.speaks = False
+    late.sends = False
     box.advance(12_000)
-    late.hears = True
+    late.receives = True
     assert box.run().actors("box") == ["a"]
-    late.hears = False
+    late.receives = False
     never_two(box)
     assert box.advance(3000).actors("box") == ["b"]
 
@@ -53,7 +53,7 @@ def test_a_grant_delayed_past_its_recipients_lease_is_never_acted_on(cell):
     cell.silence("a").admit("box")
     cell.join("b")
     cell.advance(leases=2)
-    for post in late.mail[:1]:
+    for post in late.inbox[:1]:
         late.read(post.data)
     assert late.table.applied == 1
     assert not late.table.changed
@@ -62,11 +62,11 @@ def test_a_grant_delayed_past_its_recipients_lease_is_never_acted_on(cell):
 
 def test_leases_without_their_directives_cannot_outlast_a_revocation(box):
     owner = box.replicas["a"]
-    owner.hears = False
+    owner.receives = False
     box.do(Revoke, "box", generation="1")
     for _ in range(28):
         box.advance(500)
-        for post in [post for post in owner.mail if post.last_directive is None]:
+        for post in [post for post in owner.inbox if post.last_directive is None]:
             owner.read(post.data)
     assert box.actors("box") == []
     assert box.advance(500).status("box").phase == "stopped"
@@ -74,20 +74,20 @@ def test_leases_without_their_directives_cannot_outlast_a_revocation(box):
 
 def test_lost_directives_are_sent_again(box):
     owner = box.replicas["a"]
-    owner.hears = False
+    owner.receives = False
     box.do(Suspend, "box")
-    owner.mail.clear()
-    owner.hears = True
+    owner.inbox.clear()
+    owner.receives = True
     assert box.advance(3000).status("box").phase == "suspended"
 
 
 def test_directives_apply_in_order_whatever_order_they_come_in(box):
     owner = box.replicas["a"]
-    owner.hears = False
+    owner.receives = False
     box.do(Revise, "box")
     box.do(Suspend, "box")
-    owner.mail = owner.mail[::-1] * 2
-    owner.hears = True
+    owner.inbox = owner.inbox[::-1] * 2
+    owner.receives = True
     assert box.run().status("box").phase == "suspended"
 
 
@@ -169,22 +169,22 @@ def test_a_clean_leave_hands_over_at_once(box):
     assert (box.run().where("box"), box.replica("a").state) == (("active", "b", 2), "left")
 
 
-def test_a_cell_that_could_not_hear_expires_nobody(box):
-    box.deaf = True
+def test_a_leader_that_was_disconnected_expires_nobody(box):
+    box.disconnected = True
     assert box.advance(leases=3).actors("box") == []
-    box.deaf = False
+    box.disconnected = False
     assert box.advance(leases=2).where("box") == ("active", "a", 1)
     assert box.actors("box") == ["a"]
 
 
-def test_a_recovery_limit_pauses_while_the_cell_cannot_hear(cell):
+def test_a_recovery_limit_pauses_while_the_leader_is_disconnected(cell):
     cell.limit_recovery(30_000)
     cell.join("a")
     cell.admit("box")
     cell.silence("a").advance(15_000)
-    cell.deaf = True
+    cell.disconnected = True
     cell.advance(leases=5)
-    cell.deaf = False
+    cell.disconnected = False
     cell.join("b")
     assert cell.where("box") == ("active", "b", 2)
 
@@ -246,8 +246,8 @@ def test_an_enrolment_cannot_be_borrowed(cell):
 
 
 def test_a_handler_that_hangs_while_attaching_again_loses_the_session(box):
-    box.deaf, box.replicas["a"].activates = True, False
-    box.advance(leases=2).deaf = False
+    box.disconnected, box.replicas["a"].activates = True, False
+    box.advance(leases=2).disconnected = False
     assert box.advance(3000, leases=1).where("box") == ("active", "b", 2)
 
 

@@ -37,11 +37,11 @@ def test_resuming_is_a_new_assignment(box):
 
 
 def test_a_resume_waits_for_the_release_that_it_overtook(box):
-    box.replicas["a"].hears = False
+    box.replicas["a"].receives = False
     box.do(Suspend, "box")
     box.do(Resume, "box")
     assert box.where("box") == ("releasing", "a", 1)
-    box.replicas["a"].hears = True
+    box.replicas["a"].receives = True
     assert box.run().where("box") == ("active", "b", 2)
 
 
@@ -104,10 +104,10 @@ def test_a_deleted_id_never_returns(box):
 
 def test_a_revocation_beats_a_reservation(cell):
     replica = cell.join("a")
-    replica.hears = False
+    replica.receives = False
     cell.admit("box")
     cell.do(Revoke, "box", generation="1")
-    replica.hears = True
+    replica.receives = True
     assert cell.advance(leases=1).where("box") == ("stopped", None, 1)
     assert cell.events("session_activated") == []
 

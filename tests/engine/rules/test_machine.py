@@ -1,4 +1,4 @@
-"""Random commands and faults against the real leader and ledgers, from a fixed seed."""
+"""Random commands and faults against the real leader and session tables, from a fixed seed."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -68,29 +68,29 @@ class Ownership(RuleBasedStateMachine):
 
     @rule(slot=slots, data=st.data())
     def deliver_some_mail_in_any_order(self, slot, data):
-        puppet = self.slots[slot]
-        if puppet.mail:
-            for number in data.draw(st.lists(st.integers(0, len(puppet.mail) - 1), max_size=6)):
-                puppet.read(puppet.mail[number].data)
-            puppet.mail.clear()
+        fake = self.slots[slot]
+        if fake.inbox:
+            for number in data.draw(st.lists(st.integers(0, len(fake.inbox) - 1), max_size=6)):
+                fake.read(fake.inbox[number].data)
+            fake.inbox.clear()
 
     @rule(slot=slots, sandbox=sandboxes)
     def hand_back(self, slot, sandbox):
-        puppet = self.slots[slot]
-        if sandbox in puppet.handler_runs:
-            puppet.table.hand_back(puppet.handler_runs[sandbox], puppet.now)
+        fake = self.slots[slot]
+        if sandbox in fake.handler_runs:
+            fake.table.hand_back(fake.handler_runs[sandbox], fake.now)
 
     @rule(slot=slots, how=st.sampled_from(["drain", "evict", "die", "leave"]))
     def replace(self, slot, how):
-        puppet = self.slots[slot]
+        fake = self.slots[slot]
         if how == "leave":
-            puppet.table.leave(puppet.now)
+            fake.table.leave(fake.now)
         elif how == "die":
-            puppet.handler_runs.clear()
-            puppet.table.changed.clear()
-            self.cell.silence(puppet.name).operate(c.AttestDeath, puppet.name)
+            fake.handler_runs.clear()
+            fake.table.changed.clear()
+            self.cell.silence(fake.name).operate(c.AttestDeath, fake.name)
         else:
-            self.cell.operate(c.Drain if how == "drain" else c.Evict, puppet.name)
+            self.cell.operate(c.Drain if how == "drain" else c.Evict, fake.name)
         self.slots[slot] = self.join()
 
     @rule(lose_messages=st.booleans())
@@ -100,7 +100,7 @@ class Ownership(RuleBasedStateMachine):
 
     @rule()
     def toggle_the_cells_hearing(self):
-        self.cell.deaf = not self.cell.deaf
+        self.cell.disconnected = not self.cell.disconnected
 
     @rule(ms=st.sampled_from([1, 300, 1100, LEASE_MS, 2 * LEASE_MS]))
     def wait(self, ms):
@@ -136,9 +136,9 @@ class Ownership(RuleBasedStateMachine):
             return
         cell = self.cell.run()
         assert through_a_snapshot(cell).copy() == cell.replay().state.copy() == cell.state.copy()
-        cell.deaf = False
-        for puppet in cell.replicas.values():
-            puppet.speaks = puppet.hears = puppet.activates = puppet.acknowledges = True
+        cell.disconnected = False
+        for fake in cell.replicas.values():
+            fake.sends = fake.receives = fake.activates = fake.acknowledges = True
         self.join()
         self.join()
         cell.advance(leases=4)

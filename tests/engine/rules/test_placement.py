@@ -112,7 +112,7 @@ def test_no_step_scans_the_sandboxes():
     assert lines_run(3000) < 1.05 * lines_run(30)
 
 
-def test_replicas_that_activate_nothing_cannot_use_up_a_recovery_window(box):
+def test_replicas_that_activate_nothing_do_not_get_every_retry(box):
     box.admit("other")
     for name in ("bad", "worse"):
         box.join(name).activates = False

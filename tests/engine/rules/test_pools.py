@@ -225,10 +225,10 @@ def test_a_drain_promises_each_free_slot_to_one_session(cell, rival):
     cell.admit("x", node="n1")
     cell.admit("y", node="n2" if rival == "another node" else "n1", protocol=1 + ("prot" in rival))
     join("new", 1, node="n3", protocols=(1, 2))
-    old.hears = False
+    old.receives = False
     cell.operate(c.Drain, "old")
     if rival == "a newcomer":
         cell.admit("z", node="n3")
-    old.hears = True
+    old.receives = True
     cell.advance(leases=4)
     assert {cell.where(name)[:2] for name in "xy"} == {("active", "old"), ("active", "new")}

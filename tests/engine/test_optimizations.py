@@ -46,10 +46,10 @@ def test_rows_share_what_they_have_in_common_after_a_snapshot_too():
 
 def test_renewals_gather_briefly_and_a_command_never_waits_for_that():
     cell = Cell()
-    puppet = cell.join("a")
+    fake = cell.join("a")
     gathered_ms = cell.now_ms + cell.timing.heartbeat_ms // RENEWAL_BATCHES_PER_HEARTBEAT
-    puppet.table.send_heartbeat(puppet.now)
-    puppet.act()
+    fake.table.send_heartbeat(fake.now)
+    fake.act()
     cell.leader.step(cell.queues, cell.now_ms, WALL_MS + cell.now_ms)
     assert [cell.leader.due(ms) for ms in (gathered_ms - 1, gathered_ms)] == [False, True]
     assert cell.leader.idle_ms(cell.now_ms) == gathered_ms - cell.now_ms
@@ -67,7 +67,7 @@ def test_renewals_gather_briefly_and_a_command_never_waits_for_that():
 
 
 @pytest.mark.parametrize(("took_s", "rest_s"), [(0, 0), (0.004, 0.008), (5, 0.05)])
-async def test_a_rest_follows_the_time_of_the_last_send_up_to_a_limit(took_s, rest_s):
+async def test_the_linger_follows_the_time_of_the_last_send_up_to_a_limit(took_s, rest_s):
     clock = ManualClock()
     pace = AdaptiveLinger(clock, ratio=2, longest_s=0.05)
     assert pace.left_s == 0
