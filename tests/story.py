@@ -226,7 +226,7 @@ class Cell:
         self.put(lane, self.envelope([request], lane, key))
         if (
             request.digest() not in self.run().replies
-        ):  # an unknown sender waits for a regular batch
+        ):  # an unknown key waits for a batch
             self.advance(self.timing.heartbeat_ms)
         return self.replies.pop(request.digest(), None)
 

@@ -23,7 +23,7 @@ def test_a_missed_heartbeat_proves_nothing(box):
     assert box.replica("a").state == "silent"
 
 
-@pytest.mark.parametrize("dropped", ["speaks", "hears"])
+@pytest.mark.parametrize("dropped", ["sends", "receives"])
 @pytest.mark.parametrize("rate", [1.0, 0.991])
 def test_a_replica_whose_renewals_vanish_stops_before_any_takeover(box, dropped, rate):
     slow = box.replicas["a"]

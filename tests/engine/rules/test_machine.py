@@ -58,7 +58,7 @@ class Ownership(RuleBasedStateMachine):
             assert self.cell.do(c.Revoke, sandbox, generation=generation) is None
         self.ended_at.setdefault((sandbox, generation), self.cell.now_ms)
 
-    @rule(slot=slots, what=st.sampled_from(["speaks", "hears", "activates", "acknowledges"]))
+    @rule(slot=slots, what=st.sampled_from(["sends", "receives", "activates", "acknowledges"]))
     def toggle(self, slot, what):
         setattr(self.slots[slot], what, not getattr(self.slots[slot], what))
 
@@ -143,7 +143,7 @@ class Ownership(RuleBasedStateMachine):
         self.join()
         cell.advance(leases=4)
         for sandbox, row in self.known().items():
-            if row.goal is Phase.PENDING and row.search.retry_at_ms is None:
+            if row.goal is Phase.PENDING and row.attempts.retry_at_ms is None:
                 assert cell.actors(sandbox) == [cell.status(sandbox).owner]
             else:
                 assert (row.session, cell.actors(sandbox)) == (None, [])
