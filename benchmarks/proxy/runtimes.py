@@ -10,7 +10,7 @@ import uvloop
 
 from coordinator import Fence, PublicKey, SigningKey
 from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.runtime.sidecar import Options, Runtime
+from coordinator.proxy.runtime.sidecar import Runtime, RuntimeOptions
 
 FIRST_ADDRESS = IPv4Address("127.77.0.1")
 
@@ -35,7 +35,9 @@ async def serve(root: str, workspace: str, number: int, ports: list[int]) -> Non
         for sandbox, key, listen, proxy in seats(number, ports):
             fence = Fence(key, root=PublicKey.parse(root), workspace=workspace, sandbox=sandbox)
             listening = asyncio.Event()
-            group.create_task(Runtime(fence, key, Options(listen, proxy)).serve(listening.set))
+            group.create_task(
+                Runtime(fence, key, RuntimeOptions(listen, proxy)).serve(listening.set)
+            )
             await listening.wait()
         print("ready", flush=True)
 

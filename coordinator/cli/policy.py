@@ -66,10 +66,10 @@ def explain(file: Path, method: str, url: str, ignore_binaries: bool) -> int:
 
 
 def _explain(read: "Policy", method: str, url: str) -> dict[str, Any]:
-    from coordinator.proxy.policy import guards
+    from coordinator.proxy.errors import ProxyError
+    from coordinator.proxy.policy import ssrf
     from coordinator.proxy.policy.hosts import as_ip
     from coordinator.proxy.policy.targets import Target, split_url
-    from coordinator.proxy.refusals import Refusal
 
     if not (method.isascii() and method.replace("-", "").isalpha()):
         raise InvalidInput("METHOD must be a word such as GET")
@@ -80,14 +80,14 @@ def _explain(read: "Policy", method: str, url: str) -> dict[str, Any]:
     found: dict[str, Any] = {"allowed": False, "destination": str(destination), "path": None}
     try:
         route = read.route(destination)
-        guards.check(destination, filter(None, [as_ip(destination.host)]), route.reach)
+        ssrf.check(destination, filter(None, [as_ip(destination.host)]), route.address_rules)
         if route.relayed:
             rule, violation = route.rule, None
         else:
             target = Target(rest)
             found["path"] = target.path
             rule, violation = route.decide(method, target)
-    except Refusal as refusal:
+    except ProxyError as refusal:
         return found | {"rule": refusal.rule, "error": refusal.code, "reason": refusal.detail}
     reason = f"{violation}, but the endpoint only audits" if violation else "it matches"
     return found | {"allowed": True, "rule": rule, "audited": bool(violation), "reason": reason}

@@ -120,7 +120,7 @@ def runtime(
     """
     require_the_extra()
     from coordinator.proxy.runtime.hooks import Hooks
-    from coordinator.proxy.runtime.sidecar import Options, Runtime
+    from coordinator.proxy.runtime.sidecar import Runtime, RuntimeOptions
 
     trusted, key = tuple(map(PublicKey.parse, roots)), read_key(key_file, "the runtime's key")
     if not trusted:
@@ -129,7 +129,7 @@ def runtime(
     workspace = checked(AboutSandbox, workspace=workspace or "default", sandbox=sandbox).workspace
     run = {"cell": cell, "workspace": workspace, "sandbox": sandbox, "generation": generation}
     fence = Fence(key, root=trusted, epoch_file=epoch_file, clock=None, **run)
-    options = Options(hooks=Hooks(*map(given.pop, ("freeze", "thaw", "end"))), **given)
+    options = RuntimeOptions(hooks=Hooks(*map(given.pop, ("freeze", "thaw", "end"))), **given)
 
     async def serve() -> None:
         sidecar, loop = Runtime(fence, key, options), asyncio.get_running_loop()
@@ -185,7 +185,7 @@ def serve_credentials(
 ) -> None:
     """Run the credential service. It follows the cell's log, and holds no key of the cell's."""
     require_the_extra()
-    from coordinator.proxy.credentials.service import Service
+    from coordinator.proxy.credentials.service import CredentialService
     from coordinator.telemetry.export import observed
 
     config, key = frame.configuration(), read_key(key_file, "the service's key")
@@ -194,7 +194,7 @@ def serve_credentials(
         async with (
             observed(config.telemetry, "credentials") as checks,
             Verifier.connect(config, timeout=timeout) as verifier,
-            Service(verifier, key, providers, ca).listening(listen),
+            CredentialService(verifier, key, providers, ca).listening(listen),
         ):
             checks["log"] = lambda: verifier.ready
             log.info("listening on %s as %s", listen, key.public)

@@ -1,1 +1,1 @@
-"""A shared egress proxy, with its sidecar and its credential service, on the public SDK."""
+"""A shared egress proxy, with its sidecar and its credential service, built on the public SDK."""

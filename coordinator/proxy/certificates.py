@@ -1,4 +1,4 @@
-"""Every X.509 certificate that the proxy makes, and loading one into a TLS context."""
+"""Make the proxy's X.509 certificates, and load them into TLS contexts."""
 
 import secrets
 import ssl
@@ -36,12 +36,12 @@ class Issuer(NamedTuple):
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:
-    """P-256, which every agent's TLS library accepts."""
+    """Generate a P-256 key, which every agent's TLS library accepts."""
     return ec.generate_private_key(ec.SECP256R1())
 
 
-def named(unit: str) -> x509.Name:
-    """With no common name, which old clients would take for a host."""
+def subject_name(unit: str) -> x509.Name:
+    """Build a name with no common name, which old clients would take for a host."""
     parts = (
         (NameOID.ORGANIZATION_NAME, "sandbox-coordinator"),
         (NameOID.ORGANIZATIONAL_UNIT_NAME, unit),
@@ -49,11 +49,11 @@ def named(unit: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(*part) for part in parts])
 
 
-def authority(depth: int) -> list[x509.ExtensionType]:
+def ca_extensions(depth: int) -> list[x509.ExtensionType]:
     return [x509.BasicConstraints(True, depth), _usage("key_cert_sign", "crl_sign")]
 
 
-def end_entity() -> list[x509.ExtensionType]:
+def leaf_extensions() -> list[x509.ExtensionType]:
     return [x509.BasicConstraints(False, None), _usage("digital_signature")]
 
 
@@ -63,38 +63,41 @@ def issue(
     key: PublicKey,
     valid: tuple[datetime, datetime],
     critical: Sequence[x509.ExtensionType],
-    plain: Sequence[x509.ExtensionType] = (),
+    noncritical: Sequence[x509.ExtensionType] = (),
 ) -> x509.Certificate:
     builder = x509.CertificateBuilder(
         issuer.name, subject, key, x509.random_serial_number(), *valid
     )
     for extension in critical:
         builder = builder.add_extension(extension, critical=True)
-    for extension in plain:
+    for extension in noncritical:
         builder = builder.add_extension(extension, critical=False)
     edwards = isinstance(issuer.key, ed25519.Ed25519PrivateKey)
     return builder.sign(issuer.key, None if edwards else hashes.SHA256())
 
 
 def root(name: str, key: PrivateKey) -> x509.Certificate:
-    issuer, public = Issuer(named(name), key), key.public_key()
+    issuer, public = Issuer(subject_name(name), key), key.public_key()
     return issue(
-        issuer, issuer.name, public, _from_now(ROOT_LIFE), authority(1), _ids(issuer, public)
+        issuer, issuer.name, public, _from_now(ROOT_LIFE), ca_extensions(1), _ids(issuer, public)
     )
 
 
 def intermediate(
     issuer: Issuer, name: str, key: PublicKey, hosts: Collection[str]
 ) -> x509.Certificate:
-    """It can vouch for those addresses, and for those domains with whatever is under them."""
+    """Issue a CA certificate that can sign only for `hosts` and their subdomains."""
     addresses = [x509.IPAddress(ip_network(host)) for host in sorted(hosts) if as_ip(host)]
     domains = [x509.DNSName(host) for host in sorted(hosts) if not as_ip(host)]
     # A kind of name that is not mentioned would be unconstrained.
     every_address = [x509.IPAddress(ip_network(each)) for each in ("0.0.0.0/0", "::/0")]
     permitted = [*(domains or [x509.DNSName("invalid")]), *addresses]
-    limits = [*authority(0), x509.NameConstraints(permitted, None if addresses else every_address)]
-    plain = [_FOR_SERVERS, *_ids(issuer, key)]
-    return issue(issuer, named(name), key, _from_now(INTERMEDIATE_LIFE), limits, plain)
+    limits = [
+        *ca_extensions(0),
+        x509.NameConstraints(permitted, None if addresses else every_address),
+    ]
+    noncritical = [_FOR_SERVERS, *_ids(issuer, key)]
+    return issue(issuer, subject_name(name), key, _from_now(INTERMEDIATE_LIFE), limits, noncritical)
 
 
 def permitted_hosts(certificate: x509.Certificate) -> frozenset[str]:
@@ -114,12 +117,19 @@ def for_host(issuer: Issuer, host: str, key: PublicKey) -> x509.Certificate:
     names = x509.SubjectAlternativeName(
         [x509.IPAddress(address) if address else x509.DNSName(host)]
     )
-    plain = [names, _FOR_SERVERS, *_ids(issuer, key)]
-    return issue(issuer, named("host"), key, _from_now(INTERMEDIATE_LIFE), end_entity(), plain)
+    noncritical = [names, _FOR_SERVERS, *_ids(issuer, key)]
+    return issue(
+        issuer,
+        subject_name("host"),
+        key,
+        _from_now(INTERMEDIATE_LIFE),
+        leaf_extensions(),
+        noncritical,
+    )
 
 
-class Keyholder:
-    """Python loads a private key only from a file, so the file gets an encrypted copy."""
+class TlsKey:
+    """A private key for TLS. `ssl` loads keys only from files, so it is written encrypted."""
 
     def __init__(self) -> None:
         key, self._password = new_key(), secrets.token_hex().encode()

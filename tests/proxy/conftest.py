@@ -15,17 +15,17 @@ from coordinator.dev.local.processes import HOST, free_port
 from coordinator.files import write_durably
 from coordinator.proxy import certificates
 from coordinator.proxy.credentials import roots
-from coordinator.proxy.credentials.service import Service
+from coordinator.proxy.credentials.service import CredentialService
 from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Policy
-from coordinator.proxy.supervisor.connection import Connection
-from coordinator.proxy.supervisor.context import Context
+from coordinator.proxy.supervisor.connection import AgentConnection
+from coordinator.proxy.supervisor.context import SandboxContext
+from coordinator.proxy.supervisor.credential_cache import CredentialCache
 from coordinator.proxy.supervisor.dialer import Dialer
+from coordinator.proxy.supervisor.scheduler import FairScheduler
 from coordinator.proxy.supervisor.settings import Settings
-from coordinator.proxy.supervisor.sharing import Budget, Share
-from coordinator.proxy.supervisor.turns import Turns
-from coordinator.proxy.supervisor.vault import Vault
+from coordinator.proxy.supervisor.throttle import Budget, Throttle
 from coordinator.proxy.wire.streams import listening
 
 NAME = "api.test"
@@ -44,7 +44,7 @@ def chunk(data):
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-class Message:
+class HttpMessage:
     """A request or a response, read from a socket piece by piece."""
 
     def __init__(self, reader, writer, http):
@@ -76,7 +76,7 @@ class Message:
         return f"{self.head.status_code} {told['error']}: {told['detail']}"
 
 
-class Rig:
+class ProxyFixture:
     def __init__(self, folder, exits):
         self.folder, self._exits = folder, exits
         self.address, self.service = (Destination(HOST, free_port()) for _ in range(2))
@@ -94,7 +94,7 @@ class Rig:
         write_durably(self.folder / "secret", SECRET.encode())
         self.provide()
         await self._start_upstream()
-        service = Service(self, key, self.folder / "providers.yaml", self.folder)
+        service = CredentialService(self, key, self.folder / "providers.yaml", self.folder)
         settings = Settings(
             version=1,
             credentials={"address": str(self.service), "key": str(key.public)},
@@ -104,7 +104,7 @@ class Rig:
         context = self._context(settings)
         await self._exits.enter_async_context(service.listening(self.service))
         await self._exits.enter_async_context(
-            listening(self.address, lambda stream: Connection(context, stream).serve(), 64)
+            listening(self.address, lambda stream: AgentConnection(context, stream).serve(), 64)
         )
         return self
 
@@ -122,18 +122,18 @@ class Rig:
         session = SimpleNamespace(
             **about, key=self.replica, terms=terms, check=lambda: None, prove=str
         )
-        share = Share(Turns(), "acme", Budget("workspace", settings.limits.workspace))
-        return Context(
-            *(session, terms, Policy(self._policy, "policy", False), share),
-            vault=Vault(session, settings.credentials, share, lambda: self.svid),
+        throttle = Throttle(FairScheduler(), "acme", Budget("workspace", settings.limits.workspace))
+        return SandboxContext(
+            *(session, terms, Policy(self._policy, "policy", False), throttle),
+            credentials=CredentialCache(session, settings.credentials, throttle, lambda: self.svid),
             sent_secrets=SentSecrets(),
             dialer=Dialer(settings, None),
             log=self,
-            lookups=asyncio.Semaphore(),
+            resolver_slots=asyncio.Semaphore(),
             idle_s=60,
         )
 
-    # The rig stands in for the decision log, and for the service's view of the cell.
+    # The fixture stands in for the decision log, and for the service's view of the cell.
 
     async def add(self, line):
         self.decisions.append(json.loads(line))
@@ -145,7 +145,7 @@ class Rig:
         return self._policy
 
     async def _start_upstream(self):
-        key, holder = certificates.new_key(), certificates.Keyholder()
+        key, holder = certificates.new_key(), certificates.TlsKey()
         root = certificates.root("upstream", key)
         (self.folder / "upstream.pem").write_bytes(root.public_bytes(certificates.PEM))
         self.upstream_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -159,7 +159,7 @@ class Rig:
     async def _serve_upstream(self, reader, writer):
         self._exits.callback(writer.transport.abort)
         with suppress(h11.RemoteProtocolError, OSError):
-            request = await Message(reader, writer, h11.Connection(h11.SERVER)).start()
+            request = await HttpMessage(reader, writer, h11.Connection(h11.SERVER)).start()
             if isinstance(request.head, h11.Request):
                 self.seen.append(await request.read())
                 answer = self.answer
@@ -187,13 +187,13 @@ class Rig:
         http = h11.Connection(h11.CLIENT)
         offer = [("Upgrade", "any")] if "Upgrade:" in head else []
         http.send(h11.Request(method=method, target="/", headers=[("Host", NAME), *offer]))
-        return Message(reader, writer, http)
+        return HttpMessage(reader, writer, http)
 
     async def call(self, *arguments, **options):
         return await (await (await self.send(*arguments, **options)).start()).read()
 
 
 @pytest.fixture
-async def rig(tmp_path):
+async def proxy(tmp_path):
     async with AsyncExitStack() as exits:
-        yield Rig(tmp_path, exits)
+        yield ProxyFixture(tmp_path, exits)

@@ -16,15 +16,15 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from coordinator.proxy.masking.encodings import PIECE_BYTES, Decompressor
-from coordinator.proxy.masking.frames import FrameMasker
 from coordinator.proxy.masking.masker import Masker, SentSecrets
+from coordinator.proxy.masking.websocket import FrameMasker
 from tests.proxy.conftest import BEARER, MASKED, NAME, PLACEHOLDER, SECRET, chunk, response
 
 RAW = SECRET.encode()
 STREAM = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n"
 UPGRADE = "Connection: Upgrade", "Upgrade: websocket"
 SWITCHED = b"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
-WRITINGS = (
+ENCODERS = (
     str,
     quote,
     quote_plus,
@@ -49,10 +49,10 @@ def in_pieces(data, cuts):
     return [data[start:end] for start, end in pairwise(edges)]
 
 
-@example("000%00", WRITINGS[4], [])
+@example("000%00", ENCODERS[4], [])
 @given(
     st.text("abX0259-/+=%&\\\"<' é", min_size=6, max_size=30),
-    st.sampled_from(WRITINGS),
+    st.sampled_from(ENCODERS),
     st.lists(st.integers(0, 500)),
 )
 def test_a_secret_is_masked_however_it_is_escaped_and_wherever_it_is_split(secret, write, cuts):
@@ -77,9 +77,9 @@ def test_a_secret_inside_base64_is_masked(before):
     assert masked.count(b"*") >= len(RAW) * 4 // 3 - 1
 
 
-async def test_an_echo_is_masked_in_every_part_of_a_response(rig):
-    await rig.start()
-    rig.answer = (
+async def test_an_echo_is_masked_in_every_part_of_a_response(proxy):
+    await proxy.start()
+    proxy.answer = (
         b"HTTP/1.1 103 %b\r\nLink: %b\r\n\r\n" % (RAW, RAW)
         + b"HTTP/1.1 401 bad %b\r\nTransfer-Encoding: chunked\r\nSeen: Bearer %b\r\n" % (RAW, RAW)
         + b"X-%b: 1\r\n\r\n" % quote(SECRET, safe="").encode()
@@ -87,44 +87,44 @@ async def test_an_echo_is_masked_in_every_part_of_a_response(rig):
         + chunk(RAW[5:])
         + b"0\r\nAgain: %b\r\n\r\n" % RAW
     )
-    answer = await (await rig.send("GET /", BEARER)).start()
+    answer = await (await proxy.send("GET /", BEARER)).start()
     assert (answer.head.reason, answer.headers[b"link"]) == (MASKED, MASKED)
     await (await answer.start()).read()
     assert (answer.head.reason, answer.headers[b"seen"]) == (b"bad " + MASKED, b"Bearer " + MASKED)
     assert b"x-******" + MASKED in answer.headers
     assert (answer.body, answer.trailers) == (b"got " + MASKED, {b"again": MASKED})
-    assert rig.seen[0].headers[b"authorization"] == b"Bearer " + RAW
+    assert proxy.seen[0].headers[b"authorization"] == b"Bearer " + RAW
 
 
-async def test_a_secret_in_the_path_or_inside_basic_is_masked(rig):
+async def test_a_secret_in_the_path_or_inside_basic_is_masked(proxy):
     async def not_found(request):
         echo = request.head.target + b" " + request.headers.get(b"authorization", b"")
         return response(echo, status="404 Not Found")
 
-    await rig.start()
-    rig.answer = not_found
-    rig.provide(placeholder_in={"path": True})
-    assert (await rig.call(f"GET /bot{PLACEHOLDER}/x")).body == b"/bot******%b/x " % MASKED
+    await proxy.start()
+    proxy.answer = not_found
+    proxy.provide(placeholder_in={"path": True})
+    assert (await proxy.call(f"GET /bot{PLACEHOLDER}/x")).body == b"/bot******%b/x " % MASKED
     for user in ("", "a", "ab"):
         pair = base64.b64encode(f"{user}:{PLACEHOLDER}".encode()).decode()
-        echoed = (await rig.call("GET /", f"Authorization: Basic {pair}")).body
-        sent = rig.seen[-1].headers[b"authorization"]
+        echoed = (await proxy.call("GET /", f"Authorization: Basic {pair}")).body
+        sent = proxy.seen[-1].headers[b"authorization"]
         assert base64.b64decode(sent[6:]) == f"{user}:{SECRET}".encode()
         clear = len(b"/ Basic ") + (len(user) + 1) * 4 // 3
         assert set(echoed[clear:]) <= set(b"*=")
 
 
-async def test_a_later_request_with_no_placeholder_is_masked_too(rig):
-    await rig.start()
-    await rig.call("POST /log", BEARER)
-    rig.answer = response(gzip.compress(RAW), "Content-Encoding: gzip")
-    assert (await rig.call("GET /log", tls=True)).body == MASKED
+async def test_a_later_request_with_no_placeholder_is_masked_too(proxy):
+    await proxy.start()
+    await proxy.call("POST /log", BEARER)
+    proxy.answer = response(gzip.compress(RAW), "Content-Encoding: gzip")
+    assert (await proxy.call("GET /log", tls=True)).body == MASKED
 
 
 @pytest.mark.parametrize(
     ("coding", "window"), [("identity", None), ("gzip", 31), ("deflate", 15), ("deflate", -15)]
 )
-async def test_each_event_of_a_stream_arrives_masked_before_the_next_is_sent(rig, coding, window):
+async def test_each_event_of_a_stream_arrives_masked_before_the_next_is_sent(proxy, coding, window):
     events, compressor = asyncio.Queue(), window and zlib.compressobj(wbits=window)
 
     async def stream(request):
@@ -135,9 +135,9 @@ async def test_each_event_of_a_stream_arrives_masked_before_the_next_is_sent(rig
             request.writer.write(chunk(event))
         return (chunk(compressor.flush()) if compressor else b"") + chunk(b"")
 
-    await rig.start()
-    rig.answer = stream
-    answer = await (await rig.send("GET /", BEARER, "Accept-Encoding: br, gzip, zstd")).start()
+    await proxy.start()
+    proxy.answer = stream
+    answer = await (await proxy.send("GET /", BEARER, "Accept-Encoding: br, gzip, zstd")).start()
     expected = b""
     for sent, received in ((b"one\n\n", b"one\n\n"), (b"2 " + RAW[:9], b"2 "), (RAW[9:], MASKED)):
         events.put_nowait(sent)
@@ -146,7 +146,7 @@ async def test_each_event_of_a_stream_arrives_masked_before_the_next_is_sent(rig
     events.put_nowait(None)
     assert (await answer.read()).body == expected
     assert answer.headers.get(b"content-encoding", b"identity") == b"identity"
-    assert rig.seen[0].headers[b"accept-encoding"] == b"gzip"
+    assert proxy.seen[0].headers[b"accept-encoding"] == b"gzip"
 
 
 @pytest.mark.parametrize(
@@ -161,25 +161,26 @@ async def test_each_event_of_a_stream_arrives_masked_before_the_next_is_sent(rig
     ],
     ids=["br", "zstd", "gzip twice", "damaged", "a range by another header", "several ranges"],
 )
-async def test_what_cannot_be_searched_is_withheld_only_once_a_secret_was_sent(rig, answer):
-    await rig.start()
-    rig.answer = answer
-    assert answer.endswith((await rig.call("GET /", "Accept-Encoding: br")).body)
-    assert (await rig.call("GET /", BEARER, "Accept-Encoding: br")).refusal[:21] == (
+async def test_what_cannot_be_searched_is_withheld_only_once_a_secret_was_sent(proxy, answer):
+    await proxy.start()
+    proxy.answer = answer
+    assert answer.endswith((await proxy.call("GET /", "Accept-Encoding: br")).body)
+    assert (await proxy.call("GET /", BEARER, "Accept-Encoding: br")).refusal[:21] == (
         "502 response_withheld"
     )
-    assert [request.headers[b"accept-encoding"] for request in rig.seen] == [b"br", b"identity"]
-    assert rig.decisions[-1]["status_code"] == "response_withheld"
+    assert [request.headers[b"accept-encoding"] for request in proxy.seen] == [b"br", b"identity"]
+    assert proxy.decisions[-1]["status_code"] == "response_withheld"
 
 
 def test_a_compression_bomb_is_read_in_bounded_pieces():
     bomb, decompressor = gzip.compress(bytes(20_000_000)) * 2, Decompressor()
-    sizes = [len(piece) for piece in decompressor.feed(bomb)]
+    decompressor.add(bomb)
+    sizes = [len(piece) for piece in iter(decompressor.take, None)]
     decompressor.finish()
     assert (max(sizes), sum(sizes)) == (PIECE_BYTES, 40_000_000)
 
 
-async def test_ranges_cannot_cut_a_secret_into_readable_pieces(rig):
+async def test_ranges_cannot_cut_a_secret_into_readable_pieces(proxy):
     stored = b"a" * 500 + RAW + b"z" * 500
     masked, size = stored.replace(RAW, MASKED), len(stored)
 
@@ -191,32 +192,34 @@ async def test_ranges_cannot_cut_a_secret_into_readable_pieces(rig):
             stored[start : end + 1], f"Content-Range: bytes {start}-{end}/{size}"
         ).replace(b"200", b"206", 1)
 
-    await rig.start()
-    rig.answer = part
+    await proxy.start()
+    proxy.answer = part
     for asked, start, end in (
         *((f"{at}-{at}", at, at) for at in (0, 499, 500, 512, 524, 525)),
         *(("490-510", 490, 510), ("510-", 510, size - 1), ("-510", size - 510, size - 1)),
         *(("0-9999", 0, size - 1), ("-9999", 0, size - 1)),
     ):
-        answer = await rig.call("GET /", BEARER, f"Range: bytes={asked}")
+        answer = await proxy.call("GET /", BEARER, f"Range: bytes={asked}")
         assert answer.body == masked[start : end + 1]
         assert answer.headers[b"content-range"] == b"bytes %d-%d/%d" % (start, end, size)
-    assert (await rig.call("GET /", f"Range: bytes={size}-")).head.status_code == 416
-    assert "only one valid byte range" in (await rig.call("GET /", "Range: bytes=0-1,5-6")).refusal
+    assert (await proxy.call("GET /", f"Range: bytes={size}-")).head.status_code == 416
+    assert (
+        "only one valid byte range" in (await proxy.call("GET /", "Range: bytes=0-1,5-6")).refusal
+    )
 
 
 @pytest.mark.parametrize("compressed", [False, True])
-async def test_a_stream_that_began_before_the_secret_was_sent_is_masked_or_cut(rig, compressed):
-    await rig.start()
-    rig.answer = STREAM + (b"Content-Encoding: gzip\r\n\r\n" if compressed else b"\r\n")
-    following = await (await rig.send("GET /log")).start()
-    rig.answer = response()
-    await rig.call("GET /", BEARER)
-    rig.seen[0].writer.write(chunk(gzip.compress(RAW) if compressed else RAW) + chunk(b""))
+async def test_a_stream_that_began_before_the_secret_was_sent_is_masked_or_cut(proxy, compressed):
+    await proxy.start()
+    proxy.answer = STREAM + (b"Content-Encoding: gzip\r\n\r\n" if compressed else b"\r\n")
+    following = await (await proxy.send("GET /log")).start()
+    proxy.answer = response()
+    await proxy.call("GET /", BEARER)
+    proxy.seen[0].writer.write(chunk(gzip.compress(RAW) if compressed else RAW) + chunk(b""))
     if compressed:
         with pytest.raises((h11.RemoteProtocolError, ConnectionError)):
             await following.read()
-        assert (following.body, rig.decisions[-1]["status_code"]) == (b"", "response_withheld")
+        assert (following.body, proxy.decisions[-1]["status_code"]) == (b"", "response_withheld")
     else:
         assert (await following.read()).body == MASKED
 
@@ -253,12 +256,12 @@ def test_websocket_messages_are_masked_across_fragments_and_reads(cuts):
     assert messages(received) == [(9, MASKED), (1, b"x" * 200 + MASKED + b"sk"), (2, b"")]
 
 
-async def test_a_websocket_is_not_compressed_and_is_masked(rig):
-    await rig.start()
-    rig.answer = SWITCHED
+async def test_a_websocket_is_not_compressed_and_is_masked(proxy):
+    await proxy.start()
+    proxy.answer = SWITCHED
     offer = "Sec-WebSocket-Extensions: permessage-deflate"
-    socket = await (await rig.send("GET /", BEARER, *UPGRADE, offer)).start()
-    [request] = rig.seen
+    socket = await (await proxy.send("GET /", BEARER, *UPGRADE, offer)).start()
+    [request] = proxy.seen
     assert (socket.head.status_code, b"sec-websocket-extensions" in request.headers) == (101, False)
     request.writer.write(frame(0x81, RAW))
     assert await socket.reader.readexactly(2 + len(RAW)) == frame(0x81, MASKED)
@@ -266,11 +269,11 @@ async def test_a_websocket_is_not_compressed_and_is_masked(rig):
     assert await socket.reader.read() == b""
 
 
-async def test_a_websocket_that_began_before_the_secret_was_sent_is_cut(rig):
-    await rig.start()
-    rig.answer = SWITCHED
-    socket = await (await rig.send("GET /", *UPGRADE)).start()
-    rig.answer = response()
-    await rig.call("GET /", BEARER)
-    rig.seen[0].writer.write(frame(0x81, RAW))
+async def test_a_websocket_that_began_before_the_secret_was_sent_is_cut(proxy):
+    await proxy.start()
+    proxy.answer = SWITCHED
+    socket = await (await proxy.send("GET /", *UPGRADE)).start()
+    proxy.answer = response()
+    await proxy.call("GET /", BEARER)
+    proxy.seen[0].writer.write(frame(0x81, RAW))
     assert await socket.reader.read() == b""

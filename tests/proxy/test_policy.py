@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from coordinator import InvalidInput
 from coordinator.cli import coordinator
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.globs import Glob, StepBudget
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.policy.targets import Target
-from coordinator.proxy.refusals import Refusal
 
 REAL = Path(__file__).parents[3] / "shared" / "policies"
 REST = {"host": "api.example.com", "port": 443, "protocol": "rest"}
@@ -124,7 +124,7 @@ def error_of(policy, method, target):
     policy = policy if isinstance(policy, Policy) else Policy(policy.encode(), "p", False)
     try:
         policy.route(Destination(REST["host"], 443)).decide(method, Target(target))
-    except Refusal as refusal:
+    except ProxyError as refusal:
         return refusal.code
     return None
 
@@ -277,7 +277,7 @@ def test_an_endpoint_enforces_unless_it_says_audit(cli, allowed):
     assert not any(allowed(policy, "GET https://example.com/", "GET /a%2Fb"))
 
 
-def test_an_encoded_slash_needs_leave_and_never_hides_dots(allowed):
+def test_an_encoded_slash_needs_the_option_and_never_hides_dots(allowed):
     policy = document(REST | {"rules": [allow("GET", "/*")], "allow_encoded_slash": True})
     assert allowed(policy, "GET /@types%2fnode", "GET /a%2F..%2Fb", "GET /a/b") == [1, 0, 0]
 

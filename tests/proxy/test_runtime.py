@@ -7,7 +7,7 @@ from coordinator import SigningKey
 from coordinator.cli import coordinator
 from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.runtime.sidecar import Options, Runtime
+from coordinator.proxy.runtime.sidecar import Runtime, RuntimeOptions
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.supervisor.supervisor import Supervisor
@@ -21,7 +21,7 @@ async def test_by_default_a_runtime_waits_for_an_owner_without_a_limit(tmp_path,
     key, loop = SigningKey.generate(), asyncio.get_running_loop()
     given = coordinator.commands["runtime"].make_context("runtime", ["box", "--key", "unread"])
     addresses = [Destination(HOST, free_port()) for _ in range(2)]
-    options = Options(*addresses, window_s=given.params["window_s"])
+    options = RuntimeOptions(*addresses, window_s=given.params["window_s"])
     service = {"address": f"{HOST}:{free_port()}", "key": str(key.public)}
     settings = Settings(version=1, credentials=service, decision_log=tmp_path / "decisions")
     supervise, listening = Supervisor(settings, Dialer(settings, None))._supervise, asyncio.Event()

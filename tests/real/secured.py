@@ -83,7 +83,7 @@ class Secured:
         ]
         for name in ("server", "legacy", *WAYS):
             subject, own = x509.Name.from_rfc4514_string(f"CN={name}"), certificates.new_key()
-            uses = certificates.end_entity()
+            uses = certificates.leaf_extensions()
             # Kafka's and Redis's has no authority key identifier, like those of older Strimzi.
             extra = known_as[:1] if name == "legacy" else known_as
             save(

@@ -25,14 +25,14 @@ from coordinator.dev.demo.proxy.upstream import NAME
 from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy import certificates
 from coordinator.proxy.credentials import roots
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.supervisor.settings import CredentialService
-from coordinator.proxy.supervisor.vault import ask
+from coordinator.proxy.supervisor.credential_cache import call_service
+from coordinator.proxy.supervisor.settings import ServiceAddress
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.channel import Channel
-from coordinator.proxy.wire.streams import Messages
-from coordinator.proxy.wire.tls import Identity
+from coordinator.proxy.wire.streams import MessageStream
+from coordinator.proxy.wire.tls import TlsIdentity
 from coordinator.tasks import background
 from tests.real.conftest import coordinator, coordinator_json, until
 
@@ -374,16 +374,16 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
         running = asyncio.create_task(channel.run(first.put))
         running.add_done_callback(lambda task: task.cancelled() or task.exception())
         site.cell.exits.push_async_callback(transport.aclose)
-        messages = Messages(await first.get())
+        messages = MessageStream(await first.get())
         challenge = (await messages.receive()).challenge
         await messages.send(m.Attach(grant=session.grant, proof=proof or session.prove(challenge)))
         return running, messages, await messages.receive()
 
     async def rogue(session):
         address = Destination.parse(session.pins["runtime"])
-        *_, borrowed = await attach(session, address, Identity(SigningKey.generate()))
-        running, messages, attached = await attach(session, address, Identity(session.key))
-        await messages.send(m.Activate(activation=await session.activate(attached.receipt)))
+        *_, borrowed = await attach(session, address, TlsIdentity(SigningKey.generate()))
+        running, messages, attached = await attach(session, address, TlsIdentity(session.key))
+        await messages.send(m.ActivateFence(activation=await session.activate(attached.receipt)))
         held.set_result(
             (session, address, running, borrowed, session.prove(m.CREDENTIALS_CHALLENGE))
         )
@@ -391,7 +391,7 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
 
     async with proxied() as site:
         agent = await site.start_sandbox("acme", site.policy("GET /**"), "--silence", "600")
-        service = CredentialService(address=site.service[0], key=str(site.service[1]))
+        service = ServiceAddress(address=site.service[0], key=str(site.service[1]))
         async with (
             Replica.connect(site.config, pool=POOL) as replica,
             background(replica.serve(rogue)),
@@ -401,14 +401,14 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
             before = await site.serving("acme")
 
             async def secret(key=session.key, workspace="acme"):
-                owner = m.Owner(
+                owner = m.OwnerProof(
                     workspace=workspace, sandbox=SANDBOX, epoch=session.epoch, proof=proof
                 )
                 where = {"destination": f"{NAME}:{site.upstream.port}", "tls": True, "path": "/"}
                 try:
-                    want = m.WantSecret(owner=owner, key="API_TOKEN", **where)
-                    return (await ask(Identity(key), service, want)).secret
-                except Refusal as refusal:
+                    want = m.SecretRequest(owner=owner, key="API_TOKEN", **where)
+                    return (await call_service(TlsIdentity(key), service, want)).secret
+                except ProxyError as refusal:
                     return refusal.detail
 
             assert await secret() == site.secrets["acme"]
@@ -418,7 +418,7 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
         await site.serving("acme", before.epoch)
         assert "not the current owner" in await secret()
         await asyncio.wait([channel])
-        *_, refusal = await attach(session, address, Identity(session.key), "stale")
+        *_, refusal = await attach(session, address, TlsIdentity(session.key), "stale")
         assert isinstance(refusal, m.Declined)
         assert (await agent.call("GET", site.upstream.url))[0] == 200
 

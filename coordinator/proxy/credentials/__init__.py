@@ -1,1 +1,1 @@
-"""The authority's side: secrets and intermediates, for the current owner alone."""
+"""The credential service, which gives secrets and certificates to a sandbox's current owner."""

@@ -8,21 +8,21 @@ from urllib.parse import quote
 from pydantic import AfterValidator, Field, model_validator
 
 from coordinator.documents import matching
-from coordinator.proxy.policy.globs import StepBudget
-from coordinator.proxy.policy.hosts import Destination, as_ip, host_glob
-from coordinator.proxy.policy.patterns import check_path, scope_of
-from coordinator.proxy.policy.targets import Target, split_url
-from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.shapes import (
+from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.file_models import (
     Entries,
+    FileModel,
     HostPattern,
     Items,
     Pattern,
     Port,
-    Shape,
     Version,
     read_file,
 )
+from coordinator.proxy.policy.globs import StepBudget
+from coordinator.proxy.policy.hosts import Destination, as_ip, host_glob
+from coordinator.proxy.policy.patterns import check_path, scope_of
+from coordinator.proxy.policy.targets import Target, split_url
 from coordinator.proxy.wire.messages import DEFAULT_SECRET_HEADERS
 
 MAX_VALUES = 100_000
@@ -31,22 +31,24 @@ MAX_HEADERS = 32
 
 
 def fill(template: str, workspace: str, sandbox: str) -> str:
-    """Each id becomes one inert segment, and no two ids become the same."""
+    """Substitute the ids, escaped so that each is one path segment and no two collide."""
 
-    def inert(name: str) -> str:
+    def escaped(name: str) -> str:
         return quote(name, safe="") if name.strip(".") else "%2E" * len(name)
 
-    return template.replace("{workspace}", inert(workspace)).replace("{sandbox}", inert(sandbox))
+    return template.replace("{workspace}", escaped(workspace)).replace(
+        "{sandbox}", escaped(sandbox)
+    )
 
 
-def _private_url(url: str) -> str:
+def _check_token_url(url: str) -> str:
     scheme, (host, _), _ = split_url(url)
     if scheme != "https" and not ((address := as_ip(host)) and address.is_loopback):
         raise ValueError("must be https, unless it is on loopback")
     return url
 
 
-def _one_id_each(template: str) -> str:
+def _check_id_template(template: str) -> str:
     if not template.startswith("spiffe://") or not {"{workspace}", "{sandbox}"} <= {
         *template.split("/")
     }:
@@ -54,7 +56,9 @@ def _one_id_each(template: str) -> str:
     return template
 
 
-class Binding(Shape):
+class ProviderEndpoint(FileModel):
+    """A destination to which a provider's secret may be sent."""
+
     host: HostPattern
     port: Port = 443
     path: Annotated[
@@ -72,8 +76,8 @@ class Binding(Shape):
         )
 
 
-class PlaceholderIn(Shape):
-    """The parts of a request in which a provider lets its placeholder stand."""
+class PlaceholderIn(FileModel):
+    """The parts of a request in which a provider's placeholder is allowed."""
 
     headers: Annotated[
         Items[Annotated[str, matching(r"[A-Za-z0-9_.-]{1,128}", "one header's name")]],
@@ -83,7 +87,7 @@ class PlaceholderIn(Shape):
     query: bool = False
 
 
-class Client(Shape):
+class OAuthClient(FileModel):
     """How the service identifies itself to the token endpoint, by RFC 6749, section 2.3.1."""
 
     id: str
@@ -91,23 +95,23 @@ class Client(Shape):
     method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
 
 
-class Exchange(Shape):
-    url: Annotated[Pattern, AfterValidator(_private_url)]
+class TokenExchange(FileModel):
+    url: Annotated[Pattern, AfterValidator(_check_token_url)]
     audience: str | None = None
     scope: str | None = None
     subject_issuer: str | None = None
-    client: Client | None = None
+    client: OAuthClient | None = None
     roots: str | None = None
 
 
-class Provider(Shape):
+class Provider(FileModel):
     workspace: str
     sandboxes: Annotated[Items[Pattern], Field(min_length=1)]
     key: Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "a name such as API_TOKEN")]
-    endpoints: Annotated[Items[Binding], Field(min_length=1)]
+    endpoints: Annotated[Items[ProviderEndpoint], Field(min_length=1)]
     placeholder_in: PlaceholderIn = PlaceholderIn()
     file: str | None = None
-    exchange: Exchange | None = None
+    exchange: TokenExchange | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -116,13 +120,13 @@ class Provider(Shape):
         return self
 
 
-class Spiffe(Shape):
+class Spiffe(FileModel):
     trust_bundle: str
-    id: Annotated[str, AfterValidator(_one_id_each)]
+    id: Annotated[str, AfterValidator(_check_id_template)]
     audience: str
 
 
-class Providers(Shape):
+class Providers(FileModel):
     version: Version
     life_seconds: Annotated[float, Field(ge=1, le=3600)] = 60
     spiffe: Spiffe | None = None
@@ -146,28 +150,28 @@ class Providers(Shape):
         destination: Destination,
         tls: bool,
         target: Target,
-    ) -> tuple[str, Binding]:
-        """The provider's name, and its binding. Raises `Refusal`."""
-        its_own = {
+    ) -> tuple[str, ProviderEndpoint]:
+        """Return the name and endpoint of the one provider that matches, or raise `ProxyError`."""
+        candidates = {
             name: provider
             for name, provider in self.providers.items()
             if (provider.workspace, provider.key) == (workspace, key)
             and any(fnmatchcase(sandbox, pattern) for pattern in provider.sandboxes)
         }
-        if not its_own:
-            raise Refusal("credential_unavailable", f"this sandbox has no provider of {key}")
+        if not candidates:
+            raise ProxyError("credential_unavailable", f"this sandbox has no provider of {key}")
         bound = {
             name: binding
-            for name, provider in its_own.items()
+            for name, provider in candidates.items()
             for binding in provider.endpoints
             if binding.covers(destination, tls, target)
         }
         if not bound:
             how = "" if tls else " without TLS"
             why = f"{key} is not bound to {destination}{target.path}{how}"
-            raise Refusal("credential_endpoint_mismatch", why)
+            raise ProxyError("credential_endpoint_mismatch", why)
         if len(bound) > 1:
-            raise Refusal(
+            raise ProxyError(
                 "credential_unavailable", f"several providers give {key} for this request"
             )
         return bound.popitem()

@@ -1,4 +1,4 @@
-"""The roots that agents trust, kept in a folder with the bundle to give them.
+"""Store the root CAs that agents trust in a folder, with the bundle to give to agents.
 
 A new root joins the bundle at once, and starts to sign only after an overlap in which agents can be
 given that bundle. The old one may leave once its last intermediate has expired.
@@ -70,7 +70,8 @@ def rotate(folder: Path, overlap: timedelta) -> Roots:
 
 
 def retire(folder: Path, at_once: bool) -> Roots:
-    """Drop the roots that no longer sign. Unless `at_once`, wait until nothing rests on them."""
+    """Drop the roots that no longer sign. Unless `at_once`, keep any whose intermediates may still
+    be valid."""
     Roots.read(folder)
     with FileLock(folder / ".lock"):
         stored = Roots.read(folder)
@@ -90,7 +91,7 @@ def _new_root(signs_from: datetime) -> Root:
 
 
 def _write(folder: Path, *roots: Root) -> Roots:
-    """The bundle goes first, so that no root signs without being in it."""
+    """Write the bundle first, so that no root signs before it is in the bundle."""
     stored = Roots(v=1, roots=roots)
     write_durably(folder / BUNDLE, "".join(root.certificate for root in roots).encode())
     (folder / BUNDLE).chmod(0o644)

@@ -1,8 +1,9 @@
-"""The credential service.
+"""Serve secrets and intermediate certificates to the current owner of a sandbox.
 
-It answers only the replica that the log names as a sandbox's active owner, at the current epoch, on
-a connection that is bound to that replica's key. What it gives is for that sandbox alone, and lasts
-a short time. Its files are read afresh, so a change needs no restart and a mistake fails closed.
+The service answers only the replica that the log names as the active owner, at the current epoch,
+on a connection that is bound to that replica's key. What it gives is for that sandbox alone, and is
+short-lived. Its files are read for each request, so a change needs no restart and a mistake fails
+closed.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
+from typing import assert_never
 
 from anyio.abc import ByteStream
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -22,32 +24,32 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from coordinator import Fenced, InvalidInput, PublicKey, SigningKey, Unavailable, Verifier
 from coordinator.files import read_text
 from coordinator.proxy import certificates
-from coordinator.proxy.credentials.exchange import check_svid, exchange
 from coordinator.proxy.credentials.providers import Providers, fill
 from coordinator.proxy.credentials.roots import Roots
-from coordinator.proxy.loader import Loader
+from coordinator.proxy.credentials.token_exchange import check_svid, exchange
+from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.parser_pool import ParserPool
 from coordinator.proxy.policy.hosts import MAX_HOST_CHARS, Destination
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.policy.targets import Target
-from coordinator.proxy.refusals import Refusal
 from coordinator.proxy.wire import messages as m
-from coordinator.proxy.wire.streams import Messages, listening, log
-from coordinator.proxy.wire.tls import HANDSHAKE_S, Identity
+from coordinator.proxy.wire.streams import MessageStream, listening, log
+from coordinator.proxy.wire.tls import HANDSHAKE_S, TlsIdentity
 
 MAX_CONNECTIONS = 512
-MAX_AT_ONCE_FOR_A_WORKSPACE = 64
+MAX_IN_FLIGHT_PER_WORKSPACE = 64
 POLICIES_KEPT = 256
 HOSTS_PER_INTERMEDIATE = 64
 """With names of any length, this keeps a handshake under the 32 KiB that Java accepts."""
 _UNSAFE = re.compile(r"[\r\n\0]")
 
 
-class Service:
+class CredentialService:
     def __init__(self, verifier: Verifier, key: SigningKey, providers: Path, roots: Path) -> None:
-        self._verifier, self._identity = verifier, Identity(key)
+        self._verifier, self._identity = verifier, TlsIdentity(key)
         self._file, self._roots = providers, roots
-        self._busy = Counter[str]()
-        self._hosts = Loader(_intercepted, POLICIES_KEPT)
+        self._in_flight = Counter[str]()
+        self._hosts = ParserPool(_intercepted, POLICIES_KEPT)
         self._providers()
         Roots.read(roots)
 
@@ -56,41 +58,45 @@ class Service:
 
     async def _serve(self, socket: ByteStream) -> None:
         stream, peer = await self._identity.answer(socket)
-        messages = Messages(stream)
+        messages = MessageStream(stream)
         async with asyncio.timeout(HANDSHAKE_S):
             request = await messages.receive()
-        if not isinstance(request, m.WantSecret | m.WantIntermediate):
+        if not isinstance(request, m.SecretRequest | m.IntermediateRequest):
             return
         owner = request.owner
         about = peer.id, owner.workspace[:256], owner.sandbox[:256], owner.epoch
         try:
             answer = await self._answer(request, peer)
-        except Refusal as refusal:
-            log.warning("refused %s for %r/%r at epoch %d: %r", *about, refusal.detail[:1024])
-            answer = m.Declined(code=refusal.code, detail=refusal.detail[:1024])
-        except (
-            InvalidInput
-        ) as error:  # the operator's own mistake, and none of the tenant's business
+        except ProxyError as error:
+            log.warning("refused %s for %r/%r at epoch %d: %r", *about, error.detail[:1024])
+            answer = m.Declined(code=error.code, detail=error.detail[:1024])
+        except InvalidInput as error:  # the operator's mistake, whose details are not for tenants
             log.error("cannot answer %s for %r/%r at epoch %d: %s", *about, error)
             answer = m.Declined(detail="the credential service's log says why it cannot answer")
         await messages.send(answer)
 
     async def _answer(
-        self, request: m.WantSecret | m.WantIntermediate, peer: PublicKey
-    ) -> m.Message:
+        self, request: m.SecretRequest | m.IntermediateRequest, peer: PublicKey
+    ) -> m.ProxyMessage:
         workspace = request.owner.workspace
         await self._authorize(request.owner, peer)
-        if self._busy[workspace] >= MAX_AT_ONCE_FOR_A_WORKSPACE:
-            raise Refusal("limit_reached", "the workspace has too many credential requests waiting")
-        self._busy[workspace] += 1
+        if self._in_flight[workspace] >= MAX_IN_FLIGHT_PER_WORKSPACE:
+            raise ProxyError(
+                "limit_reached", "the workspace has too many credential requests waiting"
+            )
+        self._in_flight[workspace] += 1
         try:
-            if isinstance(request, m.WantSecret):
-                return await self._release(request, peer)
-            return await self._certify(request, peer)
+            match request:
+                case m.SecretRequest():
+                    return await self._secret(request, peer)
+                case m.IntermediateRequest():
+                    return await self._intermediate(request, peer)
+                case _:
+                    assert_never(request)
         finally:
-            self._busy[workspace] -= 1
+            self._in_flight[workspace] -= 1
 
-    async def _authorize(self, owner: m.Owner, peer: PublicKey) -> None:
+    async def _authorize(self, owner: m.OwnerProof, peer: PublicKey) -> None:
         try:
             status = await self._verifier.verify(
                 owner.sandbox,
@@ -102,29 +108,31 @@ class Service:
             if status.owner_id != peer.id:
                 raise Fenced("the connection is not the owner's")
         except (Fenced, InvalidInput) as error:
-            raise Refusal("credential_unavailable", f"not the current owner: {error}") from None
+            raise ProxyError("credential_unavailable", f"not the current owner: {error}") from None
         except Unavailable:
-            raise Refusal("credential_unavailable", "the owner cannot be verified now") from None
+            raise ProxyError("credential_unavailable", "the owner cannot be verified now") from None
 
-    async def _release(self, want: m.WantSecret, peer: PublicKey) -> m.Released:
-        known, folder = self._providers(), self._file.parent
-        who = want.owner.workspace, want.owner.sandbox
+    async def _secret(self, request: m.SecretRequest, peer: PublicKey) -> m.SecretResponse:
+        providers, folder = self._providers(), self._file.parent
+        who = request.owner.workspace, request.owner.sandbox
         try:
-            destination, target = Destination.parse(want.destination), Target(want.path)
+            destination, target = Destination.parse(request.destination), Target(request.path)
         except ValueError:
-            raise Refusal("malformed_request", "the destination or the path is malformed") from None
-        name, binding = known.choose(*who, want.key, destination, want.tls, target)
-        provider, life_s = known.providers[name], known.life_seconds
-        if provider.exchange is not None and known.spiffe is not None:
-            svid = check_svid(want.svid, known.spiffe, folder, *who)
+            raise ProxyError(
+                "malformed_request", "the destination or the path is malformed"
+            ) from None
+        name, endpoint = providers.choose(*who, request.key, destination, request.tls, target)
+        provider, life_s = providers.providers[name], providers.life_seconds
+        if provider.exchange is not None and providers.spiffe is not None:
+            svid = check_svid(request.svid, providers.spiffe, folder, *who)
             token = await exchange(svid, provider.exchange, folder)
             secret, life_s = token.access_token, min(life_s, (token.expires_in or life_s) * 0.9)
-            await self._authorize(want.owner, peer)  # again, as that took time
+            await self._authorize(request.owner, peer)  # The owner may have changed meanwhile.
         else:
             file = folder / fill(provider.file or "", *who)
             secret = read_text(file, m.MAX_TOKEN_CHARS, "the secret").strip()
         if not secret or len(secret) > m.MAX_TOKEN_CHARS or _UNSAFE.search(secret):
-            raise Refusal(
+            raise ProxyError(
                 "credential_unavailable", "the secret is empty, too long, or not one line"
             )
         log.info(
@@ -132,47 +140,50 @@ class Service:
             name,
             peer.id,
             *who,
-            want.owner.epoch,
+            request.owner.epoch,
             destination,
         )
         places = provider.placeholder_in
-        return m.Released(
+        return m.SecretResponse(
             secret=secret,
             life_s=life_s,
-            path=binding.path,
+            path=endpoint.path,
             headers=places.headers,
             in_path=places.path,
             in_query=places.query,
         )
 
-    async def _certify(self, want: m.WantIntermediate, peer: PublicKey) -> m.Certified:
-        owner = want.owner
+    async def _intermediate(
+        self, request: m.IntermediateRequest, peer: PublicKey
+    ) -> m.IntermediateResponse:
+        owner = request.owner
         try:
-            key = load_pem_public_key(want.key.encode())
+            key = load_pem_public_key(request.key.encode())
         except (ValueError, UnsupportedAlgorithm):
             key = None
         if not isinstance(key, ec.EllipticCurvePublicKey):
-            raise Refusal(
+            raise ProxyError(
                 "malformed_request", "an intermediate's key must be an elliptic-curve key"
             )
         document = self._verifier.policy(owner.sandbox, workspace=owner.workspace)
         hosts = await self._hosts.load(owner.workspace, document or b"")
-        if want.host is not None:
-            hosts = _group_of(want.host, hosts)
+        if request.host is not None:
+            hosts = _group_of(request.host, hosts)
         issuer = Roots.read(self._roots).signing(datetime.now(UTC)).issuer()
         made = certificates.intermediate(issuer, f"replica {peer.id}", key, hosts)
-        return m.Certified(certificate=made.public_bytes(certificates.PEM).decode())
+        return m.IntermediateResponse(certificate=made.public_bytes(certificates.PEM).decode())
 
     def _providers(self) -> Providers:
         try:
             found = self._file.stat()
         except OSError as error:
             raise InvalidInput(f"cannot read {self._file}: {error.strerror}") from None
-        return _read(self._file, (found.st_ino, found.st_mtime_ns, found.st_size))
+        return _read_providers(self._file, (found.st_ino, found.st_mtime_ns, found.st_size))
 
 
 @lru_cache(1)
-def _read(file: Path, _version: object) -> Providers:
+def _read_providers(file: Path, _version: object) -> Providers:
+    """Parse the file. `_version` is only there to be part of the cache's key."""
     return Providers.read(file)
 
 
@@ -181,9 +192,9 @@ def _intercepted(document: bytes) -> list[str]:
 
 
 def _group_of(host: str, hosts: list[str]) -> list[str]:
-    """Return the group of a policy's sorted hosts whose intermediate can vouch for `host`."""
+    """Return the group of a policy's sorted hosts whose intermediate can sign for `host`."""
     for name in certificates.covering(host) if len(host) <= MAX_HOST_CHARS else ():
         if hosts[(at := bisect_left(hosts, name)) : at + 1] == [name]:
             first = at - at % HOSTS_PER_INTERMEDIATE
             return hosts[first : first + HOSTS_PER_INTERMEDIATE]
-    raise Refusal("credential_unavailable", f"the sandbox's policy does not intercept {host}")
+    raise ProxyError("credential_unavailable", f"the sandbox's policy does not intercept {host}")

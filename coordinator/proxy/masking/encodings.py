@@ -1,9 +1,8 @@
 """Decompress a response's body in bounded pieces, so that it can be searched."""
 
 import zlib
-from collections.abc import Iterator
 
-from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.errors import ProxyError
 
 READABLE = frozenset((b"gzip", b"x-gzip", b"deflate"))
 PIECE_BYTES = 64 * 1024
@@ -13,7 +12,7 @@ _GZIP_MAGIC = 0x1F
 
 
 def readable_only(accepted: bytes) -> bytes:
-    """Cut an Accept-Encoding value down to what `Decompressor` reads."""
+    """Remove from an Accept-Encoding value whatever `Decompressor` cannot read."""
     offers = [offer.strip() for offer in accepted.split(b",")]
     known = READABLE | {b"identity"}
     kept = [offer for offer in offers if offer.partition(b";")[0].strip().lower() in known]
@@ -25,24 +24,27 @@ class Decompressor:
 
     def __init__(self) -> None:
         self._member: zlib._Decompress | None = None
+        self._unread, self._members, self._has_more = b"", 0, False
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        """Yield pieces one at a time, so that memory does not depend on the ratio."""
-        members = 0
-        while data:
-            if self._member is None or self._member.eof:
-                if (members := members + 1) > MAX_MEMBERS_PER_READ:
-                    raise _unreadable("has too many members")
-                self._member = zlib.decompressobj(_window_bits(data[0]))
-            member, full = self._member, True
-            while full and not member.eof:
-                try:
-                    piece = member.decompress(data, PIECE_BYTES)
-                except zlib.error:
-                    raise _unreadable("is damaged") from None
-                yield piece
-                data, full = member.unconsumed_tail, len(piece) == PIECE_BYTES
-            data = member.unused_data
+    def add(self, data: bytes) -> None:
+        self._unread, self._members = self._unread + data, 0
+
+    def take(self) -> bytes | None:
+        """Return the next piece, or None. Pieces are bounded, whatever the compression ratio."""
+        if not (self._unread or self._has_more):
+            return None
+        if (member := self._member) is None or member.eof:
+            self._members += 1
+            if self._members > MAX_MEMBERS_PER_READ:
+                raise _unreadable("has too many members")
+            member = self._member = zlib.decompressobj(_window_bits(self._unread[0]))
+        try:
+            piece = member.decompress(self._unread, PIECE_BYTES)
+        except zlib.error:
+            raise _unreadable("is damaged") from None
+        self._unread = member.unused_data if member.eof else member.unconsumed_tail
+        self._has_more = len(piece) == PIECE_BYTES and not member.eof
+        return piece
 
     def finish(self) -> None:
         if self._member is not None and not self._member.eof:
@@ -55,5 +57,5 @@ def _window_bits(first: int) -> int:
     return zlib.MAX_WBITS if first & 0x0F == zlib.DEFLATED else -zlib.MAX_WBITS
 
 
-def _unreadable(how: str) -> Refusal:
-    return Refusal("response_withheld", f"the compressed body {how}, so it cannot be masked")
+def _unreadable(how: str) -> ProxyError:
+    return ProxyError("response_withheld", f"the compressed body {how}, so it cannot be masked")

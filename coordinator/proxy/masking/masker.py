@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from coordinator.proxy.masking.forms import Form, forms_of
-from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.masking.search import SecretPattern, patterns_for
 
 MASK = b"*"
 VALUES_KEPT_PER_KEY = 16
@@ -12,46 +12,47 @@ MAX_HOSTS = 4096
 
 
 @dataclass
-class _Value:
-    forms: list[Form]
+class _SentValue:
+    patterns: list[SecretPattern]
     encodings: set[bytes] = field(default_factory=set)
 
 
 class SentSecrets:
-    """One session's secrets by the host that got them. It outlives revisions, as upstreams do.
+    """One session's secrets, by the host that received them.
 
-    Other hosts' responses are not searched. An agent that controlled one could otherwise test
-    guesses at a secret, by watching which bytes are held back.
+    The record is kept across revisions, because upstreams remember too. Other hosts' responses are
+    not searched: an agent that controlled such a host could otherwise test guesses at a secret, by
+    watching which bytes are held back.
     """
 
     def __init__(self) -> None:
         self._keys: dict[str, set[str]] = {}
-        self._values: dict[str, dict[str, _Value]] = {}
+        self._values: dict[str, dict[str, _SentValue]] = {}
 
     def add(self, host: str, key: str, secret: str, encoded: bytes | None = None) -> None:
         """Record a secret before it is sent. `encoded` is its part of a Basic header's base64."""
         # Forgetting one to make room would let the agent choose what is no longer masked.
         if host not in self._keys and len(self._keys) >= MAX_HOSTS:
-            raise Refusal("limit_reached", f"the session has sent secrets to {MAX_HOSTS} hosts")
+            raise ProxyError("limit_reached", f"the session has sent secrets to {MAX_HOSTS} hosts")
         self._keys.setdefault(host, set()).add(key)
         values = self._values.setdefault(key, {})
-        value = values.pop(secret) if secret in values else _Value(forms_of(secret))
+        value = values.pop(secret) if secret in values else _SentValue(patterns_for(secret))
         values[secret] = value  # the most recently used is last
         if len(values) > VALUES_KEPT_PER_KEY:
             del values[next(iter(values))]
         if encoded is not None and encoded not in value.encodings:
             if len(value.encodings) >= MAX_ENCODINGS:
                 why = f"{key} has been sent in {MAX_ENCODINGS} different Basic encodings"
-                raise Refusal("limit_reached", why)
+                raise ProxyError("limit_reached", why)
             value.encodings.add(encoded)
-            value.forms.append(Form(encoded))
+            value.patterns.append(SecretPattern(encoded))
 
     def sent_to(self, host: str) -> bool:
         return host in self._keys
 
-    def forms(self, host: str) -> list[Form]:
+    def patterns(self, host: str) -> list[SecretPattern]:
         values = (value for key in self._keys.get(host, ()) for value in self._values[key].values())
-        return [form for value in values for form in value.forms]
+        return [pattern for value in values for pattern in value.patterns]
 
 
 class Masker:
@@ -61,15 +62,15 @@ class Masker:
         self._secrets, self._host = secrets, host
         self._held = b""
         self._held_masked = 0
-        """How many of the held bytes end a match that began before them."""
+        """How many of the held bytes are the end of a match that began in earlier data."""
 
     def feed(self, data: bytes, *, final: bool = False) -> bytes:
         """Return what may be passed on. Only a suffix that could begin a secret is held back."""
         data = self._held + data
         spans, ready = [(0, self._held_masked)] if self._held_masked else [], len(data)
         # Looked up each time, because another connection may send a secret while this one streams.
-        for form in self._secrets.forms(self._host):
-            found, unfinished = form.search(data)
+        for pattern in self._secrets.patterns(self._host):
+            found, unfinished = pattern.search(data)
             spans += found
             ready = ready if final else min(ready, unfinished)
         self._held = data[ready:]

@@ -5,7 +5,7 @@ The upstream is asked for a margin on each side. The body is masked, and the mar
 
 import re
 
-from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.errors import ProxyError
 
 _ONE_RANGE = re.compile(rb"bytes=(?:([0-9]{1,19})-([0-9]{1,19})?|-([0-9]{1,19}))", re.IGNORECASE)
 _CONTENT_RANGE = re.compile(rb"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*)", re.IGNORECASE)
@@ -13,11 +13,11 @@ _CONTENT_RANGE = re.compile(rb"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*
 
 class WidenedRange:
     def __init__(self, header: bytes, margin: int) -> None:
-        """Raise `Refusal` unless the Range header asks for exactly one range."""
+        """Raise `ProxyError` unless the Range header asks for exactly one range."""
         match = _ONE_RANGE.fullmatch(header)
         if match is None or (match[2] and int(match[2]) < int(match[1])):
             why = "a host that has been sent a secret can be asked for only one valid byte range"
-            raise Refusal("policy_denied", why)
+            raise ProxyError("policy_denied", why)
         self._first, self._last, self._suffix = (int(t) if t else None for t in match.groups())
         self._margin = margin
         self._to_skip = self._to_send = 0
@@ -53,6 +53,6 @@ class WidenedRange:
         return kept
 
 
-def unmaskable_part() -> Refusal:
+def unmaskable_part() -> ProxyError:
     why = "the upstream sent a part of a body that could hold a part of a secret"
-    return Refusal("response_withheld", f"{why}; ask with one Range header, or for all of it")
+    return ProxyError("response_withheld", f"{why}; ask with one Range header, or for all of it")

@@ -4,26 +4,24 @@ Nothing changes for a host that has never been sent a secret. For one that has, 
 only for what can be searched, and a response that cannot be searched is withheld.
 """
 
-from collections.abc import Iterator
-
 from anyio.abc import ByteStream
 
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.masking import encodings
-from coordinator.proxy.masking.frames import FrameMasker
 from coordinator.proxy.masking.masker import Masker, SentSecrets
 from coordinator.proxy.masking.ranges import WidenedRange, unmaskable_part
-from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.masking.websocket import FrameMasker
 
 Headers = list[tuple[bytes, bytes]]
 
 PARTIAL_CONTENT = 206
 _WITHOUT_A_BODY = (204, 304)
 _FRAMING = (b"content-length", b"transfer-encoding")
-_OF_THE_BYTES_SENT = (b"content-length", b"content-md5", b"content-digest")
+_LENGTH_AND_DIGESTS = (b"content-length", b"content-md5", b"content-digest")
 
 
 class ResponseMasker:
-    """Call `request`, then `head`, then `body` for each chunk, and then `end`."""
+    """Call `request`, then `head`, then `body` and `more` for each chunk, and then `end`."""
 
     def __init__(self, secrets: SentSecrets, host: str, method: bytes) -> None:
         self._secrets, self._host, self._method = secrets, host, method
@@ -39,7 +37,7 @@ class ResponseMasker:
         headers = _without(headers, b"sec-websocket-extensions")
         asked = _joined(headers, b"range")
         if self._method == b"GET" and asked.lower().startswith(b"bytes"):
-            margin = max(form.most_bytes for form in self._secrets.forms(self._host))
+            margin = max(pattern.max_bytes for pattern in self._secrets.patterns(self._host))
             self._range = WidenedRange(asked, margin)
             changed = [(b"Range", self._range.header), (b"Accept-Encoding", b"identity")]
             return _without(headers, b"range", b"accept-encoding") + changed
@@ -49,7 +47,7 @@ class ResponseMasker:
         ]
 
     def head(self, status: int, headers: Headers) -> tuple[int, Headers]:
-        """Return the status and headers for the agent, or raise `Refusal`."""
+        """Return the status and headers for the agent, or raise `ProxyError`."""
         asked, self._range = self._range, None
         if self._method == b"HEAD" or status in _WITHOUT_A_BODY:
             return status, self.fields(headers)
@@ -63,14 +61,14 @@ class ResponseMasker:
             if asked is None or encoded:
                 raise unmaskable_part()
             self._range, (status, part, length) = asked, asked.narrow(part)
-            headers = _without(headers, b"content-range", *_FRAMING, *_OF_THE_BYTES_SENT)
+            headers = _without(headers, b"content-range", *_FRAMING, *_LENGTH_AND_DIGESTS)
             headers += [(b"Content-Range", part), (b"Content-Length", b"%d" % length)]
         elif encoded:
             if coding not in encodings.READABLE:
                 why = "the response has a Content-Encoding other than gzip or deflate"
-                raise Refusal("response_withheld", f"{why}, so it cannot be masked")
+                raise ProxyError("response_withheld", f"{why}, so it cannot be masked")
             self._decompressor = encodings.Decompressor()
-            headers = _without(headers, b"content-encoding", *_OF_THE_BYTES_SENT)
+            headers = _without(headers, b"content-encoding", *_LENGTH_AND_DIGESTS)
         return status, self.fields(headers)
 
     def text(self, value: bytes) -> bytes:
@@ -86,12 +84,19 @@ class ResponseMasker:
         masked = zip(headers, zip(texts, texts, strict=False), strict=False)
         return [given if given[0].lower() in _FRAMING else safe for given, safe in masked]
 
-    def body(self, data: bytes) -> Iterator[bytes]:
-        """Yield what the agent may have of the next bytes, in pieces of a bounded size."""
+    def body(self, data: bytes) -> bytes:
+        """Mask the next bytes. If they are compressed, return only the first piece of them."""
         if not self._searchable and self._secrets.sent_to(self._host):
             raise _began_too_early()
-        for piece in self._decompressor.feed(data) if self._decompressor else [data]:
-            yield self._trimmed(self._masker.feed(piece))
+        if self._decompressor is None:
+            return self._trimmed(self._masker.feed(data))
+        self._decompressor.add(data)
+        return self.more() or b""
+
+    def more(self) -> bytes | None:
+        """Return the next piece of what `body` was given, or None if there is no more."""
+        piece = self._decompressor.take() if self._decompressor else None
+        return None if piece is None else self._trimmed(self._masker.feed(piece))
 
     def end(self) -> bytes:
         """Return the bytes that were held back, which have turned out not to begin a secret."""
@@ -134,9 +139,9 @@ class _MaskedWebSocket(ByteStream):
         await self._stream.aclose()
 
 
-def _began_too_early() -> Refusal:
+def _began_too_early() -> ProxyError:
     why = "the response began before its host was first sent a secret, and cannot be masked"
-    return Refusal("response_withheld", why)
+    return ProxyError("response_withheld", why)
 
 
 def _joined(headers: Headers, name: bytes) -> bytes:

@@ -1,1 +1,1 @@
-"""OpenShell's network policy: reading it and deciding by it. No I/O."""
+"""Parse OpenShell's network policy, and decide requests by it. No I/O."""

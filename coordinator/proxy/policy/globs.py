@@ -7,7 +7,7 @@ comparison is charged to the decision's budget before it is made.
 import re
 from collections.abc import Iterator, Sequence
 
-from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.errors import ProxyError
 
 MAX_STEPS = 80_000
 """A step is a microsecond of work at most."""
@@ -30,7 +30,7 @@ class StepBudget:
         self.left -= steps
         if self.left < 0:
             why = "matching this request against the patterns takes too much work"
-            raise Refusal("policy_denied", f"{why}; shorten it, or use fewer wildcards")
+            raise ProxyError("policy_denied", f"{why}; shorten it, or use fewer wildcards")
 
 
 def check_syntax(pattern: str, separator: str) -> None:
@@ -59,7 +59,7 @@ def _check_class(token: str) -> None:
 
 
 class _Piece:
-    """A stretch of a pattern between stars, which matches a fixed number of characters."""
+    """The part of a pattern between two stars, which matches a fixed number of characters."""
 
     __slots__ = ("_classes", "_literals", "_steps", "length")
 
@@ -87,7 +87,7 @@ class _Piece:
         return True
 
     def find(self, text: str, start: int, end: int, budget: StepBudget) -> int | None:
-        """Return the first position at which it fits inside `text[start:end]`."""
+        """Return the first position in `text[start:end]` at which this piece matches."""
         offset, literal = self._literals[0] if self._literals else (0, "")
         while start + self.length <= end:
             found = text.find(literal, start + offset, end) - offset
@@ -108,7 +108,7 @@ def _expand_range(match: re.Match[str]) -> str:
 class _Part:
     """The pattern of one path segment or host label that has wildcards."""
 
-    __slots__ = ("_least", "_pieces")
+    __slots__ = ("_min_length", "_pieces")
 
     def __init__(self, pattern: str) -> None:
         groups: list[list[str]] = [[]]
@@ -118,14 +118,14 @@ class _Part:
             else:
                 groups[-1].append(token)
         self._pieces = [_Piece(group) if group else _EMPTY for group in groups]
-        self._least = sum(piece.length for piece in self._pieces)
+        self._min_length = sum(piece.length for piece in self._pieces)
 
     def matches(self, text: str, budget: StepBudget) -> bool:
         first, last = self._pieces[0], self._pieces[-1]
         if len(self._pieces) == 1:
             return len(text) == first.length and first.fits(text, 0, budget)
         start, end = first.length, len(text) - last.length
-        if len(text) < self._least:
+        if len(text) < self._min_length:
             return False
         if not (first.fits(text, 0, budget) and last.fits(text, end, budget)):
             return False
@@ -155,7 +155,7 @@ class Glob:
                 self._runs.append([])
             else:
                 self._runs[-1].append(_Part(part) if _WILDCARD.search(part) else part)
-        # Text that every match has. Looking for it settles most rules without a split.
+        # Literal text that every match contains. Checking it rejects most texts without a split.
         literals = _WILDCARD.split(pattern)
         self._prefix, self._suffix = literals[0], literals[-1]
         self._hint = max(literals[1:-1], key=len, default="")[-_HINT_CHARS:]

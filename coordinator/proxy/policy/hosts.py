@@ -1,10 +1,10 @@
-"""Hosts in one spelling, and the patterns that match them."""
+"""Parse hosts into one canonical spelling, and compile the patterns that match them."""
 
 import re
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import NamedTuple, Self
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from coordinator.proxy.policy.globs import Glob
 
@@ -18,7 +18,7 @@ _AUTHORITY = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(:[0-9]{0,5})?")
 
 
 def as_ip(host: str) -> Ip | None:
-    """An IPv4 address is the same one when it is written as IPv6."""
+    """Parse an IP address, or return None. An IPv4-mapped IPv6 address becomes IPv4."""
     if ":" not in host and not host[-1:].isdigit():  # a failed parse is slow, and most are names
         return None
     with suppress(ValueError):
@@ -28,7 +28,7 @@ def as_ip(host: str) -> Ip | None:
 
 
 def as_network(text: str, *, strict: bool = True) -> Network:
-    """Parse a network. An IPv4-mapped one becomes IPv4, as the addresses that it must hold do."""
+    """Parse a network. An IPv4-mapped one becomes IPv4, to agree with `as_ip`."""
     network = ip_network(text, strict)
     if isinstance(network, IPv6Network) and (mapped := network.network_address.ipv4_mapped):
         return IPv4Network((mapped, network.prefixlen - 96))
@@ -63,6 +63,13 @@ def host_pattern(text: str) -> str:
     return ".".join(labels)
 
 
+def parse_url(url: str) -> SplitResult:
+    try:
+        return urlsplit(url)
+    except ValueError:  # its message quotes the input, which may hold the agent's password
+        raise ValueError("the URL or Host is malformed") from None
+
+
 def host_glob(pattern: str) -> Glob:
     return Glob(pattern, ".")
 
@@ -73,9 +80,9 @@ class Destination(NamedTuple):
 
     @classmethod
     def parse(cls, authority: str, default_port: int | None = None) -> Self:
-        """From `host:port`. Raises `ValueError`."""
+        """Parse `host:port`, or raise `ValueError`."""
         if _AUTHORITY.fullmatch(authority):
-            parts = urlsplit(f"//{authority}")
+            parts = parse_url(f"//{authority}")
             if port := default_port if parts.port is None else parts.port:
                 return cls(canonical_host(parts.hostname or ""), port)
         raise ValueError("must be host:port")

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.globs import StepBudget
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import CompiledEndpoint, Policy
 from coordinator.proxy.policy.schema import RUNTIME_SECTIONS
 from coordinator.proxy.policy.targets import Target
-from coordinator.proxy.refusals import Refusal
 
 MAX_NOTES = 100
 MAX_STEPS = 500_000
@@ -24,7 +24,7 @@ def notes_on(policy: Policy) -> list[str]:
             found.append(note)
         else:
             return found
-    except Refusal:
+    except ProxyError:
         pass
     return [*found, "the search for notes stopped here, so there may be more"]
 
@@ -53,13 +53,13 @@ def _inspected_by(policy: Policy, endpoint: CompiledEndpoint, budget: StepBudget
 
 def _undenied_parents(endpoint: CompiledEndpoint, budget: StepBudget) -> Iterator[str]:
     for rule in endpoint.denies:
-        path, method = rule.given.path, rule.given.method
+        path, method = rule.spec.path, rule.spec.method
         parent = path.removesuffix("/**")
         if parent in ("", path):
             continue
         budget.spend(STEPS_PER_TARGET + len(parent) + len(endpoint.denies))
-        peers = [each for each in endpoint.denies if each.given.query in ({}, rule.given.query)]
-        if any(each.given.path == parent and each.names(method) for each in peers):
+        peers = [each for each in endpoint.denies if each.spec.query in ({}, rule.spec.query)]
+        if any(each.spec.path == parent and each.covers_method(method) for each in peers):
             continue
         if not endpoint.first_match(peers, method, Target(parent.replace("?", "x")), budget):
             yield f"{endpoint.name}.{rule.name} denies {path}, which does not cover {parent} itself"

@@ -102,7 +102,7 @@ class LooseGlob:
         return False
 
 
-class Scope:
+class PathScope:
     """An endpoint's own `path`. There `*` crosses slashes, and `/v1/**` includes `/v1`."""
 
     def __init__(self, pattern: str) -> None:
@@ -123,7 +123,7 @@ class Scope:
         return self._everything or any(g.matches(target.spellings, budget) for g in self._loose)
 
 
-scope_of = lru_cache(SCOPES_KEPT)(Scope)
+scope_of = lru_cache(SCOPES_KEPT)(PathScope)
 
 
 def _decode(pattern: str) -> str:

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from coordinator.documents import Document
 from coordinator.files import as_text
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.globs import Glob, StepBudget
-from coordinator.proxy.policy.guards import Reach
 from coordinator.proxy.policy.hosts import Destination, host_glob
 from coordinator.proxy.policy.patterns import LooseGlob, path_glob, scope_of
-from coordinator.proxy.policy.schema import Endpoint, Matcher, PolicyFile, Where
+from coordinator.proxy.policy.schema import Endpoint, FieldPath, Matcher, PolicyFile
+from coordinator.proxy.policy.ssrf import AddressRules
 from coordinator.proxy.policy.targets import Target, fold_name
-from coordinator.proxy.refusals import Refusal
 
 MAX_POLICY_BYTES = 256 * 1024
 MAX_VALUES = 60_000
@@ -36,14 +36,14 @@ _METHOD_PARAMETERS = ("_method", "$httpmethod", "x-http-method-override")
 class Allowed(NamedTuple):
     rule: str
     violation: str | None = None
-    """Why it would be blocked, if the endpoint did not only audit."""
+    """Why the request would be blocked, if the endpoint enforced its rules."""
 
 
 class _Rule:
     def __init__(self, name: str, methods: Sequence[str]) -> None:
         self.name, self._methods = name, {*methods, *(["HEAD"] if "GET" in methods else [])}
 
-    def names(self, method: str) -> bool:
+    def covers_method(self, method: str) -> bool:
         return "*" in self._methods or method in self._methods
 
 
@@ -53,12 +53,12 @@ class _Preset(_Rule):
 
 
 class _AllowRule(_Rule):
-    def __init__(self, name: str, given: Matcher) -> None:
-        super().__init__(name, [given.method])
-        self._path = path_glob(given.path)
+    def __init__(self, name: str, spec: Matcher) -> None:
+        super().__init__(name, [spec.method])
+        self._path = path_glob(spec.path)
         self._query = [
             (key, fold_name(key), [Glob(text, ".") for text in patterns.any])
-            for key, patterns in given.query.items()
+            for key, patterns in spec.query.items()
         ]
 
     def matches(self, target: Target, budget: StepBudget) -> bool:
@@ -77,12 +77,12 @@ class _AllowRule(_Rule):
 
 
 class DenyRule(_Rule):
-    def __init__(self, name: str, given: Matcher) -> None:
-        super().__init__(name, [given.method])
-        self.given, self._path = given, LooseGlob.of_path(given.path)
+    def __init__(self, name: str, spec: Matcher) -> None:
+        super().__init__(name, [spec.method])
+        self.spec, self._path = spec, LooseGlob.of_path(spec.path)
         self._query = [
             (fold_name(key), [LooseGlob.of_value(text) for text in patterns.any])
-            for key, patterns in given.query.items()
+            for key, patterns in spec.query.items()
         ]
 
     def matches(self, target: Target, budget: StepBudget) -> bool:
@@ -95,20 +95,20 @@ class DenyRule(_Rule):
 
 
 class CompiledEndpoint:
-    def __init__(self, number: int, where: Where, given: Endpoint) -> None:
-        self.number, self.name, self.given = number, ".".join(where), given
-        self.host, self.ports = given.host or "", frozenset(given.ports or [given.port or 0])
-        self.inspected, self.enforced = given.protocol == "rest", given.enforcement == "enforce"
-        self.relayed = given.tls == "skip" or given.protocol == "tcp"
-        self.scope = scope_of(given.path)
-        self.specificity = len(given.path.replace("*", "").strip("/"))
-        self.networks = tuple(map(ip_network, given.allowed_ips))
+    def __init__(self, number: int, field_path: FieldPath, spec: Endpoint) -> None:
+        self.number, self.name, self.spec = number, ".".join(field_path), spec
+        self.host, self.ports = spec.host or "", frozenset(spec.ports or [spec.port or 0])
+        self.inspected, self.enforced = spec.protocol == "rest", spec.enforcement == "enforce"
+        self.relayed = spec.tls == "skip" or spec.protocol == "tcp"
+        self.scope = scope_of(spec.path)
+        self.specificity = len(spec.path.replace("*", "").strip("/"))
+        self.networks = tuple(map(ip_network, spec.allowed_ips))
         self.allows: list[_AllowRule | _Preset] = [
-            _AllowRule(f"rules.{n}", rule.allow) for n, rule in enumerate(given.rules)
+            _AllowRule(f"rules.{n}", rule.allow) for n, rule in enumerate(spec.rules)
         ]
-        if given.access:
-            self.allows.append(_Preset("access", _PRESETS[given.access]))
-        self.denies = [DenyRule(f"deny_rules.{n}", rule) for n, rule in enumerate(given.deny_rules)]
+        if spec.access:
+            self.allows.append(_Preset("access", _PRESETS[spec.access]))
+        self.denies = [DenyRule(f"deny_rules.{n}", rule) for n, rule in enumerate(spec.deny_rules)]
 
     def first_match(
         self,
@@ -120,13 +120,13 @@ class CompiledEndpoint:
         """Return the full name of the first of `rules` that matches."""
         budget.spend(len(rules) // 2)
         for rule in rules:
-            if rule.names(method) and rule.matches(target, budget):
+            if rule.covers_method(method) and rule.matches(target, budget):
                 return f"{self.name}.{rule.name}"
         return None
 
 
 class Route:
-    """The endpoints that match one destination. Where they differ, the strictest counts."""
+    """The endpoints that match one destination. Where they differ, the strictest applies."""
 
     def __init__(self, destination: Destination, endpoints: list[CompiledEndpoint]) -> None:
         self._inspected = [each for each in endpoints if each.inspected]
@@ -134,25 +134,25 @@ class Route:
         self.inspected = bool(self._inspected)
         self.relayed = all(each.relayed for each in endpoints)
         """Whether a tunnel's bytes pass untouched, with any TLS inside them."""
-        self.reach = Reach(
-            private=any("*" not in each.host or each.networks for each in endpoints),
-            inside=tuple(each.networks for each in endpoints if each.networks),
+        self.address_rules = AddressRules(
+            allow_private=any("*" not in each.host or each.networks for each in endpoints),
+            allowed_ips=tuple(each.networks for each in endpoints if each.networks),
         )
 
     def decide(self, method: str, target: Target) -> Allowed:
-        """Return the rule that allows a request, or raise `Refusal`."""
+        """Return the rule that allows a request, or raise `ProxyError`."""
         if not self.inspected:
             return Allowed(self.rule)
-        method, asked, budget = method.upper(), f"{method} {target.path}", StepBudget()
+        method, request, budget = method.upper(), f"{method} {target.path}", StepBudget()
         if len(target.readings) > 1:
-            asked += " in every way that servers read it"
+            request += " in every way that servers read it"
         possible = [each for each in self._inspected if each.scope.may_contain(target, budget)]
         certain = {each: None for each in possible if each.scope.contains(target, budget)}
         if not certain:
-            raise Refusal("policy_denied", f"no endpoint's path covers {asked}")
+            raise ProxyError("policy_denied", f"no endpoint's path covers {request}")
         most = max(each.specificity for each in certain)
         chosen = [each for each in certain if each.specificity == most]
-        _refuse_what_rules_cannot_see(chosen, target)
+        _refuse_ambiguous(chosen, target)
 
         denials = {e: r for e in possible if (r := e.first_match(e.denies, method, target, budget))}
         if denials:
@@ -160,25 +160,27 @@ class Route:
             return _violation([*chosen, *denials], next(iter(denials.values())), why)
         # A narrower endpoint restricts a wider one, so it holds for every spelling of its path.
         narrower = (each for each in possible if each.specificity > most)
-        unwilling = [e for e in narrower if not e.first_match(e.allows, method, target, budget)]
+        not_allowing = [e for e in narrower if not e.first_match(e.allows, method, target, budget)]
         allowing = (each.first_match(each.allows, method, target, budget) for each in chosen)
-        if not unwilling and (rule := next(filter(None, allowing), None)):
+        if not not_allowing and (rule := next(filter(None, allowing), None)):
             return Allowed(rule)
-        involved = [*unwilling, *chosen]
-        return _violation(involved, involved[0].name, f"no rule allows {asked}")
+        involved = [*not_allowing, *chosen]
+        return _violation(involved, involved[0].name, f"no rule allows {request}")
 
 
-def _refuse_what_rules_cannot_see(endpoints: list[CompiledEndpoint], target: Target) -> None:
-    if target.has_encoded_slash and not all(e.given.allow_encoded_slash for e in endpoints):
+def _refuse_ambiguous(endpoints: list[CompiledEndpoint], target: Target) -> None:
+    if target.has_encoded_slash and not all(e.spec.allow_encoded_slash for e in endpoints):
         why = "the path has %2F, and the endpoint lacks allow_encoded_slash"
-        raise Refusal("policy_denied", why, endpoints[0].name)
+        raise ProxyError("policy_denied", why, endpoints[0].name)
     if any(name in target.parameters for name in _METHOD_PARAMETERS):
-        raise Refusal("policy_denied", "a parameter may not override the method", endpoints[0].name)
+        raise ProxyError(
+            "policy_denied", "a parameter may not override the method", endpoints[0].name
+        )
 
 
 def _violation(endpoints: list[CompiledEndpoint], rule: str, why: str) -> Allowed:
     if any(each.enforced for each in endpoints):
-        raise Refusal("policy_denied", why, rule)
+        raise ProxyError("policy_denied", why, rule)
     return Allowed(rule, why)
 
 
@@ -191,8 +193,10 @@ class Policy:
         document = Document(name, as_text(data, name), keep_blanks=True, **limits)
         self.file = document.read(PolicyFile)
         found = zip(range(MAX_PROBLEMS), self.file.unenforceable(ignore_binaries), strict=False)
-        self.problems = {".".join(where): document.at(where, why) for _, (where, why) in found}
-        """For the first fields that cannot be enforced, why. With any, nothing is allowed."""
+        self.problems = {
+            ".".join(field_path): document.at(field_path, why) for _, (field_path, why) in found
+        }
+        """Why each of the first unenforceable fields is so. If there is any, nothing is allowed."""
         self.endpoints = [CompiledEndpoint(n, *e) for n, e in enumerate(self.file.endpoints())]
         self._by_host: dict[str, list[CompiledEndpoint]] = {}
         for endpoint in self.endpoints:
@@ -200,12 +204,12 @@ class Policy:
         self._wildcards = {host: host_glob(host) for host in self._by_host if "*" in host}
 
     def route(self, destination: Destination) -> Route:
-        """Return the endpoints for a destination, or raise `Refusal`."""
+        """Return the endpoints for a destination, or raise `ProxyError`."""
         for field, why in self.problems.items():
-            raise Refusal("policy_denied", f"the policy cannot be enforced: {why}", field)
+            raise ProxyError("policy_denied", f"the policy cannot be enforced: {why}", field)
         budget = StepBudget()
         if not (endpoints := self.endpoints_for(destination, budget)):
-            raise Refusal("policy_denied", f"no endpoint allows {destination}")
+            raise ProxyError("policy_denied", f"no endpoint allows {destination}")
         budget.spend(STEPS_PER_NETWORK * sum(len(each.networks) for each in endpoints))
         return Route(destination, endpoints)
 

@@ -1,4 +1,4 @@
-"""The policy file, and what in it this proxy cannot enforce."""
+"""The schema of a policy file, and which of its fields this proxy cannot enforce."""
 
 from collections.abc import Iterator
 from http import HTTPMethod
@@ -6,9 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from coordinator.proxy.file_models import (
+    Entries,
+    FileModel,
+    HostPattern,
+    Items,
+    Pattern,
+    Port,
+    Version,
+)
 from coordinator.proxy.policy import patterns
 from coordinator.proxy.policy.hosts import as_network
-from coordinator.proxy.shapes import Entries, HostPattern, Items, Pattern, Port, Shape, Version
 
 MAX_LISTED = 1024
 MAX_WILDCARDS = 20_000
@@ -23,22 +31,17 @@ METHODS = frozenset(map(str, HTTPMethod)) - {"CONNECT"} | {
 }
 """The registered methods that a request can have, and those of Varnish and Vault."""
 
-Where = tuple[str, ...]
+FieldPath = tuple[str, ...]
 _OF_OTHER_PROTOCOLS = ("rules", "deny_rules")
 _UNSUPPORTED = (
     *("credential_binding", "request_body_credential_rewrite", "websocket_credential_rewrite"),
     *("allow_uninspected_credentials", "credential_signing", "signing_service", "signing_region"),
-    *(
-        "persisted_queries",
-        "graphql_persisted_queries",
-        "graphql_max_body_bytes",
-        "mcp",
-        "json_rpc",
-    ),
+    *("persisted_queries", "graphql_persisted_queries", "graphql_max_body_bytes"),
+    *("mcp", "json_rpc"),
 )
 
 
-def _from_the_root(pattern: str) -> str:
+def _check_absolute(pattern: str) -> str:
     if not pattern.startswith("/") and pattern != "**":
         raise ValueError("must start with /")
     return pattern
@@ -54,27 +57,27 @@ PathPattern = Annotated[Pattern, AfterValidator(patterns.check_path)]
 Cidr = Annotated[str, AfterValidator(lambda text: str(as_network(text, strict=False)))]
 
 
-class AnyOf(Shape):
+class AnyOf(FileModel):
     any: Annotated[
         Items[Annotated[Pattern, AfterValidator(patterns.check_query_value)]],
         Field(min_length=1, max_length=MAX_LISTED),
     ]
 
 
-class Matcher(Shape):
+class Matcher(FileModel):
     method: Annotated[str, AfterValidator(_method)]
-    path: Annotated[Pattern, AfterValidator(_from_the_root), AfterValidator(patterns.check_path)]
+    path: Annotated[Pattern, AfterValidator(_check_absolute), AfterValidator(patterns.check_path)]
     query: Entries[
         Annotated[str, AfterValidator(patterns.check_query_name)],
         Annotated[AnyOf, BeforeValidator(lambda v: {"any": [v]} if isinstance(v, str) else v)],
     ] = Field(default_factory=dict)
 
 
-class Allow(Shape):
+class Allow(FileModel):
     allow: Matcher
 
 
-class Endpoint(Shape):
+class Endpoint(FileModel):
     host: HostPattern | None = None
     port: Port | None = None
     ports: Items[Port] = ()
@@ -92,7 +95,7 @@ class Endpoint(Shape):
 
     @model_validator(mode="before")
     @classmethod
-    def _set_aside_what_is_unsupported(cls, given: Any) -> Any:
+    def _collect_unsupported(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         if "unsupported" in given:
@@ -103,7 +106,7 @@ class Endpoint(Shape):
         return {**{k: v for k, v in given.items() if k not in dropped}, "unsupported": used}
 
     @model_validator(mode="after")
-    def _fits_together(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.host is None and not self.allowed_ips:
             raise ValueError("host: is required")
         if (self.port is None) == (not self.ports):
@@ -149,16 +152,16 @@ class Endpoint(Shape):
             yield "tls", "requests cannot be inspected when TLS is skipped"
 
 
-class Entry(Shape):
+class NetworkPolicy(FileModel):
     name: str | None = None
     endpoints: Items[Endpoint] = ()
     binaries: tuple[Any, ...] = ()
 
 
-class PolicyFile(Shape):
+class PolicyFile(FileModel):
     version: Version
-    network_policies: Entries[Annotated[str, Field(max_length=MAX_NAME_CHARS)], Entry] = Field(
-        default_factory=dict
+    network_policies: Entries[Annotated[str, Field(max_length=MAX_NAME_CHARS)], NetworkPolicy] = (
+        Field(default_factory=dict)
     )
     network_middlewares: dict[str, Any] = Field(default_factory=dict)
     filesystem_policy: Any = None
@@ -166,19 +169,19 @@ class PolicyFile(Shape):
     process: Any = None
 
     @model_validator(mode="after")
-    def _has_few_wildcards(self) -> Self:
+    def _limit_wildcards(self) -> Self:
         """Bound the compiled policy, in which each wildcard is an object."""
         text = "".join(text for _, each in self.endpoints() for text in each.pattern_texts())
         if sum(map(text.replace("**", "*").count, "*?[")) > MAX_WILDCARDS:
             raise ValueError(f"network_policies: its patterns have over {MAX_WILDCARDS} wildcards")
         return self
 
-    def endpoints(self) -> Iterator[tuple[Where, Endpoint]]:
+    def endpoints(self) -> Iterator[tuple[FieldPath, Endpoint]]:
         for key, entry in self.network_policies.items():
             for number, endpoint in enumerate(entry.endpoints):
                 yield ("network_policies", key, "endpoints", str(number)), endpoint
 
-    def unenforceable(self, ignore_binaries: bool) -> Iterator[tuple[Where, str]]:
+    def unenforceable(self, ignore_binaries: bool) -> Iterator[tuple[FieldPath, str]]:
         for key in self.network_middlewares:
             yield ("network_middlewares", key), "middleware is not run"
         for key, entry in self.network_policies.items():

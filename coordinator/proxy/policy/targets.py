@@ -1,7 +1,7 @@
 """Work out what servers may take a request's path and query to mean.
 
 The target is forwarded exactly as the agent wrote it, and servers differ in how they read it: S3
-keeps `;v2` and `//`, and Tomcat drops both. So a request is judged by all of its readings. An allow
+keeps `;v2` and `//`, and Tomcat drops both. So a request is checked against all of its readings. An allow
 must match every common reading, and a deny needs to match only one of a wider set of spellings.
 """
 
@@ -10,17 +10,17 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
-from urllib.parse import unquote, unquote_plus, urlsplit
+from urllib.parse import unquote, unquote_plus
 
-from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.policy.hosts import Destination, parse_url
 
 MAX_TARGET_CHARS = 16 * 1024
 MAX_SEGMENTS = 128
 MAX_PARAMETERS = 512
 MAX_SPELLINGS = 32
 MAX_NON_ASCII_CHARS = 1024
-"""Unicode normalization takes time by the square of the number of combining marks."""
+"""Unicode normalization is quadratic in the number of combining marks."""
 DEFAULT_PORTS = {"http": 80, "https": 443}
 ENCODED_SLASH = "\0"
 """What `%2F` becomes in a decoded path, where it must differ from `/`. No path may hold a NUL."""
@@ -46,7 +46,7 @@ class Target:
     """A request's `/path?query`. Its readings are worked out only if a rule needs them."""
 
     def __init__(self, text: str) -> None:
-        """Raise `Refusal` unless `text` is a target in origin form."""
+        """Raise `ProxyError` unless `text` is a target in origin form."""
         if len(text) > MAX_TARGET_CHARS or not text.startswith("/") or "#" in text:
             raise _malformed(f"a target starts with /, has no #, and fits in {MAX_TARGET_CHARS}")
         self.text = text
@@ -58,7 +58,7 @@ class Target:
 
     @property
     def readings(self) -> list[str]:
-        """The decoded path as common servers read it. Raises `Refusal` if it cannot be judged."""
+        """The decoded path as common servers read it. Raises `ProxyError` if it is ambiguous."""
         return self._paths[0]
 
     @property
@@ -84,7 +84,7 @@ class Target:
             lambda path: _QUERY_OR_FRAGMENT.split(path, 1)[0],
             _cut_parameters,
         )
-        # Servers resolve these in too many orders to follow, and clients resolve their own.
+        # Servers resolve dot segments in too many ways to model, and ordinary clients send none.
         if any(map(DOT_SEGMENT.search, others)):
             raise _malformed("the path has a . or .. segment, which servers read in several ways")
         others = _variants(others, _trim_segments, _merge_slashes, lambda p: p.rstrip("/") or "/")
@@ -97,7 +97,7 @@ class Target:
 
     @cached_property
     def parameters(self) -> dict[str, list[Spelling]]:
-        """By `fold_name`, every value that some server finds. Some also split the query at `;`."""
+        """Every value that some server finds, by `fold_name`. Some also split the query at `;`."""
         if self._query.count("&") + self._query.count(";") >= MAX_PARAMETERS:
             raise _malformed(f"the query has over {MAX_PARAMETERS} parameters")
         found: dict[str, list[Spelling]] = {}
@@ -109,7 +109,7 @@ class Target:
 
 def split_url(url: str) -> tuple[str, Destination, str]:
     """Return the scheme, the destination, and the rest as it was written."""
-    parts = urlsplit(url)
+    parts = parse_url(url)
     if parts.scheme not in DEFAULT_PORTS or not url.lower().startswith(f"{parts.scheme}://"):
         raise ValueError("the URL must start with http:// or https://")
     destination = Destination.parse(parts.netloc, DEFAULT_PORTS[parts.scheme])
@@ -165,5 +165,5 @@ def _normalize_unicode(path: str) -> str:
     return unicodedata.normalize("NFKC", path)
 
 
-def _malformed(why: str) -> Refusal:
-    return Refusal("malformed_request", why)
+def _malformed(why: str) -> ProxyError:
+    return ProxyError("malformed_request", why)

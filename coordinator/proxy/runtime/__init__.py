@@ -1,1 +1,1 @@
-"""The trusted sidecar: the agent's only way out."""
+"""The trusted sidecar in a sandbox, through which all of the agent's traffic passes."""

@@ -1,4 +1,4 @@
-"""Running the operator's commands as the sandbox freezes, thaws and ends."""
+"""Run the operator's commands when the sandbox freezes, thaws and ends."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ class Hooks:
     end: Sequence[str] = ()
 
     async def run(self, name: str, epoch: int) -> None:
-        """Raises `RunEnded` if it fails, since nobody then knows whether the agent is running."""
+        """Run a hook. Raise `RunEnded` if it fails, since the agent's state is then unknown."""
         if not (command := getattr(self, name)):
             return
         environment = {**os.environ, "SANDBOX_EVENT": name, "SANDBOX_EPOCH": str(epoch)}

@@ -1,8 +1,8 @@
-"""One sandbox's runtime.
+"""Relay an agent's connections to the supervisor that owns its sandbox.
 
-It parses nothing that the agent sends, and dials nobody. Each of the agent's connections becomes a
-stream on the channel of the owner that the fence has thawed for. With no such owner the agent gets
-a 503. A frozen sandbox is safe, so it waits for its next owner without a deadline, unless the
+The runtime parses nothing that the agent sends, and dials nobody. Each of the agent's connections
+becomes a stream on the channel of the owner that activated the fence. With no such owner the agent
+gets a 503. A frozen sandbox is safe, so it waits for its next owner without a deadline, unless the
 operator has set a recovery window.
 """
 
@@ -17,13 +17,13 @@ from anyio.abc import ByteStream
 
 from coordinator import Fence, Fenced, InvalidInput, PublicKey, SigningKey
 from coordinator.files import read_limited
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination, as_ip
-from coordinator.proxy.refusals import Refusal
 from coordinator.proxy.runtime.hooks import Hooks, RunEnded
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.channel import MAX_STREAMS, Channel
-from coordinator.proxy.wire.streams import Messages, half_close, listening, log
-from coordinator.proxy.wire.tls import HANDSHAKE_S, Identity
+from coordinator.proxy.wire.streams import MessageStream, half_close, listening, log
+from coordinator.proxy.wire.tls import HANDSHAKE_S, TlsIdentity
 from coordinator.tasks import background
 
 MAX_REPLICA_CONNECTIONS = 32
@@ -33,11 +33,11 @@ SVID_POLL_S = 1.0
 LINGER_S = 1.0
 """Closing a socket with unread bytes resets it, which could destroy an answer on its way."""
 
-_NO_OWNER = Refusal("no_owner", "no supervisor owns this sandbox at the moment").response()
+_NO_OWNER = ProxyError("no_owner", "no supervisor owns this sandbox at the moment").response()
 
 
 @dataclass(frozen=True)
-class Options:
+class RuntimeOptions:
     listen: Destination
     proxy: Destination
     hooks: Hooks = field(default_factory=Hooks)
@@ -47,24 +47,24 @@ class Options:
 
 
 @dataclass(eq=False)
-class _Link:
+class _ReplicaChannel:
     channel: Channel
     epoch: int = 0
     lost: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Runtime:
-    def __init__(self, fence: Fence, key: SigningKey, options: Options) -> None:
+    def __init__(self, fence: Fence, key: SigningKey, options: RuntimeOptions) -> None:
         if not ((address := as_ip(options.proxy.host)) and address.is_loopback):
             raise InvalidInput("the agent's proxy asks for no password, so it must be on loopback")
-        self._fence, self._identity, self._options = fence, Identity(key), options
-        self._link: _Link | None = None
+        self._fence, self._identity, self._options = fence, TlsIdentity(key), options
+        self._owner: _ReplicaChannel | None = None
         self._thawed, self._freezes = False, 0
         self._give_up_at: float | None = None
         self._changed = asyncio.Event()
 
     async def serve(self, ready: Callable[[], object] = lambda: None) -> None:
-        """Until it is cancelled, or raises `RunEnded` after the operator's last hook."""
+        """Serve until cancelled. On `RunEnded`, run the `end` hook and raise it."""
         options = self._options
         try:
             async with (
@@ -78,8 +78,8 @@ class Runtime:
             raise
 
     def suspend(self) -> None:
-        """Before the sandbox's memory is saved. Only a new epoch thaws it, however late."""
-        self._lose(self._link)
+        """Freeze before the sandbox's memory is saved. Only a new epoch thaws it, however late."""
+        self._drop_owner(self._owner)
         self._fence.suspend()
         self._give_up_at = None
         self._changed.set()
@@ -89,7 +89,7 @@ class Runtime:
         self._fence.restore()
 
     async def _run_hooks(self) -> None:
-        """One at a time, and a freeze is never skipped for being over already."""
+        """Run the hooks one at a time. A freeze runs its hook even if it is already over."""
         hooks, running, freezes = self._options.hooks, False, 0
         while True:
             self._changed.clear()
@@ -106,13 +106,14 @@ class Runtime:
                 if not self._changed.is_set():
                     raise RunEnded(f"no owner came within {self._options.window_s:g} s")
 
-    def _lose(self, link: _Link | None) -> None:
-        if link is None or link is not self._link:
+    def _drop_owner(self, replica: _ReplicaChannel | None) -> None:
+        """Disconnect and freeze, if `replica` is the current owner."""
+        if replica is None or replica is not self._owner:
             return
-        self._link = None
-        link.lost.set()
+        self._owner = None
+        replica.lost.set()
         if self._thawed:
-            log.info("frozen at epoch %d", link.epoch)
+            log.info("frozen at epoch %d", replica.epoch)
             self._fence.freeze()
             self._thawed, self._freezes = False, self._freezes + 1
             if self._options.window_s is not None:
@@ -121,14 +122,16 @@ class Runtime:
 
     async def _serve_replica(self, socket: ByteStream) -> None:
         transport, peer = await self._identity.answer(socket)
-        link = _Link(Channel(transport, opens=True))
+        replica = _ReplicaChannel(Channel(transport, opens=True))
         try:
-            async with background(link.channel.run(), self._watch(link)):
-                await self._converse(link, Messages(link.channel.open()), peer)
+            async with background(replica.channel.run(), self._watch_silence(replica)):
+                await self._run_protocol(replica, MessageStream(replica.channel.open()), peer)
         finally:
-            self._lose(link)
+            self._drop_owner(replica)
 
-    async def _converse(self, link: _Link, messages: Messages, peer: PublicKey) -> None:
+    async def _run_protocol(
+        self, replica: _ReplicaChannel, messages: MessageStream, peer: PublicKey
+    ) -> None:
         fence, ping_s = self._fence, self._options.silence_s / PINGS_PER_SILENCE
         try:
             async with asyncio.timeout(HANDSHAKE_S):
@@ -137,35 +140,35 @@ class Runtime:
             try:
                 receipt = fence.accept(attach.grant, attach.proof, peer=peer)
             finally:
-                if fence.frozen and fence.epoch > (self._link.epoch if self._link else 0):
-                    self._lose(self._link)  # even if the epoch could not be saved
-            self._lose(self._link)
-            self._link, link.epoch, svid = link, fence.epoch, self._svid()
+                if fence.frozen and fence.epoch > (self._owner.epoch if self._owner else 0):
+                    self._drop_owner(self._owner)  # even if the epoch could not be saved
+            self._drop_owner(self._owner)
+            self._owner, replica.epoch, svid = replica, fence.epoch, self._svid()
             await messages.send(m.Attached(receipt=receipt, svid=svid))
-            activation = m.expect(m.Activate, await messages.receive()).activation
-            if link is not self._link:
+            activation = m.expect(m.ActivateFence, await messages.receive()).activation
+            if replica is not self._owner:
                 return
             fence.activate(activation)
-        except (Fenced, InvalidInput) as refusal:
-            log.warning("refused replica %s: %s", peer.id, refusal)
-            await messages.send(m.Declined(code="no_owner", detail=str(refusal)))
+        except (Fenced, InvalidInput) as error:
+            log.warning("refused replica %s: %s", peer.id, error)
+            await messages.send(m.Declined(code="no_owner", detail=str(error)))
             return
-        log.info("thawed at epoch %d, owned by %s", link.epoch, peer.id)
+        log.info("thawed at epoch %d, owned by %s", replica.epoch, peer.id)
         self._thawed, self._give_up_at = True, None
         self._changed.set()
-        async with background(self._pass_on_svids(messages, svid)):
-            while not isinstance(farewell := await messages.receive(), m.Farewell):
-                pass  # from a later release
-        if farewell.cause == "suspended" and link is self._link:
+        async with background(self._send_svids(messages, svid)):
+            while not isinstance(message := await messages.receive(), m.Detach):
+                pass  # only `Detach` means anything here
+        if message.cause == "suspended" and replica is self._owner:
             self.suspend()
 
-    async def _watch(self, link: _Link) -> None:
-        """An owner pings only while it may act, so one that is paused or cut off falls silent."""
+    async def _watch_silence(self, replica: _ReplicaChannel) -> None:
+        """Raise if the replica is replaced or silent. It pings only while it holds a lease."""
         loop, silence_s = asyncio.get_running_loop(), self._options.silence_s
-        while not link.lost.is_set() and loop.time() < link.channel.heard_at + silence_s:
+        while not replica.lost.is_set() and loop.time() < replica.channel.last_read_at + silence_s:
             with suppress(TimeoutError):
-                async with asyncio.timeout_at(link.channel.heard_at + silence_s):
-                    await link.lost.wait()
+                async with asyncio.timeout_at(replica.channel.last_read_at + silence_s):
+                    await replica.lost.wait()
         raise ConnectionError("the replica is silent, or has been replaced")
 
     def _svid(self) -> str | None:
@@ -174,24 +177,24 @@ class Runtime:
                 return read_limited(file, m.MAX_TOKEN_CHARS, "the SVID").decode().strip()
         return None
 
-    async def _pass_on_svids(self, messages: Messages, sent: str | None) -> None:
+    async def _send_svids(self, messages: MessageStream, sent: str | None) -> None:
         while self._options.svid_file:
             await asyncio.sleep(SVID_POLL_S)
             if (svid := self._svid()) != sent:
                 await messages.send(m.Svid(svid=(sent := svid)))
 
     async def _serve_agent(self, agent: ByteStream) -> None:
-        if self._link is None or not self._thawed:
+        if self._owner is None or not self._thawed:
             await agent.send(_NO_OWNER)
             await half_close(agent)
             async with asyncio.timeout(LINGER_S):
                 await _discard(agent)
             return
-        link, uploaded = self._link, asyncio.Event()
+        replica, uploaded = self._owner, asyncio.Event()
 
         async def forward(source: ByteStream, sink: ByteStream) -> None:
             async for chunk in source:
-                if link is not self._link:
+                if replica is not self._owner:
                     raise ConnectionError("the owner has changed")
                 await sink.send(chunk)
             await half_close(sink)
@@ -206,10 +209,10 @@ class Runtime:
             uploaded.set()
 
         async def stop_when_lost() -> None:
-            await link.lost.wait()
+            await replica.lost.wait()
             raise ConnectionError("the owner has gone")
 
-        async with link.channel.open() as stream, background(upload(), stop_when_lost()):
+        async with replica.channel.open() as stream, background(upload(), stop_when_lost()):
             await forward(stream, agent)
             await stream.closed.wait()
             async with asyncio.timeout(LINGER_S):

@@ -1,1 +1,1 @@
-"""The replica: it governs the traffic of each sandbox that it owns."""
+"""The replica that applies each sandbox's policy to that sandbox's traffic."""

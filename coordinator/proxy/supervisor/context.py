@@ -1,9 +1,9 @@
-"""Everything that one sandbox's requests run in, under one revision of its terms.
+"""Hold everything that one sandbox's requests use, under one revision of its terms.
 
-A context is made from a session and the channel that was authenticated for it. No request can name
-another. Policy, addresses, secrets and certificates hang from it, so nothing is looked up by a
-name that a tenant could supply, and all of it is dropped with the revision. Only the record of the
-secrets that were sent stays, so that responses are still masked.
+A context is made from a session and the channel that was authenticated for it, and no request can
+choose another. It holds the policy, addresses, secrets and certificates, so nothing is looked up by
+a name that a tenant could supply, and all of it is dropped at the next revision. Only the record of
+the secrets that were sent is kept, so that responses are still masked.
 """
 
 import asyncio
@@ -12,38 +12,41 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from anyio.abc import ByteStream
+from cachetools import TTLCache
 
 from coordinator import Fenced, Session, Terms
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.policy.hosts import Destination, Ip
 from coordinator.proxy.policy.rules import Allowed, Policy, Route
-from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.supervisor.decisions import Attempt, DecisionLog, record
+from coordinator.proxy.supervisor.credential_cache import CredentialCache
+from coordinator.proxy.supervisor.decision_log import Attempt, DecisionLog, record
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.settings import CHUNK_BYTES
-from coordinator.proxy.supervisor.sharing import Share
-from coordinator.proxy.supervisor.vault import Vault
+from coordinator.proxy.supervisor.throttle import Throttle
 
 ADDRESSES_KEPT_S = 30.0
 NAMES_KEPT = 64
 
 
 @dataclass(frozen=True)
-class Context:
+class SandboxContext:
     session: Session
     terms: Terms
     policy: Policy | str
-    """Or why there is none, in which case everything is denied."""
-    share: Share
-    vault: Vault
+    """The policy, or else the reason why there is none, in which case everything is denied."""
+    throttle: Throttle
+    credentials: CredentialCache
     sent_secrets: SentSecrets
-    """The session's own, which its next context takes over."""
+    """Shared with the session's later contexts."""
     dialer: Dialer
     log: DecisionLog
-    lookups: asyncio.Semaphore
+    resolver_slots: asyncio.Semaphore
     """The workspace's share of the resolver's threads."""
     idle_s: float
-    _names: dict[str, tuple[Sequence[Ip], float]] = field(default_factory=dict)
+    _resolved: TTLCache[str, Sequence[Ip]] = field(
+        default_factory=lambda: TTLCache(NAMES_KEPT, ADDRESSES_KEPT_S)
+    )
 
     def check(self) -> None:
         self.session.check()
@@ -52,48 +55,45 @@ class Context:
 
     async def route(self, destination: Destination) -> Route:
         if isinstance(self.policy, str):
-            raise Refusal("policy_denied", self.policy)
-        async with self.share.deciding():
+            raise ProxyError("policy_denied", self.policy)
+        async with self.throttle.deciding():
             return self.policy.route(destination)
 
     async def addresses(self, route: Route) -> Sequence[Ip]:
-        """Resolved and checked."""
+        """Resolve the route's host, and check every address."""
         host = route.destination.host
-        found, until = self._names.get(host, ((), 0))
-        if time.monotonic() >= until:
-            async with self.lookups:
-                self.check()  # a lookup leaves the machine too
+        if (found := self._resolved.get(host)) is None:
+            async with self.resolver_slots:
+                self.check()  # a DNS query is network traffic too
                 found = await self.dialer.resolve(route)
-            if len(self._names) >= NAMES_KEPT:
-                self._names.clear()
-            self._names[host] = found, time.monotonic() + ADDRESSES_KEPT_S
-        async with self.share.deciding():
+            self._resolved[host] = found
+        async with self.throttle.deciding():
             self.dialer.check(route, found)
         return found
 
-    async def note(self, attempt: Attempt, verdict: Allowed | Refusal) -> None:
-        line = record(self.session, attempt, verdict)
-        await self.share.spend("log", len(line))
+    async def log_decision(self, attempt: Attempt, decision: Allowed | ProxyError) -> None:
+        line = record(self.session, attempt, decision)
+        await self.throttle.spend("log", len(line))
         await self.log.add(line)
 
 
-class Governed(ByteStream):
-    """Each chunk is paid for, and is sent only straight after a check of the session."""
+class GuardedStream(ByteStream):
+    """A stream that is rate-limited, and checks the session straight before each send."""
 
-    def __init__(self, context: Context, stream: ByteStream) -> None:
+    def __init__(self, context: SandboxContext, stream: ByteStream) -> None:
         self._context, self._stream, self._unread = context, stream, b""
         self.used_at = time.monotonic()
 
     async def receive(self, max_bytes: int = CHUNK_BYTES) -> bytes:
-        # It is kept here, so that a caller who is cancelled while it waits its turn loses nothing.
+        # Stored first, so that a caller that is cancelled while it waits loses no data.
         self._unread = self._unread or await self._stream.receive(max_bytes)
-        await self._context.share.turn()
+        await self._context.throttle.wait_turn()
         data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
         self.used_at = time.monotonic()
         return data
 
     async def send(self, item: bytes) -> None:
-        await self._context.share.spend("bytes", len(item))
+        await self._context.throttle.spend("bytes", len(item))
         self._context.check()
         await self._stream.send(item)
         self.used_at = time.monotonic()

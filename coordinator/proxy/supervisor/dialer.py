@@ -1,4 +1,4 @@
-"""Resolving a destination once, checking every address, and dialling only those."""
+"""Resolve a destination once, check every address, and dial only those addresses."""
 
 import asyncio
 import socket
@@ -11,10 +11,10 @@ import anyio
 from anyio.abc import ByteStream
 
 from coordinator import InvalidInput, Unavailable
-from coordinator.proxy.policy import guards
+from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.policy import ssrf
 from coordinator.proxy.policy.hosts import Destination, Ip, as_ip
 from coordinator.proxy.policy.rules import Route
-from coordinator.proxy.refusals import Refusal
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.wire.tls import verifying_context
 
@@ -41,7 +41,7 @@ async def system_resolver(host: str) -> list[str]:
 
 
 class Dialer:
-    """It remembers nothing about any sandbox."""
+    """Connect to upstreams for all sandboxes. It keeps no state about any of them."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Dialer:
     ) -> None:
         self._settings, self._own_servers = settings, own_servers
         self._resolve, self._connect = resolve, connect
-        self._denials = [guards.Denial.parse(text) for text in settings.deny]
+        self._deny_list = [ssrf.DenyEntry.parse(text) for text in settings.deny]
         try:
             self.tls = verifying_context()
             if settings.upstream_roots is not None:
@@ -62,32 +62,32 @@ class Dialer:
         self.tls.set_alpn_protocols(["http/1.1"])
 
     async def learn_own_servers(self) -> None:
-        """Put Kafka, Redis and the credential service on the deny list, for good."""
+        """Add Kafka, Redis and the credential service to the deny list, permanently."""
         credentials = Destination.parse(self._settings.credentials.address)
         for host, port in (credentials, *await self._own_servers()):
             try:
                 addresses = await self._addresses(host)
-            except Refusal:
+            except ProxyError:
                 raise Unavailable(
                     "dns", f"cannot resolve {host}, to keep sandboxes from it"
                 ) from None
-            found = (guards.Denial(ip_network(address), port) for address in addresses)
-            self._denials += [denial for denial in found if denial not in self._denials]
+            found = (ssrf.DenyEntry(ip_network(address), port) for address in addresses)
+            self._deny_list += [entry for entry in found if entry not in self._deny_list]
 
-    async def keep_learning(self) -> None:
+    async def refresh_own_servers(self) -> None:
         while True:
             await asyncio.sleep(SERVERS_REFRESHED_S)
             with suppress(Unavailable):
                 await self.learn_own_servers()
 
     async def resolve(self, route: Route) -> Sequence[Ip]:
-        guards.check(route.destination, (), route.reach, self._denials)
+        ssrf.check(route.destination, (), route.address_rules, self._deny_list)
         host = route.destination.host
         return (await self._addresses(self._settings.aliases.get(host, host)))[:ADDRESSES_CHECKED]
 
     def check(self, route: Route, addresses: Sequence[Ip]) -> None:
-        pinned = route.destination.host in self._settings.aliases
-        guards.check(route.destination, addresses, route.reach, self._denials, pinned)
+        aliased = route.destination.host in self._settings.aliases
+        ssrf.check(route.destination, addresses, route.address_rules, self._deny_list, aliased)
 
     async def dial(self, route: Route, addresses: Sequence[Ip]) -> ByteStream:
         self.check(route, addresses)
@@ -95,7 +95,7 @@ class Dialer:
             with suppress(OSError):
                 async with asyncio.timeout(CONNECT_S):
                     return await self._connect(str(address), route.destination.port)
-        raise Refusal("upstream_failed", f"cannot connect to {route.destination}")
+        raise ProxyError("upstream_failed", f"cannot connect to {route.destination}")
 
     async def _addresses(self, host: str) -> list[Ip]:
         found: Sequence[str] = ()
@@ -104,4 +104,4 @@ class Dialer:
                 found = [host] if as_ip(host) else await self._resolve(host)
         if addresses := list(dict.fromkeys(filter(None, map(as_ip, found)))):
             return addresses
-        raise Refusal("upstream_failed", f"cannot resolve {host}")
+        raise ProxyError("upstream_failed", f"cannot resolve {host}")

@@ -7,16 +7,16 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from urllib.parse import quote
 
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.masking.masker import SentSecrets
-from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.wire.messages import Released
+from coordinator.proxy.wire.messages import SecretResponse
 
-Borrow = Callable[[str], Awaitable[Released]]
+FetchSecret = Callable[[str], Awaitable[SecretResponse]]
 
 MAX_PER_VALUE = 8
-MARK = "openshell:resolve:"
+PREFIX = "openshell:resolve:"
 _KEY = r"(?:v[0-9]{1,20}_)?([A-Za-z_][A-Za-z0-9_]{0,127})"
-_ALONE = re.compile(rf"{MARK}env:{_KEY}")
+_ALONE = re.compile(rf"{PREFIX}env:{_KEY}")
 _IN_A_HEADER = re.compile(rf"(?:[A-Za-z][\w-]* +)?{_ALONE.pattern}")
 _IN_A_TARGET = re.compile("(?::|%3[Aa])".join(["openshell", "resolve", "env", _KEY]))
 _BASIC = re.compile(r"(basic +)(\S+)", re.IGNORECASE)
@@ -25,8 +25,8 @@ _BASIC = re.compile(r"(basic +)(\S+)", re.IGNORECASE)
 class Placeholders:
     """Fill in one request, and record each secret so that responses can be masked."""
 
-    def __init__(self, borrow: Borrow, sent: SentSecrets, host: str) -> None:
-        self._borrow, self._sent, self._host = borrow, sent, host
+    def __init__(self, fetch: FetchSecret, sent: SentSecrets, host: str) -> None:
+        self._fetch, self._sent, self._host = fetch, sent, host
 
     async def in_target(self, target: str) -> str:
         path, mark, query = target.partition("?")
@@ -40,18 +40,18 @@ class Placeholders:
     async def in_header(self, name: bytes, value: bytes) -> bytes:
         header, text = name.decode(), value.decode("latin-1")
         scheme, pair = _basic(text)
-        if MARK not in (pair or text):
+        if PREFIX not in (pair or text):
             return value
 
-        def allows(released: Released) -> bool:
-            return header.lower() in map(str.lower, released.headers)
+        def allows(answer: SecretResponse) -> bool:
+            return header.lower() in map(str.lower, answer.headers)
 
         secrets = await self._secrets(_ALONE, pair or text, f"the {header} header", allows)
         if not (pair or _IN_A_HEADER.fullmatch(text)):
             why = (
                 "a placeholder must be a header's whole value, follow a scheme, or be inside Basic"
             )
-            raise Refusal("credential_endpoint_mismatch", why)
+            raise ProxyError("credential_endpoint_mismatch", why)
         filled, spans = _fill(pair or text, secrets)
         encoded = base64.b64encode(filled)
         for key, start, end in spans:
@@ -61,16 +61,22 @@ class Placeholders:
         return scheme.encode() + encoded if pair else filled
 
     async def _secrets(
-        self, pattern: re.Pattern[str], text: str, place: str, allows: Callable[[Released], bool]
+        self,
+        pattern: re.Pattern[str],
+        text: str,
+        place: str,
+        allows: Callable[[SecretResponse], bool],
     ) -> dict[str, str]:
         if len(keys := pattern.findall(text)) > MAX_PER_VALUE:
-            raise Refusal("credential_unavailable", f"over {MAX_PER_VALUE} placeholders in {place}")
+            raise ProxyError(
+                "credential_unavailable", f"over {MAX_PER_VALUE} placeholders in {place}"
+            )
         secrets = {}
         for key in keys:
-            if not allows(released := await self._borrow(key)):
+            if not allows(answer := await self._fetch(key)):
                 why = f"{key} may not stand in {place}; its provider's placeholder_in must allow it"
-                raise Refusal("credential_endpoint_mismatch", why)
-            secrets[key] = released.secret
+                raise ProxyError("credential_endpoint_mismatch", why)
+            secrets[key] = answer.secret
         return secrets
 
 

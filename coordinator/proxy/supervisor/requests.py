@@ -1,4 +1,4 @@
-"""Judge one request, and write the one that goes upstream.
+"""Parse and authorize one request, and build the one that goes upstream.
 
 The upstream gets the method, target, headers and trailers that the agent sent, with placeholders
 filled in and without the headers that are for one hop. What cannot be passed on is refused.
@@ -8,16 +8,22 @@ from typing import NamedTuple
 
 import h11
 
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.masking.responses import ResponseMasker
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Allowed, Route
 from coordinator.proxy.policy.targets import DEFAULT_PORTS, Target, split_url
-from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.supervisor.context import Context
-from coordinator.proxy.supervisor.decisions import Attempt
-from coordinator.proxy.supervisor.peers import MAX_HEADERS, WEBSOCKET, end_to_end, tokens, values
-from coordinator.proxy.supervisor.placeholders import MARK, Placeholders
-from coordinator.proxy.wire.messages import Released
+from coordinator.proxy.supervisor.context import SandboxContext
+from coordinator.proxy.supervisor.decision_log import Attempt
+from coordinator.proxy.supervisor.http_peer import (
+    MAX_HEADERS,
+    WEBSOCKET,
+    end_to_end,
+    tokens,
+    values,
+)
+from coordinator.proxy.supervisor.placeholders import PREFIX, Placeholders
+from coordinator.proxy.wire.messages import SecretResponse
 
 _OVERRIDES = frozenset((b"x-http-method-override", b"x-http-method", b"x-method-override")) | {
     b"x-original-url",
@@ -28,7 +34,7 @@ _DECLINABLE_UPGRADES = frozenset((b"h2c", b"tls/1.0", b"tls/1.1", b"tls/1.2", b"
 """Clients offer these beside an ordinary request, and go on over HTTP/1.1 without them."""
 
 
-class RequestInfo(NamedTuple):
+class ParsedRequest(NamedTuple):
     request: h11.Request
     destination: Destination
     tls: bool
@@ -39,8 +45,8 @@ class RequestInfo(NamedTuple):
         return Attempt(self.destination, self.request.method.decode(), self.target.path, self.tls)
 
 
-def understand(request: h11.Request, tunnel: Destination | None, tls: bool) -> RequestInfo:
-    """Outside a tunnel the URL says where it goes. The URL, Host and tunnel must all agree."""
+def parse(request: h11.Request, tunnel: Destination | None, tls: bool) -> ParsedRequest:
+    """Work out a request's destination. The URL, the Host header and the tunnel must agree."""
     text, named = request.target.decode("latin-1"), [tunnel] if tunnel else []
     try:
         if request.method.upper() == b"CONNECT" or len(request.headers) > MAX_HEADERS:
@@ -59,43 +65,47 @@ def understand(request: h11.Request, tunnel: Destination | None, tls: bool) -> R
         ]
         target = Target(text)
     except ValueError as error:
-        raise Refusal("malformed_request", _without_the_input(error)) from None
+        raise ProxyError("malformed_request", str(error)) from None
     if other := next((each for each in named if each != named[0]), None):
-        raise Refusal("request_authority_mismatch", f"it is sent to {named[0]}, but names {other}")
-    return RequestInfo(request, named[0], tls, target)
+        raise ProxyError(
+            "request_authority_mismatch", f"it is sent to {named[0]}, but names {other}"
+        )
+    return ParsedRequest(request, named[0], tls, target)
 
 
-async def judge(context: Context, route: Route, asked: RequestInfo) -> Allowed:
-    """Return the rule that allows the request, or raise `Refusal`."""
-    request = asked.request
+async def authorize(context: SandboxContext, route: Route, parsed: ParsedRequest) -> Allowed:
+    """Return the rule that allows the request, or raise `ProxyError`."""
+    request = parsed.request
     if route.inspected and (names := _field_names(request) & _OVERRIDES):
         why = f"the {min(names).decode()} header could override the method or the path"
-        raise Refusal("policy_denied", why, route.rule)
+        raise ProxyError("policy_denied", why, route.rule)
     if upgrades := tokens(request, b"upgrade") - _DECLINABLE_UPGRADES:
         if upgrades != {b"websocket"}:
             why = "only a WebSocket upgrade is passed on; others need `protocol: tcp`"
-            raise Refusal("policy_denied", why, route.rule)
+            raise ProxyError("policy_denied", why, route.rule)
         if route.inspected:
             why = "a rest endpoint cannot inspect WebSocket messages, so it refuses the upgrade"
-            raise Refusal("policy_denied", why, route.rule)
-    async with context.share.deciding():
-        return route.decide(request.method.decode(), asked.target)
+            raise ProxyError("policy_denied", why, route.rule)
+    async with context.throttle.deciding():
+        return route.decide(request.method.decode(), parsed.target)
 
 
-async def rewrite(context: Context, asked: RequestInfo) -> tuple[h11.Request, ResponseMasker]:
+async def rewrite(
+    context: SandboxContext, parsed: ParsedRequest
+) -> tuple[h11.Request, ResponseMasker]:
     """Return the request for the upstream, and the masker for its response."""
-    request, target, host = asked.request, asked.target, asked.destination.host
+    request, target, host = parsed.request, parsed.target, parsed.destination.host
 
-    async def borrow(key: str) -> Released:
+    async def fetch(key: str) -> SecretResponse:
         if request.method.upper() == b"TRACE":
-            raise Refusal("credential_endpoint_mismatch", "a TRACE would send the secret back")
-        return await context.vault.secret(key, asked.destination, asked.tls, target)
+            raise ProxyError("credential_endpoint_mismatch", "a TRACE would send the secret back")
+        return await context.credentials.secret(key, parsed.destination, parsed.tls, target)
 
-    placeholders = Placeholders(borrow, context.sent_secrets, host)
+    placeholders = Placeholders(fetch, context.sent_secrets, host)
     filled = (await placeholders.in_target(target.text)).encode("latin-1")
     headers = [(name, await placeholders.in_header(name, v)) for name, v in end_to_end(request)]
     if not values(request, b"host"):
-        headers.insert(0, (b"Host", str(asked.destination).encode()))
+        headers.insert(0, (b"Host", str(parsed.destination).encode()))
     if b"websocket" in tokens(request, b"upgrade"):
         headers += WEBSOCKET
     elif b"trailers" in tokens(request, b"te"):
@@ -105,24 +115,19 @@ async def rewrite(context: Context, asked: RequestInfo) -> tuple[h11.Request, Re
     try:
         return h11.Request(method=request.method, target=filled, headers=headers), masker
     except h11.LocalProtocolError:  # whose message would quote the secret
-        raise Refusal("credential_unavailable", "a secret cannot be put in a header") from None
+        raise ProxyError("credential_unavailable", "a secret cannot be put in a header") from None
 
 
 def check_trailers(end: h11.EndOfMessage) -> None:
-    """Raise `Refusal` for trailers that could change what the request was judged to be."""
+    """Raise `ProxyError` for trailers that could change what the request was authorized as."""
     if len(end.headers) > MAX_HEADERS:
-        raise Refusal("malformed_request", f"a request has at most {MAX_HEADERS} trailers")
+        raise ProxyError("malformed_request", f"a request has at most {MAX_HEADERS} trailers")
     if names := _field_names(end) & _NEVER_TRAILERS:
-        raise Refusal("malformed_request", f"{min(names).decode()} cannot be a trailer")
-    if any(MARK.encode() in value for _, value in end.headers):
-        raise Refusal("credential_endpoint_mismatch", "a placeholder may not stand in a trailer")
+        raise ProxyError("malformed_request", f"{min(names).decode()} cannot be a trailer")
+    if any(PREFIX.encode() in value for _, value in end.headers):
+        raise ProxyError("credential_endpoint_mismatch", "a placeholder may not stand in a trailer")
 
 
 def _field_names(message: h11.Request | h11.EndOfMessage) -> set[bytes]:
     """Return the names as CGI-style servers read them, for which `_` and `-` are the same."""
     return {name.replace(b"_", b"-") for name, _ in message.headers}
-
-
-def _without_the_input(error: ValueError) -> str:
-    """`urllib` quotes what it could not parse, which may be the agent's own password."""
-    return "the URL or Host is malformed" if "'" in str(error).replace("'s", "") else str(error)

@@ -1,4 +1,4 @@
-"""`supervisor.yaml`."""
+"""The schema of `supervisor.yaml`."""
 
 from ipaddress import ip_address
 from pathlib import Path
@@ -7,18 +7,18 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from coordinator import PublicKey
-from coordinator.proxy.policy.guards import Denial
-from coordinator.proxy.policy.hosts import canonical_host
-from coordinator.proxy.shapes import (
+from coordinator.proxy.file_models import (
     Address,
     Entries,
+    FileModel,
     Items,
     Pattern,
-    Shape,
     Version,
     count_international,
     read_file,
 )
+from coordinator.proxy.policy.hosts import canonical_host
+from coordinator.proxy.policy.ssrf import DenyEntry
 
 MAX_VALUES = 10_000
 MAX_CHARS = 512 * 1024
@@ -30,7 +30,7 @@ CONNECTION_BYTES = 512 * KIB
 Count = Annotated[int, Field(ge=1, le=10**12)]
 
 
-class SandboxLimits(Shape):
+class SandboxLimits(FileModel):
     connections: Count = 64
     buffer_bytes: Annotated[Count, Field(ge=CONNECTION_BYTES)] = 32 * MIB
     requests_per_second: Count = 200
@@ -40,7 +40,7 @@ class SandboxLimits(Shape):
 
 
 class WorkspaceLimits(SandboxLimits):
-    """For all of a workspace's sandboxes on one replica."""
+    """The limits for all of a workspace's sandboxes together, on one replica."""
 
     connections: Count = 1024
     buffer_bytes: Annotated[Count, Field(ge=CONNECTION_BYTES)] = 512 * MIB
@@ -50,36 +50,36 @@ class WorkspaceLimits(SandboxLimits):
     log_bytes_per_second: Annotated[Count, Field(ge=16 * KIB)] = 512 * KIB
 
 
-class Limits(Shape):
+class TenantLimits(FileModel):
     sandbox: SandboxLimits = SandboxLimits()
     workspace: WorkspaceLimits = WorkspaceLimits()
 
 
-def _denial(text: str) -> str:
-    Denial.parse(text)
+def _check_deny_entry(text: str) -> str:
+    DenyEntry.parse(text)
     return text
 
 
-class CredentialService(Shape):
+class ServiceAddress(FileModel):
     address: Address
     key: Annotated[str, AfterValidator(lambda text: str(PublicKey.parse(text)))]
 
 
-class Settings(Shape):
+class Settings(FileModel):
     version: Version
-    credentials: CredentialService
+    credentials: ServiceAddress
     ignore_binaries: bool = False
     aliases: Entries[
         Annotated[str, AfterValidator(canonical_host)],
         Annotated[str, AfterValidator(lambda text: str(ip_address(text)))],
     ] = Field(default_factory=dict)
     deny: Items[
-        Annotated[Pattern, AfterValidator(count_international), AfterValidator(_denial)]
+        Annotated[Pattern, AfterValidator(count_international), AfterValidator(_check_deny_entry)]
     ] = ()
     upstream_roots: Path | None = None
     decision_log: Path | None = None
     idle_seconds: Annotated[float, Field(gt=0, le=86_400)] = 600
-    limits: Limits = Limits()
+    limits: TenantLimits = TenantLimits()
 
     @classmethod
     def read(cls, path: Path) -> "Settings":

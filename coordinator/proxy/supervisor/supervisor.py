@@ -1,4 +1,4 @@
-"""The handler that a replica runs for each session, and what its sessions have in common."""
+"""The handler that a replica runs for each session, and the state that its sessions share."""
 
 import asyncio
 import time
@@ -10,20 +10,20 @@ from weakref import WeakValueDictionary
 from anyio.abc import ByteStream
 
 from coordinator import InvalidInput, PublicKey, Replica, Session, Terms
-from coordinator.proxy.loader import Loader
 from coordinator.proxy.masking.masker import SentSecrets
+from coordinator.proxy.parser_pool import ParserPool
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor.attachment import Attachment
-from coordinator.proxy.supervisor.context import Context
-from coordinator.proxy.supervisor.decisions import DecisionLog
+from coordinator.proxy.supervisor.context import SandboxContext
+from coordinator.proxy.supervisor.credential_cache import CredentialCache
+from coordinator.proxy.supervisor.decision_log import DecisionLog
 from coordinator.proxy.supervisor.dialer import Dialer
+from coordinator.proxy.supervisor.scheduler import FairScheduler
 from coordinator.proxy.supervisor.settings import Settings
-from coordinator.proxy.supervisor.sharing import Budget, Share
-from coordinator.proxy.supervisor.turns import Turns
-from coordinator.proxy.supervisor.vault import Vault
+from coordinator.proxy.supervisor.throttle import Budget, Throttle
 from coordinator.proxy.wire.channel import Channel
-from coordinator.proxy.wire.streams import GONE, log
+from coordinator.proxy.wire.streams import STREAM_ERRORS, log
 from coordinator.proxy.wire.tls import identity_of
 from coordinator.tasks import background
 
@@ -37,20 +37,20 @@ LOAD_EVERY_S = 2.0
 class _Tenant:
     def __init__(self, settings: Settings) -> None:
         self.budget = Budget("workspace", settings.limits.workspace)
-        self.lookups = asyncio.Semaphore(LOOKUPS_PER_WORKSPACE)
+        self.resolver_slots = asyncio.Semaphore(LOOKUPS_PER_WORKSPACE)
 
 
 class Supervisor:
     def __init__(self, settings: Settings, dialer: Dialer) -> None:
         self._settings, self._dialer = settings, dialer
-        self._log, self._turns = DecisionLog(settings.decision_log), Turns()
+        self._log, self._scheduler = DecisionLog(settings.decision_log), FairScheduler()
         self._tenants = WeakValueDictionary[str, _Tenant]()
-        self._policies = Loader(partial(_parse, settings.ignore_binaries), POLICIES_KEPT)
+        self._policies = ParserPool(partial(_parse, settings.ignore_binaries), POLICIES_KEPT)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._dialer.learn_own_servers()
-        async with background(self._log.run(), self._dialer.keep_learning()):
+        async with background(self._log.run(), self._dialer.refresh_own_servers()):
             yield
 
     async def serve(self, replica: Replica) -> None:
@@ -64,7 +64,7 @@ class Supervisor:
             await replica.serve(self._supervise)
 
     async def _supervise(self, session: Session) -> None:
-        """When the channel is lost the session is given back, and returns at a new epoch."""
+        """Serve one session. Losing the channel gives it back, to be assigned at a new epoch."""
         try:
             address = Destination.parse(session.pins.get(RUNTIME_PIN, ""))
         except ValueError:
@@ -73,35 +73,39 @@ class Supervisor:
             return log.error("%r has no grant or no runtime key", session)
         tenant = self._tenants.setdefault(session.workspace, _Tenant(self._settings))
         own = Budget("sandbox", self._settings.limits.sandbox)
-        share = Share(self._turns, session.workspace, own, tenant.budget)
-        make = partial(self._context, session, tenant, share, SentSecrets())
+        throttle = Throttle(self._scheduler, session.workspace, own, tenant.budget)
+        make_context = partial(self._context, session, tenant, throttle, SentSecrets())
         try:
-            async with await _reach(session, address, session.runtime_key, share) as transport:
-                await Attachment(session, Channel(transport, opens=False), share, make).run()
-        except GONE as error:
+            async with await _dial_runtime(
+                session, address, session.runtime_key, throttle
+            ) as transport:
+                await Attachment(
+                    session, Channel(transport, opens=False), throttle, make_context
+                ).run()
+        except STREAM_ERRORS as error:
             log.warning("%r lost its runtime: %s", session, str(error) or "it hung up")
 
     async def _context(
         self,
         session: Session,
         tenant: _Tenant,
-        share: Share,
+        throttle: Throttle,
         sent_secrets: SentSecrets,
         terms: Terms,
         svid: Callable[[], str | None],
-    ) -> Context:
+    ) -> SandboxContext:
         policy: Policy | str = "the sandbox has no policy"
         if terms.policy is not None:
             policy = await self._policies.load(session.workspace, terms.policy)
         if isinstance(policy, str):
             log.warning("%r denies everything: %r", session, policy)
-        return Context(
-            *(session, terms, policy, share),
-            vault=Vault(session, self._settings.credentials, share, svid),
+        return SandboxContext(
+            *(session, terms, policy, throttle),
+            credentials=CredentialCache(session, self._settings.credentials, throttle, svid),
             sent_secrets=sent_secrets,
             dialer=self._dialer,
             log=self._log,
-            lookups=tenant.lookups,
+            resolver_slots=tenant.resolver_slots,
             idle_s=self._settings.idle_seconds,
         )
 
@@ -116,19 +120,19 @@ def _parse(ignore_binaries: bool, document: bytes) -> Policy | str:
     )
 
 
-async def _reach(
-    session: Session, address: Destination, key: PublicKey, share: Share
+async def _dial_runtime(
+    session: Session, address: Destination, key: PublicKey, throttle: Throttle
 ) -> ByteStream:
-    """The runtime may still be starting. The cell decides how long that may take."""
-    told = False
+    """Retry until the runtime answers, since it may be starting. The cell sets the time limit."""
+    warned = False
     while True:
-        await share.turn()
+        await throttle.wait_turn()
         try:
             return await identity_of(session.key).dial(address, key)
-        except GONE as error:
-            if not told:
+        except STREAM_ERRORS as error:
+            if not warned:
                 log.warning("%r cannot reach its runtime at %s yet: %s", session, address, error)
-            told = True
+            warned = True
         await asyncio.sleep(REDIAL_S)
 
 

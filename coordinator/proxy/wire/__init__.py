@@ -1,1 +1,1 @@
-"""What the runtime, the supervisor and the credential service say to each other, and how."""
+"""The protocol between the runtime, the supervisor and the credential service."""

@@ -1,4 +1,4 @@
-"""Many byte streams over one connection, by HTTP/2. The runtime opens them.
+"""Multiplex byte streams over one connection with HTTP/2. The runtime opens the streams.
 
 Each stream has its own window, so one that stalls holds up no other, and what it can make the
 receiver buffer is bounded.
@@ -21,8 +21,8 @@ from coordinator.tasks import background
 
 MAX_STREAMS = 4096
 STREAM_WINDOW = 65_535
-MAX_UNSENT_ANSWERS = 1024 * 1024
-"""Bytes of acknowledgements for a peer that sends and does not read."""
+MAX_UNSENT_ACK_BYTES = 1024 * 1024
+"""Limits what is queued for a peer that sends and does not read."""
 
 _OPEN = [(":method", "POST"), (":authority", "sandbox"), (":scheme", "https"), (":path", "/v1")]
 
@@ -71,7 +71,7 @@ class Stream(ByteStream):
             with suppress(H2Error):
                 self._h2.end_stream(self.number)
             self._channel.flush_soon()
-            self._settle()
+            self._wake()
 
     async def aclose(self) -> None:
         if not self.closed.is_set():
@@ -89,15 +89,15 @@ class Stream(ByteStream):
 
     def peer_ended(self) -> None:
         self._peer_ended = True
-        self._settle()
+        self._wake()
 
     def was_reset(self) -> None:
         self._reset = True
-        self._settle()
+        self._wake()
         if self.on_reset is not None:
             asyncio.get_running_loop().call_soon(self.on_reset)
 
-    def _settle(self) -> None:
+    def _wake(self) -> None:
         self._readable.set()
         self.writable.set()
         if self._reset or (self._ended and self._peer_ended):
@@ -117,10 +117,10 @@ class Channel:
         # So large that only the streams' own windows ever fill.
         self.h2.increment_flow_control_window(4 * MAX_STREAMS * STREAM_WINDOW)
         self.streams: dict[int, Stream] = {}
-        self.heard_at = asyncio.get_running_loop().time()
-        self._unsent, self._answer_bytes = bytearray(), 0
+        self.last_read_at = asyncio.get_running_loop().time()
+        self._unsent, self._ack_bytes = bytearray(), 0
         self._to_send, self._sent = asyncio.Event(), asyncio.Event()
-        self._over = False
+        self._closed = False
 
     def open(self) -> Stream:
         try:
@@ -136,7 +136,7 @@ class Channel:
         self.flush_soon()
 
     def consumed(self, number: int, size: int) -> None:
-        if size and not self._over:
+        if size and not self._closed:
             self.h2.acknowledge_received_data(size, number)
             self._collect()
 
@@ -144,7 +144,7 @@ class Channel:
         self._to_send.set()
 
     async def flushed(self) -> None:
-        if self._over:
+        if self._closed:
             raise anyio.BrokenResourceError
         self._to_send.set()
         await self._sent.wait()
@@ -154,27 +154,27 @@ class Channel:
         on_stream: Callable[[Stream], Awaitable[None]] | None = None,
         before_reading: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Raises one of `GONE` in the end. Nothing is read while either callback waits."""
+        """Run until one of `STREAM_ERRORS` is raised. Nothing is read while a callback waits."""
         try:
             self.flush_soon()
             async with background(self._write()):
                 while data := await self._transport.receive():
                     if before_reading is not None:
                         await before_reading()
-                    self.heard_at = asyncio.get_running_loop().time()
+                    self.last_read_at = asyncio.get_running_loop().time()
                     for stream in self._read(data):
                         if on_stream is not None:
                             await on_stream(stream)
         except H2Error as error:
             raise ConnectionError(f"the peer broke HTTP/2 ({type(error).__name__})") from None
         finally:
-            self._over = True
+            self._closed = True
             self._sent.set()
             for stream in list(self.streams.values()):
                 stream.was_reset()
 
     def _read(self, data: bytes) -> list[Stream]:
-        """Returns the streams that the peer has opened."""
+        """Process received bytes, and return the streams that the peer has opened."""
         opened = []
         self._collect()
         for event in self.h2.receive_data(data):
@@ -197,14 +197,14 @@ class Channel:
                 stream.was_reset()
             elif isinstance(event, events.ConnectionTerminated):
                 raise anyio.EndOfStream
-        self._answer_bytes += self._collect()
-        if self._answer_bytes > MAX_UNSENT_ANSWERS:
+        self._ack_bytes += self._collect()
+        if self._ack_bytes > MAX_UNSENT_ACK_BYTES:
             raise ConnectionError("the peer does not read")
         return opened
 
     def _add(self, number: int) -> Stream:
         stream = self.streams[number] = Stream(self, number)
-        if self._over:
+        if self._closed:
             stream.was_reset()
         return stream
 
@@ -218,7 +218,7 @@ class Channel:
         while await self._to_send.wait():
             self._collect()
             self._to_send.clear()
-            data, self._unsent, self._answer_bytes = bytes(self._unsent), bytearray(), 0
+            data, self._unsent, self._ack_bytes = bytes(self._unsent), bytearray(), 0
             sent, self._sent = self._sent, asyncio.Event()
             try:
                 if data:

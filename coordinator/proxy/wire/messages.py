@@ -1,14 +1,15 @@
-"""The messages, at version 1. A reader ignores a field that it does not know.
+"""The proxy's messages, at version 1. A reader ignores a field that it does not know.
 
-On a channel's first stream: `Challenge`, `Attach`, `Attached`, `Activate`, and then `Svid` from the
-runtime and `Farewell` from the replica. To the credential service: one request, and one answer.
+A channel's first stream carries `Challenge`, `Attach`, `Attached` and `ActivateFence`, and then
+`Svid` from the runtime and `Detach` from the replica. A connection to the credential service
+carries one request and one response.
 """
 
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from coordinator.proxy.refusals import Code
+from coordinator.proxy.errors import Code
 
 MAX_TOKEN_CHARS = 16 * 1024
 DEFAULT_SECRET_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
@@ -16,66 +17,66 @@ DEFAULT_SECRET_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
 Text = Annotated[str, Field(max_length=MAX_TOKEN_CHARS)]
 
 
-class Message(BaseModel):
+class ProxyMessage(BaseModel):
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 
     v: Literal[1] = 1
 
     def __repr_args__(self) -> tuple[()]:
-        """Some hold secrets, so none shows its fields."""
+        """Hide every field from `repr`, because some messages hold secrets."""
         return ()
 
 
-class Challenge(Message):
+class Challenge(ProxyMessage):
     kind: Literal["challenge"] = "challenge"
     challenge: Annotated[str, Field(pattern=r"^[0-9a-f]{32,64}$")]
-    """Only hex, so that a runtime cannot have its owner sign the credential service's."""
+    """Only hex, so that a runtime cannot make its owner sign `CREDENTIALS_CHALLENGE`."""
     ping_s: Annotated[float, Field(ge=0.1, le=3600)]
 
 
-class Attach(Message):
+class Attach(ProxyMessage):
     kind: Literal["attach"] = "attach"
     grant: Text
     proof: Text
 
 
-class Attached(Message):
+class Attached(ProxyMessage):
     kind: Literal["attached"] = "attached"
     receipt: Text
     svid: Text | None = None
 
 
-class Activate(Message):
+class ActivateFence(ProxyMessage):
     kind: Literal["activate"] = "activate"
     activation: Text
 
 
-class Svid(Message):
+class Svid(ProxyMessage):
     kind: Literal["svid"] = "svid"
     svid: Text | None
 
 
-class Farewell(Message):
+class Detach(ProxyMessage):
     kind: Literal["farewell"] = "farewell"
     cause: Text | None
 
 
-class Declined(Message):
+class Declined(ProxyMessage):
     kind: Literal["declined"] = "declined"
     code: Code = "credential_unavailable"
     detail: Text
 
 
-class Owner(Message):
+class OwnerProof(ProxyMessage):
     workspace: Text
     sandbox: Text
     epoch: int
     proof: Text
 
 
-class WantSecret(Message):
+class SecretRequest(ProxyMessage):
     kind: Literal["want_secret"] = "want_secret"
-    owner: Owner
+    owner: OwnerProof
     key: Text
     destination: Text
     tls: bool
@@ -83,7 +84,7 @@ class WantSecret(Message):
     svid: Text | None = None
 
 
-class Released(Message):
+class SecretResponse(ProxyMessage):
     kind: Literal["released"] = "released"
     secret: Text
     life_s: float
@@ -95,31 +96,31 @@ class Released(Message):
     in_query: bool = False
 
 
-class WantIntermediate(Message):
+class IntermediateRequest(ProxyMessage):
     kind: Literal["want_intermediate"] = "want_intermediate"
-    owner: Owner
+    owner: OwnerProof
     key: Text
     """A public key in PEM."""
     host: Text | None = None
     """The host that it is needed for. Without one, it must cover all of the policy's hosts."""
 
 
-class Certified(Message):
+class IntermediateResponse(ProxyMessage):
     kind: Literal["certified"] = "certified"
     certificate: str
 
 
-Known = (Challenge | Attach | Attached | Activate | Svid | Farewell | Declined) | (
-    WantSecret | Released | WantIntermediate | Certified
+AnyMessage = (Challenge | Attach | Attached | ActivateFence | Svid | Detach | Declined) | (
+    SecretRequest | SecretResponse | IntermediateRequest | IntermediateResponse
 )
-KNOWN: TypeAdapter[Known] = TypeAdapter(Annotated[Known, Field(discriminator="kind")])
-M = TypeVar("M", bound=Message)
+KNOWN: TypeAdapter[AnyMessage] = TypeAdapter(Annotated[AnyMessage, Field(discriminator="kind")])
+M = TypeVar("M", bound=ProxyMessage)
 
 CREDENTIALS_CHALLENGE = "credentials"
-"""It need not be fresh, as the proof counts only on a connection that is bound to the same key."""
+"""A constant is safe, as the proof counts only on a connection that is bound to the same key."""
 
 
-def expect(kind: type[M], message: Message) -> M:
+def expect(kind: type[M], message: ProxyMessage) -> M:
     if isinstance(message, kind):
         return message
     if isinstance(message, Declined):

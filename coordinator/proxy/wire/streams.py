@@ -1,4 +1,4 @@
-"""Byte streams: accepting them, joining two, and sending messages over one."""
+"""Accept byte streams, join two of them, and send messages over one."""
 
 import asyncio
 import errno
@@ -14,23 +14,23 @@ from pydantic import ValidationError
 
 from coordinator import InvalidInput
 from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.wire.messages import KNOWN, Message
+from coordinator.proxy.wire.messages import KNOWN, ProxyMessage
 from coordinator.tasks import background
 
 MAX_MESSAGE_BYTES = 128 * 1024
 OUT_OF_FILES_S = 0.1
 
-GONE = (
+STREAM_ERRORS = (
     *(OSError, anyio.EndOfStream, anyio.IncompleteRead),
     *(anyio.BrokenResourceError, anyio.ClosedResourceError),
 )
-"""Every way in which a connection ends, timeouts and TLS failures included."""
+"""Every exception with which a connection can end, timeouts and TLS failures included."""
 
 log = logging.getLogger("coordinator.proxy")
 
 
-class Tasks:
-    """One task for each connection. One that fails takes no other with it."""
+class ConnectionTasks:
+    """Run one task for each connection. A failure in one does not affect the others."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
@@ -41,7 +41,7 @@ class Tasks:
     def start(
         self, work: Callable[[Any], Awaitable[None]], stream: ByteStream
     ) -> asyncio.Task[None]:
-        """The stream is closed afterwards."""
+        """Run `work(stream)` in a task, and close the stream afterwards."""
         task = asyncio.create_task(_serve(work, stream))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
@@ -49,7 +49,7 @@ class Tasks:
 
     def cancel(self) -> None:
         for task in self._running:
-            # Not at once: a task that has yet to begin would never close its stream.
+            # Deferred, because a task that has not started yet would never close its stream.
             asyncio.get_running_loop().call_soon(task.cancel)
 
     async def finish(self) -> None:
@@ -60,7 +60,7 @@ class Tasks:
 
 async def _serve(work: Callable[[Any], Awaitable[None]], stream: ByteStream) -> None:
     try:
-        with suppress(*GONE):
+        with suppress(*STREAM_ERRORS):
             await work(stream)
     except Exception:
         log.exception("a connection failed")
@@ -70,21 +70,21 @@ async def _serve(work: Callable[[Any], Awaitable[None]], stream: ByteStream) -> 
 
 @asynccontextmanager
 async def listening(
-    address: Destination, serve: Callable[[ByteStream], Awaitable[None]], most: int
+    address: Destination, serve: Callable[[ByteStream], Awaitable[None]], limit: int
 ) -> AsyncIterator[None]:
-    """Beyond `most` connections, the rest wait in the kernel's backlog."""
-    tasks, places = Tasks(), asyncio.Semaphore(most)
+    """Accept and serve connections. Any beyond `limit` wait in the kernel's backlog."""
+    tasks, slots = ConnectionTasks(), asyncio.Semaphore(limit)
 
     async def accept(listener: SocketListener) -> None:
-        while await places.acquire():
+        while await slots.acquire():
             try:
                 stream = await listener.accept()
             except OSError as error:
-                places.release()
+                slots.release()
                 if error.errno != errno.ECONNABORTED:
                     await asyncio.sleep(OUT_OF_FILES_S)
             else:
-                tasks.start(serve, stream).add_done_callback(lambda _: places.release())
+                tasks.start(serve, stream).add_done_callback(lambda _: slots.release())
 
     try:
         bound: Any = await anyio.create_tcp_listener(
@@ -104,12 +104,12 @@ async def half_close(sink: ByteStream) -> None:
         await sink.send_eof()
     except NotImplementedError:  # TLS cannot end one direction alone
         raise anyio.EndOfStream from None
-    except RuntimeError:  # uvloop's word for a socket that its peer has reset
+    except RuntimeError:  # uvloop raises this for a socket that its peer has reset
         raise anyio.BrokenResourceError from None
 
 
 async def copy(source: ByteStream, sink: ByteStream) -> None:
-    """Each chunk is written before the next is read, so a slow sink slows the source."""
+    """Write each chunk before reading the next, so that a slow sink slows the source."""
     async for chunk in source:
         await sink.send(chunk)
     await half_close(sink)
@@ -127,16 +127,16 @@ async def splice(one: ByteStream, other: ByteStream) -> None:
         await back.wait()
 
 
-class Messages:
-    """A line of JSON for each."""
+class MessageStream:
+    """Send and receive messages, each as one line of JSON."""
 
     def __init__(self, stream: ByteStream) -> None:
         self._stream, self._lines = stream, BufferedByteReceiveStream(stream)
 
-    async def send(self, message: Message) -> None:
+    async def send(self, message: ProxyMessage) -> None:
         await self._stream.send(message.model_dump_json().encode() + b"\n")
 
-    async def receive(self) -> Message:
+    async def receive(self) -> ProxyMessage:
         try:
             line = await self._lines.receive_until(b"\n", MAX_MESSAGE_BYTES)
             return KNOWN.validate_json(line)

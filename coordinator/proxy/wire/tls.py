@@ -24,19 +24,19 @@ from coordinator.proxy.policy.hosts import Destination
 HANDSHAKE_S = 10.0
 PEERS_KEPT = 64
 _ALWAYS = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
-"""Grants and leases say how long a key counts, and neither depends on a wall clock."""
+"""Certificates never expire: grants and leases limit a key, and need no wall clock."""
 
 
-class Identity:
+class TlsIdentity:
     def __init__(self, key: SigningKey) -> None:
-        self._key, self._holder = key, certificates.Keyholder()
-        issuer = certificates.Issuer(certificates.named(key.public.id), key.native)
-        subject, uses = certificates.named("peer"), certificates.end_entity()
-        self._certificate = certificates.issue(issuer, subject, self._holder.public, _ALWAYS, uses)
-        self._trusting = lru_cache(PEERS_KEPT)(self._context)  # loading a key is slow
+        self._key, self._tls_key = key, certificates.TlsKey()
+        issuer = certificates.Issuer(certificates.subject_name(key.public.id), key.native)
+        subject, uses = certificates.subject_name("peer"), certificates.leaf_extensions()
+        self._certificate = certificates.issue(issuer, subject, self._tls_key.public, _ALWAYS, uses)
+        self._context_for = lru_cache(PEERS_KEPT)(self._context)  # loading a key is slow
 
     async def dial(self, address: Destination, server: PublicKey) -> TLSStream:
-        context = self._trusting(ssl.PROTOCOL_TLS_CLIENT, server.raw)
+        context = self._context_for(ssl.PROTOCOL_TLS_CLIENT, server.raw)
         name = base64.b32encode(self._key.public.raw).decode().rstrip("=").lower()
         async with asyncio.timeout(HANDSHAKE_S):
             socket = await anyio.connect_tcp(*address)
@@ -49,14 +49,14 @@ class Identity:
                 raise
 
     async def answer(self, socket: ByteStream) -> tuple[TLSStream, PublicKey]:
-        """The connection, and the key that the client has proved to hold."""
+        """Accept a connection, and return it with the key that the client has proved to hold."""
         context, claimed = _strict(ssl.PROTOCOL_TLS_SERVER), list[PublicKey]()
 
         def on_name(connection: Any, name: str | None, _: object) -> int | None:
             try:
                 client = PublicKey(base64.b32decode(f"{name}====", casefold=True))
                 if not claimed:  # a second hello must not name another key
-                    connection.context = self._trusting(ssl.PROTOCOL_TLS_SERVER, client.raw)
+                    connection.context = self._context_for(ssl.PROTOCOL_TLS_SERVER, client.raw)
                     claimed.append(client)
             except ValueError:
                 return ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
@@ -70,12 +70,12 @@ class Identity:
         return stream, claimed[0]
 
     def _context(self, side: ssl._SSLMethod, peer_key: bytes) -> ssl.SSLContext:
-        """It trusts that one key."""
+        """Build a context that trusts only `peer_key`."""
         context, peer = _strict(side), PublicKey(peer_key)
-        self._holder.load(context, self._certificate)
+        self._tls_key.load(context, self._certificate)
         # Nobody checks the signature on a trust anchor, so this side can make it.
-        issuer = certificates.Issuer(certificates.named("anchor"), self._key.native)
-        subject, uses = certificates.named(peer.id), certificates.authority(0)
+        issuer = certificates.Issuer(certificates.subject_name("anchor"), self._key.native)
+        subject, uses = certificates.subject_name(peer.id), certificates.ca_extensions(0)
         anchor = certificates.issue(issuer, subject, peer.native, _ALWAYS, uses)
         context.load_verify_locations(cadata=anchor.public_bytes(certificates.PEM).decode())
         return context
@@ -100,5 +100,5 @@ def _strict(side: ssl._SSLMethod) -> ssl.SSLContext:
     return context
 
 
-identity_of = lru_cache(4)(Identity)
-"""A replica's key changes only when it joins afresh."""
+identity_of = lru_cache(4)(TlsIdentity)
+"""Cached, because a replica's key changes only when it joins again."""

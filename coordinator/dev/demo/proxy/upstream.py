@@ -26,7 +26,7 @@ class Upstream:
         self.seen: list[dict[str, Any]] = []
         self.app = web.Application()
         self.app.add_routes([web.get("/events", self._events)])
-        key, holder = certificates.new_key(), certificates.Keyholder()
+        key, holder = certificates.new_key(), certificates.TlsKey()
         root = certificates.root("upstream", key)
         roots.write_bytes(root.public_bytes(certificates.PEM))
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -1,4 +1,4 @@
-"""The two ends of a proxied connection, as HTTP/1.1 by h11."""
+"""Read and write HTTP/1.1 on one side of a proxied connection, with h11."""
 
 from contextlib import suppress
 from typing import Any
@@ -16,14 +16,14 @@ Head = h11.Request | h11.Response | h11.InformationalResponse
 
 WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
-_FOR_ONE_HOP = frozenset((b"connection", b"keep-alive", b"te", b"upgrade", b"proxy-connection")) | {
+_HOP_BY_HOP = frozenset((b"connection", b"keep-alive", b"te", b"upgrade", b"proxy-connection")) | {
     b"proxy-authenticate",
     b"proxy-authorization",
 }
 _NEVER_DROPPED = frozenset((b"host", b"content-length", b"transfer-encoding"))
 
 
-class Peer:
+class HttpPeer:
     def __init__(self, stream: ByteStream, role: Any) -> None:
         self.stream, self.http = stream, h11.Connection(role, MAX_HEAD_BYTES)
 
@@ -33,7 +33,7 @@ class Peer:
         return event
 
     async def read(self) -> bool:
-        """False at the end."""
+        """Feed the parser the next bytes. Return False at the end of the stream."""
         data = b""
         with suppress(EndOfStream):
             data = await self.stream.receive()
@@ -45,12 +45,13 @@ class Peer:
             await self.stream.send(data)
 
     def reuse(self) -> bool:
+        """Prepare for the next request, and return whether the connection can carry one."""
         if done := self.http.our_state is h11.DONE and self.http.their_state is h11.DONE:
             self.http.start_next_cycle()
         return done
 
     def rest(self) -> BufferedByteStream:
-        """The connection as bytes again, from just after the last message."""
+        """Return the raw stream, starting just after the last message."""
         stream = BufferedByteStream(self.stream)
         stream.feed_data(self.http.trailing_data[0])
         return stream
@@ -66,7 +67,7 @@ def tokens(message: Head, name: bytes) -> set[bytes]:
 
 
 def end_to_end(message: Head) -> Headers:
-    dropped = (_FOR_ONE_HOP | tokens(message, b"connection")) - _NEVER_DROPPED
+    dropped = (_HOP_BY_HOP | tokens(message, b"connection")) - _NEVER_DROPPED
     return [
         (name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped
     ]

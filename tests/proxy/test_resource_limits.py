@@ -9,16 +9,16 @@ import pytest
 
 from coordinator import InvalidInput
 from coordinator.proxy.credentials.providers import Providers
-from coordinator.proxy.loader import Loader
+from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.parser_pool import ParserPool
 from coordinator.proxy.policy.globs import MAX_STEPS, StepBudget
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.notes import MAX_NOTES, notes_on
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.policy.targets import Target
-from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.supervisor import sharing
+from coordinator.proxy.supervisor.scheduler import FairScheduler
 from coordinator.proxy.supervisor.settings import SandboxLimits, Settings
-from coordinator.proxy.supervisor.turns import Turns
+from coordinator.proxy.supervisor.throttle import Budget, Throttle
 from tests.proxy.conftest import NAME
 
 HEAD = "version: 1\nnetwork_policies:\n"
@@ -50,7 +50,7 @@ def test_a_policy_is_bounded_by_its_size_with_aliases_expanded():
 def test_a_decision_that_would_cost_too_much_is_a_denial(path):
     route = route_denying(f"&r {{method: GET, path: '{path}'}}{',*r' * 999}")
     assert route.decide("GET", Target("/aa"))
-    with pytest.raises(Refusal, match="too much work"):
+    with pytest.raises(ProxyError, match="too much work"):
         route.decide("GET", Target("/" + "a" * 16_000))
 
 
@@ -64,27 +64,27 @@ def test_a_thousand_ordinary_rules_decide_a_long_path_within_the_budget(rule, pa
     monkeypatch.setattr(StepBudget, "spend", lambda self, n: (spent.append(n), spend(self, n)))
     assert route.decide("GET", Target(path)).rule.endswith(".access")
     assert 1000 <= sum(spent) <= MAX_STEPS
-    with pytest.raises(Refusal, match="a deny rule matches"):
+    with pytest.raises(ProxyError, match="a deny rule matches"):
         route.decide("GET", Target(rule.format(999).replace("**", "x").replace("*", "x")))
 
 
 async def test_a_workspace_pays_for_a_costly_decision_and_its_neighbour_does_not(monkeypatch):
-    turns, cpu_s, order = Turns(), [0], []
-    loud, quiet = (
-        sharing.Share(turns, name, sharing.Budget("workspace", SandboxLimits())) for name in "ab"
+    scheduler, cpu_s, order = FairScheduler(), [0], []
+    noisy, quiet = (
+        Throttle(scheduler, name, Budget("workspace", SandboxLimits())) for name in "ab"
     )
     monkeypatch.setattr(time, "thread_time", lambda: cpu_s[0])
 
-    async def decide(share, cost_s):
-        async with share.deciding():
+    async def decide(throttle, cost_s):
+        async with throttle.deciding():
             cpu_s[0] += cost_s
-            order.append(share)
+            order.append(throttle)
 
-    flood = asyncio.gather(*(decide(loud, 100) for _ in range(50)))
+    flood = asyncio.gather(*(decide(noisy, 100) for _ in range(50)))
     await asyncio.gather(*(decide(quiet, 0) for _ in range(50)))
     flood.cancel()
     await asyncio.gather(flood, return_exceptions=True)
-    assert (order.count(loud), order.count(quiet)) == (1, 50)
+    assert (order.count(noisy), order.count(quiet)) == (1, 50)
 
 
 async def test_one_workspaces_parsing_holds_up_only_its_own():
@@ -97,15 +97,15 @@ async def test_one_workspaces_parsing_holds_up_only_its_own():
             finish.wait()
         return document
 
-    loader = Loader(parse, 8)
+    parsers = ParserPool(parse, 8)
     try:
-        abandoned = asyncio.create_task(loader.load("loud", b"slow"))
+        abandoned = asyncio.create_task(parsers.load("loud", b"slow"))
         await asyncio.to_thread(started.wait)
         abandoned.cancel()
         await asyncio.wait([abandoned])
-        waiting = [asyncio.create_task(loader.load("loud", b"%d" % n)) for n in range(50)]
+        waiting = [asyncio.create_task(parsers.load("loud", b"%d" % n)) for n in range(50)]
         await asyncio.sleep(0)
-        assert await loader.load("quiet", b"quick") == b"quick"
+        assert await parsers.load("quiet", b"quick") == b"quick"
         assert parsed == [b"slow", b"quick"]
     finally:
         finish.set()
@@ -135,27 +135,27 @@ def test_an_operators_file_is_refused_at_its_first_mistake(tmp_path, read, text,
     assert len([line for line in str(refused.value).splitlines() if "credentials" not in line]) == 1
 
 
-async def test_each_of_4000_hosts_gets_a_chain_that_java_and_a_strict_client_accept(rig):
+async def test_each_of_4000_hosts_gets_a_chain_that_java_and_a_strict_client_accept(proxy):
     hosts = [f"service-{n}.eu.example.test" for n in range(4000)]
     listed = "".join(
-        f"    - {{host: {host}, port: {rig.tls_port}}}\n" for host in [*hosts, "'*.wild.test'"]
+        f"    - {{host: {host}, port: {proxy.tls_port}}}\n" for host in [*hosts, "'*.wild.test'"]
     )
     tried = [hosts[0], hosts[1], hosts[2500], hosts[-1], "a.wild.test"]
-    await rig.start(f"{HEAD}  a:\n    endpoints:\n{listed}", aliases=tried)
-    trust = ssl.create_default_context(cafile=rig.bundle)
+    await proxy.start(f"{HEAD}  a:\n    endpoints:\n{listed}", aliases=tried)
+    trust = ssl.create_default_context(cafile=proxy.bundle)
     trust.verify_flags |= ssl.VERIFY_X509_STRICT
     for host in tried:
-        _, writer = await rig.tunnel(rig.tls_port, host)
+        _, writer = await proxy.tunnel(proxy.tls_port, host)
         await writer.start_tls(trust, server_hostname=host)
         chain = writer.get_extra_info("ssl_object")._sslobj.get_unverified_chain()
         assert sum(len(each.public_bytes()) for each in chain) < JAVAS_LARGEST_HANDSHAKE_MESSAGE
 
 
-async def test_a_failure_to_get_a_certificate_is_logged_with_its_cause(rig, caplog):
-    await rig.start()
-    (rig.folder / "roots.json").write_text("{}")
-    reader, writer = await rig.connect()
-    writer.write(f"CONNECT {NAME}:{rig.tls_port} HTTP/1.1\r\nHost: a\r\n\r\n".encode())
+async def test_a_failure_to_get_a_certificate_is_logged_with_its_cause(proxy, caplog):
+    await proxy.start()
+    (proxy.folder / "roots.json").write_text("{}")
+    reader, writer = await proxy.connect()
+    writer.write(f"CONNECT {NAME}:{proxy.tls_port} HTTP/1.1\r\nHost: a\r\n\r\n".encode())
     assert b" 500 " in await reader.readline()
     assert f"got no certificate for {NAME}: the credential service's log says why" in caplog.text
     assert "roots.json is damaged" in caplog.text

@@ -38,7 +38,7 @@ def count_international(host: str, info: ValidationInfo) -> str:
     return host
 
 
-def _until_a_mistake(entries: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+def _stop_at_first_error(entries: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     if not isinstance(entries, dict):
         return validate(entries)
     return dict(validate({key: value}).popitem() for key, value in entries.items())
@@ -46,7 +46,7 @@ def _until_a_mistake(entries: Any, validate: ValidatorFunctionWrapHandler) -> An
 
 # Both stop at the first bad item, because pydantic spends time and memory on each error it lists.
 Items = Annotated[tuple[V, ...], FailFast()]
-Entries = Annotated[dict[K, V], WrapValidator(_until_a_mistake)]
+Entries = Annotated[dict[K, V], WrapValidator(_stop_at_first_error)]
 
 Version = Annotated[int, Field(ge=1, le=1)]
 Port = Annotated[int, Field(ge=1, le=65_535)]
@@ -55,7 +55,7 @@ HostPattern = Annotated[Pattern, AfterValidator(count_international), AfterValid
 Address = Annotated[str, AfterValidator(lambda text: str(Destination.parse(text)))]
 
 
-class Shape(BaseModel):
+class FileModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     @model_validator(mode="before")
@@ -65,11 +65,11 @@ class Shape(BaseModel):
             return given
         known = cls.__pydantic_fields__
         kept = ((k, v) for k, v in given.items() if v is not None or k not in known)
-        # No shape has this many fields, so a mapping that is cut short is still refused.
+        # No model has this many fields, so a mapping that is cut short is still refused.
         return dict(islice(kept, MAX_KEYS_CHECKED))
 
 
-def read_file(path: Path, shape: type[S], what: str, *, most_values: int, most_chars: int) -> S:
+def read_file(path: Path, model: type[S], what: str, *, most_values: int, most_chars: int) -> S:
     text = read_text(path, MAX_FILE_BYTES, what)
     limits = {"most_values": most_values, "most_chars": most_chars}
-    return Document(str(path), text, keep_blanks=True, **limits).read(shape)
+    return Document(str(path), text, keep_blanks=True, **limits).read(model)

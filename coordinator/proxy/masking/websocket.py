@@ -1,7 +1,7 @@
 """Mask the frames that a WebSocket server sends (RFC 6455, section 5.2)."""
 
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.masking.masker import Masker
-from coordinator.proxy.refusals import Refusal
 
 FRAMES_PER_CALL = 64
 
@@ -59,7 +59,7 @@ class FrameMasker:
         first, length = self._unread[:2]
         if first & _RESERVED or length & _MASKED or (first & _CONTROL and length in _LENGTH_BYTES):
             why = "a WebSocket frame is compressed or malformed, so it cannot be masked"
-            raise Refusal("response_withheld", why)
+            raise ProxyError("response_withheld", why)
         size = 2 + _LENGTH_BYTES.get(length, 0)
         if len(self._unread) < size:
             return None

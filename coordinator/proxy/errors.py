@@ -1,4 +1,4 @@
-"""What an agent is told when its request goes nowhere."""
+"""The error response that an agent gets when its request is refused or fails."""
 
 import json
 from http import HTTPStatus
@@ -26,8 +26,8 @@ _STATUS: dict[Code, int] = {
 }
 
 
-class Refusal(Exception):
-    """`detail` is shown to the agent and logged, so it never holds a secret."""
+class ProxyError(Exception):
+    """A refused or failed request. `detail` is shown and logged, so it never holds a secret."""
 
     def __init__(self, code: Code, detail: str, rule: str | None = None) -> None:
         super().__init__(detail)
@@ -35,7 +35,7 @@ class Refusal(Exception):
         self.status = HTTPStatus(_STATUS.get(code, 403))
 
     def response(self) -> bytes:
-        """A whole HTTP response, after which the connection is closed."""
+        """Return a complete HTTP response, after which the connection must be closed."""
         body = json.dumps({"error": self.code, "detail": self.detail, "rule": self.rule}) + "\n"
         return (
             f"HTTP/1.1 {self.status.value} {self.status.phrase}\r\nConnection: close\r\n"

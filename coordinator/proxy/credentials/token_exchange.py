@@ -1,4 +1,4 @@
-"""Checking a sandbox's JWT-SVID, and exchanging it for a token by RFC 8693."""
+"""Verify a sandbox's JWT-SVID, and exchange it for an access token (RFC 8693)."""
 
 import base64
 import json
@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from coordinator import InvalidInput
 from coordinator.files import read_text
-from coordinator.proxy.credentials.providers import Client, Exchange, Spiffe, fill
-from coordinator.proxy.refusals import Refusal
+from coordinator.proxy.credentials.providers import OAuthClient, Spiffe, TokenExchange, fill
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.wire.tls import verifying_context
 
 EXCHANGE_S = 10.0
@@ -23,9 +23,9 @@ MAX_ANSWER_BYTES = 64 * 1024
 MAX_CLIENT_SECRET_BYTES = 4096
 SKEW_S = 30
 ALGORITHMS = [f"{family}{bits}" for family in ("RS", "ES", "PS") for bits in (256, 384, 512)]
-"""Those that the JWT-SVID standard allows."""
+"""The algorithms that the JWT-SVID standard allows."""
 KEY_USES = (None, "jwt-svid", "sig")
-"""As SPIRE's Workload API, its bundle endpoint and its OIDC discovery give them."""
+"""The `use` of a key in SPIRE's Workload API, bundle endpoint and OIDC discovery."""
 OAUTH_ERRORS = (
     *("invalid_request", "invalid_client", "invalid_grant", "invalid_scope", "invalid_target"),
     *("invalid_token", "unauthorized_client", "unsupported_grant_type", "access_denied"),
@@ -34,7 +34,7 @@ OAUTH_ERRORS = (
 _system_context = cache(verifying_context)
 
 
-class Token(BaseModel):
+class TokenResponse(BaseModel):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     access_token: Annotated[str, Field(repr=False)]
@@ -42,9 +42,9 @@ class Token(BaseModel):
 
 
 def check_svid(svid: str | None, spiffe: Spiffe, folder: Path, workspace: str, sandbox: str) -> str:
-    """Returns it, if the trust bundle vouches that it is this very sandbox's."""
+    """Return the SVID if the trust bundle verifies it and its subject is this sandbox."""
     if not svid:
-        raise Refusal("credential_unavailable", "the runtime has handed over no SVID")
+        raise ProxyError("credential_unavailable", "the runtime has handed over no SVID")
     bundle = read_text(folder / spiffe.trust_bundle, MAX_BYTES, "the trust bundle")
     try:
         listed = json.loads(bundle)["keys"]
@@ -63,25 +63,31 @@ def check_svid(svid: str | None, spiffe: Spiffe, folder: Path, workspace: str, s
         )
     except (jwt.PyJWTError, ValueError, LookupError, TypeError, RecursionError) as error:
         kind = type(error).__name__ if isinstance(error, jwt.PyJWTError) else "an unknown key"
-        raise Refusal("credential_unavailable", f"the SVID is refused: {kind}") from None
+        raise ProxyError("credential_unavailable", f"the SVID is refused: {kind}") from None
     return svid
 
 
-async def exchange(svid: str, at: Exchange, folder: Path) -> Token:
+async def exchange(svid: str, endpoint: TokenExchange, folder: Path) -> TokenResponse:
     form = {
         "grant_type": "urn:ietf:params:oauth:grant-type:token-exchange",
         "subject_token": svid,
         "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
         "requested_token_type": "urn:ietf:params:oauth:token-type:access_token",
-        **at.model_dump(include={"audience", "scope", "subject_issuer"}, exclude_none=True),
+        **endpoint.model_dump(include={"audience", "scope", "subject_issuer"}, exclude_none=True),
     }
-    fields, headers = _client_authentication(at.client, folder)
+    fields, headers = _client_authentication(endpoint.client, folder)
     try:
-        trusted = verifying_context(folder / at.roots) if at.roots else _system_context()
+        trusted = (
+            verifying_context(folder / endpoint.roots) if endpoint.roots else _system_context()
+        )
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(EXCHANGE_S)) as client,
             client.post(
-                at.url, data=form | fields, headers=headers, ssl=trusted, allow_redirects=False
+                endpoint.url,
+                data=form | fields,
+                headers=headers,
+                ssl=trusted,
+                allow_redirects=False,
             ) as response,
         ):
             body = b""
@@ -91,15 +97,15 @@ async def exchange(svid: str, at: Exchange, folder: Path) -> Token:
             # Only a standard code is repeated, since the rest of the answer could quote a secret.
             codes = [code for code in OAUTH_ERRORS if f'"{code}"'.encode() in body]
             why = " ".join([f"the token exchange answered {response.status}", *codes[:1]])
-            raise Refusal("credential_unavailable", why)
-        return Token.model_validate_json(body)
+            raise ProxyError("credential_unavailable", why)
+        return TokenResponse.model_validate_json(body)
     except (aiohttp.ClientError, OSError, ValidationError) as error:
         why = f"the token exchange failed: {type(error).__name__}"
-        raise Refusal("credential_unavailable", why) from None
+        raise ProxyError("credential_unavailable", why) from None
 
 
 def _client_authentication(
-    client: Client | None, folder: Path
+    client: OAuthClient | None, folder: Path
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Return the form fields and the headers that identify the client."""
     if client is None:

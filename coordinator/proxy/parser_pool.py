@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 T = TypeVar("T")
 
 
-class Loader(Generic[T]):
+class ParserPool(Generic[T]):
     """Give each workspace one thread while it has documents to parse, and cache the results."""
 
     def __init__(self, parse: Callable[[bytes], T], kept: int) -> None:

@@ -27,34 +27,34 @@ async def token_endpoint(request):
     return response(b'{"access_token":"exchanged"}')
 
 
-async def exchange(rig, key_use, client):
-    await rig.start()
+async def exchange(proxy, key_use, client):
+    await proxy.start()
     key = certificates.new_key()
     claims = {"sub": "spiffe://test/acme/box", "aud": ["sts"], "exp": time.time() + 300}
-    rig.svid, rig.answer = jwt.encode(claims, key, "ES256", {"kid": "one"}), token_endpoint
+    proxy.svid, proxy.answer = jwt.encode(claims, key, "ES256", {"kid": "one"}), token_endpoint
     jwk = jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), as_dict=True)
     keys = [jwk | {"use": "x509-svid"}, jwk | {"kid": "one", **key_use}]
-    (rig.folder / "bundle.json").write_text(json.dumps({"keys": keys}))
-    (rig.folder / "client").write_text(f"{CLIENT[1]}\n")
+    (proxy.folder / "bundle.json").write_text(json.dumps({"keys": keys}))
+    (proxy.folder / "client").write_text(f"{CLIENT[1]}\n")
     spiffe = {"trust_bundle": "bundle.json", "id": "spiffe://test/{workspace}/{sandbox}"}
-    at = {"url": f"http://{HOST}:{rig.port}/token", "client": client}
-    rig.provide(exchange=at, file_wide={"spiffe": spiffe | {"audience": "sts"}})
-    return await rig.call("GET /", BEARER)
+    at = {"url": f"http://{HOST}:{proxy.port}/token", "client": client}
+    proxy.provide(exchange=at, file_wide={"spiffe": spiffe | {"audience": "sts"}})
+    return await proxy.call("GET /", BEARER)
 
 
 @pytest.mark.parametrize("method", ["client_secret_basic", "client_secret_post"])
-async def test_the_client_authenticates_and_a_bundles_key_needs_no_use(rig, method):
-    await exchange(rig, {}, {"id": CLIENT[0], "secret_file": "client", "method": method})
-    asked, forwarded = rig.seen
+async def test_the_client_authenticates_and_a_bundles_key_needs_no_use(proxy, method):
+    await exchange(proxy, {}, {"id": CLIENT[0], "secret_file": "client", "method": method})
+    asked, forwarded = proxy.seen
     assert (b"authorization" in asked.headers) == (method == "client_secret_basic")
     assert forwarded.headers[b"authorization"] == b"Bearer exchanged"
 
 
-async def test_a_refused_client_is_named(rig):
-    answer = await exchange(rig, {"use": "jwt-svid"}, {"id": CLIENT[0]})
+async def test_a_refused_client_is_named(proxy):
+    answer = await exchange(proxy, {"use": "jwt-svid"}, {"id": CLIENT[0]})
     assert answer.refusal.endswith("the token exchange answered 401 invalid_client")
 
 
-async def test_a_key_for_another_use_vouches_for_no_svid(rig):
-    answer = await exchange(rig, {"use": "x509-svid"}, None)
-    assert (answer.refusal.endswith("an unknown key"), rig.seen) == (True, [])
+async def test_a_key_for_another_use_verifies_no_svid(proxy):
+    answer = await exchange(proxy, {"use": "x509-svid"}, None)
+    assert (answer.refusal.endswith("an unknown key"), proxy.seen) == (True, [])

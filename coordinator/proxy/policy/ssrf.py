@@ -1,4 +1,4 @@
-"""Which addresses a sandbox may be connected to, whatever its policy says of their names."""
+"""Check the addresses that a destination resolves to, against server-side request forgery."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,7 @@ from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_network
 from typing import NamedTuple
 
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.globs import Glob, StepBudget
 from coordinator.proxy.policy.hosts import (
     Destination,
@@ -16,10 +17,9 @@ from coordinator.proxy.policy.hosts import (
     host_glob,
     host_pattern,
 )
-from coordinator.proxy.refusals import Refusal
 
 CONTROL_PLANE_PORTS = frozenset({2379, 2380, 6443, 10250, 10255})
-_NEVER = tuple(
+_ALWAYS_BLOCKED = tuple(
     map(
         ip_network,
         (
@@ -33,21 +33,21 @@ _HOST_AND_PORT = re.compile(r"(?:\[(.+)\]|([^:]+))(?::([0-9]{1,5}))?")
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 
-class Reach(NamedTuple):
+class AddressRules(NamedTuple):
     """What the endpoints that match a destination say about its addresses."""
 
-    private: bool
-    inside: tuple[Sequence[Network], ...]
+    allow_private: bool
+    allowed_ips: tuple[Sequence[Network], ...]
 
 
-class Denial(NamedTuple):
+class DenyEntry(NamedTuple):
     """An entry of the operator's deny list."""
 
-    what: Network | Glob
+    pattern: Network | Glob
     port: int | None
 
     @classmethod
-    def parse(cls, text: str) -> "Denial":
+    def parse(cls, text: str) -> "DenyEntry":
         """Parse a host, a wildcard, an address or a network, with or without a port."""
         with suppress(ValueError):
             return cls(as_network(text), None)
@@ -61,29 +61,31 @@ class Denial(NamedTuple):
     def covers(self, destination: Destination, address: Ip | None) -> bool:
         if self.port not in (None, destination.port):
             return False
-        if isinstance(self.what, Glob):
-            return address is None and self.what.matches(destination.host, StepBudget())
-        return address is not None and address in self.what
+        if isinstance(self.pattern, Glob):
+            return address is None and self.pattern.matches(destination.host, StepBudget())
+        return address is not None and address in self.pattern
 
 
 def check(
     destination: Destination,
     addresses: Iterable[Ip],
-    reach: Reach,
-    denials: Sequence[Denial] = (),
-    pinned: bool = False,
+    rules: AddressRules,
+    deny_list: Sequence[DenyEntry] = (),
+    aliased: bool = False,
 ) -> None:
-    """Raise unless every address may be dialled. A `pinned` one is the operator's own choice."""
-    for address in (None, *(each for given in addresses for each in _leads_to(given))):
-        if any(denial.covers(destination, address) for denial in denials):
+    """Raise unless every address may be dialled. `aliased` means that the operator chose it."""
+    for address in (None, *(each for given in addresses for each in _with_embedded_ipv4(given))):
+        if any(entry.covers(destination, address) for entry in deny_list):
             why: str | None = "is on the operator's deny list"
         else:
-            why = None if address is None else _fault(address, destination.port, reach, pinned)
+            why = (
+                None if address is None else _why_blocked(address, destination.port, rules, aliased)
+            )
         if why:
-            raise Refusal("ssrf_denied", f"{destination} {why}")
+            raise ProxyError("ssrf_denied", f"{destination} {why}")
 
 
-def _leads_to(address: Ip) -> list[Ip]:
+def _with_embedded_ipv4(address: Ip) -> list[Ip]:
     if isinstance(address, IPv6Address):
         inner = IPv4Address(address.packed[-4:]) if address in _NAT64 else address.sixtofour
         if inner is not None:
@@ -91,13 +93,13 @@ def _leads_to(address: Ip) -> list[Ip]:
     return [address]
 
 
-def _fault(address: Ip, port: int, reach: Reach, pinned: bool) -> str | None:
-    if not pinned and any(address in network for network in _NEVER):
+def _why_blocked(address: Ip, port: int, rules: AddressRules, aliased: bool) -> str | None:
+    if not aliased and any(address in network for network in _ALWAYS_BLOCKED):
         return "is a loopback, link-local, multicast or unspecified address"
-    if not all(any(address in network for network in networks) for networks in reach.inside):
+    if not all(any(address in network for network in networks) for networks in rules.allowed_ips):
         return "has an address outside allowed_ips"
     if address.is_global and not (isinstance(address, IPv6Address) and address.is_site_local):
         return None
     if port in CONTROL_PLANE_PORTS:
         return "is a control-plane port on a private address"
-    return None if reach.private or pinned else "is private, and only a wildcard allows it"
+    return None if rules.allow_private or aliased else "is private, and only a wildcard allows it"

@@ -9,21 +9,21 @@ from http import HTTPStatus
 
 import h11
 
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.masking.responses import ResponseMasker
-from coordinator.proxy.refusals import Refusal
-from coordinator.proxy.supervisor.peers import WEBSOCKET, Peer, end_to_end, values
+from coordinator.proxy.supervisor.http_peer import WEBSOCKET, HttpPeer, end_to_end, values
 from coordinator.proxy.supervisor.requests import check_trailers
-from coordinator.proxy.wire.streams import GONE, splice
+from coordinator.proxy.wire.streams import STREAM_ERRORS, splice
 from coordinator.tasks import background
 
 
-async def exchange(
-    agent: Peer, upstream: Peer, request: h11.Request, masker: ResponseMasker
+async def forward(
+    agent: HttpPeer, upstream: HttpPeer, request: h11.Request, masker: ResponseMasker
 ) -> None:
-    """Raise `Refusal` if the upstream fails, or if a part of either message may not pass."""
+    """Raise `ProxyError` if the upstream fails, or if a part of either message may not pass."""
     try:
         await upstream.send(request)
-    except GONE:
+    except STREAM_ERRORS:
         raise _failed() from None
     async with background(_upload(agent, upstream)):
         head = await _final_head(upstream, agent, masker)
@@ -33,7 +33,7 @@ async def exchange(
         await splice(agent.rest(), masker.websocket(upstream.rest()))
 
 
-async def _upload(agent: Peer, upstream: Peer) -> None:
+async def _upload(agent: HttpPeer, upstream: HttpPeer) -> None:
     """Stop reading at the request's end: an agent may shut down its side, and still be waiting."""
     event: h11.Event | None = None
     while not isinstance(event, h11.EndOfMessage):
@@ -42,11 +42,13 @@ async def _upload(agent: Peer, upstream: Peer) -> None:
             check_trailers(event)
         try:
             await upstream.send(event)
-        except (*GONE, h11.LocalProtocolError):
+        except (*STREAM_ERRORS, h11.LocalProtocolError):
             return  # the upstream may have answered early, and that answer is still passed on
 
 
-async def _final_head(upstream: Peer, agent: Peer, masker: ResponseMasker) -> h11.Response | None:
+async def _final_head(
+    upstream: HttpPeer, agent: HttpPeer, masker: ResponseMasker
+) -> h11.Response | None:
     """Pass on interim responses. Return the final one's head, or None after a switch."""
     while not isinstance(head := await _head(upstream), h11.Response):
         switching = head.status_code == HTTPStatus.SWITCHING_PROTOCOLS
@@ -63,7 +65,7 @@ async def _final_head(upstream: Peer, agent: Peer, masker: ResponseMasker) -> h1
 
 
 async def _download(
-    head: h11.Response, upstream: Peer, agent: Peer, masker: ResponseMasker
+    head: h11.Response, upstream: HttpPeer, agent: HttpPeer, masker: ResponseMasker
 ) -> None:
     status, headers = masker.head(head.status_code, end_to_end(head))
     reason = masker.text(head.reason) if status == head.status_code else b""
@@ -74,11 +76,10 @@ async def _download(
     while True:
         # What has arrived together is passed on together, and nothing waits for more.
         data, end = _arrived(upstream)
-        for number, piece in enumerate(masker.body(data)):
-            if number:
-                await agent.send(*events)
-                events = []
-            events += _data(piece)
+        events += _data(masker.body(data))
+        while (piece := masker.more()) is not None:
+            await agent.send(*events)
+            events = _data(piece)
         if end is not None:
             break
         await agent.send(*events)
@@ -89,17 +90,19 @@ async def _download(
     try:
         await agent.send(*events, *_data(masker.end()), h11.EndOfMessage(headers=trailers))
     except h11.LocalProtocolError:
-        raise Refusal("upstream_failed", "the body is shorter than its Content-Range") from None
+        raise ProxyError("upstream_failed", "the body is shorter than its Content-Range") from None
 
 
-def _arrived(upstream: Peer) -> tuple[bytes, h11.EndOfMessage | None]:
+def _arrived(upstream: HttpPeer) -> tuple[bytes, h11.EndOfMessage | None]:
     """Return the bytes of the body that have been read, and its end if that has been too."""
     chunks = []
     try:
         while isinstance(event := upstream.http.next_event(), h11.Data):
             chunks.append(event.data)
     except h11.RemoteProtocolError:
-        raise Refusal("upstream_failed", "the upstream's body is malformed or cut short") from None
+        raise ProxyError(
+            "upstream_failed", "the upstream's body is malformed or cut short"
+        ) from None
     return b"".join(chunks), event if isinstance(event, h11.EndOfMessage) else None
 
 
@@ -107,8 +110,8 @@ def _data(piece: bytes) -> list[h11.Event]:
     return [h11.Data(data=piece)] if piece else []  # an empty chunk would end the body
 
 
-async def _head(upstream: Peer) -> h11.Response | h11.InformationalResponse:
-    with suppress(*GONE, h11.RemoteProtocolError):
+async def _head(upstream: HttpPeer) -> h11.Response | h11.InformationalResponse:
+    with suppress(*STREAM_ERRORS, h11.RemoteProtocolError):
         if isinstance(head := await upstream.next(), h11.Response | h11.InformationalResponse):
             return head
     raise _failed()
@@ -119,5 +122,5 @@ def _closes(head: h11.Response) -> bool:
     return said or head.http_version == b"1.0"
 
 
-def _failed() -> Refusal:
-    return Refusal("upstream_failed", "the upstream did not answer; it may have got the request")
+def _failed() -> ProxyError:
+    return ProxyError("upstream_failed", "the upstream did not answer; it may have got the request")

@@ -3,9 +3,9 @@
 import pytest
 
 from coordinator import SigningKey, Unavailable
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Policy
-from coordinator.proxy.refusals import Refusal
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.settings import Settings
 from tests.proxy.test_policy import document
@@ -38,7 +38,7 @@ async def dialled(addresses, port=443, endpoint=None, servers=("kafka.internal",
     route = policy.route(Destination(NAME, port))
     try:
         await dialer.dial(route, await dialer.resolve(route))
-    except Refusal as refusal:
+    except ProxyError as refusal:
         return calls or refusal.code
     return calls
 

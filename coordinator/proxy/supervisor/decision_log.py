@@ -1,4 +1,4 @@
-"""Allow and deny decisions as OCSF 1.8.0, one JSON line each.
+"""Write allow and deny decisions as OCSF 1.8.0, one JSON line each.
 
 A record holds no header, query or body, and its path is the one from before placeholders were
 replaced. None is dropped: a tenant that makes them faster than its limit, or than they can be
@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from coordinator import InvalidInput, Session
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination, as_ip
 from coordinator.proxy.policy.rules import Allowed
-from coordinator.proxy.refusals import Refusal
 
 MAX_QUEUED = 4096
 MAX_TEXT_CHARS = 1024
@@ -27,7 +27,7 @@ _METHODS = ("CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT", "TRACE
 
 
 class Attempt(NamedTuple):
-    """As much as is known of what the agent asked for."""
+    """What is known so far of the agent's request."""
 
     destination: Destination | None = None
     method: str | None = None
@@ -35,20 +35,20 @@ class Attempt(NamedTuple):
     tls: bool = False
 
 
-def record(session: Session, attempt: Attempt, verdict: Allowed | Refusal) -> bytes:
-    denied = isinstance(verdict, Refusal)
-    remark = verdict.detail if isinstance(verdict, Refusal) else verdict.violation
+def record(session: Session, attempt: Attempt, decision: Allowed | ProxyError) -> bytes:
+    denied = isinstance(decision, ProxyError)
+    detail = decision.detail if isinstance(decision, ProxyError) else decision.violation
     event: dict[str, Any] = {
         "category_uid": 4,
         "time": time.time_ns() // 1_000_000,
-        "severity_id": 3 if denied else 2 if remark else 1,
+        "severity_id": 3 if denied else 2 if detail else 1,
         "status_id": 2 if denied else 1,
-        "status_code": verdict.code if isinstance(verdict, Refusal) else remark and "audit",
-        "message": remark and remark[:MAX_TEXT_CHARS],
+        "status_code": decision.code if isinstance(decision, ProxyError) else detail and "audit",
+        "message": detail and detail[:MAX_TEXT_CHARS],
         "action_id": 2 if denied else 1,
         "action": "Denied" if denied else "Allowed",
         "disposition_id": 2 if denied else 1,
-        "firewall_rule": verdict.rule and {"name": verdict.rule[:MAX_TEXT_CHARS]},
+        "firewall_rule": decision.rule and {"name": decision.rule[:MAX_TEXT_CHARS]},
         "metadata": {
             "version": "1.8.0",
             "uid": str(uuid.uuid4()),
@@ -86,7 +86,7 @@ def _activity(attempt: Attempt, denied: bool) -> dict[str, Any]:
 
 class DecisionLog:
     def __init__(self, path: Path | None) -> None:
-        """With no path, it is standard output."""
+        """Append to `path`, or to standard output if it is None."""
         self._path, self._queue = path, asyncio.Queue[bytes](MAX_QUEUED)
         self._append(b"")
 
@@ -94,21 +94,21 @@ class DecisionLog:
         await self._queue.put(line)
 
     async def run(self) -> None:
-        """Raises if the log cannot be written, since nothing may then be forwarded."""
+        """Write queued lines. Raise if that fails, since nothing may be forwarded unlogged."""
         loop = asyncio.get_running_loop()
         with ThreadPoolExecutor(1) as thread:
             try:
                 while True:
-                    lines = await self._queue.get() + self._rest()
+                    lines = await self._queue.get() + self._drain()
                     await asyncio.shield(loop.run_in_executor(thread, self._append, lines))
             finally:
-                thread.submit(self._append, self._rest())
+                thread.submit(self._append, self._drain())
 
-    def _rest(self) -> bytes:
+    def _drain(self) -> bytes:
         return b"".join(self._queue.get_nowait() for _ in range(self._queue.qsize()))
 
     def _append(self, lines: bytes) -> None:
-        """It is opened each time, so that it can be rotated by renaming it."""
+        """Open the file for each write, so that it can be rotated by renaming it."""
         file: BinaryIO
         try:
             with self._path.open("ab") if self._path else nullcontext(sys.stdout.buffer) as file:

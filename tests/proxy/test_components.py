@@ -20,18 +20,23 @@ from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy import certificates
 from coordinator.proxy.credentials import roots
 from coordinator.proxy.credentials.providers import Providers, fill
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.policy.hosts import Destination, as_ip
 from coordinator.proxy.policy.rules import Policy
-from coordinator.proxy.refusals import Refusal
 from coordinator.proxy.supervisor.placeholders import Placeholders
+from coordinator.proxy.supervisor.scheduler import (
+    LIGHT_PRIORITY_S,
+    TURNS_PER_ROUND,
+    CpuAccounting,
+    FairScheduler,
+)
 from coordinator.proxy.supervisor.settings import CONNECTION_BYTES, SandboxLimits, Settings
-from coordinator.proxy.supervisor.sharing import Budget, Share
-from coordinator.proxy.supervisor.turns import RIGHT_OF_WAY_S, TURNS_PER_ROUND, Scales, Turns
+from coordinator.proxy.supervisor.throttle import Budget, Throttle
 from coordinator.proxy.wire.channel import STREAM_WINDOW, Channel
-from coordinator.proxy.wire.messages import Released
-from coordinator.proxy.wire.streams import GONE, half_close, listening
-from coordinator.proxy.wire.tls import Identity
+from coordinator.proxy.wire.messages import SecretResponse
+from coordinator.proxy.wire.streams import STREAM_ERRORS, half_close, listening
+from coordinator.proxy.wire.tls import TlsIdentity
 from coordinator.tasks import background
 from tests.proxy.test_policy import document
 
@@ -39,14 +44,14 @@ GOLDEN = Path(__file__).parents[1] / "contract" / "golden" / "v1"
 MARK = "openshell:resolve:env:"
 
 
-async def borrow(key):
+async def fetch_secret(key):
     secret = {"TOKEN": "s/é t", "NESTED": f"{MARK}TOKEN"}[key]
-    return Released(secret=secret, life_s=60, path="", in_path=True, in_query=True)
+    return SecretResponse(secret=secret, life_s=60, path="", in_path=True, in_query=True)
 
 
 @pytest.fixture
 def placeholders():
-    return Placeholders(borrow, SentSecrets(), "api.test")
+    return Placeholders(fetch_secret, SentSecrets(), "api.test")
 
 
 def basic(pair):
@@ -71,11 +76,11 @@ async def test_placeholders_in_a_header(placeholders, given, sent):
 async def test_a_placeholder_in_a_target_is_escaped_and_one_elsewhere_is_refused(placeholders):
     target = f"/bot{MARK}TOKEN/x?key={MARK.replace(':', '%3A')}v2_TOKEN&a=b"
     assert await placeholders.in_target(target) == "/bots%2F%C3%A9%20t/x?key=s%2F%C3%A9%20t&a=b"
-    with pytest.raises(Refusal, match="whole value"):
+    with pytest.raises(ProxyError, match="whole value"):
         await placeholders.in_header(b"Api-Key", f"a=b; c={MARK}TOKEN".encode())
 
 
-def test_no_id_climbs_out_of_its_folder_or_meets_another():
+def test_no_id_escapes_its_folder_or_collides_with_another():
     ids = ["..", ".", "%2E%2E", "../x", "a/b", "a%2Fb", "{sandbox}", "x"]
     names = [fill("{workspace}", each, "x") for each in ids]
     assert len(set(names)) == len(ids)
@@ -94,7 +99,7 @@ def trusted(bundle, issuer, hosts, host):
         return False
 
 
-def test_an_intermediate_vouches_only_for_what_the_policy_intercepts(tmp_path):
+def test_an_intermediate_signs_only_for_what_the_policy_intercepts(tmp_path):
     issuer, bundle = roots.create(tmp_path).roots[0].issuer(), tmp_path / roots.BUNDLE
     endpoints = [{"host": h, "port": 443} for h in ("a.example.com", "*.eu.example.org", "8.8.8.8")]
     policy = document(*endpoints, {"host": "skipped.example", "port": 443, "tls": "skip"})
@@ -133,7 +138,7 @@ def test_the_golden_files_open(tmp_path):
 @asynccontextmanager
 async def server(serve):
     key, address = SigningKey.generate(), Destination(HOST, free_port())
-    identity = Identity(key)
+    identity = TlsIdentity(key)
 
     async def answer(stream):
         await serve(*await identity.answer(stream))
@@ -149,15 +154,15 @@ async def test_each_end_of_a_connection_must_hold_the_key_that_it_is_known_by():
 
     honest, victim = SigningKey.generate(), SigningKey.generate()
     async with server(greet) as (address, key):
-        async with await Identity(honest).dial(address, key) as stream:
+        async with await TlsIdentity(honest).dial(address, key) as stream:
             assert await stream.receive() == honest.public.raw
         with pytest.raises(ssl.SSLCertVerificationError):
-            await Identity(honest).dial(address, victim.public)
-        async with await Identity(victim).dial(address, key) as stream:
+            await TlsIdentity(honest).dial(address, victim.public)
+        async with await TlsIdentity(victim).dial(address, key) as stream:
             assert await stream.receive() == victim.public.raw
         honest.public = victim.public  # it claims that key, and signs with its own
-        async with await Identity(honest).dial(address, key) as stream:
-            with pytest.raises(GONE):
+        async with await TlsIdentity(honest).dial(address, key) as stream:
+            with pytest.raises(STREAM_ERRORS):
                 await stream.receive()
 
 
@@ -174,7 +179,7 @@ def test_ending_a_socket_that_was_reset_is_no_fault():
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 stream = await accepted.get()
             for step in (stream.receive, lambda: half_close(stream)):
-                with pytest.raises(GONE):
+                with pytest.raises(STREAM_ERRORS):
                     await step()
 
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
@@ -188,28 +193,28 @@ async def test_a_stream_that_nobody_reads_stops_its_sender_and_no_other_stream()
         await Channel(transport, opens=False).run(opened.put)
 
     async with server(accept) as (address, key):
-        transport = await Identity(SigningKey.generate()).dial(address, key)
+        transport = await TlsIdentity(SigningKey.generate()).dial(address, key)
         channel = Channel(transport, opens=True)
         async with transport, background(channel.run()):
-            stalled, lively = channel.open(), channel.open()
+            stalled, flowing = channel.open(), channel.open()
             flood = asyncio.create_task(stalled.send(bytes(10 * STREAM_WINDOW)))
             streams = [await opened.get(), await opened.get()]
             for _ in range(20):
-                await lively.send(b"x" * 20_000)
+                await flowing.send(b"x" * 20_000)
                 received = b""
                 while len(received) < 20_000:
                     received += await streams[1].receive()
             assert (flood.done(), len(streams[0]._unread)) == (False, STREAM_WINDOW)
             await streams[0].aclose()
-            with pytest.raises(GONE):
+            with pytest.raises(STREAM_ERRORS):
                 await flood
 
 
 async def test_a_flood_of_work_holds_up_neither_the_loop_nor_another_workspace():
-    turns, done = Turns(), []
+    scheduler, done = FairScheduler(), []
 
     async def work(workspace):
-        await turns.take(workspace)
+        await scheduler.take(workspace)
         done.append(workspace)
 
     flood = asyncio.gather(*(work("loud") for _ in range(1000)))
@@ -224,14 +229,18 @@ async def test_a_flood_of_work_holds_up_neither_the_loop_nor_another_workspace()
 
 
 async def test_a_burst_of_connections_is_finished_a_few_at_a_time():
-    share, under_way, most = Share(Turns(), "w", Budget("workspace", SandboxLimits())), set(), 0
+    throttle, under_way, most = (
+        Throttle(FairScheduler(), "w", Budget("workspace", SandboxLimits())),
+        set(),
+        0,
+    )
 
     async def connection(number):
         nonlocal most
-        await share.first_turn()
+        await throttle.wait_to_start()
         under_way.add(number)
         for _ in range(10):
-            await share.turn()
+            await throttle.wait_turn()
         most = max(most, len(under_way))
         under_way.remove(number)
 
@@ -241,29 +250,31 @@ async def test_a_burst_of_connections_is_finished_a_few_at_a_time():
 
 def test_a_workspace_is_heavy_while_it_uses_over_a_third_of_the_loop():
     cpu_s, now = [0], time.monotonic()
-    scales = Scales(lambda: cpu_s[0])
-    for loud_s, heavy in ((0.05, {"loud"}), (0.02, set())):
+    cpu = CpuAccounting(lambda: cpu_s[0])
+    for noisy_s, heavy in ((0.05, {"loud"}), (0.02, set())):
         for _ in range(20):
-            for workspace, used_s in (("loud", loud_s), ("quiet", 0.01), (None, 0.04)):
-                scales.charge(workspace)
+            for workspace, used_s in (("loud", noisy_s), ("quiet", 0.01), (None, 0.04)):
+                cpu.charge(workspace)
                 cpu_s[0] += used_s
-            scales.weigh(now := now + 0.1)
-        assert scales.heavy == heavy
+            cpu.update(now := now + 0.1)
+        assert cpu.heavy == heavy
 
 
 async def test_a_heavy_workspace_gives_way_for_a_moment_and_then_goes_on():
-    scales = Scales()
-    scales.heavy, scales.weigh = {"loud"}, lambda now: None
-    turns, began = Turns(scales), time.monotonic()
-    await turns.take("quiet")
-    await turns.take("loud")
-    assert time.monotonic() - began >= RIGHT_OF_WAY_S
+    cpu = CpuAccounting()
+    cpu.heavy, cpu.update = {"loud"}, lambda now: None
+    scheduler, began = FairScheduler(cpu), time.monotonic()
+    await scheduler.take("quiet")
+    await scheduler.take("loud")
+    assert time.monotonic() - began >= LIGHT_PRIORITY_S
 
 
 @pytest.mark.parametrize("limit", [{"connections": 2}, {"buffer_bytes": 2 * CONNECTION_BYTES}])
 def test_a_workspaces_limit_spans_its_sandboxes_and_is_given_back(limit):
     workspace = Budget("workspace", SandboxLimits(**limit))
-    one, other = (Share(Turns(), "w", Budget("sandbox", SandboxLimits()), workspace) for _ in "12")
+    one, other = (
+        Throttle(FairScheduler(), "w", Budget("sandbox", SandboxLimits()), workspace) for _ in "12"
+    )
     for _ in range(2):
-        with one.connection(), other.connection(), pytest.raises(Refusal, match="the workspace"):
+        with one.connection(), other.connection(), pytest.raises(ProxyError, match="the workspace"):
             other.connection().__enter__()

@@ -1,6 +1,6 @@
 """Find a secret in bytes, as it was sent or with its punctuation escaped.
 
-URLs, JSON and HTML each escape punctuation and leave letters and digits alone. So a form matches
+URLs, JSON and HTML each escape punctuation and leave letters and digits alone. So a pattern matches
 its letters and digits exactly, and each other byte either as itself or as any one escape.
 """
 
@@ -12,7 +12,7 @@ MAX_ESCAPE_BYTES = 16
 MIN_BASE64_BYTES = 12
 """The base64 of anything shorter would also match by chance."""
 
-_STEP = re.compile(rb"[A-Za-z0-9]+|.", re.DOTALL)
+_TOKEN = re.compile(rb"[A-Za-z0-9]+|.", re.DOTALL)
 _ESCAPE_STARTS = (b"%", b"\\", b"&", b"+")
 _HEX = rb"[0-9A-Fa-f]"
 # Several can match at one place, as `%25` and `%252F` do, so each is tried on its own.
@@ -26,25 +26,25 @@ _UNFINISHED_ESCAPE = re.compile(
 )
 
 
-class Form:
-    """One way of writing a secret."""
+class SecretPattern:
+    """One encoding of a secret, to search for."""
 
-    __slots__ = ("_before_word", "_starts", "_steps", "_word", "most_bytes")
+    __slots__ = ("_before_word", "_starts", "_tokens", "_word", "max_bytes")
 
     def __init__(self, text: bytes) -> None:
-        steps: list[bytes] = _STEP.findall(text)
-        self._steps, self.most_bytes = steps, _most_bytes(steps)
-        self._starts = (steps[0],) if steps[0].isalnum() else (steps[0], *_ESCAPE_STARTS)
+        tokens: list[bytes] = _TOKEN.findall(text)
+        self._tokens, self.max_bytes = tokens, _max_bytes(tokens)
+        self._starts = (tokens[0],) if tokens[0].isalnum() else (tokens[0], *_ESCAPE_STARTS)
         # Every match holds the longest word unchanged, and `bytes.find` looks for that quickly.
-        self._word = max((step for step in steps if step.isalnum()), key=len, default=b"")
-        before = steps[: steps.index(self._word)] if self._word else []
-        self._before_word = sum(map(len, before)), _most_bytes(before)
+        self._word = max((token for token in tokens if token.isalnum()), key=len, default=b"")
+        before = tokens[: tokens.index(self._word)] if self._word else []
+        self._before_word = sum(map(len, before)), _max_bytes(before)
 
     def search(self, data: bytes) -> tuple[list[tuple[int, int]], int]:
         """Return the matches, and the start of the longest suffix that more data could complete."""
         spans, unfinished = [], len(data)
         for start in set(self._candidates(data)):
-            end, cut_short = self._follow(data, start)
+            end, cut_short = self._match_at(data, start)
             if end is not None:
                 spans.append((start, end))
             if cut_short:
@@ -52,8 +52,8 @@ class Form:
         return spans, unfinished
 
     def _candidates(self, data: bytes) -> Iterator[int]:
-        size, (least, most), first = len(data), self._before_word, self._steps[0]
-        windows = [(size - self.most_bytes if self._word else 0, size)]
+        size, (least, most), first = len(data), self._before_word, self._tokens[0]
+        windows = [(size - self.max_bytes if self._word else 0, size)]
         if self._word:
             windows += [(at - most, at - least) for at in _occurrences(data, self._word, 0, size)]
         for earliest, latest in windows:
@@ -61,17 +61,17 @@ class Form:
                 yield from _occurrences(data, text, earliest, latest)
         yield from _occurrences(data, first[:1], size - len(first) + 1, size)
 
-    def _follow(self, data: bytes, start: int) -> tuple[int | None, bool]:
+    def _match_at(self, data: bytes, start: int) -> tuple[int | None, bool]:
         """Return where a match from `start` ends, and whether the data ends inside one."""
         positions, cut_short = {start}, False
-        for step in self._steps:
+        for token in self._tokens:
             following = set()
             for at in positions:
-                if data.startswith(step, at):
-                    following.add(at + len(step))
-                elif len(data) - at < len(step) and step.startswith(data[at:]):
+                if data.startswith(token, at):
+                    following.add(at + len(token))
+                elif len(data) - at < len(token) and token.startswith(data[at:]):
                     cut_short = True
-                if data.startswith(_ESCAPE_STARTS, at) and not step.isalnum():
+                if data.startswith(_ESCAPE_STARTS, at) and not token.isalnum():
                     following.update(m.end() for each in _ESCAPES if (m := each.match(data, at)))
                     cut_short = cut_short or _UNFINISHED_ESCAPE.fullmatch(data, at) is not None
             if not (positions := following):
@@ -79,8 +79,8 @@ class Form:
         return max(positions), cut_short
 
 
-def _most_bytes(steps: list[bytes]) -> int:
-    return sum(len(step) if step.isalnum() else MAX_ESCAPE_BYTES for step in steps)
+def _max_bytes(tokens: list[bytes]) -> int:
+    return sum(len(token) if token.isalnum() else MAX_ESCAPE_BYTES for token in tokens)
 
 
 def _occurrences(data: bytes, text: bytes, earliest: int, latest: int) -> Iterator[int]:
@@ -89,8 +89,8 @@ def _occurrences(data: bytes, text: bytes, earliest: int, latest: int) -> Iterat
         yield at
 
 
-def forms_of(secret: str) -> list[Form]:
-    """Return the forms in which an upstream is likely to repeat a secret."""
+def patterns_for(secret: str) -> list[SecretPattern]:
+    """Return a pattern for each encoding in which an upstream is likely to repeat a secret."""
     sent = secret.encode()
     texts = {
         sent,
@@ -102,4 +102,4 @@ def forms_of(secret: str) -> list[Form]:
         for offset in range(3):  # the characters that depend on no byte outside the secret
             encoded = base64.b64encode(bytes(offset) + sent)
             texts.add(encoded[-(-offset * 4 // 3) : (offset + len(sent)) * 4 // 3])
-    return [Form(text) for text in sorted(texts)]
+    return [SecretPattern(text) for text in sorted(texts)]
