@@ -9,39 +9,39 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks import isolation, races, report
-from benchmarks.cells import cells
+from benchmarks import comparisons, isolation, report
 from benchmarks.churn import churn
-from benchmarks.effort import FULL, QUICK, Effort
 from benchmarks.figures import Figure
+from benchmarks.handover import handover
 from benchmarks.scale import scale
-from benchmarks.servers import CHECKOUT, Servers, started
+from benchmarks.servers import CHECKOUT, BenchServers, started
+from benchmarks.sizes import FULL, QUICK, Sizes
 from coordinator.cli import GC_THRESHOLDS
 from coordinator.dev.local.servers import QUICK_START
 
-BENCHMARKS: dict[str, Callable[[Servers, Effort, float], Awaitable[list[Figure]]]] = {
-    "cycles": lambda servers, effort, _: races.cycles(servers, effort, receipts=False),
-    "fenced_cycles": lambda servers, effort, _: races.cycles(servers, effort, receipts=True),
-    "wake": races.wake,
-    "failover": lambda servers, effort, _: races.failover(servers, effort),
+BENCHMARKS: dict[str, Callable[[BenchServers, Sizes, float], Awaitable[list[Figure]]]] = {
+    "cycles": lambda servers, sizes, _: comparisons.cycles(servers, sizes, receipts=False),
+    "fenced_cycles": lambda servers, sizes, _: comparisons.cycles(servers, sizes, receipts=True),
+    "wake": comparisons.wake,
+    "failover": lambda servers, sizes, _: comparisons.failover(servers, sizes),
     "revoke": isolation.revoke,
-    "neighbour": lambda servers, effort, _: isolation.neighbour(servers, effort),
-    "check": lambda servers, effort, _: isolation.check(servers, effort),
-    "cells": lambda servers, *_: cells(servers),
-    "scale": lambda servers, effort, _: scale(servers, effort),
-    "churn": lambda servers, effort, _: churn(servers, effort),
+    "neighbour": lambda servers, sizes, _: isolation.neighbour(servers, sizes),
+    "check": lambda servers, sizes, _: isolation.check(servers, sizes),
+    "cells": lambda servers, *_: handover(servers),
+    "scale": lambda servers, sizes, _: scale(servers, sizes),
+    "churn": lambda servers, sizes, _: churn(servers, sizes),
 }
 
 
-async def run(effort: Effort, names: Collection[str], folder: Path) -> None:
+async def run(sizes: Sizes, names: Collection[str], folder: Path) -> None:
     figures: list[Figure] = []
-    async with started(() if effort is FULL else [QUICK_START]) as servers:
-        load = await races.warm_up(servers, effort)
+    async with started(() if sizes is FULL else [QUICK_START]) as servers:
+        load = await comparisons.warm_up(servers, sizes)
         print(report.HEADER, flush=True)
         for name in names:
             gc.collect()
             psutil.cpu_times_percent()
-            found = await BENCHMARKS[name](servers, effort, load)
+            found = await BENCHMARKS[name](servers, sizes, load)
             found[0].profile["percent of CPU stolen by the host"] = psutil.cpu_times_percent().steal
             for figure in found:
                 figures.append(figure)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.logs import NAME, START_MS, Writer
+from benchmarks.logs import NAME, START_MS, LogGenerator
 from coordinator.dev.local.processes import python
 from coordinator.engine.log.genesis import Keyring
 from coordinator.ops.audit.archive import Archive, Header
@@ -21,8 +21,10 @@ SANDBOXES = 20_000
 RESULTS = Path("build/bench-audit.json")
 
 
-def write(path: Path, keys: Keyring, writer: Writer, records: Iterator[bytes], events: int) -> int:
-    """Returns the size that the records would have in Kafka."""
+def write(
+    path: Path, keys: Keyring, writer: LogGenerator, records: Iterator[bytes], events: int
+) -> int:
+    """Write an archive, and return the size that its records would have in Kafka."""
     header, size = Header(cell=NAME, partition=0, root=keys.root.public.raw, first=0, end=0), 0
     with Archive.create(path, header).appending(START_MS) as appender:
         for offset, data in enumerate(records):
@@ -34,7 +36,7 @@ def write(path: Path, keys: Keyring, writer: Writer, records: Iterator[bytes], e
 
 
 def verify(path: Path, keys: Keyring) -> tuple[int, float, int]:
-    """Events, seconds and peak KiB of the whole command, start-up included, on one core."""
+    """Return the events, seconds and peak KiB of the whole command, on one core."""
     command = python("coordinator", "audit", "verify", "--json", "--archive", str(path))
     core, began = {max(os.sched_getaffinity(0))}, time.perf_counter()
     with subprocess.Popen(
@@ -51,7 +53,7 @@ def verify(path: Path, keys: Keyring) -> tuple[int, float, int]:
 
 def measure(shape: str, events: int, runs: int) -> dict[str, Any]:
     keys = Keyring()
-    writer = Writer(keys)
+    writer = LogGenerator(keys)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "log.archive"
         records = writer.busy(SANDBOXES) if shape == "busy" else writer.idle()

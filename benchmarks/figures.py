@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 @dataclass
 class Figure:
-    """Each side has one value for each run."""
+    """One measurement and its baseline, each with one value for each run."""
 
     name: str
     unit: str
@@ -51,5 +51,5 @@ def with_spread(runs: Sequence[float]) -> str:
 
 
 def percentile_ms(seconds: Sequence[float], percent: float) -> float:
-    """By nearest rank, so it is always a time that was measured."""
+    """Compute a percentile by nearest rank, so that it is a time that was measured."""
     return 1000 * sorted(seconds)[math.ceil(len(seconds) * percent / 100) - 1]

@@ -1,4 +1,4 @@
-"""A thousand replicas in one process: the SDK's own ledgers, sharing one connection to Kafka.
+"""A thousand replicas in one process: real session tables that share one Kafka connection.
 
 Each has its key, signs its reports and verifies its notices, so the worker's load is the real one.
 Kafka's and Redis's are lighter, since nobody polls Redis and one reader stands for all.
@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from benchmarks.ours import CAPACITY, Ours
+from benchmarks.cell import CAPACITY, BenchCell
 from benchmarks.servers import until
 from coordinator import SigningKey
 from coordinator.protocol.directives import Notice
@@ -23,7 +23,7 @@ from coordinator.transport.ports import Message, Topic
 
 
 class Fleet:
-    def __init__(self, cell: Ours, connection: Connection, size: int) -> None:
+    def __init__(self, cell: BenchCell, connection: Connection, size: int) -> None:
         self._connection, self._sandboxes, self._trust = (
             connection,
             cell.sandboxes,
@@ -33,7 +33,7 @@ class Fleet:
         enrolment, about = cell.config.key("enrolment"), {"name": "fleet", "capacity": CAPACITY}
         keys = (SigningKey.generate() for _ in range(size))
         made = (SessionTable(self._trust, key, enrolment, "default", **about) for key in keys)
-        self.ledgers = {table.id.encode(): table for table in made}
+        self.tables = {table.id.encode(): table for table in made}
         self.inbox = Inbox(connection, Topic.OWNERSHIP)
         self.lapsed: set[str] = set()
         self.least_lease_s = float("inf")
@@ -42,18 +42,19 @@ class Fleet:
         self._wake = asyncio.Event()
 
     def receive(self, recipient: bytes | None, data: bytes) -> None:
-        table, now = self.ledgers[recipient or b""], self._connection.clock.now()
+        table, now = self.tables[recipient or b""], self._connection.clock.now()
         self._note_lease(table, now)
         table.receive(self._trust.open(Notice, Purpose.NOTICE, data), now)
         self._settle(table)
 
-    async def send_heartbeat(self) -> None:
-        """Spread evenly over the interval, as the heartbeats of separate processes would be."""
+    async def beat(self) -> None:
+        """Send heartbeats, spread evenly over the interval as those of separate processes would
+        be."""
         clock = self._connection.clock
         due = clock.now()
         while True:
-            for table in self.ledgers.values():
-                due = max(due + self._heartbeat_s / len(self.ledgers), clock.now() - 1)
+            for table in self.tables.values():
+                due = max(due + self._heartbeat_s / len(self.tables), clock.now() - 1)
                 if due > clock.now():
                     await clock.sleep(due - clock.now())
                 self._note_lease(table, clock.now())
@@ -82,7 +83,7 @@ class Fleet:
                 self.lapsed.add(table.id)
 
     def _settle(self, table: SessionTable) -> None:
-        """Do for each tenure what a handler would."""
+        """Do for each changed session what its handler would."""
         for handler_run in list(table.changed):
             name = handler_run.assignment.take.sandbox
             if handler_run.ended:
@@ -100,12 +101,10 @@ class Fleet:
 
 
 @asynccontextmanager
-async def joined(cell: Ours, size: int) -> AsyncIterator[Fleet]:
+async def joined(cell: BenchCell, size: int) -> AsyncIterator[Fleet]:
     async with connect(cell.config) as connection:
         fleet = Fleet(cell, connection, size)
         await fleet.inbox.open()
-        async with background(
-            fleet.inbox.follow(fleet.receive), fleet.send_heartbeat(), fleet.send()
-        ):
-            await until(lambda: all(table.ready for table in fleet.ledgers.values()))
+        async with background(fleet.inbox.follow(fleet.receive), fleet.beat(), fleet.send()):
+            await until(lambda: all(table.ready for table in fleet.tables.values()))
             yield fleet

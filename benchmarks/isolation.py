@@ -1,4 +1,4 @@
-"""What load may not slow down: a revocation, another tenant, and `check()`."""
+"""Measure what load must not slow down: a revocation, another tenant, and `check()`."""
 
 import asyncio
 import json
@@ -7,12 +7,13 @@ import timeit
 from collections import defaultdict
 from typing import Any
 
-from benchmarks import loads, ours
-from benchmarks.effort import Effort
+from benchmarks import loads
+from benchmarks.cell import BenchCell, deployed_cell
+from benchmarks.comparisons import prepare
 from benchmarks.figures import Figure, percentile_ms
-from benchmarks.races import stock
-from benchmarks.servers import Servers, until
-from benchmarks.system import REPLICAS, seen
+from benchmarks.servers import BenchServers, until
+from benchmarks.sizes import Sizes
+from benchmarks.system import REPLICAS, run_and_wait
 from coordinator import Fenced, Session
 
 REVOCATIONS_PER_SECOND = 40
@@ -30,20 +31,20 @@ def _passes(session: Session) -> bool:
     return True
 
 
-async def revoke(servers: Servers, effort: Effort, per_second: float) -> list[Figure]:
-    idle, busy, seconds = [], [], effort.seconds
-    async with ours.deployed(servers) as cell:
-        names = await stock(cell, seconds)
-        needed = 2 * effort.runs * (round(REVOCATIONS_PER_SECOND * seconds) + 1)
-        doomed = iter(await loads.admit(cell, "doomed", needed))
+async def revoke(servers: BenchServers, sizes: Sizes, per_second: float) -> list[Figure]:
+    idle, busy, seconds = [], [], sizes.seconds
+    async with deployed_cell(servers) as cell:
+        names = await prepare(cell, seconds)
+        needed = 2 * sizes.runs * (round(REVOCATIONS_PER_SECOND * seconds) + 1)
+        victim = iter(await loads.admit(cell, "doomed", needed))
 
         async def revoke_one() -> None:
-            await seen(cell, cell.revoke, name := next(doomed))
+            await run_and_wait(cell, cell.revoke, name := next(victim))
             if _passes(cell.sessions[name]):
                 raise RuntimeError(f"{name} was revoked, and its check() passes")
 
         await loads.wakes(cell, names, per_second, 0)
-        for _ in range(effort.runs):
+        for _ in range(sizes.runs):
             times = await loads.at_rate(REVOCATIONS_PER_SECOND, seconds, revoke_one)
             idle.append(percentile_ms(times, 99))
             times, _ = await asyncio.gather(
@@ -55,17 +56,17 @@ async def revoke(servers: Servers, effort: Effort, per_second: float) -> list[Fi
     return [Figure("revoke", "ms, p99", busy, idle, "no other load", ("at most", 2), load)]
 
 
-async def neighbour(servers: Servers, effort: Effort) -> list[Figure]:
+async def neighbour(servers: BenchServers, sizes: Sizes) -> list[Figure]:
     p99s: defaultdict[int, list[float]] = defaultdict(list)
     profile: dict[str, Any] = {}
-    async with ours.deployed(servers) as cell:
+    async with deployed_cell(servers) as cell:
         await cell.share_a_pool_with("noisy", {"commands_per_second": QUOTA})
-        names = await stock(cell, effort.seconds)
+        names = await prepare(cell, sizes.seconds)
         steady = [cell.sessions[name] for name in await loads.admit(cell, "steady", 4 * REPLICAS)]
         await loads.wakes(cell, names, QUIET_PER_SECOND, 0)
-        for _ in range(effort.runs):
+        for _ in range(sizes.runs):
             for rate in (QUOTA, 10 * QUOTA):
-                times, answers = await _beside_a_flood(cell, names, rate, effort.seconds)
+                times, answers = await _beside_a_flood(cell, names, rate, sizes.seconds)
                 p99s[rate].append(percentile_ms(times, 99))
                 profile[f"answers a second to {rate} commands a second"] = answers
         lapsed = sum(not _passes(session) for session in steady)
@@ -79,7 +80,7 @@ async def neighbour(servers: Servers, effort: Effort) -> list[Figure]:
 
 
 async def _beside_a_flood(
-    cell: ours.Ours, names: list[str], rate: int, seconds: float
+    cell: BenchCell, names: list[str], rate: int, seconds: float
 ) -> tuple[list[float], object]:
     result = cell.path.with_name(cell.servers.name("flood"))
     arguments = cell.path, "noisy", rate, seconds + FLOOD_OVERLAP_S, result
@@ -91,12 +92,12 @@ async def _beside_a_flood(
     return times, json.loads(result.read_text())
 
 
-async def check(servers: Servers, effort: Effort) -> list[Figure]:
+async def check(servers: BenchServers, sizes: Sizes) -> list[Figure]:
     checks, clocks = [], []
-    async with ours.deployed(servers) as cell:
+    async with deployed_cell(servers) as cell:
         await cell.add_replicas(1)
         [name] = await loads.admit(cell, "box", 1)
-        for _ in range(effort.runs):
+        for _ in range(sizes.runs):
             checks.append(timeit.timeit(cell.sessions[name].check, number=CHECKS) * 1e9 / CHECKS)
             clocks.append(timeit.timeit(time.monotonic, number=CHECKS) * 1e9 / CHECKS)
     return [Figure("check", "ns", checks, clocks, "time.monotonic()", ("at most", 5))]

@@ -1,4 +1,4 @@
-"""Ways to offer work: as fast as it is done, at a fixed rate whatever happens, and alone."""
+"""Load generators: closed-loop, open-loop at a fixed rate, and one call at a time."""
 
 import asyncio
 import random
@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from itertools import cycle
 
-from benchmarks.system import System, seen
+from benchmarks.system import System, run_and_wait
 
 CALLERS = 256
 QUIET_S = 0.03
@@ -28,12 +28,12 @@ async def for_each(
 
 async def admit(system: System, prefix: str, number: int) -> list[str]:
     names = [f"{prefix}-{n:07}" for n in range(number)]
-    await for_each(names, partial(seen, system, system.admit))
+    await for_each(names, partial(run_and_wait, system, system.admit))
     return names
 
 
 async def top_rate(system: System, names: Sequence[str], seconds: float) -> tuple[int, float]:
-    """Cycles done, and the seconds that they took. No two callers share a sandbox."""
+    """Return the cycles done and the seconds taken. No two callers share a sandbox."""
     done, began = 0, time.perf_counter()
 
     async def caller(own: Sequence[str]) -> None:
@@ -41,8 +41,8 @@ async def top_rate(system: System, names: Sequence[str], seconds: float) -> tupl
         for name in cycle(own):
             if time.perf_counter() - began > seconds:
                 return
-            await seen(system, system.suspend, name)
-            await seen(system, system.resume, name)
+            await run_and_wait(system, system.suspend, name)
+            await run_and_wait(system, system.resume, name)
             done += 1
 
     await asyncio.gather(*(caller(names[n::CALLERS]) for n in range(min(CALLERS, len(names)))))
@@ -87,10 +87,10 @@ async def one_at_a_time(seconds: float, work: Work, undo: Work | None = None) ->
     return times
 
 
-async def lone_wakes(system: System, name: str, seconds: float) -> list[float]:
-    """`name` starts and ends suspended."""
-    resume = partial(seen, system, system.resume, name)
-    suspend = partial(seen, system, system.suspend, name)
+async def idle_wakes(system: System, name: str, seconds: float) -> list[float]:
+    """Time resumes on an idle system. The sandbox starts and ends suspended."""
+    resume = partial(run_and_wait, system, system.resume, name)
+    suspend = partial(run_and_wait, system, system.suspend, name)
     await resume()
     times = await one_at_a_time(seconds, resume, suspend)
     await suspend()
@@ -101,19 +101,19 @@ async def wakes(
     system: System, names: Sequence[str], per_second: float, seconds: float
 ) -> list[float]:
     """Time resumes at a fixed rate. Each is suspended again at once, so it is a whole cycle."""
-    asleep, awake = asyncio.Queue[str](), system.sandboxes.active.intersection(names)
-    await for_each(awake, partial(seen, system, system.suspend))
+    suspended, active = asyncio.Queue[str](), system.sandboxes.active.intersection(names)
+    await for_each(active, partial(run_and_wait, system, system.suspend))
     for name in names:
-        asleep.put_nowait(name)
+        suspended.put_nowait(name)
 
-    async def put_to_sleep(name: str) -> None:
-        await seen(system, system.suspend, name)
-        asleep.put_nowait(name)
+    async def suspend(name: str) -> None:
+        await run_and_wait(system, system.suspend, name)
+        suspended.put_nowait(name)
 
     async def wake() -> None:
-        name = await asleep.get()
-        await seen(system, system.resume, name)
-        afterwards.create_task(put_to_sleep(name))
+        name = await suspended.get()
+        await run_and_wait(system, system.resume, name)
+        afterwards.create_task(suspend(name))
 
     async with asyncio.TaskGroup() as afterwards:
         return await at_rate(per_second, seconds, wake)

@@ -1,6 +1,6 @@
 """Long logs, written directly: a worker would take many minutes to decide as much.
 
-The records have the shapes that a worker gives them, which `tests/audit/test_benchmark.py` checks.
+The records have the shapes that a worker gives them, which `tests/ops/audit` checks.
 """
 
 import random
@@ -29,7 +29,7 @@ START_MS = 1_780_000_000_000
 
 
 def long_name(number: int) -> str:
-    """As long as a UUID."""
+    """Return a sandbox id that is as long as a UUID."""
     return f"sandbox-{number:028}"
 
 
@@ -44,7 +44,7 @@ def _admitted(provider_revision: int = 0) -> Fields:
     }
 
 
-class Writer:
+class LogGenerator:
     def __init__(self, keys: Keyring) -> None:
         self._keys, self._random = keys, random.Random(0)
         self._replicas = {key_id(raw): raw for raw in map(self._random.randbytes, [32] * REPLICAS)}
@@ -69,7 +69,7 @@ class Writer:
                 yield from self._start(boxes, held, "admit" if epoch == 1 else "resume")
 
     def idle(self) -> Iterator[bytes]:
-        """Only heartbeats, each in a batch of its own."""
+        """Yield only heartbeats, each in a batch of its own."""
         yield from self._begin()
         for replica in cycle(self._replicas):
             yield self._batch([{"events": self._renewals(replica)}])
@@ -120,8 +120,8 @@ class Writer:
             "cause": "suspended",
             "deadline_ms": self._deadline_ms,
         }
-        asleep, pairs = {"kind": "sandbox_suspended"}, zip(boxes, held, strict=True)
-        yield self._batch([self._asked("suspend", b, h | ordered, b | asleep) for b, h in pairs])
+        suspended, pairs = {"kind": "sandbox_suspended"}, zip(boxes, held, strict=True)
+        yield self._batch([self._asked("suspend", b, h | ordered, b | suspended) for b, h in pairs])
         for session in held:
             self._directives[session["replica"]] += 1
         applied = [

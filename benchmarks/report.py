@@ -11,7 +11,7 @@ from matplotlib.figure import Figure as Canvas
 from benchmarks.figures import Figure, with_spread
 
 HEADER = "| Name | Unit | Ours | Baseline | Against | Ratio | Target |\n" + "| --- " * 7 + "|"
-RACES = {
+COMPARISONS = {
     "cycles": "Cycles a second\n(more is better)",
     "fenced_cycles": "Fenced cycles a second\n(more is better)",
     "wake": "Wake under load, p95 ms\n(less is better)",
@@ -36,19 +36,19 @@ def write(figures: Sequence[Figure], folder: Path, stem: str = "bench") -> None:
     ):
         (folder / name).write_text(json.dumps(rows, indent=1) + "\n")
     by_name = {figure.name: figure for figure in figures}
-    if races := [name for name in RACES if name in by_name]:
-        _plot(races, by_name).savefig(folder / f"{stem}.png", dpi=110)
+    if compared := [name for name in COMPARISONS if name in by_name]:
+        _plot(compared, by_name).savefig(folder / f"{stem}.png", dpi=110)
 
 
-def _plot(races: list[str], figures: dict[str, Figure]) -> Canvas:
+def _plot(compared: list[str], figures: dict[str, Figure]) -> Canvas:
     """Bars are medians, and each dot is a run."""
-    canvas = Canvas(figsize=(2.6 * len(races), 3), layout="constrained")
-    for number, name in enumerate(races, 1):
-        axes, race = canvas.add_subplot(1, len(races), number), figures[name]
-        sides = race.ours, race.baseline, figures[f"{name}_batched"].baseline
+    canvas = Canvas(figsize=(2.6 * len(compared), 3), layout="constrained")
+    for number, name in enumerate(compared, 1):
+        axes, figure = canvas.add_subplot(1, len(compared), number), figures[name]
+        sides = figure.ours, figure.baseline, figures[f"{name}_batched"].baseline
         axes.bar(["ours", "etcd", "etcd,\nbatched"], [*map(median, sides)], color=COLOURS)
         for place, runs in enumerate(sides):
             axes.scatter([place] * len(runs), runs, s=8, color="black")
-        axes.set_title(RACES[name], fontsize=10)
+        axes.set_title(COMPARISONS[name], fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     return canvas

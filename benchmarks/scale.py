@@ -10,12 +10,13 @@ from itertools import pairwise
 
 from redis.asyncio import Redis
 
-from benchmarks import fleet, loads, ours
-from benchmarks.effort import Effort
+from benchmarks import fleet, loads
+from benchmarks.cell import BenchCell, deployed_cell
 from benchmarks.figures import Figure
-from benchmarks.logs import Writer, long_name
-from benchmarks.servers import Servers, memory_of, until
-from benchmarks.system import seen
+from benchmarks.logs import LogGenerator, long_name
+from benchmarks.servers import BenchServers, memory_of, until
+from benchmarks.sizes import Sizes
+from benchmarks.system import run_and_wait
 from coordinator.config import KEY_NAMES
 from coordinator.engine.log.genesis import Keyring
 from coordinator.protocol.codec import peek
@@ -30,10 +31,10 @@ IDLE_WINDOWS = 3
 Readings = defaultdict[str, list[float]]
 
 
-async def scale(servers: Servers, effort: Effort) -> list[Figure]:
-    cells = {size: await _visit(servers, effort, size) for size in effort.sizes}
+async def scale(servers: BenchServers, sizes: Sizes) -> list[Figure]:
+    cells = {size: await _measure_cell(servers, sizes, size) for size in sizes.cell_sizes}
     first, *_, last = cells
-    small, large, before = cells[first], cells[last], effort.sizes[-2]
+    small, large, before = cells[first], cells[last], sizes.cell_sizes[-2]
     few, smallest = f"{last // 1000:,} active", f"{first:,} sandboxes"
     silence = [Timing().silence_ms / 1000]
 
@@ -48,7 +49,7 @@ async def scale(servers: Servers, effort: Effort) -> list[Figure]:
         return Figure(name, "s", large[what], scaled, against, ("at most", 1.2))
 
     def pause(name: str, what: str) -> Figure:
-        return Figure(name, "s", large[what], silence, "a standby's patience", ("at most", 1))
+        return Figure(name, "s", large[what], silence, "a standby's timeout", ("at most", 1))
 
     rate = "cycles a second"
     profile = {f"{size:,} sandboxes": dict(readings) for size, readings in cells.items()}
@@ -69,29 +70,29 @@ async def scale(servers: Servers, effort: Effort) -> list[Figure]:
     ]
 
 
-async def _visit(servers: Servers, effort: Effort, size: int) -> Readings:
+async def _measure_cell(servers: BenchServers, sizes: Sizes, size: int) -> Readings:
     found: Readings = defaultdict(list)
     active = [long_name(number) for number in range(size // 10)]
-    async with ours.deployed(servers, workers=0) as cell, Redis.from_url(servers.redis) as redis:
+    async with deployed_cell(servers, workers=0) as cell, Redis.from_url(servers.redis) as redis:
         await redis.flushall()
         # The snapshot falls some changes after the cell is full: under load, and not while idle.
-        await _fill(cell, size, 2 * size + 3 * len(active) + round(effort.seconds * 5000))
+        await _fill(cell, size, 2 * size + 3 * len(active) + round(sizes.seconds * 5000))
         leader = await cell.add_worker()
         await until(partial(cell.authority.lookup, active[0]))
-        async with fleet.joined(cell, effort.fleet) as replicas:
+        async with fleet.joined(cell, sizes.fleet) as replicas:
             few = len(active) // 100
             for label, names in (("few", active[:few]), ("many", active[few:])):
-                await loads.for_each(names, partial(seen, cell, cell.resume))
-                for _ in range(IDLE_WINDOWS if size == effort.sizes[-1] else 0):
-                    await _idle(cell, label, effort.seconds, found)
+                await loads.for_each(names, partial(run_and_wait, cell, cell.resume))
+                for _ in range(IDLE_WINDOWS if size == sizes.cell_sizes[-1] else 0):
+                    await _idle(cell, label, sizes.seconds, found)
             found["bytes at rest"].append(memory_of(leader)[0])
-            busy = partial(loads.top_rate, cell, active[: loads.CALLERS], effort.seconds)
+            busy = partial(loads.top_rate, cell, active[: loads.CALLERS], sizes.seconds)
 
             start = await cell.end_of(Topic.LOG)
             while not await _has_a_snapshot(cell):
                 await busy()
             found["snapshot pause"].append(await _longest_gap(cell, start))
-            for _ in range(effort.runs):
+            for _ in range(sizes.runs):
                 done, seconds = await busy()
                 found["cycles a second"].append(done / seconds)
             start = await cell.end_of(Topic.LOG) - 1
@@ -112,12 +113,12 @@ async def _visit(servers: Servers, effort: Effort, size: int) -> Readings:
     return found
 
 
-async def _fill(cell: ours.Ours, size: int, snapshot_events: int) -> None:
+async def _fill(cell: BenchCell, size: int, snapshot_events: int) -> None:
     """Write the log of `size` suspended sandboxes, which the worker then replays."""
     cell.path.write_text(f"{cell.path.read_text()}\n[worker]\n{snapshot_events = }\n")
     keys = Keyring(**{name: cell.config.key(name) for name in KEY_NAMES})
     async with connect(cell.config) as connection, connection.bus.writer() as writer:
-        for data in Writer(keys).at_rest(size):
+        for data in LogGenerator(keys).at_rest(size):
             await writer.send([Message(Topic.LOG, connection.partition, data)])
 
 
@@ -127,7 +128,7 @@ async def _time(work: Awaitable[object]) -> float:
     return time.perf_counter() - began
 
 
-async def _idle(cell: ours.Ours, label: str, seconds: float, found: Readings) -> None:
+async def _idle(cell: BenchCell, label: str, seconds: float, found: Readings) -> None:
     starts = {topic: await cell.end_of(topic) for topic in (Topic.REPORTS, Topic.LOG)}
     before = cell.servers.cpu_s()["worker"]
     seconds = await _time(asyncio.sleep(seconds))
@@ -142,7 +143,7 @@ async def _idle(cell: ours.Ours, label: str, seconds: float, found: Readings) ->
     found[f"idle bytes a second, {label}"].append(size / seconds)
 
 
-async def _has_a_snapshot(cell: ours.Ours) -> bool:
+async def _has_a_snapshot(cell: BenchCell) -> bool:
     end = await cell.end_of(Topic.SNAPSHOTS)
     async with connect(cell.config) as connection:
         last = [
@@ -151,16 +152,16 @@ async def _has_a_snapshot(cell: ours.Ours) -> bool:
     return any(peek(record.value, "purpose") == Purpose.SNAPSHOT for record in last)
 
 
-async def _longest_gap(cell: ours.Ours, start: int) -> float:
-    """Between two records of the log, by Kafka's clock."""
+async def _longest_gap(cell: BenchCell, start: int) -> float:
+    """Return the longest time between two records of the log, by Kafka's clock."""
     async with connect(cell.config) as connection:
         since = records(connection, Topic.LOG, start, await cell.end_of(Topic.LOG))
         times = [record.at_ms async for record in since]
     return max(after - before for before, after in pairwise(times)) / 1000
 
 
-async def _kill_the_leader(cell: ours.Ours, sandbox: str, found: Readings) -> None:
-    """Time it until a command is answered again, and then let every replica renew."""
+async def _kill_the_leader(cell: BenchCell, sandbox: str, found: Readings) -> None:
+    """Kill the leader, time until a command is answered, and let every replica renew."""
     heartbeat_s = cell.config.timing.heartbeat_ms / 1000
     await asyncio.sleep(heartbeat_s)  # the group may just have moved the cell
     await cell.authority.inspect(sandbox)

@@ -12,18 +12,18 @@ from tempfile import TemporaryDirectory
 
 from coordinator.config import KafkaSettings
 from coordinator.dev.local import programs, servers
-from coordinator.dev.local.processes import HOST, Process, end, free_ports, python, spawn
+from coordinator.dev.local.processes import HOST, Process, free_ports, python, spawn, terminate
 from coordinator.errors import Unavailable
-from coordinator.transport.kafka.bus import admin
 
 ETCD = programs.Program("etcd", "--version", r"etcd Version: (\d+)", 3, "etcd==3.4.16")
 CHECKOUT = Path(__file__).parent.parent
-PATIENCE_S = 600.0
+TIMEOUT_S = 600.0
 POLL_S = 0.02
 
 
 async def until(holds: Callable[[], Awaitable[object] | bool]) -> None:
-    async with asyncio.timeout(PATIENCE_S):
+    """Poll until `holds` gives a true value, also while it raises `Unavailable`."""
+    async with asyncio.timeout(TIMEOUT_S):
         while True:
             with suppress(Unavailable):
                 if (look := holds()) and (look is True or await look):
@@ -32,13 +32,13 @@ async def until(holds: Callable[[], Awaitable[object] | bool]) -> None:
 
 
 def memory_of(process: Process) -> tuple[int, int]:
-    """Resident bytes, now and at their peak."""
+    """Return the process's resident bytes, now and at their peak."""
     status = Path(f"/proc/{process.pid}/status").read_text()
     kib = dict(re.findall(r"(Vm\w+):\s+(\d+)", status))
     return 1024 * int(kib["VmRSS"]), 1024 * int(kib["VmHWM"])
 
 
-class Servers:
+class BenchServers:
     def __init__(self, folder: Path, kafka: str, redis: str) -> None:
         self.folder, self.kafka, self.redis = folder, kafka, redis
         self._processes: list[Process] = []
@@ -50,7 +50,7 @@ class Servers:
     def start(self, role: str, command: Sequence[str]) -> Process:
         log = self.folder / "logs" / f"{self.name(role)}.log"
         variables = {"PYTHONPATH": str(CHECKOUT)}
-        process, _ = spawn(role, command, log, tethered=True, variables=variables)
+        process, _ = spawn(role, command, log, dies_with_parent=True, variables=variables)
         self._processes.append(process)
         return process
 
@@ -60,11 +60,11 @@ class Servers:
         try:
             yield process
         finally:
-            end([process], 0)
+            terminate([process], 0)
 
     @asynccontextmanager
     async def etcd(self) -> AsyncIterator[str]:
-        """One node with its defaults, but for a history that is compacted."""
+        """Run one etcd node with its defaults, apart from compaction of its history."""
         client, peer = (f"http://{HOST}:{port}" for port in free_ports(2))
         command = [
             *(str(await programs.find(ETCD)), f"--data-dir={self.folder / self.name('etcd')}"),
@@ -76,17 +76,18 @@ class Servers:
         try:
             yield client.removeprefix("http://")
         finally:
-            end([process], 0)
+            terminate([process], 0)
 
     def cpu_s(self) -> Counter[str]:
-        """Used so far, by role. The driver is this process, which holds callers and replicas."""
+        """Return the CPU time so far by role. The driver is this process, with callers and
+        replicas."""
         used: Counter[str] = Counter()
         for role, seconds in [("driver", time.process_time()), *self._children_cpu_s()]:
             used.update({role: seconds})
         return used
 
     def stop(self) -> None:
-        end(self._processes, 0)
+        terminate(self._processes, 0)
 
     def _children_cpu_s(self) -> Iterator[tuple[str, float]]:
         for process in self._processes:
@@ -95,24 +96,20 @@ class Servers:
 
 
 @asynccontextmanager
-async def started(jvm: Sequence[str] = ()) -> AsyncIterator[Servers]:
-    """The data goes under `build`, since a system's temporary folder may not be on a disk."""
+async def started(jvm: Sequence[str] = ()) -> AsyncIterator[BenchServers]:
+    """Start Kafka and Redis. Data goes under `build`, as the temporary folder may be in memory."""
     kafka, controller, redis = free_ports(3)
     (CHECKOUT / "build").mkdir(exist_ok=True)
     with TemporaryDirectory(dir=CHECKOUT / "build") as name:
         folder, durable = Path(name), {"log.flush.interval.messages": 1}
         (folder / "logs").mkdir()
-        run = Servers(folder, f"{HOST}:{kafka}", f"redis://{HOST}:{redis}")
-
-        async def kafka_answers() -> object:
-            async with admin(KafkaSettings(bootstrap=run.kafka)) as client:
-                return (await client.describe_cluster())["brokers"]
+        run = BenchServers(folder, f"{HOST}:{kafka}", f"redis://{HOST}:{redis}")
 
         try:
             run.start("redis", await servers.redis_command(folder / "redis", redis))
             command = servers.kafka_command(folder / "kafka", kafka, controller, durable, jvm)
             run.start("kafka", await command)
-            await until(kafka_answers)
+            await until(lambda: servers.kafka_answers(KafkaSettings(bootstrap=run.kafka)))
             yield run
         finally:
             run.stop()

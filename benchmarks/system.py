@@ -1,4 +1,4 @@
-"""What both sides of a comparison offer, and the supervisor's work that they share."""
+"""The interface of both sides of a comparison, and the supervisor's work that they share."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -16,7 +16,6 @@ class Sandboxes:
         self.root, self.receipts = root, receipts
         self.keys: dict[str, PublicKey] = {}
         self.active: set[str] = set()
-        self.activations = 0
         self.fences: dict[str, Fence] = {}
         self._waiting: dict[str, asyncio.Future[None]] = {}
 
@@ -44,7 +43,6 @@ class Sandboxes:
 
     def begin(self, name: str) -> None:
         self.active.add(name)
-        self.activations += 1
         self._changed(name)
 
     def detach(self, name: str) -> None:
@@ -76,13 +74,15 @@ class System(Protocol):
     async def add_replicas(self, number: int) -> None: ...
 
     async def lose_a_replica_with(self, names: list[str]) -> Callable[[], Awaitable[float]]:
-        """Give them all to one replica, add the others, and silence that one.
+        """Admit the sandboxes on one replica, add the others, and silence that one.
 
         Once they have moved, the returned function gives the Unix time at which its lease ran out.
         """
 
 
-async def seen(system: System, command: Callable[[str], Awaitable[object]], name: str) -> None:
+async def run_and_wait(
+    system: System, command: Callable[[str], Awaitable[object]], name: str
+) -> None:
     """Run a command, and wait until a replica has acted on it."""
     change = system.sandboxes.next_change(name)
     await command(name)

@@ -1,6 +1,6 @@
 """The `coordinator` command, which here also runs a full garbage collection on SIGUSR1.
 
-One is too rare to wait for, and its pause is the longest that a large cell can have.
+A full collection is too rare to wait for, and its pause is the longest that a large cell can have.
 """
 
 import gc

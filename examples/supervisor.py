@@ -24,7 +24,7 @@ runtimes: dict[str, Runtime] = {}
 
 
 async def supervise(session: Session) -> None:
-    """Runs once for each session, and is cancelled when ownership ends."""
+    """Serve one session. It is cancelled when ownership ends."""
     runtime = runtimes[session.sandbox]
     await attach(session, runtime.fence)
     async with asyncio.TaskGroup() as tasks:

@@ -29,7 +29,7 @@ class Conflict(Exception):
     pass
 
 
-class Store:
+class EtcdStore:
     """One transaction for each swap."""
 
     def __init__(self, channel: Any) -> None:
@@ -44,7 +44,7 @@ class Store:
                 raise Conflict(swap.key)
 
     async def watch(self, prefix: bytes) -> AsyncIterator[Any]:
-        """Returns once the watch is in place, and then gives each event."""
+        """Start a watch, and return its events once it is in place."""
         stream, after = self._watches.Watch(), prefix[:-1] + bytes([prefix[-1] + 1])
         create = rpc_pb2.WatchCreateRequest(key=prefix, range_end=after)
         await stream.write(rpc_pb2.WatchRequest(create_request=create))
@@ -89,8 +89,8 @@ class Store:
         return bool((await self._kv.Txn(request, wait_for_ready=True)).succeeded)
 
 
-class BatchingStore(Store):
-    """Swaps that gather while others are in flight share a transaction, so it adds no delay."""
+class BatchingStore(EtcdStore):
+    """Share one transaction among the swaps that queue up while others are in flight."""
 
     def __init__(self, channel: Any) -> None:
         super().__init__(channel)
@@ -99,7 +99,7 @@ class BatchingStore(Store):
     async def swap(self, swap: Swap) -> None:
         done = asyncio.get_running_loop().create_future()
         self._waiting.put_nowait((swap, done))
-        if not await done:  # one of its batch failed, and took the rest with it
+        if not await done:  # another swap in its batch may be the one that failed
             await super().swap(swap)
 
     async def run(self) -> None:

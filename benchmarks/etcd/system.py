@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import grpc
 import msgpack
 
-from benchmarks.etcd.papers import Papers
-from benchmarks.etcd.store import BatchingStore, Store, Swap
+from benchmarks.etcd.store import BatchingStore, EtcdStore, Swap
+from benchmarks.etcd.tokens import TokenIssuer
 from benchmarks.loads import for_each
-from benchmarks.servers import Servers
-from benchmarks.system import REPLICAS, Sandboxes, seen
+from benchmarks.servers import BenchServers
+from benchmarks.system import REPLICAS, Sandboxes, run_and_wait
 from coordinator import SigningKey
 from coordinator.protocol.timing import DEFAULT_LEASE_MS, Timing
 
@@ -31,10 +31,10 @@ class Row(NamedTuple):
 
 
 class Etcd:
-    def __init__(self, store: Store, receipts: bool, timing: Timing, group: asyncio.TaskGroup):
+    def __init__(self, store: EtcdStore, receipts: bool, timing: Timing, group: asyncio.TaskGroup):
         self._store, self._timing, self._group = store, timing, group
-        self._papers = Papers()
-        self.sandboxes = Sandboxes(self._papers.root, receipts)
+        self._issuer = TokenIssuer()
+        self.sandboxes = Sandboxes(self._issuer.root, receipts)
         self.tasks: set[asyncio.Task[None]] = set()
         self._rows: dict[str, Row] = {}
         self._keys: dict[str, SigningKey] = {}
@@ -51,7 +51,7 @@ class Etcd:
         epoch = (self._rows[name].epoch if name in self._rows else 0) + 1
         grant = None
         if self.sandboxes.receipts:
-            grant = self._papers.grant(name, epoch, self._keys[owner].public)
+            grant = self._issuer.grant(name, epoch, self._keys[owner].public)
         session = _session_key(owner, name), msgpack.packb(grant)
         await self._set(name, Row("reserved", epoch, owner), session, f"/replicas/{owner}".encode())
 
@@ -77,18 +77,18 @@ class Etcd:
 
     async def lose_a_replica_with(self, names: list[str]) -> Callable[[], Awaitable[float]]:
         await self.add_replicas(1)
-        [doomed] = self._loads
-        await for_each(names, partial(seen, self, self.admit))
+        [victim] = self._loads
+        await for_each(names, partial(run_and_wait, self, self.admit))
         await self.add_replicas(REPLICAS)
         expiries = await self._store.watch(b"/replicas/")
-        self._heartbeats[doomed].cancel()
+        self._heartbeats[victim].cancel()
         self.sandboxes.active.clear()
         expired = asyncio.get_running_loop().create_future()
 
         async def reassign() -> None:
             await anext(expiries)
             expired.set_result(time.time())  # etcd looks for expiries only twice a second
-            del self._loads[doomed]
+            del self._loads[victim]
             await for_each(names, self.resume)
 
         self._start(reassign())
@@ -107,14 +107,14 @@ class Etcd:
     async def _session(
         self, key: SigningKey, name: str, grant: str | None, ended: asyncio.Future[None]
     ) -> None:
-        (_, epoch, _), owner, papers = self._rows[name], key.public.id, self._papers
+        (_, epoch, _), owner, issuer = self._rows[name], key.public.id, self._issuer
 
         async def activate(receipt: str | None) -> str | None:
-            activation = receipt and papers.activation(receipt, self.sandboxes.keys[name])
+            activation = receipt and issuer.activation(receipt, self.sandboxes.keys[name])
             await self._set(name, Row("active", epoch, owner))
             return activation
 
-        prove = partial(papers.proof, key, name, epoch, grant or "")
+        prove = partial(issuer.proof, key, name, epoch, grant or "")
         await self.sandboxes.attach(name, grant, prove, activate)
         await ended
         self._loads[owner] -= 1
@@ -151,13 +151,13 @@ def _session_key(owner: str | None, name: str) -> bytes:
 
 @asynccontextmanager
 async def deployed(
-    servers: Servers,
+    servers: BenchServers,
     *,
     receipts: bool = False,
     batched: bool = False,
     lease_ms: int = DEFAULT_LEASE_MS,
 ) -> AsyncIterator[Etcd]:
-    """An etcd of its own, with no replica yet."""
+    """Start an etcd of its own, with no replica yet."""
     direct = [("grpc.enable_http_proxy", 0), ("grpc.initial_reconnect_backoff_ms", 100)]
     async with (
         servers.etcd() as address,
@@ -165,7 +165,7 @@ async def deployed(
         asyncio.TaskGroup() as group,
     ):
         await channel.channel_ready()
-        store = BatchingStore(channel) if batched else Store(channel)
+        store = BatchingStore(channel) if batched else EtcdStore(channel)
         etcd = Etcd(store, receipts, Timing(lease_ms=lease_ms), group)
         if isinstance(store, BatchingStore):
             etcd.tasks.add(group.create_task(store.run()))

@@ -1,4 +1,4 @@
-"""A tenant that does everything as fast as it is let, against an upstream of its own."""
+"""A tenant that floods the proxy as fast as it can, against an upstream of its own."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-from benchmarks.proxy.rig import ROUTES
+from benchmarks.proxy.testbed import ROUTES
 from coordinator.dev.demo.proxy.agent import AUTHORIZATION
 from coordinator.dev.demo.proxy.upstream import Upstream
 from coordinator.tasks import background
@@ -53,21 +53,18 @@ async def serve(port: int, proxy: str, bundle: str) -> None:
     """SIGUSR1 starts the flood, and SIGUSR2 ends it."""
     upstream, loop = Upstream(Path("abuser.pem"), port), asyncio.get_running_loop()
     upstream.app.add_routes(ROUTES)
-    trust, flooding, calm = (
-        ssl.create_default_context(cafile=bundle),
-        asyncio.Event(),
-        asyncio.Event(),
-    )
+    trust = ssl.create_default_context(cafile=bundle)
+    flooding, quiet = asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGUSR1, flooding.set)
-    loop.add_signal_handler(signal.SIGUSR2, calm.set)
+    loop.add_signal_handler(signal.SIGUSR2, quiet.set)
     async with upstream.running():
         print("ready", flush=True)
         while await flooding.wait():
             done = Counter[str]()
             async with background(flood(upstream.url, proxy, trust, done)):
-                await calm.wait()
+                await quiet.wait()
             flooding.clear()
-            calm.clear()
+            quiet.clear()
             print(json.dumps(done), flush=True)
 
 

@@ -15,24 +15,24 @@ from coordinator.proxy.runtime.sidecar import Runtime, RuntimeOptions
 FIRST_ADDRESS = IPv4Address("127.77.0.1")
 
 
-class Seat(NamedTuple):
+class RuntimeSpec(NamedTuple):
     sandbox: str
     key: SigningKey
     listen: Destination
     proxy: Destination
 
 
-def seats(number: int, ports: list[int]) -> list[Seat]:
-    def seat(n: int) -> Seat:
+def runtime_specs(number: int, ports: list[int]) -> list[RuntimeSpec]:
+    def spec(n: int) -> RuntimeSpec:
         listen, proxy = (Destination(str(FIRST_ADDRESS + n), port) for port in ports)
-        return Seat(f"crowd-{n}", SigningKey.from_seed(n.to_bytes(32)), listen, proxy)
+        return RuntimeSpec(f"idle-{n}", SigningKey.from_seed(n.to_bytes(32)), listen, proxy)
 
-    return [seat(n) for n in range(number)]
+    return [spec(n) for n in range(number)]
 
 
 async def serve(root: str, workspace: str, number: int, ports: list[int]) -> None:
     async with asyncio.TaskGroup() as group:
-        for sandbox, key, listen, proxy in seats(number, ports):
+        for sandbox, key, listen, proxy in runtime_specs(number, ports):
             fence = Fence(key, root=PublicKey.parse(root), workspace=workspace, sandbox=sandbox)
             listening = asyncio.Event()
             group.create_task(

@@ -1,1 +1,1 @@
-"""The means to check the guarantees: a simulation, real faults, and a checker for both."""
+"""Check the guarantees: a simulation, faults on real servers, and one checker for both."""

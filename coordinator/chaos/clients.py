@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from coordinator.chaos.cast import WORKSPACES, Cast
-from coordinator.chaos.checker.history import Box, Call, History, Status
+from coordinator.chaos.checker.history import Call, History, SandboxRef, Status
+from coordinator.chaos.tenants import WORKSPACES, Tenants
 from coordinator.clock import Clock
 from coordinator.errors import OutcomeUnknown, Refused, Unavailable
 from coordinator.protocol.keys import SigningKey
@@ -15,7 +15,7 @@ from coordinator.sdk.operator import Operator
 from coordinator.transport.connection import Connection
 
 
-def plain(status: SandboxStatus) -> Status:
+def to_status(status: SandboxStatus) -> Status:
     shown = status.phase.value, status.epoch, status.owner_id, status.policy_revision
     return Status(status.generation, *shown)
 
@@ -24,18 +24,23 @@ class Clients:
     def __init__(
         self,
         connection: Connection,
-        cast: Cast,
+        tenants: Tenants,
         operator: SigningKey,
         history: History,
         clock: Clock,
     ) -> None:
-        """`clock` is the history's. The SDKs use the connection's."""
-        self.connection, self.cast, self.history, self.clock = connection, cast, history, clock
+        """`clock` timestamps the history. The SDKs use the connection's own clock."""
+        self.connection, self.tenants, self.history, self.clock = (
+            connection,
+            tenants,
+            history,
+            clock,
+        )
         self.operator = Operator(connection, operator, DEFAULT_TIMEOUT_S)
         self._operator_id = operator.public.id
         self.authorities = {
             key: Authority(connection, key, WORKSPACES[0], DEFAULT_TIMEOUT_S)
-            for key in (*cast.authorities.values(), cast.spare)
+            for key in (*tenants.authorities.values(), tenants.spare)
         }
 
     @asynccontextmanager
@@ -46,17 +51,19 @@ class Clients:
                 await exits.enter_async_context(authority._channel.open())
             yield
 
-    async def ask(self, key: SigningKey, kind: str, box: Box, **fields: Any) -> Call:
-        call = Call(kind, key.public.id, self.clock.now(), box=box, target=fields.get("generation"))
+    async def ask(self, key: SigningKey, kind: str, sandbox: SandboxRef, **fields: Any) -> Call:
+        call = Call(
+            kind, key.public.id, self.clock.now(), sandbox=sandbox, target=fields.get("generation")
+        )
         call.command_id, call.auth_epoch = fields.get("command_id"), fields.get("auth_epoch")
         method = getattr(self.authorities[key], kind)
-        return await self._note(call, method(box.id, workspace=box.workspace, **fields))
+        return await self._record(call, method(sandbox.id, workspace=sandbox.workspace, **fields))
 
     async def operate(self, kind: str, target: str) -> Call:
         call = Call(kind, self._operator_id, self.clock.now(), target=target)
-        return await self._note(call, getattr(self.operator, kind)(target))
+        return await self._record(call, getattr(self.operator, kind)(target))
 
-    async def _note(self, call: Call, answer: Awaitable[object]) -> Call:
+    async def _record(self, call: Call, answer: Awaitable[object]) -> Call:
         self.history.calls.append(call)  # as unknown, in case it is cancelled
         try:
             result = await answer
@@ -66,7 +73,7 @@ class Clients:
             call.outcome = "unknown" if isinstance(error, OutcomeUnknown) else "unsent"
         else:
             call.outcome = "ok"
-            call.status = plain(result) if isinstance(result, SandboxStatus) else None
+            call.status = to_status(result) if isinstance(result, SandboxStatus) else None
         finally:
             call.ended = self.clock.now()
         return call

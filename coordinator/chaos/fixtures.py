@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from coordinator.chaos.real.lab import Lab
-from coordinator.chaos.real.servers import Servers
+from coordinator.chaos.real.servers import LabServers
 
 __all__ = ["Lab", "lab", "lab_servers"]
 
@@ -20,9 +20,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture(scope="session")
-def lab_servers(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[bool, Servers]]:
-    """Started on first use, and shared by every test."""
-    started: dict[bool, Servers] = {}
+def lab_servers(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[bool, LabServers]]:
+    """Hold the servers, which are started on first use and shared by every test."""
+    started: dict[bool, LabServers] = {}
     yield started
     for servers in started.values():
         servers.close()
@@ -31,16 +31,16 @@ def lab_servers(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[bool,
 @pytest.fixture
 def lab(
     request: pytest.FixtureRequest,
-    lab_servers: dict[bool, Servers],
+    lab_servers: dict[bool, LabServers],
     tmp_path_factory: pytest.TempPathFactory,
 ) -> Iterator[Lab]:
-    """A cell of its own, with workspace and pool `default`, and workers that are running."""
+    """Give a test a cell of its own, with workspace and pool `default`, and running workers."""
     marker = request.node.get_closest_marker("lab")
     yield from _lab(lab_servers, tmp_path_factory.mktemp("lab"), **marker.kwargs if marker else {})
 
 
 def _lab(
-    started: dict[bool, Servers],
+    started: dict[bool, LabServers],
     folder: Path,
     *,
     lease: float = 14,
@@ -56,7 +56,7 @@ def _lab(
 
     if fresh := replicated not in started:
         brokers = 3 if replicated else 1
-        started[replicated] = Servers(folder / "servers", brokers=brokers, sentinel=replicated)
+        started[replicated] = LabServers(folder / "servers", brokers=brokers, sentinel=replicated)
     made = Lab(started[replicated], folder)
     try:
         asyncio.run(set_up())

@@ -1,18 +1,20 @@
-"""What one run or many came to, as figures and as a page."""
+"""Summarize one run or many, as figures and as a page."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from coordinator.chaos.checker import measures
+from coordinator.chaos.checker.check import GUARANTEES, check_history
 from coordinator.chaos.checker.history import History
-from coordinator.chaos.checker.verdict import GUARANTEES, judge
 from coordinator.ops.timeline import Band, Bar, Mark, Table, Timeline
 
 MAX_LISTED = 50
-MOST_INCONCLUSIVE = 0.1
-"""Of many seeds, a few will be too quiet to judge."""
+MAX_INCONCLUSIVE = 0.1
+"""The share of seeds that may be too quiet to prove anything."""
+_TONES: dict[str, Literal["good", "warn", "bad"]]
+_TONES = {"passed": "good", "inconclusive": "warn", "violated": "bad"}
 _MEASURES = {
     "freeze": "Freeze: check() passes nowhere",
     "revocation": "Revocation, from its acknowledgement",
@@ -24,7 +26,7 @@ _MEASURES = {
 @dataclass
 class Report:
     runs: Counter[str] = field(default_factory=Counter)
-    """By verdict."""
+    """How many runs had each verdict."""
     violations: Counter[int] = field(default_factory=Counter)
     findings: list[dict[str, Any]] = field(default_factory=list)
     lacking: Counter[str] = field(default_factory=Counter)
@@ -34,25 +36,25 @@ class Report:
     """Generations stopped by a `recovery_ms` that was set. They are in none of the times."""
     seconds: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     states: Counter[str] = field(default_factory=Counter)
-    """How many runs reached each."""
+    """How many runs reached each notable state."""
 
     @classmethod
-    def of(cls, history: History, repeat: str, met: Counter[str] | None = None) -> "Report":
-        verdict = judge(history)
+    def of(cls, history: History, repeat: str, counts: Counter[str] | None = None) -> "Report":
+        result = check_history(history)
         findings = [
             {"guarantee": number, "text": text, "repeat": repeat}
-            for number, text in verdict.violations[:MAX_LISTED]
+            for number, text in result.violations[:MAX_LISTED]
         ]
         return cls(
-            runs=Counter([verdict.word]),
-            violations=Counter(number for number, _ in verdict.violations),
+            runs=Counter([result.verdict]),
+            violations=Counter(number for number, _ in result.violations),
             findings=findings,
-            lacking=Counter(verdict.lacking),
+            lacking=Counter(result.lacking),
             faults=Counter(fault.kind for fault in history.faults if fault.proof),
             operations=len(history.calls),
-            lost=verdict.met["generation_stopped: recovery_failed"],
+            lost=result.counts["generation_stopped: recovery_failed"],
             seconds=defaultdict(list, measures.durations(history)),
-            states=Counter({*(verdict.met + (met or Counter())), *_seen(history)}),
+            states=Counter({*(result.counts + (counts or Counter())), *_states_reached(history)}),
         )
 
     def add(self, other: "Report") -> None:
@@ -66,7 +68,7 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        unsure = self.runs["inconclusive"] > MOST_INCONCLUSIVE * self.runs.total()
+        unsure = self.runs["inconclusive"] > MAX_INCONCLUSIVE * self.runs.total()
         return "violated" if self.violations else "inconclusive" if unsure else "passed"
 
     def document(self) -> dict[str, Any]:
@@ -100,7 +102,7 @@ class Report:
         return Table("Times", ["seconds", "count", "p50", "p95", "p99", "max"], rows)
 
     def page(self, title: str, history: History) -> Timeline:
-        """With the ownership and the faults of one run."""
+        """Build the page, with the ownership and the faults of one run."""
         held = "inconclusive" if self.verdict == "inconclusive" else "held"
         verdicts = [
             [f"{number}. {name}", "violated" if self.violations[number] else held]
@@ -128,7 +130,7 @@ class Report:
             for fault in history.faults
             if fault.proof
         ]
-        tone: Any = {"passed": "good", "inconclusive": "warn", "violated": "bad"}[self.verdict]
+        tone = _TONES[self.verdict]
         shown = [table for table in tables if table.rows]
         return Timeline(
             title, self.summary(), [*_bars(history)], [*_marks(history)], bands, shown, tone
@@ -137,25 +139,29 @@ class Report:
 
 def _bars(history: History) -> Iterator[Bar]:
     start = history.began
-    for box, since, until, suspended in measures.gaps(history):
-        yield Bar(str(box), "suspended" if suspended else "frozen", since - start, until - start)
+    for sandbox, since, until, suspended in measures.gaps(history):
+        yield Bar(
+            str(sandbox), "suspended" if suspended else "frozen", since - start, until - start
+        )
     for span in history.spans:
         times = span.since - start, span.until - start
-        yield Bar(str(span.box), "active", *times, span.replica_name, span.epoch)
+        yield Bar(str(span.sandbox), "active", *times, span.replica_name, span.epoch)
 
 
 def _marks(history: History) -> Iterator[Mark]:
     for call in history.calls:
         if call.outcome == "ok" and call.kind in ("revise", "revoke", "delete", "restart"):
-            kind: Any = "revision" if call.kind == "revise" else "revocation"
-            yield Mark(str(call.box), kind, call.ended - history.began, f"{call.kind} acknowledged")
+            at, text = call.ended - history.began, f"{call.kind} acknowledged"
+            yield Mark(
+                str(call.sandbox), "revision" if call.kind == "revise" else "revocation", at, text
+            )
 
 
-def _seen(history: History) -> Iterator[str]:
+def _states_reached(history: History) -> Iterator[str]:
     yield from (f"call {call.outcome}" for call in history.calls if call.outcome.startswith("un"))
     last: dict[object, float] = {}
     for span in history.spans:
-        session = span.box, span.epoch, span.policy_revision, span.auth_epoch
+        session = span.sandbox, span.epoch, span.policy_revision, span.auth_epoch
         if session in last:
             yield "session reopened at its epoch"
         last[session] = span.until

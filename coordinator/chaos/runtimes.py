@@ -1,9 +1,9 @@
-"""A real fence for every generation, which notes each write that it lets through."""
+"""Run a real fence for every generation, and record each write that it lets through."""
 
 from collections.abc import Callable
 from typing import Any
 
-from coordinator.chaos.checker.history import Box, Write
+from coordinator.chaos.checker.history import FencedWrite, SandboxRef
 from coordinator.clock import Clock
 from coordinator.errors import Fenced
 from coordinator.protocol.keys import SigningKey
@@ -11,52 +11,47 @@ from coordinator.sdk.fence import Fence
 from coordinator.transport.connection import Connection
 
 
-class Runtimes:
+class RecordingRuntimes:
     def __init__(
         self,
         connection: Connection,
         key: SigningKey,
         clock: Clock,
-        writes: list[Write],
+        writes: list[FencedWrite],
         now: Callable[[], float],
     ) -> None:
-        """`clock` is the runtimes' own, and `now` is the history's."""
+        """`clock` is the runtimes' own, and `now` timestamps the history."""
         self._connection, self._key, self._clock = connection, key, clock
         self._writes, self._now = writes, now
-        self.fences: dict[tuple[Box, str], Fence] = {}
+        self.fences: dict[tuple[SandboxRef, str], Fence] = {}
         self.stale_writes = 0
 
-    def answer(self, workspace: str, sandbox: str, generation: str, verb: str, *given: Any) -> Any:
-        box = Box(workspace, sandbox)
-        fence = self.fences.get((box, generation)) or self.boot(box, generation)
-        if verb != "write":
-            verbs: dict[str, Callable[..., object]] = {
-                "challenge": fence.challenge,
-                "accept": fence.accept,
-                "activate": fence.activate,
-            }
-            return verbs[verb](*given)
+    def answer(self, workspace: str, name: str, generation: str, verb: str, *given: Any) -> Any:
+        sandbox = SandboxRef(workspace, name)
+        fence = self.fences.get((sandbox, generation)) or self.boot(sandbox, generation)
+        if verb in ("challenge", "accept", "activate"):
+            return getattr(fence, verb)(*given)
         epoch, replica = given
         try:
             fence.check(epoch)
         except Fenced:
             self.stale_writes += epoch < fence.epoch
             raise
-        return self._writes.append(Write(box, generation, epoch, replica, self._now()))
+        return self._writes.append(FencedWrite(sandbox, generation, epoch, replica, self._now()))
 
-    def boot(self, box: Box, generation: str) -> Fence:
+    def boot(self, sandbox: SandboxRef, generation: str) -> Fence:
         """Start a runtime, or start it again with all memory of epochs lost."""
         connection = self._connection
 
         class Seeded(Fence):
             _entropy = staticmethod(connection.entropy)
 
-        fence = self.fences[box, generation] = Seeded(
+        fence = self.fences[sandbox, generation] = Seeded(
             self._key,
             root=connection.root,
             cell=connection.cell,
-            workspace=box.workspace,
-            sandbox=box.id,
+            workspace=sandbox.workspace,
+            sandbox=sandbox.id,
             generation=generation,
             clock=self._clock,
         )

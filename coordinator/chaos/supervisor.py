@@ -1,11 +1,11 @@
-"""The supervisor that every run tests, and the watch on its sessions' `check()`."""
+"""The supervisor that every run tests, and the recorder of when its sessions' `check()` passes."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from coordinator.chaos.checker.history import Box, Span
+from coordinator.chaos.checker.history import SandboxRef, Span
 from coordinator.clock import Clock
 from coordinator.errors import Fenced
 from coordinator.sdk.replica.replica import Replica
@@ -17,12 +17,12 @@ from coordinator.tasks import background
 class _Watched:
     replica: str
     name: str
-    handled: bool = True
+    handler_running: bool = True
     span: Span | None = None
 
 
-class Watch:
-    """A session is watched until its handler has ended and its `check()` has raised."""
+class SpanRecorder:
+    """Poll each session until its handler has ended and its `check()` has raised."""
 
     def __init__(self, now: Callable[[], float], opened: Callable[[Span], object]) -> None:
         self._now, self._opened = now, opened
@@ -32,20 +32,20 @@ class Watch:
         return self._sessions.setdefault(session, _Watched(replica.id, replica.name))
 
     def forget(self, name: str) -> None:
-        """Its process has died."""
+        """Close the spans of a replica whose process has died."""
         for session, watched in list(self._sessions.items()):
             if watched.name == name:
                 self._close(watched)
                 del self._sessions[session]
 
-    def look(self) -> None:
+    def poll(self) -> None:
         for session, watched in list(self._sessions.items()):
             before = self._now()
             try:
                 session.check()
             except Fenced:
                 self._close(watched)
-                if not watched.handled:
+                if not watched.handler_running:
                     del self._sessions[session]
                 continue
             terms, span = session.terms.revision, watched.span
@@ -54,7 +54,7 @@ class Watch:
                 span.until = before
                 continue
             self._close(watched)
-            run = Box(session.workspace, session.sandbox), session.generation, session.epoch
+            run = SandboxRef(session.workspace, session.sandbox), session.generation, session.epoch
             watched.span = Span(*run, watched.replica, watched.name, *revision, self._now(), before)
             self._opened(watched.span)
 
@@ -64,22 +64,22 @@ class Watch:
 
 
 @dataclass(frozen=True)
-class Supervisor:
+class ChaosSupervisor:
     replica: Replica
     clock: Clock
-    watch: Watch
+    recorder: SpanRecorder
     call: Callable[..., Awaitable[Any]]
-    """Reaches `Runtimes.answer`."""
+    """Calls `RecordingRuntimes.answer`, wherever that runs."""
     write_every_s: float
 
     async def supervise(self, session: Session) -> None:
         run = session.workspace, session.sandbox, session.generation
-        watched = self.watch.add(session, self.replica)
+        watched = self.recorder.add(session, self.replica)
         try:
             proof = session.prove(await self.call(*run, "challenge"))
             receipt = await self.call(*run, "accept", session.grant, proof)
             activation = await session.activate(receipt)
-            self.watch.look()
+            self.recorder.poll()
             await self.call(*run, "activate", activation)
             async with background(self._acknowledge(session)):
                 while True:
@@ -87,13 +87,13 @@ class Supervisor:
                         await self.call(*run, "write", session.epoch, watched.replica)
                     await self.clock.sleep(self.write_every_s)
         finally:
-            watched.handled = False
+            watched.handler_running = False
 
     async def _acknowledge(self, session: Session) -> None:
         async for terms in session.revisions():
-            self.watch.look()
+            self.recorder.poll()
             session.acknowledge(terms)
-            self.watch.look()
+            self.recorder.poll()
 
 
 def _passes(session: Session) -> bool:

@@ -7,10 +7,10 @@ from itertools import count
 from random import Random
 from typing import Any, NamedTuple
 
-from coordinator.chaos.cast import WORKSPACES
-from coordinator.chaos.checker.history import Box, Call, Status
+from coordinator.chaos.checker.history import Call, SandboxRef, Status
 from coordinator.chaos.clients import Clients
-from coordinator.chaos.runtimes import Runtimes
+from coordinator.chaos.runtimes import RecordingRuntimes
+from coordinator.chaos.tenants import WORKSPACES
 from coordinator.errors import Unavailable
 from coordinator.protocol.keys import SigningKey
 
@@ -21,135 +21,143 @@ _NEXT = {
     "suspended": {"resume": 12, "revise": 2, "revoke": 1, "delete": 1},
     "stopped": {"restart": 8, "delete": 1},
 }
-_ANY_TIME = {"lookup": 2, "inspect": 1, "repeat": 1, "go back": 2, "trespass": 1}
-_OPENING = ("suspend", "resume", "revise", "trespass", "revoke", "go back", "restart")
+_ANY_TIME = {"lookup": 2, "inspect": 1, "repeat": 1, "revive": 2, "out of scope": 1}
+_FIRST_ACTIONS = ("suspend", "resume", "revise", "out of scope", "revoke", "revive", "restart")
 
 
 class Sent(NamedTuple):
     key: SigningKey
     kind: str
-    box: Box
+    sandbox: SandboxRef
     fields: dict[str, Any]
 
 
 class Workload:
-    def __init__(self, clients: Clients, runtimes: Runtimes, random: Random, pace_s: float) -> None:
+    def __init__(
+        self, clients: Clients, runtimes: RecordingRuntimes, random: Random, pace_s: float
+    ) -> None:
         self._clients, self._runtimes, self._random = clients, runtimes, random
         self._clock, self._pace_s = clients.clock, pace_s
         self._numbers = count(1)
-        self._boxes: list[Box] = []
-        self._known: dict[Box, Status] = {}
-        self._retired: defaultdict[Box, list[str]] = defaultdict(list)
-        self._deleted: list[Box] = []
+        self._sandboxes: list[SandboxRef] = []
+        self._known: dict[SandboxRef, Status] = {}
+        self._retired: defaultdict[SandboxRef, list[str]] = defaultdict(list)
+        self._deleted: list[SandboxRef] = []
         self._last: Sent | None = None
-        self.bystanders: list[Box] = []
-        """No command names them after their admission."""
+        self.bystanders: list[SandboxRef] = []
+        """Sandboxes that no command names after their admission."""
         self.dead: set[str] = set()
         """The names of replicas whose processes are known to have died."""
 
     async def populate(self, busy: int, bystanders: int) -> None:
-        boxes = [self._new_box() for _ in range(busy + bystanders)]
-        self._boxes, self.bystanders = boxes[:busy], boxes[busy:]
-        await asyncio.gather(*map(self._admit, boxes))
+        sandboxes = [self._new_sandbox() for _ in range(busy + bystanders)]
+        self._sandboxes, self.bystanders = sandboxes[:busy], sandboxes[busy:]
+        await asyncio.gather(*map(self._admit, sandboxes))
 
     async def run(self, disruptive: bool, may_delete_a_workspace: bool = False) -> None:
-        """Until cancelled. Only a `disruptive` operator drains and evicts."""
+        """Send commands until cancelled. Only a `disruptive` run drains and evicts."""
         async with asyncio.TaskGroup() as group:
             for caller in range(CALLERS):
-                group.create_task(self._call_all(_OPENING if caller == 0 else ()))
+                group.create_task(self._call_all(_FIRST_ACTIONS if caller == 0 else ()))
             if disruptive:
                 group.create_task(self._operate_all(may_delete_a_workspace))
 
-    async def _call_all(self, opening: tuple[str, ...]) -> None:
-        for action in opening:  # so that even a short run tries everything
+    async def _call_all(self, first_actions: tuple[str, ...]) -> None:
+        for action in first_actions:  # so that even a short run tries everything
             await self._act(0, action)
             await self._clock.sleep(self._pace_s / 4)
         while True:
             await self._clock.sleep(self._random.expovariate(1 / self._pace_s))
-            place = self._random.randrange(len(self._boxes))
-            known = self._known.get(self._boxes[place])
+            slot = self._random.randrange(len(self._sandboxes))
+            known = self._known.get(self._sandboxes[slot])
             if known is None:
-                await self._admit(self._boxes[place])
+                await self._admit(self._sandboxes[slot])
                 continue
-            stage = known.phase if known.phase in _NEXT else "running"
-            choices = _NEXT[stage] | _ANY_TIME
-            await self._act(place, *self._random.choices(list(choices), list(choices.values())))
+            phase = known.phase if known.phase in _NEXT else "running"
+            choices = _NEXT[phase] | _ANY_TIME
+            await self._act(slot, *self._random.choices(list(choices), list(choices.values())))
 
-    async def _act(self, place: int, action: str) -> None:
-        box, random = self._boxes[place], self._random
-        generation = box in self._known and self._known[box].generation
+    async def _act(self, slot: int, action: str) -> None:
+        sandbox, random = self._sandboxes[slot], self._random
+        generation = sandbox in self._known and self._known[sandbox].generation
         if action in ("lookup", "inspect", "resume"):
-            await self._send(action, box)
+            await self._send(action, sandbox)
         elif action == "suspend":
-            call = await self._send(action, box)
-            if call.status and (fence := self._runtimes.fences.get((box, generation or ""))):
+            call = await self._send(action, sandbox)
+            if call.status and (fence := self._runtimes.fences.get((sandbox, generation or ""))):
                 fence.suspend()
-                self._known[box] = call.status._replace(phase="suspended")
+                self._known[sandbox] = call.status._replace(phase="suspended")
         elif action == "revise":
-            await self._send(action, box, policy=f"policy {random.randrange(4)}".encode())
+            await self._send(action, sandbox, policy=f"policy {random.randrange(4)}".encode())
         elif action == "rotate":
-            await self._send("revise", box, auth_epoch=next(self._numbers))
+            await self._send("revise", sandbox, auth_epoch=next(self._numbers))
         elif action == "restart":
-            self._retired[box].append(generation or "1")
-            await self._start("restart", box, f"g{next(self._numbers)}")
+            self._retired[sandbox].append(generation or "1")
+            await self._start("restart", sandbox, f"g{next(self._numbers)}")
         elif action == "revoke":
-            self._retired[box].append(generation or "1")
-            if status := (await self._send(action, box, generation=generation or "1")).status:
-                self._known[box] = status._replace(phase="stopped")
+            self._retired[sandbox].append(generation or "1")
+            if status := (await self._send(action, sandbox, generation=generation or "1")).status:
+                self._known[sandbox] = status._replace(phase="stopped")
         elif action == "delete":
-            await self._replace(place)
+            await self._replace(slot)
         elif action == "repeat" and self._last:
             key, kind, about, fields = self._last
             await self._clients.ask(key, kind, about, **fields)
-        elif action == "go back":
-            await self._go_back(box)
-        elif action == "trespass":
-            keys = self._clients.cast.authorities
-            stranger = next(key for name, key in keys.items() if name != box.workspace)
-            await self._clients.ask(stranger, random.choice(["suspend", "delete", "inspect"]), box)
+        elif action == "revive":
+            await self._try_to_revive(sandbox)
+        elif action == "out of scope":
+            keys = self._clients.tenants.authorities
+            stranger = next(key for name, key in keys.items() if name != sandbox.workspace)
+            await self._clients.ask(
+                stranger, random.choice(["suspend", "delete", "inspect"]), sandbox
+            )
 
-    async def _replace(self, place: int) -> None:
+    async def _replace(self, slot: int) -> None:
         """Delete a sandbox, and admit another. Sometimes a removal races that admission."""
-        old, new = self._boxes[place], self._new_box()
-        self._boxes[place] = new
+        old, new = self._sandboxes[slot], self._new_sandbox()
+        self._sandboxes[slot] = new
         self._deleted.append(old)
         await self._send("delete", old)
         rivals = [self._send("revoke", new, generation="1")] if self._random.random() < 0.3 else []
         await asyncio.gather(self._admit(new), *rivals)
 
-    async def _go_back(self, box: Box) -> None:
+    async def _try_to_revive(self, sandbox: SandboxRef) -> None:
         random = self._random
         if self._deleted and random.random() < 0.5:
             await self._start("admit", random.choice(self._deleted), "1")
-        elif self._retired[box]:
-            await self._start("restart", box, random.choice(self._retired[box]))
+        elif self._retired[sandbox]:
+            await self._start("restart", sandbox, random.choice(self._retired[sandbox]))
         else:
-            await self._send("revise", box, policy=b"an old policy", policy_revision=0)
+            await self._send("revise", sandbox, policy=b"an old policy", policy_revision=0)
 
-    async def _admit(self, box: Box) -> None:
-        if (await self._start("admit", box, "1", policy=b"policy 0")).outcome == "refused":
-            await self._start("admit", box, f"g{next(self._numbers)}")
-            await self._send("inspect", box)
+    async def _admit(self, sandbox: SandboxRef) -> None:
+        if (await self._start("admit", sandbox, "1", policy=b"policy 0")).outcome == "refused":
+            await self._start("admit", sandbox, f"g{next(self._numbers)}")
+            await self._send("inspect", sandbox)
 
-    async def _start(self, kind: str, box: Box, generation: str, **fields: Any) -> Call:
-        runtime_key = self._clients.cast.runtime.public
-        return await self._send(kind, box, generation=generation, runtime_key=runtime_key, **fields)
-
-    async def _send(self, kind: str, box: Box, **fields: Any) -> Call:
-        cast = self._clients.cast
-        spare = (
-            box.workspace == WORKSPACES[0] and box in self._known and self._random.random() < 0.1
+    async def _start(self, kind: str, sandbox: SandboxRef, generation: str, **fields: Any) -> Call:
+        runtime_key = self._clients.tenants.runtime.public
+        return await self._send(
+            kind, sandbox, generation=generation, runtime_key=runtime_key, **fields
         )
-        key = cast.spare if spare else cast.authorities[box.workspace]
+
+    async def _send(self, kind: str, sandbox: SandboxRef, **fields: Any) -> Call:
+        tenants = self._clients.tenants
+        spare = (
+            sandbox.workspace == WORKSPACES[0]
+            and sandbox in self._known
+            and self._random.random() < 0.1
+        )
+        key = tenants.spare if spare else tenants.authorities[sandbox.workspace]
         if kind not in ("lookup", "inspect", "revoke", "delete"):
             fields["command_id"] = f"c{next(self._numbers)}"
-            self._last = Sent(key, kind, box, fields)
+            self._last = Sent(key, kind, sandbox, fields)
         for _ in range(1 + RETRIES):
-            call = await self._clients.ask(key, kind, box, **fields)
+            call = await self._clients.ask(key, kind, sandbox, **fields)
             if call.outcome != "unknown":
                 break
         if call.status is not None:
-            self._known[box] = call.status
+            self._known[sandbox] = call.status
         return call
 
     async def _operate_all(self, may_delete_a_workspace: bool) -> None:
@@ -158,7 +166,7 @@ class Workload:
             await self._clock.sleep(random.expovariate(1 / (1.5 * clients.history.lease_s)))
             draw = random.random()
             if draw < 0.1:
-                await clients.operate("revoke_key", clients.cast.spare.public.id)
+                await clients.operate("revoke_key", clients.tenants.spare.public.id)
             elif draw < 0.2 and may_delete_a_workspace:
                 await clients.operate("delete_workspace", WORKSPACES[1])
             else:
@@ -168,8 +176,8 @@ class Workload:
     async def _retire_a_replica(self) -> None:
         clients = self._clients
         live = [r for r in await clients.operator.replicas() if r.state in ("live", "silent")]
-        if doomed := [replica for replica in live if replica.name in self.dead]:
-            await clients.operate("attest_death", doomed[0].id)
+        if dead := [replica for replica in live if replica.name in self.dead]:
+            await clients.operate("attest_death", dead[0].id)
         elif live:
             replica = self._random.choice(live).id
             if self._random.random() < 0.7:
@@ -177,6 +185,6 @@ class Workload:
                 await self._clock.sleep(self._pace_s)
             await clients.operate("evict", replica)
 
-    def _new_box(self) -> Box:
+    def _new_sandbox(self) -> SandboxRef:
         number = next(self._numbers)
-        return Box(WORKSPACES[number % 3 == 0], f"box-{number}")
+        return SandboxRef(WORKSPACES[number % 3 == 0], f"box-{number}")

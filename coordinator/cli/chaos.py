@@ -107,7 +107,7 @@ def run(scenario: str, duration: float, seed: int, lease: float, page: Path) -> 
 
     It starts servers of its own on loopback, and never touches a configured deployment.
     """
-    from coordinator.chaos.real.run import Run, servers_for
+    from coordinator.chaos.real.run import ScenarioRun, servers_for
     from coordinator.chaos.report import Report
 
     def tell(fault: "Fault") -> None:
@@ -119,7 +119,7 @@ def run(scenario: str, duration: float, seed: int, lease: float, page: Path) -> 
             output.note("Starting Kafka, Redis, two workers and three replicas...")
             await servers.start()
             timing = {"lease_ms": round(lease * 1000)}
-            return await Run(servers, folder, scenario, seed).go(duration, timing, tell)
+            return await ScenarioRun(servers, folder, scenario, seed).run(duration, timing, tell)
 
     _require_folder(page)
     folder, worth_keeping = Path(tempfile.mkdtemp(prefix="coordinator-chaos-")), True

@@ -29,14 +29,14 @@ def demo(proxy: bool) -> int:
     scenes: list[dict[str, Any]] = []
     if proxy:
         require_the_extra()
-        from coordinator.dev.demo.proxy import story
+        from coordinator.dev.demo.proxy import steps
 
-        code = run(_tell(story.set_up(), story.SCENES, scenes, wants_json()))
+        code = run(_tell(steps.set_up(), steps.STEPS, scenes, wants_json()))
     else:
-        from coordinator.dev.demo.stage import set_stage
-        from coordinator.dev.demo.story import SCENES
+        from coordinator.dev.demo.cell import demo_cell
+        from coordinator.dev.demo.steps import STEPS
 
-        code = run(_tell(set_stage(), SCENES, scenes, wants_json()))
+        code = run(_tell(demo_cell(), STEPS, scenes, wants_json()))
     seconds = round(time.monotonic() - began, 1)
     if wants_json():
         print_json({"ok": code == 0, "seconds": seconds, "scenes": scenes})

@@ -1,0 +1,1 @@
+"""Tools for development: the local stack and the demos."""

@@ -1,4 +1,4 @@
-"""An in-memory cell with a hand-driven clock, for testing supervisors, gateways and runtimes."""
+"""An in-memory cell with a manual clock, for testing supervisors, gateways and runtimes."""
 
 from coordinator.testing.cell import MemoryCell
 

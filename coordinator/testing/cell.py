@@ -16,7 +16,7 @@ from coordinator.sdk.operator import Operator
 from coordinator.sdk.replica.handlers import CLEANUP_S, Handler
 from coordinator.sdk.replica.replica import JOIN_TIMEOUT_S, LEAVE_S, Replica
 from coordinator.testing.clock import ManualClock
-from coordinator.testing.servers import Link, Servers
+from coordinator.testing.servers import MemoryServers, MemoryTransport
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Topic
 from coordinator.worker.context import WorkerContext
@@ -36,15 +36,15 @@ class MemoryCell:
     def __init__(self, *, receipts: bool = False, lease: float = 14.0) -> None:
         self._timing = checked(Timing, lease_ms=round(lease * 1000))
         self._clock = ManualClock()
-        self._servers = Servers(self._clock)
+        self._servers = MemoryServers(self._clock)
         self._keys = Keyring()
         first = genesis(self._keys, NAME, 0, workspace=NAME, pool=NAME, receipts=receipts)
         self._servers.topics[Topic.LOG, 0].append(first)
-        self._links: dict[object, Link] = {}
+        self._links: dict[object, MemoryTransport] = {}
         self._tasks: dict[object, asyncio.Task[None]] = {}
         self.authority: Authority = self._authority(self._keys.authority)
         self.operator: Operator = Operator(
-            self._connect(Link(self._servers)), self._keys.operator, DEFAULT_TIMEOUT_S
+            self._connect(MemoryTransport(self._servers)), self._keys.operator, DEFAULT_TIMEOUT_S
         )
 
     async def __aenter__(self) -> Self:
@@ -52,7 +52,8 @@ class MemoryCell:
         self._worker.control.assign(True)
         self._hold(self.authority, self.authority._channel.open())
         self._hold(self.operator, self.operator._channel.open())
-        await self.advance(self._timing.takeover_ms / 1000)  # until the new leader can hear
+        # until the new leader counts as connected
+        await self.advance(self._timing.takeover_ms / 1000)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -90,7 +91,7 @@ class MemoryCell:
     ) -> Replica:
         """Join a replica. It takes `protocols`, `domain` and `node` as `Replica.connect` does."""
         key = enrolment_key or self._keys.enrolment
-        link = Link(self._servers)
+        link = MemoryTransport(self._servers)
         replica = Replica(self._connect(link), key, pool, name=name, capacity=capacity, **about)
 
         async def serve() -> None:
@@ -104,31 +105,31 @@ class MemoryCell:
         return replica
 
     async def remove_replica(self, replica: Replica) -> None:
-        """A clean leave, which hands its sessions over."""
+        """Make a replica leave cleanly, which hands its sessions over."""
         await self._end(replica)
 
     async def kill(self, replica: Replica) -> None:
-        """End it without a word to the cell, so that its lease has to run out."""
+        """End a replica without telling the cell, so that its lease has to run out."""
         self.isolate(replica)
         replica._stopped.set()
         await self._end(replica)
 
     def isolate(self, replica: Replica) -> None:
-        """Cut it off from Kafka and Redis. It keeps running."""
+        """Cut a replica off from Kafka and Redis. It keeps running."""
         self._links[replica].cut()
 
     def heal(self, replica: Replica) -> None:
         self._links[replica].heal()
 
     def fence(self, key: SigningKey, sandbox: str, *, generation: str = FIRST_GENERATION) -> Fence:
-        """A runtime's fence that trusts this cell and shares its clock."""
+        """Make a runtime's fence that trusts this cell and shares its clock."""
         return Fence(key, root=self.root, sandbox=sandbox, generation=generation, clock=self._clock)
 
-    def _connect(self, link: Link) -> Connection:
+    def _connect(self, link: MemoryTransport) -> Connection:
         return Connection(NAME, 0, self.root, link, link, self._clock)
 
     def _authority(self, key: SigningKey) -> Authority:
-        link = Link(self._servers)
+        link = MemoryTransport(self._servers)
         authority = Authority(self._connect(link), key, NAME, DEFAULT_TIMEOUT_S)
         self._links[authority] = link
         return authority
@@ -136,15 +137,15 @@ class MemoryCell:
     def _start_worker(
         self, snapshot_events: int = SNAPSHOT_EVENTS, key: SigningKey | None = None
     ) -> CellRunner:
-        link = Link(self._servers)
-        site = WorkerContext(
+        link = MemoryTransport(self._servers)
+        context = WorkerContext(
             **vars(self._connect(link)),
             worker=f"worker-{len(self._links)}",
             key=key or self._keys.cell,
             timing=self._timing,
             snapshot_events=snapshot_events,
         )
-        runner = CellRunner(site)
+        runner = CellRunner(context)
         self._links[runner] = link
         self._run(runner, runner.run())
         return runner

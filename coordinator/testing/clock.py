@@ -16,7 +16,7 @@ RESOLUTION_S = 1e-6
 
 
 @dataclass(order=True)
-class _Alarm:
+class _Timer:
     at: float
     number: int
     callback: Callable[[], object] | None = field(compare=False)
@@ -30,19 +30,19 @@ class ManualClock(Clock):
         self.now = lambda: self._seconds
         self.activity = 0
         self._seconds = 0.0
-        self._alarms: list[_Alarm] = []
+        self._timers: list[_Timer] = []
         self._numbers = count()
 
     def wall_ms(self) -> int:
         return START_WALL_MS + self.now_ms()
 
-    def call_later(self, seconds: float, callback: Callable[[], object]) -> _Alarm:
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> _Timer:
         self.activity += 1
-        # Rounding could otherwise wake a sleeper a hair early, again and again.
+        # Without the margin, rounding could wake a sleeper just too early, over and over.
         at = self._seconds + max(seconds, 0) + RESOLUTION_S
-        alarm = _Alarm(at, next(self._numbers), callback)
-        heapq.heappush(self._alarms, alarm)
-        return alarm
+        timer = _Timer(at, next(self._numbers), callback)
+        heapq.heappush(self._timers, timer)
+        return timer
 
     async def settle(self) -> None:
         """Let every task run until it waits for time."""
@@ -60,11 +60,11 @@ class ManualClock(Clock):
         end = self._seconds + seconds
         await self.settle()
         while not until():
-            if not self._alarms or self._alarms[0].at > end:
+            if not self._timers or self._timers[0].at > end:
                 self._seconds = end
                 return
-            alarm = heapq.heappop(self._alarms)
-            if alarm.callback is not None:
-                self._seconds = max(self._seconds, alarm.at)
-                alarm.callback()
+            timer = heapq.heappop(self._timers)
+            if timer.callback is not None:
+                self._seconds = max(self._seconds, timer.at)
+                timer.callback()
                 await self.settle()

@@ -1,4 +1,4 @@
-"""Kafka in memory, and each process's link to it and to Redis."""
+"""Kafka in memory, and each process's transport to it and to the in-memory Redis."""
 
 import asyncio
 from collections import defaultdict
@@ -8,14 +8,8 @@ from dataclasses import dataclass, field
 
 from coordinator.errors import Unavailable
 from coordinator.testing.clock import ManualClock
-from coordinator.testing.store import Store, StoreClient, T
-from coordinator.transport.ports import (
-    SHARED_TOPICS,
-    Message,
-    OutOfRange,
-    Record,
-    Topic,
-)
+from coordinator.testing.store import MemoryStore, StoreClient, T
+from coordinator.transport.ports import SHARED_TOPICS, Message, OutOfRange, Record, Topic
 
 SHARED_PARTITIONS = 2
 RECORDS_PER_READ = 500
@@ -50,17 +44,17 @@ class Partition:
         self.grown = asyncio.Event()
 
 
-class Servers:
+class MemoryServers:
     def __init__(self, clock: ManualClock) -> None:
         self.clock = clock
         self.topics: defaultdict[tuple[Topic, int], Partition] = defaultdict(Partition)
-        self.store = Store()
+        self.store = MemoryStore()
 
 
-class Link(StoreClient):
+class MemoryTransport(StoreClient):
     """`Bus` and `Projection` for one process. Each route can be cut on its own."""
 
-    def __init__(self, servers: Servers) -> None:
+    def __init__(self, servers: MemoryServers) -> None:
         self._servers = servers
         self.unreadable: set[Topic] = set()
         self.unwritable: set[Topic] = set()
@@ -78,11 +72,13 @@ class Link(StoreClient):
             partition.wake()
 
     @asynccontextmanager
-    async def reader(self, topic: Topic, partition: int, offset: int) -> AsyncIterator["_Reader"]:
-        yield _Reader(self, self._servers, (topic, partition), offset)
+    async def reader(
+        self, topic: Topic, partition: int, offset: int
+    ) -> AsyncIterator["_MemoryReader"]:
+        yield _MemoryReader(self, self._servers, (topic, partition), offset)
 
     @asynccontextmanager
-    async def writer(self) -> AsyncIterator["Link"]:
+    async def writer(self) -> AsyncIterator["MemoryTransport"]:
         yield self
 
     async def send(self, messages: Sequence[Message]) -> list[int]:
@@ -111,16 +107,18 @@ class Link(StoreClient):
             raise Unavailable("kafka", "Kafka is unavailable (the link is cut)")
         return self._servers.topics[topic, number]
 
-    async def _ask(self, question: Callable[[Store], T], writes: bool = False) -> T:
+    async def _call(self, operation: Callable[[MemoryStore], T], writes: bool = False) -> T:
         self._servers.clock.activity += 1
         await asyncio.sleep(0)
         if self.redis_down:
             raise Unavailable("redis", "Redis is unavailable (the link is cut)")
-        return question(self._servers.store)
+        return operation(self._servers.store)
 
 
-class _Reader:
-    def __init__(self, link: Link, servers: Servers, at: tuple[Topic, int], offset: int) -> None:
+class _MemoryReader:
+    def __init__(
+        self, link: MemoryTransport, servers: MemoryServers, at: tuple[Topic, int], offset: int
+    ) -> None:
         self._link, self._servers, self._at = link, servers, at
         self.position = offset
 

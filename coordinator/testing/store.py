@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Store:
+class MemoryStore:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     sandboxes: dict[str, dict[str, tuple[int, bytes]]] = field(default_factory=dict)
     replicas: dict[str, bytes | None] = field(default_factory=dict)
@@ -67,42 +67,42 @@ class Store:
 
 
 class StoreClient(ABC):
-    """`Projection`, over whatever stands between a process and the store."""
+    """`Projection` on a `MemoryStore`. A subclass supplies the network, as `_call`."""
 
     @abstractmethod
-    async def _ask(self, question: Callable[[Store], T], writes: bool = False) -> T: ...
+    async def _call(self, operation: Callable[[MemoryStore], T], writes: bool = False) -> T: ...
 
     async def checkpoint(self) -> Checkpoint:
-        return await self._ask(lambda store: store.checkpoint)
+        return await self._call(lambda store: store.checkpoint)
 
     async def sandboxes(
         self, workspace: str, ids: Sequence[str]
     ) -> tuple[Checkpoint, list[bytes | None]]:
-        return await self._ask(lambda store: (store.checkpoint, store.statuses(workspace, ids)))
+        return await self._call(lambda store: (store.checkpoint, store.statuses(workspace, ids)))
 
     async def changed(
         self, workspace: str, after: int, limit: int
     ) -> tuple[Checkpoint, list[tuple[str, int]]]:
-        return await self._ask(
+        return await self._call(
             lambda store: (store.checkpoint, store.changed(workspace, after, limit))
         )
 
     async def ids(self, workspace: str) -> set[str]:
-        return await self._ask(lambda store: set(store.sandboxes.get(workspace, ())))
+        return await self._call(lambda store: set(store.sandboxes.get(workspace, ())))
 
     async def replicas(self) -> tuple[Checkpoint, list[bytes]]:
-        return await self._ask(
+        return await self._call(
             lambda store: (store.checkpoint, [*filter(None, store.replicas.values())])
         )
 
     async def notices(self, replica: str, applied: int) -> list[bytes]:
-        return await self._ask(lambda store: store.notices(replica, applied))
+        return await self._call(lambda store: store.notices(replica, applied))
 
     async def policy(self, digest: bytes) -> bytes | None:
-        return await self._ask(lambda store: store.policies.get(digest))
+        return await self._call(lambda store: store.policies.get(digest))
 
     async def note_halt(self, cause: str) -> None:
-        await self._ask(lambda store: store.note_halt(cause), writes=True)
+        await self._call(lambda store: store.note_halt(cause), writes=True)
 
     async def write(self, write: Write) -> WriteResult:
-        return await self._ask(lambda store: store.write(write), writes=True)
+        return await self._call(lambda store: store.write(write), writes=True)

@@ -7,11 +7,11 @@ from dataclasses import replace
 import msgpack
 import pytest
 
-from coordinator.chaos.checker.history import Logged, Status
+from coordinator.chaos.checker.check import check_history
+from coordinator.chaos.checker.history import LogRecord, Status
 from coordinator.chaos.checker.measures import durations, percentiles
-from coordinator.chaos.checker.verdict import judge
+from coordinator.chaos.simulation.cluster import keyring
 from coordinator.chaos.simulation.run import simulate
-from coordinator.chaos.simulation.world import keyring
 from coordinator.protocol.values import digest_of
 
 ILLEGAL = []
@@ -30,15 +30,15 @@ def legal():
     for seed in range(100):
         history, _ = simulate(seed)
         kinds = {call.kind for call in history.calls if call.outcome == "ok"}
-        graceless = b"outage_grace_ms\x00" in b"".join(
+        no_grace = b"outage_grace_ms\x00" in b"".join(
             r.data for r in history.log if b"gateway" in r.data
         )
         if (
-            graceless
+            no_grace
             and history.survivors
             and kinds >= {"revoke", "delete", "revise", "restart", "resume"}
         ):
-            assert judge(history).word == "passed"
+            assert check_history(history).verdict == "passed"
             history.key = keyring(random.Random(seed)).cell
             return history
     raise AssertionError("no seed was busy enough")
@@ -51,7 +51,9 @@ def history(legal):
 
 def handover(history):
     spans = sorted(history.spans, key=lambda span: span.since)
-    return next((a, b) for a in spans for b in spans if a.box == b.box and a.epoch < b.epoch)
+    return next(
+        (a, b) for a in spans for b in spans if a.sandbox == b.sandbox and a.epoch < b.epoch
+    )
 
 
 def acknowledged(history, kind):
@@ -65,7 +67,7 @@ def running(history):
 def span_of(history, call):
     """One that the call should have ended, and that goes on for just over a lease."""
     until = call.ended + history.lease_s + history.drift_s + 0.001
-    span = replace(history.spans[0], box=call.box, until=until, closed_at=until)
+    span = replace(history.spans[0], sandbox=call.sandbox, until=until, closed_at=until)
     history.spans.append(span)
     return span
 
@@ -78,14 +80,17 @@ def logged(history, kind):
 
 def append(history, *events, asked=None, **changes):
     """One more batch, properly signed: what a faulty worker could write."""
-    head, frames = history.ending.head, [msgpack.unpackb(record.data) for record in history.log]
+    head, frames = (
+        history.final_state.head,
+        [msgpack.unpackb(record.data) for record in history.log],
+    )
     tip = msgpack.unpackb(msgpack.unpackb(head)["body"])
     at = next(n for n, f in enumerate(frames) if digest(f) == tip["hash"])
     decision = {"events": events} | ({"asked": asked} if asked else {})
     body = msgpack.unpackb(frames[at]["body"]) | {"seq": tip["seq"] + 1, "previous": tip["hash"]}
     frame = frames[at] | {"body": msgpack.packb(body | {"decisions": [decision]} | changes)}
     frame["signature"] = history.key.native.sign(digest(frame))
-    history.log[at + 1 :] = [Logged(at + 1, msgpack.packb(frame))]
+    history.log[at + 1 :] = [LogRecord(at + 1, msgpack.packb(frame))]
 
 
 def digest(frame):
@@ -94,7 +99,11 @@ def digest(frame):
 
 
 def reservation(span, **changes):
-    about = {"workspace": span.box.workspace, "sandbox": span.box.id, "replica": span.replica}
+    about = {
+        "workspace": span.sandbox.workspace,
+        "sandbox": span.sandbox.id,
+        "replica": span.replica,
+    }
     return {"kind": "session_reserved", **about, "epoch": span.epoch + 1, **changes}
 
 
@@ -213,16 +222,16 @@ def an_old_credential_that_goes_on(history):
 def an_evicted_replica_that_goes_on(history):
     call = replace(acknowledged(history, "revoke"), kind="evict", target=history.spans[0].replica)
     span_of(history, call)
-    history.calls.append(replace(call, box=None, status=None))
+    history.calls.append(replace(call, sandbox=None, status=None))
 
 
 @illegal(5, "deleted")
 def a_deleted_id_admitted(history):
-    box = acknowledged(history, "delete").box
+    sandbox = acknowledged(history, "delete").sandbox
     append(
         history,
         logged(history, "sandbox_admitted")[1]
-        | dict(zip(("workspace", "sandbox"), box, strict=True)),
+        | dict(zip(("workspace", "sandbox"), sandbox, strict=True)),
     )
 
 
@@ -258,17 +267,17 @@ def a_revoked_key_added(history):
 def an_admission_acknowledged_after_a_deletion(history):
     deleted, admitted = acknowledged(history, "delete"), acknowledged(history, "admit")
     history.calls.append(
-        replace(admitted, box=deleted.box, began=deleted.ended + 1, command_id="x")
+        replace(admitted, sandbox=deleted.sandbox, began=deleted.ended + 1, command_id="x")
     )
 
 
 @illegal(6, "another workspace's key")
-def a_trespass_that_is_answered(history):
+def an_out_of_scope_command_that_is_answered(history):
     next(call for call in history.calls if call.reason == "out_of_scope").outcome = "ok"
 
 
 @illegal(6, "had no right")
-def a_trespass_that_is_logged(history):
+def an_out_of_scope_command_that_is_logged(history):
     decision, _ = logged(history, "sandbox_revised")
     other = {"red": "blue", "blue": "red"}[decision["asked"]["workspace"]]
     append(history, asked=decision["asked"] | {"workspace": other, "command_id": "x"})
@@ -292,7 +301,7 @@ def a_gap(history):
 @illegal(7, "does not extend the chain")
 def an_altered_batch(history):
     at = next(n for n, record in enumerate(history.log) if b"sandbox_admitted" in record.data)
-    history.log[at] = Logged(at, history.log[at].data.replace(b"box-", b"fox-"))
+    history.log[at] = LogRecord(at, history.log[at].data.replace(b"box-", b"fox-"))
 
 
 @illegal(7, "the log lacks")
@@ -302,7 +311,7 @@ def a_cut_tail(history):
 
 @illegal(7, "its log gives")
 def a_state_that_the_log_does_not_give(history):
-    del history.ending.statuses[running(history).box]
+    del history.final_state.statuses[running(history).sandbox]
 
 
 @illegal(8, "check() fails")
@@ -317,35 +326,35 @@ def a_slow_recovery(history):
 
 @illegal(8, "it is pending")
 def waiting_for_room_that_is_there(history):
-    box, ending = running(history).box, history.ending
-    ending.statuses[box] = ending.statuses[box]._replace(phase="pending")
-    ending.reasons[box] = "waiting_for_capacity"
+    sandbox, final_state = running(history).sandbox, history.final_state
+    final_state.statuses[sandbox] = final_state.statuses[sandbox]._replace(phase="pending")
+    final_state.reasons[sandbox] = "waiting_for_capacity"
 
 
 @illegal(8, "does not say why")
 def stopped_without_a_reason(history):
-    box, ending = running(history).box, history.ending
-    ending.statuses[box] = ending.statuses[box]._replace(phase="stopped")
+    sandbox, final_state = running(history).sandbox, history.final_state
+    final_state.statuses[sandbox] = final_state.statuses[sandbox]._replace(phase="stopped")
 
 
 @illegal(8, "could have recovered")
 def a_recovery_that_failed_for_no_cause(history):
-    box, ending = history.survivors[0], history.ending
-    ending.statuses[box] = ending.statuses[box]._replace(phase="stopped")
-    ending.reasons[box] = "recovery_failed"
+    sandbox, final_state = history.survivors[0], history.final_state
+    final_state.statuses[sandbox] = final_state.statuses[sandbox]._replace(phase="stopped")
+    final_state.reasons[sandbox] = "recovery_failed"
 
 
 @illegal(8, "nobody asked")
 def a_stop_that_nobody_asked_for(history):
     span, history.recovery_limited = running(history), False
-    about = {"workspace": span.box.workspace, "sandbox": span.box.id}
+    about = {"workspace": span.sandbox.workspace, "sandbox": span.sandbox.id}
     stopped = {"kind": "generation_stopped", "generation": span.generation}
     append(history, about | stopped | {"cause": "recovery_failed"})
 
 
 @illegal(8, "its pool had no replica")
 def waiting_without_saying_why(history):
-    history.without_replicas = history.ending
+    history.without_replicas = history.final_state
 
 
 @illegal(8, "ran ahead")
@@ -355,18 +364,18 @@ def a_log_whose_time_is_in_the_future(history):
 
 @illegal(8, "was interrupted")
 def an_interruption_that_was_ruled_out(history):
-    history.undisturbed = [handover(history)[0].box]
+    history.undisturbed = [handover(history)[0].sandbox]
 
 
 @illegal(8, "did not answer again")
 def a_cell_that_never_comes_back(history):
-    history.ending = None
+    history.final_state = None
 
 
 @pytest.mark.parametrize(("change", "guarantee", "words"), ILLEGAL)
 def test_an_illegal_history_is_caught(history, change, guarantee, words):
     change(history)
-    found = judge(history).violations
+    found = check_history(history).violations
     assert [text for number, text in found if number == guarantee and words in text], found
 
 
@@ -378,16 +387,20 @@ def test_what_is_just_inside_the_rules_passes(history):
     extended = copy.deepcopy(history, {id(history.key): history.key})
     old, new = handover(extended)
     old.until = (
-        min(span.since for span in extended.spans if span.box == new.box and span.epoch > old.epoch)
+        min(
+            span.since
+            for span in extended.spans
+            if span.sandbox == new.sandbox and span.epoch > old.epoch
+        )
         - 1e-6
     )
-    assert [v for v in judge(extended).violations if v.guarantee == 1] == []
+    assert [v for v in check_history(extended).violations if v.guarantee == 1] == []
     append(history)
     call = acknowledged(history, "delete")
     span = span_of(history, call)
     span.until -= 0.002
     # The added span is older than this sandbox's earlier calls too, which are not at issue here.
-    found = judge(history).violations
+    found = check_history(history).violations
     assert [v for v in found if v.guarantee == 7 or "after the delete of" in v.text] == []
 
 
@@ -399,12 +412,12 @@ def test_too_little_activity_is_inconclusive(history, missing):
         history.calls = [call for call in history.calls if call.outcome != "refused"]
     else:
         setattr(history, missing, [])
-    assert judge(history).word == "inconclusive"
+    assert check_history(history).verdict == "inconclusive"
 
 
 def test_times_are_measured_from_the_spans(history):
     call = acknowledged(history, "revoke")
-    old = replace(history.spans[0], box=call.box, generation=call.target, epoch=1, since=0)
+    old = replace(history.spans[0], sandbox=call.sandbox, generation=call.target, epoch=1, since=0)
     old.until = old.closed_at = call.ended + 3
     history.spans = [old, replace(old, epoch=2, since=old.until + 5, until=old.until + 6)]
     history.calls = [call]

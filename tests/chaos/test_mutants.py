@@ -6,7 +6,7 @@ The breaks exist only here, as patches.
 import pytest
 
 from coordinator import Fence
-from coordinator.chaos.checker.verdict import judge
+from coordinator.chaos.checker.check import check_history
 from coordinator.chaos.simulation.run import simulate
 from coordinator.engine.leader.wall_clock import WallClockFilter
 from coordinator.engine.rules import placement, replicas, sandboxes, timers
@@ -20,7 +20,7 @@ from coordinator.worker.term import Term
 
 MOST_SEEDS = 150
 LAST_CAUGHT_BY = {
-    "no_sealing": 36,
+    "no_fencing": 36,
     "publish_before_accept": 0,
     "count_from_arrival": 14,
     "no_directive_number": 6,
@@ -35,7 +35,7 @@ LAST_CAUGHT_BY = {
 """Tried first, to save time. Any change to the code may deal the seeds afresh."""
 
 
-def no_sealing(patch):
+def no_fencing(patch):
     """A later claim does not end a leader's term: it takes the broker's word for its batches."""
 
     async def never_deposed(term, turn, offset):
@@ -147,7 +147,7 @@ def trust_in_the_workers_clock(patch):
 @pytest.mark.parametrize(
     ("mutant", "guarantee", "words"),
     [
-        (no_sealing, 3, "the log did not hold"),
+        (no_fencing, 3, "the log did not hold"),
         (publish_before_accept, 3, "the log did not hold"),
         (count_from_arrival, 1, "still passed"),
         (no_directive_number, 4, "s after the"),
@@ -163,11 +163,11 @@ def trust_in_the_workers_clock(patch):
 )
 def test_the_checker_catches(monkeypatch, mutant, guarantee, words):
     def caught(seed):
-        found = judge(simulate(seed)[0]).violations
+        found = check_history(simulate(seed)[0]).violations
         return any(number == guarantee and words in text for number, text in found)
 
     mutant(monkeypatch)
     seed = next(filter(caught, [LAST_CAUGHT_BY[mutant.__name__], *range(MOST_SEEDS)]), None)
     assert seed is not None
     monkeypatch.undo()
-    assert judge(simulate(seed)[0]).violations == []
+    assert check_history(simulate(seed)[0]).violations == []

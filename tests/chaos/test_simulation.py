@@ -8,10 +8,10 @@ from collections import Counter
 import pytest
 from click.testing import CliRunner
 
-from coordinator.chaos.checker.verdict import judge
+from coordinator.chaos.checker.check import check_history
 from coordinator.chaos.report import Report
 from coordinator.chaos.simulation.faults import FAULTS
-from coordinator.chaos.simulation.network import Trouble
+from coordinator.chaos.simulation.network import NetworkFault
 from coordinator.chaos.simulation.run import simulate
 from coordinator.chaos.simulation.seeds import reports
 from coordinator.cli import coordinator
@@ -40,26 +40,26 @@ def test_the_fixed_seeds_pass_and_reach_far():
     assert rare - set(total.states) == set()
 
 
-def test_an_append_that_lands_after_its_leader_was_replaced_is_sealed_out():
-    async def storm(world, end):
-        [leader] = [link for link, runner in world.workers.items() if runner.role == "leader"]
-        world.network.troubles = [Trouble(leader.process, directions={"up"}, delay_s=12)]
-        await world.clock.sleep(20)
-        world.network.troubles = []
+def test_an_append_that_lands_after_its_leader_was_replaced_is_fenced():
+    async def nemesis(cluster, end):
+        [leader] = [node for node, runner in cluster.workers.items() if runner.role == "leader"]
+        cluster.network.faults = [NetworkFault(leader.process, directions={"up"}, delay_s=12)]
+        await cluster.clock.sleep(20)
+        cluster.network.faults = []
 
-    verdict = judge(simulate(1, storm)[0])
-    assert (verdict.violations, verdict.met["batch of a sealed term"] > 0) == ([], True)
+    verdict = check_history(simulate(1, nemesis)[0])
+    assert (verdict.violations, verdict.counts["batch of a sealed term"] > 0) == ([], True)
 
 
 def test_waiting_is_excused_when_an_operator_has_cordoned_every_replica():
-    async def storm(world, end):
-        for replica in await world.clients.operator.replicas():
-            await world.clients.operate("cordon", replica.id)
-        await world.workload.populate(1, 0)
+    async def nemesis(cluster, end):
+        for replica in await cluster.clients.operator.replicas():
+            await cluster.clients.operate("cordon", replica.id)
+        await cluster.workload.populate(1, 0)
 
-    history, _ = simulate(1, storm)
-    assert "waiting_for_capacity" in history.ending.reasons.values()
-    assert judge(history).violations == []
+    history, _ = simulate(1, nemesis)
+    assert "waiting_for_capacity" in history.final_state.reasons.values()
+    assert check_history(history).violations == []
 
 
 def test_a_seed_gives_the_same_bytes_in_any_process_and_after_any_other():

@@ -5,8 +5,7 @@ import secrets
 
 from cryptography.hazmat.primitives import serialization
 
-from coordinator.chaos.real.crew import Crew
-from coordinator.dev.local.processes import HOST, free_ports
+from coordinator.dev.local.processes import HOST, ProcessGroup, free_ports
 from coordinator.proxy import certificates
 from tests.deploy.tools import find, run
 from tests.real.conftest import until
@@ -17,7 +16,11 @@ UNTHROTTLED = "--kube-api-qps=2000", "--kube-api-burst=2000"
 
 class Cluster:
     def __init__(self, folder):
-        self.folder, self.crew, self.config = folder, Crew(folder / "logs"), folder / "kubeconfig"
+        self.folder, self.processes, self.config = (
+            folder,
+            ProcessGroup(folder / "logs"),
+            folder / "kubeconfig",
+        )
 
     async def start(self):
         folder, token, (client, peer, port) = self.folder, secrets.token_hex(), free_ports(3)
@@ -51,7 +54,7 @@ class Cluster:
         self.config.write_text(json.dumps(settings | {"current-context": "test"}))
 
         async def ready():
-            self.crew.require_running("etcd", "kube-apiserver")
+            self.processes.require_running("etcd", "kube-apiserver")
             return not (await self.kubectl("get", "--raw=/readyz", check=False)).returncode
 
         await until(ready)
@@ -62,14 +65,15 @@ class Cluster:
         )
 
     async def _start(self, program, *arguments):
-        self.crew.start(program, [await find(program), *arguments])
+        self.processes.start(program, [await find(program), *arguments])
 
     async def kubectl(self, *arguments, **options):
         own = f"--kubeconfig={self.config}", f"--cache-dir={self.folder / 'cache'}"
         return await run("kubectl", *own, *arguments, **options)
 
     async def apply(self, objects, namespace="default", **options):
-        """A Pod Security warning about a pod's template fails it too."""
+        """Apply objects strictly. A Pod Security warning about a pod's template is a failure
+        too."""
         given = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
         strictly = "--server-side", "--force-conflicts", "--validate=strict", "--warnings-as-errors"
         return await self.kubectl(
@@ -90,7 +94,7 @@ class Cluster:
         await until(lambda: self.get("serviceaccounts", name))
 
     async def add_nodes(self, group, count, slots):
-        """With so much CPU and memory that only the pod slots can run out."""
+        """Declare nodes with so much CPU and memory that only the pod slots can run out."""
         room = {"pods": str(slots), "cpu": "1000", "memory": "4Ti"}
         nodes = []
         for n in range(count):
@@ -106,11 +110,11 @@ class Cluster:
         given = json.dumps({"apiVersion": "v1", "kind": "List", "items": nodes})
         await self.kubectl("create", "-f", "-", given=given)
 
-    async def judged(self, namespace, count):
-        """Its pods, once there are that many and the scheduler has placed or refused each."""
+    async def scheduled_pods(self, namespace, count):
+        """Return the pods, once there are `count` and the scheduler has placed or refused each."""
 
         async def look():
-            self.crew.require_running(*self.crew.processes)
+            self.processes.require_running(*self.processes)
             pods = await self.get("pods", namespace)
             decided = all("nodeName" in p["spec"] or p["status"].get("conditions") for p in pods)
             return pods if decided and len(pods) == count else None

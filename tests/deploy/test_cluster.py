@@ -27,7 +27,7 @@ async def cluster(tmp_path_factory):
         await made.start()
         yield made
     finally:
-        made.crew.kill(*made.crew.processes)
+        made.processes.kill_all()
 
 
 def sandbox(name, group):
@@ -50,7 +50,7 @@ async def test_the_chart_installs_under_the_restricted_level_and_spreads_its_pod
         each["spec"].get("replicas", 1) for each in rendered if each["kind"] == "Deployment"
     )
     nodes = defaultdict(list)
-    for pod in await cluster.judged("coordinator", wanted + 3 + 1):
+    for pod in await cluster.scheduled_pods("coordinator", wanted + 3 + 1):
         nodes[pod["metadata"]["labels"].get("app.kubernetes.io/component")].append(
             pod["spec"]["nodeName"]
         )
@@ -91,9 +91,9 @@ async def test_the_scheduler_fits_as_many_sandboxes_as_the_plan_says(cluster, la
         own = {"pools": {"own": pool | {"secret": "own", "nodeSelector": {"group": layout}}}}
         await cluster.apply(await render(values | own, example_pools=False), layout)
         supervisors = offered if layout == "dedicated" else REPLICAS
-        await cluster.judged(layout, supervisors + offered - BATCH)
+        await cluster.scheduled_pods(layout, supervisors + offered - BATCH)
         await cluster.apply([sandbox(name, layout) for name in names], layout)
-        pods = await cluster.judged(layout, supervisors + offered)
+        pods = await cluster.scheduled_pods(layout, supervisors + offered)
         placed = Counter(p["metadata"]["labels"][ROLE] for p in pods if "nodeName" in p["spec"])
         fit = min(placed["sandbox"], placed["supervisor"] if layout == "dedicated" else offered)
 

@@ -16,10 +16,9 @@ import pytest
 import yaml
 
 from coordinator import Authority, Config, Operator, SigningKey
-from coordinator.chaos.real.crew import Crew
 from coordinator.dev.demo.proxy.agent import Agent
 from coordinator.dev.demo.proxy.upstream import NAME, Upstream
-from coordinator.dev.local.processes import HOST, free_port, python, spawn
+from coordinator.dev.local.processes import HOST, ProcessGroup, free_port, python, spawn
 from coordinator.proxy.credentials import roots
 from tests.deploy.tools import DEPLOY, render, run, sandbox_example
 from tests.real.conftest import answers, until
@@ -46,7 +45,7 @@ class Kubelet:
     """Starts a pod's first container as a process, with its files, at a loopback address."""
 
     def __init__(self, folder, sources):
-        self.folder, self.sources, self.crew = folder, sources, Crew(folder)
+        self.folder, self.sources, self.processes = folder, sources, ProcessGroup(folder)
         self.addresses = (str(ip_address("127.88.0.1") + n) for n in count())
 
     def start(self, name, spec, address=None, **replacements):
@@ -82,7 +81,7 @@ class Kubelet:
                 env[variable["name"]] = expand(variable["value"])
         command = python("coordinator", *map(expand, container["args"]))
         log = Path(f"{root}{container['workingDir']}") / "log"
-        self.crew.processes[name], _ = spawn(name, command, log, tethered=True, variables=env)
+        self.processes[name], _ = spawn(name, command, log, dies_with_parent=True, variables=env)
         return address
 
     async def ready(self, name, spec, address):
@@ -91,7 +90,7 @@ class Kubelet:
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             get = container[probe]["httpGet"]
             url = f"http://{address}:{ports[get['port']]}{get['path']}"
-            await until(lambda url=url: self.crew.require_running(name) or answers(url, 200))
+            await until(lambda url=url: self.processes.require_running(name) or answers(url, 200))
 
 
 async def test_the_charts_pods_serve_the_example_sandbox_in_every_placement(secured, tmp_path):  # noqa: F811
@@ -233,7 +232,7 @@ async def test_the_charts_pods_serve_the_example_sandbox_in_every_placement(secu
                 assert (await http.get("https://127.88.1.2:8420/readyz")).is_success
 
             # On SIGTERM it keeps its session until a successor has room, and only then exits.
-            (old := kubelet.crew["cell-pool-acme"]).send(signal.SIGTERM)
+            (old := kubelet.processes["cell-pool-acme"]).send(signal.SIGTERM)
 
             async def draining():
                 return [r.name for r in await operator.replicas() if r.state == "draining"]
@@ -247,13 +246,17 @@ async def test_the_charts_pods_serve_the_example_sandbox_in_every_placement(secu
             assert (status.owner, status.generation) == ("cell-pool-acme-next", "1")
         assert await secured.denials() == []
     finally:
-        kubelet.crew.kill(*kubelet.crew.processes)
+        kubelet.processes.kill_all()
 
 
 async def test_the_compose_files_services_govern_its_sandbox(tmp_path):
     from coordinator.dev.local.stack import Stack
 
-    stack, crew, port = Stack(tmp_path / "servers", tethered=True), Crew(tmp_path), free_port()
+    stack, processes, port = (
+        Stack(tmp_path / "servers", dies_with_parent=True),
+        ProcessGroup(tmp_path),
+        free_port(),
+    )
     file = DEPLOY / "compose" / "compose.yaml"
     text = (
         await run("docker-compose", "-f", file, "--profile=tools", "config", "--format=json")
@@ -265,13 +268,13 @@ async def test_the_compose_files_services_govern_its_sandbox(tmp_path):
         folder = tmp_path / volume.get("volume", {}).get("subpath", "")
         command = [*(service.get("entrypoint") or ["coordinator"]), *(service.get("command") or [])]
         variables = service["environment"] | path
-        crew.processes[name], child = spawn(
-            name, command, folder / f"{name}.log", tethered=True, variables=variables
+        processes[name], child = spawn(
+            name, command, folder / f"{name}.log", dies_with_parent=True, variables=variables
         )
         return child
 
     async def finish(name):
-        assert await asyncio.to_thread(start(name).wait) == 0, crew[name].last_words()
+        assert await asyncio.to_thread(start(name).wait) == 0, processes[name].log_tail()
 
     try:
         await stack.start_servers()
@@ -301,5 +304,5 @@ async def test_the_compose_files_services_govern_its_sandbox(tmp_path):
 
         await until(denied)
     finally:
-        crew.kill(*crew.processes)
+        processes.kill_all()
         stack.down(0)

@@ -11,14 +11,14 @@ from tests.deploy.tools import DEPLOY, EXAMPLE, render, run, sandbox_example
 pytestmark = pytest.mark.deploy
 
 ALERTS = DEPLOY / "monitoring" / "alerts.yaml"
-QUIET = {
+HEALTHY = {
     'coordinator_leading{cell="a"}': "1x30",
     'coordinator_pool_saturation{cell="a",pool="dedicated"}': "1x30",
     'coordinator_pool_replicas{cell="a",pool="dedicated"}': "5x30",
     'coordinator_pool_sandboxes{cell="a",pool="dedicated",phase="active"}': "5x30",
     'coordinator_recoveries_total{cell="a",outcome="recovered"}': "0+1x30",
 }
-TROUBLE = {
+FIRING = {
     "CellHasNoLeader": {'coordinator_leading{cell="b"}': "1x5"},
     "RecoveryFailed": {'coordinator_recoveries_total{cell="a",outcome="failed"}': "_x25 1x5"},
     "PoolDegraded": {'coordinator_pool_degraded{cell="a",pool="p"}': "1x30"},
@@ -34,7 +34,7 @@ TROUBLE = {
 }
 
 
-async def test_each_alert_fires_for_its_own_trouble_alone_and_every_panel_parses(tmp_path):
+async def test_each_alert_fires_for_its_own_cause_alone_and_every_panel_parses(tmp_path):
     def case(series, *firing):
         found = [{"labels": f'{{alertname="Coordinator{name}"}}', "value": 1} for name in firing]
         asked = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "30m"}
@@ -43,8 +43,8 @@ async def test_each_alert_fires_for_its_own_trouble_alone_and_every_panel_parses
         return {"interval": "1m", "input_series": given, "promql_expr_test": [asked]}
 
     [group] = yaml.safe_load(ALERTS.read_text())["groups"]
-    assert {rule["alert"].removeprefix("Coordinator") for rule in group["rules"]} == set(TROUBLE)
-    cases = [case(QUIET), *(case(QUIET | s if s else {}, name) for name, s in TROUBLE.items())]
+    assert {rule["alert"].removeprefix("Coordinator") for rule in group["rules"]} == set(FIRING)
+    cases = [case(HEALTHY), *(case(HEALTHY | s if s else {}, name) for name, s in FIRING.items())]
     (tmp_path / "cases").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": cases}))
     await run("promtool", "test", "rules", tmp_path / "cases")
 

@@ -23,7 +23,8 @@ PACKAGES = {
 
 
 async def find(command):
-    """Pinned, so that every run checks the same versions. conda-forge has no promtool."""
+    """Return a pinned tool, so that every run checks the same versions. promtool comes from
+    PATH."""
     if command == "promtool":
         assert shutil.which(command), "promtool must be on PATH; Debian has it in prometheus"
         return command
@@ -38,7 +39,7 @@ async def run(command, *arguments, given=None, check=True):
 
 
 async def render(values, example_pools=True):
-    """The example's values, with these over them."""
+    """Render the chart with `values` merged over the example's."""
     example = yaml.safe_load(EXAMPLE.read_text()) | ({} if example_pools else {"pools": {}})
     options = "--values", "-", "--namespace", "coordinator"
     given = json.dumps(_over(example, values))
@@ -54,5 +55,5 @@ def _over(base, changes):
 
 
 def sandbox_example():
-    """The pod, and its NetworkPolicy."""
+    """Return the example pod and its NetworkPolicy."""
     return list(yaml.safe_load_all((DEPLOY / "sandbox.yaml").read_text()))

@@ -42,12 +42,14 @@ DECLARATION = {
     },
 }
 
-past = cache(history)
+recorded_history = cache(history)
 
 
 @cache
 def frames(purpose):
-    return [data for data in past().frames if msgpack.unpackb(data)["purpose"] == purpose]
+    return [
+        data for data in recorded_history().frames if msgpack.unpackb(data)["purpose"] == purpose
+    ]
 
 
 @cache
@@ -61,9 +63,9 @@ def vocabulary():
     words = Vocabulary()
     for path in sorted(SCHEMAS.glob("*.schema.json")):
         words.learn_schema(json.loads(path.read_text()))
-    for data in past().frames + past().cell.log:
+    for data in recorded_history().frames + recorded_history().cell.log:
         words.learn(body_of(data))
-    for token in past().tokens.values():
+    for token in recorded_history().tokens.values():
         words.learn(list(parts_of(token)))
     for message in (*commands(), DECLARATION, {"serves": {"workspace": "small", "sandbox": "s0"}}):
         words.learn(message)

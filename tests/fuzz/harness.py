@@ -1,7 +1,7 @@
 """Targets, and running one round of one.
 
 A target is a function that sets up a receiver, gives it a few inputs from `fuzz`, asserts what must
-hold, and tells `fuzz.judge` whether each was accepted. Any exception is a failure. A round depends
+hold, and tells `fuzz.record` whether each was accepted. Any exception is a failure. A round depends
 only on its target, seed and number, so it can be repeated alone.
 """
 
@@ -22,15 +22,15 @@ from tests.fuzz import corpus, signing
 from tests.fuzz.mutate import Mutator
 
 MAX_PROBLEMS = 2000
-"""Validation pays for each fault that it lists, so a sender must not choose how many."""
+"""Validation does work for each error that it lists, so a sender must not choose how many."""
 
 
-class Target(NamedTuple):
+class FuzzTarget(NamedTuple):
     run: Callable
     covers: tuple[str, ...]
     """The frame purposes and token types that it mutates."""
     rounds: int
-    """In the seeded pass."""
+    """How many rounds the seeded pass runs."""
 
 
 TARGETS = {}
@@ -39,7 +39,7 @@ TARGETS = {}
 def target(*covers, rounds):
     def register(run):
         kinds = tuple(str(getattr(kind, "TYPE", kind)) for kind in covers)
-        TARGETS[run.__name__] = Target(run, kinds, rounds)
+        TARGETS[run.__name__] = FuzzTarget(run, kinds, rounds)
         return run
 
     return register
@@ -51,7 +51,7 @@ class Fuzz:
         self.mutate = Mutator(self.random, corpus.vocabulary())
         self.tally = Counter()
         self.problems = 0
-        """The most faults that one validation has listed since the last `judge`."""
+        """The most faults that one validation has listed since the last `record`."""
         self._verified = set()
 
     def frame(self, sample, key):
@@ -60,7 +60,7 @@ class Fuzz:
     def token(self, sample, key):
         return signing.token(self.random, self.mutate, sample, key)
 
-    def judge(self, given, accepted):
+    def record(self, given, accepted):
         assert not (given.forged and accepted), f"a forgery was accepted: {given.data!r:.2000}"
         assert not given.forged or self.problems <= MAX_PROBLEMS, "a forgery cost too much work"
         self.problems = 0
@@ -91,7 +91,7 @@ class Fuzz:
 
 
 def run_round(name, seed, number):
-    """How many inputs it tried, and how far they got."""
+    """Run one round, and return how many inputs it tried and how far they got."""
     fuzz, run = Fuzz(f"{name} {seed} {number}"), TARGETS[name].run
     try:
         with fuzz.watching():

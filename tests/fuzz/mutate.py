@@ -1,4 +1,4 @@
-"""Changing a decoded message, or its bytes. Nothing here knows about signatures."""
+"""Mutate a decoded message, or its bytes. Nothing here knows about signatures."""
 
 import base64
 import json
@@ -14,7 +14,7 @@ TEXTS = (
     *("\0", "\n", "\x1b[2J", "\x85", "\u2028", "\u202e", "\ufeff", "\ud800", "\U0010ffff"),
     *("\u0663", "\xb2", "e\u0301", "\u0130", "x" * 63, "x" * 257, "\U0001f600" * 256),
 )
-ODDITIES = (
+ODD_VALUES = (
     *(None, True, False, 1.0, 0.5, 1e308, float("inf"), float("nan"), 10**30),
     *(b"", b"\xff", bytes(16), bytes(32), [], [[]], [None], {}, {"": {}}, {1: 1}, {b"kind": 0}),
     *(msgpack.ExtType(1, b"x"), msgpack.Timestamp(2**40)),
@@ -39,7 +39,7 @@ def dump(value):
 
 
 def slots(holder, name=""):
-    """Each place in a structure, with a name that the like places of other messages share."""
+    """Yield each position in a structure, with a name that it shares with other messages."""
     for key in list(holder) if isinstance(holder, dict) else range(min(len(holder), 32)):
         label = str(key) if isinstance(holder, dict) else f"{name}[]"
         yield holder, key, label
@@ -51,17 +51,17 @@ class Vocabulary:
     """The values that each field has been seen to hold, and the fields that go together."""
 
     def __init__(self):
-        self._values, self.shapes = defaultdict(dict), []
+        self._values, self.field_sets = defaultdict(dict), []
 
     def learn(self, message):
         for holder, key, name in slots([message]):
             self._values[name].setdefault(pack(holder[key]), holder[key])
 
     def learn_schema(self, schema):
-        """A schema has the optional fields, words and limits that no sample may use."""
+        """Learn the optional fields, enum values and limits, which no sample may use."""
         for holder, key, name in slots([schema]):
             if name == "properties":
-                self.shapes.append(holder[key])
+                self.field_sets.append(holder[key])
                 for field, rule in holder[key].items():
                     for option in rule.get("anyOf", [rule]):
                         for value in _examples(option, schema.get("$defs", {})):
@@ -74,8 +74,8 @@ class Vocabulary:
         return list(self._values)
 
     def absent_from(self, message):
-        fitting = (shape for shape in self.shapes if message.keys() <= shape.keys())
-        return [field for shape in fitting for field in shape if field not in message]
+        fitting = (field_set for field_set in self.field_sets if message.keys() <= field_set.keys())
+        return [field for field_set in fitting for field in field_set if field not in message]
 
 
 def _examples(rule, definitions):
@@ -90,13 +90,13 @@ class Mutator:
         self._random, self._vocabulary = random, vocabulary
 
     def structure(self, message):
-        """A copy with a few changes. Most keep the type, so that some get deep into the rules."""
+        """Return a copy with a few changes. Most keep the type, so that some reach the rules."""
         top, random = [deepcopy(message)], self._random
         weights = {
-            self._borrow: 8,
+            self._use_seen_value: 8,
             self._nudge: 6,
             self._grow: 5,
-            self._confuse: 3,
+            self._use_odd_value: 3,
             self._remove: 2,
             self._nest: 0.5,
             self._flood: 0.5,
@@ -115,7 +115,7 @@ class Mutator:
                 break  # too deep or too large to walk again
         return top[0]
 
-    def octets(self, data):
+    def mutate_bytes(self, data):
         random = self._random
         at = random.randrange(len(data) + 1)
         before, after = data[:at], data[at:]
@@ -141,9 +141,9 @@ class Mutator:
         return self._random.choice(self._random.choice((near, NUMBERS)))
 
     def encoded(self, message, encode=pack):
-        """Bytes, with either the structure or the encoding changed."""
+        """Encode a message, with either its structure or its encoding changed."""
         if self._random.random() < 0.12:
-            return self.octets(encode(message))
+            return self.mutate_bytes(encode(message))
         return encode(self.structure(message))
 
     def _seen(self, name):
@@ -153,12 +153,12 @@ class Mutator:
         return deepcopy(self._random.choice(values))
 
     def _odd(self):
-        return deepcopy(self._random.choice(self._random.choice((NUMBERS, TEXTS, ODDITIES))))
+        return deepcopy(self._random.choice(self._random.choice((NUMBERS, TEXTS, ODD_VALUES))))
 
-    def _borrow(self, holder, key, name):
+    def _use_seen_value(self, holder, key, name):
         holder[key] = self._seen(name)
 
-    def _confuse(self, holder, key, name):
+    def _use_odd_value(self, holder, key, name):
         holder[key] = self._odd()
 
     def _remove(self, holder, key, name):
@@ -173,7 +173,7 @@ class Mutator:
             case str(value):
                 holder[key] = self.text(value)
             case bytes(value):
-                holder[key] = self.octets(value)
+                holder[key] = self.mutate_bytes(value)
             case list(value):
                 self._random.shuffle(value)
             case dict(value) if value:

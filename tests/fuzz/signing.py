@@ -1,4 +1,4 @@
-"""Changing a frame or a token, and then signing it again or leaving it a forgery.
+"""Mutate a frame or a token, and then sign it again or leave it a forgery.
 
 The layouts are written out again from docs/protocol.md, because the product's own encoders refuse
 most of what is made here.
@@ -88,7 +88,7 @@ def token(random, mutate, sample, key):
             ".".join(parts),
             f"{signed}.{_to_base64(STRANGER.native.sign(signed.encode()))}",
             f"{unsigned}.{parts[1]}.",
-            mutate.octets(sample.encode()).decode("latin-1"),
+            mutate.mutate_bytes(sample.encode()).decode("latin-1"),
             mutate.text(sample),
         )
     )

@@ -13,7 +13,7 @@ from coordinator.protocol.timing import Timing
 from coordinator.replay.follower import Follower
 from coordinator.sdk.cellfile import CellFile
 from coordinator.testing import MemoryCell
-from coordinator.testing.servers import Link, Partition, Store
+from coordinator.testing.servers import MemoryTransport, Partition, Store
 from coordinator.transport.ports import Topic
 from tests.sdk.conftest import Recorder, passes, where
 from tests.worker.test_workers import replace_worker
@@ -27,7 +27,9 @@ def log_of(cell):
 
 def procedure(cell, **options):
     options = {"root": cell._keys.root, "cell_key": cell._keys.cell.public, **options}
-    connection = replace(cell._connect(Link(cell._servers)), roots=options.pop("roots", ()))
+    connection = replace(
+        cell._connect(MemoryTransport(cell._servers)), roots=options.pop("roots", ())
+    )
     return Procedure(connection, **{"timing": cell._timing, **options})
 
 
@@ -206,7 +208,7 @@ async def test_a_leader_that_slept_through_a_recovery_cannot_matter(cell, owner)
 
 
 async def test_a_verifier_fails_closed_and_then_follows_the_new_incarnation(cell, handler, owner):
-    follower = Follower(cell._connect(Link(cell._servers)))
+    follower = Follower(cell._connect(MemoryTransport(cell._servers)))
     cell._run("verifier", follower.run())
     verifier = Verifier(follower, "default", 5)
 
@@ -301,7 +303,7 @@ async def test_a_copy_of_an_old_rehearsal_cannot_roll_the_cell_back(cell, owner)
 
 
 async def test_a_follower_notices_that_another_log_has_grown_in_its_place(cell, owner):
-    link = Link(cell._servers)
+    link = MemoryTransport(cell._servers)
     follower = Follower(cell._connect(link))
     cell._run("follower", follower.run())
     await cell.advance(10)

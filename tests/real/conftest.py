@@ -9,7 +9,6 @@ import subprocess
 import time
 import uuid
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from pathlib import Path
 
 import httpx
 import pytest
@@ -17,7 +16,7 @@ import yaml
 
 from coordinator import Authority, Operator, Replica, Unavailable
 from coordinator.config import read_config
-from coordinator.dev.local.processes import end, free_port, python, spawn
+from coordinator.dev.local.processes import free_port, python, spawn, terminate
 from coordinator.dev.local.stack import Stack
 from coordinator.engine.rules.status import sandbox_status
 from coordinator.ops.provision.cells import Plan, provision
@@ -28,12 +27,12 @@ from coordinator.tasks import background
 from coordinator.transport.connection import connect
 from tests.sdk.conftest import Recorder
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 async def until(look):
-    """Wait for a true value from `look`, through any outage."""
-    give_up, last = time.monotonic() + PATIENCE_S, None
+    """Poll until `look` returns a true value, also while it raises `Unavailable`."""
+    give_up, last = time.monotonic() + TIMEOUT_S, None
     while time.monotonic() < give_up:
         try:
             last = look()
@@ -42,7 +41,7 @@ async def until(look):
         except Unavailable as error:
             last = error
         await asyncio.sleep(0.02)
-    raise AssertionError(f"still {last!r} after {PATIENCE_S} s")
+    raise AssertionError(f"still {last!r} after {TIMEOUT_S} s")
 
 
 def answers(url, status):
@@ -72,7 +71,7 @@ def coordinator_json(*arguments, code=0, **options):
 
 @pytest.fixture(scope="session")
 def session_stack(tmp_path_factory):
-    stack = Stack(tmp_path_factory.mktemp("stack"), tethered=True)
+    stack = Stack(tmp_path_factory.mktemp("stack"), dies_with_parent=True)
     yield stack
     stack.down(0)
 
@@ -81,7 +80,7 @@ def session_stack(tmp_path_factory):
 async def stack(session_stack):
     await session_stack.start_servers()
     yield session_stack
-    end(session_stack.running("worker"), 0)
+    terminate(session_stack.running("worker"), 0)
 
 
 def plan_for(stack, **options):
@@ -95,7 +94,7 @@ def plan_for(stack, **options):
     )
 
 
-class Deployment:
+class RealCell:
     def __init__(self, stack, directory, exits):
         self.stack, self.directory, self.exits = stack, directory, exits
 
@@ -108,11 +107,11 @@ class Deployment:
         self.workers = [await self.add_worker() for _ in range(workers)]
         self.connection = await self.exits.enter_async_context(connect(self.config))
         self.authority = await self.authority_of(self.config.cell)
-        operator = Operator.connect(self.config, timeout=PATIENCE_S)
+        operator = Operator.connect(self.config, timeout=TIMEOUT_S)
         self.operator = await self.exits.enter_async_context(operator)
         return self
 
-    async def authority_of(self, cell, timeout=PATIENCE_S):
+    async def authority_of(self, cell, timeout=TIMEOUT_S):
         config = self.config.model_copy(update={"cell": cell})
         return await self.exits.enter_async_context(Authority.connect(config, timeout=timeout))
 
@@ -120,7 +119,7 @@ class Deployment:
         return await self.stack.start_worker(self.path)
 
     async def add_replica(self, name, handler=None, **options):
-        """In this process, so that a test can see its sessions."""
+        """Run a replica in this process, so that a test can see its sessions."""
         handler, joined = handler or Recorder(), asyncio.Event()
 
         async def serve():
@@ -133,7 +132,7 @@ class Deployment:
         return handler
 
     async def start_replica(self, name, *options):
-        """In a process of its own, so that a test can kill it."""
+        """Run a replica in a process of its own, so that a test can kill it."""
         command = python("coordinator", "replica", "run", "--name", name, "--timeout", "60")
         command += ["--config", str(self.path), *options]
         process, child = self.spawn(name, command)
@@ -145,7 +144,7 @@ class Deployment:
         return process, child
 
     async def cli(self, *arguments, code=0):
-        """In a thread, so that this process's replicas keep their leases."""
+        """Run a command in a thread, so that this process's replicas keep their leases."""
         return await asyncio.to_thread(coordinator_json, *arguments, config=self.path, code=code)
 
     @contextmanager
@@ -157,13 +156,13 @@ class Deployment:
             process.send(signal.SIGCONT)
 
     def spawn(self, name, command):
-        process, child = spawn(name, command, self.directory / f"{name}.log", tethered=True)
+        process, child = spawn(name, command, self.directory / f"{name}.log", dies_with_parent=True)
         self.exits.callback(child.wait)
-        self.exits.callback(end, [process], 0)
+        self.exits.callback(terminate, [process], 0)
         return process, child
 
     async def start_api(self, *options):
-        """Returns its URL, once it is ready."""
+        """Start the API, and return its URL once it is ready."""
         url = f"http://127.0.0.1:{free_port()}"
         listen = ["--listen", url.removeprefix("http://"), "--config", str(self.path)]
         self.api, _ = self.spawn("api", python("coordinator", "api", *listen, *options))
@@ -192,9 +191,9 @@ class Deployment:
         return await until(look)
 
     def leads(self, worker, cell="default"):
-        """From the worker's own log."""
+        """Return whether the worker leads the cell, according to its own log."""
         words = ("leading term", "handed over", "is over", "is halted")
-        log = Path(worker.log).read_text().splitlines()
+        log = worker.output().splitlines()
         lines = [x for x in log if f"cell {cell}" in x and any(word in x for word in words)]
         return bool(lines) and "leading term" in lines[-1]
 
@@ -215,11 +214,11 @@ class Deployment:
 
 @pytest.fixture
 async def deploy(stack, tmp_path):
-    """`async with deploy() as cell`. Tasks start and end inside the test that owns them."""
+    """Give `async with deploy() as cell`, whose tasks start and end inside the test."""
 
     @asynccontextmanager
     async def deployed(**options):
         async with AsyncExitStack() as exits:
-            yield await Deployment(stack, tmp_path, exits).create(**options)
+            yield await RealCell(stack, tmp_path, exits).create(**options)
 
     return deployed

@@ -13,16 +13,15 @@ from cryptography.hazmat.primitives import serialization
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from coordinator.chaos.real.crew import Crew
 from coordinator.config import KafkaSettings
 from coordinator.dev.local import programs, servers
-from coordinator.dev.local.processes import HOST, free_ports
+from coordinator.dev.local.processes import HOST, ProcessGroup, free_ports
 from coordinator.files import write_durably
 from coordinator.proxy import certificates
 from coordinator.transport.kafka.bus import admin
 from tests.real.conftest import until
 
-WAYS = {
+LOGINS = {
     "worker": ("SASLTLS", "SCRAM-SHA-512"),
     "authority": ("SASLTLS", "PLAIN"),
     "auditor": ("SASLPLAIN", "SCRAM-SHA-256"),
@@ -59,10 +58,10 @@ LITERAL = ALLOW = 3
 
 class Secured:
     def __init__(self, folder):
-        self.folder, self.crew = folder, Crew(folder / "logs")
+        self.folder, self.processes = folder, ProcessGroup(folder / "logs")
         names = [*PROTOCOLS, "redis", "sentinel"]
         self.ports = dict(zip(names, free_ports(len(names)), strict=True))
-        self.passwords = {user: secrets.token_hex(12) for user in (*WAYS, "root")}
+        self.passwords = {user: secrets.token_hex(12) for user in (*LOGINS, "root")}
         for user, password in self.passwords.items():
             write_durably(folder / f"{user}.password", f"{password}\r\n".encode())
         self._certify()
@@ -81,7 +80,7 @@ class Secured:
             x509.SubjectAlternativeName([x509.IPAddress(certificates.as_ip(HOST))]),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(key.public_key()),
         ]
-        for name in ("server", "legacy", *WAYS):
+        for name in ("server", "legacy", *LOGINS):
             subject, own = x509.Name.from_rfc4514_string(f"CN={name}"), certificates.new_key()
             uses = certificates.leaf_extensions()
             # Kafka's and Redis's has no authority key identifier, like those of older Strimzi.
@@ -112,7 +111,7 @@ class Secured:
             "ssl.truststore.location": self.folder / "ca.crt",
         }
         login, scram = "org.apache.kafka.common.security", []
-        for user, (listener, mechanism) in WAYS.items():
+        for user, (listener, mechanism) in LOGINS.items():
             module, password = f"{login}.scram.ScramLoginModule required;", self.passwords[user]
             if mechanism == "PLAIN":
                 module = f'{login}.plain.PlainLoginModule required user_{user}="{password}";'
@@ -122,12 +121,11 @@ class Secured:
         jvm = [servers.QUICK_START, "-Dorg.slf4j.simpleLogger.log.kafka.authorizer.logger=info"]
         ports = self.ports["PLAINTEXT"], self.ports["CONTROLLER"]
         command = servers.kafka_command(self.folder / "kafka", *ports, settings, jvm, None, scram)
-        self.crew.start("kafka", await command)
+        self.processes.start("kafka", await command)
 
         async def answers():
-            self.crew.require_running("kafka")
-            async with admin(self.superuser) as client:
-                return (await client.describe_cluster())["brokers"]
+            self.processes.require_running("kafka")
+            return await servers.kafka_answers(self.superuser)
 
         await until(answers)
 
@@ -146,10 +144,10 @@ class Secured:
         ):
             file = self.folder / f"{name}.conf"
             file.write_text("\n".join([*common, f"tls-port {self.ports[name]}", *own, ""]))
-            self.crew.start(name, [program, str(file), *flags])
+            self.processes.start(name, [program, str(file), *flags])
 
             async def answers(name=name):
-                self.crew.require_running(name)
+                self.processes.require_running(name)
                 try:
                     return await self.ask(name, "PING")
                 except RedisError:
@@ -170,8 +168,8 @@ class Secured:
             return await client.execute_command(*command)
 
     def sections(self, user):
-        """The [kafka] and [redis] of that user's configuration."""
-        listener, mechanism = WAYS[user]
+        """Return the [kafka] and [redis] sections of that user's configuration."""
+        listener, mechanism = LOGINS[user]
         ca = {"ca_file": str(self.folder / "ca.crt")}
         own = {"cert_file": f"{self.folder}/{user}.crt", "key_file": f"{self.folder}/{user}.key"}
         login = {"username": user, "password_file": f"{self.folder}/{user}.password"}
@@ -190,7 +188,7 @@ class Secured:
         return path
 
     async def grant(self, user, printed):
-        """`printed` is one entry of `coordinator acl --json`."""
+        """Grant the ACLs of one entry of `coordinator acl --json`."""
         by_password, by_certificate = f"User:{user}", f"User:CN={user}"
         async with admin(self.superuser) as client:
             for principal, acl in product((by_password, by_certificate), printed["kafka"]):
@@ -204,10 +202,10 @@ class Secured:
                 await self.ask(server, "ACL", "SETUSER", user, *rules.split(), password)
 
     async def denials(self):
-        """Everything that either server has refused, even if the client said nothing of it."""
-        said = (self.folder / "logs" / "kafka.log").read_text().splitlines()
+        """Return everything that either server has refused, even if no client reported it."""
+        output = (self.folder / "logs" / "kafka.log").read_text().splitlines()
         logged = [*await self.ask("redis", "ACL", "LOG"), *await self.ask("sentinel", "ACL", "LOG")]
-        return [line for line in said if " is Denied " in line] + logged
+        return [line for line in output if " is Denied " in line] + logged
 
     def stop(self):
-        self.crew.kill(*self.crew.processes)
+        self.processes.kill_all()

@@ -12,7 +12,7 @@ import jwt
 import pytest
 
 from coordinator import Fence, SigningKey
-from coordinator.dev.local.processes import end
+from coordinator.dev.local.processes import terminate
 from tests.real.conftest import answers, coordinator_json, until
 from tests.sdk.test_fence import KEY, Attaching
 
@@ -35,7 +35,7 @@ def api(deploy):
 
             cell.client = client
             yield cell, client()
-            assert "Traceback" not in Path(cell.api.log).read_text()
+            assert "Traceback" not in cell.api.output()
 
     return serving
 
@@ -168,7 +168,7 @@ async def test_the_event_stream_resumes_on_another_server_and_ends_with_its_key(
             assert (await next_admission(lines))["sandbox"] == "first"
             await cell.authority.admit("second")
             last = await next_admission(lines)
-            await asyncio.to_thread(end, [cell.api], 30)
+            await asyncio.to_thread(terminate, [cell.api], 30)
         await cell.authority.admit("third")
         url, resume = await cell.start_api(), {"Last-Event-ID": last["id"]}
         async with http.stream("GET", f"{url}/v1/events/stream", headers=resume) as stream:

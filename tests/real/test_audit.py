@@ -6,7 +6,6 @@ import signal
 import time
 import uuid
 from contextlib import aclosing
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +14,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from coordinator import Authority, Phase, SigningKey
 from coordinator.config import read_config
-from coordinator.dev.local.processes import end, python
+from coordinator.dev.local.processes import python, terminate
 from coordinator.ops.audit.archive import Archive
 from coordinator.ops.provision.topics import create_topics
 from coordinator.protocol.frames import Purpose, signed_bytes
@@ -48,14 +47,14 @@ async def test_kafka_and_the_root_key_alone_answer_and_follow(deploy):
             str(cell.path),
         )
         follower, child = cell.spawn("follower", python("coordinator", *follow))
-        await until(lambda: "session_activated" in Path(follower.log).read_text())
+        await until(lambda: "session_activated" in follower.output())
         await cell.authority.suspend("box")
-        await until(lambda: "session_released" in Path(follower.log).read_text())
+        await until(lambda: "session_released" in follower.output())
         follower.send(signal.SIGINT)
         assert await asyncio.to_thread(child.wait) == 0
         await cell.cli("audit", "head", "--out", head := cell.directory / "head")
 
-        end(cell.workers, 0)
+        terminate(cell.workers, 0)
         (auditor := cell.directory / "auditor.toml").write_text(
             f'version = 1\nroot_key = "{cell.config.root_key}"\n[redis]\nurl = "unix:///none"\n'
             f'[kafka]\nbootstrap = "{cell.config.kafka.bootstrap}"\n'
@@ -97,7 +96,7 @@ async def test_a_cut_tail_fails_against_the_heads_that_verify_can_reach(deploy):
         assert statuses(found) == dict.fromkeys(("redis", "heartbeats", "snapshots"), "matched")
         assert set(statuses(await under_load("--archive", old)).values()) == {"unchecked"}
 
-        end([replica, *cell.workers], 0)
+        terminate([replica, *cell.workers], 0)
         async with admin(kafka) as client:
             await client.delete_topics([topic_name(kafka, Topic.LOG)])
         sizes = {"cells": 1, "shared_partitions": 2, "replication": 1}
@@ -148,7 +147,7 @@ async def test_diff_finds_what_a_worker_would_not_and_repairs_it_with_or_without
             1,
         )
 
-        end(cell.workers, 0)
+        terminate(cell.workers, 0)
         await redis.flushall()
         await redis.hset(rows, "ghost", stale)
         found = await cell.cli("audit", "diff", "--repair", "--timeout", 1)
@@ -185,7 +184,7 @@ async def test_the_log_is_trimmed_only_behind_an_archive_and_a_snapshot(deploy):
 
         assert "give the archives" in (await cell.cli("audit", "stream", code=1))["message"]
 
-        end([leader, standby], 0)
+        terminate([leader, standby], 0)
         await projection.client.flushall()
         await cell.add_worker()
         await cell.authority.restart("box", generation="3")
@@ -211,14 +210,14 @@ async def test_a_cell_is_restored_into_an_empty_kafka_and_epochs_never_restart(d
         await cell.authority.suspend("box")
         archive = "--archive", cell.directory / "archive"
         if complete:
-            end([replica, *cell.workers], 5)
+            terminate([replica, *cell.workers], 5)
         await cell.cli("audit", "archive", "--out", archive[1])
         options = "audit", "restore", *archive, "--replication", 1, *["--complete"] * complete
         if not complete:
             await cell.authority.resume("box")
             await cell.active("box", above=1)
             assert "workers are running" in (await cell.cli(*options, code=1))["message"]
-            end([replica, *cell.workers], 0)
+            terminate([replica, *cell.workers], 0)
 
         cell.path.write_text(
             cell.path.read_text().replace(cell.config.kafka.prefix, f"t{uuid.uuid4().hex[:8]}")
@@ -272,9 +271,9 @@ async def test_the_siem_stream_loses_nothing_across_a_crash_and_a_rebalance(depl
         await load_until_exported("before")
         async with admin(kafka) as client:  # so that it dies holding messages that it cannot send
             await client.alter_configs([limit_on_size(topic_name(kafka, Topic.OCSF), 1)])
-            while "retrying" not in Path(first.log).read_text():
+            while "retrying" not in first.output():
                 await cell.authority.admit(uuid.uuid4().hex)
-            end([first], 0)
+            terminate([first], 0)
             await client.alter_configs([limit_on_size(topic_name(kafka, Topic.OCSF), 10**6)])
         second = start("second")
         await load_until_exported("after-the-crash")
@@ -297,7 +296,7 @@ async def test_the_siem_stream_loses_nothing_across_a_crash_and_a_rebalance(depl
             )
 
         await until(all_there)
-        assert "exporting from log offset 0\n" not in Path(second.log).read_text()
+        assert "exporting from log offset 0\n" not in second.output()
         assert await expiry_of_position(kafka) > time.time() + 50 * 365 * 86_400
 
 

@@ -4,31 +4,31 @@ import json
 
 import pytest
 
-from benchmarks import loads, races, report
+from benchmarks import comparisons, loads, report
 from benchmarks.figures import Figure
 from benchmarks.proxy.__main__ import measure
-from benchmarks.proxy.rig import Effort
-from benchmarks.servers import Servers
-from benchmarks.system import REPLICAS, seen
+from benchmarks.proxy.testbed import ProxySizes
+from benchmarks.servers import BenchServers
+from benchmarks.system import REPLICAS, run_and_wait
 
 
-@pytest.mark.parametrize("side", races.SIDES)
+@pytest.mark.parametrize("side", comparisons.SIDES)
 async def test_every_counted_cycle_took_a_fence_to_a_new_epoch(stack, tmp_path, side):
     (tmp_path / "logs").mkdir()
-    servers = Servers(tmp_path, stack.address("kafka"), f"redis://{stack.address('redis')}")
-    async with races.deployed(servers, side, receipts=True) as system:
+    servers = BenchServers(tmp_path, stack.address("kafka"), f"redis://{stack.address('redis')}")
+    async with comparisons.deployed(servers, side, receipts=True) as system:
         await system.add_replicas(REPLICAS)
         names = await loads.admit(system, "box", 8)
         done, _ = await loads.top_rate(system, names, 0.3)
         fences = system.sandboxes.fences.values()
         assert sum(fence.epoch for fence in fences) == len(names) + done > len(names)
         assert not any(fence.frozen for fence in fences)
-        await seen(system, system.revoke, names[0])
+        await run_and_wait(system, system.revoke, names[0])
         assert system.sandboxes.active == set(names[1:])
 
 
 async def test_the_proxys_benchmarks_all_give_a_figure():
-    figures = {figure.name: figure async for figure in measure(Effort(3, 2, 1, 0.5))}
+    figures = {figure.name: figure async for figure in measure(ProxySizes(3, 2, 1, 0.5))}
     assert [name for name, each in figures.items() if each.target] == [
         "idle_session",
         "neighbour_p99",

@@ -8,7 +8,7 @@ import pytest
 
 from coordinator import Authority, Config, Phase, Replica, Unavailable
 from coordinator.chaos.real import deployment
-from coordinator.chaos.real.lab import Leak
+from coordinator.chaos.real.lab import FaultBypassed
 from coordinator.chaos.real.scenarios import SCENARIOS
 from coordinator.tasks import background
 from coordinator.transport.kafka.bus import KafkaBus
@@ -41,7 +41,7 @@ def test_a_run_from_the_command_line(tmp_path):
 
 
 @pytest.mark.lab(workers=0)
-async def test_each_direction_is_obstructed_on_its_own_and_for_one_party_alone(lab):
+async def test_each_direction_is_blocked_on_its_own_and_for_one_party_alone(lab):
     def bus(party):
         kafka = Config.load(lab.config(party)).kafka
         return aclosing(KafkaBus(kafka.model_copy(update={"timeout_ms": 1000})))
@@ -75,12 +75,12 @@ async def test_each_direction_is_obstructed_on_its_own_and_for_one_party_alone(l
 
 
 @pytest.mark.lab(workers=0)
-async def test_a_client_that_follows_the_advertised_address_is_found_out(lab, monkeypatch):
-    monkeypatch.setattr(deployment, "as_kafka_spells", lambda port: b"nothing to replace")
+async def test_a_client_that_follows_the_advertised_address_is_detected(lab, monkeypatch):
+    monkeypatch.setattr(deployment, "kafka_address", lambda port: b"nothing to replace")
     lab.start("mine", [sys.executable, "-m", "coordinator", "replica", "run", "--name", "mine"])
-    assert not await lab._advertises_only_its_wire("mine")
-    await until(lambda: lab._goes_round("mine", "kafka"))
-    with pytest.raises(Leak, match="goes round its wire"):
+    assert not await lab._advertises_only_its_proxy("mine")
+    await until(lambda: lab._bypasses_proxy("mine", "kafka"))
+    with pytest.raises(FaultBypassed, match="bypasses its proxy"):
         async with lab.blackhole("mine", "kafka"):
             pass
 
@@ -96,7 +96,7 @@ async def test_a_replica_whose_renewals_vanish_stops_and_comes_back(lab):
             await authority.revise("box")
             await authority.wait_for("box")
         async with lab.flush_redis() as flush, lab.pause(lab.leader()) as pause:
-            await until(lambda: lab._crew[lab.leader()].paused)
+            await until(lambda: lab._processes[lab.leader()].paused)
         async with lab.stop_redis() as outage:
             await authority.revoke("box", generation="1")
         await until(lambda: authority.wait_for("box", Phase.STOPPED))
@@ -126,7 +126,7 @@ async def test_three_brokers_and_sentinel_lose_no_command_and_no_session(lab):
 
 @pytest.mark.lab(workers=0, replicated=True)
 @pytest.mark.timeout(480)
-async def test_a_broker_that_was_replaced_unawares_is_not_believed_and_holds_no_reader(lab):
+async def test_a_broker_that_was_replaced_without_knowing_is_not_trusted_and_holds_no_reader(lab):
     """It goes on answering with its old end, which would look like a truncated log."""
     kafka = lab._servers.kafka
     stale = kafka.settings(await lab._log_leader(), prefix=lab._prefix)

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from coordinator.dev.demo.story import SCENES
+from coordinator.dev.demo.steps import STEPS
 from coordinator.dev.local.processes import python
 from tests.real.conftest import until
 
@@ -48,9 +48,11 @@ def test_the_demo_runs_from_a_wheel_beside_a_users_own_modules(tmp_path, scratch
     command = python("coordinator", "demo", "--json")
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    told = json.loads(done.stdout)
-    assert told["ok"]
-    assert [(scene["name"], scene["ok"]) for scene in told["scenes"]] == [(s, True) for s in SCENES]
+    printed = json.loads(done.stdout)
+    assert printed["ok"]
+    assert [(scene["name"], scene["ok"]) for scene in printed["scenes"]] == [
+        (s, True) for s in STEPS
+    ]
     assert (started_in(scratch), list(scratch.iterdir())) == ([], [])
 
 

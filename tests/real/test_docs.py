@@ -23,7 +23,7 @@ async def test_the_example_supervisor_prints_what_the_guide_says(deploy, receipt
 
 
 def run_session(script, folder, config=None):
-    """Returns what it printed. Whatever it leaves in the background is stopped."""
+    """Run a script and return its output. Stop whatever it leaves in the background."""
     environment = {**os.environ, "PATH": PATH} | (
         {"COORDINATOR_CONFIG": str(config)} if config else {}
     )

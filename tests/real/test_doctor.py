@@ -6,7 +6,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from coordinator.clock import SystemClock
 from coordinator.config import read_config
-from coordinator.dev.local.processes import end, free_port
+from coordinator.dev.local.processes import free_port, terminate
 from coordinator.ops.doctor import examine
 from coordinator.ops.doctor.kafka import partitions
 from coordinator.ops.provision.topic_checks import Described, hazards
@@ -19,8 +19,8 @@ from tests.real.conftest import coordinator, until
 ONE_BROKER = {("replication", "warn"), ("in-sync replicas", "warn")}
 
 
-async def troubles(config, patience_s=60, besides=ONE_BROKER):
-    found = [each for each in await examine(config, patience_s) if each.status != "ok"]
+async def problems(config, timeout_s=60, besides=ONE_BROKER):
+    found = [each for each in await examine(config, timeout_s) if each.status != "ok"]
     assert all(each.remedy or ";" in each.message or each.status == "unknown" for each in found)
     return {(each.check, each.status): each for each in found if each[:2] not in besides}
 
@@ -29,14 +29,14 @@ async def test_the_doctor_names_each_fault_and_nothing_else(deploy, monkeypatch)
     async with deploy(lease_ms=14_000) as cell:
         config, redis = cell.config, cell.connection.projection.client
         await cell.authority.admit("box")
-        assert await troubles(config) == {}
+        assert await problems(config) == {}
         await cell.add_replica("a")
         assert (await cell.cli("doctor", "--timeout", "60"))["ok"]
 
         config.keys.cell.chmod(0o644)
         await redis.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", "10gb")
         try:
-            found = await troubles(config)
+            found = await problems(config)
         finally:
             await redis.config_set("maxmemory-policy", "noeviction", "maxmemory", "0")
             config.keys.cell.chmod(0o600)
@@ -48,23 +48,23 @@ async def test_the_doctor_names_each_fault_and_nothing_else(deploy, monkeypatch)
         with monkeypatch.context() as patch:
             true_ms = SystemClock.wall_ms
             patch.setattr(SystemClock, "wall_ms", lambda self: true_ms(self) - 90_000)
-            found = await troubles(config)
+            found = await problems(config)
         assert set(found) == {("clock skew", "warn"), ("clock skew", "fail")}
         assert "behind the leader of default" in found["clock skew", "fail"].message
 
         hasty = read_config(cell.path, {"COORDINATOR_TIMING__LEASE_MS": "3000"})
-        assert set(await troubles(hasty)) == {("timing", "warn")}
+        assert set(await problems(hasty)) == {("timing", "warn")}
 
         cell.workers[0].send(signal.SIGSTOP)
-        assert "no worker has led" in (await troubles(config, 1))["cell default", "fail"].message
-        end(cell.workers, 0)
+        assert "no worker has led" in (await problems(config, 1))["cell default", "fail"].message
+        terminate(cell.workers, 0)
         await cell.connection.projection.client.hset(
             cell.connection.projection.keys.checkpoint, "halted", "the log is cut"
         )
-        assert (await troubles(config, 1))["cell default", "fail"].message == "the log is cut"
+        assert (await problems(config, 1))["cell default", "fail"].message == "the log is cut"
 
         nowhere = {"COORDINATOR_KAFKA__BOOTSTRAP": f"127.0.0.1:{free_port()}"}
-        found = await troubles(read_config(cell.path, nowhere))
+        found = await problems(read_config(cell.path, nowhere))
         assert set(found) == {("Kafka", "fail"), ("cells", "unknown")}
 
 
@@ -74,7 +74,7 @@ async def test_the_doctor_sees_a_redis_that_the_leader_cannot_write(deploy):
         await (redis := cell.connection.projection.client).config_set("maxmemory", "1")
         try:
             await cell.authority.admit("box")
-            found = await troubles(cell.config, 4)
+            found = await problems(cell.config, 4)
         finally:
             await redis.config_set("maxmemory", "0")
         assert set(found) == {("Redis eviction", "fail"), ("lag", "fail")}
@@ -94,7 +94,7 @@ async def test_unsafe_topics_fail_the_doctor_and_stop_a_worker_unless_in_develop
         cell.path.write_text(cell.path.read_text().replace("development = true\n", ""))
 
         async def seen():
-            found = await troubles(read_config(cell.path, {}), 0.1)
+            found = await problems(read_config(cell.path, {}), 0.1)
             return found if ("retention", "fail") in found else None
 
         found = await until(seen)
@@ -111,7 +111,7 @@ async def test_unsafe_topics_fail_the_doctor_and_stop_a_worker_unless_in_develop
 
 
 def test_what_needs_three_brokers_to_go_wrong():
-    def judged(isr, **settings):
+    def findings_for(isr, **settings):
         layout = [{"partition": 0, "leader": 1, "replicas": [1, 2, 3], "isr": isr}]
         described = Described(Topic.LOG, "log", layout, topic_settings(Topic.LOG, 3) | settings)
         [finding] = partitions(
@@ -120,12 +120,12 @@ def test_what_needs_three_brokers_to_go_wrong():
         )
         return finding.status, [hazard.check for hazard in hazards(described)]
 
-    assert judged([1, 2, 3]) == ("ok", [])
-    assert judged([1, 2]) == ("warn", [])
-    assert judged([1]) == ("fail", [])
-    assert judged([1, 2, 3], **{"min.insync.replicas": "3"}) == ("warn", [])
-    assert judged([1], **{"min.insync.replicas": "1"}) == ("warn", ["in-sync replicas"])
-    assert judged([1, 2, 3], **{"retention.bytes": "10", "max.message.bytes": "1048588"}) == (
+    assert findings_for([1, 2, 3]) == ("ok", [])
+    assert findings_for([1, 2]) == ("warn", [])
+    assert findings_for([1]) == ("fail", [])
+    assert findings_for([1, 2, 3], **{"min.insync.replicas": "3"}) == ("warn", [])
+    assert findings_for([1], **{"min.insync.replicas": "1"}) == ("warn", ["in-sync replicas"])
+    assert findings_for([1, 2, 3], **{"retention.bytes": "10", "max.message.bytes": "1048588"}) == (
         "ok",
         ["retention", "record format"],
     )

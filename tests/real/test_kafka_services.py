@@ -16,10 +16,10 @@ from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.types import Array, Int16, Int32, Schema, String
 
-from coordinator.chaos.real.crew import Crew
-from coordinator.chaos.real.kafka import Brokers
-from coordinator.chaos.real.wires import Switchboard
+from coordinator.chaos.real.fault_proxy import LoopThread
+from coordinator.chaos.real.kafka import KafkaServers
 from coordinator.config import read_config
+from coordinator.dev.local.processes import ProcessGroup
 from coordinator.ops.doctor import kafka as doctor
 from coordinator.ops.provision import topic_checks
 from coordinator.ops.provision.cells import provision
@@ -49,28 +49,28 @@ def reporting(monkeypatch):
     return changes
 
 
-async def troubles(config):
+async def problems(config):
     config = config.model_copy(update={"development": False})
     return {
         (f.check, f.status): f.message async for f in doctor.examine(config) if f.status != "ok"
     }
 
 
-async def test_redpanda_is_judged_by_what_it_reports(stack, tmp_path, reporting, caplog):
+async def test_redpanda_is_checked_by_what_it_reports(stack, tmp_path, reporting, caplog):
     config = read_config(await provision(tmp_path, plan_for(stack)), {})
     reporting |= {"min.insync.replicas": None, ELECTIONS: None, "compression.type": "none"}
     await topic_checks.require_safe(config.kafka)
     assert "does not report min.insync.replicas" in caplog.text
-    found = await troubles(config)
+    found = await problems(config)
     assert set(found) == {("in-sync replicas", "warn"), ("unclean election", "warn")}
     assert f"does not report {ELECTIONS}" in found["unclean election", "warn"]
 
     reporting |= {"redpanda.remote.write": "false", "write.caching": "false"}
-    assert await troubles(config) == {}
+    assert await problems(config) == {}
 
     for key, value in (("write.caching", "true"), ("retention.ms", "60000")):
         reporting |= {"write.caching": "false", key: value}
-        assert [status for _, status in await troubles(config)] == ["fail"]
+        assert [status for _, status in await problems(config)] == ["fail"]
         with pytest.raises(topic_checks.Unsafe, match=f"{key} is {value}"):
             await topic_checks.require_safe(config.kafka)
 
@@ -98,7 +98,7 @@ def confluent(monkeypatch):
     return fixed
 
 
-async def test_init_gives_way_on_fixed_settings_and_refuses_an_unsafe_result(
+async def test_init_accepts_fixed_settings_and_refuses_an_unsafe_result(
     stack, tmp_path, confluent, reporting, monkeypatch
 ):
     async def init(folder):
@@ -113,7 +113,7 @@ async def test_init_gives_way_on_fixed_settings_and_refuses_an_unsafe_result(
     assert [
         log.settings[key] for key in ("compression.type", "max.message.bytes", "retention.ms")
     ] == [*("producer", "8388608", "-1")]
-    assert await troubles(config) == {}
+    assert await problems(config) == {}
 
     confluent.add("retention.ms")
     with pytest.raises(topic_checks.Unsafe, match=r"\.log, retention\.ms is 604800000"):
@@ -166,13 +166,13 @@ class ElectPreferredLeaders(Request[Election]):
 
 @pytest.fixture
 async def two_brokers(tmp_path):
-    crew = Crew(tmp_path / "logs")
-    with closing(Switchboard()) as switchboard:
+    processes = ProcessGroup(tmp_path / "logs")
+    with closing(LoopThread()) as proxy_thread:
         try:
-            await (brokers := Brokers(2, tmp_path, crew, switchboard)).start()
+            await (brokers := KafkaServers(2, tmp_path, processes, proxy_thread)).start()
             yield brokers
         finally:
-            crew.kill(*crew.processes)
+            processes.kill_all()
 
 
 async def test_a_reader_follows_the_leader_after_a_planned_move(two_brokers):

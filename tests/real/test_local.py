@@ -14,18 +14,18 @@ from tests.real.conftest import until
 KILLED_WHILE_STARTING_REDIS = """
 import asyncio, os, signal, sys
 from pathlib import Path
-from coordinator.local.stack import Stack
+from coordinator.dev.local.stack import Stack
 
-remember = Stack._remember
+save = Stack._save
 
 def die(stack, **changes):
     if "processes" not in changes or sys.argv[2] == "after":
-        remember(stack, **changes)
+        save(stack, **changes)
     if "processes" in changes:
         print(changes["processes"][-1].pid, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
-Stack._remember = die
+Stack._save = die
 asyncio.run(Stack(Path(sys.argv[1])).up())
 """
 
@@ -42,7 +42,7 @@ async def test_killing_up_as_it_records_a_server_leaves_no_orphan(tmp_path, when
     command = [sys.executable, "-c", KILLED_WHILE_STARTING_REDIS, tmp_path, when]
     killed = subprocess.run(command, capture_output=True, text=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    stack = Stack(tmp_path, tethered=True)
+    stack = Stack(tmp_path, dies_with_parent=True)
     stack.down(0)
     await until(lambda: has_ended(int(killed.stdout)))
     address = stack.address("redis")

@@ -1,7 +1,5 @@
 """The halt and the operator's recovery, on a truncated and on a recreated topic."""
 
-from pathlib import Path
-
 import pytest
 
 from coordinator import Phase, Refused, Unavailable
@@ -57,7 +55,7 @@ async def test_the_cell_halts_until_an_operator_recovers_it(deploy, loss):
         await cell.active("box", above=1)
 
         await restore_an_old_copy(cell, end if loss == "truncated" else 0)
-        await until(lambda: "or see `recover`" in Path(worker.log).read_text())
+        await until(lambda: "or see `recover`" in worker.output())
         with pytest.raises(Unavailable, match=r"halted at log offset \d+"):
             await (await cell.authority_of("default", timeout=0.5)).lookup("box")
         if loss == "recreated":

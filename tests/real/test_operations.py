@@ -1,4 +1,4 @@
-"""An operator's day, on the real servers."""
+"""An operator's routine tasks, on the real servers."""
 
 import asyncio
 import itertools
@@ -7,7 +7,7 @@ from functools import partial
 from aiokafka.admin import NewPartitions
 
 from coordinator import Fence, Phase
-from coordinator.dev.local.processes import end
+from coordinator.dev.local.processes import terminate
 from coordinator.replay.log_reader import replay
 from coordinator.transport.kafka.bus import admin, topic_name
 from coordinator.transport.ports import Topic
@@ -57,7 +57,7 @@ async def test_the_cell_key_rotates_under_a_running_session(deploy, tmp_path):
         assert (await run("key", "revoke", old, code=1))["error"] == "key_in_use"
         cell.path.write_text(cell.path.read_text().replace("keys/cell.pem", "keys/next.pem"))
         await cell.add_worker()
-        await asyncio.to_thread(end, cell.workers, 30)
+        await asyncio.to_thread(terminate, cell.workers, 30)
         await run("key", "revoke", old)
         assert [k["id"] for k in await run("key", "list") if k["role"] == "cell"] == [new["id"]]
         await cell.authority.revise("box")
@@ -112,10 +112,10 @@ async def test_a_rolling_restart_of_everything_under_load_loses_no_sandbox(deplo
         load = asyncio.gather(*(churn(names[start:100:4]) for start in range(4)))
         for number, replica in enumerate(replicas):
             await cell.start_replica(f"new-{number}")
-            await asyncio.to_thread(end, [replica], 30)
+            await asyncio.to_thread(terminate, [replica], 30)
         for worker in cell.workers:
             await cell.add_worker()
-            await asyncio.to_thread(end, [worker], 30)
+            await asyncio.to_thread(terminate, [worker], 30)
         rolling = False
         await load
 
@@ -156,7 +156,7 @@ async def test_with_outage_grace_a_session_runs_on_while_kafka_is_stopped(deploy
         await cell.add_replica("a", handler)
         await cell.authority.admit("box", runtime_key=KEY.public)
         await until(handler.usable)
-        end(cell.stack.running("kafka"), 0)
+        terminate(cell.stack.running("kafka"), 0)
         table = handler.sessions[0]._table
         await until(lambda: not table.leased)
         assert handler.usable() == [("box", 1)]

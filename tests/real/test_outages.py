@@ -2,12 +2,11 @@
 
 import signal
 from contextlib import aclosing
-from pathlib import Path
 
 import pytest
 
 from coordinator import Phase, Refused, Unavailable
-from coordinator.dev.local.processes import end
+from coordinator.dev.local.processes import terminate
 from coordinator.replay import snapshots
 from coordinator.replay.log_reader import replay
 from coordinator.transport.ports import Topic
@@ -20,7 +19,7 @@ async def test_without_redis_only_lookups_fail_and_an_empty_one_is_rebuilt(deplo
         handler = await cell.add_replica("a")
         await cell.authority.admit("box")
         await cell.active("box")
-        end(cell.stack.running("redis"), 0)
+        terminate(cell.stack.running("redis"), 0)
         chain = await replay(cell.connection)
         lost_at = chain.state.time.cell_ms
         with pytest.raises(Unavailable, match="Redis at"):
@@ -93,7 +92,7 @@ async def test_sessions_stop_without_kafka_and_reopen_where_they_were(deploy):
         handler = await cell.add_replica("a")
         await cell.authority.admit("box")
         before = await cell.active("box")
-        end(cell.stack.running("kafka"), 0)
+        terminate(cell.stack.running("kafka"), 0)
         await until(lambda: handler.cancelled)
         assert handler.usable() == []
         failure = coordinator_json(
@@ -122,7 +121,7 @@ async def test_a_redis_that_is_full_or_evicts_permits_nothing_and_is_named(deplo
             await cell.authority.delete("doomed")
             await cell.authority.restart("box", generation="2")
             await until(lambda: handler.usable() == [("box", 2)])
-            await until(lambda: cause in Path(cell.workers[0].log).read_text())
+            await until(lambda: cause in cell.workers[0].output())
             with pytest.raises(Refused, match="sandbox_deleted"):
                 await cell.authority.admit("doomed")
         finally:
@@ -141,10 +140,10 @@ async def test_a_trimmed_log_and_a_wiped_redis_are_rebuilt_or_halt(deploy, cover
         await cell.add_replica("a")
         await cell.authority.admit("box")
         await cell.active("box")
-        await until(lambda: "wrote a snapshot" in Path(worker.log).read_text())
+        await until(lambda: "wrote a snapshot" in worker.output())
         await cell.authority.restart("box", generation="2")
         await cell.active("box", above=1)
-        end([worker], 0)
+        terminate([worker], 0)
         bus, saved = (
             cell.connection.bus,
             await snapshots.newest(cell.connection, cell.connection.snapshot_keys),
@@ -159,6 +158,6 @@ async def test_a_trimmed_log_and_a_wiped_redis_are_rebuilt_or_halt(deploy, cover
             await cell.authority.restart("box", generation="3")
             assert (await cell.active("box", above=2)).generation == "3"
         else:
-            await until(lambda: "no snapshot covers" in Path(worker.log).read_text())
+            await until(lambda: "no snapshot covers" in worker.output())
             with pytest.raises(Unavailable, match="no snapshot covers"):
                 await (await cell.authority_of("default", timeout=1)).lookup("box")

@@ -11,7 +11,7 @@ from statistics import median
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from coordinator.dev.local.processes import end
+from coordinator.dev.local.processes import terminate
 from tests.sdk.test_cellfile import EXAMPLE
 from tests.test_docs import ROOT
 
@@ -88,6 +88,6 @@ async def test_the_page_follows_the_cell_and_leads_to_one_sandbox(deploy):
         assert complaints == []
         await timeline.close()
 
-        end([cell.api], 0)
+        terminate([cell.api], 0)
         await expect(page.get_by_role("status")).to_contain_text("Out of date")
         await browser.close()

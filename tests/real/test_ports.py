@@ -8,7 +8,7 @@ import pytest
 from coordinator.config import read_config
 from coordinator.ops.provision.cells import provision
 from coordinator.testing.clock import ManualClock
-from coordinator.testing.servers import Link, Servers
+from coordinator.testing.servers import MemoryServers, MemoryTransport
 from coordinator.transport.kafka.bus import KafkaBus
 from coordinator.transport.ports import Checkpoint, Message, OutOfRange, Topic, Write, WriteResult
 from coordinator.transport.redis.writer import RedisProjection
@@ -21,7 +21,7 @@ ODD = "é{x}:*'\""
 def ports(request):
     if request.param == "real":
         return request.getfixturevalue("real_ports")
-    link = Link(Servers(ManualClock()))
+    link = MemoryTransport(MemoryServers(ManualClock()))
     return link, link
 
 
@@ -83,7 +83,7 @@ async def test_a_write_is_guarded_by_position_and_by_the_write_before_it(ports):
     assert await redis.changed(ODD, 0, 10) == (Checkpoint("b", 1, None), [])
 
 
-async def test_missing_rows_mark_the_projection_as_not_whole(ports):
+async def test_missing_rows_mark_the_projection_as_incomplete(ports):
     _, redis = ports
     write = Write("", Checkpoint("a", 1, complete_through=1, ready=True), population={"w": 1})
     assert await redis.write(write) is WriteResult.DAMAGED

@@ -19,8 +19,8 @@ from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
 
 from coordinator import Phase, Replica, SigningKey
 from coordinator.dev.demo.proxy.agent import AUTHORIZATION, PLACEHOLDER
-from coordinator.dev.demo.proxy.site import POOL, SANDBOX, Site
-from coordinator.dev.demo.proxy.story import SCENES
+from coordinator.dev.demo.proxy.deployment import POOL, SANDBOX, ProxyDeployment
+from coordinator.dev.demo.proxy.steps import STEPS
 from coordinator.dev.demo.proxy.upstream import NAME
 from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy import certificates
@@ -44,20 +44,20 @@ def proxied(deploy):
     @asynccontextmanager
     async def running(*routes):
         async with deploy(lease_ms=14_000) as cell:
-            site = Site(cell.path, cell.authority, cell.operator)
-            site.cell = cell
-            site.upstream.app.add_routes(routes)
-            async with site.running():
-                yield site
-            assert [name for name in site.processes if "Traceback" in site.log(name)] == []
+            proxy = ProxyDeployment(cell.path, cell.authority, cell.operator)
+            proxy.cell = cell
+            proxy.upstream.app.add_routes(routes)
+            async with proxy.running():
+                yield proxy
+            assert [name for name in proxy.processes if "Traceback" in proxy.log(name)] == []
 
     return running
 
 
-async def one_sandbox(site, policy, *options, **settings):
-    site.start_supervisor("alpha", **settings)
-    agent = await site.start_sandbox("acme", policy, *options)
-    await site.serving("acme")
+async def one_sandbox(proxy, policy, *options, **settings):
+    proxy.start_supervisor("alpha", **settings)
+    agent = await proxy.start_sandbox("acme", policy, *options)
+    await proxy.serving("acme")
     return agent
 
 
@@ -87,30 +87,32 @@ def error_of(answer):
     return status, body and body.get("error")
 
 
-def test_the_demo_tells_its_whole_story():
-    told = coordinator_json("demo", "--proxy")
-    assert [(scene["name"], scene["ok"]) for scene in told["scenes"]] == [(s, True) for s in SCENES]
+def test_the_demo_passes_every_step():
+    printed = coordinator_json("demo", "--proxy")
+    assert [(scene["name"], scene["ok"]) for scene in printed["scenes"]] == [
+        (s, True) for s in STEPS
+    ]
 
 
-async def test_what_is_judged_is_what_is_forwarded_and_recorded(proxied):
-    async with proxied() as site:
-        url, port, seen = site.upstream.url, site.upstream.port, site.upstream.seen
-        kafka = Destination.parse(site.cell.config.kafka.bootstrap).port
-        redis = int(site.cell.stack.address("redis").rpartition(":")[2])
-        audited = {"host": NAME, "port": site.upstream.plain_port, "protocol": "rest"}
+async def test_what_is_authorized_is_what_is_forwarded_and_recorded(proxied):
+    async with proxied() as proxy:
+        url, port, seen = proxy.upstream.url, proxy.upstream.port, proxy.upstream.seen
+        kafka = Destination.parse(proxy.cell.config.kafka.bootstrap).port
+        redis = int(proxy.cell.stack.address("redis").rpartition(":")[2])
+        audited = {"host": NAME, "port": proxy.upstream.plain_port, "protocol": "rest"}
         audited |= {"access": "read-only", "enforcement": "audit"}
         also = [audited, {"host": "impostor.test", "port": port}]
         also += [{"host": NAME, "ports": [kafka, redis]}]
-        policy = site.policy("* /open/**", also=also)
-        agent = await one_sandbox(site, policy, aliases={NAME: HOST, "impostor.test": HOST})
+        policy = proxy.policy("* /open/**", also=also)
+        agent = await one_sandbox(proxy, policy, aliases={NAME: HOST, "impostor.test": HOST})
 
-        crooked = f"{url}/open//%61;v=1/?key=%7e"
-        status, echoed = await agent.call("GET", crooked, "--path-as-is", "-H", "Upgrade: h2c")
+        unusual = f"{url}/open//%61;v=1/?key=%7e"
+        status, echoed = await agent.call("GET", unusual, "--path-as-is", "-H", "Upgrade: h2c")
         assert (status, echoed["target"]) == (200, "/open//%61;v=1/?key=%7e")
-        assert seen[-1]["headers"]["authorization"] == f"Bearer {site.secrets['acme']}"
-        assert site.secrets["acme"] not in json.dumps(echoed)
+        assert seen[-1]["headers"]["authorization"] == f"Bearer {proxy.secrets['acme']}"
+        assert proxy.secrets["acme"] not in json.dumps(echoed)
         assert "upgrade" not in echoed["headers"]
-        plain = f"http://{NAME}:{site.upstream.plain_port}/"
+        plain = f"http://{NAME}:{proxy.upstream.plain_port}/"
         assert (await agent.curl("-X", "POST", "-U", "a:b", plain))[0] == 200
         assert "proxy-authorization" not in seen[-1]["headers"]
 
@@ -150,23 +152,25 @@ async def test_what_is_judged_is_what_is_forwarded_and_recorded(proxied):
         assert len(seen) == 2
 
         # The upstream may have stored the secret, so it is still masked after a revision.
-        await site.authority.revise(SANDBOX, workspace="acme", auth_epoch=1)
-        await site.serving("acme")
-        status, printed = await agent.curl("-H", f"Stored: {site.secrets['acme']}", f"{url}/open/a")
-        assert (status, site.secrets["acme"] in printed) == (200, False)
+        await proxy.authority.revise(SANDBOX, workspace="acme", auth_epoch=1)
+        await proxy.serving("acme")
+        status, printed = await agent.curl(
+            "-H", f"Stored: {proxy.secrets['acme']}", f"{url}/open/a"
+        )
+        assert (status, proxy.secrets["acme"] in printed) == (200, False)
 
         for broken, why in (
             (b"version: [", "is invalid"),
             (policy + b"network_middlewares: {m: 1}", "middleware"),
         ):
-            await site.authority.revise(SANDBOX, workspace="acme", policy=broken)
-            await site.serving("acme")
+            await proxy.authority.revise(SANDBOX, workspace="acme", policy=broken)
+            await proxy.serving("acme")
             status, answer = await agent.call("GET", plain)
             assert (status, why in answer["detail"]) == (403, True)
 
-        await until(lambda: "middleware" in json.dumps(site.decisions()))
+        await until(lambda: "middleware" in json.dumps(proxy.decisions()))
         decisions, schemas = (
-            site.decisions(),
+            proxy.decisions(),
             OcsfJsonSchemaEmbedded(get_ocsf_schema(version="1.8.0")),
         )
         for number, name in ((4001, "network_activity"), (4002, "http_activity")):
@@ -178,7 +182,7 @@ async def test_what_is_judged_is_what_is_forwarded_and_recorded(proxied):
         codes = [decision.get("status_code") for decision in decisions]
         assert set(codes) == {None, "audit", *(code for _, code in refused)}
         assert codes.count("request_authority_mismatch") == 3
-        assert site.secrets["acme"] not in json.dumps(decisions)
+        assert proxy.secrets["acme"] not in json.dumps(decisions)
 
 
 async def test_bodies_stream_with_backpressure_and_nothing_is_sent_twice(proxied):
@@ -214,10 +218,10 @@ async def test_bodies_stream_with_backpressure_and_nothing_is_sent_twice(proxied
 
     routes = web.get("/endless", endless), web.route("*", "/drop", drop), web.get("/ws", websocket)
     other = await asyncio.start_server(speaks_first, HOST, raw_port := free_port())
-    async with other, proxied(*routes) as site:
-        url, port = site.upstream.url, site.upstream.port
+    async with other, proxied(*routes) as proxy:
+        url, port = proxy.upstream.url, proxy.upstream.port
         also = [{"host": NAME, "ports": [port, raw_port]}]
-        agent = await one_sandbox(site, site.policy(also=also))
+        agent = await one_sandbox(proxy, proxy.policy(also=also))
         async with client_of(agent) as client:
             body = os.urandom(5 * MIB)
 
@@ -229,7 +233,7 @@ async def test_bodies_stream_with_backpressure_and_nothing_is_sent_twice(proxied
                 echoed = (await client.put(f"{url}/up", content=content)).json()
                 assert echoed["sha256"] == hashlib.sha256(body).hexdigest()
             assert (await client.head(f"{url}/up")).status_code == 200
-            assert len({each["connection"] for each in site.upstream.seen}) == 1
+            assert len({each["connection"] for each in proxy.upstream.seen}) == 1
 
             async with client.stream("GET", f"{url}/endless") as unread:
                 await stalled.wait()
@@ -267,20 +271,20 @@ async def test_bodies_stream_with_backpressure_and_nothing_is_sent_twice(proxied
             writer.write_eof()
             assert await reader.read() == b"cba"
 
-        skipping = site.policy(also=[{"host": NAME, "port": port, "tls": "skip"}])
-        await site.authority.revise(SANDBOX, workspace="acme", policy=skipping)
-        await site.serving("acme")
-        _, echoed = await agent.call("GET", url, "--cacert", str(site.folder / "upstream.pem"))
+        skipping = proxy.policy(also=[{"host": NAME, "port": port, "tls": "skip"}])
+        await proxy.authority.revise(SANDBOX, workspace="acme", policy=skipping)
+        await proxy.serving("acme")
+        _, echoed = await agent.call("GET", url, "--cacert", str(proxy.folder / "upstream.pem"))
         assert echoed["headers"]["authorization"] == AUTHORIZATION["Authorization"]
 
 
 async def test_limits_hold_one_sandbox_and_not_its_neighbour(proxied):
-    async with proxied() as site:
-        url, policy = site.upstream.url, site.policy("* /**")
+    async with proxied() as proxy:
+        url, policy = proxy.upstream.url, proxy.policy("* /**")
         limits = {"connections": 2, "bytes_per_second": MIB // 4, "requests_per_second": 20}
-        agent = await one_sandbox(site, policy, limits={"sandbox": limits})
-        neighbour = await site.start_sandbox("globex", policy)
-        await site.serving("globex")
+        agent = await one_sandbox(proxy, policy, limits={"sandbox": limits})
+        neighbour = await proxy.start_sandbox("globex", policy)
+        await proxy.serving("globex")
         async with agent.following(f"{url}/events"), agent.following(f"{url}/events"):
             assert (await agent.call("GET", url))[0] == 429
             assert (await neighbour.call("GET", url))[0] == 200
@@ -310,24 +314,24 @@ async def test_a_token_is_exchanged_only_for_the_sandboxs_own_svid_and_roots_rot
         forms.append(dict(await request.post()))
         return web.json_response({"access_token": f"exchanged-{len(forms)}", "expires_in": 0.001})
 
-    async with proxied(web.post("/token", token)) as site:
-        url, file = site.upstream.url, site.folder / "svid"
+    async with proxied(web.post("/token", token)) as proxy:
+        url, file = proxy.upstream.url, proxy.folder / "svid"
         jwk = jwt.algorithms.ECAlgorithm.to_jwk(issuer.public_key(), as_dict=True)
         bundle = {"keys": [jwk | {"kid": "one", "use": "jwt-svid"}]}
-        (site.folder / "bundle.json").write_text(json.dumps(bundle))
-        at = {"url": f"http://{HOST}:{site.upstream.plain_port}/token", "audience": "api"}
-        bound = [{"host": NAME, "port": site.upstream.port, "path": "/v1/**"}]
+        (proxy.folder / "bundle.json").write_text(json.dumps(bundle))
+        at = {"url": f"http://{HOST}:{proxy.upstream.plain_port}/token", "audience": "api"}
+        bound = [{"host": NAME, "port": proxy.upstream.port, "path": "/v1/**"}]
         provider = {"workspace": "acme", "sandboxes": [SANDBOX], "key": "API_TOKEN"}
         spiffe = {"trust_bundle": "bundle.json", "id": "spiffe://test/{workspace}/{sandbox}"}
-        site.provide(
+        proxy.provide(
             {"acme": provider | {"endpoints": bound, "exchange": at}},
             spiffe=spiffe | {"audience": "sts"},
         )
         file.write_text(own := svid())
-        agent = await one_sandbox(site, site.policy("GET /**"), "--svid", str(file))
+        agent = await one_sandbox(proxy, proxy.policy("GET /**"), "--svid", str(file))
 
         await agent.call("GET", f"{url}/v1/a")
-        assert site.upstream.seen[-1]["headers"]["authorization"] == "Bearer exchanged-1"
+        assert proxy.upstream.seen[-1]["headers"]["authorization"] == "Bearer exchanged-1"
         assert (forms[0]["subject_token"], forms[0]["audience"]) == (own, "api")
         assert forms[0]["grant_type"] == "urn:ietf:params:oauth:grant-type:token-exchange"
         assert error_of(await agent.call("GET", f"{url}/v2")) == (
@@ -348,17 +352,17 @@ async def test_a_token_is_exchanged_only_for_the_sandboxs_own_svid_and_roots_rot
 
             await until(refused)
         assert {form["subject_token"] for form in forms} == {own}
-        assert not any(own in site.log(name) for name in site.processes)
+        assert not any(own in proxy.log(name) for name in proxy.processes)
 
-        site.provide()
-        (site.folder / "secrets" / "acme").write_text("two\r\nInjected: lines")
+        proxy.provide()
+        (proxy.folder / "secrets" / "acme").write_text("two\r\nInjected: lines")
         assert error_of(await agent.call("GET", url)) == (500, "credential_unavailable")
 
-        (old := site.folder / "old.pem").write_bytes(agent.bundle.read_bytes())
-        roots.rotate(site.folder / "ca", timedelta(0))
+        (old := proxy.folder / "old.pem").write_bytes(agent.bundle.read_bytes())
+        roots.rotate(proxy.folder / "ca", timedelta(0))
         assert (await agent.curl(url))[0] == 200  # under the old root, by the new bundle
-        await site.authority.revise(SANDBOX, workspace="acme")
-        await site.serving("acme")
+        await proxy.authority.revise(SANDBOX, workspace="acme")
+        await proxy.serving("acme")
         assert [(await agent.curl(*trust, url))[0] for trust in ((), ("--cacert", str(old)))] == [
             200,
             0,
@@ -373,7 +377,7 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
         channel, first = Channel(transport, opens=False), asyncio.Queue()
         running = asyncio.create_task(channel.run(first.put))
         running.add_done_callback(lambda task: task.cancelled() or task.exception())
-        site.cell.exits.push_async_callback(transport.aclose)
+        proxy.cell.exits.push_async_callback(transport.aclose)
         messages = MessageStream(await first.get())
         challenge = (await messages.receive()).challenge
         await messages.send(m.Attach(grant=session.grant, proof=proof or session.prove(challenge)))
@@ -389,65 +393,65 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
         )
         await asyncio.Future()
 
-    async with proxied() as site:
-        agent = await site.start_sandbox("acme", site.policy("GET /**"), "--silence", "600")
-        service = ServiceAddress(address=site.service[0], key=str(site.service[1]))
+    async with proxied() as proxy:
+        agent = await proxy.start_sandbox("acme", proxy.policy("GET /**"), "--silence", "600")
+        service = ServiceAddress(address=proxy.service[0], key=str(proxy.service[1]))
         async with (
-            Replica.connect(site.config, pool=POOL) as replica,
+            Replica.connect(proxy.config, pool=POOL) as replica,
             background(replica.serve(rogue)),
         ):
             session, address, channel, borrowed, proof = await held
             assert "another key than this connection's" in borrowed.detail
-            before = await site.serving("acme")
+            before = await proxy.serving("acme")
 
             async def secret(key=session.key, workspace="acme"):
                 owner = m.OwnerProof(
                     workspace=workspace, sandbox=SANDBOX, epoch=session.epoch, proof=proof
                 )
-                where = {"destination": f"{NAME}:{site.upstream.port}", "tls": True, "path": "/"}
+                where = {"destination": f"{NAME}:{proxy.upstream.port}", "tls": True, "path": "/"}
                 try:
                     want = m.SecretRequest(owner=owner, key="API_TOKEN", **where)
                     return (await call_service(TlsIdentity(key), service, want)).secret
                 except ProxyError as refusal:
                     return refusal.detail
 
-            assert await secret() == site.secrets["acme"]
+            assert await secret() == proxy.secrets["acme"]
             assert "not the owner's" in await secret(key=SigningKey.generate())
             assert "not the current owner" in await secret(workspace="globex")
-            site.start_supervisor("alpha")
-        await site.serving("acme", before.epoch)
+            proxy.start_supervisor("alpha")
+        await proxy.serving("acme", before.epoch)
         assert "not the current owner" in await secret()
         await asyncio.wait([channel])
         *_, refusal = await attach(session, address, TlsIdentity(session.key), "stale")
         assert isinstance(refusal, m.Declined)
-        assert (await agent.call("GET", site.upstream.url))[0] == 200
+        assert (await agent.call("GET", proxy.upstream.url))[0] == 200
 
 
 async def test_hooks_follow_the_owner_and_only_an_unplanned_loss_ends_the_run(proxied):
-    async with proxied() as site:
-        file = site.folder / "hooks"
+    async with proxied() as proxy:
+        file = proxy.folder / "hooks"
         file.touch()
         hook = f"sh -c 'echo $SANDBOX_EVENT >> {file}'"
         hooks = [word for event in ("freeze", "thaw", "end") for word in (f"--on-{event}", hook)]
-        site.start_supervisor("alpha")
-        await site.says("alpha", "joined pool")
+        proxy.start_supervisor("alpha")
+        await proxy.wait_for_log("alpha", "joined pool")
         timing = "--recovery-window", "2", "--silence", "3"
-        agent = await site.start_sandbox("acme", site.policy("GET /**"), *hooks, *timing)
-        first = await site.serving("acme")
+        agent = await proxy.start_sandbox("acme", proxy.policy("GET /**"), *hooks, *timing)
+        first = await proxy.serving("acme")
 
-        await site.authority.suspend(SANDBOX, workspace="acme")
-        await site.authority.wait_for(SANDBOX, Phase.SUSPENDED, workspace="acme")
-        await site.says("acme", "frozen")
+        await proxy.authority.suspend(SANDBOX, workspace="acme")
+        await proxy.authority.wait_for(SANDBOX, Phase.SUSPENDED, workspace="acme")
+        await proxy.wait_for_log("acme", "frozen")
         outlasted = time.monotonic() + 2.5
         while time.monotonic() < outlasted:
             assert error_of(await agent.call("GET", "http://api.test/")) == (503, "no_owner")
-        await site.authority.resume(SANDBOX, workspace="acme")
-        await site.serving("acme", first.epoch)
+        await proxy.authority.resume(SANDBOX, workspace="acme")
+        await proxy.serving("acme", first.epoch)
 
-        async with agent.following(f"{site.upstream.url}/events") as events:
-            site.processes["alpha"].send(signal.SIGSTOP)
-            await site.says("acme", "no owner came within 2 s")
-            await until(lambda: events.cut_at and site.children["acme"].poll() == 1)
+        async with agent.following(f"{proxy.upstream.url}/events") as events:
+            proxy.processes["alpha"].send(signal.SIGSTOP)
+            await proxy.wait_for_log("acme", "no owner came within 2 s")
+            await until(lambda: events.cut_at and proxy.processes.children["acme"].poll() == 1)
         assert file.read_text().split() == ["thaw", "freeze", "thaw", "freeze", "end"]
 
 
@@ -468,9 +472,9 @@ async def test_a_stand_in_in_a_pool_that_requires_receipts_exits_with_the_cause(
 
 
 async def test_one_tenants_unusable_sandbox_does_not_stop_the_supervisor(proxied):
-    async with proxied() as site:
-        agent = await one_sandbox(site, site.policy("GET /**"))
+    async with proxied() as proxy:
+        agent = await one_sandbox(proxy, proxy.policy("GET /**"))
         key = SigningKey.generate().public
-        await site.authority.admit("odd", workspace="globex", runtime_key=key, policy=b"\xff")
-        await site.says("alpha", "needs a pin")
-        assert (await agent.call("GET", site.upstream.url))[0] == 200
+        await proxy.authority.admit("odd", workspace="globex", runtime_key=key, policy=b"\xff")
+        await proxy.wait_for_log("alpha", "needs a pin")
+        assert (await agent.call("GET", proxy.upstream.url))[0] == 200

@@ -6,11 +6,10 @@ from contextlib import aclosing, suppress
 import pytest
 
 from coordinator import Unavailable
-from coordinator.chaos.real.crew import Crew
-from coordinator.chaos.real.redis import Stores
+from coordinator.chaos.real.redis import RedisServers
 from coordinator.config import RedisSettings
 from coordinator.dev.local import servers
-from coordinator.dev.local.processes import HOST, free_port, free_ports
+from coordinator.dev.local.processes import HOST, ProcessGroup, free_port, free_ports
 from coordinator.transport.ports import Checkpoint, Write, WriteResult
 from coordinator.transport.redis import primary
 from coordinator.transport.redis.reader import RedisProjectionReader
@@ -43,8 +42,8 @@ class Failover:
 
 @pytest.fixture
 async def failover(tmp_path):
-    crew = Crew(tmp_path)
-    failover = Failover(stores := Stores(True, tmp_path, crew))
+    processes = ProcessGroup(tmp_path)
+    failover = Failover(stores := RedisServers(True, tmp_path, processes))
     try:
         for name in (OLD, NEW):
             await stores.start_node(name, None)
@@ -56,7 +55,7 @@ async def failover(tmp_path):
         yield failover
         address.close()
     finally:
-        crew.kill(*crew.processes)
+        processes.kill_all()
 
 
 async def test_a_writer_that_is_told_readonly_dials_again(failover, monkeypatch):
@@ -84,8 +83,8 @@ async def test_a_reader_leaves_an_old_primary(failover, monkeypatch, old_primary
             await failover.stores.ask(name, ("HSET", projection.keys.checkpoint, "stamp", name))
 
         async def stamps():
-            marks = await asyncio.gather(*(projection.checkpoint() for _ in range(4)))
-            return {mark.stamp for mark in marks}
+            checkpoints = await asyncio.gather(*(projection.checkpoint() for _ in range(4)))
+            return {mark.stamp for mark in checkpoints}
 
         async def only_the_new():
             return await stamps() == {NEW}
@@ -98,9 +97,9 @@ async def test_a_reader_leaves_an_old_primary(failover, monkeypatch, old_primary
 
 
 async def test_redis_cluster_is_refused_by_name(tmp_path):
-    crew, (port, bus) = Crew(tmp_path), free_ports(2)
+    processes, (port, bus) = ProcessGroup(tmp_path), free_ports(2)
     command = await servers.redis_command(tmp_path / "node", port)
-    crew.start("node", [*command, "--cluster-enabled", "yes", "--cluster-port", str(bus)])
+    processes.start("node", [*command, "--cluster-enabled", "yes", "--cluster-port", str(bus)])
     try:
         async with aclosing(
             RedisProjectionReader(RedisSettings(url=f"redis://{HOST}:{port}"), "a")
@@ -113,4 +112,4 @@ async def test_redis_cluster_is_refused_by_name(tmp_path):
 
             assert "Redis Cluster is not supported" in await until(refusal)
     finally:
-        crew.kill("node")
+        processes.kill("node")

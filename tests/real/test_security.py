@@ -25,7 +25,7 @@ from coordinator.transport.redis.reader import RedisProjectionReader
 from coordinator.transport.redis.writer import RedisProjection
 from tests.contract.test_golden import V1
 from tests.real.conftest import coordinator_json, until
-from tests.real.secured import WAYS, Secured
+from tests.real.secured import LOGINS, Secured
 from tests.sdk.conftest import Recorder
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -56,17 +56,17 @@ async def secured(tmp_path_factory):
         more += ["--set=timing.lease_ms=8000", "--replication", "1"]
         made = coordinator_json("init", "--dir", servers.folder, *where, *more)
         values = read_toml(servers.folder / made["config"]) | {"worker": {"snapshot_events": 5}}
-        servers.paths = {user: servers.config(user, values) for user in WAYS}
+        servers.paths = {user: servers.config(user, values) for user in LOGINS}
         yield servers
     finally:
         servers.stop()
 
 
 async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(secured):
-    paths, folder, crew, handler = secured.paths, secured.folder, secured.crew, Recorder()
+    paths, folder, processes, handler = secured.paths, secured.folder, secured.processes, Recorder()
 
     def start(user, *arguments, **variables):
-        return crew.start(
+        return processes.start(
             user, python("coordinator", *arguments, "--config", str(paths[user])), **variables
         )
 
@@ -75,8 +75,8 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
             coordinator_json, *arguments, config=paths[user], code=code, env=env
         )
 
-    def said(user):
-        crew.require_running(user)
+    def output(user):
+        processes.require_running(user)
         return (folder / "logs" / f"{user}.log").read_text()
 
     worker, port = start("worker", "serve"), free_port()
@@ -85,7 +85,7 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
         f"COORDINATOR_API__{k}_FILE": f"server.{x}" for k, x in (("CERT", "crt"), ("KEY", "key"))
     }
     start("api", "api", "--listen", str(port), **tls)
-    await until(lambda: all("assigned cells: default" in said(u) for u in ("worker", "siem")))
+    await until(lambda: all("assigned cells: default" in output(u) for u in ("worker", "siem")))
     await cli("authority", "apply", "-f", await waiving_receipts(folder))
 
     async with (
@@ -137,9 +137,9 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
     async with aclosing(KafkaBus(secured.superuser)) as bus:
         assert (await bus.bounds(Topic.OCSF, 0))[1] > 0
         assert (await bus.bounds(Topic.SNAPSHOTS, 0))[0] > 0  # the worker has trimmed its own
-    logs = "".join(map(said, ("worker", "siem", "api")))
+    logs = "".join(map(output, ("worker", "siem", "api")))
     assert not any(password in logs for password in secured.passwords.values())
-    crew.kill("siem", "api")
+    processes.kill("siem", "api")
     worker.send(signal.SIGTERM)
     await until(lambda: not worker.find())
     # Without `development`, it reads the topics' settings, and refuses one broker's.
@@ -280,7 +280,7 @@ async def test_a_certificate_with_no_authority_key_identifier_is_accepted(
             assert (await connection.projection.checkpoint()).halted is None
 
 
-async def test_the_collectors_certificate_is_judged_as_the_servers_are(secured):
+async def test_the_collectors_certificate_is_verified_as_the_servers_are(secured):
     folder, context = secured.folder, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(folder / "legacy.crt", folder / "legacy.key")
 

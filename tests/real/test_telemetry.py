@@ -2,7 +2,6 @@ import json
 import re
 import signal
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import httpx
 from aiohttp import web
@@ -134,5 +133,5 @@ async def test_metrics_logs_and_readiness(deploy):
         finally:
             kafka.send(signal.SIGCONT)
         await until(lambda: answers(f"{url}/readyz", 200))
-        lines = [json.loads(line) for line in Path(worker.log).read_text().splitlines()]
+        lines = [json.loads(line) for line in worker.output().splitlines()]
         assert any(x.get("cell") == "default" and "leading" in x["message"] for x in lines)

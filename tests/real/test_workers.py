@@ -2,12 +2,11 @@
 
 import asyncio
 import signal
-from pathlib import Path
 
 import pytest
 
 from coordinator import OutcomeUnknown
-from coordinator.dev.local.processes import end
+from coordinator.dev.local.processes import terminate
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.records import BatchTime, Claim
 from coordinator.replay.log_reader import replay
@@ -15,8 +14,8 @@ from coordinator.transport.ports import Message, Topic
 from tests.real.conftest import until
 
 
-def said(worker, words):
-    return words in Path(worker.log).read_text()
+def output(worker, words):
+    return words in worker.output()
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
@@ -40,7 +39,7 @@ async def test_losing_the_leader_under_load_loses_no_command_and_no_session(depl
         await load
         if how is signal.SIGSTOP:
             leader.send(signal.SIGCONT)
-            await until(lambda: said(leader, "is over") or said(leader, "handed over"))
+            await until(lambda: output(leader, "is over") or output(leader, "handed over"))
         goal = len(revisions) + 20
         await revise_until(lambda: len(revisions) == goal)
 
@@ -48,7 +47,7 @@ async def test_losing_the_leader_under_load_loses_no_command_and_no_session(depl
         assert (("quiet", 1) in handler.usable(), handler.cancelled) == (True, [])
         if how is signal.SIGTERM:
             await until(lambda: not leader.find())
-            assert said(leader, "handed over")
+            assert output(leader, "handed over")
         await cell.redis_equals_the_log()
 
 
@@ -67,7 +66,7 @@ async def test_a_worker_frozen_for_longer_than_a_lease_expires_nobody(deploy):
 
         await until(long_past_it)
         frozen.send(signal.SIGCONT)
-        await until(lambda: said(frozen, "is over") or said(frozen, "handed over"))
+        await until(lambda: output(frozen, "is over") or output(frozen, "handed over"))
         await cell.authority.admit("after")
         await cell.active("after")
         assert ((await replay(cell.connection)).state.ended, handler.cancelled) == ({}, [])
@@ -81,12 +80,12 @@ async def test_a_retry_across_a_cold_start_from_a_snapshot_gets_the_first_outcom
         first = await cell.authority.revise("box", command_id="once")
         for _ in range(5):
             await cell.authority.revise("box")
-        await until(lambda: said(worker, "wrote a snapshot"))
-        end([worker], 0)
+        await until(lambda: output(worker, "wrote a snapshot"))
+        terminate([worker], 0)
         worker = await cell.add_worker()
         assert await cell.authority.revise("box", command_id="once") == first
         assert (await cell.authority.inspect("box")).policy_revision == 7
-        assert said(worker, "started from the snapshot")
+        assert output(worker, "started from the snapshot")
 
 
 async def test_rival_claims_on_one_term_leave_one_leader(deploy):
@@ -131,5 +130,5 @@ async def test_cells_spread_over_workers_and_a_halted_one_stops_no_other(deploy)
 
         await until(told_why)
         assert (await two.admit("box")).phase == "pending"
-        end([worker for worker in cell.workers if cell.leads(worker, "two")], 15)
+        terminate([worker for worker in cell.workers if cell.leads(worker, "two")], 15)
         assert (await two.suspend("box")).phase == "suspended"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from coordinator import Fenced, Unavailable, Verifier
 from coordinator.replay.follower import Follower
 from coordinator.testing import MemoryCell
-from coordinator.testing.servers import Link
+from coordinator.testing.servers import MemoryTransport
 from coordinator.transport.ports import Topic
 from tests.sdk.test_authority import after
 from tests.sdk.test_fence import KEY, Attaching
@@ -78,7 +78,7 @@ async def test_a_replica_that_knows_it_missed_a_directive_gets_no_grace(cell, ha
 
 @pytest.fixture
 async def verify(cell, handler):
-    link = cell._links["verifier"] = Link(cell._servers)
+    link = cell._links["verifier"] = MemoryTransport(cell._servers)
     follower = Follower(cell._connect(link))
     cell._run("verifier", follower.run())
     await cell.advance(2)

@@ -1,4 +1,4 @@
-"""Search the Promela models exhaustively: `python -m tests.model.check`. See docs/model.md.
+"""Search the Promela models exhaustively: `python -m tests.spin.check`. See docs/model.md.
 
 The sound models must hold. Every other variant must fail, and on the property that it names, which
 shows that the property can fail and that the model reaches the races that matter.
@@ -31,7 +31,7 @@ class Variant(NamedTuple):
 VARIANTS = (
     Variant("log"),
     Variant("log", "REACH_TAKEOVER", "unreached"),
-    Variant("log", "NO_SEALING", "older_terms_sealed"),
+    Variant("log", "NO_SEALING", "older_terms_fenced"),
     Variant("log", "PUBLISH_BEFORE_ACCEPT", "only_accepted_visible"),
     Variant("log", "TRUST_THE_BROKER", "only_accepted_visible"),
     Variant("log", "NO_SEQUENCE", "epochs_rise"),
@@ -66,7 +66,7 @@ def run(command: list[str], folder: str) -> str:
 
 
 def search(variant: Variant, bounds: dict[str, str], compiler: str) -> str:
-    """The verifier's report."""
+    """Build and run the verifier, and return its report."""
     defines = dict(bounds)
     for option in variant.options.split():
         name, _, value = option.partition("=")
@@ -84,7 +84,7 @@ def search(variant: Variant, bounds: dict[str, str], compiler: str) -> str:
 
 
 def read_report(report: str) -> tuple[str | None, int]:
-    """The property that failed, if any, and the number of states."""
+    """Return the property that failed, if any, and the number of states."""
     states = re.search(r"(\S+) states, stored", report)
     if states is None or "Full statespace search" not in report:
         raise NoVerdict(f"there was no full search:\n{report}")
@@ -110,7 +110,7 @@ def bound(text: str) -> tuple[str, str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m tests.model.check", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.spin.check", description=__doc__)
     parser.add_argument("bounds", nargs="*", type=bound, metavar="BOUND=N", help=", ".join(BOUNDS))
     bounds = dict(parser.parse_args().bounds)
     compiler = next(filter(shutil.which, ("cc", "gcc", "clang")), None)

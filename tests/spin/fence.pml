@@ -1,4 +1,4 @@
-/* The runtime's fence: runtime/fence.py.
+/* The runtime's fence: sdk/fence.py.
  *
  * The cell moves the sandbox whenever it likes, and check() passes only for the current session, as
  * lease.pml shows. That is not enough, because a replica can pause after check(). So every grant,

@@ -1,5 +1,5 @@
-/* Leases, directives, handover and revocation for one sandbox on two replicas: core/sessions.py,
- * core/replicas.py, core/timers.py, replica/lease.py and replica/ledger.py.
+/* Leases, directives, handover and revocation for one sandbox on two replicas: engine/rules/
+ * {sessions,replicas,timers}.py and sdk/replica/{lease,session_table}.py.
  *
  * log.pml shows that only accepted batches are seen, and that they form one chain. So here the cell
  * is one process, each of its steps is an accepted batch, and a takeover only disturbs its clock.
@@ -231,7 +231,7 @@ active proctype observer() {
   CHECK(0) && epoch == 1;
 #ifdef REACH_CONFIRMED_HANDOVER /* the old owner's only lease is still running */
   atomic { CHECK(1) && row[0].heartbeat == 1 && ledger[0].lease_left ->
-#else /* the old owner never heard that it should stop */
+#else /* the old owner was never told that it should stop */
   atomic { CHECK(1) && BEGUN(0) && !row[0].expired ->
 #endif
     require(unreached, false)

@@ -1,4 +1,4 @@
-/* Claims, appends and the reader's rule: log/chain.py, runner/standby.py and runner/term.py.
+/* Claims, appends and the reader's rule: engine/log/chain.py and worker/{standby,term}.py.
  *
  * Two workers may claim, append or crash at any moment. A record that was ever sent may land at any
  * later time, several times or never, whatever has become of its writer. That covers late appends,
@@ -13,7 +13,7 @@
 #endif
 
 /* The properties. Each is a variable so that a failure prints its name. */
-bool older_terms_sealed = true; /* no batch is accepted once a higher term has been claimed */
+bool older_terms_fenced = true; /* no batch is accepted once a higher term has been claimed */
 bool epochs_rise = true;        /* in the order in which the log accepts them */
 bool only_accepted_visible = true;
 bool never_halts = true;        /* no race between honest workers looks like damage */
@@ -67,7 +67,7 @@ inline read(c) {
       require(never_halts,
               record[id].seq == HEAD(c).seq + 1 && record[id].previous == chain[c].head);
 #endif
-      require(older_terms_sealed, record[id].term == TERM(c));
+      require(older_terms_fenced, record[id].term == TERM(c));
       require(epochs_rise, record[id].epoch > HEAD(c).epoch);
       chain[c].head = id
     fi
@@ -82,7 +82,7 @@ inline stand_by() {
 
 inline publish() {
   require(only_accepted_visible, accepted[sent[w]]);
-#ifdef REACH_TAKEOVER /* a worker builds on the batch of one that still believes that it leads */
+#ifdef REACH_TAKEOVER /* a worker builds on the batch of one that still acts as the leader */
   require(unreached, !(leading[1 - w] && chain[w].head && HEAD(w).claim == chain[1 - w].claim));
 #endif
 }

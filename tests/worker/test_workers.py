@@ -9,13 +9,13 @@ from coordinator import Unavailable
 from coordinator.engine.rules.status import sandbox_status
 from coordinator.replay import snapshots
 from coordinator.replay.log_reader import replay
-from coordinator.testing.servers import Link, Partition, Store
+from coordinator.testing.servers import MemoryTransport, Partition, Store
 from coordinator.transport.ports import Message, Topic
 from tests.sdk.conftest import Recorder, where
 
 
 async def replayed(cell):
-    return await replay(cell._connect(Link(cell._servers)))
+    return await replay(cell._connect(MemoryTransport(cell._servers)))
 
 
 async def assert_redis_equals_the_log(cell):
@@ -207,7 +207,7 @@ async def test_a_cold_start_needs_only_the_snapshot_and_the_tail(cell, handler, 
         await cell.settle()
     expected = (await replayed(cell)).state.sandboxes
     covered = (await snapshots.load(cell._worker.context, [cell._keys.cell.public])).offset
-    await Link(cell._servers).trim(Topic.LOG, 0, covered)
+    await MemoryTransport(cell._servers).trim(Topic.LOG, 0, covered)
     cell._servers.topics[Topic.SNAPSHOTS, 0].append(b"the first chunk of one that was cut short")
     cell._servers.store = Store()
     await replace_worker(cell)
@@ -217,7 +217,7 @@ async def test_a_cold_start_needs_only_the_snapshot_and_the_tail(cell, handler, 
 
 
 async def test_a_trimmed_log_with_no_snapshot_halts(cell, owner):
-    await Link(cell._servers).trim(Topic.LOG, 0, 3)
+    await MemoryTransport(cell._servers).trim(Topic.LOG, 0, 3)
     await replace_worker(cell)
     assert "no snapshot covers" in cell._worker.halted
 
@@ -301,7 +301,7 @@ async def test_a_standby_that_a_trim_left_behind_goes_on_from_the_snapshot(cell,
         await cell.settle()
     covered = (await snapshots.load(cell._worker.context, [cell._keys.cell.public])).offset
     assert covered > standby.chain.offset
-    await Link(cell._servers).trim(Topic.LOG, 0, covered)
+    await MemoryTransport(cell._servers).trim(Topic.LOG, 0, covered)
     cell._links[standby].heal()
     await cell.advance(3)
     assert (standby.halted, standby.chain.state.sandboxes) == (

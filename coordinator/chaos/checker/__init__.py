@@ -1,5 +1,5 @@
-"""Judging a run from what its parties observed, and from the log.
+"""Check a run against the guarantees, from what its processes observed and from the log.
 
-This package imports nothing else of the coordinator, so that a mistake in the core cannot excuse
-itself. It has its own reader of the log, written from the protocol.
+This package imports nothing else of the coordinator, so that a bug in the engine cannot also hide
+itself from the checker. It has its own reader of the log, written from the protocol.
 """

@@ -1,31 +1,30 @@
-"""The reader's rule, on plain msgpack."""
+"""A second implementation of the rule that accepts log records, on plain msgpack."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgpack
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from coordinator.chaos.checker.history import History
+from coordinator.chaos.checker.history import History, LogRecord
 
 Fields = dict[str, Any]
 
 
-class Broken(Exception):
+class BrokenLog(Exception):
     pass
 
 
-class Signed(NamedTuple):
+class SignedFrame(NamedTuple):
     purpose: str
     key: bytes
     digest: bytes
     body: Fields
 
 
-class Accepted(NamedTuple):
+class AcceptedBatch(NamedTuple):
     seq: int
     landed: float
     decisions: list[Fields]
@@ -36,58 +35,56 @@ def key_id(raw: bytes) -> str:
     return hashlib.sha256(raw).hexdigest()[:32]
 
 
-def opened(data: bytes, cell: str) -> Signed | None:
-    """None unless it is a frame for this cell, signed by the key that it names."""
+def open_frame(data: bytes, cell: str) -> SignedFrame | None:
+    """Return None unless `data` is a frame for this cell, signed by the key that it names."""
     try:
         frame = msgpack.unpackb(data)
         context = f"sandbox-coordinator\0{frame['v']}\0{frame['purpose']}\0{cell}\0".encode()
         digest = hashlib.sha256(context + frame["key"] + frame["body"]).digest()
         Ed25519PublicKey.from_public_bytes(frame["key"]).verify(frame["signature"], digest)
-        return Signed(frame["purpose"], frame["key"], digest, msgpack.unpackb(frame["body"]))
+        return SignedFrame(frame["purpose"], frame["key"], digest, msgpack.unpackb(frame["body"]))
     except (ValueError, TypeError, KeyError, msgpack.UnpackException, InvalidSignature):
         return None
 
 
-class Reader:
+class ReferenceReader:
     def __init__(self, history: History) -> None:
         self._history = history
         self._term, self._claim = 0, b""
         self.hashes: list[bytes] = []
         self.writers: dict[str, bytes] = {}
-        self.met: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
 
-    def accepted(self) -> Iterator[Accepted]:
-        for offset, data, landed in self._history.log:
-            signed = opened(data, self._history.cell)
-            decisions = None if signed is None else self._read(offset, signed)
-            if signed is not None and decisions is not None:
-                self.hashes.append(signed.digest)
-                self._note_keys(decisions)
-                wall_ms = signed.body.get("time", {}).get("wall_ms", 0)
-                yield Accepted(len(self.hashes) - 1, landed, decisions, wall_ms)
-        if not self.hashes:
-            raise Broken("the log has no first record signed by the root key")
+    def read(self, record: LogRecord) -> AcceptedBatch | None:
+        """Read the next record, and return its batch if the log accepts it."""
+        signed = open_frame(record.data, self._history.cell)
+        if signed is None or (decisions := self._decisions(record.offset, signed)) is None:
+            return None
+        self.hashes.append(signed.digest)
+        self._note_keys(decisions)
+        wall_ms = signed.body.get("time", {}).get("wall_ms", 0)
+        return AcceptedBatch(len(self.hashes) - 1, record.landed, decisions, wall_ms)
 
-    def _read(self, offset: int, signed: Signed) -> list[Fields] | None:
+    def _decisions(self, offset: int, signed: SignedFrame) -> list[Fields] | None:
         body = signed.body
         if not self.hashes:
             first = (signed.purpose, signed.key) == ("genesis", self._history.root)
             return [{"events": body["events"]}] if first else None
         if key_id(signed.key) not in self.writers or signed.purpose not in ("claim", "batch"):
-            self.met["foreign record"] += 1
+            self.counts["foreign record"] += 1
         elif signed.purpose == "claim" and body["term"] > self._term:
             self._term, self._claim = body["term"], signed.digest
-            self.met["claim"] += 1
+            self.counts["claim"] += 1
         elif signed.purpose == "claim":
-            self.met["losing claim"] += 1
+            self.counts["losing claim"] += 1
         elif body["term"] > self._term:
-            raise Broken(f"offset {offset}: the claim on term {body['term']} is missing")
+            raise BrokenLog(f"offset {offset}: the claim on term {body['term']} is missing")
         elif body["claim"] != self._claim:
-            self.met["batch of a sealed term"] += 1
+            self.counts["batch of a sealed term"] += 1
         elif body["seq"] < len(self.hashes):
-            self.met["repeated batch"] += 1
+            self.counts["repeated batch"] += 1
         elif (body["seq"], body["previous"]) != (len(self.hashes), self.hashes[-1]):
-            raise Broken(f"offset {offset}: batch {body['seq']} does not extend the chain")
+            raise BrokenLog(f"offset {offset}: batch {body['seq']} does not extend the chain")
         else:
             return list(body["decisions"])
         return None

@@ -1,4 +1,4 @@
-"""What was observed in one run. Every time is in seconds on one clock, which no party has."""
+"""What was observed in one run. Times are seconds on one true clock, not on any process's own."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 Outcome = Literal["ok", "refused", "unknown", "unsent"]
 
 
-class Box(NamedTuple):
+class SandboxRef(NamedTuple):
     workspace: str
     id: str
 
@@ -24,14 +24,14 @@ class Status(NamedTuple):
 
 @dataclass(slots=True)
 class Call:
-    """One use of an SDK. A lookup in Redis is one too."""
+    """One call to an SDK, or one lookup in Redis."""
 
     kind: str
     key: str
     began: float
     ended: float = 0.0
     outcome: Outcome = "unknown"
-    box: Box | None = None
+    sandbox: SandboxRef | None = None
     target: str | None = None
     """The generation, replica, key or workspace that it names."""
     command_id: str | None = None
@@ -42,13 +42,13 @@ class Call:
 
 @dataclass(slots=True)
 class Span:
-    """`check()` passed at every look from `since` to `until`.
+    """A period in which a session's `check()` passed at every poll.
 
-    `since` is read after the first look and `until` before the last, so that a pause between a look
-    and its reading can only shorten a span.
+    `since` is read after the first poll and `until` before the last, so that a pause between a poll
+    and its clock reading can only shorten a span.
     """
 
-    box: Box
+    sandbox: SandboxRef
     generation: str
     epoch: int
     replica: str
@@ -58,17 +58,17 @@ class Span:
     since: float
     until: float
     closed_at: float = float("inf")
-    """When a look first found it over."""
+    """When a poll first found that `check()` failed."""
 
     @property
     def closed(self) -> bool:
         return self.closed_at != float("inf")
 
 
-class Write(NamedTuple):
-    """One that a runtime's fence let through."""
+class FencedWrite(NamedTuple):
+    """A write that a runtime's fence let through."""
 
-    box: Box
+    sandbox: SandboxRef
     generation: str
     epoch: int
     replica: str
@@ -85,20 +85,20 @@ class Fault:
     """What shows that it took effect. A fault without one does not count."""
 
 
-class Logged(NamedTuple):
+class LogRecord(NamedTuple):
     offset: int
     data: bytes
     landed: float = float("-inf")
-    """When Kafka took it, if that is known."""
+    """When Kafka appended it, if that is known."""
 
 
-class Ending(NamedTuple):
+class FinalState(NamedTuple):
     """What Redis held when the run had settled, or when its time was up."""
 
     at: float
     head: bytes
-    statuses: dict[Box, Status]
-    reasons: dict[Box, str | None]
+    statuses: dict[SandboxRef, Status]
+    reasons: dict[SandboxRef, str | None]
 
 
 @dataclass
@@ -116,19 +116,19 @@ class History:
     healed: float = 0.0
     calls: list[Call] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    writes: list[Write] = field(default_factory=list)
+    writes: list[FencedWrite] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    log: list[Logged] = field(default_factory=list)
-    ending: Ending | None = None
-    undisturbed: list[Box] = field(default_factory=list)
+    log: list[LogRecord] = field(default_factory=list)
+    final_state: FinalState | None = None
+    undisturbed: list[SandboxRef] = field(default_factory=list)
     """Sandboxes that, under this run's faults, must never be interrupted."""
-    survivors: list[Box] = field(default_factory=list)
+    survivors: list[SandboxRef] = field(default_factory=list)
     """Sandboxes that may change owner, but must be active at the end."""
-    without_replicas: Ending | None = None
+    without_replicas: FinalState | None = None
     """What Redis held when the survivors' pool had long had no replica."""
     recoveries_s: list[float] = field(default_factory=list)
     """From the last fault until every sandbox that was to run again was running."""
     failures: list[str] = field(default_factory=list)
-    """Halts and crashes that no fault called for."""
-    doubts: list[str] = field(default_factory=list)
+    """Halts and crashes that were not injected."""
+    caveats: list[str] = field(default_factory=list)
     """Reasons to think that the run did not test what it says."""

@@ -1,4 +1,4 @@
-"""How long things took, from the same observations."""
+"""Measure freezes, revocations and recoveries from a history."""
 
 import math
 from collections import defaultdict
@@ -6,38 +6,38 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from coordinator.chaos.checker.history import Box, History, Span
-from coordinator.chaos.checker.safety import by_box, revocations
+from coordinator.chaos.checker.history import History, SandboxRef, Span
+from coordinator.chaos.checker.safety import by_sandbox, revocations
 
 
-class Gap(NamedTuple):
-    """Between two spans of one generation, `check()` passed nowhere."""
+class ServiceGap(NamedTuple):
+    """The time between two spans of one generation, when `check()` passed nowhere."""
 
-    box: Box
+    sandbox: SandboxRef
     since: float
     until: float
     suspended: bool
 
 
-def gaps(history: History) -> Iterator[Gap]:
-    calls = by_box(c for c in history.calls if c.kind == "suspend" and c.outcome != "refused")
-    for box, spans in by_box(history.spans).items():
+def gaps(history: History) -> Iterator[ServiceGap]:
+    calls = by_sandbox(c for c in history.calls if c.kind == "suspend" and c.outcome != "refused")
+    for sandbox, spans in by_sandbox(history.spans).items():
         for before, after in pairwise(sorted(spans, key=lambda span: span.since)):
             revised = before.epoch == after.epoch and _terms(before) != _terms(after)
             if before.generation != after.generation or revised or after.since <= before.until:
                 continue
-            # One whose outcome is unknown may have been applied long after it was sent.
+            # A suspend whose outcome is unknown may have been applied long after it was sent.
             suspended = any(
                 call.began <= after.since
                 and (call.status.epoch >= before.epoch if call.status else True)
                 and call.ended >= before.since - (0 if call.status else history.recovery_bound_s)
-                for call in calls[box]
+                for call in calls[sandbox]
             )
-            yield Gap(before.box, before.until, after.since, suspended)
+            yield ServiceGap(before.sandbox, before.until, after.since, suspended)
 
 
 def durations(history: History) -> dict[str, list[float]]:
-    """In seconds. A revocation is any call that ends a session's authority, a revision included."""
+    """Return seconds by measure. A revocation is any call that ends a session's authority."""
     last_passed: defaultdict[tuple[float, float], float] = defaultdict(lambda: -math.inf)
     for call, span in revocations(history):
         last_passed[call.began, call.ended] = max(last_passed[call.began, call.ended], span.until)
@@ -50,7 +50,7 @@ def durations(history: History) -> dict[str, list[float]]:
 
 
 def percentiles(seconds: Sequence[float]) -> dict[str, float | None]:
-    """By nearest rank, so each is a value that was measured."""
+    """Compute percentiles by nearest rank, so that each is a value that was measured."""
     ordered = sorted(seconds)
     ranks = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
     return {"count": len(ordered)} | {

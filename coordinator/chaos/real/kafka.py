@@ -1,4 +1,4 @@
-"""One Kafka node or three, with a wire between each pair."""
+"""One Kafka node or three, with a fault proxy between each pair."""
 
 import asyncio
 import socket
@@ -6,22 +6,23 @@ from itertools import permutations
 from pathlib import Path
 from typing import Any
 
-from coordinator.chaos.real.crew import Crew, until
-from coordinator.chaos.real.wires import Switchboard, Wire
+from coordinator.chaos.real.fault_proxy import FaultProxy, LoopThread
 from coordinator.config import KafkaSettings
 from coordinator.dev.local import servers
-from coordinator.dev.local.processes import HOST, free_ports
+from coordinator.dev.local.processes import HOST, ProcessGroup, free_ports, until
 from coordinator.transport.kafka.bus import admin, topic_name
 from coordinator.transport.ports import Topic
 
 
-class Brokers:
-    def __init__(self, count: int, folder: Path, crew: Crew, switchboard: Switchboard) -> None:
-        self._folder, self._crew, self._switchboard = folder, crew, switchboard
+class KafkaServers:
+    def __init__(
+        self, count: int, folder: Path, processes: ProcessGroup, proxy_thread: LoopThread
+    ) -> None:
+        self._folder, self._processes, self._proxy_thread = folder, processes, proxy_thread
         self.names = {node: f"broker-{node}" for node in range(1, count + 1)}
         self._ports = {node: free_ports(3) for node in self.names}
-        """For clients, for other brokers and for other controllers."""
-        self.mesh: dict[tuple[int, int], Wire] = {}
+        """Each node's ports: for clients, for other brokers and for other controllers."""
+        self.mesh: dict[tuple[int, int], FaultProxy] = {}
 
     @property
     def ports(self) -> dict[int, int]:
@@ -32,27 +33,27 @@ class Brokers:
         return KafkaSettings(bootstrap=",".join(addresses), prefix=prefix, timeout_ms=2000)
 
     async def start(self) -> None:
-        # Each node knows the others by names that its own hosts file sends to its own wires.
+        # Each node has a hosts file that resolves the other nodes' names to its own proxies.
         for source, target in permutations(self.names, 2):
-            wire = self.mesh[source, target] = Wire()
+            proxy = self.mesh[source, target] = FaultProxy()
             for port in self._ports[target][1:]:
-                self._switchboard.do(wire.relay(port, (_alias(source, target), port), None))
+                self._proxy_thread.do(proxy.relay(port, (_alias(source, target), port), None))
         cluster = servers.new_cluster_id()
         commands = await asyncio.gather(*(self._command(node, cluster) for node in self.names))
         for name, command in zip(self.names.values(), commands, strict=True):
-            self._crew.start(name, command)
-        await self.until_whole()
+            self._processes.start(name, command)
+        await self.until_healthy()
 
     async def log(self, prefix: str, *asking: int) -> dict[str, Any]:
-        """The `leader` and the `isr` of a deployment's log."""
+        """Return the `leader` and the `isr` of a deployment's log topic."""
         settings = self.settings(*asking, prefix=prefix)
         async with admin(settings) as client:
             [topic] = await client.describe_topics([topic_name(settings, Topic.LOG)])
         return dict(topic["partitions"][0]) if topic["partitions"] else {"leader": -1, "isr": []}
 
-    async def until_whole(self) -> None:
-        async def whole() -> bool:
-            self._crew.require_running(*self.names.values())
+    async def until_healthy(self) -> None:
+        async def healthy() -> bool:
+            self._processes.require_running(*self.names.values())
             async with admin(self.settings()) as client:
                 brokers = (await client.describe_cluster())["brokers"]
                 topics = await client.describe_topics()
@@ -62,7 +63,7 @@ class Brokers:
                 for partition in topic["partitions"]
             )
 
-        await until(whole, "every broker to be in sync")
+        await until(healthy, "every broker to be in sync")
 
     async def _command(self, node: int, cluster: str) -> list[str]:
         name, (outer, inner, quorum) = self.names[node], self._ports[node]

@@ -1,4 +1,4 @@
-"""The faults. Each lasts for an `async with` block, and leaves a proof that it took effect."""
+"""The real faults. Each lasts for an `async with` block, and records proof that it took effect."""
 
 import asyncio
 import signal
@@ -7,10 +7,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from typing import Literal
 
 from coordinator.chaos.checker.history import Fault
-from coordinator.chaos.real.crew import until
-from coordinator.chaos.real.deployment import Deployment, Server
-from coordinator.chaos.real.wires import Obstacle, Way, Wire
+from coordinator.chaos.real.deployment import LabDeployment, Server
+from coordinator.chaos.real.fault_proxy import FaultProxy, LinkFault, Way
 from coordinator.clock import SystemClock
+from coordinator.dev.local.processes import until
 from coordinator.errors import CoordinatorError, InvalidInput
 from coordinator.transport.redis.reader import RedisKeys
 
@@ -22,41 +22,41 @@ _WAYS: dict[str, list[Way]] = {"up": ["up"], "down": ["down"], "both": ["up", "d
 _now = SystemClock().now
 
 
-class Leak(CoordinatorError):
-    """Traffic went round a fault, so whatever was seen during it proves nothing."""
+class FaultBypassed(CoordinatorError):
+    """Traffic bypassed a fault, so whatever was seen during it proves nothing."""
 
 
-class Lab(Deployment):
+class Lab(LabDeployment):
     """A fault's `proof` is set when its block ends. It stays None if the fault met no traffic."""
 
     def cut(self, party: str, server: Server, direction: Direction = "both") -> Injection:
         """Reset each connection as soon as a byte goes that way. `up` is towards the server."""
-        return self._obstruct(party, server, direction, Obstacle("cut"))
+        return self._link_fault(party, server, direction, LinkFault("cut"))
 
     def blackhole(self, party: str, server: Server, direction: Direction = "both") -> Injection:
         """Hold every byte, with no error, and deliver it late."""
-        return self._obstruct(party, server, direction, Obstacle("blackhole"))
+        return self._link_fault(party, server, direction, LinkFault("blackhole"))
 
     def delay(
         self, party: str, server: Server, seconds: float, direction: Direction = "both"
     ) -> Injection:
-        return self._obstruct(party, server, direction, Obstacle("delay", seconds))
+        return self._link_fault(party, server, direction, LinkFault("delay", seconds))
 
     @asynccontextmanager
     async def kill(self, party: str) -> Block:
-        """SIGKILL. It is started again afterwards."""
-        self._crew.require_running(party)
+        """Kill a process with SIGKILL, and start it again after the block."""
+        self._processes.require_running(party)
         try:
             with _fault("kill", party) as fault:
-                self._crew.kill(party)
-                fault.proof = f"process {self._crew[party].pid} is gone"
+                self._processes.kill(party)
+                fault.proof = f"process {self._processes[party].pid} is gone"
                 yield fault
         finally:
             await self._start_again(party)
 
     @asynccontextmanager
     async def pause(self, party: str) -> Block:
-        process = self._crew[party]
+        process = self._processes[party]
         with _fault("pause", party) as fault:
             process.send(signal.SIGSTOP)
             try:
@@ -75,8 +75,8 @@ class Lab(Deployment):
 
     @asynccontextmanager
     async def roll_back_redis(self) -> Block:
-        """When the block ends, Redis goes back to how it was when the block began."""
-        redis, seq = self._servers.redis, self._mark_seq
+        """When the block ends, restore Redis to how it was when the block began."""
+        redis, seq = self._servers.redis, self._read_seq
         [keys] = await redis.ask(await redis.primary(), ("KEYS", f"{self._prefix}:*"))
         then, *dumps = await redis.ask(await redis.primary(), seq, *(("DUMP", k) for k in keys))
         with _fault("rollback", "redis") as fault:
@@ -95,7 +95,7 @@ class Lab(Deployment):
         servers = self._servers
         try:
             with _fault("outage", "redis") as fault:
-                servers.crew.kill(*servers.redis.ports)
+                servers.processes.kill(*servers.redis.ports)
                 fault.proof = f"all {len(servers.redis.ports)} of its processes are gone"
                 yield fault
         finally:
@@ -103,36 +103,36 @@ class Lab(Deployment):
 
     @asynccontextmanager
     async def fail_over_redis(self) -> Block:
-        """The replica misses all that is written during the block, and is then promoted."""
+        """Make Redis's replica miss every write during the block, and then promote it."""
         redis = self._servers.redis
         if not redis.sentinels:
             raise InvalidInput("a failover needs servers with Sentinel")
         old = await redis.primary()
-        [heir] = [name for name in redis.nodes if name != old]
+        [successor] = [name for name in redis.nodes if name != old]
 
         async def promoted() -> bool:
-            return await redis.primary() == heir
+            return await redis.primary() == successor
 
         async def batch(node: str) -> int:
-            return int((await redis.ask(node, self._mark_seq))[0] or 0)
+            return int((await redis.ask(node, self._read_seq))[0] or 0)
 
         with _fault("failover", "redis") as fault:
             missed = 0
             # Sentinel will not promote a replica whose link has long been down, so it is frozen
             # with the link up, and the primary then drops what it would have sent.
-            self._servers.crew[heir].send(signal.SIGSTOP)
+            self._servers.processes[successor].send(signal.SIGSTOP)
             try:
                 await redis.ask(old, ("CLIENT", "KILL", "TYPE", "replica"))
                 yield fault
                 missed = await batch(old)
             finally:
-                self._servers.crew.kill(old)
-                self._servers.crew[heir].send(signal.SIGCONT)
-                missed -= await batch(heir)
+                self._servers.processes.kill(old)
+                self._servers.processes[successor].send(signal.SIGCONT)
+                missed -= await batch(successor)
                 await until(promoted, "Sentinel to promote the replica")
-                await redis.start_node(old, redis.ports[heir])
-            fault.proof = f"Sentinel promoted {heir}, which had missed {missed} batches"
-        await redis.until_whole()
+                await redis.start_node(old, redis.ports[successor])
+            fault.proof = f"Sentinel promoted {successor}, which had missed {missed} batches"
+        await redis.until_healthy()
 
     @asynccontextmanager
     async def stop_kafka(self) -> Block:
@@ -148,68 +148,72 @@ class Lab(Deployment):
         name = self._servers.kafka.names[node]
         async with self._brokers_down("kill", name, [name]) as fault:
             yield fault
-            fault.proof = await self._superseded(node)
+            fault.proof = await self._await_new_leader(node)
 
     @asynccontextmanager
     async def isolate_log_leader(self, *, from_clients: bool = False) -> Block:
-        """Black-hole it from the other brokers. Unless `from_clients`, they can still reach it."""
+        """Black-hole the log's broker from the others, and optionally from its clients."""
         kafka, node = self._servers.kafka, await self._log_leader()
-        wires = [wire for pair, wire in kafka.mesh.items() if node in pair]
-        hole = Obstacle("blackhole")
-        obstacles = [(wire, hole) for wire in wires]
+        proxies = [proxy for pair, proxy in kafka.mesh.items() if node in pair]
+        hole = LinkFault("blackhole")
+        link_faults = [(proxy, hole) for proxy in proxies]
         if from_clients:
-            outer = Obstacle("blackhole", port=kafka.ports[node])
-            obstacles += [(w, outer) for (_, to), w in self._wires.items() if to == "kafka"]
+            outer = LinkFault("blackhole", port=kafka.ports[node])
+            link_faults += [(w, outer) for (_, to), w in self._proxies.items() if to == "kafka"]
         kind = "isolation from everyone" if from_clients else "isolation from the other brokers"
-        with _fault(kind, kafka.names[node]) as fault, self._obstructed(obstacles, "both"):
+        with _fault(kind, kafka.names[node]) as fault, self._injected(link_faults, "both"):
             yield fault
-            fault.proof = f"{await self._superseded(node)}, and {hole.met_bytes} bytes were held"
-        await kafka.until_whole()
+            fault.proof = (
+                f"{await self._await_new_leader(node)}, and {hole.affected_bytes} bytes were held"
+            )
+        await kafka.until_healthy()
 
     @property
-    def _mark_seq(self) -> tuple[str, ...]:
+    def _read_seq(self) -> tuple[str, ...]:
         return "HGET", RedisKeys(self._prefix, "default").checkpoint, "seq"
 
     @asynccontextmanager
-    async def _obstruct(
-        self, party: str, server: Server, direction: Direction, obstacle: Obstacle
+    async def _link_fault(
+        self, party: str, server: Server, direction: Direction, link_fault: LinkFault
     ) -> Block:
         if direction not in _WAYS:
             raise InvalidInput("direction: must be up, down or both")
-        wire, target = self._wire(party, server), f"{party}, {server}, {direction}"
+        proxy, target = self._proxy(party, server), f"{party}, {server}, {direction}"
         with (
-            _fault(obstacle.kind, target) as fault,
-            self._obstructed([(wire, obstacle)], direction),
+            _fault(link_fault.kind, target) as fault,
+            self._injected([(proxy, link_fault)], direction),
         ):
             yield fault
-            if await asyncio.to_thread(self._goes_round, party, server):
-                raise Leak(f"{party} has a connection to {server} that goes round its wire")
-        if obstacle.met_bytes:
-            fault.proof = f"it met {obstacle.met_bytes} bytes"
-            if party in self._crew.processes and self._crew[party].find():
-                fault.proof += ", and the process has no socket that goes round it"
+            if await asyncio.to_thread(self._bypasses_proxy, party, server):
+                raise FaultBypassed(f"{party} has a connection to {server} that bypasses its proxy")
+        if link_fault.affected_bytes:
+            fault.proof = f"it met {link_fault.affected_bytes} bytes"
+            if party in self._processes and self._processes[party].find():
+                fault.proof += ", and the process has no socket that bypasses it"
 
     @contextmanager
-    def _obstructed(self, obstacles: list[tuple[Wire, Obstacle]], direction: str) -> Iterator[None]:
-        do = self._servers.switchboard.do
-        for wire, obstacle in obstacles:
-            do(wire.obstruct(obstacle, _WAYS[direction]))
+    def _injected(
+        self, link_faults: list[tuple[FaultProxy, LinkFault]], direction: str
+    ) -> Iterator[None]:
+        do = self._servers.proxy_thread.do
+        for proxy, link_fault in link_faults:
+            do(proxy.inject(link_fault, _WAYS[direction]))
         try:
             yield
         finally:
-            for wire, obstacle in obstacles:
-                do(wire.lift(obstacle))
+            for proxy, link_fault in link_faults:
+                do(proxy.lift(link_fault))
 
     @asynccontextmanager
     async def _brokers_down(self, kind: str, target: str, names: Sequence[str]) -> Block:
         try:
             with _fault(kind, target) as fault:
-                self._servers.crew.kill(*names)
+                self._servers.processes.kill(*names)
                 yield fault
         finally:
             for name in names:
-                self._servers.crew.start(name)
-        await self._servers.kafka.until_whole()
+                self._servers.processes.start(name)
+        await self._servers.kafka.until_healthy()
 
     async def _log_leader(self) -> int:
         kafka = self._servers.kafka
@@ -221,7 +225,7 @@ class Lab(Deployment):
 
         return await until(leader, "the log to have a leader")
 
-    async def _superseded(self, node: int) -> str:
+    async def _await_new_leader(self, node: int) -> str:
         kafka = self._servers.kafka
 
         async def moved() -> str | None:

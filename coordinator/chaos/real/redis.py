@@ -8,25 +8,24 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from coordinator.chaos.real.crew import Crew, until
 from coordinator.dev.local import programs, servers
-from coordinator.dev.local.processes import HOST, free_ports
+from coordinator.dev.local.processes import HOST, ProcessGroup, free_ports, until
 from coordinator.errors import Unavailable
 
 SERVICE = "coordinator"
 DOWN_AFTER_MS = 2000
 
 
-class Stores:
-    def __init__(self, sentinel: bool, folder: Path, crew: Crew) -> None:
-        self._folder, self._crew = folder, crew
+class RedisServers:
+    def __init__(self, sentinel: bool, folder: Path, processes: ProcessGroup) -> None:
+        self._folder, self._processes = folder, processes
         self.nodes = ["redis-1", "redis-2"] if sentinel else ["redis-1"]
         self.sentinels = [f"sentinel-{number}" for number in (1, 2, 3) if sentinel]
         names = [*self.nodes, *self.sentinels]
         self.ports = dict(zip(names, free_ports(len(names)), strict=True))
 
     def settings(self, ports: dict[int, int] | None = None) -> dict[str, str]:
-        """The `[redis]` section, through the relays for these ports if any are given."""
+        """Return the `[redis]` section. `ports` maps the servers' ports to their proxies'."""
         at = {name: f"{HOST}:{ports[port] if ports else port}" for name, port in self.ports.items()}
         if not self.sentinels:
             return {"url": f"redis://{at['redis-1']}/0"}
@@ -36,7 +35,7 @@ class Stores:
         }
 
     async def start(self) -> None:
-        """Afresh, with the first node as the primary."""
+        """Start every server empty, with the first node as the primary."""
         first = self.ports[self.nodes[0]]
         for name in self.nodes:
             await self.start_node(name, None if name == self.nodes[0] else first)
@@ -51,17 +50,17 @@ class Stores:
                 f"sentinel failover-timeout {SERVICE} {2 * DOWN_AFTER_MS}\n"
             )
             program = str(await programs.find(programs.REDIS))
-            self._crew.start(name, [program, str(settings), "--sentinel"])
-        await self.until_whole()
+            self._processes.start(name, [program, str(settings), "--sentinel"])
+        await self.until_healthy()
 
     async def start_node(self, name: str, primary_port: int | None) -> None:
         command = await servers.redis_command(self._folder / name, self.ports[name])
         (self._folder / name / "dump.rdb").unlink(missing_ok=True)
         following = [] if primary_port is None else ["--replicaof", HOST, str(primary_port)]
-        self._crew.start(name, [*command, *following, "--repl-diskless-sync-delay", "0"])
+        self._processes.start(name, [*command, *following, "--repl-diskless-sync-delay", "0"])
 
     async def ask(self, name: str, *commands: tuple[object, ...]) -> list[Any]:
-        """Several commands run as one transaction."""
+        """Run commands on one server. Several run as one transaction."""
         retry = Retry(NoBackoff(), 0)
         try:
             async with (
@@ -82,20 +81,17 @@ class Stores:
         )
         return next(name for name in self.nodes if self.ports[name] == int(port))
 
-    async def until_whole(self) -> None:
-        async def whole() -> bool:
-            self._crew.require_running(*self.ports)
+    async def until_healthy(self) -> None:
+        async def healthy() -> bool:
+            self._processes.require_running(*self.ports)
             for name in self.sentinels:
                 [info] = await self.ask(name, ("INFO",))
-                if [info["master0"][field] for field in ("status", "slaves", "sentinels")] != [
-                    "ok",
-                    1,
-                    3,
-                ]:
+                seen = info["master0"]
+                if (seen["status"], seen["slaves"], seen["sentinels"]) != ("ok", 1, 3):
                     return False
             return await self._replicated()
 
-        await until(whole, "Redis to be whole")
+        await until(healthy, "Redis to be healthy")
 
     async def _replicated(self) -> bool:
         infos = [(await self.ask(name, ("INFO",)))[0] for name in self.nodes]

@@ -12,21 +12,21 @@ from pathlib import Path
 from typing import TextIO
 
 from coordinator import Config, Dismissed, Replica, Unavailable
-from coordinator.chaos.cast import POOL
-from coordinator.chaos.checker.history import Box, Span
-from coordinator.chaos.supervisor import Supervisor, Watch
+from coordinator.chaos.checker.history import SandboxRef, Span
+from coordinator.chaos.supervisor import ChaosSupervisor, SpanRecorder
+from coordinator.chaos.tenants import POOL
 from coordinator.clock import SystemClock
 from coordinator.config import KeyFiles
-from coordinator.dev.local.calls import call
+from coordinator.dev.local.rpc import call
 from coordinator.tasks import background
 
-LOOK_EVERY_S = 0.01
-LOOKS_PER_NOTE = 10
+POLL_S = 0.01
+POLLS_PER_WRITE = 10
 WRITE_EVERY_S = 0.5
 
 
 class SpanFiles:
-    """The reading side. A later line about a span replaces the earlier one."""
+    """Read the spans that replicas have written. A later line replaces an earlier one."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -37,25 +37,25 @@ class SpanFiles:
         for path in self._folder.glob("spans-*.jsonl"):
             with path.open("rb") as file:
                 file.seek(self._read.get(path, 0))
-                whole, newline, _ = file.read().rpartition(b"\n")
-            self._read[path] = self._read.get(path, 0) + len(whole + newline)
-            for number, box, *fields in map(json.loads, whole.splitlines()):
-                self._spans[path, number] = Span(Box(*box), *fields)
+                complete, newline, _ = file.read().rpartition(b"\n")
+            self._read[path] = self._read.get(path, 0) + len(complete + newline)
+            for number, sandbox, *fields in map(json.loads, complete.splitlines()):
+                self._spans[path, number] = Span(SandboxRef(*sandbox), *fields)
         for span in self._spans.values():
             if span.replica_name in dead and not span.closed:
                 span.closed_at = span.until
         return list(self._spans.values())
 
 
-async def _note(watch: Watch, spans: list[Span], file: TextIO) -> None:
+async def _write_spans(recorder: SpanRecorder, spans: list[Span], file: TextIO) -> None:
     unfinished: dict[int, Span] = {}
-    noted = 0
+    written = 0
     while True:
-        for _ in range(LOOKS_PER_NOTE):
-            watch.look()
-            await asyncio.sleep(LOOK_EVERY_S)
-        unfinished.update(enumerate(spans, noted))
-        noted += len(spans)
+        for _ in range(POLLS_PER_WRITE):
+            recorder.poll()
+            await asyncio.sleep(POLL_S)
+        unfinished.update(enumerate(spans, written))
+        written += len(spans)
         spans.clear()
         file.writelines(f"{json.dumps([n, *astuple(s)])}\n" for n, s in unfinished.items())
         file.flush()
@@ -66,18 +66,18 @@ async def main(file: TextIO, party: str, port: str, enrolment_key: str) -> None:
     config = Config.load().model_copy(update={"keys": KeyFiles(enrolment=Path(enrolment_key))})
     clock, name = SystemClock(), f"{party}:{os.getpid()}"
     spans: list[Span] = []
-    watch = Watch(clock.now, spans.append)
-    async with background(_note(watch, spans, file)):
+    recorder = SpanRecorder(clock.now, spans.append)
+    async with background(_write_spans(recorder, spans, file)):
         while True:
             with suppress(Dismissed, Unavailable):
                 async with Replica.connect(config, pool=POOL, name=name) as replica:
                     runtimes = partial(call, int(port))
-                    supervisor = Supervisor(replica, clock, watch, runtimes, WRITE_EVERY_S)
+                    supervisor = ChaosSupervisor(replica, clock, recorder, runtimes, WRITE_EVERY_S)
                     await replica.serve(supervisor.supervise)
 
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL + 1)
-    with Path(f"spans-{os.getpid()}.jsonl").open("a") as notes:
-        asyncio.run(main(notes, *sys.argv[1:]))
+    with Path(f"spans-{os.getpid()}.jsonl").open("a") as spans_file:
+        asyncio.run(main(spans_file, *sys.argv[1:]))

@@ -3,24 +3,24 @@
 import asyncio
 from pathlib import Path
 
-from coordinator.chaos.real.crew import Crew
-from coordinator.chaos.real.kafka import Brokers
-from coordinator.chaos.real.redis import Stores
-from coordinator.chaos.real.wires import Switchboard
+from coordinator.chaos.real.fault_proxy import LoopThread
+from coordinator.chaos.real.kafka import KafkaServers
+from coordinator.chaos.real.redis import RedisServers
+from coordinator.dev.local.processes import ProcessGroup
 
 
-class Servers:
+class LabServers:
     def __init__(self, folder: Path, *, brokers: int, sentinel: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.crew, self.switchboard = Crew(folder / "logs"), Switchboard()
-        self.kafka = Brokers(brokers, folder, self.crew, self.switchboard)
-        self.redis = Stores(sentinel, folder, self.crew)
+        self.processes, self.proxy_thread = ProcessGroup(folder / "logs"), LoopThread()
+        self.kafka = KafkaServers(brokers, folder, self.processes, self.proxy_thread)
+        self.redis = RedisServers(sentinel, folder, self.processes)
 
     async def start(self) -> None:
         await asyncio.gather(self.kafka.start(), self.redis.start())
 
     def close(self) -> None:
-        self.crew.kill(*self.crew.processes)
-        for wire in self.kafka.mesh.values():
-            self.switchboard.do(wire.close())
-        self.switchboard.close()
+        self.processes.kill_all()
+        for proxy in self.kafka.mesh.values():
+            self.proxy_thread.do(proxy.close())
+        self.proxy_thread.close()

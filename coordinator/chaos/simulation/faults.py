@@ -1,4 +1,4 @@
-"""The faults of a simulation. Each lasts for its block, and says what it did."""
+"""The faults of a simulation. Each lasts for a `with` block, and records what it did."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -6,24 +6,24 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from coordinator.chaos.checker.history import Fault
-from coordinator.chaos.simulation.link import Link
-from coordinator.chaos.simulation.network import Direction, Trouble
-from coordinator.chaos.simulation.world import World
+from coordinator.chaos.simulation.cluster import SimCluster
+from coordinator.chaos.simulation.network import Direction, NetworkFault
+from coordinator.chaos.simulation.node import SimNode
 from coordinator.protocol.directives import Notice
-from coordinator.testing.store import Store
+from coordinator.testing.store import MemoryStore
 from coordinator.transport.ports import Message, Topic
 
 Block = Iterator[None]
 
 
-class Kind(NamedTuple):
-    inject: Callable[[World, Fault], AbstractContextManager[None]]
+class FaultKind(NamedTuple):
+    inject: Callable[[SimCluster, Fault], AbstractContextManager[None]]
     weight: int
-    fewest_leases: float
-    """Some test nothing unless they outlast a lease."""
+    min_leases: float
+    """The shortest duration, since some faults test nothing unless they outlast a lease."""
 
 
-FAULTS: dict[str, Kind] = {}
+FAULTS: dict[str, FaultKind] = {}
 HOUR_MS = 3_600_000
 _WAYS: list[list[Direction]] = [["up"], ["down"], ["up", "down"]]
 _LANES = (Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS)
@@ -31,130 +31,139 @@ _TOPICS = [topic for topic in Topic if topic is not Topic.OCSF]
 
 
 def _fault(
-    weight: int, fewest_leases: float = 0
-) -> Callable[[Callable[[World, Fault], Block]], None]:
-    def register(function: Callable[[World, Fault], Block]) -> None:
-        FAULTS[function.__name__.replace("_", " ")] = Kind(
-            contextmanager(function), weight, fewest_leases
+    weight: int, min_leases: float = 0
+) -> Callable[[Callable[[SimCluster, Fault], Block]], None]:
+    def register(function: Callable[[SimCluster, Fault], Block]) -> None:
+        FAULTS[function.__name__.replace("_", " ")] = FaultKind(
+            contextmanager(function), weight, min_leases
         )
 
     return register
 
 
-def _victim(world: World, fault: Fault, *links: Link) -> Link:
-    """The leader is chosen more often than its share."""
-    leaders = [link for link, runner in world.workers.items() if runner.role == "leader"]
-    alive = [link for link in (*links, *{*leaders} & {*links}) if not link.process.dead]
-    link = world.random.choice(sorted(alive, key=lambda x: x.process.name) or [world.client])
-    fault.target = link.process.name
-    return link
+def _victim(cluster: SimCluster, fault: Fault, *nodes: SimNode) -> SimNode:
+    """Choose a live process, with extra weight on the leader."""
+    leaders = [node for node, runner in cluster.workers.items() if runner.role == "leader"]
+    alive = [node for node in (*nodes, *{*leaders} & {*nodes}) if not node.process.dead]
+    node = cluster.random.choice(sorted(alive, key=lambda x: x.process.name) or [cluster.client])
+    fault.target = node.process.name
+    return node
 
 
-def _anyone(world: World, fault: Fault) -> Link:
-    return _victim(world, fault, world.client, *world.workers, *world.replicas)
+def _anyone(cluster: SimCluster, fault: Fault) -> SimNode:
+    return _victim(cluster, fault, cluster.client, *cluster.workers, *cluster.replicas)
 
 
-def _troubled(world: World, fault: Fault, *troubles: Trouble) -> Block:
-    world.network.troubles += troubles
+def _with_faults(cluster: SimCluster, fault: Fault, *faults: NetworkFault) -> Block:
+    cluster.network.faults += faults
     try:
         yield
     finally:
-        for trouble in troubles:
-            world.network.troubles.remove(trouble)
-        if hits := sum(trouble.hits for trouble in troubles):
+        for net_fault in faults:
+            cluster.network.faults.remove(net_fault)
+        if hits := sum(net_fault.hits for net_fault in faults):
             fault.proof = f"it met {hits} messages"
 
 
-def _route(world: World, fault: Fault) -> Trouble:
-    random, trouble = world.random, Trouble(_anyone(world, fault).process)
-    trouble.servers = frozenset(
+def _random_route(cluster: SimCluster, fault: Fault) -> NetworkFault:
+    random, net_fault = cluster.random, NetworkFault(_anyone(cluster, fault).process)
+    net_fault.servers = frozenset(
         random.choice([["kafka"], ["kafka"], ["redis"], ["kafka", "redis"]])
     )
-    trouble.directions = frozenset(random.choice(_WAYS))
-    if trouble.servers == {"kafka"} and random.random() < 0.5:
-        trouble.topics = frozenset(random.sample(_TOPICS, 3))
-    parts = (sorted(some) for some in (trouble.servers, trouble.topics, trouble.directions))
+    net_fault.directions = frozenset(random.choice(_WAYS))
+    if net_fault.servers == {"kafka"} and random.random() < 0.5:
+        net_fault.topics = frozenset(random.sample(_TOPICS, 3))
+    parts = (sorted(some) for some in (net_fault.servers, net_fault.topics, net_fault.directions))
     fault.target += "".join(f", {' '.join(part)}" for part in parts if part)
-    return trouble
+    return net_fault
 
 
 @_fault(5)
-def partition(world: World, fault: Fault) -> Block:
-    trouble = _route(world, fault)
-    trouble.loss, trouble.refuses = 1.0, world.random.random() < 0.3
-    return _troubled(world, fault, trouble)
+def partition(cluster: SimCluster, fault: Fault) -> Block:
+    net_fault = _random_route(cluster, fault)
+    net_fault.loss, net_fault.refuses = 1.0, cluster.random.random() < 0.3
+    return _with_faults(cluster, fault, net_fault)
 
 
 @_fault(3)
-def isolation(world: World, fault: Fault) -> Block:
-    process, servers = _anyone(world, fault).process, frozenset(["kafka", "redis"])
-    return _troubled(world, fault, Trouble(process, servers, loss=1.0))
+def isolation(cluster: SimCluster, fault: Fault) -> Block:
+    process, servers = _anyone(cluster, fault).process, frozenset(["kafka", "redis"])
+    return _with_faults(cluster, fault, NetworkFault(process, servers, loss=1.0))
 
 
 @_fault(4)
-def delay(world: World, fault: Fault) -> Block:
-    """With jitter, which reorders. Beyond a timeout, requests land after their sender gave up."""
-    trouble = _route(world, fault)
-    longest_s = world.random.choice([0.1, 0.5, 1.5]) * world.history.lease_s
-    trouble.delay_s, trouble.jitter_s = world.random.uniform(0, longest_s / 2), longest_s
-    return _troubled(world, fault, trouble)
+def delay(cluster: SimCluster, fault: Fault) -> Block:
+    """Delay and reorder messages. Beyond a timeout, requests land after their sender gave up."""
+    net_fault = _random_route(cluster, fault)
+    longest_s = cluster.random.choice([0.1, 0.5, 1.5]) * cluster.history.lease_s
+    net_fault.delay_s, net_fault.jitter_s = cluster.random.uniform(0, longest_s / 2), longest_s
+    return _with_faults(cluster, fault, net_fault)
 
 
 @_fault(3)
-def loss_and_duplication(world: World, fault: Fault) -> Block:
-    trouble = _route(world, fault)
-    trouble.loss, trouble.repeats, trouble.jitter_s = world.random.uniform(0, 0.4), 0.5, 0.5
-    trouble.repeat_within_s = world.random.choice([0.01, 1, world.history.lease_s])
-    return _troubled(world, fault, trouble)
+def loss_and_duplication(cluster: SimCluster, fault: Fault) -> Block:
+    net_fault = _random_route(cluster, fault)
+    net_fault.loss, net_fault.repeats, net_fault.jitter_s = cluster.random.uniform(0, 0.4), 0.5, 0.5
+    net_fault.repeat_within_s = cluster.random.choice([0.01, 1, cluster.history.lease_s])
+    return _with_faults(cluster, fault, net_fault)
 
 
-@_fault(2, fewest_leases=2)
-def fading_link(world: World, fault: Fault) -> Block:
-    """A replica hears late, and then cannot speak: its last lease is stale when it arrives."""
-    process, late_s = _victim(world, fault, *world.replicas).process, world.history.lease_s / 4
-    slow = Trouble(process, frozenset(["kafka"]), directions=frozenset(["down"]), delay_s=late_s)
-    mute = Trouble(process, frozenset(["kafka"]), directions=frozenset(["up"]))
-    world.loop.call_later(2 * late_s, setattr, mute, "loss", 1.0)
-    return _troubled(world, fault, slow, mute, Trouble(process, frozenset(["redis"]), loss=1.0))
+@_fault(2, min_leases=2)
+def fading_link(cluster: SimCluster, fault: Fault) -> Block:
+    """Delay a replica's notices and then drop its reports, so that its last lease is stale."""
+    process, late_s = (
+        _victim(cluster, fault, *cluster.replicas).process,
+        cluster.history.lease_s / 4,
+    )
+    slow = NetworkFault(
+        process, frozenset(["kafka"]), directions=frozenset(["down"]), delay_s=late_s
+    )
+    mute = NetworkFault(process, frozenset(["kafka"]), directions=frozenset(["up"]))
+    cluster.loop.call_later(2 * late_s, setattr, mute, "loss", 1.0)
+    return _with_faults(
+        cluster, fault, slow, mute, NetworkFault(process, frozenset(["redis"]), loss=1.0)
+    )
 
 
 @_fault(2)
-def slow_runtime(world: World, fault: Fault) -> Block:
-    process = _victim(world, fault, *world.replicas).process
-    jitter_s = world.random.choice([1, 4, 20])
-    return _troubled(world, fault, Trouble(process, frozenset(["runtime"]), jitter_s=jitter_s))
+def slow_runtime(cluster: SimCluster, fault: Fault) -> Block:
+    process = _victim(cluster, fault, *cluster.replicas).process
+    jitter_s = cluster.random.choice([1, 4, 20])
+    return _with_faults(
+        cluster, fault, NetworkFault(process, frozenset(["runtime"]), jitter_s=jitter_s)
+    )
 
 
 @_fault(3)
-def stale_writes(world: World, fault: Fault) -> Block:
-    """Copies of what replicas sent to runtimes arrive long after their `check()`."""
-    fault.target, late_s = "runtimes", world.history.lease_s
-    trouble = Trouble(servers=frozenset(["runtime"]), repeats=0.5, repeat_within_s=late_s)
-    return _troubled(world, fault, trouble)
+def stale_writes(cluster: SimCluster, fault: Fault) -> Block:
+    """Deliver copies of what replicas sent to runtimes, long after their `check()`."""
+    fault.target, late_s = "runtimes", cluster.history.lease_s
+    net_fault = NetworkFault(servers=frozenset(["runtime"]), repeats=0.5, repeat_within_s=late_s)
+    return _with_faults(cluster, fault, net_fault)
 
 
 @_fault(1)
-def kafka_outage(world: World, fault: Fault) -> Block:
+def kafka_outage(cluster: SimCluster, fault: Fault) -> Block:
     fault.target = "kafka"
-    return _troubled(world, fault, Trouble(servers=frozenset(["kafka"]), loss=1.0))
+    return _with_faults(cluster, fault, NetworkFault(servers=frozenset(["kafka"]), loss=1.0))
 
 
-@_fault(1, fewest_leases=4)
-def pool_outage(world: World, fault: Fault) -> Block:
+@_fault(1, min_leases=4)
+def pool_outage(cluster: SimCluster, fault: Fault) -> Block:
     fault.target, fault.proof = "replicas", "every replica was stopped"
-    with world.without_replicas():
+    with cluster.without_replicas():
         yield
 
 
 @_fault(1)
-def redis_outage(world: World, fault: Fault) -> Block:
+def redis_outage(cluster: SimCluster, fault: Fault) -> Block:
     fault.target = "redis"
-    return _troubled(world, fault, Trouble(servers=frozenset(["redis"]), refuses=True))
+    return _with_faults(cluster, fault, NetworkFault(servers=frozenset(["redis"]), refuses=True))
 
 
-@_fault(3, fewest_leases=2)
-def lost_notices(world: World, fault: Fault) -> Block:
-    link, which = _victim(world, fault, *world.replicas), world.random.random()
+@_fault(3, min_leases=2)
+def lost_notices(cluster: SimCluster, fault: Fault) -> Block:
+    node, which = _victim(cluster, fault, *cluster.replicas), cluster.random.random()
 
     def loses(notice: Notice) -> bool:
         lost = bool(notice.directives if which < 0.7 else notice.lease)
@@ -162,77 +171,81 @@ def lost_notices(world: World, fault: Fault) -> Block:
             fault.proof = "directives were dropped" if notice.directives else "leases were dropped"
         return lost
 
-    link.loses = loses
+    node.loses = loses
     try:
         yield
     finally:
-        link.loses = None
+        node.loses = None
 
 
 @_fault(4)
-def crash(world: World, fault: Fault) -> Block:
-    link = _victim(world, fault, *world.workers, *world.replicas)
+def crash(cluster: SimCluster, fault: Fault) -> Block:
+    node = _victim(cluster, fault, *cluster.workers, *cluster.replicas)
 
-    def spring() -> None:
-        fault.proof, fault.began = "it died between two effects", world.clock.now()
+    def trigger() -> None:
+        fault.proof, fault.began = "it died between two effects", cluster.clock.now()
         fault.ended = fault.began
-        world.kill(link)
+        cluster.kill(node)
 
-    link.process.trap = (world.random.randrange(16), spring) if link is not world.client else None
+    node.process.countdown = (
+        (cluster.random.randrange(16), trigger) if node is not cluster.client else None
+    )
     try:
         yield
     finally:
-        link.process.trap = None
+        node.process.countdown = None
 
 
 @_fault(4)
-def pause(world: World, fault: Fault) -> Block:
-    process = _victim(world, fault, *world.workers, *world.replicas).process
+def pause(cluster: SimCluster, fault: Fault) -> Block:
+    process = _victim(cluster, fault, *cluster.workers, *cluster.replicas).process
 
-    def spring() -> None:
-        fault.proof, fault.began = "it stopped between two effects", world.clock.now()
+    def trigger() -> None:
+        fault.proof, fault.began = "it stopped between two effects", cluster.clock.now()
         process.pause()
 
-    process.trap = (world.random.randrange(8), spring)
+    process.countdown = (cluster.random.randrange(8), trigger)
     try:
         yield
     finally:
-        process.trap = None
+        process.countdown = None
         if fault.proof:
             process.resume()
 
 
 @_fault(1)
-def clean_stop(world: World, fault: Fault) -> Block:
-    link = _victim(world, fault, *world.workers, *world.replicas)
-    if runner := world.workers.get(link):
+def clean_stop(cluster: SimCluster, fault: Fault) -> Block:
+    node = _victim(cluster, fault, *cluster.workers, *cluster.replicas)
+    if runner := cluster.workers.get(node):
         runner.control.stop()
-        world.loop.call_later(world.random.uniform(0, 5), link.process.terminate)
-    elif link in world.replicas and world.random.random() < 0.7:
-        world.drain(link)
+        cluster.loop.call_later(cluster.random.uniform(0, 5), node.process.terminate)
+    elif node in cluster.replicas and cluster.random.random() < 0.7:
+        cluster.drain(node)
     else:
-        link.process.terminate()
+        node.process.terminate()
     fault.proof, fault.ended = "it was told to stop", fault.began
     yield
 
 
 @_fault(2)
-def rebalance(world: World, fault: Fault) -> Block:
-    """The group's hint may name any of the workers, or none."""
-    for runner in world.workers.values():
-        runner.control.assign(world.random.random() < 0.6)
+def rebalance(cluster: SimCluster, fault: Fault) -> Block:
+    """Have the consumer group assign the cell to any of the workers, or to none."""
+    for runner in cluster.workers.values():
+        runner.control.assign(cluster.random.random() < 0.6)
     fault.target, fault.proof, fault.ended = "workers", "the cell was reassigned", fault.began
     yield
 
 
 @_fault(3)
-def clock_jump(world: World, fault: Fault) -> Block:
-    random, clock = world.random, _anyone(world, fault).process.clock
+def clock_jump(cluster: SimCluster, fault: Fault) -> Block:
+    random, clock = cluster.random, _anyone(cluster, fault).process.clock
     if random.random() < 0.4:
-        servers = [("runtimes", world.runtime_clock), ("kafka", world.network.clock)]
+        servers = [("runtimes", cluster.runtime_clock), ("kafka", cluster.network.clock)]
         fault.target, clock = random.choice(servers)
-    # Two clocks that are wrong alike would be right, so only one is ever far out.
-    first = all(earlier is fault or earlier.kind != fault.kind for earlier in world.history.faults)
+    # Two clocks with the same error would outvote the third, so only one is ever far out.
+    first = all(
+        earlier is fault or earlier.kind != fault.kind for earlier in cluster.history.faults
+    )
     error_ms = random.choice([-1, 1]) * (HOUR_MS if first and random.random() < 0.7 else 15_000)
     fault.proof = f"its wall clock moved by {error_ms // 1000} s"
     clock.wall_error_ms += error_ms
@@ -243,35 +256,35 @@ def clock_jump(world: World, fault: Fault) -> Block:
 
 
 @_fault(3)
-def redis_rollback(world: World, fault: Fault) -> Block:
-    network, draw = world.network, world.random.random()
+def redis_rollback(cluster: SimCluster, fault: Fault) -> Block:
+    network, draw = cluster.network, cluster.random.random()
     older = copy.deepcopy(network.store)
     try:
         yield
     finally:
-        fault.target, fault.began = "redis", world.clock.now()
+        fault.target, fault.began = "redis", cluster.clock.now()
         if draw < 0.6:
             network.store, fault.proof = older, "an old dump was restored"
         elif draw < 0.8:
-            network.store, fault.proof = Store(), "it was flushed"
+            network.store, fault.proof = MemoryStore(), "it was flushed"
         elif network.store.sandboxes:
             fault.proof = f"the rows of {network.store.sandboxes.popitem()[0]} were evicted"
 
 
 @_fault(1)
-def runtime_restart(world: World, fault: Fault) -> Block:
-    runs = list(world.runtimes.fences)[-8:]
+def runtime_restart(cluster: SimCluster, fault: Fault) -> Block:
+    runs = list(cluster.runtimes.fences)[-8:]
     if runs:
-        box, generation = world.random.choice(runs)
-        world.runtimes.boot(box, generation)
-        fault.target, fault.proof, fault.ended = str(box), "it forgot its epoch", fault.began
+        sandbox, generation = cluster.random.choice(runs)
+        cluster.runtimes.boot(sandbox, generation)
+        fault.target, fault.proof, fault.ended = str(sandbox), "it forgot its epoch", fault.began
     yield
 
 
 @_fault(2)
-def replay(world: World, fault: Fault) -> Block:
-    """Anyone who can write to Kafka can copy old records, to their own topic or to the log."""
-    random, network = world.random, world.network
+def replay(cluster: SimCluster, fault: Fault) -> Block:
+    """Copy old records to their own topic or to the log, as anyone who can write to Kafka can."""
+    random, network = cluster.random, cluster.network
     held = [(at, r) for at, some in network.topics.items() for r in some.records]
     for (topic, number), record in random.sample(held, min(len(held), 20)):
         if topic is not Topic.SNAPSHOTS:
@@ -282,10 +295,10 @@ def replay(world: World, fault: Fault) -> Block:
 
 
 @_fault(1)
-def lane_trimmed(world: World, fault: Fault) -> Block:
-    lane = world.random.choice(_LANES)
-    partition = world.network.topics[lane, 0]
-    world.network.append(Message(lane, 0, b"never read"))
+def lane_trimmed(cluster: SimCluster, fault: Fault) -> Block:
+    lane = cluster.random.choice(_LANES)
+    partition = cluster.network.topics[lane, 0]
+    cluster.network.append(Message(lane, 0, b"never read"))
     partition.trim(partition.end)
     fault.target, fault.proof, fault.ended = lane.value, "unread records were dropped", fault.began
     yield

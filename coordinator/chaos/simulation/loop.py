@@ -17,15 +17,15 @@ class Stuck(Exception):
     pass
 
 
-class Gate:
-    """Shared by all the tasks of one process. While it is shut, none of them runs."""
+class PauseState:
+    """Shared by all the tasks of one process. While it is paused, none of them runs."""
 
     def __init__(self) -> None:
-        self.shut = False
+        self.paused = False
         self.waiting: list[_Step] = []
 
 
-GATE: ContextVar[Gate | None] = ContextVar("gate", default=None)
+PAUSE_STATE: ContextVar[PauseState | None] = ContextVar("pause_state", default=None)
 
 
 class _Step:
@@ -40,7 +40,7 @@ class _Step:
 
 
 class _Task(asyncio.Task[Any]):
-    """A TaskGroup cancels its tasks in the order of a set, which must not follow addresses."""
+    """A task with a deterministic hash, because a TaskGroup cancels its tasks in set order."""
 
     number = 0
 
@@ -77,9 +77,9 @@ class VirtualLoop(_Loop):  # type: ignore[misc]
         result: T = task.result()
         return result
 
-    def reopen(self, gate: Gate) -> None:
-        self._ready.extend(gate.waiting)
-        gate.shut, gate.waiting = False, []
+    def unpause(self, pause_state: PauseState) -> None:
+        self._ready.extend(pause_state.waiting)
+        pause_state.paused, pause_state.waiting = False, []
 
     def _run_ready(self) -> None:
         ready = self._ready
@@ -89,9 +89,9 @@ class VirtualLoop(_Loop):  # type: ignore[misc]
             step = ready.popleft()
             if step.callback is None:
                 continue
-            gate = step.context.get(GATE)
-            if gate is not None and gate.shut:
-                gate.waiting.append(step)
+            pause_state = step.context.get(PAUSE_STATE)
+            if pause_state is not None and pause_state.paused:
+                pause_state.waiting.append(step)
             else:
                 step.context.run(step.callback, *step.arguments)
         raise Stuck(f"something keeps running at {self._now:.3f} s without waiting for time")

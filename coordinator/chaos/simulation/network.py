@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from random import Random
 from typing import Literal, TypeVar
 
-from coordinator.chaos.checker.history import Logged
+from coordinator.chaos.checker.history import LogRecord
 from coordinator.chaos.simulation.loop import VirtualLoop
-from coordinator.chaos.simulation.process import Process, VirtualClock
+from coordinator.chaos.simulation.process import SimProcess, VirtualClock
 from coordinator.errors import Fenced, Unavailable
 from coordinator.testing.servers import Partition
-from coordinator.testing.store import Store
+from coordinator.testing.store import MemoryStore
 from coordinator.transport.ports import Message, Topic
 
 T = TypeVar("T")
@@ -26,10 +26,10 @@ NEVER = float("inf")
 
 
 @dataclass(eq=False)
-class Trouble:
-    """What happens to some of the traffic. An empty set matches everything."""
+class NetworkFault:
+    """What happens to the traffic that matches. An empty set matches everything."""
 
-    process: Process | None = None
+    process: SimProcess | None = None
     servers: frozenset[str] = frozenset()
     topics: frozenset[Topic] = frozenset()
     directions: frozenset[Direction] = frozenset()
@@ -47,50 +47,50 @@ class Network:
         self.loop, self.random = loop, random
         self.topics: defaultdict[tuple[Topic, int], Partition] = defaultdict(Partition)
         self.clock = VirtualClock(loop)
-        """The brokers', which stamps each record."""
-        self.store = Store()
-        self.log: list[Logged] = []
-        self.troubles: list[Trouble] = []
+        """The brokers' clock, which stamps each record."""
+        self.store = MemoryStore()
+        self.log: list[LogRecord] = []
+        self.faults: list[NetworkFault] = []
         self.quiet_at = 0.0
         """When the last message that is under way will have arrived."""
-        self.met: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self._outside = Context()
 
     def append(self, message: Message) -> int:
         partition = self.topics[message.topic, message.partition]
         offset = partition.append(message.value, message.key, self.clock.wall_ms())
         if message.topic is Topic.LOG:
-            self.log.append(Logged(offset, message.value, self.loop.time()))
+            self.log.append(LogRecord(offset, message.value, self.loop.time()))
         return offset
 
-    def troubling(
-        self, process: Process, server: str, topic: Topic | None, direction: Direction
-    ) -> list[Trouble]:
+    def faults_on(
+        self, process: SimProcess, server: str, topic: Topic | None, direction: Direction
+    ) -> list[NetworkFault]:
         return [
-            trouble
-            for trouble in self.troubles
-            if trouble.process in (None, process)
-            and (not trouble.servers or server in trouble.servers)
-            and (not trouble.topics or topic in trouble.topics)
-            and (not trouble.directions or direction in trouble.directions)
+            net_fault
+            for net_fault in self.faults
+            if net_fault.process in (None, process)
+            and (not net_fault.servers or server in net_fault.servers)
+            and (not net_fault.topics or topic in net_fault.topics)
+            and (not net_fault.directions or direction in net_fault.directions)
         ]
 
-    def transit_s(self, troubles: list[Trouble]) -> float:
+    def transit_s(self, faults: list[NetworkFault]) -> float:
         random = self.random.random
         seconds = LATENCY_S * (0.25 + random() ** 3 * 3)
-        for trouble in troubles:
-            trouble.hits += 1
-            if trouble.refuses or random() < trouble.loss:
+        for net_fault in faults:
+            net_fault.hits += 1
+            if net_fault.refuses or random() < net_fault.loss:
                 return NEVER
-            seconds += trouble.delay_s + trouble.jitter_s * random() ** 2
+            seconds += net_fault.delay_s + net_fault.jitter_s * random() ** 2
         self.quiet_at = max(self.quiet_at, self.loop.time() + seconds)
         return seconds
 
     async def exchange(
-        self, process: Process, server: str, topic: Topic | None, effect: Callable[[], T]
+        self, process: SimProcess, server: str, topic: Topic | None, effect: Callable[[], T]
     ) -> T:
-        """A request and its answer. The request lands whatever becomes of its sender."""
-        ups, downs = (self.troubling(process, server, topic, way) for way in _BOTH)
+        """Deliver a request and its answer. The request lands even if its sender has died."""
+        ups, downs = (self.faults_on(process, server, topic, way) for way in _BOTH)
         there_s, back_s = NEVER if process.dead else self.transit_s(ups), self.transit_s(downs)
         answer: asyncio.Future[T | Exception] = self.loop.create_future()
 
@@ -100,20 +100,20 @@ class Network:
 
         def land() -> None:
             if answer.done() and topic is Topic.LOG and not answer.cancelled():
-                self.met["request to the log that landed late"] += 1
+                self.counts["request to the log that landed late"] += 1
             try:
                 self._after(back_s, settle, effect())
             except Fenced as refusal:
                 self._after(back_s, settle, refusal)
 
         self._after(there_s, land)
-        for trouble in ups:
-            if self.random.random() < trouble.repeats and there_s != NEVER:
-                again_s = there_s + self.random.uniform(0, trouble.repeat_within_s)
+        for net_fault in ups:
+            if self.random.random() < net_fault.repeats and there_s != NEVER:
+                again_s = there_s + self.random.uniform(0, net_fault.repeat_within_s)
                 self.quiet_at = max(self.quiet_at, self.loop.time() + again_s)
                 self._after(again_s, land)
         if there_s + back_s > TIMEOUT_S[server]:
-            refused = any(trouble.refuses for trouble in ups + downs)
+            refused = any(net_fault.refuses for net_fault in ups + downs)
             failure = Unavailable(server, f"{server} is unavailable (no answer in time)")
             self._after(REFUSAL_S if refused else TIMEOUT_S[server], settle, failure)
         if isinstance(result := await answer, Exception):

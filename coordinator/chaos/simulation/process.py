@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any
 
-from coordinator.chaos.simulation.loop import GATE, Gate, VirtualLoop
+from coordinator.chaos.simulation.loop import PAUSE_STATE, PauseState, VirtualLoop
 from coordinator.clock import Clock, Timer
 from coordinator.testing.clock import RESOLUTION_S, START_WALL_MS
 
@@ -24,14 +24,14 @@ class VirtualClock(Clock):
         return timer
 
 
-class Process:
+class SimProcess:
     def __init__(self, name: str, loop: VirtualLoop, clock: VirtualClock) -> None:
         self.name, self.clock, self._loop = name, clock, loop
         self.dead = False
-        self.trap: tuple[int, Callable[[], object]] | None = None
-        """Something to spring after this many more edges of effects."""
+        self.countdown: tuple[int, Callable[[], object]] | None = None
+        """A fault to trigger after this many more fault points."""
         self.task: asyncio.Task[None] | None = None
-        self._gate = Gate()
+        self._pause_state = PauseState()
         self._pauses = 0
 
     def start(self, main: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -47,33 +47,33 @@ class Process:
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         context = Context()
-        context.run(GATE.set, self._gate)
+        context.run(PAUSE_STATE.set, self._pause_state)
         return self._loop.create_task(work, context=context)
 
     def pause(self) -> None:
         self._pauses += 1
-        self._gate.shut = not self.dead
+        self._pause_state.paused = not self.dead
 
     def resume(self) -> None:
         self._pauses -= 1
         if not self._pauses:
-            self._loop.reopen(self._gate)
+            self._loop.unpause(self._pause_state)
 
     def kill(self) -> None:
-        """Its tasks still unwind, but nothing that they do from now on leaves the process."""
+        """Kill the process. Its tasks still unwind, but nothing that they do now has any effect."""
         self.dead = True
-        self._loop.reopen(self._gate)
+        self._loop.unpause(self._pause_state)
         self.terminate()
 
     def terminate(self) -> None:
         if self.task is not None and not self.task.cancelling():
             self.task.cancel()
 
-    async def edge(self) -> None:
-        """Call it just before and just after each effect on the world."""
-        if self.trap is not None:
-            left, spring = self.trap
-            self.trap = (left - 1, spring) if left else None
+    async def fault_point(self) -> None:
+        """Let a crash or a pause happen here. Call it just before and after each side effect."""
+        if self.countdown is not None:
+            left, trigger = self.countdown
+            self.countdown = (left - 1, trigger) if left else None
             if not left:
-                spring()
+                trigger()
                 await asyncio.sleep(0)

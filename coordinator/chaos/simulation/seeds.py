@@ -11,16 +11,16 @@ SEEDS_PER_PROCESS = 1000
 
 
 def report_on(seed: int) -> Report:
-    history, met = simulate(seed)
-    return Report.of(history, f"coordinator chaos simulate --seed {seed}", met)
+    history, counts = simulate(seed)
+    return Report.of(history, f"coordinator chaos simulate --seed {seed}", counts)
 
 
 def reports(seeds: range, jobs: int) -> Iterator[Report]:
-    """In the order of the seeds."""
+    """Yield a report for each seed, in order."""
     if min(jobs, len(seeds)) == 1:
         yield from map(report_on, seeds)
         return
-    leave_ctrl_c_to_us = signal.SIGINT, signal.SIG_IGN
-    processes = get_context("fork").Pool(jobs, signal.signal, leave_ctrl_c_to_us, SEEDS_PER_PROCESS)
+    ignore_ctrl_c = signal.SIGINT, signal.SIG_IGN
+    processes = get_context("fork").Pool(jobs, signal.signal, ignore_ctrl_c, SEEDS_PER_PROCESS)
     with processes:
         yield from processes.imap(report_on, seeds)

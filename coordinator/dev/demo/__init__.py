@@ -1,1 +1,1 @@
-"""The story that `coordinator demo` tells, on real servers and real processes."""
+"""`coordinator demo`, which runs on real servers and real processes."""

@@ -7,7 +7,7 @@ from coordinator import Fence, Fenced, PublicKey, SigningKey
 
 
 @dataclass
-class Runtime:
+class DemoRuntime:
     key: SigningKey
     fence: Fence
     receipts: set[int] = field(default_factory=set)
@@ -32,10 +32,10 @@ class Runtime:
         return None
 
 
-class Runtimes(dict[str, Runtime]):
+class DemoRuntimes(dict[str, DemoRuntime]):
     def add(self, sandbox: str, root: PublicKey) -> PublicKey:
         key = SigningKey.generate()
-        self[sandbox] = Runtime(key, Fence(key, root=root, sandbox=sandbox))
+        self[sandbox] = DemoRuntime(key, Fence(key, root=root, sandbox=sandbox))
         return key.public
 
     def answer(self, sandbox: str, call: str, *arguments: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""A replica process for the demo. It writes to each of its runtimes for as long as it may.
+"""A replica process for the demo. It writes to each runtime while `check()` passes.
 
 A line `SANDBOX EPOCH` on standard input makes it try that session, however stale, and print what
 its own SDK and the runtime each say.
@@ -10,13 +10,13 @@ import sys
 from contextlib import suppress
 
 from coordinator import Fenced, Replica, Session
-from coordinator.dev.local.calls import call
+from coordinator.dev.local.rpc import call
 from coordinator.tasks import background
 
 WRITE_EVERY_S = 0.1
 
 
-class Supervisor:
+class DemoSupervisor:
     def __init__(self, name: str, port: int) -> None:
         self._name, self._port = name, port
         self._sessions: dict[tuple[str, int], Session] = {}
@@ -62,7 +62,7 @@ class Supervisor:
 
 
 async def main(config: str, name: str, port: str) -> None:
-    supervisor = Supervisor(name, int(port))
+    supervisor = DemoSupervisor(name, int(port))
     async with (
         Replica.connect(config, name=name, timeout=60) as replica,
         background(replica.serve(supervisor.supervise)),

@@ -1,5 +1,6 @@
-"""Starting and ending processes, and knowing them again later without trusting a bare pid."""
+"""Start and stop processes, and find them again later without trusting a bare pid."""
 
+import asyncio
 import ctypes
 import os
 import random
@@ -9,26 +10,28 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
 from coordinator.config import VARIABLE_PREFIX
+from coordinator.errors import CoordinatorError, InvalidInput, Unavailable
 from coordinator.protocol.values import Model
 
+T = TypeVar("T")
 HOST = "127.0.0.1"
 PORTS = range(20_000, 32_000)
 """Below the ephemeral range, where an outgoing connection could take a stopped server's port."""
 POLL_S = 0.02
 KILL_S = 10.0
 _PR_SET_PDEATHSIG = 1
-_AFTER_A_LINE = ("/bin/sh", "-c", 'read -r line && exec "$@" </dev/null', "sh")
-"""Becomes the command, with the same pid, once it reads a line. At the end of input it exits."""
-_given: deque[int] = deque(maxlen=1024)
-"""Their servers may not be listening yet, or may be down for a while."""
+_EXEC_AFTER_A_LINE = ("/bin/sh", "-c", 'read -r line && exec "$@" </dev/null', "sh")
+"""A shell that execs the command, keeping its pid, once it reads a line. It exits at EOF."""
+_handed_out: deque[int] = deque(maxlen=1024)
+"""Ports that are not offered again, since their servers may be starting or briefly down."""
 
 
 class Process(Model):
@@ -40,6 +43,7 @@ class Process(Model):
     log: str
 
     def find(self) -> psutil.Process | None:
+        """Return the running process, or None if it has exited."""
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
             # A multi-threaded process shows as a zombie before its last thread has gone.
@@ -51,9 +55,8 @@ class Process(Model):
     @property
     def paused(self) -> bool:
         with suppress(psutil.Error):
-            return (
-                process := self.find()
-            ) is not None and process.status() == psutil.STATUS_STOPPED
+            if process := self.find():
+                return process.status() == psutil.STATUS_STOPPED
         return False
 
     def send(self, number: signal.Signals) -> None:
@@ -61,12 +64,15 @@ class Process(Model):
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
-    def last_words(self) -> str:
-        return "\n".join(Path(self.log).read_text(errors="replace").splitlines()[-15:])
+    def output(self) -> str:
+        return Path(self.log).read_text(errors="replace")
+
+    def log_tail(self) -> str:
+        return "\n".join(self.output().splitlines()[-15:])
 
 
 def python(module: str, *arguments: str) -> list[str]:
-    """-P keeps the working directory off sys.path, where a user's `streams.py` would hide ours."""
+    """Build a command. With -P, a user's own `streams.py` in the folder cannot hide ours."""
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
@@ -75,19 +81,19 @@ def spawn(
     command: Sequence[str],
     log: Path,
     *,
-    tethered: bool,
+    dies_with_parent: bool,
     address: str | None = None,
     variables: Mapping[str, str] | None = None,
     record: Callable[[Process], object] | None = None,
     **pipes: Any,
 ) -> tuple[Process, "subprocess.Popen[bytes]"]:
-    """Start it in a session of its own. If `tethered`, Linux kills it when this process dies.
+    """Start a process in a session of its own. `dies_with_parent` works only on Linux.
 
     With `record`, the command runs only after that has returned, so a caller that is killed at any
     moment leaves no process that it has not recorded.
     """
     if record is not None:
-        command, pipes = [*_AFTER_A_LINE, *command], {**pipes, "stdin": subprocess.PIPE}
+        command, pipes = [*_EXEC_AFTER_A_LINE, *command], {**pipes, "stdin": subprocess.PIPE}
     # Overrides that are meant for a real deployment must not steer a local process to it.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(VARIABLE_PREFIX)}
     with log.open("ab") as output:
@@ -97,7 +103,7 @@ def spawn(
             cwd=log.parent,
             env={**environment, **(variables or {})},
             start_new_session=True,
-            preexec_fn=_tether() if tethered else None,
+            preexec_fn=_die_with_parent() if dies_with_parent else None,
         )
     started = _started(psutil.Process(child.pid))
     process = Process(role=role, pid=child.pid, started=started, address=address, log=str(log))
@@ -108,7 +114,7 @@ def spawn(
     return process, child
 
 
-def end(processes: Iterable[Process], grace_s: float) -> None:
+def terminate(processes: Iterable[Process], grace_s: float) -> None:
     """Ask them to stop, kill those that are still there after `grace_s`, and wait for all."""
     left = list(processes)
     for signals, wait_s in (
@@ -123,6 +129,56 @@ def end(processes: Iterable[Process], grace_s: float) -> None:
             time.sleep(POLL_S)
 
 
+class ProcessGroup(dict[str, Process]):
+    """Child processes by name, which can be killed and started again. They die with this one."""
+
+    def __init__(self, logs: Path) -> None:
+        self.logs = logs
+        self.children: dict[str, subprocess.Popen[bytes]] = {}
+        self._commands: dict[str, tuple[Sequence[str], Mapping[str, str]]] = {}
+
+    def __missing__(self, name: str) -> Process:
+        raise InvalidInput(f"no process is named {name}; there are {', '.join(self)}")
+
+    def start(self, name: str, command: Sequence[str] | None = None, **variables: str) -> Process:
+        """Start a process. With no `command`, start it as it was last started."""
+        if command is not None:
+            self._commands[name] = command, variables
+        self.logs.mkdir(parents=True, exist_ok=True)
+        (command, added), log = self._commands[name], self.logs / f"{name}.log"
+        started = spawn(name, command, log, dies_with_parent=True, variables=added)
+        self[name], self.children[name] = started
+        return self[name]
+
+    def kill(self, *names: str) -> None:
+        terminate([self[name] for name in names], 0)
+        for child in self.children.values():
+            child.poll()  # reaps it
+
+    def kill_all(self) -> None:
+        self.kill(*self)
+
+    def require_running(self, *names: str) -> None:
+        for name in names:
+            if not self[name].find():
+                raise CoordinatorError(f"{name} has exited:\n{self[name].log_tail()}")
+
+
+async def until(
+    probe: Callable[[], Awaitable[T | None]], what: str, timeout_s: float = 180, poll_s: float = 0.1
+) -> T:
+    """Poll until `probe` returns a true value, also while it raises `Unavailable`."""
+    deadline, last_error = time.monotonic() + timeout_s, ""
+    while time.monotonic() < deadline:
+        try:
+            if found := await probe():
+                return found
+        except Unavailable as error:
+            last_error = f" ({error})"
+        await asyncio.sleep(poll_s)
+    raise Unavailable("local", f"waited {timeout_s:g} s for {what}{last_error}")
+
+
 def is_free(port: int) -> bool:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -135,8 +191,8 @@ def is_free(port: int) -> bool:
 
 def free_port(*taken: int) -> int:
     candidates = random.SystemRandom().sample(PORTS, len(PORTS))
-    port = next(p for p in candidates if p not in taken and p not in _given and is_free(p))
-    _given.append(port)
+    port = next(p for p in candidates if p not in taken and p not in _handed_out and is_free(p))
+    _handed_out.append(port)
     return port
 
 
@@ -148,7 +204,7 @@ def _started(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-def _tether() -> Callable[[], object] | None:
+def _die_with_parent() -> Callable[[], object] | None:
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl

@@ -1,4 +1,4 @@
-"""Finding Java and Redis on PATH, or fetching them and Kafka into the user's cache."""
+"""Find Java and Redis on PATH, or fetch them and Kafka into the user's cache."""
 
 import asyncio
 import hashlib
@@ -49,13 +49,13 @@ def cache() -> Path:
 
 
 async def find(program: Program) -> Path:
-    if (on_path := shutil.which(program.command)) and _fits(program, on_path):
+    if (on_path := shutil.which(program.command)) and _is_recent_enough(program, on_path):
         return Path(on_path)
     return await fetch(program.command, program.package)
 
 
 async def fetch(command: str, package: str) -> Path:
-    """A command of a pinned conda-forge package, which is installed on first use."""
+    """Return a command of a pinned conda-forge package, which is installed on first use."""
     prefix = cache() / package.replace("==", "-")
     async with _installing(prefix) as needed:
         if needed:
@@ -66,7 +66,7 @@ async def fetch(command: str, package: str) -> Path:
 
 
 async def kafka_jars() -> Path:
-    """A folder that holds exactly the pinned jars, each checked against its SHA-256."""
+    """Return a folder that holds exactly the pinned jars, each checked against its SHA-256."""
     listing = files(__package__).joinpath("kafka-jars.txt").read_text()
     pins = dict(line.split() for line in listing.splitlines() if not line.startswith("#"))
     folder = cache() / f"kafka-{hashlib.sha256(listing.encode()).hexdigest()[:12]}"
@@ -76,7 +76,7 @@ async def kafka_jars() -> Path:
     return folder
 
 
-def _fits(program: Program, path: str) -> bool:
+def _is_recent_enough(program: Program, path: str) -> bool:
     try:
         run = subprocess.run([path, program.version_flag], capture_output=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
@@ -87,7 +87,7 @@ def _fits(program: Program, path: str) -> bool:
 
 @asynccontextmanager
 async def _installing(folder: Path) -> AsyncIterator[bool]:
-    """Hold `folder` against other processes, and say whether an install has yet to finish there."""
+    """Lock `folder` against other processes, and yield whether it still needs installing."""
     folder.mkdir(parents=True, exist_ok=True)
     async with AsyncFileLock(folder / ".lock"):
         finished = folder / ".finished"
@@ -96,7 +96,7 @@ async def _installing(folder: Path) -> AsyncIterator[bool]:
 
 
 async def _fetch_package(package: str, prefix: Path) -> None:
-    """rattler checks every archive against the SHA-256 in the channel's index."""
+    """Install a package. rattler checks every archive against the channel's SHA-256."""
     import rattler
 
     _console.print(f"Fetching {package} from conda-forge into {prefix}", markup=False)

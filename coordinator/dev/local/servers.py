@@ -1,4 +1,4 @@
-"""How the local Kafka and Redis are configured and started."""
+"""Configure the local Kafka and Redis, and build the commands that start them."""
 
 import asyncio
 import base64
@@ -7,12 +7,14 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from coordinator.config import KafkaSettings
 from coordinator.dev.local import programs
-from coordinator.dev.local.processes import HOST, POLL_S, end, spawn
+from coordinator.dev.local.processes import HOST, POLL_S, spawn, terminate
 from coordinator.errors import Unavailable
+from coordinator.transport.kafka.bus import admin
 
 QUICK_START = "-XX:TieredStopAtLevel=1"
-"""For a short life, in which the optimizing compiler would cost more than it saves."""
+"""Turns off the optimizing compiler, which costs a short-lived JVM more than it saves."""
 _JVM = (
     "-Xmx1g",
     "-XX:+UseSerialGC",
@@ -24,7 +26,7 @@ _JVM = (
 
 
 async def redis_command(folder: Path, port: int) -> list[str]:
-    """Nothing is saved to disk, because a worker rebuilds Redis from the log."""
+    """Build the command. Nothing is saved to disk, as a worker rebuilds Redis from the log."""
     folder.mkdir(exist_ok=True)
     return [
         str(await programs.find(programs.REDIS)),
@@ -46,7 +48,7 @@ async def kafka_command(
     cluster: str | None = None,
     formatting: Sequence[str] = (),
 ) -> list[str]:
-    """A node that is both broker and controller. Its storage is formatted on first use."""
+    """Build the command for a combined broker and controller, formatting its storage once."""
     folder.mkdir(exist_ok=True)
     settings = {
         "process.roles": "broker,controller",
@@ -80,12 +82,17 @@ async def kafka_command(
     return [*java, "kafka.Kafka", config]
 
 
+async def kafka_answers(settings: KafkaSettings) -> bool:
+    async with admin(settings) as client:
+        return bool((await client.describe_cluster())["brokers"])
+
+
 async def _run(command: list[str], log: Path) -> None:
-    process, child = spawn("format", command, log, tethered=True)
+    process, child = spawn("format", command, log, dies_with_parent=True)
     try:
         while child.poll() is None:  # noqa: ASYNC110 - a child's exit has no event to wait on
             await asyncio.sleep(POLL_S)
     finally:
-        end([process], 0)
+        terminate([process], 0)
     if child.wait():
-        raise Unavailable("kafka", f"Kafka could not format its storage:\n{process.last_words()}")
+        raise Unavailable("kafka", f"Kafka could not format its storage:\n{process.log_tail()}")

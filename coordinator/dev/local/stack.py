@@ -1,4 +1,4 @@
-"""Bringing a local stack up and down. Its folder holds everything that it knows."""
+"""Bring a local stack up and down. All of its state is in its folder."""
 
 import asyncio
 import subprocess
@@ -13,14 +13,21 @@ from pydantic import Field, ValidationError
 
 from coordinator.config import KafkaSettings, RedisSettings, read_config, read_toml
 from coordinator.dev.local import servers
-from coordinator.dev.local.processes import HOST, Process, end, free_port, is_free, python, spawn
+from coordinator.dev.local.processes import (
+    HOST,
+    Process,
+    free_port,
+    is_free,
+    python,
+    spawn,
+    terminate,
+)
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.files import read_limited, write_durably
 from coordinator.ops.provision.cells import CONFIG_NAME, Plan, provision
 from coordinator.protocol.codec import checked
 from coordinator.protocol.timing import Timing
 from coordinator.protocol.values import Model
-from coordinator.transport.kafka.bus import admin
 from coordinator.transport.redis.reader import RedisProjectionReader
 
 READY_S = 120.0
@@ -30,7 +37,7 @@ SHARED_PARTITIONS = 2
 MAX_FILE_BYTES = 128 * 1024
 
 
-class Remembered(Model):
+class StackState(Model):
     v: Literal[1] = 1
     ports: dict[str, int] = Field(default_factory=dict)
     workers: int = 1
@@ -38,13 +45,13 @@ class Remembered(Model):
 
 
 class Stack:
-    def __init__(self, directory: Path, *, tethered: bool = False) -> None:
-        """A `tethered` stack dies with this process. Otherwise it runs until `down`."""
+    def __init__(self, directory: Path, *, dies_with_parent: bool = False) -> None:
+        """Unless it `dies_with_parent`, a stack runs until `down`."""
         self.directory = directory.expanduser().absolute()
         self.config = self.directory / CONFIG_NAME
         self._file = self.directory / "stack.json"
         self._logs = self.directory / "logs"
-        self._tethered = tethered
+        self._dies_with_parent = dies_with_parent
         self._children: list[subprocess.Popen[bytes]] = []
 
     @property
@@ -52,10 +59,10 @@ class Stack:
         return self._file.exists()
 
     def running(self, role: str | None = None) -> list[Process]:
-        return [p for p in self._recall().processes if role in (None, p.role) and p.find()]
+        return [p for p in self._state().processes if role in (None, p.role) and p.find()]
 
     def problems(self) -> list[str]:
-        wanted = {"kafka": 1, "redis": 1, "worker": self._recall().workers}
+        wanted = {"kafka": 1, "redis": 1, "worker": self._state().workers}
         missing = [role for role, count in wanted.items() if len(self.running(role)) < count]
         return [
             *self._paused(),
@@ -70,7 +77,7 @@ class Stack:
         ]
 
     def address(self, server: str) -> str:
-        return f"{HOST}:{self._recall().ports[server]}"
+        return f"{HOST}:{self._state().ports[server]}"
 
     async def up(
         self, *, workers: int | None = None, lease_ms: int | None = None, receipts: bool = False
@@ -85,7 +92,7 @@ class Stack:
         self._logs.mkdir(parents=True, exist_ok=True)
         async with AsyncFileLock(self.directory / ".lock"):
             if workers is not None:
-                self._remember(workers=workers)
+                self._save(workers=workers)
             await self.start_servers()
             plan = Plan(
                 kafka=self.address("kafka"),
@@ -97,10 +104,10 @@ class Stack:
             )
             self._update_config(plan)
             await provision(self.directory, plan)
-            missing = self._recall().workers - len(self.running("worker"))
+            missing = self._state().workers - len(self.running("worker"))
             await asyncio.gather(*(self.start_worker(self.config) for _ in range(missing)))
             if self.running("worker"):
-                await self._until_led()
+                await self._until_leader()
 
     async def start_servers(self, *only: str) -> None:
         self._logs.mkdir(parents=True, exist_ok=True)
@@ -109,7 +116,7 @@ class Stack:
             command = await servers.redis_command(self.directory / "redis", self._port("redis"))
             self._start("redis", command, self.address("redis"))
         if "kafka" in needed:
-            quick = [servers.QUICK_START] if self._tethered else []
+            quick = [servers.QUICK_START] if self._dies_with_parent else []
             ports = self._port("kafka"), self._port("controller")
             command = await servers.kafka_command(self.directory / "kafka", *ports, jvm=quick)
             self._start("kafka", command, self.address("kafka"))
@@ -132,9 +139,9 @@ class Stack:
         return worker
 
     def down(self, grace_s: float = GRACE_S) -> None:
-        """Workers go first, so that they can resign. The data stays."""
-        end(self.running("worker"), grace_s)
-        end(self.running(), grace_s)
+        """Stop everything, and keep the data. Workers stop first, so that they can resign."""
+        terminate(self.running("worker"), grace_s)
+        terminate(self.running(), grace_s)
         for child in self._children:
             child.poll()
 
@@ -144,26 +151,31 @@ class Stack:
         log = self._logs / f"{name or role}.log"
 
         def record(process: Process) -> None:
-            self._remember(processes=(*self.running(), process))
+            self._save(processes=(*self.running(), process))
 
         process, child = spawn(
-            role, command, log, tethered=self._tethered, address=address, record=record
+            role,
+            command,
+            log,
+            dies_with_parent=self._dies_with_parent,
+            address=address,
+            record=record,
         )
         self._children.append(child)
         return process
 
     def _last(self, role: str) -> Process:
-        for process in reversed(self._recall().processes):
+        for process in reversed(self._state().processes):
             if process.role == role:
                 return process
         raise Unavailable(role, f"{role} did not start; see {self._logs / role}.log")
 
     def _port(self, name: str) -> int:
-        """The same port as last time, unless something else has taken it."""
-        ports = self._recall().ports
+        """Return the same port as last time, unless something else has taken it."""
+        ports = self._state().ports
         if name not in ports or not is_free(ports[name]):
-            self._remember(ports={**ports, name: free_port(*ports.values())})
-        return self._recall().ports[name]
+            self._save(ports={**ports, name: free_port(*ports.values())})
+        return self._state().ports[name]
 
     def _update_config(self, plan: Plan) -> None:
         if not self.config.exists():
@@ -175,7 +187,7 @@ class Stack:
         values["timing"] = plan.timing or values.get("timing", {})
         if (after := tomli_w.dumps(values)) != before:
             write_durably(self.config, after.encode())
-            end(self.running("worker"), GRACE_S)  # they read it only when they start
+            terminate(self.running("worker"), GRACE_S)  # they read it only when they start
 
     async def _until(self, process: Process, ready: Callable[[], Awaitable[bool]]) -> None:
         give_up = asyncio.get_running_loop().time() + READY_S
@@ -185,43 +197,43 @@ class Stack:
                     return
             if not process.find() or asyncio.get_running_loop().time() > give_up:
                 message = f"{process.role} is not ready. {process.log} ends with:"
-                raise Unavailable(process.role, f"{message}\n{process.last_words()}")
+                raise Unavailable(process.role, f"{message}\n{process.log_tail()}")
             await asyncio.sleep(POLL_S)
 
-    def _lookups(self) -> RedisProjectionReader:
-        return RedisProjectionReader(
-            RedisSettings(url=f"redis://{self.address('redis')}"), "default"
-        )
+    def _projection(self) -> RedisProjectionReader:
+        url = f"redis://{self.address('redis')}"
+        return RedisProjectionReader(RedisSettings(url=url), "default")
 
     async def _redis_answers(self) -> bool:
-        async with aclosing(self._lookups()) as projection:
+        async with aclosing(self._projection()) as projection:
             return await projection.checkpoint() is not None
 
     async def _kafka_answers(self) -> bool:
-        async with admin(KafkaSettings(bootstrap=self.address("kafka"))) as client:
-            return bool((await client.describe_cluster())["brokers"])
+        return await servers.kafka_answers(KafkaSettings(bootstrap=self.address("kafka")))
 
-    async def _until_led(self) -> None:
-        """A leader writes to Redis at every heartbeat, so a new stamp shows that one is alive."""
-        async with aclosing(self._lookups()) as projection:
+    async def _until_leader(self) -> None:
+        """Wait for a new stamp in Redis, which a live leader writes at every heartbeat."""
+        async with aclosing(self._projection()) as projection:
             first = await projection.checkpoint()
 
             async def settled() -> bool:
-                mark = await projection.checkpoint()
-                return bool(mark.halted) or (mark.ready and mark.stamp != first.stamp)
+                checkpoint = await projection.checkpoint()
+                return bool(checkpoint.halted) or (
+                    checkpoint.ready and checkpoint.stamp != first.stamp
+                )
 
             await self._until(self._last("worker"), settled)
             if halted := (await projection.checkpoint()).halted:
                 raise Unavailable("worker", halted)
 
-    def _recall(self) -> Remembered:
+    def _state(self) -> StackState:
         if not self.exists:
-            return Remembered()
+            return StackState()
         try:
-            return Remembered.model_validate_json(read_limited(self._file, MAX_FILE_BYTES, "file"))
+            return StackState.model_validate_json(read_limited(self._file, MAX_FILE_BYTES, "file"))
         except ValidationError:
             raise InvalidInput(f"{self._file} is damaged, or is from a newer release") from None
 
-    def _remember(self, **changes: object) -> None:
-        updated = self._recall().model_copy(update=changes)
+    def _save(self, **changes: object) -> None:
+        updated = self._state().model_copy(update=changes)
         write_durably(self._file, updated.model_dump_json(indent=2).encode())

@@ -1,8 +1,8 @@
 """Work out what servers may take a request's path and query to mean.
 
 The target is forwarded exactly as the agent wrote it, and servers differ in how they read it: S3
-keeps `;v2` and `//`, and Tomcat drops both. So a request is checked against all of its readings. An allow
-must match every common reading, and a deny needs to match only one of a wider set of spellings.
+keeps `;v2` and `//`, and Tomcat drops both. So rules apply to all of its readings. An allow must
+match every common reading, and a deny needs to match only one of a wider set of spellings.
 """
 
 import re

@@ -75,7 +75,7 @@ class CredentialCache:
         svid: Callable[[], str | None],
     ) -> None:
         self._session, self._service, self._throttle, self._svid = session, service, throttle, svid
-        self._secrets = TLRUCache[tuple[str, Destination, bool], _CachedSecret](
+        self._secrets: TLRUCache[tuple[str, Destination, bool], _CachedSecret] = TLRUCache(
             SECRETS_KEPT, lambda _key, secret, _now: secret.until
         )
         self._intermediates: list[_Intermediate] = []

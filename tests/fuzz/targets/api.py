@@ -14,10 +14,10 @@ from coordinator.api.service import Service
 from coordinator.protocol.claims import Bearer
 from coordinator.tasks import background
 from tests.fuzz import corpus
-from tests.fuzz.bench import prototype
+from tests.fuzz.cell import prototype
+from tests.fuzz.connection import connect
 from tests.fuzz.harness import target
 from tests.fuzz.signing import Input
-from tests.fuzz.wire import connect
 from tests.story import KEYS
 
 SANDBOXES = "/v1/workspaces/default/sandboxes"
@@ -35,7 +35,10 @@ async def _api():
 
 async def _get(app, path, query=b"", **headers):
     """The status and the body, or for a stream its first part."""
-    headers = {"authorization": b"Bearer " + corpus.past().tokens["bearer"].encode(), **headers}
+    headers = {
+        "authorization": b"Bearer " + corpus.recorded_history().tokens["bearer"].encode(),
+        **headers,
+    }
     scope = {"type": "http", "method": "GET", "raw_path": path.encode(), "query_string": query}
     scope["headers"] = [(name.replace("_", "-").encode(), v) for name, v in headers.items()]
     unread, sent, answered = [{"type": "http.request"}], [], asyncio.Event()
@@ -67,15 +70,15 @@ def _raw(text):
 async def bearers(fuzz):
     async with _api() as app:
         for _ in range(16):
-            given = fuzz.token(corpus.past().tokens["bearer"], KEYS.authority)
+            given = fuzz.token(corpus.recorded_history().tokens["bearer"], KEYS.authority)
             header = b"Bearer " + _raw(given.data)
             if fuzz.random.random() < 0.3:
                 header = b"Basic " + base64.b64encode(b"user:" + _raw(given.data))
             if given.signature and fuzz.random.random() < 0.1:
-                header = fuzz.mutate.octets(header)
+                header = fuzz.mutate.mutate_bytes(header)
             status, _ = await _get(app, f"{SANDBOXES}/live", authorization=header)
             assert status in (200, 401)
-            fuzz.judge(given, status == 200)
+            fuzz.record(given, status == 200)
 
 
 @target(rounds=5)
@@ -101,4 +104,4 @@ async def cursors(fuzz):
             elif status == 200 and text:
                 shown = [int(number) for number in re.findall(rb'"id":"(\d+)"', body)]
                 assert shown == [number for number in ids if number > int(text)]
-            fuzz.judge(Input(text), status == 200)
+            fuzz.record(Input(text), status == 200)

@@ -11,10 +11,10 @@ from coordinator.sdk.authority import Authority
 from coordinator.sdk.operator import Operator
 from coordinator.transport.ports import Topic
 from tests.fuzz import corpus
+from tests.fuzz.connection import connect
 from tests.fuzz.harness import target
 from tests.fuzz.mutate import pack
 from tests.fuzz.signing import body_of, sign_frame
-from tests.fuzz.wire import connect
 from tests.story import KEYS
 
 CELL_FILE = f"version: 1\napi_keys: ['{KEYS.api.public}']\npools: {{default: {{}}}}\n"
@@ -26,7 +26,7 @@ def reply_to(servers, key, **fields):
     envelope = body_of(servers.topics[Topic.COMMANDS, 0].records[-1].value)
     request = Request(**envelope["requests"][0])
     reply = {"digest": request.digest(), "expires_ms": request.expires_ms, **fields}
-    body = {"certificate": corpus.past().tokens["certificate"], "to": key.public.id}
+    body = {"certificate": corpus.recorded_history().tokens["certificate"], "to": key.public.id}
     body |= {"client": envelope["client"], "replies": [reply]}
     return pack(sign_frame(KEYS.cell, Purpose.REPLIES, pack(body)))
 
@@ -37,7 +37,7 @@ async def deliver(servers, data):
     await servers.clock.settle()
 
 
-def _said(field):
+def _sample_reply(field):
     replies = (reply for data in corpus.frames("replies") for reply in body_of(data)["replies"])
     return {field: next(reply[field] for reply in replies if field in reply)}
 
@@ -50,11 +50,11 @@ async def replies(fuzz):
     with TemporaryDirectory() as directory:
         (file := Path(directory) / "cell.yaml").write_text(CELL_FILE)
         calls = (
-            (lambda: authority.inspect("box"), _said("sandbox")),
-            (lambda: authority.resume("box"), _said("refusal")),
-            (lambda: operator.cordon("0" * 32), _said("replica")),
-            (operator.describe, _said("cell")),
-            (lambda: operator.apply(file), _said("changes")),
+            (lambda: authority.inspect("box"), _sample_reply("sandbox")),
+            (lambda: authority.resume("box"), _sample_reply("refusal")),
+            (lambda: operator.cordon("0" * 32), _sample_reply("replica")),
+            (operator.describe, _sample_reply("cell")),
+            (lambda: operator.apply(file), _sample_reply("changes")),
             (lambda: operator.apply(file), {"refusal": MISTAKE}),
         )
         async with authority._channel.open(), operator._channel.open():
@@ -64,7 +64,7 @@ async def replies(fuzz):
                 sample = reply_to(servers, key, **answer)
                 given = fuzz.frame(sample, KEYS.cell)
                 await deliver(servers, given.data)
-                fuzz.judge(given, task.done())
+                fuzz.record(given, task.done())
                 if not task.done():
                     await deliver(servers, sample)
                 if not isinstance(task.exception(), Refused | InvalidInput | OutcomeUnknown):

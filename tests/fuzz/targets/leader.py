@@ -15,7 +15,7 @@ from coordinator.protocol.records import Head
 from coordinator.protocol.reports import Enrolment
 from tests.contract.history import RUNTIME
 from tests.fuzz import corpus
-from tests.fuzz.bench import bench
+from tests.fuzz.cell import fresh_cell
 from tests.fuzz.harness import MAX_PROBLEMS, target
 from tests.fuzz.mutate import pack
 from tests.fuzz.signing import Input, body_of, sign_frame
@@ -25,7 +25,7 @@ INPUTS = 16
 
 
 def _command(fuzz, cell):
-    """One of the history's commands, aimed at what this cell holds, with its lane and its key."""
+    """Pick a recorded command, aim it at this cell, and return it with its lane and key."""
     command = dict(fuzz.random.choice(corpus.commands()))
     if "replica" in command:
         command["replica"] = cell.replicas[fuzz.random.choice("ab")].id
@@ -42,8 +42,8 @@ def _request(fuzz, cell, command):
     return c.Request(id=fuzz.random.randbytes(8).hex(), command=command, expires_ms=expires_ms)
 
 
-def _ask(fuzz, cell, command, lane=Lane.COMMANDS, key=KEYS.operator, size=None):
-    """Whether the command was accepted. A current key always gets an answer."""
+def _send_command(fuzz, cell, command, lane=Lane.COMMANDS, key=KEYS.operator, size=None):
+    """Return whether the command was accepted. A current key always gets an answer."""
     request, current = _request(fuzz, cell, command), key.public.id in cell.state.keys
     decisions = cell.give(lane, cell.envelope([request], lane, key), size=size)
     if not current:
@@ -62,62 +62,62 @@ def _reports(key, *reports):
 
 @target(Purpose.COMMANDS, Purpose.REVOCATIONS, rounds=8)
 def envelopes(fuzz):
-    cell = bench()
+    cell = fresh_cell()
     for _ in range(INPUTS):
         command, lane, key = _command(fuzz, cell)
         given = fuzz.frame(cell.envelope([_request(fuzz, cell, pack(command))], lane, key), key)
         lane = lane if fuzz.random.random() < 0.9 else fuzz.random.choice(list(Lane))
         cell.give(lane, given.data, given.forged)
         assert fuzz.problems <= MAX_PROBLEMS
-        fuzz.judge(given, any(reply.refusal is None for reply in cell.replies.values()))
-    cell.prove_healthy(fuzz.random)
+        fuzz.record(given, any(reply.refusal is None for reply in cell.replies.values()))
+    cell.assert_healthy(fuzz.random)
 
 
 @target(rounds=12)
 def commands(fuzz):
-    cell = bench()
+    cell = fresh_cell()
     for _ in range(INPUTS):
         command, lane, key = _command(fuzz, cell)
         given = Input(fuzz.mutate.encoded(command))
-        accepted = _ask(fuzz, cell, given.data, lane, key)
+        accepted = _send_command(fuzz, cell, given.data, lane, key)
         assert fuzz.problems <= MAX_PROBLEMS
-        fuzz.judge(given, accepted)
+        fuzz.record(given, accepted)
         if not accepted and fuzz.random.random() < 0.3:  # so that later ones meet other states
-            _ask(fuzz, cell, pack(command), lane, key)
-    cell.prove_healthy(fuzz.random)
+            _send_command(fuzz, cell, pack(command), lane, key)
+    cell.assert_healthy(fuzz.random)
 
 
 @target(rounds=5)
 def declarations(fuzz):
-    cell, random = bench(), fuzz.random
+    cell, random = fresh_cell(), fuzz.random
     for _ in range(INPUTS):
         plain = fuzz.mutate.encoded(corpus.DECLARATION)
         if random.random() < 0.02:
             plain += bytes(MAX_DECLARATION_BYTES)
         packed = zlib.compress(plain, 1)
-        given = Input(fuzz.mutate.octets(packed) if random.random() < 0.1 else packed)
+        given = Input(fuzz.mutate.mutate_bytes(packed) if random.random() < 0.1 else packed)
         options = {"prune": random.random() < 0.3, "dry_run": random.random() < 0.1}
         command = c.COMMANDS.encode(c.Configure(declaration=given.data, **options))
-        accepted = _ask(fuzz, cell, command, size=len(plain))
+        accepted = _send_command(fuzz, cell, command, size=len(plain))
         assert fuzz.problems <= MAX_PROBLEMS
-        fuzz.judge(given, accepted)
-    cell.prove_healthy(random)
+        fuzz.record(given, accepted)
+    cell.assert_healthy(random)
 
 
 @target(Certificate, rounds=8)
 def certificates(fuzz):
-    cell = bench()
+    cell = fresh_cell()
     [sample] = [x["certificate"] for x in corpus.commands() if x["kind"] == "add_certified_key"]
     for _ in range(INPUTS):
         given = fuzz.token(sample, KEYS.root)
         command = pack({"kind": "add_certified_key", "certificate": given.data})
-        fuzz.judge(given, _ask(fuzz, cell, command))
-    cell.prove_healthy(fuzz.random)
+        fuzz.record(given, _send_command(fuzz, cell, command))
+    cell.assert_healthy(fuzz.random)
 
 
 @target(Purpose.REPORTS, rounds=14)
 def reports(fuzz):
-    cell, random = bench(), fuzz.random
+    cell, random = fresh_cell(), fuzz.random
     said = [report for data in corpus.frames("reports") for report in body_of(data)["reports"]]
     by_kind = {report["kind"]: report for report in said}
     for number in range(100, 100 + INPUTS):
@@ -127,7 +127,7 @@ def reports(fuzz):
         table = cell.replicas[name].table
         fitted = {"workspace": workspace, "sandbox": sandbox, "number": number, "head": None}
         fitted["applied"] = table.applied
-        # A replica that has left is believed no more, so few do.
+        # A replica that has left is no longer trusted, so few do.
         kinds = [kind for kind in by_kind if kind != "leave" or random.random() < 0.2]
         some = [by_kind[kind] for kind in random.sample(kinds, random.randint(1, 3))]
         some = [{field: fitted.get(field, old) for field, old in r.items()} for r in some]
@@ -137,15 +137,15 @@ def reports(fuzz):
         except Deposed:
             # It has borrowed a head that the cell's key signed for another log. That counts whoever
             # carries it, since a log that was cut short has forgotten its latest replicas too.
-            return fuzz.judge(given, False)
+            return fuzz.record(given, False)
         assert fuzz.problems <= MAX_PROBLEMS
-        fuzz.judge(given, any(decision.events for decision in decisions))
-    return cell.prove_healthy(random)
+        fuzz.record(given, any(decision.events for decision in decisions))
+    return cell.assert_healthy(random)
 
 
 @target(Purpose.ENROLMENT, rounds=6)
 def enrolments(fuzz):
-    cell = bench()
+    cell = fresh_cell()
     for _ in range(INPUTS):
         key = SigningKey.from_seed(fuzz.random.randbytes(32))
         body = Enrolment(replica_key=key.public.raw, pool="default")
@@ -160,13 +160,13 @@ def enrolments(fuzz):
         cell.give(Lane.REPORTS, _reports(key, join), given.forged)
         joined = cell.state.replicas.get(key.public.id)
         assert joined is None or joined.pool == "default"
-        fuzz.judge(given, joined)
-    cell.prove_healthy(fuzz.random)
+        fuzz.record(given, joined)
+    cell.assert_healthy(fuzz.random)
 
 
 @target(Receipt, rounds=4)
 def receipts(fuzz):
-    cell = bench()
+    cell = fresh_cell()
     key = cell.replicas["a"].table.key
     for number in range(INPUTS):
         sandbox = f"fresh{number}"
@@ -176,14 +176,14 @@ def receipts(fuzz):
         cell.give(
             Lane.REPORTS, _reports(key, {"kind": "activate", **session, "receipt": given.data})
         )
-        fuzz.judge(given, cell.row(sandbox).phase is Phase.ACTIVE)
-    cell.prove_healthy(fuzz.random)
+        fuzz.record(given, cell.row(sandbox).phase is Phase.ACTIVE)
+    cell.assert_healthy(fuzz.random)
 
 
 @target(Purpose.HEAD, rounds=4)
 def heads(fuzz):
-    """A head is believed when it deposes the leader, which only a cell key may bring about."""
-    cell = bench()
+    """Check that only a head that is signed by a cell key can depose the leader."""
+    cell = fresh_cell()
     table = cell.replicas["a"].table
     for number in range(100, 100 + INPUTS):
         tip = cell.leader.chain.end
@@ -203,5 +203,5 @@ def heads(fuzz):
         if witness is not None:
             assert witness.model_dump() == msgpack.unpackb(msgpack.unpackb(given.data)["body"])
             assert witness != Head(incarnation=0, seq=tip.seq, hash=tip.hash)
-        fuzz.judge(given, witness)
-    cell.prove_healthy(fuzz.random)
+        fuzz.record(given, witness)
+    cell.assert_healthy(fuzz.random)

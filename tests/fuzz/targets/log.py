@@ -16,19 +16,19 @@ from coordinator.replay import snapshots
 from coordinator.transport.ports import Topic
 from tests.engine.log.test_snapshot import records_of
 from tests.fuzz import corpus
-from tests.fuzz.bench import prototype
+from tests.fuzz.cell import prototype
+from tests.fuzz.connection import connect
 from tests.fuzz.harness import target
 from tests.fuzz.mutate import pack
 from tests.fuzz.signing import Input, body_of, sign_frame
-from tests.fuzz.wire import connect
 from tests.story import KEYS
 
 
 @cache
-def _stops():
-    """Each record of the history by its purpose, with where a reader stood before it."""
+def _reader_states():
+    """Return each record of the history by purpose, with a reader's state before it."""
     chain, stops = Chain("default", 0, KEYS.root.public), {}
-    for offset, data in enumerate(corpus.past().cell.log):
+    for offset, data in enumerate(corpus.recorded_history().cell.log):
         stop = offset, data, chain.state.copy(), chain.tip
         stops.setdefault(msgpack.unpackb(data)["purpose"], []).append(stop)
         chain.read(offset, data)
@@ -51,7 +51,7 @@ def _show(state):
 @target(Purpose.GENESIS, Purpose.CLAIM, Purpose.BATCH, rounds=16)
 def records(fuzz):
     for purpose in ("genesis", "claim", *["batch"] * 14):
-        offset, sample, tables, tip = fuzz.random.choice(_stops()[purpose])
+        offset, sample, tables, tip = fuzz.random.choice(_reader_states()[purpose])
         chain = _chain_at(tables, tip)
         given = fuzz.frame(sample, KEYS.root if purpose == "genesis" else KEYS.cell)
         try:
@@ -68,7 +68,7 @@ def records(fuzz):
         else:
             assert isinstance(chain.read(offset + 1, given.data), Skipped), "it applied twice"
             _show(chain.state)
-        fuzz.judge(given, not isinstance(entry, Halted | Skipped))
+        fuzz.record(given, not isinstance(entry, Halted | Skipped))
 
 
 @cache
@@ -85,18 +85,18 @@ def _recovery():
 def recoveries(fuzz):
     samples, tables = _recovery()
     for _ in range(16):
-        *_, before, tip = _stops()["batch"][-1]
+        *_, before, tip = _reader_states()["batch"][-1]
         chain, at = _chain_at(before, tip), fuzz.random.randrange(len(samples))
         given = fuzz.frame(samples[at], KEYS.root)
         try:
             assert isinstance(chain.read(tip.offset + 1, given.data), Skipped)
         except Halted:
             assert not given.forged, "a forgery halted the reader"
-        sequel = IncarnationScanner(_chain_at(None, None), chain.halt(0, "lost"))
+        scanner = IncarnationScanner(_chain_at(None, None), chain.halt(0, "lost"))
         records = [*samples[:at], given.data, *samples[at + 1 :]]
-        begun = [sequel.read(offset, data) for offset, data in enumerate(records)][-1]
+        begun = [scanner.read(offset, data) for offset, data in enumerate(records)][-1]
         assert begun is None or begun.state.copy() == tables
-        fuzz.judge(given, begun is not None and not (given.forged and at == 0))
+        fuzz.record(given, begun is not None and not (given.forged and at == 0))
 
 
 @cache
@@ -108,7 +108,7 @@ def _snapshot():
 
 
 async def _load(*records):
-    """The tables that a cold start finds, or None if it has to read the log from its start."""
+    """Return the tables that a cold start finds, or None if it must read the whole log."""
     connection, servers = connect(prototype().log)
     for data in records:
         servers.topics[Topic.SNAPSHOTS, 0].append(data)
@@ -131,12 +131,12 @@ async def manifests(fuzz):
             tables = None
             assert not given.forged, "a forgery halted the reader"
         assert tables in (None, prototype().state.copy())
-        fuzz.judge(given, tables)
+        fuzz.record(given, tables)
 
 
 @target(rounds=10)
 async def chunks(fuzz):
-    """A manifest vouches for these, so they stand for a faulty or a newer writer."""
+    """Mutate chunks that a signed manifest lists, as a faulty or a newer writer would."""
     chunk, manifest, pages = _snapshot()
     for _ in range(16):
         packed, at = list(map(pack, pages)), fuzz.random.randrange(len(pages))
@@ -144,8 +144,8 @@ async def chunks(fuzz):
         if layer == "page":
             packed[at] = fuzz.mutate.encoded(pages[at])
         stream = b"".join(map(pack, packed))
-        data = zlib.compress(fuzz.mutate.octets(stream) if layer == "stream" else stream, 1)
-        data = fuzz.mutate.octets(data) if layer == "zlib" else data
+        data = zlib.compress(fuzz.mutate.mutate_bytes(stream) if layer == "stream" else stream, 1)
+        data = fuzz.mutate.mutate_bytes(data) if layer == "zlib" else data
         if fuzz.random.random() < 0.1:
             given, last = Input(data, forged=data != chunk), manifest
         else:
@@ -154,4 +154,4 @@ async def chunks(fuzz):
         tables = await _load(data, last)
         if layer == "zlib":
             assert tables in (None, prototype().state.copy()), "part of a snapshot passed for all"
-        fuzz.judge(given, tables)
+        fuzz.record(given, tables)

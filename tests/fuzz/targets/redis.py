@@ -14,21 +14,21 @@ from coordinator.protocol.frames import Purpose
 from coordinator.sdk.status_reader import StatusReader
 from coordinator.transport.redis.reader import RedisProjectionReader
 from tests.fuzz import corpus
+from tests.fuzz.connection import connect
 from tests.fuzz.harness import target
 from tests.fuzz.mutate import pack
 from tests.fuzz.signing import Input
-from tests.fuzz.wire import connect
 from tests.story import KEYS
 
-MARK = {"stamp": "w.1", "seq": "7", "whole": "9", "ready": "1", "wall_ms": "1800000000000"}
+CHECKPOINT = {"stamp": "w.1", "seq": "7", "whole": "9", "ready": "1", "wall_ms": "1800000000000"}
 TIMEOUT_S = 0.01
 MAX_PAGES = 4
 
 
-class Stored:
+class FakeRedis:
     """Stands in for the Redis client, and answers in the shapes that it does."""
 
-    def __init__(self, checkpoint=MARK, rows=(), scores=(), replicas=()):
+    def __init__(self, checkpoint=CHECKPOINT, rows=(), scores=(), replicas=()):
         self.checkpoint = {_raw(name): _raw(value) for name, value in checkpoint.items()}
         self.rows, self.scores, self.replicas = dict(rows), dict(scores), list(replicas)
         self._answers = []
@@ -81,15 +81,15 @@ async def _read(stored, read):
 
 
 def _status(name):
-    return msgpack.unpackb(encode(corpus.past().statuses[name]))
+    return msgpack.unpackb(encode(corpus.recorded_history().statuses[name]))
 
 
 @target(rounds=4)
-async def marks(fuzz):
+async def checkpoints(fuzz):
     rows = {b"box": pack(_status("sandbox-status"))}
     for _ in range(16):
-        fields = fuzz.mutate.structure(MARK | fuzz.random.choice(({}, {}, {"halted": "why"})))
-        stored = Stored(fields if isinstance(fields, dict) else {}, rows)
+        fields = fuzz.mutate.structure(CHECKPOINT | fuzz.random.choice(({}, {}, {"halted": "why"})))
+        stored = FakeRedis(fields if isinstance(fields, dict) else {}, rows)
         checkpoint, _ = await stored.projection().replicas()
         assert checkpoint.stamp.encode("latin-1") == stored.checkpoint.get(
             b"stamp", b""
@@ -98,33 +98,33 @@ async def marks(fuzz):
             0 <= number < 2**63
             for number in (checkpoint.seq, checkpoint.complete_through or 0, checkpoint.wall_ms)
         )
-        status = await _read(stored, lambda directory: directory.sandbox("default", "box"))
+        status = await _read(stored, lambda reader: reader.sandbox("default", "box"))
         assert (status is not None) == (checkpoint.ready and not checkpoint.halted)
-        fuzz.judge(Input(fields), status)
+        fuzz.record(Input(fields), status)
 
 
 @target(rounds=4)
 async def rows(fuzz):
     for _ in range(8):
         given = Input(fuzz.mutate.encoded(_status("sandbox-status")))
-        stored = Stored(rows={b"box": given.data})
-        status = await _read(stored, lambda directory: directory.sandbox("default", "box"))
+        stored = FakeRedis(rows={b"box": given.data})
+        status = await _read(stored, lambda reader: reader.sandbox("default", "box"))
         assert status is None or (status.workspace, status.id) == ("default", "box")
-        fuzz.judge(given, status)
+        fuzz.record(given, status)
         given = Input(fuzz.mutate.encoded(_status("replica-status")))
-        fuzz.judge(given, await _read(Stored(replicas=[given.data]), StatusReader.replicas))
+        fuzz.record(given, await _read(FakeRedis(replicas=[given.data]), StatusReader.replicas))
 
 
 @target(rounds=4)
 async def changes(fuzz):
-    async def list_all(directory):
+    async def list_all(reader):
         found, after = [], 0
         for _ in range(MAX_PAGES):
-            statuses, last, more = await directory.changes("default", after)
+            statuses, last, more = await reader.changes("default", after)
             assert last > after or not (more or statuses), "the cursor does not move"
             found, after = found + statuses, last
             if not more:
-                assert await directory.changes("default", after) == ([], after, False)
+                assert await reader.changes("default", after) == ([], after, False)
                 return found
         raise AssertionError("the list does not end")
 
@@ -138,13 +138,13 @@ async def changes(fuzz):
                 odd = (0.5, scores[name] + 0.5, float("inf"), float("-inf"), 1e300)
                 scores[name] = random.choice((*odd, *[float(fuzz.mutate.number(2))] * 3))
             case 1:
-                scores[fuzz.mutate.octets(name)] = scores.pop(name)
+                scores[fuzz.mutate.mutate_bytes(name)] = scores.pop(name)
             case 2:
                 rows[name] = fuzz.mutate.structure(rows[name])
-        stored = Stored(rows={name: pack(row) for name, row in rows.items()}, scores=scores)
+        stored = FakeRedis(rows={name: pack(row) for name, row in rows.items()}, scores=scores)
         found = await _read(stored, list_all)
         assert len({status.id for status in found or ()}) == len(found or ())
-        fuzz.judge(Input((scores, rows)), found)
+        fuzz.record(Input((scores, rows)), found)
 
 
 @target(Purpose.HEAD, rounds=4)
@@ -152,5 +152,5 @@ async def stored_heads(fuzz):
     [sample] = corpus.frames("head")
     for _ in range(16):
         given = fuzz.frame(sample, KEYS.cell)
-        checkpoint, _ = await Stored(MARK | {"head": given.data}).projection().replicas()
-        fuzz.judge(given, open_head(checkpoint.head, "default", frozenset([KEYS.cell.public.raw])))
+        checkpoint, _ = await FakeRedis(CHECKPOINT | {"head": given.data}).projection().replicas()
+        fuzz.record(given, open_head(checkpoint.head, "default", frozenset([KEYS.cell.public.raw])))

@@ -12,7 +12,7 @@ from coordinator.sdk.verifier import Verifier
 from coordinator.testing.clock import ManualClock
 from tests.contract.history import RUNTIME
 from tests.fuzz import corpus
-from tests.fuzz.bench import prototype
+from tests.fuzz.cell import prototype
 from tests.fuzz.harness import target
 from tests.fuzz.signing import parts_of
 from tests.story import KEYS
@@ -46,26 +46,33 @@ def _accepts(fence, grant, proof):
 
 @target(Grant, rounds=8)
 def grants(fuzz):
-    past = corpus.past()
+    recorded_history = corpus.recorded_history()
     for _ in range(INPUTS):
-        given = fuzz.token(past.tokens["grant"], KEYS.cell)
-        fuzz.judge(given, _accepts(_fence(), given.data, _proof(past.replica_key, given.data)))
+        given = fuzz.token(recorded_history.tokens["grant"], KEYS.cell)
+        fuzz.record(
+            given, _accepts(_fence(), given.data, _proof(recorded_history.replica_key, given.data))
+        )
 
 
 @target(Proof, rounds=6)
 def proofs(fuzz):
-    past = corpus.past()
+    recorded_history = corpus.recorded_history()
     for _ in range(INPUTS):
-        fence, given = _fence(), fuzz.token(past.tokens["proof"], past.replica_key)
-        accepted = _accepts(fence, past.tokens["grant"], given.data)
-        fuzz.judge(given, accepted)
+        fence, given = (
+            _fence(),
+            fuzz.token(recorded_history.tokens["proof"], recorded_history.replica_key),
+        )
+        accepted = _accepts(fence, recorded_history.tokens["grant"], given.data)
+        fuzz.record(given, accepted)
         if not accepted:
-            assert _accepts(fence, past.tokens["grant"], past.tokens["proof"])
+            assert _accepts(
+                fence, recorded_history.tokens["grant"], recorded_history.tokens["proof"]
+            )
 
 
 @target(Activation, rounds=8)
 def activations(fuzz):
-    samples, fence = corpus.past().tokens, _fence()
+    samples, fence = corpus.recorded_history().tokens, _fence()
     fence.accept(samples["grant"], samples["proof"])
     for _ in range(INPUTS):
         given = fuzz.token(samples["activation"], KEYS.cell)
@@ -75,7 +82,7 @@ def activations(fuzz):
             assert fence.frozen
         else:
             assert parts_of(given.data)[1]["epoch"] == fence.epoch == 1
-        fuzz.judge(given, not fence.frozen)
+        fuzz.record(given, not fence.frozen)
         fence.freeze()
     fence.activate(samples["activation"])
     assert not fence.frozen
@@ -104,4 +111,4 @@ async def verifier_proofs(fuzz):
                 1,
                 "challenge",
             ]
-        fuzz.judge(given, status)
+        fuzz.record(given, status)

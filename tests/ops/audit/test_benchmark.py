@@ -4,7 +4,7 @@ from itertools import islice
 
 import msgpack
 
-from benchmarks.logs import Writer
+from benchmarks.logs import LogGenerator
 from coordinator.protocol import commands as c
 from tests.ops.audit.conftest import write_archive
 from tests.story import KEYS, Cell
@@ -22,6 +22,6 @@ def test_it_verifies_and_has_the_same_events_with_the_same_fields(audit, tmp_pat
     cell.join("a").cell.admit("box")
     for command in (c.Suspend, c.Resume):
         cell.do(command, "box")
-    written = list(islice(Writer(KEYS).busy(300), 100))
+    written = list(islice(LogGenerator(KEYS).busy(300), 100))
     assert shapes(written) == shapes(cell.log)
     assert audit("verify", archives=[write_archive(tmp_path / "written", written)])["ok"]

@@ -123,7 +123,7 @@ def test_a_worker_that_signs_a_breach_of_the_guarantees_is_found_out(verify, sto
 
 @pytest.mark.parametrize("seed", range(6))
 def test_an_honest_log_from_any_storm_passes(audit, tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("coordinator.chaos.simulation.world.keyring", lambda random: KEYS)
+    monkeypatch.setattr("coordinator.chaos.simulation.cluster.keyring", lambda random: KEYS)
     path = write_archive(tmp_path / "storm", [record.data for record in simulate(seed)[0].log])
     assert audit("verify", "--tolerate", "foreign", archives=[path])["ok"]
 

@@ -37,7 +37,8 @@ class Agent:
         return f"http://{HOST}:{self.proxy_port}"
 
     async def curl(self, *arguments: str) -> tuple[int, str]:
-        """The last status, which is the tunnel's if that was refused, and what was printed."""
+        """Run curl. Return the last status, which is the tunnel's if it was refused, and the
+        output."""
         variables = {"https_proxy": self.proxy, "http_proxy": self.proxy}
         child = await asyncio.create_subprocess_exec(
             *("curl", "-q", "--silent", "--max-time", "30", "--cacert", str(self.bundle)),
@@ -55,7 +56,7 @@ class Agent:
         return status or (0 if tunnel == 200 else tunnel), printed.decode()
 
     async def call(self, method: str, url: str, *arguments: str) -> tuple[int, Any]:
-        """With `curl`, and the placeholder as its token."""
+        """Make a request with curl, with the placeholder as its bearer token."""
         token = f"Authorization: Bearer {PLACEHOLDER}"
         status, printed = await self.curl("-X", method, "-H", token, *arguments, url)
         return status, json.loads(printed) if status and printed else None

@@ -1,4 +1,4 @@
-"""A web server on loopback that says what it was sent."""
+"""A web server on loopback that records each request and echoes it."""
 
 import asyncio
 import hashlib
@@ -20,18 +20,18 @@ EVENT_EVERY_S = 0.05
 
 class Upstream:
     def __init__(self, roots: Path, port: int | None = None) -> None:
-        """Its own root, which no agent trusts, is written to `roots`."""
+        """Write the server's own root certificate, which no agent trusts, to `roots`."""
         self.port, self.plain_port = port or free_port(), free_port()
         self.url = f"https://{NAME}:{self.port}"
         self.seen: list[dict[str, Any]] = []
         self.app = web.Application()
         self.app.add_routes([web.get("/events", self._events)])
-        key, holder = certificates.new_key(), certificates.TlsKey()
+        key, tls_key = certificates.new_key(), certificates.TlsKey()
         root = certificates.root("upstream", key)
         roots.write_bytes(root.public_bytes(certificates.PEM))
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         issuer = certificates.Issuer(root.subject, key)
-        holder.load(self._tls, certificates.for_host(issuer, NAME, holder.public))
+        tls_key.load(self._tls, certificates.for_host(issuer, NAME, tls_key.public))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -45,7 +45,7 @@ class Upstream:
         finally:
             await runner.cleanup()
 
-    def note(self, request: web.Request) -> dict[str, Any]:
+    def record(self, request: web.Request) -> dict[str, Any]:
         peer = request.transport and request.transport.get_extra_info("peername")
         headers = {name.lower(): value for name, value in request.headers.items()}
         seen = {"method": request.method, "target": request.raw_path, "headers": headers}
@@ -53,13 +53,13 @@ class Upstream:
         return self.seen[-1]
 
     async def _echo(self, request: web.Request) -> web.Response:
-        seen, digest = self.note(request), hashlib.sha256()
+        seen, digest = self.record(request), hashlib.sha256()
         async for chunk in request.content.iter_any():
             digest.update(chunk)
         return web.json_response({**seen, "sha256": digest.hexdigest()})
 
     async def _events(self, request: web.Request) -> web.StreamResponse:
-        self.note(request)
+        self.record(request)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         with suppress(ConnectionError):
             await response.prepare(request)

@@ -1,4 +1,4 @@
-"""A busy cell that is copied for each round, and what must hold whatever its leader is given."""
+"""A busy cell that is copied for each round, and the invariants of its leader under any input."""
 
 from copy import deepcopy
 from functools import cache
@@ -19,7 +19,7 @@ LOG_BYTES_PER_INPUT = 16 * 1024
 LOG_BYTES_PER_FORGERY = 1024
 
 
-class Bench(Cell):
+class FuzzCell(Cell):
     """On replica a, `box` is reserved and `live` is active. Replica b serves workspace `small`."""
 
     def __init__(self):
@@ -44,7 +44,7 @@ class Bench(Cell):
         return tokens.issue(RUNTIME, Receipt(**session, nonce=bytes(16)))
 
     def give(self, lane, data, forged=False, size=None):
-        """The decisions that one record leads to. `size` is what it inflates to."""
+        """Deliver one record, and return the decisions it leads to. `size` is its inflated size."""
         self._follow()
         start, self.replies = len(self.log), {}
 
@@ -61,7 +61,7 @@ class Bench(Cell):
         assert not (forged and decisions), "a forgery was logged as a known sender's"
         return decisions
 
-    def prove_healthy(self, random):
+    def assert_healthy(self, random):
         """Let timers act on whatever got in. The cell must then answer, and equal its log."""
         self.advance(random.choice((0, 0, 0, 1500, 4000, 16_000)))
         revoked = KEYS.operator.public.id in self.state.revoked_keys
@@ -81,8 +81,8 @@ class Bench(Cell):
         return decisions
 
 
-prototype = cache(Bench)
+prototype = cache(FuzzCell)
 
 
-def bench():
+def fresh_cell():
     return deepcopy(prototype())

@@ -1,4 +1,4 @@
-"""The baseline's tokens, which are ours: so both sides sign and check exactly the same."""
+"""Issue this project's tokens for the baseline, so that both sides sign and verify the same."""
 
 import time
 from typing import Any
@@ -19,7 +19,7 @@ NAME = "default"
 GRANT_LIFE_S = 300
 
 
-class Papers:
+class TokenIssuer:
     def __init__(self) -> None:
         root, self._key = SigningKey.generate(), SigningKey.generate()
         self.root = root.public

@@ -1,4 +1,4 @@
-"""Two tenants that share one pool, and the empty history of a run among them."""
+"""The keys and the declaration of a run's two tenants, who share one pool."""
 
 import zlib
 from collections.abc import Callable
@@ -19,7 +19,7 @@ WORKSPACES = ("red", "blue")
 KAFKA_TIMEOUT_MS = 5000
 
 
-class Cast:
+class Tenants:
     def __init__(self, entropy: Callable[[int], bytes]) -> None:
         def key() -> SigningKey:
             return SigningKey.from_seed(entropy(32))
@@ -53,8 +53,11 @@ class Cast:
 
 
 def recovery_bound_ms(timing: Timing) -> int:
-    """From the last fault: a call to Kafka times out, a standby takes over and waits to hear, and
-    then the longest back-off and an activation pass."""
+    """Return the longest that recovery may take after the last fault.
+
+    A call to Kafka times out, a standby takes over and waits up to a lease to count as connected,
+    and then the longest back-off and one activation pass.
+    """
     placing_ms = MAX_RETRY_MS + timing.activation_ms
     return KAFKA_TIMEOUT_MS + timing.takeover_ms + timing.lease_ms + placing_ms
 
@@ -64,16 +67,8 @@ def unix_offset_s(clock: Clock) -> float:
     return clock.wall_ms() / 1000 - clock.now()
 
 
-def blank_history(connection: Connection, timing: Timing, clock: Clock) -> History:
-    seconds = (ms / 1000 for ms in (timing.lease_ms, timing.drift_ms, recovery_bound_ms(timing)))
-    lease_s, drift_s, bound_s = seconds
-    limited = timing.recovery_ms is not None
-    return History(
-        connection.cell,
-        connection.root.raw,
-        lease_s,
-        drift_s,
-        bound_s,
-        limited,
-        unix_offset_s(clock),
-    )
+def empty_history(connection: Connection, timing: Timing, clock: Clock) -> History:
+    times_s = (ms / 1000 for ms in (timing.lease_ms, timing.drift_ms, recovery_bound_ms(timing)))
+    (lease_s, drift_s, bound_s), limited = times_s, timing.recovery_ms is not None
+    cell, root = connection.cell, connection.root.raw
+    return History(cell, root, lease_s, drift_s, bound_s, limited, unix_offset_s(clock))

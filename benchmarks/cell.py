@@ -1,4 +1,4 @@
-"""Our side: a real worker process, driven through the public SDK."""
+"""This project's side of a comparison: a real worker process, driven through the public SDK."""
 
 import asyncio
 import signal
@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from benchmarks.loads import for_each
-from benchmarks.servers import Servers, until
+from benchmarks.servers import BenchServers, until
 from benchmarks.system import REPLICAS, Sandboxes
 from coordinator import Authority, Operator, Replica, Session, SigningKey
 from coordinator.config import read_config
@@ -30,11 +30,13 @@ TIMEOUT_S = 60.0
 CAPACITY = 1_000_000
 
 
-class Ours:
+class BenchCell:
     authority: Authority
     operator: Operator
 
-    def __init__(self, servers: Servers, path: Path, receipts: bool, exits: AsyncExitStack) -> None:
+    def __init__(
+        self, servers: BenchServers, path: Path, receipts: bool, exits: AsyncExitStack
+    ) -> None:
         self.servers, self.path, self.exits = servers, path, exits
         self.config = read_config(path, {})
         self.sandboxes = Sandboxes(self.config.root, receipts)
@@ -63,7 +65,7 @@ class Ours:
         return self.workers[-1]
 
     async def leader_of(self, cell: str = "default") -> Process | None:
-        """The worker whose claim is the last in that cell's log."""
+        """Return the worker whose claim is the last in that cell's log."""
         async with connect(self.config.model_copy(update={"cell": cell})) as connection:
             end = (await connection.bus.bounds(Topic.LOG, connection.partition))[1]
             start, pid = self._claims.get(cell, (0, ""))
@@ -83,18 +85,18 @@ class Ours:
 
     async def lose_a_replica_with(self, names: list[str]) -> Callable[[], Awaitable[float]]:
         run = "replica", "run", "--name", "doomed", "--capacity", CAPACITY, "--config", self.path
-        with self.servers.running("doomed", "coordinator", *run) as doomed:
+        with self.servers.running("doomed", "coordinator", *run) as victim:
             await for_each(names, self.admit)
             await for_each(names, lambda name: self.authority.wait_for(name), callers=8)
             [status] = await self.operator.replicas()
             await self.add_replicas(REPLICAS)
             start = await self.end_of(Topic.LOG)
             await until(lambda: self.expiry_of(status.id, start))
-            doomed.send(signal.SIGKILL)
+            victim.send(signal.SIGKILL)
         return lambda: self.expiry_of(status.id, start)
 
     async def expiry_of(self, replica: str, start: int) -> float:
-        """The deadline of its last lease in the log, as Unix time."""
+        """Return the deadline of a replica's last lease in the log, as Unix time."""
         expiry_ms = 0
         async for batch in self.batches(start):
             for event in (event for decision in batch.decisions for event in decision.events):
@@ -113,7 +115,7 @@ class Ours:
                     yield frame.read(Batch)
 
     async def share_a_pool_with(self, workspace: str, quota: dict[str, int]) -> None:
-        """The replicas that are added after this serve both workspaces."""
+        """Add a workspace. The replicas that are added after this serve both."""
         key, file = SigningKey.generate(), self.path.with_name(DECLARATION_NAME)
         write_durably(self.path.parent / "keys" / "enrolment.pem", key.to_pem())
         declared, self._pool = yaml.safe_load(file.read_text()), "shared"
@@ -138,22 +140,22 @@ class Ours:
 
 
 @asynccontextmanager
-async def deployed(
-    servers: Servers,
+async def deployed_cell(
+    servers: BenchServers,
     *,
     receipts: bool = False,
     workers: int = 1,
     timeout: float = TIMEOUT_S,
     **options: Any,
-) -> AsyncIterator[Ours]:
-    """A cell on topics of its own, with no replica yet. `options` are fields of `Plan`."""
+) -> AsyncIterator[BenchCell]:
+    """Deploy a cell on topics of its own, with no replica. `options` are fields of `Plan`."""
     name = servers.name("cell")
     plan = Plan(servers.kafka, servers.redis, name, receipts=receipts, replication=1, **options)
     async with AsyncExitStack() as exits:
-        ours = Ours(servers, await provision(servers.folder / name, plan), receipts, exits)
+        cell = BenchCell(servers, await provision(servers.folder / name, plan), receipts, exits)
         for _ in range(workers):
-            await ours.add_worker()
+            await cell.add_worker()
         enter = exits.enter_async_context
-        ours.authority = await enter(Authority.connect(ours.config, timeout=timeout))
-        ours.operator = await enter(Operator.connect(ours.config, timeout=TIMEOUT_S))
-        yield ours
+        cell.authority = await enter(Authority.connect(cell.config, timeout=timeout))
+        cell.operator = await enter(Operator.connect(cell.config, timeout=TIMEOUT_S))
+        yield cell

@@ -6,41 +6,41 @@ from coordinator.protocol.timing import DEFAULT_LEASE_MS
 
 
 @dataclass(frozen=True)
-class Effort:
+class Sizes:
     runs: int
     seconds: float
-    """Of one run."""
+    """The length of one run."""
     warm_up_s: float
     """Kafka's JVM compiles for this long, and takes a core while it does."""
     failovers: int
     failover_sessions: int
     failover_lease_ms: int
-    """Only the wait before a failover is timed depends on it."""
-    sizes: tuple[int, ...]
-    """Of the cells in the test of scale. A tenth of each is active."""
+    """Affects only the wait before a failover starts to be timed."""
+    cell_sizes: tuple[int, ...]
+    """The sandboxes in each cell of the scale benchmark. A tenth of each is active."""
     fleet: int
     churn_s: float
 
 
-FULL = Effort(
+FULL = Sizes(
     runs=5,
     seconds=5,
     warm_up_s=90,
     failovers=3,
     failover_sessions=10_000,
     failover_lease_ms=DEFAULT_LEASE_MS,
-    sizes=(10_000, 100_000, 1_000_000),
+    cell_sizes=(10_000, 100_000, 1_000_000),
     fleet=1000,
     churn_s=240,
 )
-QUICK = Effort(
+QUICK = Sizes(
     runs=3,
     seconds=1,
     warm_up_s=6,
     failovers=1,
     failover_sessions=10_000,
     failover_lease_ms=4000,
-    sizes=(2000, 20_000),
+    cell_sizes=(2000, 20_000),
     fleet=50,
     churn_s=3,
 )

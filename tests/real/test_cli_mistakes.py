@@ -19,8 +19,8 @@ async def test_removing_what_was_never_admitted_records_nothing(deploy):
         await cell.authority.admit("box1", workspace="acme")
         before = (await replay(cell.connection)).state.sandboxes
 
-        for slip in (["revoke", "box1"], ["delete", "bx1", "--workspace", "acme"]):
-            refused = await cell.cli("sandbox", *slip, code=1)
+        for mistake in (["revoke", "box1"], ["delete", "bx1", "--workspace", "acme"]):
+            refused = await cell.cli("sandbox", *mistake, code=1)
             assert (refused["error"], "--unseen" in refused["message"]) == ("unknown_sandbox", True)
         several = await cell.cli("sandbox", "revoke", "box*", "b", "--generation", "1", code=1)
         assert [row["error"] for row in several] == ["unknown_sandbox"] * 2
@@ -56,13 +56,13 @@ async def test_pruning_says_how_many_sandboxes_would_end_and_needs_confirming(de
         everyone = ["acme", "default", "other"]
         assert await prune(cell.directory / "cell.yaml") == (0, everyone, "No changes.\n")
         for typed in (None, b"\n"):
-            code, live, said = await prune(smaller, typed=typed)
-            assert (code, live, "end 3 sandboxes" in said) == (1, everyone, True)
+            code, live, output = await prune(smaller, typed=typed)
+            assert (code, live, "end 3 sandboxes" in output) == (1, everyone, True)
         planned = await cell.cli("apply", "-f", smaller, "--prune", "--dry-run")
         assert planned["sandboxes_ended"] == 3
 
         declared = yaml.safe_load(smaller.read_text())
         declared["workspaces"]["other"] = tenants["other"]
-        (middling := cell.directory / "middling.yaml").write_text(yaml.safe_dump(declared))
-        assert (await prune(middling, typed=b"y\n"))[:2] == (0, ["default", "other"])
+        (medium := cell.directory / "middling.yaml").write_text(yaml.safe_dump(declared))
+        assert (await prune(medium, typed=b"y\n"))[:2] == (0, ["default", "other"])
         assert (await prune(smaller, "--yes"))[:2] == (0, ["default"])

@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -11,10 +10,10 @@ from typing import Any
 import yaml
 
 from coordinator import Authority, Operator, PublicKey, SandboxStatus, SigningKey
+from coordinator.dev.demo.cell import StepFailed, expect, until
 from coordinator.dev.demo.proxy.agent import Agent
 from coordinator.dev.demo.proxy.upstream import NAME, Upstream
-from coordinator.dev.demo.stage import NotAsTold, expect, until
-from coordinator.dev.local.processes import HOST, Process, end, free_port, python, spawn
+from coordinator.dev.local.processes import HOST, ProcessGroup, free_port, python
 from coordinator.files import write_durably
 from coordinator.ops.provision.cells import DECLARATION_NAME
 from coordinator.proxy.credentials import roots
@@ -25,21 +24,20 @@ SANDBOX = "box"
 """The same id in both workspaces."""
 
 
-class Site:
+class ProxyDeployment:
     def __init__(self, config: Path, authority: Authority, operator: Operator) -> None:
         self.config, self.authority, self.operator = config, authority, operator
         self.folder = config.parent / "proxy"
         (self.folder / "secrets").mkdir(parents=True)
         self.upstream = Upstream(self.folder / "upstream.pem")
-        self.processes: dict[str, Process] = {}
+        self.processes = ProcessGroup(self.folder)
         self.agents: dict[str, Agent] = {}
         self.secrets: dict[str, str] = {}
-        self.children: dict[str, subprocess.Popen[bytes]] = {}
         self.service = f"{HOST}:{free_port()}", self.new_key("credentials")
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """With the upstream and the credential service."""
+        """Start the upstream and the credential service, and kill every process afterwards."""
         await self._declare()
         roots.create(self.folder / "ca")
         for workspace in WORKSPACES:
@@ -51,12 +49,10 @@ class Site:
             async with self.upstream.running():
                 yield
         finally:
-            end(self.processes.values(), 0)
-            for child in self.children.values():
-                child.wait()
+            self.processes.kill_all()
 
     def provide(self, providers: dict[str, Any] | None = None, **more: object) -> None:
-        """Each workspace has a secret of its own under one key, and then whatever is given."""
+        """Write `credentials.yaml`, with a secret for each workspace and then `providers`."""
         bound = {"key": "API_TOKEN", "endpoints": [{"host": NAME, "port": self.upstream.port}]}
         own = {"sandboxes": ["*"], "file": "secrets/{workspace}", **bound}
         usual = {workspace: {"workspace": workspace, **own} for workspace in WORKSPACES}
@@ -67,7 +63,7 @@ class Site:
         write_durably(self.folder / "secrets" / workspace, f"{self.secrets[workspace]}\n".encode())
 
     def policy(self, *allowed: str, also: Sequence[dict[str, Any]] = ()) -> bytes:
-        """Each of `allowed` is a method and a path."""
+        """Build a policy. Each of `allowed` is a method and a path."""
         rules = [{"allow": dict(zip(("method", "path"), a.split(), strict=True))} for a in allowed]
         api = {"host": NAME, "port": self.upstream.port, "protocol": "rest", "rules": rules}
         endpoints = [*([api] if rules else []), *also]
@@ -90,7 +86,7 @@ class Site:
         key, address = self.new_key(workspace), f"{HOST}:{free_port()}"
         where = "--listen", address, "--proxy", str(agent.proxy_port), "--workspace", workspace
         self.start(workspace, "runtime", SANDBOX, "--key", f"{workspace}.pem", *where, *options)
-        await self.says(workspace, "listening on")
+        await self.wait_for_log(workspace, "listening on")
         await self.authority.admit(
             SANDBOX, workspace=workspace, runtime_key=key, pins={"runtime": address}, policy=policy
         )
@@ -100,29 +96,29 @@ class Site:
     async def serving(self, workspace: str, above: int = 0) -> SandboxStatus:
         """Wait until its owner has the current terms, and its runtime has thawed for that owner."""
 
-        async def look() -> SandboxStatus | None:
+        async def probe() -> SandboxStatus | None:
             status = await self.authority.lookup(SANDBOX, workspace=workspace)
             if status is None or not status.acknowledged or status.epoch <= above:
                 return None
             return status if f"thawed at epoch {status.epoch}," in self.log(workspace) else None
 
-        await self.says("credentials", "listening on")
+        await self.wait_for_log("credentials", "listening on")
         try:
-            return await until(look, f"{workspace}'s sandbox to be served above epoch {above}")
-        except NotAsTold as error:
-            said = (f"{name}: {each.last_words()}" for name, each in self.processes.items())
-            raise NotAsTold("\n".join([str(error), *said])) from None
+            return await until(probe, f"{workspace}'s sandbox to be served above epoch {above}")
+        except StepFailed as error:
+            said = (f"{name}: {each.log_tail()}" for name, each in self.processes.items())
+            raise StepFailed("\n".join([str(error), *said])) from None
 
-    async def says(self, name: str, words: str) -> None:
-        async def look() -> bool:
-            ended, said = self.children[name].poll() is not None, words in self.log(name)
-            expect(said or not ended, f"{name} to run: {self.processes[name].last_words()}")
-            return said
+    async def wait_for_log(self, name: str, words: str) -> None:
+        async def probe() -> bool:
+            ended, found = not self.processes[name].find(), words in self.log(name)
+            expect(found or not ended, f"{name} to run: {self.processes[name].log_tail()}")
+            return found
 
-        await until(look, f"{name} to say {words!r}")
+        await until(probe, f"{name} to say {words!r}")
 
     def log(self, name: str) -> str:
-        return (self.folder / f"{name}.log").read_text()
+        return self.processes[name].output()
 
     def decisions(self) -> list[dict[str, Any]]:
         texts = (file.read_text() for file in self.folder.glob("*.jsonl"))
@@ -134,9 +130,7 @@ class Site:
         return key.public
 
     def start(self, name: str, *arguments: str) -> None:
-        command = python("coordinator", *arguments, "--config", str(self.config))
-        log = self.folder / f"{name}.log"
-        self.processes[name], self.children[name] = spawn(name, command, log, tethered=True)
+        self.processes.start(name, python("coordinator", *arguments, "--config", str(self.config)))
 
     def _write(self, name: str, **content: object) -> None:
         write_durably(self.folder / name, yaml.safe_dump({"version": 1, **content}).encode())
@@ -147,11 +141,7 @@ class Site:
         declared = yaml.safe_load(file.read_text())
         shared = {"placement": "broker", "broker": "default", "accept_cross_workspace": True}
         declared["pools"][POOL] = {**shared, "enrolment_keys": [str(key.public)]}
-        for name in WORKSPACES:
-            declared["workspaces"][name] = {
-                "authority": "default",
-                "namespace_uid": name,
-                "pool": POOL,
-            }
+        tenant = {"authority": "default", "pool": POOL}
+        declared["workspaces"] |= {name: tenant | {"namespace_uid": name} for name in WORKSPACES}
         file.write_text(yaml.safe_dump(declared))
         await self.operator.apply(file)

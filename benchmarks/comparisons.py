@@ -1,4 +1,4 @@
-"""The same work on both sides, in alternating runs."""
+"""Run the same work on this project and on etcd, in alternating runs."""
 
 import time
 from collections import Counter, defaultdict
@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from statistics import median
 
-from benchmarks import floor, loads, ours
-from benchmarks.effort import Effort
+from benchmarks import kafka_latency, loads
+from benchmarks.cell import deployed_cell
 from benchmarks.etcd import system as etcd
 from benchmarks.figures import Figure, percentile_ms
-from benchmarks.servers import Servers, until
+from benchmarks.servers import BenchServers, until
+from benchmarks.sizes import Sizes
 from benchmarks.system import REPLICAS, System
 from coordinator.protocol.timing import DEFAULT_LEASE_MS
 
@@ -23,10 +24,10 @@ Runs = defaultdict[str, list[float]]
 
 @asynccontextmanager
 async def deployed(
-    servers: Servers, side: str, receipts: bool = False, lease_ms: int = DEFAULT_LEASE_MS
+    servers: BenchServers, side: str, receipts: bool = False, lease_ms: int = DEFAULT_LEASE_MS
 ) -> AsyncIterator[System]:
     if side == OURS:
-        async with ours.deployed(servers, receipts=receipts, timing={"lease_ms": lease_ms}) as cell:
+        async with deployed_cell(servers, receipts=receipts, timing={"lease_ms": lease_ms}) as cell:
             yield cell
     else:
         options = {"receipts": receipts, "batched": side == BATCHED}
@@ -34,8 +35,8 @@ async def deployed(
             yield baseline
 
 
-async def stock(system: System, seconds: float) -> list[str]:
-    """Give it replicas, a sandbox for each caller, and a first run that does not count."""
+async def prepare(system: System, seconds: float) -> list[str]:
+    """Add replicas and a sandbox for each caller, and do one run that does not count."""
     await system.add_replicas(REPLICAS)
     names = await loads.admit(system, "box", loads.CALLERS)
     await loads.top_rate(system, names, seconds)
@@ -44,36 +45,36 @@ async def stock(system: System, seconds: float) -> list[str]:
 
 @asynccontextmanager
 async def _all_sides(
-    servers: Servers, effort: Effort, receipts: bool = False
+    servers: BenchServers, sizes: Sizes, receipts: bool = False
 ) -> AsyncIterator[dict[str, tuple[System, list[str]]]]:
     async with AsyncExitStack() as exits:
         sides = {}
         for side in SIDES:
             system = await exits.enter_async_context(deployed(servers, side, receipts))
-            sides[side] = system, await stock(system, effort.seconds)
+            sides[side] = system, await prepare(system, sizes.seconds)
         yield sides
 
 
-async def warm_up(servers: Servers, effort: Effort) -> float:
-    """Returns half of etcd's top rate, at which latency is measured."""
+async def warm_up(servers: BenchServers, sizes: Sizes) -> float:
+    """Warm up both sides. Return half of etcd's top rate, at which latency is measured."""
     async with deployed(servers, OURS) as cell:
-        names = await stock(cell, effort.warm_up_s / 3)
-        await loads.wakes(cell, names, 200, effort.warm_up_s * 2 / 3)
+        names = await prepare(cell, sizes.warm_up_s / 3)
+        await loads.wakes(cell, names, 200, sizes.warm_up_s * 2 / 3)
     async with deployed(servers, ETCD) as baseline:
-        names = await stock(baseline, effort.seconds)
-        runs = [await loads.top_rate(baseline, names, effort.seconds) for _ in range(3)]
+        names = await prepare(baseline, sizes.seconds)
+        runs = [await loads.top_rate(baseline, names, sizes.seconds) for _ in range(3)]
     return median(done / seconds for done, seconds in runs) / 2
 
 
-async def cycles(servers: Servers, effort: Effort, receipts: bool) -> list[Figure]:
+async def cycles(servers: BenchServers, sizes: Sizes, receipts: bool) -> list[Figure]:
     rates: Runs = defaultdict(list)
     cpu_s: defaultdict[str, Counter[str]] = defaultdict(Counter)
     total: Counter[str] = Counter()
-    async with _all_sides(servers, effort, receipts) as sides:
-        for _ in range(effort.runs):
+    async with _all_sides(servers, sizes, receipts) as sides:
+        for _ in range(sizes.runs):
             for side, (system, names) in sides.items():
                 before = servers.cpu_s()
-                done, seconds = await loads.top_rate(system, names, effort.seconds)
+                done, seconds = await loads.top_rate(system, names, sizes.seconds)
                 cpu_s[side] += servers.cpu_s() - before
                 total[side] += done
                 rates[side].append(done / seconds)
@@ -90,37 +91,37 @@ async def cycles(servers: Servers, effort: Effort, receipts: bool) -> list[Figur
     ]
 
 
-async def wake(servers: Servers, effort: Effort, per_second: float) -> list[Figure]:
+async def wake(servers: BenchServers, sizes: Sizes, per_second: float) -> list[Figure]:
     busy: Runs = defaultdict(list)
     idle: Runs = defaultdict(list)
-    floors: defaultdict[int, list[float]] = defaultdict(list)
-    async with _all_sides(servers, effort) as sides:
-        for _ in range(effort.runs):
+    round_trips: defaultdict[int, list[float]] = defaultdict(list)
+    async with _all_sides(servers, sizes) as sides:
+        for _ in range(sizes.runs):
             for side, (system, names) in sides.items():
-                times = await loads.wakes(system, names, per_second, effort.seconds)
+                times = await loads.wakes(system, names, per_second, sizes.seconds)
                 busy[side].append(percentile_ms(times, 95))
                 if side != BATCHED:
-                    times = await loads.lone_wakes(system, names[0], effort.seconds / 2)
+                    times = await loads.idle_wakes(system, names[0], sizes.seconds / 2)
                     idle[side].append(percentile_ms(times, 50))
             for hops in (1, WAKE_HOPS):
-                times = await floor.round_trips(servers, hops, effort.seconds / 2)
-                floors[hops].append(percentile_ms(times, 50))
+                times = await kafka_latency.round_trips(servers, hops, sizes.seconds / 2)
+                round_trips[hops].append(percentile_ms(times, 50))
     load, hopping = {"arrivals a second": round(per_second)}, f"{WAKE_HOPS} Kafka round trips"
     return [
         Figure("wake", "ms, p95", busy[OURS], busy[ETCD], ETCD, ("at most", 1), load),
         Figure("wake_batched", "ms, p95", busy[OURS], busy[BATCHED], BATCHED),
-        Figure("wake_idle", "ms, p50", idle[OURS], floors[WAKE_HOPS], hopping, ("at most", 2)),
+        Figure("wake_idle", "ms, p50", idle[OURS], round_trips[WAKE_HOPS], hopping, ("at most", 2)),
         Figure("wake_idle_etcd", "ms, p50", idle[OURS], idle[ETCD], ETCD),
-        Figure("kafka_round_trip", "ms, p50", idle[OURS], floors[1], "1 Kafka round trip"),
+        Figure("kafka_round_trip", "ms, p50", idle[OURS], round_trips[1], "1 Kafka round trip"),
     ]
 
 
-async def failover(servers: Servers, effort: Effort) -> list[Figure]:
+async def failover(servers: BenchServers, sizes: Sizes) -> list[Figure]:
     times: Runs = defaultdict(list)
-    for _ in range(effort.failovers):
+    for _ in range(sizes.failovers):
         for side in SIDES:
-            async with deployed(servers, side, lease_ms=effort.failover_lease_ms) as system:
-                times[side].append(await _fail_over(system, effort.failover_sessions))
+            async with deployed(servers, side, lease_ms=sizes.failover_lease_ms) as system:
+                times[side].append(await _fail_over(system, sizes.failover_sessions))
     return [
         Figure("failover", "s", times[OURS], times[ETCD], ETCD, ("at most", 0.5)),
         Figure("failover_batched", "s", times[OURS], times[BATCHED], BATCHED),

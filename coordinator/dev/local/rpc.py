@@ -1,4 +1,4 @@
-"""Calls from a supervisor's process to the runtimes in another, as one line of JSON each way."""
+"""Call runtimes in another process over loopback, with one line of JSON each way."""
 
 import asyncio
 import json
@@ -12,9 +12,9 @@ from coordinator.errors import Fenced
 
 @asynccontextmanager
 async def listen(answer: Callable[..., object]) -> AsyncIterator[int]:
-    """Yields the loopback port."""
+    """Serve calls with `answer`, and yield the port."""
 
-    async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(ConnectionError, ValueError, KeyError, TypeError, asyncio.CancelledError):
             try:
                 reply = {"value": answer(*json.loads(await reader.readline()))}
@@ -23,7 +23,7 @@ async def listen(answer: Callable[..., object]) -> AsyncIterator[int]:
             writer.write(json.dumps(reply).encode() + b"\n")
         writer.close()
 
-    server = await asyncio.start_server(converse, HOST, 0)
+    server = await asyncio.start_server(serve, HOST, 0)
     try:
         yield server.sockets[0].getsockname()[1]
     finally:
@@ -31,7 +31,7 @@ async def listen(answer: Callable[..., object]) -> AsyncIterator[int]:
 
 
 async def call(port: int, *message: object) -> Any:
-    """Raises `Fenced` if the runtime refuses."""
+    """Make one call, and raise `Fenced` if the runtime refuses it."""
     reader, writer = await asyncio.open_connection(HOST, port)
     try:
         writer.write(json.dumps(message).encode() + b"\n")

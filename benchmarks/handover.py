@@ -1,4 +1,4 @@
-"""Four cells on two workers, and then one worker leaves."""
+"""Time the handover when one of two workers leaves, with four cells between them."""
 
 import asyncio
 import signal
@@ -6,9 +6,9 @@ import time
 from collections import Counter
 from contextlib import AsyncExitStack
 
-from benchmarks import ours
+from benchmarks.cell import deployed_cell
 from benchmarks.figures import Figure
-from benchmarks.servers import Servers, until
+from benchmarks.servers import BenchServers, until
 from coordinator import Authority
 from coordinator.dev.local.processes import Process
 from coordinator.protocol.timing import Timing
@@ -16,18 +16,21 @@ from coordinator.protocol.timing import Timing
 CELLS = ("default", "b", "c", "d")
 
 
-async def cells(servers: Servers) -> list[Figure]:
-    async with ours.deployed(servers, workers=2, cells=CELLS) as site, AsyncExitStack() as exits:
-        leaving, staying = site.workers
+async def handover(servers: BenchServers) -> list[Figure]:
+    async with (
+        deployed_cell(servers, workers=2, cells=CELLS) as deployment,
+        AsyncExitStack() as exits,
+    ):
+        leaving, staying = deployment.workers
         clients = [
             await exits.enter_async_context(
-                Authority.connect(site.config.model_copy(update={"cell": cell}))
+                Authority.connect(deployment.config.model_copy(update={"cell": cell}))
             )
             for cell in CELLS
         ]
 
         async def led_by(*workers: Process) -> bool:
-            leaders = Counter([await site.leader_of(cell) for cell in CELLS])
+            leaders = Counter([await deployment.leader_of(cell) for cell in CELLS])
             return leaders == dict.fromkeys(workers, len(CELLS) // len(workers))
 
         await until(lambda: led_by(leaving, staying))
@@ -38,4 +41,4 @@ async def cells(servers: Servers) -> list[Figure]:
         await asyncio.gather(*(client.admit("after") for client in clients))
         seconds = time.perf_counter() - began
     crash = [Timing().silence_ms / 1000]
-    return [Figure("cells_handover", "s", [seconds], crash, "a standby's patience", ("at most", 1))]
+    return [Figure("cells_handover", "s", [seconds], crash, "a standby's timeout", ("at most", 1))]

@@ -1,4 +1,4 @@
-"""One simulated deployment: workers, replicas, runtimes and clients, kept running as pods are."""
+"""One simulated deployment: workers, replicas, runtimes and clients, restarted as pods are."""
 
 import asyncio
 from collections import Counter
@@ -9,14 +9,14 @@ from itertools import count
 from random import Random
 from typing import Any
 
-from coordinator.chaos.cast import POOL, Cast, blank_history
 from coordinator.chaos.clients import Clients
-from coordinator.chaos.runtimes import Runtimes
-from coordinator.chaos.simulation.link import Link
+from coordinator.chaos.runtimes import RecordingRuntimes
 from coordinator.chaos.simulation.loop import VirtualLoop
 from coordinator.chaos.simulation.network import Network
-from coordinator.chaos.simulation.process import Process, VirtualClock
-from coordinator.chaos.supervisor import Supervisor, Watch
+from coordinator.chaos.simulation.node import SimNode
+from coordinator.chaos.simulation.process import SimProcess, VirtualClock
+from coordinator.chaos.supervisor import ChaosSupervisor, SpanRecorder
+from coordinator.chaos.tenants import POOL, Tenants, empty_history
 from coordinator.chaos.workload import Workload
 from coordinator.engine.log.genesis import Keyring, genesis
 from coordinator.errors import Dismissed, Unavailable
@@ -43,75 +43,71 @@ def keyring(random: Random) -> Keyring:
     return Keyring(*(SigningKey.from_seed(random.randbytes(32)) for _ in range(6)))
 
 
-class World:
+class SimCluster:
     def __init__(self, loop: VirtualLoop, random: Random) -> None:
         self.loop, self.random, self.keys = loop, random, keyring(random)
         self.timing = timing = random.choice(TIMINGS)
         self.clock, self.network = VirtualClock(loop), Network(loop, random)
-        self.cast = Cast(random.randbytes)
+        self.tenants = Tenants(random.randbytes)
         self._numbers = count(1)
         self._snapshot_events = random.choice([40, 150, 100_000])
-        self._links: list[Link] = []
-        self.workers: dict[Link, CellRunner] = {}
-        self.replicas: dict[Link, Replica] = {}
+        self._nodes: list[SimNode] = []
+        self.workers: dict[SimNode, CellRunner] = {}
+        self.replicas: dict[SimNode, Replica] = {}
         self.longest_downtime_s, self.all_up_at = 1.0, 0.0
         self._held_down: Counter[str] = Counter()
         """Roles whose processes are not started again for now."""
 
-        self.client = self._link("client")
+        self.client = self._new_node("client")
         self.connection = self._connect(self.client)
-        self.history = blank_history(self.connection, timing, self.clock)
-        self.watch = Watch(self.clock.now, self.history.spans.append)
-        self.runtime_clock = VirtualClock(loop)
-        self.runtimes = Runtimes(
-            self.connection,
-            self.cast.runtime,
-            self.runtime_clock,
-            self.history.writes,
-            self.clock.now,
+        self.history = empty_history(self.connection, timing, self.clock)
+        self.recorder = SpanRecorder(self.clock.now, self.history.spans.append)
+        self.runtime_clock, key = VirtualClock(loop), self.tenants.runtime
+        self.runtimes = RecordingRuntimes(
+            self.connection, key, self.runtime_clock, self.history.writes, self.clock.now
         )
         self.clients = Clients(
-            self.connection, self.cast, self.keys.operator, self.history, self.clock
+            self.connection, self.tenants, self.keys.operator, self.history, self.clock
         )
         self.workload = Workload(self.clients, self.runtimes, random, PACE_S)
         first = genesis(self.keys, CELL, 0, workspace=CELL, pool=CELL, receipts=True)
         self.network.append(Message(Topic.LOG, 0, first))
 
-    async def keep_a_worker(self) -> None:
-        await self._keep("worker", self._work)
+    async def run_worker(self) -> None:
+        await self._keep_running("worker", self._work)
 
-    async def keep_a_replica(self) -> None:
-        await self._keep("replica", self._supervise)
+    async def run_replica(self) -> None:
+        await self._keep_running("replica", self._supervise)
 
-    async def keep_the_group(self) -> None:
-        """The consumer group notices a lost worker late, and never tells that worker."""
+    async def run_consumer_group(self) -> None:
+        """Act as the consumer group, which notices a lost worker late and never tells it."""
         while True:
             runners = list(self.workers.values())
             if runners and not any(runner.control.assigned for runner in runners):
                 self.random.choice(runners).control.assign(True)
             await self.clock.sleep(GROUP_SESSION_S if runners else 0.1)
 
-    async def keep_watch(self) -> None:
+    async def poll_sessions(self) -> None:
         while True:
-            self.watch.look()
+            self.recorder.poll()
             await self.clock.sleep(self.timing.heartbeat_ms / 4000)
 
-    def kill(self, link: Link) -> None:
-        self.watch.look()
-        self.watch.forget(link.process.name)
-        self.workload.dead.add(link.process.name)
-        link.process.kill()
+    def kill(self, node: SimNode) -> None:
+        self.recorder.poll()
+        self.recorder.forget(node.process.name)
+        self.workload.dead.add(node.process.name)
+        node.process.kill()
 
-    def drain(self, link: Link) -> None:
+    def drain(self, node: SimNode) -> None:
         """Stop a replica as SIGTERM does."""
         self.all_up_at = max(self.all_up_at, self.clock.now() + DRAIN_S + self.longest_downtime_s)
-        link.process.before_terminating(self.replicas[link].drain())
+        node.process.before_terminating(self.replicas[node].drain())
 
     @contextmanager
     def without_replicas(self) -> Iterator[None]:
         """Kill or cleanly stop every replica, and start none until the block ends."""
-        for link in list(self.replicas):
-            self.random.choice([self.kill, self.kill, self.drain])(link)
+        for node in list(self.replicas):
+            self.random.choice([self.kill, self.kill, self.drain])(node)
         self._held_down["replica"] += 1
         try:
             yield
@@ -120,62 +116,64 @@ class World:
             self.all_up_at = max(self.all_up_at, self.clock.now() + HELD_DOWN_POLL_S)
 
     async def shut_down(self) -> None:
-        for link in self._links:
-            link.process.kill()
-        await asyncio.wait([link.process.task for link in self._links if link.process.task])
+        for node in self._nodes:
+            node.process.kill()
+        await asyncio.wait([node.process.task for node in self._nodes if node.process.task])
 
-    async def _keep(self, role: str, main: Callable[[Link], Coroutine[Any, Any, None]]) -> None:
+    async def _keep_running(
+        self, role: str, main: Callable[[SimNode], Coroutine[Any, Any, None]]
+    ) -> None:
         while True:
-            link = self._link(f"{role}-{next(self._numbers)}")
-            task = link.process.start(main(link))
+            node = self._new_node(f"{role}-{next(self._numbers)}")
+            task = node.process.start(main(node))
             await asyncio.wait([task])
             if not task.cancelled() and task.exception():
-                self.history.failures.append(f"{link.process.name}: {task.exception()!r}")
-            self.kill(link)
+                self.history.failures.append(f"{node.process.name}: {task.exception()!r}")
+            self.kill(node)
             down_s = self.random.uniform(0, self.longest_downtime_s)
             self.all_up_at = max(self.all_up_at, self.clock.now() + down_s)
             await self.clock.sleep(down_s)
             while self._held_down[role]:
                 await self.clock.sleep(HELD_DOWN_POLL_S)
 
-    async def _work(self, link: Link) -> None:
-        site = WorkerContext(
-            **vars(self._connect(link)),
-            worker=link.process.name,
+    async def _work(self, node: SimNode) -> None:
+        context = WorkerContext(
+            **vars(self._connect(node)),
+            worker=node.process.name,
             key=self.keys.cell,
             timing=self.timing,
             snapshot_events=self._snapshot_events,
         )
-        runner = self.workers[link] = CellRunner(site)
+        runner = self.workers[node] = CellRunner(context)
         try:
             await runner.run()
         finally:
-            del self.workers[link]
+            del self.workers[node]
 
-    async def _supervise(self, link: Link) -> None:
-        name, clock = link.process.name, link.process.clock
+    async def _supervise(self, node: SimNode) -> None:
+        name, clock = node.process.name, node.process.clock
         replica = Replica(
-            self._connect(link), self.cast.enrolment, POOL, name=name, capacity=CAPACITY
+            self._connect(node), self.tenants.enrolment, POOL, name=name, capacity=CAPACITY
         )
-        call, every_s = partial(link.call, self.runtimes), self.timing.heartbeat_ms / 1000
-        self.replicas[link] = replica
+        call, every_s = partial(node.call, self.runtimes), self.timing.heartbeat_ms / 1000
+        self.replicas[node] = replica
         try:
             with suppress(Dismissed, Unavailable):
                 async with replica._membership(JOIN_TIMEOUT_S):
                     await replica.serve(
-                        Supervisor(replica, clock, self.watch, call, every_s).supervise
+                        ChaosSupervisor(replica, clock, self.recorder, call, every_s).supervise
                     )
         finally:
-            del self.replicas[link]
+            del self.replicas[node]
 
-    def _link(self, name: str) -> Link:
-        # Any two clocks part by at most the drift during one lease, and many by just that.
+    def _new_node(self, name: str) -> SimNode:
+        # Any two clocks diverge by at most the drift in one lease, and many by just that.
         most = 0.49 * self.timing.drift_ms / self.timing.lease_ms
         rate = 1 + most * self.random.choice([-1, 1, self.random.uniform(-1, 1)])
         clock = VirtualClock(self.loop, rate, start_s=self.random.uniform(0, 1e6))
-        self._links.append(Link(self.network, Process(name, self.loop, clock)))
-        return self._links[-1]
+        self._nodes.append(SimNode(self.network, SimProcess(name, self.loop, clock)))
+        return self._nodes[-1]
 
-    def _connect(self, link: Link) -> Connection:
-        root, clock = self.keys.root.public, link.process.clock
-        return Connection(CELL, 0, root, link, link, clock, self.random.randbytes)
+    def _connect(self, node: SimNode) -> Connection:
+        root, clock = self.keys.root.public, node.process.clock
+        return Connection(CELL, 0, root, node, node, clock, self.random.randbytes)

@@ -1,7 +1,7 @@
 """A bare Kafka round trip: one small record, flushed, from its writer to a waiting reader."""
 
 from benchmarks.loads import one_at_a_time
-from benchmarks.servers import Servers
+from benchmarks.servers import BenchServers
 from coordinator.config import KafkaSettings
 from coordinator.ops.provision.topics import create_topics
 from coordinator.transport.kafka.bus import KafkaBus
@@ -10,8 +10,8 @@ from coordinator.transport.ports import Message, Topic
 RECORD = bytes(400)
 
 
-async def round_trips(servers: Servers, hops: int, seconds: float) -> list[float]:
-    """The times of `hops` round trips in a row, with nothing signed, decoded or decided."""
+async def round_trips(servers: BenchServers, hops: int, seconds: float) -> list[float]:
+    """Time `hops` round trips in a row, with nothing signed, decoded or decided."""
     settings = KafkaSettings(bootstrap=servers.kafka, prefix="floor")
     await create_topics(settings, cells=1, shared_partitions=1, replication=1, only=[Topic.LOG])
     bus = KafkaBus(settings)

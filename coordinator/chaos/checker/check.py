@@ -1,13 +1,13 @@
-"""One verdict on a history."""
+"""Run every check on a history."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from coordinator.chaos.checker import outcome, safety
-from coordinator.chaos.checker.account import Account, Violation
-from coordinator.chaos.checker.chain import Broken, Reader, key_id, opened
+from coordinator.chaos.checker import liveness, safety
+from coordinator.chaos.checker.chain import BrokenLog, ReferenceReader, key_id, open_frame
 from coordinator.chaos.checker.history import History
+from coordinator.chaos.checker.model import LogModel, Violation
 
 GUARANTEES = {
     1: "One owner",
@@ -31,47 +31,49 @@ FEWEST_COMMANDS = 10
 
 
 @dataclass
-class Verdict:
+class CheckResult:
     violations: list[Violation]
     lacking: list[str]
-    """What the run would need more of, for the absence of violations to mean something."""
-    met: Counter[str] = field(default_factory=Counter)
-    """The kinds of record, event and refusal in the log."""
+    """What the run lacks, without which the absence of violations would mean little."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """How often each kind of record, event and refusal is in the log."""
 
     @property
-    def word(self) -> Literal["passed", "violated", "inconclusive"]:
+    def verdict(self) -> Literal["passed", "violated", "inconclusive"]:
         return "violated" if self.violations else "inconclusive" if self.lacking else "passed"
 
 
-def judge(history: History) -> Verdict:
-    reader, account, ending = Reader(history), Account(), history.ending
-    head = opened(ending.head, history.cell) if ending else None
+def check_history(history: History) -> CheckResult:
+    reader, model, final_state = ReferenceReader(history), LogModel(), history.final_state
+    head = open_frame(final_state.head, history.cell) if final_state else None
     found = [Violation(8, failure) for failure in history.failures]
     replayed = None
     try:
-        for batch in reader.accepted():
-            account.add(batch)
-            found += [Violation(8, text) for text in outcome.lasting_harm(history, batch)]
+        for batch in filter(None, map(reader.read, history.log)):
+            model.add(batch)
+            found += [Violation(8, text) for text in liveness.permanent_damage(history, batch)]
             if head and head.body["hash"] == reader.hashes[-1]:
-                replayed = outcome.picture(account)
-    except Broken as error:
+                replayed = liveness.replayed_state(model)
+        if not reader.hashes:
+            raise BrokenLog("the log has no first record signed by the root key")
+    except BrokenLog as error:
         found.append(Violation(7, str(error)))
-    found += account.violations
+    found += model.violations
     for number, rule in _RULES.items():
-        found += [Violation(number, text) for text in rule(history, account)]
-    if ending is None:
+        found += [Violation(number, text) for text in rule(history, model)]
+    if final_state is None:
         found.append(Violation(8, "the cell did not answer again after the faults had stopped"))
-    elif replayed is None or head is None or key_id(head.key) not in account.keys:
+    elif replayed is None or head is None or key_id(head.key) not in model.keys:
         found.append(Violation(7, "the signed head in Redis names a batch that the log lacks"))
     else:
-        found += [Violation(7, text) for text in outcome.replay(ending, replayed)]
-        found += [Violation(8, text) for text in outcome.recovery(history, ending, replayed)]
-    return Verdict(sorted(set(found)), _lacking(history), reader.met + account.met)
+        found += [Violation(7, text) for text in liveness.replay(final_state, replayed)]
+        found += [Violation(8, text) for text in liveness.recovery(history, final_state, replayed)]
+    return CheckResult(sorted(set(found)), _lacking(history), reader.counts + model.counts)
 
 
 def _lacking(history: History) -> list[str]:
     calls = [call for call in history.calls if call.kind != "lookup"]
-    epochs = [{span.epoch for span in spans} for spans in safety.by_box(history.spans).values()]
+    epochs = [{span.epoch for span in spans} for spans in safety.by_sandbox(history.spans).values()]
     reasons = {call.reason for call in calls}
     needs = {
         f"{FEWEST_COMMANDS} acknowledged commands": (
@@ -85,4 +87,4 @@ def _lacking(history: History) -> list[str]:
         "an attempt on another workspace": "out_of_scope" in reasons,
         "a fault that took effect": any(fault.proof for fault in history.faults),
     }
-    return [*history.doubts, *(f"it lacks {what}" for what, there in needs.items() if not there)]
+    return [*history.caveats, *(f"it lacks {what}" for what, there in needs.items() if not there)]

@@ -13,34 +13,34 @@ import aiohttp
 from aiohttp import web
 
 from benchmarks.servers import CHECKOUT
+from coordinator.dev.demo.cell import demo_cell
 from coordinator.dev.demo.proxy.agent import AUTHORIZATION
-from coordinator.dev.demo.proxy.site import WORKSPACES, Site
+from coordinator.dev.demo.proxy.deployment import WORKSPACES, ProxyDeployment
 from coordinator.dev.demo.proxy.upstream import NAME
-from coordinator.dev.demo.stage import set_stage
-from coordinator.dev.local.processes import HOST, Process, python, spawn
+from coordinator.dev.local.processes import HOST, Process, python
 from coordinator.protocol.timing import DEFAULT_LEASE_MS
 from coordinator.proxy.supervisor.settings import MIB, SandboxLimits
 
 ABUSER, TENANT = WORKSPACES
-LIFTED = dict.fromkeys(SandboxLimits.model_fields, 10**12)
+NO_LIMITS = dict.fromkeys(SandboxLimits.model_fields, 10**12)
 EVENT_EVERY_S = 0.1
 CHUNK = bytes(MIB // 16)
 
 
-class Effort(NamedTuple):
+class ProxySizes(NamedTuple):
     sessions: int
     streams: int
     runs: int
     run_s: float
 
 
-FULL = Effort(sessions=1000, streams=200, runs=3, run_s=8)
-QUICK = Effort(sessions=20, streams=10, runs=1, run_s=0.5)
+FULL = ProxySizes(sessions=1000, streams=200, runs=3, run_s=8)
+QUICK = ProxySizes(sessions=20, streams=10, runs=1, run_s=0.5)
 
 
 @dataclass(frozen=True)
-class Way:
-    """To the upstream: through a sandbox's proxy, or else directly."""
+class Endpoint:
+    """A route to the upstream: through a sandbox's proxy, or else direct."""
 
     url: str
     trust: ssl.SSLContext
@@ -60,29 +60,26 @@ class Way:
         return await client.get(path, server_hostname=NAME)
 
     async def call(self, client: aiohttp.ClientSession | None = None) -> None:
-        """One small request, on a connection of its own unless `client` is given."""
+        """Make one small request, on a connection of its own unless `client` is given."""
         async with nullcontext(client) if client else self.client() as connected:
             await (await self.get(connected, "/small")).read()
 
 
-class Rig:
-    def __init__(self, site: Site, effort: Effort) -> None:
-        self.site, self.effort, agent = site, effort, site.agents[TENANT]
-        roots = ssl.create_default_context(cafile=site.folder / "upstream.pem")
-        self.direct = Way(f"https://{HOST}:{site.upstream.port}", roots)
+class Testbed:
+    def __init__(self, deployment: ProxyDeployment, sizes: ProxySizes) -> None:
+        self.deployment, self.sizes, agent = deployment, sizes, deployment.agents[TENANT]
+        roots = ssl.create_default_context(cafile=deployment.folder / "upstream.pem")
+        self.direct = Endpoint(f"https://{HOST}:{deployment.upstream.port}", roots)
         bundle = ssl.create_default_context(cafile=agent.bundle)
-        self.proxied = Way(site.upstream.url, bundle, agent.proxy)
-        self.supervisor = site.processes["lifted"]
+        self.proxied = Endpoint(deployment.upstream.url, bundle, agent.proxy)
+        self.supervisor = deployment.processes["unlimited"]
 
     async def start(self, name: str, **arguments: object) -> Process:
         """Run one of this package's modules in a process of its own, until it says `ready`."""
-        site, variables = self.site, {"PYTHONPATH": str(CHECKOUT)}
         command = python(f"{__package__}.{name}", json.dumps(arguments))
-        site.processes[name], site.children[name] = spawn(
-            name, command, site.folder / f"{name}.log", tethered=True, variables=variables
-        )
-        await site.says(name, "ready")
-        return site.processes[name]
+        process = self.deployment.processes.start(name, command, PYTHONPATH=str(CHECKOUT))
+        await self.deployment.wait_for_log(name, "ready")
+        return process
 
 
 async def _small(_: web.Request) -> web.Response:
@@ -113,14 +110,14 @@ ROUTES = web.get("/small", _small), web.get("/endless", _endless), web.get("/tim
 
 
 @asynccontextmanager
-async def rigged(effort: Effort) -> AsyncIterator[Rig]:
-    """Its limits are lifted, so that it is the proxy's own cost that shows."""
-    async with set_stage(DEFAULT_LEASE_MS // 1000) as stage:
-        site = Site(stage.stack.config, stage.authority, stage.operator)
-        site.upstream.app.add_routes(ROUTES)
-        async with site.running():
-            limits = {"sandbox": LIFTED, "workspace": LIFTED}
-            site.start_supervisor("lifted", "--capacity", "2000", limits=limits)
-            await site.start_sandbox(TENANT, site.policy("GET /**"))
-            await site.serving(TENANT)
-            yield Rig(site, effort)
+async def testbed(sizes: ProxySizes) -> AsyncIterator[Testbed]:
+    """Start a supervisor with no effective limits, so that only the proxy's own cost shows."""
+    async with demo_cell(DEFAULT_LEASE_MS // 1000) as stage:
+        deployment = ProxyDeployment(stage.stack.config, stage.authority, stage.operator)
+        deployment.upstream.app.add_routes(ROUTES)
+        async with deployment.running():
+            limits = {"sandbox": NO_LIMITS, "workspace": NO_LIMITS}
+            deployment.start_supervisor("unlimited", "--capacity", "2000", limits=limits)
+            await deployment.start_sandbox(TENANT, deployment.policy("GET /**"))
+            await deployment.serving(TENANT)
+            yield Testbed(deployment, sizes)

@@ -1,7 +1,7 @@
-"""TCP relays that can cut, black-hole and delay each direction.
+"""TCP proxies that can cut, black-hole and delay each direction.
 
-Kafka and Sentinel tell their clients where to connect next, and a client that believed them would
-go round its relay. So a wire replaces the servers' addresses with its own in what it hands back.
+Kafka and Sentinel tell their clients where to connect next, which would bypass the proxy. So a
+proxy replaces the servers' addresses with its own in the responses that it relays.
 """
 
 import asyncio
@@ -22,42 +22,42 @@ CHUNK_BYTES = 1024 * 1024
 
 
 @dataclass(eq=False)
-class Obstacle:
+class LinkFault:
     kind: Literal["cut", "blackhole", "delay"]
     delay_s: float = 0.0
     port: int | None = None
-    """If given, only the traffic of the server on this port meets it."""
-    met_bytes: int = 0
+    """If given, only the traffic of the server on this port is affected."""
+    affected_bytes: int = 0
     lifted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Wire:
-    """All the connections from one party to one service. It lives on the switchboard's loop."""
+class FaultProxy:
+    """Relay all connections from one party to one service. It runs on a `LoopThread`."""
 
     def __init__(self) -> None:
         self.ports: dict[int, int] = {}
-        """The relay for each of the servers' ports."""
-        self._obstacles: dict[Way, list[Obstacle]] = {"up": [], "down": []}
+        """The proxy's port for each of the servers' ports."""
+        self._faults: dict[Way, list[LinkFault]] = {"up": [], "down": []}
         self._swaps: list[tuple[bytes, bytes]] = []
         self._servers: list[asyncio.Server] = []
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def relay(
-        self, target: int, at: tuple[str, int], spelling: Callable[[int], bytes] | None
+        self, target: int, at: tuple[str, int], encode_address: Callable[[int], bytes] | None
     ) -> None:
         self._servers.append(await asyncio.start_server(partial(self._serve, target), *at))
         self.ports[target] = at[1]
-        if spelling is not None:
-            self._swaps.append((spelling(target), spelling(at[1])))
+        if encode_address is not None:
+            self._swaps.append((encode_address(target), encode_address(at[1])))
 
-    async def obstruct(self, obstacle: Obstacle, ways: Iterable[Way]) -> None:
+    async def inject(self, link_fault: LinkFault, ways: Iterable[Way]) -> None:
         for way in ways:
-            self._obstacles[way].append(obstacle)
+            self._faults[way].append(link_fault)
 
-    async def lift(self, obstacle: Obstacle) -> None:
-        for way, obstacles in self._obstacles.items():
-            self._obstacles[way] = [other for other in obstacles if other is not obstacle]
-        obstacle.lifted.set()
+    async def lift(self, link_fault: LinkFault) -> None:
+        for way, link_faults in self._faults.items():
+            self._faults[way] = [other for other in link_faults if other is not link_fault]
+        link_fault.lifted.set()
 
     async def close(self) -> None:
         for server in self._servers:
@@ -95,7 +95,7 @@ class Wire:
     ) -> None:
         with suppress(OSError):
             while data := await source.read(CHUNK_BYTES):
-                if not await self._clear(way, port, len(data)):
+                if not await self._apply_faults(way, port, len(data)):
                     back.transport.abort()
                     break
                 for real, relayed in self._swaps if way == "down" else ():
@@ -104,26 +104,26 @@ class Wire:
                 await sink.drain()
         sink.close()
 
-    def _facing(self, way: Way, port: int) -> list[Obstacle]:
-        return [obstacle for obstacle in self._obstacles[way] if obstacle.port in (None, port)]
+    def _faults_on(self, way: Way, port: int) -> list[LinkFault]:
+        return [link_fault for link_fault in self._faults[way] if link_fault.port in (None, port)]
 
-    async def _clear(self, way: Way, port: int, size: int) -> bool:
-        """What a black hole holds is delivered when it lifts, as TCP would: late, but whole."""
-        met: list[Obstacle] = []
-        while obstacle := next((o for o in self._facing(way, port) if o not in met), None):
-            met.append(obstacle)
-            obstacle.met_bytes += size
-            if obstacle.kind == "cut":
+    async def _apply_faults(self, way: Way, port: int, size: int) -> bool:
+        """Return False to cut. A black hole delivers everything when it lifts, as TCP would."""
+        applied: list[LinkFault] = []
+        while link_fault := next((o for o in self._faults_on(way, port) if o not in applied), None):
+            applied.append(link_fault)
+            link_fault.affected_bytes += size
+            if link_fault.kind == "cut":
                 return False
-            if obstacle.kind == "delay":
-                await asyncio.sleep(obstacle.delay_s)
+            if link_fault.kind == "delay":
+                await asyncio.sleep(link_fault.delay_s)
             else:
-                await obstacle.lifted.wait()
+                await link_fault.lifted.wait()
         return True
 
 
-class Switchboard:
-    """A thread for the wires, so that they go on while their user's own loop is busy or absent."""
+class LoopThread:
+    """A thread for the proxies, which must run while the caller's loop is busy or absent."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -141,10 +141,10 @@ class Switchboard:
         self._loop.close()
 
 
-def as_kafka_spells(port: int) -> bytes:
+def kafka_address(port: int) -> bytes:
     return HOST.encode() + port.to_bytes(4)
 
 
-def as_sentinel_spells(port: int) -> bytes:
-    """Every local port has five digits, so the length before it stays right."""
+def sentinel_address(port: int) -> bytes:
+    """Encode a port. Every local port has five digits, so the length prefix stays right."""
     return f"$5\r\n{port}\r\n".encode()

@@ -1,11 +1,11 @@
-"""What the accepted log says happened, and where it contradicts a guarantee by itself."""
+"""Replay the accepted log into a model of the cell, and find violations in the log itself."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from coordinator.chaos.checker.chain import Accepted, Fields, key_id
-from coordinator.chaos.checker.history import Box, Status
+from coordinator.chaos.checker.chain import AcceptedBatch, Fields, key_id
+from coordinator.chaos.checker.history import SandboxRef, Status
 
 _GOALS = {"sandbox_suspended": "suspended", "sandbox_resumed": "pending"}
 
@@ -16,15 +16,15 @@ class Violation(NamedTuple):
 
 
 @dataclass
-class Life:
-    """One sandbox."""
+class SandboxModel:
+    """What the log says about one sandbox."""
 
     goal: str = "stopped"
     pool: str | None = None
     generation: str | None = None
     epoch: int = 0
     owner: str | None = None
-    holding: str | None = None
+    session_phase: str | None = None
     policy_revision: int = 0
     auth_epoch: int = 0
     deleted_at: float = float("inf")
@@ -32,43 +32,43 @@ class Life:
     statuses: dict[Status, float] = field(default_factory=dict)
     """Every status that it has had, and when the log first held it."""
     activations: dict[tuple[int, str, str | None], float] = field(default_factory=dict)
-    """By epoch, replica and generation."""
+    """When the log first held each activation, by epoch, replica and generation."""
 
     @property
     def status(self) -> Status:
-        phase = self.holding or self.goal
+        phase = self.session_phase or self.goal
         return Status(self.generation, phase, self.epoch, self.owner, self.policy_revision)
 
 
-class Account:
+class LogModel:
     def __init__(self) -> None:
-        self.lives: defaultdict[Box, Life] = defaultdict(Life)
+        self.sandboxes: defaultdict[SandboxRef, SandboxModel] = defaultdict(SandboxModel)
         self.keys: dict[str, tuple[str, str]] = {}
         self.workspaces: dict[str, Fields] = {}
         self.replicas: dict[str, Fields] = {}
         self.cordoned: dict[str, bool] = {}
         self.ended: dict[tuple[str, str], float] = {}
-        """Keys, replicas and workspaces."""
+        """When each key, replica and workspace ended."""
         self.answers: defaultdict[tuple[str, str], list[tuple[float, bool]]] = defaultdict(list)
         """By sender and command id: when it was decided, and whether it was accepted."""
         self.grace_s = 0.0
         self.violations: list[Violation] = []
-        self.met: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self._canaries: dict[str, str | None] = {}
-        self._batch = Accepted(0, 0.0, [])
+        self._batch = AcceptedBatch(0, 0.0, [])
 
-    def add(self, batch: Accepted) -> None:
+    def add(self, batch: AcceptedBatch) -> None:
         self._batch = batch
         for decision in batch.decisions:
             if asked := decision.get("asked"):
-                self._asked(asked, decision)
+                self._apply_request(asked, decision)
             for event in decision["events"]:
                 cause = event.get("cause") or event.get("standing")
-                self.met[f"{event['kind']}: {cause}" if cause else event["kind"]] += 1
+                self.counts[f"{event['kind']}: {cause}" if cause else event["kind"]] += 1
                 if "sandbox" in event:
-                    self._to_a_sandbox(event["kind"], event)
+                    self._apply_sandbox_event(event["kind"], event)
                 else:
-                    self._to_the_cell(event["kind"], event)
+                    self._apply_cell_event(event["kind"], event)
 
     def may_command(self, key: str, workspace: str) -> bool:
         authority = self.workspaces.get(workspace, {}).get("authority")
@@ -78,9 +78,9 @@ class Account:
         if not holds:
             self.violations.append(Violation(guarantee, f"batch {self._batch.seq}: {otherwise}"))
 
-    def _asked(self, asked: Fields, decision: Fields) -> None:
+    def _apply_request(self, asked: Fields, decision: Fields) -> None:
         key, kind, refusal = asked["key"], asked["kind"], decision.get("refusal")
-        self.met[f"refused: {refusal['reason']}" if refusal else f"asked: {kind}"] += 1
+        self.counts[f"refused: {refusal['reason']}" if refusal else f"asked: {kind}"] += 1
         if "command_id" in asked and kind != "repeat" and key in self.keys:
             answers = self.answers[self.keys[key][1], asked["command_id"]]
             answers.append((self._batch.landed, not refusal))
@@ -97,7 +97,7 @@ class Account:
             entitled = self.keys.get(key, ("",))[0] == "operator"
         self._require(entitled, 6, f"key {key} had no right to this {kind}")
 
-    def _to_the_cell(self, kind: str, event: Fields) -> None:
+    def _apply_cell_event(self, kind: str, event: Fields) -> None:
         landed = self._batch.landed
         if kind == "key_added":
             name = key_id(event["key"])
@@ -127,59 +127,69 @@ class Account:
     def _require_live(self, replica: str) -> None:
         self._require(("replica", replica) not in self.ended, 5, f"ended {replica} returned")
 
-    def _to_a_sandbox(self, kind: str, event: Fields) -> None:
-        box = Box(event["workspace"], event["sandbox"])
-        life = self.lives[box]
+    def _apply_sandbox_event(self, kind: str, event: Fields) -> None:
+        sandbox = SandboxRef(event["workspace"], event["sandbox"])
+        state = self.sandboxes[sandbox]
         if kind in ("sandbox_admitted", "sandbox_restarted", "sandbox_resumed", "session_reserved"):
-            gone = life.goal == "deleted" or ("workspace", box.workspace) in self.ended
-            self._require(not gone, 5, f"deleted {box} returned by {kind}")
+            gone = state.goal == "deleted" or ("workspace", sandbox.workspace) in self.ended
+            self._require(not gone, 5, f"deleted {sandbox} returned by {kind}")
         if kind in ("sandbox_admitted", "sandbox_restarted"):
-            self._new_generation(box, life, event)
+            self._new_generation(sandbox, state, event)
         if kind in ("sandbox_admitted", "sandbox_revised"):
             new = event["revision"]["policy_revision"], event["revision"]["auth_epoch"]
-            rises = new[0] >= life.policy_revision and new[1] >= life.auth_epoch
-            self._require(rises, 5, f"an older revision of {box} returned")
-            life.policy_revision, life.auth_epoch = new
+            rises = new[0] >= state.policy_revision and new[1] >= state.auth_epoch
+            self._require(rises, 5, f"an older revision of {sandbox} returned")
+            state.policy_revision, state.auth_epoch = new
         elif kind in _GOALS:
-            life.goal = _GOALS[kind]
+            state.goal = _GOALS[kind]
         elif kind == "sandbox_deleted":
-            life.goal, life.deleted_at = "deleted", min(life.deleted_at, self._batch.landed)
+            state.goal, state.deleted_at = "deleted", min(state.deleted_at, self._batch.landed)
         elif kind == "generation_stopped":
-            life.retired.setdefault(event["generation"], self._batch.landed)
-            if life.pool is None or event["generation"] == life.generation:
-                life.goal, life.generation = "stopped", event["generation"]
+            state.retired.setdefault(event["generation"], self._batch.landed)
+            if state.pool is None or event["generation"] == state.generation:
+                state.goal, state.generation = "stopped", event["generation"]
         elif "epoch" in event:
-            self._to_a_session(box, life, kind, event)
-        if life.pool is None:
-            self.met["removal before its admission"] += 1
-        life.statuses.setdefault(life.status, self._batch.landed)
+            self._apply_session_event(sandbox, state, kind, event)
+        if state.pool is None:
+            self.counts["removal before its admission"] += 1
+        state.statuses.setdefault(state.status, self._batch.landed)
 
-    def _new_generation(self, box: Box, life: Life, event: Fields) -> None:
-        if life.generation is not None:
-            life.retired.setdefault(life.generation, self._batch.landed)
-        life.generation, life.pool = event["generation"], event["binding"]["pool"]
-        self._require(life.generation not in life.retired, 5, f"a retired run of {box} returned")
-        pools = self.workspaces[box.workspace]["pool"], self._canaries.get(box.workspace)
-        self._require(life.pool in pools, 6, f"{box} was bound to another workspace's pool")
+    def _new_generation(self, sandbox: SandboxRef, state: SandboxModel, event: Fields) -> None:
+        if state.generation is not None:
+            state.retired.setdefault(state.generation, self._batch.landed)
+        state.generation, state.pool = event["generation"], event["binding"]["pool"]
+        self._require(
+            state.generation not in state.retired, 5, f"a retired run of {sandbox} returned"
+        )
+        pools = self.workspaces[sandbox.workspace]["pool"], self._canaries.get(sandbox.workspace)
+        self._require(state.pool in pools, 6, f"{sandbox} was bound to another workspace's pool")
         if event.get("cause") != "migrated":
-            life.goal = "pending"
+            state.goal = "pending"
 
-    def _to_a_session(self, box: Box, life: Life, kind: str, event: Fields) -> None:
+    def _apply_session_event(
+        self, sandbox: SandboxRef, state: SandboxModel, kind: str, event: Fields
+    ) -> None:
         epoch, replica = event["epoch"], event["replica"]
         if kind == "session_reserved":
-            self._require(life.owner is None, 1, f"{box} was reserved while it had an owner")
-            self._require(epoch > life.epoch, 2, f"{box} went from epoch {life.epoch} to {epoch}")
-            self._require(life.generation not in life.retired, 5, f"a retired run of {box} ran")
+            self._require(state.owner is None, 1, f"{sandbox} was reserved while it had an owner")
+            self._require(
+                epoch > state.epoch, 2, f"{sandbox} went from epoch {state.epoch} to {epoch}"
+            )
+            self._require(
+                state.generation not in state.retired, 5, f"a retired run of {sandbox} ran"
+            )
             self._require_live(replica)
-            in_pool = self.replicas.get(replica, {}).get("pool") == life.pool
-            self._require(in_pool, 6, f"{box} went to a replica outside its pool")
-            life.epoch, life.owner, life.holding = epoch, replica, "reserved"
-        elif (epoch, replica) != (life.epoch, life.owner):
-            self._require(False, 1, f"{kind} names a session of {box} that is not the current one")
+            in_pool = self.replicas.get(replica, {}).get("pool") == state.pool
+            self._require(in_pool, 6, f"{sandbox} went to a replica outside its pool")
+            state.epoch, state.owner, state.session_phase = epoch, replica, "reserved"
+        elif (epoch, replica) != (state.epoch, state.owner):
+            self._require(
+                False, 1, f"{kind} names a session of {sandbox} that is not the current one"
+            )
         elif kind == "session_activated":
-            life.holding = "active"
-            life.activations[epoch, replica, life.generation] = self._batch.landed
+            state.session_phase = "active"
+            state.activations[epoch, replica, state.generation] = self._batch.landed
         elif kind == "release_ordered":
-            life.holding = "releasing"
+            state.session_phase = "releasing"
         elif kind == "session_released":
-            life.owner = life.holding = None
+            state.owner = state.session_phase = None

@@ -1,42 +1,44 @@
-"""`Bus` and `Projection` for one simulated process."""
+"""One simulated process's view of the network, as the `Bus` and `Projection` that it uses."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from coordinator.chaos.runtimes import Runtimes
+from coordinator.chaos.runtimes import RecordingRuntimes
 from coordinator.chaos.simulation.network import NEVER, Network
-from coordinator.chaos.simulation.process import Process
+from coordinator.chaos.simulation.process import SimProcess
 from coordinator.errors import Fenced, Unavailable
 from coordinator.protocol.codec import decode
 from coordinator.protocol.directives import Notice
 from coordinator.protocol.frames import Frame
 from coordinator.testing.servers import SHARED_PARTITIONS
-from coordinator.testing.store import Store, StoreClient, T
+from coordinator.testing.store import MemoryStore, StoreClient, T
 from coordinator.transport.ports import SHARED_TOPICS, Message, Record, Topic
 
 FETCH_AGAIN_S = 0.5
 
 
-class Link(StoreClient):
-    def __init__(self, network: Network, process: Process) -> None:
+class SimNode(StoreClient):
+    def __init__(self, network: Network, process: SimProcess) -> None:
         self.network, self.process = network, process
         self.loses: Callable[[Notice], bool] | None = None
         """Which notices vanish on their way to this process, by either route."""
 
     @asynccontextmanager
-    async def reader(self, topic: Topic, partition: int, offset: int) -> AsyncIterator["_Reader"]:
-        yield _Reader(self, topic, partition, offset)
+    async def reader(
+        self, topic: Topic, partition: int, offset: int
+    ) -> AsyncIterator["_SimReader"]:
+        yield _SimReader(self, topic, partition, offset)
 
     @asynccontextmanager
-    async def writer(self) -> AsyncIterator["Link"]:
+    async def writer(self) -> AsyncIterator["SimNode"]:
         yield self
 
     async def send(self, messages: Sequence[Message]) -> list[int]:
         if not messages:
             return []
         # A crash can fall between the messages of one send.
-        cut = self.network.random.randrange(len(messages)) if self.process.trap else 0
+        cut = self.network.random.randrange(len(messages)) if self.process.countdown else 0
         first = await self.send_at_once(messages[:cut]) if cut else []
         return first + await self.send_at_once(messages[cut:])
 
@@ -61,7 +63,7 @@ class Link(StoreClient):
     async def notices(self, replica: str, applied: int) -> list[bytes]:
         return [data for data in await super().notices(replica, applied) if self.passes(data)]
 
-    async def call(self, runtimes: Runtimes, *message: Any) -> Any:
+    async def call(self, runtimes: RecordingRuntimes, *message: Any) -> Any:
         try:
             return await self._effect("runtime", None, lambda: runtimes.answer(*message))
         except Unavailable as error:
@@ -70,30 +72,30 @@ class Link(StoreClient):
     def passes(self, data: bytes) -> bool:
         return self.loses is None or not self.loses(decode(Frame, data).read(Notice))
 
-    async def _ask(self, question: Callable[[Store], T], writes: bool = False) -> T:
+    async def _call(self, operation: Callable[[MemoryStore], T], writes: bool = False) -> T:
         network = self.network
         if writes:
-            return await self._effect("redis", None, lambda: question(network.store))
-        return await network.exchange(self.process, "redis", None, lambda: question(network.store))
+            return await self._effect("redis", None, lambda: operation(network.store))
+        return await network.exchange(self.process, "redis", None, lambda: operation(network.store))
 
     async def _effect(self, server: str, topic: Topic | None, effect: Callable[[], T]) -> T:
-        await self.process.edge()
+        await self.process.fault_point()
         result = await self.network.exchange(self.process, server, topic, effect)
-        await self.process.edge()
+        await self.process.fault_point()
         return result
 
 
-class _Reader:
-    def __init__(self, link: Link, topic: Topic, partition: int, offset: int) -> None:
-        self._link, self._topic = link, topic
-        self._partition = link.network.topics[topic, partition]
+class _SimReader:
+    def __init__(self, node: SimNode, topic: Topic, partition: int, offset: int) -> None:
+        self._new_node, self._topic = node, topic
+        self._partition = node.network.topics[topic, partition]
         self._fetch: tuple[float, int] | None = None
         """When the answer to the fetch that is under way arrives, and where its records end."""
         self.position = offset
 
     async def read(self, wait_s: float) -> list[Record]:
-        link, partition = self._link, self._partition
-        network, clock, now = link.network, link.process.clock, link.network.loop.time
+        node, partition = self._new_node, self._partition
+        network, clock, now = node.network, node.process.clock, node.network.loop.time
         give_up = now() + wait_s
         while self._fetch is None or self._fetch[0] > now():
             if (left_s := give_up - now()) <= 0:
@@ -103,8 +105,8 @@ class _Reader:
             elif self.position == partition.end:
                 await clock.wait(partition.grown, left_s)
             else:
-                troubles = network.troubling(link.process, "kafka", self._topic, "down")
-                if (transit_s := network.transit_s(troubles)) == NEVER or link.process.dead:
+                faults = network.faults_on(node.process, "kafka", self._topic, "down")
+                if (transit_s := network.transit_s(faults)) == NEVER or node.process.dead:
                     await clock.sleep(min(FETCH_AGAIN_S, left_s))
                 else:
                     self._fetch = now() + transit_s, partition.end
@@ -112,5 +114,5 @@ class _Reader:
         found = partition.read(self.position, end)
         self.position += len(found)
         if self._topic is Topic.OWNERSHIP:
-            return [record for record in found if link.passes(record.value)]
+            return [record for record in found if node.passes(record.value)]
         return found

@@ -1,0 +1,81 @@
+"""Measure the cost of idle sessions, and of all of them connecting at once."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import psutil
+
+from benchmarks.figures import Figure
+from benchmarks.loads import for_each
+from benchmarks.proxy.runtimes import RuntimeSpec, runtime_specs
+from benchmarks.proxy.testbed import TENANT, Endpoint, Testbed
+from benchmarks.servers import memory_of
+from coordinator import Config, Phase
+from coordinator.dev.local.processes import free_ports, terminate
+
+ADMITTING_AT_ONCE = 32
+
+
+async def _burst_s(endpoints: Sequence[Endpoint]) -> float:
+    began = time.perf_counter()
+    await asyncio.gather(*(endpoint.call() for endpoint in endpoints))
+    return time.perf_counter() - began
+
+
+async def _admit(bed: Testbed, specs: dict[str, RuntimeSpec], name: str) -> None:
+    authority, spec = bed.deployment.authority, specs[name]
+    await authority.admit(
+        name,
+        workspace=TENANT,
+        runtime_key=spec.key.public,
+        pins={"runtime": str(spec.listen)},
+        policy=bed.deployment.policy("GET /**", f"GET /{name}"),  # no two share a parsed policy
+    )
+    await authority.wait_for(name, workspace=TENANT)
+
+
+async def _sessions(bed: Testbed) -> set[tuple[str, int]]:
+    listed = await bed.deployment.authority.sandboxes(workspace=TENANT)
+    return {(status.id, status.epoch) for status in listed if status.phase is Phase.ACTIVE}
+
+
+async def measure(bed: Testbed) -> list[Figure]:
+    deployment, (number, _, runs, run_s), ports = bed.deployment, bed.sizes, free_ports(2)
+    specs = {spec.sandbox: spec for spec in runtime_specs(number, ports)}
+    root = Config.load(deployment.config).root_key
+    runtimes = await bed.start("runtimes", root=root, workspace=TENANT, number=number, ports=ports)
+    await bed.proxied.call()
+    alone, _ = memory_of(bed.supervisor)
+
+    def each_kib(name: str, target: bool) -> Figure:
+        kib = [(memory_of(bed.supervisor)[0] - alone) / number / 1024], [alone / 1024]
+        return Figure(name, "KiB", *kib, "a replica process", ("at most", 0.02) if target else None)
+
+    await for_each(specs, partial(_admit, bed, specs), ADMITTING_AT_ONCE)
+    (process := psutil.Process(bed.supervisor.pid)).cpu_percent()
+    await asyncio.sleep(run_s)
+    figures = [
+        each_kib("idle_session", True),
+        Figure("idle_cpu", "% of a core", [process.cpu_percent()], [100], "a core"),
+    ]
+
+    endpoints = [replace(bed.proxied, proxy=f"http://{spec.proxy}") for spec in specs.values()]
+    before = await _sessions(bed)
+    cold = await _burst_s(endpoints)
+    pairs = [
+        (await _burst_s(endpoints), await _burst_s([bed.direct] * number)) for _ in range(runs)
+    ]
+    warm, direct = zip(*pairs, strict=True)
+    figures += [
+        Figure("burst_first", "s", [cold], direct, "direct"),
+        Figure("burst", "s", warm, direct, "direct"),
+        each_kib("used_session", False),
+    ]
+    if moved := before - await _sessions(bed):
+        raise RuntimeError(f"{len(moved)} sessions did not last through the bursts")
+    await for_each(specs, partial(deployment.authority.delete, workspace=TENANT))
+    terminate([runtimes], 0)
+    return figures
