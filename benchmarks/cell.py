@@ -24,7 +24,7 @@ from coordinator.protocol.records import Batch, Claim
 from coordinator.replay.log_reader import records
 from coordinator.tasks import background
 from coordinator.transport.connection import connect
-from coordinator.transport.ports import Topic
+from coordinator.transport.ports import Record, Topic
 
 TIMEOUT_S = 60.0
 CAPACITY = 1_000_000
@@ -98,7 +98,8 @@ class BenchCell:
     async def expiry_of(self, replica: str, start: int) -> float:
         """Return the deadline of a replica's last lease in the log, as Unix time."""
         expiry_ms = 0
-        async for batch in self.batches(start):
+        frames = (decode(Frame, record.value) for record in await self.read(Topic.LOG, start))
+        for batch in (frame.read(Batch) for frame in frames if frame.purpose == Purpose.BATCH):
             for event in (event for decision in batch.decisions for event in decision.events):
                 if isinstance(event, LeaseRenewed) and event.replica == replica:
                     expiry_ms = batch.time.wall_ms + event.deadline_ms - batch.time.cell_ms
@@ -108,11 +109,10 @@ class BenchCell:
         async with connect(self.config) as connection:
             return (await connection.bus.bounds(topic, connection.partition))[1]
 
-    async def batches(self, start: int) -> AsyncIterator[Batch]:
+    async def read(self, topic: Topic, start: int, end: int | None = None) -> list[Record]:
+        end = await self.end_of(topic) if end is None else end
         async with connect(self.config) as connection:
-            async for record in records(connection, Topic.LOG, start, await self.end_of(Topic.LOG)):
-                if (frame := decode(Frame, record.value)).purpose == Purpose.BATCH:
-                    yield frame.read(Batch)
+            return [record async for record in records(connection, topic, start, end)]
 
     async def share_a_pool_with(self, workspace: str, quota: dict[str, int]) -> None:
         """Add a workspace. The replicas that are added after this serve both."""

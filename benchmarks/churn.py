@@ -26,10 +26,8 @@ TIMEOUT_S = 10.0
 def _bytes_per_sandbox(last_event: str) -> float:
     """Measure the memory that a worker holds for each sandbox."""
     keys = Keyring()
-    log, chain = (
-        list(LogGenerator(keys).at_rest(SAMPLE_SIZE, last_event)),
-        Chain(NAME, 0, keys.root.public),
-    )
+    log = list(LogGenerator(keys).at_rest(SAMPLE_SIZE, last_event))
+    chain = Chain(NAME, 0, keys.root.public)
     for offset, data in enumerate(log):
         if chain.state.sandboxes and not tracemalloc.is_tracing():  # the models are built by now
             before = len(chain.state.sandboxes)
@@ -42,10 +40,7 @@ def _bytes_per_sandbox(last_event: str) -> float:
 
 
 async def churn(servers: BenchServers, sizes: Sizes) -> list[Figure]:
-    tombstone, suspended = (
-        _bytes_per_sandbox("sandbox_deleted"),
-        _bytes_per_sandbox("sandbox_suspended"),
-    )
+    tombstone, suspended = map(_bytes_per_sandbox, ("sandbox_deleted", "sandbox_suspended"))
     deleted, worker_bytes, redis_bytes = [0], list[int](), list[int]()
     deployed = deployed_cell(servers, timeout=TIMEOUT_S)
     async with deployed as cell, Redis.from_url(servers.redis) as redis:
@@ -72,15 +67,8 @@ async def churn(servers: BenchServers, sizes: Sizes) -> list[Figure]:
         "worker bytes at the end": worker_bytes[-1],
         "Redis bytes for each": round(slope(redis_bytes)),
     }
+    growth = [slope(worker_bytes)]
     return [
         Figure("tombstone", "bytes", [tombstone], [suspended], "a suspended sandbox"),
-        Figure(
-            "churn",
-            "bytes/delete",
-            [slope(worker_bytes)],
-            [tombstone],
-            "a tombstone",
-            None,
-            profile,
-        ),
+        Figure("churn", "bytes/delete", growth, [tombstone], "a tombstone", None, profile),
     ]

@@ -24,11 +24,9 @@ from coordinator.transport.ports import Message, Topic
 
 class Fleet:
     def __init__(self, cell: BenchCell, connection: Connection, size: int) -> None:
-        self._connection, self._sandboxes, self._trust = (
-            connection,
-            cell.sandboxes,
-            connection.trust(),
-        )
+        self._connection = connection
+        self._sandboxes = cell.sandboxes
+        self._trust = connection.trust()
         self._heartbeat_s = cell.config.timing.heartbeat_ms / 1000
         enrolment, about = cell.config.key("enrolment"), {"name": "fleet", "capacity": CAPACITY}
         keys = (SigningKey.generate() for _ in range(size))

@@ -22,12 +22,8 @@ async def handover(servers: BenchServers) -> list[Figure]:
         AsyncExitStack() as exits,
     ):
         leaving, staying = deployment.workers
-        clients = [
-            await exits.enter_async_context(
-                Authority.connect(deployment.config.model_copy(update={"cell": cell}))
-            )
-            for cell in CELLS
-        ]
+        configs = (deployment.config.model_copy(update={"cell": cell}) for cell in CELLS)
+        clients = [await exits.enter_async_context(Authority.connect(each)) for each in configs]
 
         async def led_by(*workers: Process) -> bool:
             leaders = Counter([await deployment.leader_of(cell) for cell in CELLS])

@@ -14,21 +14,13 @@ from benchmarks.figures import Figure, percentile_ms
 from benchmarks.servers import BenchServers, until
 from benchmarks.sizes import Sizes
 from benchmarks.system import REPLICAS, run_and_wait
-from coordinator import Fenced, Session
+from coordinator.chaos.supervisor import check_passes
 
 REVOCATIONS_PER_SECOND = 40
 QUOTA = 200
 QUIET_PER_SECOND = 100
 FLOOD_OVERLAP_S = 1.0
 CHECKS = 200_000
-
-
-def _passes(session: Session) -> bool:
-    try:
-        session.check()
-    except Fenced:
-        return False
-    return True
 
 
 async def revoke(servers: BenchServers, sizes: Sizes, per_second: float) -> list[Figure]:
@@ -40,7 +32,7 @@ async def revoke(servers: BenchServers, sizes: Sizes, per_second: float) -> list
 
         async def revoke_one() -> None:
             await run_and_wait(cell, cell.revoke, name := next(victim))
-            if _passes(cell.sessions[name]):
+            if check_passes(cell.sessions[name]):
                 raise RuntimeError(f"{name} was revoked, and its check() passes")
 
         await loads.wakes(cell, names, per_second, 0)
@@ -69,12 +61,11 @@ async def neighbour(servers: BenchServers, sizes: Sizes) -> list[Figure]:
                 times, answers = await _beside_a_flood(cell, names, rate, sizes.seconds)
                 p99s[rate].append(percentile_ms(times, 99))
                 profile[f"answers a second to {rate} commands a second"] = answers
-        lapsed = sum(not _passes(session) for session in steady)
+        lapsed = sum(not check_passes(session) for session in steady)
     normal = "the neighbour at its quota"
+    flooded, at_quota = p99s[10 * QUOTA], p99s[QUOTA]
     return [
-        Figure(
-            "neighbour", "ms, p99", p99s[10 * QUOTA], p99s[QUOTA], normal, ("at most", 2), profile
-        ),
+        Figure("neighbour", "ms, p99", flooded, at_quota, normal, ("at most", 2), profile),
         Figure("neighbour_lapses", "sessions", [lapsed], [0], "none", ("at most", 1)),
     ]
 

@@ -115,11 +115,8 @@ class LogGenerator:
             self._directives[session["replica"]] += 2
 
     def _suspend(self, boxes: list[Fields], held: list[Fields]) -> Iterator[bytes]:
-        ordered = {
-            "kind": "release_ordered",
-            "cause": "suspended",
-            "deadline_ms": self._deadline_ms,
-        }
+        ordered: Fields = {"kind": "release_ordered", "cause": "suspended"}
+        ordered["deadline_ms"] = self._deadline_ms
         suspended, pairs = {"kind": "sandbox_suspended"}, zip(boxes, held, strict=True)
         yield self._batch([self._asked("suspend", b, h | ordered, b | suspended) for b, h in pairs])
         for session in held:
@@ -140,10 +137,8 @@ class LogGenerator:
     def _asked(self, kind: str, box: Fields, *events: Fields) -> Fields:
         sent_ms = self._now_ms - self._random.randrange(BATCH_MS)
         asked = {"key": self._keys.authority.public.id, "kind": kind, **box}
-        asked |= {
-            "command_id": self._random.randbytes(16).hex(),
-            "digest": self._random.randbytes(32),
-        }
+        randbytes = self._random.randbytes
+        asked |= {"command_id": randbytes(16).hex(), "digest": randbytes(32)}
         asked["remember_until_ms"] = START_MS + sent_ms + COMMAND_LIFE_MS
         return {"asked": asked, "events": events}
 

@@ -22,7 +22,6 @@ from coordinator.engine.log.genesis import Keyring
 from coordinator.protocol.codec import peek
 from coordinator.protocol.frames import Purpose
 from coordinator.protocol.timing import Timing
-from coordinator.replay.log_reader import records
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Message, Topic
 
@@ -39,9 +38,8 @@ async def scale(servers: BenchServers, sizes: Sizes) -> list[Figure]:
     silence = [Timing().silence_ms / 1000]
 
     def idle(name: str, unit: str, what: str, bound: float) -> Figure:
-        return Figure(
-            name, unit, large[f"{what}, many"], large[f"{what}, few"], few, ("at most", bound)
-        )
+        sides = large[f"{what}, many"], large[f"{what}, few"]
+        return Figure(name, unit, *sides, few, ("at most", bound))
 
     def growth(name: str, what: str) -> Figure:
         scaled = [seconds * last / before for seconds in cells[before][what]]
@@ -103,9 +101,8 @@ async def _measure_cell(servers: BenchServers, sizes: Sizes, size: int) -> Readi
             found["Redis bytes"].append((await redis.info("memory"))["used_memory"])
 
             await redis.flushall(asynchronous=True)
-            found["Redis rebuild"].append(
-                await _time(until(partial(cell.authority.lookup, active[0])))
-            )
+            rebuilt = until(partial(cell.authority.lookup, active[0]))
+            found["Redis rebuild"].append(await _time(rebuilt))
             found["cold start"].append(await _time(cell.add_worker()))
             await _kill_the_leader(cell, active[0], found)
             found["least lease left"].append(replicas.least_lease_s)
@@ -134,29 +131,21 @@ async def _idle(cell: BenchCell, label: str, seconds: float, found: Readings) ->
     seconds = await _time(asyncio.sleep(seconds))
     used_s = cell.servers.cpu_s()["worker"] - before
     size, ends = 0, {topic: await cell.end_of(topic) for topic in starts}
-    async with connect(cell.config) as connection:
-        for topic, start in starts.items():
-            size += sum(
-                [len(r.value) async for r in records(connection, topic, start, ends[topic])]
-            )
+    for topic, start in starts.items():
+        size += sum(len(record.value) for record in await cell.read(topic, start, ends[topic]))
     found[f"idle CPU percent, {label}"].append(100 * used_s / seconds)
     found[f"idle bytes a second, {label}"].append(size / seconds)
 
 
 async def _has_a_snapshot(cell: BenchCell) -> bool:
     end = await cell.end_of(Topic.SNAPSHOTS)
-    async with connect(cell.config) as connection:
-        last = [
-            record async for record in records(connection, Topic.SNAPSHOTS, max(end - 1, 0), end)
-        ]
+    last = await cell.read(Topic.SNAPSHOTS, max(end - 1, 0), end)
     return any(peek(record.value, "purpose") == Purpose.SNAPSHOT for record in last)
 
 
 async def _longest_gap(cell: BenchCell, start: int) -> float:
     """Return the longest time between two records of the log, by Kafka's clock."""
-    async with connect(cell.config) as connection:
-        since = records(connection, Topic.LOG, start, await cell.end_of(Topic.LOG))
-        times = [record.at_ms async for record in since]
+    times = [record.at_ms for record in await cell.read(Topic.LOG, start)]
     return max(after - before for before, after in pairwise(times)) / 1000
 
 

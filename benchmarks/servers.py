@@ -1,19 +1,17 @@
 """The processes of one run. Kafka flushes every append to disk, as etcd syncs every commit."""
 
-import asyncio
 import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from coordinator.config import KafkaSettings
-from coordinator.dev.local import programs, servers
+from coordinator.dev.local import processes, programs, servers
 from coordinator.dev.local.processes import HOST, Process, free_ports, python, spawn, terminate
-from coordinator.errors import Unavailable
 
 ETCD = programs.Program("etcd", "--version", r"etcd Version: (\d+)", 3, "etcd==3.4.16")
 CHECKOUT = Path(__file__).parent.parent
@@ -23,12 +21,11 @@ POLL_S = 0.02
 
 async def until(holds: Callable[[], Awaitable[object] | bool]) -> None:
     """Poll until `holds` gives a true value, also while it raises `Unavailable`."""
-    async with asyncio.timeout(TIMEOUT_S):
-        while True:
-            with suppress(Unavailable):
-                if (look := holds()) and (look is True or await look):
-                    return
-            await asyncio.sleep(POLL_S)
+
+    async def probe() -> object:
+        return result if isinstance(result := holds(), bool) else await result
+
+    await processes.until(probe, "a benchmark's next step", TIMEOUT_S, POLL_S)
 
 
 def memory_of(process: Process) -> tuple[int, int]:

@@ -67,9 +67,8 @@ class Etcd:
             key = SigningKey.generate()
             owner, timing = key.public.id, self._timing
             events = await self._store.watch(_session_key(owner, ""))
-            lease = await self._store.register(
-                f"/replicas/{owner}".encode(), timing.lease_ms // 1000
-            )
+            lease_s = timing.lease_ms // 1000
+            lease = await self._store.register(f"/replicas/{owner}".encode(), lease_s)
             self._keys[owner], self._loads[owner] = key, 0
             self._start(self._serve(key, events))
             send_heartbeat = self._store.keep_alive(lease, timing.heartbeat_ms / 1000)

@@ -18,9 +18,7 @@ async def measure(bed: Testbed) -> list[Figure]:
     deployment, port, (*_, runs, run_s) = bed.deployment, free_port(), bed.sizes
     its_own = {"host": NAME, "port": port, "protocol": "rest", "access": "read-only"}
     agent = await deployment.start_sandbox(ABUSER, deployment.policy(also=[its_own]))
-    epochs = {
-        workspace: (await deployment.serving(workspace)).epoch for workspace in (ABUSER, TENANT)
-    }
+    epochs = {name: (await deployment.serving(name)).epoch for name in (ABUSER, TENANT)}
     abuser = await bed.start("abuser", port=port, proxy=agent.proxy, bundle=str(agent.bundle))
     with (deployment.folder / "upstream.pem").open("a") as roots:
         roots.write((deployment.folder / "abuser.pem").read_text())

@@ -35,9 +35,8 @@ async def serve(root: str, workspace: str, number: int, ports: list[int]) -> Non
         for sandbox, key, listen, proxy in runtime_specs(number, ports):
             fence = Fence(key, root=PublicKey.parse(root), workspace=workspace, sandbox=sandbox)
             listening = asyncio.Event()
-            group.create_task(
-                Runtime(fence, key, RuntimeOptions(listen, proxy)).serve(listening.set)
-            )
+            runtime = Runtime(fence, key, RuntimeOptions(listen, proxy))
+            group.create_task(runtime.serve(listening.set))
             await listening.wait()
         print("ready", flush=True)
 

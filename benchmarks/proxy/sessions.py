@@ -11,7 +11,7 @@ import psutil
 from benchmarks.figures import Figure
 from benchmarks.loads import for_each
 from benchmarks.proxy.runtimes import RuntimeSpec, runtime_specs
-from benchmarks.proxy.testbed import TENANT, Endpoint, Testbed
+from benchmarks.proxy.testbed import TENANT, Testbed, UpstreamRoute
 from benchmarks.servers import memory_of
 from coordinator import Config, Phase
 from coordinator.dev.local.processes import free_ports, terminate
@@ -19,9 +19,9 @@ from coordinator.dev.local.processes import free_ports, terminate
 ADMITTING_AT_ONCE = 32
 
 
-async def _burst_s(endpoints: Sequence[Endpoint]) -> float:
+async def _burst_s(routes: Sequence[UpstreamRoute]) -> float:
     began = time.perf_counter()
-    await asyncio.gather(*(endpoint.call() for endpoint in endpoints))
+    await asyncio.gather(*(route.call() for route in routes))
     return time.perf_counter() - began
 
 
@@ -62,12 +62,10 @@ async def measure(bed: Testbed) -> list[Figure]:
         Figure("idle_cpu", "% of a core", [process.cpu_percent()], [100], "a core"),
     ]
 
-    endpoints = [replace(bed.proxied, proxy=f"http://{spec.proxy}") for spec in specs.values()]
+    routes = [replace(bed.proxied, proxy=f"http://{spec.proxy}") for spec in specs.values()]
     before = await _sessions(bed)
-    cold = await _burst_s(endpoints)
-    pairs = [
-        (await _burst_s(endpoints), await _burst_s([bed.direct] * number)) for _ in range(runs)
-    ]
+    cold = await _burst_s(routes)
+    pairs = [(await _burst_s(routes), await _burst_s([bed.direct] * number)) for _ in range(runs)]
     warm, direct = zip(*pairs, strict=True)
     figures += [
         Figure("burst_first", "s", [cold], direct, "direct"),

@@ -39,7 +39,7 @@ QUICK = ProxySizes(sessions=20, streams=10, runs=1, run_s=0.5)
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class UpstreamRoute:
     """A route to the upstream: through a sandbox's proxy, or else direct."""
 
     url: str
@@ -69,9 +69,9 @@ class Testbed:
     def __init__(self, deployment: ProxyDeployment, sizes: ProxySizes) -> None:
         self.deployment, self.sizes, agent = deployment, sizes, deployment.agents[TENANT]
         roots = ssl.create_default_context(cafile=deployment.folder / "upstream.pem")
-        self.direct = Endpoint(f"https://{HOST}:{deployment.upstream.port}", roots)
+        self.direct = UpstreamRoute(f"https://{HOST}:{deployment.upstream.port}", roots)
         bundle = ssl.create_default_context(cafile=agent.bundle)
-        self.proxied = Endpoint(deployment.upstream.url, bundle, agent.proxy)
+        self.proxied = UpstreamRoute(deployment.upstream.url, bundle, agent.proxy)
         self.supervisor = deployment.processes["unlimited"]
 
     async def start(self, name: str, **arguments: object) -> Process:

@@ -9,27 +9,27 @@ import aiohttp
 
 from benchmarks.figures import Figure, percentile_ms
 from benchmarks.loads import at_rate
-from benchmarks.proxy.testbed import EVENT_EVERY_S, Endpoint, Testbed
+from benchmarks.proxy.testbed import EVENT_EVERY_S, Testbed, UpstreamRoute
 from coordinator.proxy.supervisor.settings import MIB
 from coordinator.tasks import background
 
 REQUESTS_PER_S = 50
 CONNECTIONS_PER_S = 20
 
-Measure = Callable[[Endpoint, float], Awaitable[list[float]]]
+Measure = Callable[[UpstreamRoute, float], Awaitable[list[float]]]
 
 
-async def requests(endpoint: Endpoint, seconds: float) -> list[float]:
-    async with endpoint.client() as client:
-        await asyncio.gather(*(endpoint.call(client) for _ in range(8)))  # opens enough connections
-        return await at_rate(REQUESTS_PER_S, seconds, partial(endpoint.call, client))
+async def requests(route: UpstreamRoute, seconds: float) -> list[float]:
+    async with route.client() as client:
+        await asyncio.gather(*(route.call(client) for _ in range(8)))  # opens enough connections
+        return await at_rate(REQUESTS_PER_S, seconds, partial(route.call, client))
 
 
-async def _connections(endpoint: Endpoint, seconds: float) -> list[float]:
-    return await at_rate(CONNECTIONS_PER_S, seconds, endpoint.call)
+async def _connections(route: UpstreamRoute, seconds: float) -> list[float]:
+    return await at_rate(CONNECTIONS_PER_S, seconds, route.call)
 
 
-async def _event_delays(streams: int, endpoint: Endpoint, seconds: float) -> list[float]:
+async def _event_delays(streams: int, route: UpstreamRoute, seconds: float) -> list[float]:
     delays: list[float] = []
 
     async def follow(response: aiohttp.ClientResponse) -> None:
@@ -38,8 +38,8 @@ async def _event_delays(streams: int, endpoint: Endpoint, seconds: float) -> lis
                 delays.append(time.monotonic() - sent)
         raise RuntimeError("a stream was cut")
 
-    async with endpoint.client() as client:
-        responses = [await endpoint.get(client, "/times") for _ in range(streams)]
+    async with route.client() as client:
+        responses = [await route.get(client, "/times") for _ in range(streams)]
         began = time.monotonic() + EVENT_EVERY_S  # older events waited for their reader
         async with background(*map(follow, responses)):
             await asyncio.sleep(seconds)
@@ -48,8 +48,8 @@ async def _event_delays(streams: int, endpoint: Endpoint, seconds: float) -> lis
     return delays
 
 
-async def _download(endpoint: Endpoint, seconds: float) -> list[float]:
-    async with endpoint.client() as client, await endpoint.get(client, "/endless") as response:
+async def _download(route: UpstreamRoute, seconds: float) -> list[float]:
+    async with route.client() as client, await route.get(client, "/endless") as response:
         size, began = 0, time.perf_counter()
         while (took := time.perf_counter() - began) < seconds:
             size += len(await response.content.readany())
@@ -57,13 +57,9 @@ async def _download(endpoint: Endpoint, seconds: float) -> list[float]:
 
 
 async def _proxied_and_direct(bed: Testbed, measure: Measure) -> list[Sequence[list[float]]]:
-    endpoints, (*_, runs, run_s) = (bed.proxied, bed.direct), bed.sizes
-    return list(
-        zip(
-            *[[await measure(endpoint, run_s) for endpoint in endpoints] for _ in range(runs)],
-            strict=True,
-        )
-    )
+    routes, (*_, runs, run_s) = (bed.proxied, bed.direct), bed.sizes
+    pairs = [[await measure(route, run_s) for route in routes] for _ in range(runs)]
+    return list(zip(*pairs, strict=True))
 
 
 async def _percentiles(bed: Testbed, name: str, measure: Measure, *percents: int) -> list[Figure]:

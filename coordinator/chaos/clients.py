@@ -30,12 +30,8 @@ class Clients:
         clock: Clock,
     ) -> None:
         """`clock` timestamps the history. The SDKs use the connection's own clock."""
-        self.connection, self.tenants, self.history, self.clock = (
-            connection,
-            tenants,
-            history,
-            clock,
-        )
+        self.connection, self.tenants = connection, tenants
+        self.history, self.clock = history, clock
         self.operator = Operator(connection, operator, DEFAULT_TIMEOUT_S)
         self._operator_id = operator.public.id
         self.authorities = {
@@ -52,9 +48,8 @@ class Clients:
             yield
 
     async def ask(self, key: SigningKey, kind: str, sandbox: SandboxRef, **fields: Any) -> Call:
-        call = Call(
-            kind, key.public.id, self.clock.now(), sandbox=sandbox, target=fields.get("generation")
-        )
+        generation = fields.get("generation")
+        call = Call(kind, key.public.id, self.clock.now(), sandbox=sandbox, target=generation)
         call.command_id, call.auth_epoch = fields.get("command_id"), fields.get("auth_epoch")
         method = getattr(self.authorities[key], kind)
         return await self._record(call, method(sandbox.id, workspace=sandbox.workspace, **fields))

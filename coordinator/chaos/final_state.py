@@ -50,8 +50,6 @@ async def read_final_state(clients: Clients) -> FinalState | None:
 
 def _settled(history: History, final_state: FinalState) -> bool:
     statuses = final_state.statuses
-    active = {
-        (sandbox, status.epoch) for sandbox, status in statuses.items() if status.phase == "active"
-    }
+    active = {(ref, status.epoch) for ref, status in statuses.items() if status.phase == "active"}
     passing = {(span.sandbox, span.epoch) for span in history.spans if not span.closed}
     return active == passing and not any(status.phase in _MOVING for status in statuses.values())

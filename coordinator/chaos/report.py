@@ -132,17 +132,15 @@ class Report:
         ]
         tone = _TONES[self.verdict]
         shown = [table for table in tables if table.rows]
-        return Timeline(
-            title, self.summary(), [*_bars(history)], [*_marks(history)], bands, shown, tone
-        )
+        bars, marks = list(_bars(history)), list(_marks(history))
+        return Timeline(title, self.summary(), bars, marks, bands, shown, tone)
 
 
 def _bars(history: History) -> Iterator[Bar]:
     start = history.began
     for sandbox, since, until, suspended in measures.gaps(history):
-        yield Bar(
-            str(sandbox), "suspended" if suspended else "frozen", since - start, until - start
-        )
+        times = since - start, until - start
+        yield Bar(str(sandbox), "suspended" if suspended else "frozen", *times)
     for span in history.spans:
         times = span.since - start, span.until - start
         yield Bar(str(span.sandbox), "active", *times, span.replica_name, span.epoch)

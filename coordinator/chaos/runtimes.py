@@ -5,6 +5,7 @@ from typing import Any
 
 from coordinator.chaos.checker.history import FencedWrite, SandboxRef
 from coordinator.clock import Clock
+from coordinator.dev.local.rpc import FENCE_CALLS
 from coordinator.errors import Fenced
 from coordinator.protocol.keys import SigningKey
 from coordinator.sdk.fence import Fence
@@ -29,7 +30,7 @@ class RecordingRuntimes:
     def answer(self, workspace: str, name: str, generation: str, verb: str, *given: Any) -> Any:
         sandbox = SandboxRef(workspace, name)
         fence = self.fences.get((sandbox, generation)) or self.boot(sandbox, generation)
-        if verb in ("challenge", "accept", "activate"):
+        if verb in FENCE_CALLS:
             return getattr(fence, verb)(*given)
         epoch, replica = given
         try:

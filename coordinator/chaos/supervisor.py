@@ -83,7 +83,7 @@ class ChaosSupervisor:
             await self.call(*run, "activate", activation)
             async with background(self._acknowledge(session)):
                 while True:
-                    if _passes(session):
+                    if check_passes(session):
                         await self.call(*run, "write", session.epoch, watched.replica)
                     await self.clock.sleep(self.write_every_s)
         finally:
@@ -96,7 +96,7 @@ class ChaosSupervisor:
             self.recorder.poll()
 
 
-def _passes(session: Session) -> bool:
+def check_passes(session: Session) -> bool:
     with suppress(Fenced):
         session.check()
         return True

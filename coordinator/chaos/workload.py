@@ -108,9 +108,8 @@ class Workload:
         elif action == "out of scope":
             keys = self._clients.tenants.authorities
             stranger = next(key for name, key in keys.items() if name != sandbox.workspace)
-            await self._clients.ask(
-                stranger, random.choice(["suspend", "delete", "inspect"]), sandbox
-            )
+            kind = random.choice(["suspend", "delete", "inspect"])
+            await self._clients.ask(stranger, kind, sandbox)
 
     async def _replace(self, slot: int) -> None:
         """Delete a sandbox, and admit another. Sometimes a removal races that admission."""
@@ -136,18 +135,13 @@ class Workload:
             await self._send("inspect", sandbox)
 
     async def _start(self, kind: str, sandbox: SandboxRef, generation: str, **fields: Any) -> Call:
-        runtime_key = self._clients.tenants.runtime.public
-        return await self._send(
-            kind, sandbox, generation=generation, runtime_key=runtime_key, **fields
-        )
+        key = self._clients.tenants.runtime.public
+        return await self._send(kind, sandbox, generation=generation, runtime_key=key, **fields)
 
     async def _send(self, kind: str, sandbox: SandboxRef, **fields: Any) -> Call:
         tenants = self._clients.tenants
-        spare = (
-            sandbox.workspace == WORKSPACES[0]
-            and sandbox in self._known
-            and self._random.random() < 0.1
-        )
+        has_spare = sandbox.workspace == WORKSPACES[0] and sandbox in self._known
+        spare = has_spare and self._random.random() < 0.1
         key = tenants.spare if spare else tenants.authorities[sandbox.workspace]
         if kind not in ("lookup", "inspect", "revoke", "delete"):
             fields["command_id"] = f"c{next(self._numbers)}"

@@ -65,9 +65,8 @@ def issue(
     critical: Sequence[x509.ExtensionType],
     noncritical: Sequence[x509.ExtensionType] = (),
 ) -> x509.Certificate:
-    builder = x509.CertificateBuilder(
-        issuer.name, subject, key, x509.random_serial_number(), *valid
-    )
+    serial = x509.random_serial_number()
+    builder = x509.CertificateBuilder(issuer.name, subject, key, serial, *valid)
     for extension in critical:
         builder = builder.add_extension(extension, critical=True)
     for extension in noncritical:
@@ -78,9 +77,8 @@ def issue(
 
 def root(name: str, key: PrivateKey) -> x509.Certificate:
     issuer, public = Issuer(subject_name(name), key), key.public_key()
-    return issue(
-        issuer, issuer.name, public, _from_now(ROOT_LIFE), ca_extensions(1), _ids(issuer, public)
-    )
+    valid = _from_now(ROOT_LIFE)
+    return issue(issuer, issuer.name, public, valid, ca_extensions(1), _ids(issuer, public))
 
 
 def intermediate(
@@ -92,10 +90,8 @@ def intermediate(
     # A kind of name that is not mentioned would be unconstrained.
     every_address = [x509.IPAddress(ip_network(each)) for each in ("0.0.0.0/0", "::/0")]
     permitted = [*(domains or [x509.DNSName("invalid")]), *addresses]
-    limits = [
-        *ca_extensions(0),
-        x509.NameConstraints(permitted, None if addresses else every_address),
-    ]
+    excluded = None if addresses else every_address
+    limits = [*ca_extensions(0), x509.NameConstraints(permitted, excluded)]
     noncritical = [_FOR_SERVERS, *_ids(issuer, key)]
     return issue(issuer, subject_name(name), key, _from_now(INTERMEDIATE_LIFE), limits, noncritical)
 
@@ -114,9 +110,8 @@ def covering(host: str) -> list[str]:
 
 def for_host(issuer: Issuer, host: str, key: PublicKey) -> x509.Certificate:
     address = as_ip(host)
-    names = x509.SubjectAlternativeName(
-        [x509.IPAddress(address) if address else x509.DNSName(host)]
-    )
+    name = x509.IPAddress(address) if address else x509.DNSName(host)
+    names = x509.SubjectAlternativeName([name])
     noncritical = [names, _FOR_SERVERS, *_ids(issuer, key)]
     return issue(
         issuer,

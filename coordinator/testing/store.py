@@ -58,9 +58,8 @@ class MemoryStore:
             held = self.directives.get(replica, {})
             self.directives[replica] = {data: last for data, last in held.items() if last > applied}
         if any(len(self.sandboxes.get(w, ())) != rows for w, rows in write.population.items()):
-            self.checkpoint = self.checkpoint._replace(
-                stamp="torn", ready=False, complete_through=None
-            )
+            torn = self.checkpoint._replace(stamp="torn", ready=False, complete_through=None)
+            self.checkpoint = torn
             return WriteResult.DAMAGED
         self.checkpoint = write.checkpoint
         return WriteResult.DONE

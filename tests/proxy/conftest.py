@@ -129,7 +129,6 @@ class ProxyFixture:
             sent_secrets=SentSecrets(),
             dialer=Dialer(settings, None),
             log=self,
-            resolver_slots=asyncio.Semaphore(),
             idle_s=60,
         )
 

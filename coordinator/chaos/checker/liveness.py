@@ -36,10 +36,8 @@ def replayed_state(model: LogModel) -> Replayed:
         and held[replica] < joined["capacity"]
     }
     statuses = {sandbox: state.status for sandbox, state in sandboxes.items()}
-    return Replayed(
-        statuses,
-        {sandbox for sandbox, state in sandboxes.items() if state.pool not in with_capacity},
-    )
+    stuck = {sandbox for sandbox, state in sandboxes.items() if state.pool not in with_capacity}
+    return Replayed(statuses, stuck)
 
 
 def replay(final_state: FinalState, replayed: Replayed) -> Iterator[str]:
@@ -51,9 +49,7 @@ def replay(final_state: FinalState, replayed: Replayed) -> Iterator[str]:
 
 def permanent_damage(history: History, batch: AcceptedBatch) -> Iterator[str]:
     """Yield what a batch did that the end of the faults could not undo."""
-    allowed = (
-        (*_REQUESTED_STOPS, "recovery_failed") if history.recovery_limited else _REQUESTED_STOPS
-    )
+    allowed = _REQUESTED_STOPS + (("recovery_failed",) if history.recovery_limited else ())
     for event in (event for decision in batch.decisions for event in decision["events"]):
         if event["kind"] == "generation_stopped" and event["cause"] not in allowed:
             sandbox = SandboxRef(event["workspace"], event["sandbox"])
@@ -64,10 +60,8 @@ def permanent_damage(history: History, batch: AcceptedBatch) -> Iterator[str]:
 
 
 def recovery(history: History, final_state: FinalState, replayed: Replayed) -> Iterator[str]:
-    spans, late = (
-        by_sandbox(history.spans),
-        f"{final_state.at - history.healed:.0f} s after the last fault",
-    )
+    spans = by_sandbox(history.spans)
+    late = f"{final_state.at - history.healed:.0f} s after the last fault"
     for sandbox, status in final_state.statuses.items():
         reason = final_state.reasons[sandbox]
         if status.phase == "active":
@@ -79,11 +73,8 @@ def recovery(history: History, final_state: FinalState, replayed: Replayed) -> I
         elif status.phase == "stopped" and reason is None:
             yield f"{sandbox}: it stopped, and does not say why"
         elif status.phase in ("pending", "reserved", "releasing"):
-            excused = (
-                status.phase == "pending"
-                and reason in _NO_CAPACITY
-                and sandbox in replayed.without_capacity
-            )
+            no_capacity = reason in _NO_CAPACITY and sandbox in replayed.without_capacity
+            excused = status.phase == "pending" and no_capacity
             if not excused:
                 yield f"{sandbox}: {late}, it is {status.phase} ({reason})"
     for sandbox in history.survivors:

@@ -158,9 +158,8 @@ class LogModel:
         if state.generation is not None:
             state.retired.setdefault(state.generation, self._batch.landed)
         state.generation, state.pool = event["generation"], event["binding"]["pool"]
-        self._require(
-            state.generation not in state.retired, 5, f"a retired run of {sandbox} returned"
-        )
+        retired = state.generation in state.retired
+        self._require(not retired, 5, f"a retired run of {sandbox} returned")
         pools = self.workspaces[sandbox.workspace]["pool"], self._canaries.get(sandbox.workspace)
         self._require(state.pool in pools, 6, f"{sandbox} was bound to another workspace's pool")
         if event.get("cause") != "migrated":
@@ -172,20 +171,15 @@ class LogModel:
         epoch, replica = event["epoch"], event["replica"]
         if kind == "session_reserved":
             self._require(state.owner is None, 1, f"{sandbox} was reserved while it had an owner")
-            self._require(
-                epoch > state.epoch, 2, f"{sandbox} went from epoch {state.epoch} to {epoch}"
-            )
-            self._require(
-                state.generation not in state.retired, 5, f"a retired run of {sandbox} ran"
-            )
+            rises, retired = epoch > state.epoch, state.generation in state.retired
+            self._require(rises, 2, f"{sandbox} went from epoch {state.epoch} to {epoch}")
+            self._require(not retired, 5, f"a retired run of {sandbox} ran")
             self._require_live(replica)
             in_pool = self.replicas.get(replica, {}).get("pool") == state.pool
             self._require(in_pool, 6, f"{sandbox} went to a replica outside its pool")
             state.epoch, state.owner, state.session_phase = epoch, replica, "reserved"
         elif (epoch, replica) != (state.epoch, state.owner):
-            self._require(
-                False, 1, f"{kind} names a session of {sandbox} that is not the current one"
-            )
+            self._require(False, 1, f"the session of {sandbox} in {kind} is not the current one")
         elif kind == "session_activated":
             state.session_phase = "active"
             state.activations[epoch, replica, state.generation] = self._batch.landed

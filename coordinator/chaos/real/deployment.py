@@ -48,9 +48,8 @@ class LabDeployment:
         """Run a process with COORDINATOR_CONFIG set to the party's, and return its pid."""
         if party in self._processes and self._processes[party].find():
             raise InvalidInput(f"{party} is already running")
-        return self._processes.start(
-            party, command, **{CONFIG_VARIABLE: str(self.config(party))}
-        ).pid
+        variables = {CONFIG_VARIABLE: str(self.config(party))}
+        return self._processes.start(party, command, **variables).pid
 
     def leader(self) -> str:
         """Return the name of the worker that has led the highest term."""

@@ -84,9 +84,8 @@ class KafkaServers:
             "offsets.topic.replication.factor": len(self.names),
         }
         jvm = [servers.QUICK_START, f"-Djdk.net.hosts.file={hosts}"]
-        return await servers.kafka_command(
-            self._folder / name, outer, quorum, settings, jvm, cluster
-        )
+        folder = self._folder / name
+        return await servers.kafka_command(folder, outer, quorum, settings, jvm, cluster)
 
 
 def _alias(source: int, target: int) -> str:

@@ -163,9 +163,8 @@ class Lab(LabDeployment):
         kind = "isolation from everyone" if from_clients else "isolation from the other brokers"
         with _fault(kind, kafka.names[node]) as fault, self._injected(link_faults, "both"):
             yield fault
-            fault.proof = (
-                f"{await self._await_new_leader(node)}, and {hole.affected_bytes} bytes were held"
-            )
+            takeover = await self._await_new_leader(node)
+            fault.proof = f"{takeover}, and {hole.affected_bytes} bytes were held"
         await kafka.until_healthy()
 
     @property

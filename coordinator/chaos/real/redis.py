@@ -29,10 +29,8 @@ class RedisServers:
         at = {name: f"{HOST}:{ports[port] if ports else port}" for name, port in self.ports.items()}
         if not self.sentinels:
             return {"url": f"redis://{at['redis-1']}/0"}
-        return {
-            "url": f"redis://{SERVICE}/0",
-            "sentinels": ",".join(map(at.__getitem__, self.sentinels)),
-        }
+        sentinels = ",".join(at[name] for name in self.sentinels)
+        return {"url": f"redis://{SERVICE}/0", "sentinels": sentinels}
 
     async def start(self) -> None:
         """Start every server empty, with the first node as the primary."""
@@ -76,9 +74,8 @@ class RedisServers:
     async def primary(self) -> str:
         if not self.sentinels:
             return self.nodes[0]
-        [(_, port)] = await self.ask(
-            self.sentinels[0], ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", SERVICE)
-        )
+        command = "SENTINEL", "GET-MASTER-ADDR-BY-NAME", SERVICE
+        [(_, port)] = await self.ask(self.sentinels[0], command)
         return next(name for name in self.nodes if self.ports[name] == int(port))
 
     async def until_healthy(self) -> None:

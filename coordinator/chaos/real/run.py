@@ -56,9 +56,7 @@ class ScenarioRun:
             history, mixed = clients.history, self._scenario == MIXED
             history.began, boot_s = clients.clock.now(), unix_offset_s(clients.clock)
             async with background(self._workload.run(disruptive=mixed)):
-                nemeses = (
-                    self._nemesis(clients, number, seconds, on_fault) for number in range(1 + mixed)
-                )
+                nemeses = (self._nemesis(clients, n, seconds, on_fault) for n in range(1 + mixed))
                 await asyncio.gather(*nemeses)
             await await_recovery(clients, lambda: self._read_spans(history))
             connection = clients.connection
@@ -66,9 +64,8 @@ class ScenarioRun:
             # Brokers stamp records by the wall clock. If it was adjusted, favour the cell.
             boot_s = max(boot_s, unix_offset_s(connection.clock)) + STAMP_ERROR_S
             async for record in records(connection, Topic.LOG, 0, end):
-                history.log.append(
-                    LogRecord(record.offset, record.value, record.at_ms / 1000 - boot_s)
-                )
+                landed = record.at_ms / 1000 - boot_s
+                history.log.append(LogRecord(record.offset, record.value, landed))
             history.failures += self._failures()
             return history
 
@@ -85,9 +82,8 @@ class ScenarioRun:
         port = await exits.enter_async_context(rpc.listen(runtimes.answer))
         write_durably(enrolment := self._folder / "keys" / "shared.pem", tenants.enrolment.to_pem())
         for name in REPLICAS:
-            lab.start(
-                name, python("coordinator.chaos.real.replica", name, str(port), str(enrolment))
-            )
+            command = python("coordinator.chaos.real.replica", name, str(port), str(enrolment))
+            lab.start(name, command)
         for party in (CLIENT, *REPLICAS, *lab._workers):
             if not await lab._advertises_only_its_proxy(party):
                 history.caveats.append(f"Kafka tells {party} of an address that is not its proxy")
@@ -142,9 +138,8 @@ class ScenarioRun:
                 for injection in episode:
                     faults.append(fault := await exits.enter_async_context(injection))
                     if fault.kind == "kill" and fault.target in REPLICAS:
-                        self._workload.dead.add(
-                            f"{fault.target}:{self._lab._processes[fault.target].pid}"
-                        )
+                        pid = self._lab._processes[fault.target].pid
+                        self._workload.dead.add(f"{fault.target}:{pid}")
                 await asyncio.sleep(seconds)
         except FaultBypassed as error:
             history.caveats.append(str(error))

@@ -15,6 +15,7 @@ CLIENT = "client"
 Variants = list[tuple[str, "Direction"]]
 """The kinds and directions of link fault that a scenario has yet to use before it repeats one."""
 Episode = Callable[["Lab", Random, Variants], list["Injection"]]
+Needs = Literal["", "three brokers", "sentinel", "both"]
 _SERVERS: tuple[Literal["kafka", "redis"], ...] = ("kafka", "redis")
 
 
@@ -23,7 +24,7 @@ class Scenario(NamedTuple):
     episode: Episode
     seamless: bool = False
     """At the default timings, no session may be interrupted."""
-    needs: Literal["", "three brokers", "sentinel", "both"] = ""
+    needs: Needs = ""
     locks: str = ""
     """What no other episode may touch at the same time."""
     once: bool = False
@@ -31,9 +32,9 @@ class Scenario(NamedTuple):
 
 
 def _party(role: str, lab: "Lab", random: Random) -> str:
-    return (
-        lab.leader() if role == "worker" else random.choice(REPLICAS) if role == "replica" else role
-    )
+    if role == "worker":
+        return lab.leader()
+    return random.choice(REPLICAS) if role == "replica" else role
 
 
 def _link_faults(role: str, *servers: Literal["kafka", "redis"]) -> Episode:
@@ -49,12 +50,19 @@ def _link_faults(role: str, *servers: Literal["kafka", "redis"]) -> Episode:
     return episode
 
 
-def _process_faults(kind: str, *roles: str) -> Episode:
-    return lambda lab, random, _: [getattr(lab, kind)(_party(r, lab, random)) for r in roles]
+def _process_scenario(about: str, kind: str, *roles: str) -> Scenario:
+    def episode(lab: "Lab", random: Random, _: Variants) -> list["Injection"]:
+        return [getattr(lab, kind)(_party(role, lab, random)) for role in roles]
+
+    return Scenario(about, episode, seamless="replica" not in roles, locks="processes")
 
 
-def _server_fault(fault: str, **options: bool) -> Episode:
-    return lambda lab, _random, _: [getattr(lab, fault)(**options)]
+def _redis_scenario(about: str, fault: str, needs: Needs = "", once: bool = False) -> Scenario:
+    return Scenario(about, lambda lab, *_: [getattr(lab, fault)()], True, needs, "redis", once)
+
+
+def _broker_scenario(about: str, fault: Callable[["Lab"], "Injection"]) -> Scenario:
+    return Scenario(about, lambda lab, *_: [fault(lab)], True, "three brokers", "kafka")
 
 
 def _link_scenario(role: str, server: Literal["kafka", "redis"]) -> Scenario:
@@ -71,56 +79,35 @@ SCENARIOS = {
     "replica-partition": Scenario(
         "The same, to both of a replica's links at once", _link_faults("replica", "kafka", "redis")
     ),
-    "kill-replica": Scenario(
-        "Kill a replica", _process_faults("kill", "replica"), locks="processes"
+    "kill-replica": _process_scenario("Kill a replica", "kill", "replica"),
+    "pause-replica": _process_scenario("Pause a replica", "pause", "replica"),
+    "kill-worker": _process_scenario("Kill the leading worker", "kill", "worker"),
+    "pause-worker": _process_scenario("Pause the leading worker", "pause", "worker"),
+    "kill-both": _process_scenario(
+        "Kill the leading worker and a replica together", "kill", "worker", "replica"
     ),
-    "pause-replica": Scenario(
-        "Pause a replica", _process_faults("pause", "replica"), locks="processes"
+    "redis-flush": _redis_scenario("Flush Redis", "flush_redis"),
+    "redis-rollback": _redis_scenario("Restore an old dump of Redis", "roll_back_redis"),
+    "redis-failover": _redis_scenario(
+        "Have Sentinel promote a replica that missed writes", "fail_over_redis", "sentinel"
     ),
-    "kill-worker": Scenario(
-        "Kill the leading worker", _process_faults("kill", "worker"), True, locks="processes"
+    "redis-outage": _redis_scenario(
+        "Kill all of Redis, for the whole run", "stop_redis", once=True
     ),
-    "pause-worker": Scenario(
-        "Pause the leading worker", _process_faults("pause", "worker"), True, locks="processes"
+    "kill-broker": _broker_scenario(
+        "Kill the broker that leads the log, one of three", lambda lab: lab.kill_log_leader()
     ),
-    "kill-both": Scenario(
-        "Kill the leading worker and a replica together",
-        _process_faults("kill", "worker", "replica"),
-        locks="processes",
-    ),
-    "redis-flush": Scenario("Flush Redis", _server_fault("flush_redis"), True, locks="redis"),
-    "redis-rollback": Scenario(
-        "Restore an old dump of Redis", _server_fault("roll_back_redis"), True, locks="redis"
-    ),
-    "redis-failover": Scenario(
-        "Have Sentinel promote a replica that missed writes",
-        _server_fault("fail_over_redis"),
-        *(True, "sentinel", "redis"),
-    ),
-    "redis-outage": Scenario(
-        "Kill all of Redis, for the whole run",
-        _server_fault("stop_redis"),
-        True,
-        "",
-        "redis",
-        once=True,
-    ),
-    "kill-broker": Scenario(
-        "Kill the broker that leads the log, one of three",
-        _server_fault("kill_log_leader"),
-        *(True, "three brokers", "kafka"),
-    ),
-    "isolate-broker": Scenario(
+    "isolate-broker": _broker_scenario(
         "Cut the broker that leads the log off from the other two",
-        _server_fault("isolate_log_leader"),
-        *(True, "three brokers", "kafka"),
+        lambda lab: lab.isolate_log_leader(),
     ),
-    "blackhole-broker": Scenario(
+    "blackhole-broker": _broker_scenario(
         "Cut that broker off from its clients too",
-        _server_fault("isolate_log_leader", from_clients=True),
-        *(True, "three brokers", "kafka"),
+        lambda lab: lab.isolate_log_leader(from_clients=True),
     ),
-    "kafka-outage": Scenario("Kill all of Kafka", _server_fault("stop_kafka"), locks="kafka"),
+    "kafka-outage": Scenario(
+        "Kill all of Kafka", lambda lab, *_: [lab.stop_kafka()], locks="kafka"
+    ),
 }
 MIXED = "mixed"
 ABOUT_MIXED = "Draw from all of these, two at a time, while an operator drains and evicts"

@@ -66,9 +66,8 @@ class SimCluster:
         self.runtimes = RecordingRuntimes(
             self.connection, key, self.runtime_clock, self.history.writes, self.clock.now
         )
-        self.clients = Clients(
-            self.connection, self.tenants, self.keys.operator, self.history, self.clock
-        )
+        operator = self.keys.operator
+        self.clients = Clients(self.connection, self.tenants, operator, self.history, self.clock)
         self.workload = Workload(self.clients, self.runtimes, random, PACE_S)
         first = genesis(self.keys, CELL, 0, workspace=CELL, pool=CELL, receipts=True)
         self.network.append(Message(Topic.LOG, 0, first))
@@ -152,17 +151,15 @@ class SimCluster:
 
     async def _supervise(self, node: SimNode) -> None:
         name, clock = node.process.name, node.process.clock
-        replica = Replica(
-            self._connect(node), self.tenants.enrolment, POOL, name=name, capacity=CAPACITY
-        )
+        connection = self._connect(node)
+        replica = Replica(connection, self.tenants.enrolment, POOL, name=name, capacity=CAPACITY)
         call, every_s = partial(node.call, self.runtimes), self.timing.heartbeat_ms / 1000
         self.replicas[node] = replica
         try:
             with suppress(Dismissed, Unavailable):
                 async with replica._membership(JOIN_TIMEOUT_S):
-                    await replica.serve(
-                        ChaosSupervisor(replica, clock, self.recorder, call, every_s).supervise
-                    )
+                    supervisor = ChaosSupervisor(replica, clock, self.recorder, call, every_s)
+                    await replica.serve(supervisor.supervise)
         finally:
             del self.replicas[node]
 

@@ -34,9 +34,8 @@ def _fault(
     weight: int, min_leases: float = 0
 ) -> Callable[[Callable[[SimCluster, Fault], Block]], None]:
     def register(function: Callable[[SimCluster, Fault], Block]) -> None:
-        FAULTS[function.__name__.replace("_", " ")] = FaultKind(
-            contextmanager(function), weight, min_leases
-        )
+        name = function.__name__.replace("_", " ")
+        FAULTS[name] = FaultKind(contextmanager(function), weight, min_leases)
 
     return register
 
@@ -67,9 +66,7 @@ def _with_faults(cluster: SimCluster, fault: Fault, *faults: NetworkFault) -> Bl
 
 def _random_route(cluster: SimCluster, fault: Fault) -> NetworkFault:
     random, net_fault = cluster.random, NetworkFault(_anyone(cluster, fault).process)
-    net_fault.servers = frozenset(
-        random.choice([["kafka"], ["kafka"], ["redis"], ["kafka", "redis"]])
-    )
+    net_fault.servers = random.choice([{"kafka"}, {"kafka"}, {"redis"}, {"kafka", "redis"}])
     net_fault.directions = frozenset(random.choice(_WAYS))
     if net_fault.servers == {"kafka"} and random.random() < 0.5:
         net_fault.topics = frozenset(random.sample(_TOPICS, 3))
@@ -87,7 +84,7 @@ def partition(cluster: SimCluster, fault: Fault) -> Block:
 
 @_fault(3)
 def isolation(cluster: SimCluster, fault: Fault) -> Block:
-    process, servers = _anyone(cluster, fault).process, frozenset(["kafka", "redis"])
+    process, servers = _anyone(cluster, fault).process, {"kafka", "redis"}
     return _with_faults(cluster, fault, NetworkFault(process, servers, loss=1.0))
 
 
@@ -111,41 +108,33 @@ def loss_and_duplication(cluster: SimCluster, fault: Fault) -> Block:
 @_fault(2, min_leases=2)
 def fading_link(cluster: SimCluster, fault: Fault) -> Block:
     """Delay a replica's notices and then drop its reports, so that its last lease is stale."""
-    process, late_s = (
-        _victim(cluster, fault, *cluster.replicas).process,
-        cluster.history.lease_s / 4,
-    )
-    slow = NetworkFault(
-        process, frozenset(["kafka"]), directions=frozenset(["down"]), delay_s=late_s
-    )
-    mute = NetworkFault(process, frozenset(["kafka"]), directions=frozenset(["up"]))
+    process = _victim(cluster, fault, *cluster.replicas).process
+    late_s = cluster.history.lease_s / 4
+    slow = NetworkFault(process, {"kafka"}, directions={"down"}, delay_s=late_s)
+    mute = NetworkFault(process, {"kafka"}, directions={"up"})
     cluster.loop.call_later(2 * late_s, setattr, mute, "loss", 1.0)
-    return _with_faults(
-        cluster, fault, slow, mute, NetworkFault(process, frozenset(["redis"]), loss=1.0)
-    )
+    return _with_faults(cluster, fault, slow, mute, NetworkFault(process, {"redis"}, loss=1.0))
 
 
 @_fault(2)
 def slow_runtime(cluster: SimCluster, fault: Fault) -> Block:
     process = _victim(cluster, fault, *cluster.replicas).process
     jitter_s = cluster.random.choice([1, 4, 20])
-    return _with_faults(
-        cluster, fault, NetworkFault(process, frozenset(["runtime"]), jitter_s=jitter_s)
-    )
+    return _with_faults(cluster, fault, NetworkFault(process, {"runtime"}, jitter_s=jitter_s))
 
 
 @_fault(3)
 def stale_writes(cluster: SimCluster, fault: Fault) -> Block:
     """Deliver copies of what replicas sent to runtimes, long after their `check()`."""
     fault.target, late_s = "runtimes", cluster.history.lease_s
-    net_fault = NetworkFault(servers=frozenset(["runtime"]), repeats=0.5, repeat_within_s=late_s)
+    net_fault = NetworkFault(servers={"runtime"}, repeats=0.5, repeat_within_s=late_s)
     return _with_faults(cluster, fault, net_fault)
 
 
 @_fault(1)
 def kafka_outage(cluster: SimCluster, fault: Fault) -> Block:
     fault.target = "kafka"
-    return _with_faults(cluster, fault, NetworkFault(servers=frozenset(["kafka"]), loss=1.0))
+    return _with_faults(cluster, fault, NetworkFault(servers={"kafka"}, loss=1.0))
 
 
 @_fault(1, min_leases=4)
@@ -158,7 +147,7 @@ def pool_outage(cluster: SimCluster, fault: Fault) -> Block:
 @_fault(1)
 def redis_outage(cluster: SimCluster, fault: Fault) -> Block:
     fault.target = "redis"
-    return _with_faults(cluster, fault, NetworkFault(servers=frozenset(["redis"]), refuses=True))
+    return _with_faults(cluster, fault, NetworkFault(servers={"redis"}, refuses=True))
 
 
 @_fault(3, min_leases=2)
@@ -243,9 +232,7 @@ def clock_jump(cluster: SimCluster, fault: Fault) -> Block:
         servers = [("runtimes", cluster.runtime_clock), ("kafka", cluster.network.clock)]
         fault.target, clock = random.choice(servers)
     # Two clocks with the same error would outvote the third, so only one is ever far out.
-    first = all(
-        earlier is fault or earlier.kind != fault.kind for earlier in cluster.history.faults
-    )
+    first = all(other is fault or other.kind != fault.kind for other in cluster.history.faults)
     error_ms = random.choice([-1, 1]) * (HOUR_MS if first and random.random() < 0.7 else 15_000)
     fault.proof = f"its wall clock moved by {error_ms // 1000} s"
     clock.wall_error_ms += error_ms

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextvars import Context
 from dataclasses import dataclass
 from random import Random
@@ -30,9 +30,9 @@ class NetworkFault:
     """What happens to the traffic that matches. An empty set matches everything."""
 
     process: SimProcess | None = None
-    servers: frozenset[str] = frozenset()
-    topics: frozenset[Topic] = frozenset()
-    directions: frozenset[Direction] = frozenset()
+    servers: Set[str] = frozenset()
+    topics: Set[Topic] = frozenset()
+    directions: Set[Direction] = frozenset()
     loss: float = 0.0
     delay_s: float = 0.0
     jitter_s: float = 0.0

@@ -48,17 +48,15 @@ class SimNode(StoreClient):
 
     async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:
         held = self.network.topics[topic, partition]
-        return await self.network.exchange(
-            self.process, "kafka", topic, lambda: (held.first, held.end)
-        )
+        exchange = self.network.exchange
+        return await exchange(self.process, "kafka", topic, lambda: (held.first, held.end))
 
     async def partitions(self, topic: Topic) -> int:
         return SHARED_PARTITIONS if topic in SHARED_TOPICS else 1
 
     async def trim(self, topic: Topic, partition: int, before: int) -> None:
-        await self._effect(
-            "kafka", topic, lambda: self.network.topics[topic, partition].trim(before)
-        )
+        held = self.network.topics[topic, partition]
+        await self._effect("kafka", topic, lambda: held.trim(before))
 
     async def notices(self, replica: str, applied: int) -> list[bytes]:
         return [data for data in await super().notices(replica, applied) if self.passes(data)]

@@ -115,9 +115,8 @@ def _kill_an_owner(cluster: SimCluster, owner: SimNode) -> None:
 async def _nemesis(cluster: SimCluster, end: float) -> None:
     """Inject faults until `end`. Each seed draws its own kinds of fault, and its own rate."""
     random, lease_s = cluster.random, cluster.history.lease_s
-    kinds = random.choices(
-        list(FAULTS), [x.weight for x in FAULTS.values()], k=random.randint(2, 12)
-    )
+    weights = [kind.weight for kind in FAULTS.values()]
+    kinds = random.choices(list(FAULTS), weights, k=random.randint(2, 12))
     every_s = lease_s * random.choice([0.25, 0.5, 1])
     async with asyncio.TaskGroup() as group:
         while (left_s := end - cluster.clock.now()) > 0:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from coordinator import Authority, Config, CoordinatorError, Operator, SandboxStatus
 from coordinator.config import read_config
@@ -54,18 +54,12 @@ class DemoCell:
     _pipes: dict[str, "subprocess.Popen[bytes]"] = field(default_factory=dict)
 
     def start_replica(self, name: str) -> None:
-        command = python(
-            "coordinator.dev.demo.supervisor", str(self.stack.config), name, str(self.port)
-        )
+        arguments = str(self.stack.config), name, str(self.port)
+        command = python("coordinator.dev.demo.supervisor", *arguments)
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         log = self.stack.directory / "logs" / f"{name}.log"
-        self.replicas[name], self._pipes[name] = spawn(
-            "replica",
-            command,
-            log,
-            dies_with_parent=True,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
+        started = spawn("replica", command, log, dies_with_parent=True, **pipes)
+        self.replicas[name], self._pipes[name] = started
 
     async def probe(self, session: SandboxStatus) -> dict[str, str | None]:
         """Make a session's owner use it. Return the refusals of its SDK and of the runtime."""

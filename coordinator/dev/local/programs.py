@@ -13,8 +13,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
 from filelock import AsyncFileLock
+from platformdirs import user_cache_path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
@@ -43,9 +43,7 @@ _console = Console(stderr=True)
 
 def cache() -> Path:
     chosen = os.environ.get(CACHE_VARIABLE)
-    return (
-        Path(chosen).absolute() if chosen else platformdirs.user_cache_path("sandbox-coordinator")
-    )
+    return Path(chosen).absolute() if chosen else user_cache_path("sandbox-coordinator")
 
 
 async def find(program: Program) -> Path:

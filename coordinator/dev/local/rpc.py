@@ -9,6 +9,8 @@ from typing import Any
 from coordinator.dev.local.processes import HOST
 from coordinator.errors import Fenced
 
+FENCE_CALLS = ("challenge", "accept", "activate")
+
 
 @asynccontextmanager
 async def listen(answer: Callable[..., object]) -> AsyncIterator[int]:

@@ -64,17 +64,12 @@ class Stack:
     def problems(self) -> list[str]:
         wanted = {"kafka": 1, "redis": 1, "worker": self._state().workers}
         missing = [role for role, count in wanted.items() if len(self.running(role)) < count]
-        return [
-            *self._paused(),
-            *(f"a {role} process is missing; `local up` starts it" for role in missing),
-        ]
+        restarts = [f"a {role} process is missing; `local up` starts it" for role in missing]
+        return self._paused() + restarts
 
     def _paused(self) -> list[str]:
-        return [
-            f"{p.role} is paused; `kill -CONT {p.pid}` resumes it"
-            for p in self.running()
-            if p.paused
-        ]
+        paused = [process for process in self.running() if process.paused]
+        return [f"{p.role} is paused; `kill -CONT {p.pid}` resumes it" for p in paused]
 
     def address(self, server: str) -> str:
         return f"{HOST}:{self._state().ports[server]}"
@@ -218,9 +213,8 @@ class Stack:
 
             async def settled() -> bool:
                 checkpoint = await projection.checkpoint()
-                return bool(checkpoint.halted) or (
-                    checkpoint.ready and checkpoint.stamp != first.stamp
-                )
+                written = checkpoint.ready and checkpoint.stamp != first.stamp
+                return written or bool(checkpoint.halted)
 
             await self._until(self._last("worker"), settled)
             if halted := (await projection.checkpoint()).halted:

@@ -36,9 +36,8 @@ def fill(template: str, workspace: str, sandbox: str) -> str:
     def escaped(name: str) -> str:
         return quote(name, safe="") if name.strip(".") else "%2E" * len(name)
 
-    return template.replace("{workspace}", escaped(workspace)).replace(
-        "{sandbox}", escaped(sandbox)
-    )
+    with_workspace = template.replace("{workspace}", escaped(workspace))
+    return with_workspace.replace("{sandbox}", escaped(sandbox))
 
 
 def _check_token_url(url: str) -> str:
@@ -171,7 +170,6 @@ class Providers(FileModel):
             why = f"{key} is not bound to {destination}{target.path}{how}"
             raise ProxyError("credential_endpoint_mismatch", why)
         if len(bound) > 1:
-            raise ProxyError(
-                "credential_unavailable", f"several providers give {key} for this request"
-            )
+            why = f"several providers give {key} for this request"
+            raise ProxyError("credential_unavailable", why)
         return bound.popitem()

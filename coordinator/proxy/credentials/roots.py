@@ -33,9 +33,8 @@ class Root(BaseModel):
         key = serialization.load_pem_private_key(self.key.encode(), None)
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise InvalidInput("a root's key must be an elliptic-curve key")
-        return certificates.Issuer(
-            x509.load_pem_x509_certificate(self.certificate.encode()).subject, key
-        )
+        certificate = x509.load_pem_x509_certificate(self.certificate.encode())
+        return certificates.Issuer(certificate.subject, key)
 
 
 class Roots(BaseModel):

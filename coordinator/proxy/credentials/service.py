@@ -81,9 +81,8 @@ class CredentialService:
         workspace = request.owner.workspace
         await self._authorize(request.owner, peer)
         if self._in_flight[workspace] >= MAX_IN_FLIGHT_PER_WORKSPACE:
-            raise ProxyError(
-                "limit_reached", "the workspace has too many credential requests waiting"
-            )
+            why = "the workspace has too many credential requests waiting"
+            raise ProxyError("limit_reached", why)
         self._in_flight[workspace] += 1
         try:
             match request:
@@ -118,9 +117,8 @@ class CredentialService:
         try:
             destination, target = Destination.parse(request.destination), Target(request.path)
         except ValueError:
-            raise ProxyError(
-                "malformed_request", "the destination or the path is malformed"
-            ) from None
+            why = "the destination or the path is malformed"
+            raise ProxyError("malformed_request", why) from None
         name, endpoint = providers.choose(*who, request.key, destination, request.tls, target)
         provider, life_s = providers.providers[name], providers.life_seconds
         if provider.exchange is not None and providers.spiffe is not None:
@@ -132,17 +130,10 @@ class CredentialService:
             file = folder / fill(provider.file or "", *who)
             secret = read_text(file, m.MAX_TOKEN_CHARS, "the secret").strip()
         if not secret or len(secret) > m.MAX_TOKEN_CHARS or _UNSAFE.search(secret):
-            raise ProxyError(
-                "credential_unavailable", "the secret is empty, too long, or not one line"
-            )
-        log.info(
-            "lent %r to %s for %r/%r at epoch %d, for %s",
-            name,
-            peer.id,
-            *who,
-            request.owner.epoch,
-            destination,
-        )
+            why = "the secret is empty, too long, or not one line"
+            raise ProxyError("credential_unavailable", why)
+        about = name, peer.id, *who, request.owner.epoch, destination
+        log.info("lent %r to %s for %r/%r at epoch %d, for %s", *about)
         places = provider.placeholder_in
         return m.SecretResponse(
             secret=secret,
@@ -162,9 +153,8 @@ class CredentialService:
         except (ValueError, UnsupportedAlgorithm):
             key = None
         if not isinstance(key, ec.EllipticCurvePublicKey):
-            raise ProxyError(
-                "malformed_request", "an intermediate's key must be an elliptic-curve key"
-            )
+            why = "an intermediate's key must be an elliptic-curve key"
+            raise ProxyError("malformed_request", why)
         document = self._verifier.policy(owner.sandbox, workspace=owner.workspace)
         hosts = await self._hosts.load(owner.workspace, document or b"")
         if request.host is not None:

@@ -77,9 +77,8 @@ async def exchange(svid: str, endpoint: TokenExchange, folder: Path) -> TokenRes
     }
     fields, headers = _client_authentication(endpoint.client, folder)
     try:
-        trusted = (
-            verifying_context(folder / endpoint.roots) if endpoint.roots else _system_context()
-        )
+        roots = endpoint.roots
+        trusted = verifying_context(folder / roots) if roots else _system_context()
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(EXCHANGE_S)) as client,
             client.post(

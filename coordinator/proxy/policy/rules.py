@@ -173,9 +173,8 @@ def _refuse_ambiguous(endpoints: list[CompiledEndpoint], target: Target) -> None
         why = "the path has %2F, and the endpoint lacks allow_encoded_slash"
         raise ProxyError("policy_denied", why, endpoints[0].name)
     if any(name in target.parameters for name in _METHOD_PARAMETERS):
-        raise ProxyError(
-            "policy_denied", "a parameter may not override the method", endpoints[0].name
-        )
+        why = "a parameter may not override the method"
+        raise ProxyError("policy_denied", why, endpoints[0].name)
 
 
 def _violation(endpoints: list[CompiledEndpoint], rule: str, why: str) -> Allowed:
@@ -193,9 +192,7 @@ class Policy:
         document = Document(name, as_text(data, name), keep_blanks=True, **limits)
         self.file = document.read(PolicyFile)
         found = zip(range(MAX_PROBLEMS), self.file.unenforceable(ignore_binaries), strict=False)
-        self.problems = {
-            ".".join(field_path): document.at(field_path, why) for _, (field_path, why) in found
-        }
+        self.problems = {".".join(path): document.at(path, why) for _, (path, why) in found}
         """Why each of the first unenforceable fields is so. If there is any, nothing is allowed."""
         self.endpoints = [CompiledEndpoint(n, *e) for n, e in enumerate(self.file.endpoints())]
         self._by_host: dict[str, list[CompiledEndpoint]] = {}
@@ -224,6 +221,4 @@ class Policy:
     def intercepted(self) -> set[str]:
         """Return the addresses and domains under which the proxy may need a certificate."""
         hosts = (each.host for each in self.endpoints if each.host and not each.relayed)
-        return {
-            host.rpartition("*")[2].partition(".")[2] if "*" in host else host for host in hosts
-        }
+        return {h.rpartition("*")[2].partition(".")[2] if "*" in h else h for h in hosts}

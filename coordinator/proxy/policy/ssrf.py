@@ -19,16 +19,14 @@ from coordinator.proxy.policy.hosts import (
 )
 
 CONTROL_PLANE_PORTS = frozenset({2379, 2380, 6443, 10250, 10255})
-_ALWAYS_BLOCKED = tuple(
-    map(
-        ip_network,
-        (
-            *("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"),
-            *("::/96", "fe80::/10", "ff00::/8"),
-            *("100.100.100.200/32", "168.63.129.16/32", "fd00:ec2::/32"),  # clouds' own services
-        ),
+_ALWAYS_BLOCKED = [
+    ip_network(network)
+    for network in (
+        *("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"),
+        *("::/96", "fe80::/10", "ff00::/8"),
+        *("100.100.100.200/32", "168.63.129.16/32", "fd00:ec2::/32"),  # clouds' own services
     )
-)
+]
 _HOST_AND_PORT = re.compile(r"(?:\[(.+)\]|([^:]+))(?::([0-9]{1,5}))?")
 _NAT64 = IPv6Network("64:ff9b::/96")
 
@@ -76,12 +74,8 @@ def check(
     """Raise unless every address may be dialled. `aliased` means that the operator chose it."""
     for address in (None, *(each for given in addresses for each in _with_embedded_ipv4(given))):
         if any(entry.covers(destination, address) for entry in deny_list):
-            why: str | None = "is on the operator's deny list"
-        else:
-            why = (
-                None if address is None else _why_blocked(address, destination.port, rules, aliased)
-            )
-        if why:
+            raise ProxyError("ssrf_denied", f"{destination} is on the operator's deny list")
+        if address is not None and (why := _why_blocked(address, destination.port, rules, aliased)):
             raise ProxyError("ssrf_denied", f"{destination} {why}")
 
 

@@ -25,12 +25,8 @@ class Attachment:
     def __init__(
         self, session: Session, channel: Channel, throttle: Throttle, make_context: MakeContext
     ) -> None:
-        self._session, self._channel, self._throttle, self._make_context = (
-            session,
-            channel,
-            throttle,
-            make_context,
-        )
+        self._session, self._channel = session, channel
+        self._throttle, self._make_context = throttle, make_context
         self._control: asyncio.Future[Stream] = asyncio.get_running_loop().create_future()
         self._context: SandboxContext | None = None
         self._loaded = asyncio.Event()
@@ -51,9 +47,8 @@ class Attachment:
                 with suppress(*STREAM_ERRORS):
                     async with asyncio.timeout(DETACH_S):
                         if self._control.done():
-                            await MessageStream(self._control.result()).send(
-                                m.Detach(cause=self._session.cause)
-                            )
+                            detach = m.Detach(cause=self._session.cause)
+                            await MessageStream(self._control.result()).send(detach)
                             await asyncio.shield(running)
             finally:
                 running.cancel()
@@ -62,9 +57,8 @@ class Attachment:
     async def _attach(self, messages: MessageStream) -> None:
         session, hello = self._session, m.expect(m.Challenge, await messages.receive())
         context = await self._make_context(session.terms, lambda: self._svid)
-        await messages.send(
-            m.Attach(grant=session.grant or "", proof=session.prove(hello.challenge))
-        )
+        proof = session.prove(hello.challenge)
+        await messages.send(m.Attach(grant=session.grant or "", proof=proof))
         attached = m.expect(m.Attached, await messages.receive())
         self._svid = attached.svid
         activation = await session.activate(attached.receipt)
@@ -111,9 +105,8 @@ class Attachment:
             if context := await self._usable_context():
                 await AgentConnection(context, stream).serve()
             else:
-                await stream.send(
-                    ProxyError("no_owner", "the supervisor may not act now").response()
-                )
+                error = ProxyError("no_owner", "the supervisor may not act now")
+                await stream.send(error.response())
                 await stream.send_eof()
 
     async def _usable_context(self) -> SandboxContext | None:

@@ -22,7 +22,7 @@ from coordinator.proxy.supervisor.decision_log import Attempt
 from coordinator.proxy.supervisor.forwarding import forward
 from coordinator.proxy.supervisor.http_peer import HttpPeer
 from coordinator.proxy.wire.streams import STREAM_ERRORS, splice
-from coordinator.proxy.wire.tls import HANDSHAKE_S
+from coordinator.proxy.wire.tls import handshake
 from coordinator.tasks import background
 
 TLS_HANDSHAKE = 0x16
@@ -50,9 +50,8 @@ class AgentConnection:
         except ProxyError as error:
             await self._refuse(error)
         except h11.RemoteProtocolError:  # whose message would quote the request
-            await self._refuse(
-                ProxyError("malformed_request", "it is not HTTP/1.1 within the limits")
-            )
+            why = "it is not HTTP/1.1 within the limits"
+            await self._refuse(ProxyError("malformed_request", why))
         finally:
             await self._close_upstream()
         if isinstance(self._agent.stream, TLSStream):
@@ -109,20 +108,16 @@ class AgentConnection:
             if not isinstance(await self._agent.next(), h11.EndOfMessage):
                 raise ValueError
         except ValueError:
-            raise ProxyError(
-                "malformed_request", "a CONNECT names host:port, and has no body"
-            ) from None
+            why = "a CONNECT names host:port, and has no body"
+            raise ProxyError("malformed_request", why) from None
         self._attempt = Attempt(destination)
         route = await context.route(destination)
         await context.addresses(route)
         await context.log_decision(self._attempt, Allowed(route.rule))
         # An uninspected server may speak first. Others are dialled once a request is allowed.
         server = None if route.inspected else await self._dial(route)
-        server_tls = (
-            None
-            if route.relayed
-            else await context.credentials.server_tls_context(destination.host)
-        )
+        host = destination.host
+        server_tls = None if route.relayed else await context.credentials.server_tls_context(host)
         await self._agent.send(h11.Response(status_code=200, headers=[], reason=b"OK"))
         client, self._tunnel = self._agent.rest(), destination
         inner: ByteStream = self._socket
@@ -141,18 +136,13 @@ class AgentConnection:
     async def _intercept(self, client: ByteStream, server_tls: ssl.SSLContext) -> TLSStream:
         await self._context.throttle.spend("requests", REQUESTS_PER_HANDSHAKE)
         try:
-            async with asyncio.timeout(HANDSHAKE_S):
-                return await TLSStream.wrap(
-                    client, server_side=True, ssl_context=server_tls, standard_compatible=False
-                )
+            return await handshake(client, server_tls, None)
         except ssl.SSLError as error:
             if error.reason == "CALLBACK_FAILED":
-                raise ProxyError(
-                    "request_authority_mismatch", "the SNI names another host"
-                ) from None
-            raise ProxyError(
-                "malformed_request", f"the agent's TLS failed: {error.reason}"
-            ) from None
+                why = "the SNI names another host"
+                raise ProxyError("request_authority_mismatch", why) from None
+            why = f"the agent's TLS failed: {error.reason}"
+            raise ProxyError("malformed_request", why) from None
 
     async def _dial(self, route: Route) -> BufferedByteStream:
         if self._dialled is None:
@@ -168,11 +158,7 @@ class AgentConnection:
         if not tls:
             return socket
         try:
-            async with asyncio.timeout(HANDSHAKE_S):
-                verifying = self._context.dialer.tls
-                return await TLSStream.wrap(
-                    socket, hostname=host, ssl_context=verifying, standard_compatible=False
-                )
+            return await handshake(socket, self._context.dialer.tls, host)
         except STREAM_ERRORS as error:
             why = getattr(error, "verify_message", None) or "the handshake failed"
             raise ProxyError("upstream_failed", f"no TLS with {route.destination}: {why}") from None

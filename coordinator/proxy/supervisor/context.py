@@ -6,7 +6,6 @@ a name that a tenant could supply, and all of it is dropped at the next revision
 the secrets that were sent is kept, so that responses are still masked.
 """
 
-import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -41,8 +40,6 @@ class SandboxContext:
     """Shared with the session's later contexts."""
     dialer: Dialer
     log: DecisionLog
-    resolver_slots: asyncio.Semaphore
-    """The workspace's share of the resolver's threads."""
     idle_s: float
     _resolved: TTLCache[str, Sequence[Ip]] = field(
         default_factory=lambda: TTLCache(NAMES_KEPT, ADDRESSES_KEPT_S)
@@ -63,7 +60,7 @@ class SandboxContext:
         """Resolve the route's host, and check every address."""
         host = route.destination.host
         if (found := self._resolved.get(host)) is None:
-            async with self.resolver_slots:
+            async with self.throttle.resolver_slots:
                 self.check()  # a DNS query is network traffic too
                 found = await self.dialer.resolve(route)
             self._resolved[host] = found

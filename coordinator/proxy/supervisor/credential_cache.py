@@ -58,9 +58,8 @@ async def call_service(
     except STREAM_ERRORS as error:
         # The agent is not shown the error, which may name the service's address.
         log.warning("no answer from the credential service at %s: %r", address, error)
-        raise ProxyError(
-            "credential_unavailable", "the credential service does not answer"
-        ) from None
+        why = "the credential service does not answer"
+        raise ProxyError("credential_unavailable", why) from None
     if isinstance(answer, m.Declined):
         raise ProxyError(answer.code, answer.detail)
     return answer
@@ -149,9 +148,8 @@ class CredentialCache:
             if cached := self._cached_for(host, 1 / 2):
                 return cached
             await self._throttle.spend("credentials")
-            key = self._signing_key.public_key().public_bytes(
-                certificates.PEM, PublicFormat.SubjectPublicKeyInfo
-            )
+            public = self._signing_key.public_key()
+            key = public.public_bytes(certificates.PEM, PublicFormat.SubjectPublicKeyInfo)
             request = m.IntermediateRequest(owner=self._owner(), key=key.decode(), host=host)
             try:
                 answer = m.expect(m.IntermediateResponse, await self._call(request))

@@ -68,9 +68,8 @@ class Dialer:
             try:
                 addresses = await self._addresses(host)
             except ProxyError:
-                raise Unavailable(
-                    "dns", f"cannot resolve {host}, to keep sandboxes from it"
-                ) from None
+                why = f"cannot resolve {host}, to keep sandboxes from it"
+                raise Unavailable("dns", why) from None
             found = (ssrf.DenyEntry(ip_network(address), port) for address in addresses)
             self._deny_list += [entry for entry in found if entry not in self._deny_list]
 

@@ -54,11 +54,9 @@ async def _final_head(
         switching = head.status_code == HTTPStatus.SWITCHING_PROTOCOLS
         headers = masker.fields(end_to_end(head)) + (WEBSOCKET if switching else [])
         if agent.http.their_http_version != b"1.0":
-            await agent.send(
-                h11.InformationalResponse(
-                    status_code=head.status_code, headers=headers, reason=masker.text(head.reason)
-                )
-            )
+            status, reason = head.status_code, masker.text(head.reason)
+            interim = h11.InformationalResponse(status_code=status, headers=headers, reason=reason)
+            await agent.send(interim)
         if switching:
             return None
     return head
@@ -100,9 +98,8 @@ def _arrived(upstream: HttpPeer) -> tuple[bytes, h11.EndOfMessage | None]:
         while isinstance(event := upstream.http.next_event(), h11.Data):
             chunks.append(event.data)
     except h11.RemoteProtocolError:
-        raise ProxyError(
-            "upstream_failed", "the upstream's body is malformed or cut short"
-        ) from None
+        why = "the upstream's body is malformed or cut short"
+        raise ProxyError("upstream_failed", why) from None
     return b"".join(chunks), event if isinstance(event, h11.EndOfMessage) else None
 
 

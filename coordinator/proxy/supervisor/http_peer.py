@@ -16,10 +16,8 @@ Head = h11.Request | h11.Response | h11.InformationalResponse
 
 WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
-_HOP_BY_HOP = frozenset((b"connection", b"keep-alive", b"te", b"upgrade", b"proxy-connection")) | {
-    b"proxy-authenticate",
-    b"proxy-authorization",
-}
+_HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"upgrade"}
+_HOP_BY_HOP |= {b"proxy-connection", b"proxy-authenticate", b"proxy-authorization"}
 _NEVER_DROPPED = frozenset((b"host", b"content-length", b"transfer-encoding"))
 
 
@@ -68,6 +66,4 @@ def tokens(message: Head, name: bytes) -> set[bytes]:
 
 def end_to_end(message: Head) -> Headers:
     dropped = (_HOP_BY_HOP | tokens(message, b"connection")) - _NEVER_DROPPED
-    return [
-        (name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped
-    ]
+    return [header for header in message.headers.raw_items() if header[0].lower() not in dropped]

@@ -48,9 +48,7 @@ class Placeholders:
 
         secrets = await self._secrets(_ALONE, pair or text, f"the {header} header", allows)
         if not (pair or _IN_A_HEADER.fullmatch(text)):
-            why = (
-                "a placeholder must be a header's whole value, follow a scheme, or be inside Basic"
-            )
+            why = "a placeholder must be a header's whole value, follow a scheme, or be in Basic"
             raise ProxyError("credential_endpoint_mismatch", why)
         filled, spans = _fill(pair or text, secrets)
         encoded = base64.b64encode(filled)
@@ -68,9 +66,8 @@ class Placeholders:
         allows: Callable[[SecretResponse], bool],
     ) -> dict[str, str]:
         if len(keys := pattern.findall(text)) > MAX_PER_VALUE:
-            raise ProxyError(
-                "credential_unavailable", f"over {MAX_PER_VALUE} placeholders in {place}"
-            )
+            why = f"over {MAX_PER_VALUE} placeholders in {place}"
+            raise ProxyError("credential_unavailable", why)
         secrets = {}
         for key in keys:
             if not allows(answer := await self._fetch(key)):

@@ -25,10 +25,8 @@ from coordinator.proxy.supervisor.http_peer import (
 from coordinator.proxy.supervisor.placeholders import PREFIX, Placeholders
 from coordinator.proxy.wire.messages import SecretResponse
 
-_OVERRIDES = frozenset((b"x-http-method-override", b"x-http-method", b"x-method-override")) | {
-    b"x-original-url",
-    b"x-rewrite-url",
-}
+_OVERRIDES = {b"x-http-method-override", b"x-http-method", b"x-method-override"}
+_OVERRIDES |= {b"x-original-url", b"x-rewrite-url"}
 _NEVER_TRAILERS = _OVERRIDES | {b"host", b"content-length", b"transfer-encoding"}
 _DECLINABLE_UPGRADES = frozenset((b"h2c", b"tls/1.0", b"tls/1.1", b"tls/1.2", b"tls/1.3"))
 """Clients offer these beside an ordinary request, and go on over HTTP/1.1 without them."""
@@ -60,16 +58,14 @@ def parse(request: h11.Request, tunnel: Destination | None, tls: bool) -> Parsed
                 raise ValueError("the URL's scheme is not the tunnel's")
             tls = scheme == "https"
         port = DEFAULT_PORTS["https" if tls else "http"]
-        named += [
-            Destination.parse(host.decode("latin-1"), port) for host in values(request, b"host")
-        ]
+        hosts = values(request, b"host")
+        named += [Destination.parse(host.decode("latin-1"), port) for host in hosts]
         target = Target(text)
     except ValueError as error:
         raise ProxyError("malformed_request", str(error)) from None
     if other := next((each for each in named if each != named[0]), None):
-        raise ProxyError(
-            "request_authority_mismatch", f"it is sent to {named[0]}, but names {other}"
-        )
+        why = f"it is sent to {named[0]}, but names {other}"
+        raise ProxyError("request_authority_mismatch", why)
     return ParsedRequest(request, named[0], tls, target)
 
 

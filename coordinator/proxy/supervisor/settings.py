@@ -83,10 +83,7 @@ class Settings(FileModel):
 
     @classmethod
     def read(cls, path: Path) -> "Settings":
-        settings = read_file(
-            path, cls, "the supervisor's settings", most_values=MAX_VALUES, most_chars=MAX_CHARS
-        )
-        files = {name: file for name, file in settings if isinstance(file, Path)}
-        return settings.model_copy(
-            update={k: path.parent / v.expanduser() for k, v in files.items()}
-        )
+        what = "the supervisor's settings"
+        settings = read_file(path, cls, what, most_values=MAX_VALUES, most_chars=MAX_CHARS)
+        files = {k: path.parent / v.expanduser() for k, v in settings if isinstance(v, Path)}
+        return settings.model_copy(update=files)

@@ -30,21 +30,14 @@ from coordinator.tasks import background
 RUNTIME_PIN = "runtime"
 REDIAL_S = 0.25
 POLICIES_KEPT = 32
-LOOKUPS_PER_WORKSPACE = 4
 LOAD_EVERY_S = 2.0
-
-
-class _Tenant:
-    def __init__(self, settings: Settings) -> None:
-        self.budget = Budget("workspace", settings.limits.workspace)
-        self.resolver_slots = asyncio.Semaphore(LOOKUPS_PER_WORKSPACE)
 
 
 class Supervisor:
     def __init__(self, settings: Settings, dialer: Dialer) -> None:
         self._settings, self._dialer = settings, dialer
         self._log, self._scheduler = DecisionLog(settings.decision_log), FairScheduler()
-        self._tenants = WeakValueDictionary[str, _Tenant]()
+        self._workspaces = WeakValueDictionary[str, Budget]()
         self._policies = ParserPool(partial(_parse, settings.ignore_binaries), POLICIES_KEPT)
 
     @asynccontextmanager
@@ -71,24 +64,19 @@ class Supervisor:
             return log.error("%r needs a pin %s=HOST:PORT", session, RUNTIME_PIN)
         if session.grant is None or session.runtime_key is None:
             return log.error("%r has no grant or no runtime key", session)
-        tenant = self._tenants.setdefault(session.workspace, _Tenant(self._settings))
-        own = Budget("sandbox", self._settings.limits.sandbox)
-        throttle = Throttle(self._scheduler, session.workspace, own, tenant.budget)
-        make_context = partial(self._context, session, tenant, throttle, SentSecrets())
+        workspace, limits = session.workspace, self._settings.limits
+        shared = self._workspaces.setdefault(workspace, Budget("workspace", limits.workspace))
+        throttle = Throttle(self._scheduler, workspace, Budget("sandbox", limits.sandbox), shared)
+        make_context = partial(self._context, session, throttle, SentSecrets())
         try:
-            async with await _dial_runtime(
-                session, address, session.runtime_key, throttle
-            ) as transport:
-                await Attachment(
-                    session, Channel(transport, opens=False), throttle, make_context
-                ).run()
+            async with await _dial_runtime(session, address, session.runtime_key, throttle) as tls:
+                await Attachment(session, Channel(tls, opens=False), throttle, make_context).run()
         except STREAM_ERRORS as error:
             log.warning("%r lost its runtime: %s", session, str(error) or "it hung up")
 
     async def _context(
         self,
         session: Session,
-        tenant: _Tenant,
         throttle: Throttle,
         sent_secrets: SentSecrets,
         terms: Terms,
@@ -105,7 +93,6 @@ class Supervisor:
             sent_secrets=sent_secrets,
             dialer=self._dialer,
             log=self._log,
-            resolver_slots=tenant.resolver_slots,
             idle_s=self._settings.idle_seconds,
         )
 
@@ -115,9 +102,8 @@ def _parse(ignore_binaries: bool, document: bytes) -> Policy | str:
         policy = Policy(document, "policy", ignore_binaries)
     except InvalidInput as error:
         return f"the policy is invalid: {error}"
-    return next(
-        (f"the policy cannot be enforced: {why}" for why in policy.problems.values()), policy
-    )
+    problem = next(iter(policy.problems.values()), None)
+    return policy if problem is None else f"the policy cannot be enforced: {problem}"
 
 
 async def _dial_runtime(

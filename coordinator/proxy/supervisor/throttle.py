@@ -14,6 +14,8 @@ from coordinator.proxy.supervisor.settings import CONNECTION_BYTES, SandboxLimit
 DECIDING_SHARE = 0.2
 """The share of a core that all of one workspace's policy decisions may use."""
 DECIDING_BURST_S = 0.005
+LOOKUPS_PER_WORKSPACE = 4
+"""A workspace's share of the resolver's threads."""
 
 
 class Budget:
@@ -26,6 +28,7 @@ class Budget:
         self.credentials = AsyncLimiter(limits.credential_requests_per_second, 1)
         self.log = AsyncLimiter(limits.log_bytes_per_second, 1)
         self.start_lock = asyncio.Lock()
+        self.resolver_slots = asyncio.Semaphore(LOOKUPS_PER_WORKSPACE)
         self.deciding = asyncio.Lock()
         self.decided_until = 0.0
         """The time by which its share of a core will have paid for its past decisions."""
@@ -39,6 +42,7 @@ class Throttle:
 
     def __init__(self, scheduler: FairScheduler, workspace: str, *budgets: Budget) -> None:
         self._scheduler, self._workspace, self._budgets = scheduler, workspace, budgets
+        self.resolver_slots = budgets[-1].resolver_slots
 
     @contextmanager
     def connection(self) -> Iterator[None]:

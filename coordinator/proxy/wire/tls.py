@@ -41,9 +41,7 @@ class TlsIdentity:
         async with asyncio.timeout(HANDSHAKE_S):
             socket = await anyio.connect_tcp(*address)
             try:
-                return await TLSStream.wrap(
-                    socket, hostname=name, ssl_context=context, standard_compatible=False
-                )
+                return await handshake(socket, context, name)
             except BaseException:
                 await socket.aclose()
                 raise
@@ -63,11 +61,7 @@ class TlsIdentity:
             return None
 
         context.sni_callback, context.num_tickets = on_name, 0
-        async with asyncio.timeout(HANDSHAKE_S):
-            stream = await TLSStream.wrap(
-                socket, server_side=True, ssl_context=context, standard_compatible=False
-            )
-        return stream, claimed[0]
+        return await handshake(socket, context, None), claimed[0]
 
     def _context(self, side: ssl._SSLMethod, peer_key: bytes) -> ssl.SSLContext:
         """Build a context that trusts only `peer_key`."""
@@ -79,6 +73,14 @@ class TlsIdentity:
         anchor = certificates.issue(issuer, subject, peer.native, _ALWAYS, uses)
         context.load_verify_locations(cadata=anchor.public_bytes(certificates.PEM).decode())
         return context
+
+
+async def handshake(stream: ByteStream, context: ssl.SSLContext, server: str | None) -> TLSStream:
+    """Start TLS as a client of the named `server`, or as the server if that is None."""
+    async with asyncio.timeout(HANDSHAKE_S):
+        return await TLSStream.wrap(
+            stream, hostname=server, ssl_context=context, standard_compatible=False
+        )
 
 
 def verifying_context(roots: Path | None = None) -> ssl.SSLContext:

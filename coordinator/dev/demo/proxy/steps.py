@@ -14,6 +14,7 @@ from coordinator.dev.demo.cell import demo_cell, expect, until
 from coordinator.dev.demo.proxy.agent import Events
 from coordinator.dev.demo.proxy.deployment import SANDBOX, WORKSPACES, ProxyDeployment
 
+Command = Callable[..., Awaitable[object]]
 LEASE_S = 5
 ACME, GLOBEX = WORKSPACES
 METHODS = {ACME: "GET", GLOBEX: "POST"}
@@ -70,18 +71,14 @@ async def share(proxy: ProxyDeployment) -> str:
 
 async def rotate(proxy: ProxyDeployment) -> str:
     proxy.rotate_secret(ACME)
-    took = await _expect_stream_cut(
-        proxy, lambda: proxy.authority.revise(SANDBOX, workspace=ACME, auth_epoch=1)
-    )
+    took = await _expect_stream_cut(proxy, proxy.authority.revise, auth_epoch=1)
     await _expect_forwarded(proxy, ACME)
     return f"{ACME}'s secret was rotated. {took} Its next request carried the new secret."
 
 
 async def revise(proxy: ProxyDeployment) -> str:
     tight, before = proxy.policy("GET /data"), proxy.policy("GET /data", "GET /events")
-    took = await _expect_stream_cut(
-        proxy, lambda: proxy.authority.revise(SANDBOX, workspace=ACME, policy=tight)
-    )
+    took = await _expect_stream_cut(proxy, proxy.authority.revise, policy=tight)
     await proxy.serving(ACME)
     status, _ = await proxy.agents[ACME].call("GET", f"{proxy.upstream.url}/events")
     expect(status == 403, "the stream to be denied under the new policy")
@@ -158,9 +155,7 @@ async def pause(proxy: ProxyDeployment) -> str:
 
 async def revoke(proxy: ProxyDeployment) -> str:
     epoch = (await proxy.serving(ACME)).epoch
-    took = await _expect_stream_cut(
-        proxy, lambda: proxy.authority.revoke(SANDBOX, workspace=ACME, generation="1")
-    )
+    took = await _expect_stream_cut(proxy, proxy.authority.revoke, generation="1")
     await _expect_frozen(proxy, ACME, epoch)
     return f"{ACME}'s sandbox was revoked. {took} Nothing leaves it any more."
 
@@ -207,8 +202,8 @@ async def _expect_frozen(proxy: ProxyDeployment, workspace: str, lost_epoch: int
     expect((status, len(proxy.upstream.seen)) == (503, before), "a 503, and nothing upstream")
 
 
-async def _expect_stream_cut(proxy: ProxyDeployment, act: Callable[[], Awaitable[object]]) -> str:
-    """Run `act` while both tenants read a stream. Only acme's stream may be cut."""
+async def _expect_stream_cut(proxy: ProxyDeployment, command: Command, **fields: object) -> str:
+    """Send a command for acme while both tenants read a stream. Only acme's may be cut."""
     url = f"{proxy.upstream.url}/events"
     await _owners(proxy)
     async with (
@@ -217,7 +212,7 @@ async def _expect_stream_cut(proxy: ProxyDeployment, act: Callable[[], Awaitable
     ):
         await _expect_events(cut)
         began = time.monotonic()
-        await act()
+        await command(SANDBOX, workspace=ACME, **fields)
 
         async def ended() -> float | None:
             return cut.cut_at
