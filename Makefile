@@ -17,7 +17,7 @@ demo: install
 
 # Most of the time goes on waiting for real leases, so four processes run, each with its own servers.
 test: install
-	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-fast: install
 	$(BIN)/python -m pytest --numprocesses 2 tests/engine tests/protocol tests/replay tests/sdk \

@@ -46,8 +46,7 @@ class Fleet:
         self._settle(table)
 
     async def beat(self) -> None:
-        """Send heartbeats, spread evenly over the interval as those of separate processes would
-        be."""
+        """Send heartbeats evenly over the interval, as separate processes would."""
         clock = self._connection.clock
         due = clock.now()
         while True:

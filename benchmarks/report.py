@@ -41,7 +41,7 @@ def write(figures: Sequence[Figure], folder: Path, stem: str = "bench") -> None:
 
 
 def _plot(compared: list[str], figures: dict[str, Figure]) -> Canvas:
-    """Bars are medians, and each dot is a run."""
+    """Plot the medians as bars, and each run as a dot."""
     canvas = Canvas(figsize=(2.6 * len(compared), 3), layout="constrained")
     for number, name in enumerate(compared, 1):
         axes, figure = canvas.add_subplot(1, len(compared), number), figures[name]

@@ -1,1 +1,21 @@
 pytest_plugins = ["coordinator.chaos.fixtures"]
+
+SLOWEST_FIRST = (
+    "tests/real/test_long_outages.py",
+    "tests/real/test_proxy.py",
+    "tests/engine/rules/test_machine.py",
+    "tests/real/test_audit.py",
+    "tests/real/test_chaos.py",
+    "tests/real/",
+    "tests/chaos/",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Start the slowest files first, so that no process is left running one alone at the end."""
+
+    def rank(item):
+        matches = (n for n, prefix in enumerate(SLOWEST_FIRST) if item.nodeid.startswith(prefix))
+        return next(matches, len(SLOWEST_FIRST))
+
+    items.sort(key=rank)

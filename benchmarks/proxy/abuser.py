@@ -50,7 +50,7 @@ async def flood(url: str, proxy: str, trust: ssl.SSLContext, done: Counter[str])
 
 
 async def serve(port: int, proxy: str, bundle: str) -> None:
-    """SIGUSR1 starts the flood, and SIGUSR2 ends it."""
+    """Flood from each SIGUSR1 until the next SIGUSR2."""
     upstream, loop = Upstream(Path("abuser.pem"), port), asyncio.get_running_loop()
     upstream.app.add_routes(ROUTES)
     trust = ssl.create_default_context(cafile=bundle)

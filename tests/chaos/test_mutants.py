@@ -32,11 +32,11 @@ LAST_CAUGHT_BY = {
     "no_reason_for_waiting": 6,
     "trust_in_the_workers_clock": 31,
 }
-"""Tried first, to save time. Any change to the code may deal the seeds afresh."""
+"""Tried first, to save time. Any change to the code may change what each seed does."""
 
 
 def no_fencing(patch):
-    """A later claim does not end a leader's term: it takes the broker's word for its batches."""
+    """A later claim does not end a leader's term: it trusts the broker's acknowledgements."""
 
     async def never_deposed(term, turn, offset):
         return offset
@@ -45,10 +45,10 @@ def no_fencing(patch):
 
 
 def publish_before_accept(patch):
-    """The leader speaks as soon as it has decided, and appends afterwards."""
+    """The leader publishes as soon as it has decided, and appends afterwards."""
     append = Term._append
 
-    async def speak_first(term, writer, turn):
+    async def publish_first(term, writer, turn):
         leader = term._leader
         chain = leader.chain
         before = chain.tip, chain.offset
@@ -61,7 +61,7 @@ def publish_before_accept(patch):
         chain._hashes.pop()
         return await append(term, writer, turn)
 
-    patch.setattr(Term, "_append", speak_first)
+    patch.setattr(Term, "_append", publish_first)
 
 
 def count_from_arrival(patch):

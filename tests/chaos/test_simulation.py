@@ -26,7 +26,7 @@ print([hashlib.sha256(repr(simulate(seed)).encode()).hexdigest() for seed in {}]
 """
 
 
-def test_the_fixed_seeds_pass_and_reach_far():
+def test_the_fixed_seeds_pass_and_reach_rare_states():
     total = Report()
     for report in reports(SEEDS, jobs=1):
         total.add(report)

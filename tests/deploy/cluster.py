@@ -14,7 +14,7 @@ CONTROLLERS = "deployment,replicaset,daemonset,disruption,serviceaccount"
 UNTHROTTLED = "--kube-api-qps=2000", "--kube-api-burst=2000"
 
 
-class Cluster:
+class KubernetesCluster:
     def __init__(self, folder):
         self.folder, self.processes, self.config = (
             folder,

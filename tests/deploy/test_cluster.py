@@ -6,7 +6,7 @@ from copy import deepcopy
 import pytest
 import pytest_asyncio
 
-from tests.deploy.cluster import Cluster
+from tests.deploy.cluster import KubernetesCluster
 from tests.deploy.tools import DEPLOY, EXAMPLE, render, run, sandbox_example
 from tests.real.conftest import coordinator_json
 
@@ -22,7 +22,7 @@ ROLE = "sandbox-coordinator/role"
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def cluster(tmp_path_factory):
-    made = Cluster(tmp_path_factory.mktemp("cluster"))
+    made = KubernetesCluster(tmp_path_factory.mktemp("cluster"))
     try:
         await made.start()
         yield made

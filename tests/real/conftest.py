@@ -104,7 +104,7 @@ class RealCell:
         plan = plan_for(self.stack, receipts=receipts, timing=timing, **plan)
         self.path = await provision(self.directory, plan)
         self.config = read_config(self.path, {})
-        self.workers = [await self.add_worker() for _ in range(workers)]
+        self.workers = await asyncio.gather(*(self.add_worker() for _ in range(workers)))
         self.connection = await self.exits.enter_async_context(connect(self.config))
         self.authority = await self.authority_of(self.config.cell)
         operator = Operator.connect(self.config, timeout=TIMEOUT_S)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Literal
 
 from aiolimiter import AsyncLimiter
 
@@ -16,6 +17,9 @@ DECIDING_SHARE = 0.2
 DECIDING_BURST_S = 0.005
 LOOKUPS_PER_WORKSPACE = 4
 """A workspace's share of the resolver's threads."""
+
+
+Rate = Literal["requests", "bytes", "credentials", "log"]
 
 
 class Budget:
@@ -91,7 +95,7 @@ class Throttle:
             finally:
                 budget.decided_until = since + (time.thread_time() - began_s) / DECIDING_SHARE
 
-    async def spend(self, rate: str, amount: float = 1) -> None:
+    async def spend(self, rate: Rate, amount: float = 1) -> None:
         """Wait until every budget's limiter named `rate` allows `amount`, and then for a turn."""
         for budget in self._budgets:
             limiter: AsyncLimiter = getattr(budget, rate)
