@@ -13,7 +13,8 @@ from coordinator.protocol.timing import Timing
 from coordinator.replay.follower import Follower
 from coordinator.sdk.cellfile import CellFile
 from coordinator.testing import MemoryCell
-from coordinator.testing.servers import MemoryTransport, Partition, Store
+from coordinator.testing.servers import MemoryTransport, Partition
+from coordinator.testing.store import MemoryStore
 from coordinator.transport.ports import Topic
 from tests.sdk.conftest import Recorder, passes, where
 from tests.worker.test_workers import replace_worker
@@ -86,7 +87,7 @@ async def test_a_recovery_stops_everything_and_epochs_go_on_from_above(
     assert await where(cell, "box") == ("active", "a", FIRST + 1)
     assert handler.sessions[-1].terms.policy == b"tighter"
 
-    cell._servers.store = Store()
+    cell._servers.store = MemoryStore()
     await replace_worker(cell)
     assert (await cell.authority.lookup("box")).epoch == FIRST + 1
 
@@ -129,7 +130,7 @@ async def test_a_recreated_log_starts_from_the_declaration_and_the_removals(cell
     await cell.authority.admit("box", generation="2")
     assert await where(cell, "box") == ("active", "a", FIRST + 1)
 
-    cell._servers.topics[Topic.LOG, 0], cell._servers.store = Partition(), Store()
+    cell._servers.topics[Topic.LOG, 0], cell._servers.store = Partition(), MemoryStore()
     await cell._clock.advance(3)
     another = SigningKey.generate().public
     assert (await procedure(cell, declared=declared, cell_key=another).plan()).incarnation == 2

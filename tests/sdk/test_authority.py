@@ -14,7 +14,7 @@ from coordinator import (
 )
 from coordinator.engine.leader import commands
 from coordinator.protocol.replies import Reply
-from coordinator.testing.servers import Store
+from coordinator.testing.store import MemoryStore
 from coordinator.transport.ports import Topic
 
 
@@ -65,7 +65,7 @@ async def test_each_outage_is_named_and_affects_only_its_own_calls(cell, owner):
 
 async def test_a_flushed_redis_never_passes_for_an_unknown_sandbox(cell, owner):
     cell._links[cell._worker].redis_down = True
-    cell._servers.store = Store()
+    cell._servers.store = MemoryStore()
     with pytest.raises(Unavailable, match="not caught up"):
         await after(cell, 10.5, cell.authority.lookup("box"))
     cell._links[cell._worker].heal()
@@ -143,7 +143,7 @@ async def test_a_watch_misses_no_latest_state_across_a_loss_of_redis(cell, owner
 
     cell._run("watch", watch())
     await cell.advance(1)
-    cell._servers.store = Store()
+    cell._servers.store = MemoryStore()
     await cell.authority.suspend("box")
     await cell.advance(2)
     await cell.authority.resume("box")

@@ -9,7 +9,8 @@ from coordinator import Unavailable
 from coordinator.engine.rules.status import sandbox_status
 from coordinator.replay import snapshots
 from coordinator.replay.log_reader import replay
-from coordinator.testing.servers import MemoryTransport, Partition, Store
+from coordinator.testing.servers import MemoryTransport, Partition
+from coordinator.testing.store import MemoryStore
 from coordinator.transport.ports import Message, Topic
 from tests.sdk.conftest import Recorder, where
 
@@ -160,7 +161,7 @@ async def test_redis_repairs_itself_and_a_revoked_owner_stays_out(cell, handler,
     elif damage == "forged position":
         store.checkpoint = store.checkpoint._replace(seq=10**9, stamp="forged")
     else:
-        cell._servers.store = Store() if damage == "flush" else old
+        cell._servers.store = MemoryStore() if damage == "flush" else old
     await assert_redis_equals_the_log(cell)
     assert ("box", 1) not in handler.usable()
     assert [replica.sessions for replica in await cell.operator.replicas()] == [1000]
@@ -178,7 +179,7 @@ async def test_changes_made_during_a_repair_are_not_overwritten_by_it(cell, monk
             await cell.authority.delete(f"s{doomed.pop()}")
         return await write(change)
 
-    link.write, cell._servers.store = write_amid_commands, Store()
+    link.write, cell._servers.store = write_amid_commands, MemoryStore()
     await assert_redis_equals_the_log(cell)
     assert len(doomed) < 15
 
@@ -209,7 +210,7 @@ async def test_a_cold_start_needs_only_the_snapshot_and_the_tail(cell, handler, 
     covered = (await snapshots.load(cell._worker.context, [cell._keys.cell.public])).offset
     await MemoryTransport(cell._servers).trim(Topic.LOG, 0, covered)
     cell._servers.topics[Topic.SNAPSHOTS, 0].append(b"the first chunk of one that was cut short")
-    cell._servers.store = Store()
+    cell._servers.store = MemoryStore()
     await replace_worker(cell)
     assert cell._worker.chain.state.sandboxes == expected
     assert (await cell.authority.lookup("box")).policy_revision == 13
@@ -233,7 +234,7 @@ async def test_a_log_that_lost_its_tail_halts(cell, owner, witness):
         cell.isolate(owner)
         cell._servers.topics[Topic.REPORTS, 0] = Partition()
     if witness != "redis":
-        cell._servers.store = Store()
+        cell._servers.store = MemoryStore()
     del log.records[kept:]
     if witness != "the worker itself":
         await replace_worker(cell)
