@@ -34,7 +34,7 @@ class KafkaAcl(NamedTuple):
 _LANES = Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS
 _RECORD = Topic.LOG, Topic.SNAPSHOTS
 _USED_BY_WORKERS = [topic for topic in Topic if topic is not Topic.OCSF]
-_STATUSES = "mark", "sandboxes", "changes", "replicas"
+_STATUSES = "checkpoint", "sandboxes", "changes", "replicas"
 _LOOKUPS = "hgetall hmget hvals zrangebyscore multi exec"
 _SCRIPT = "evalsha script|load hgetall hmget hset hdel hlen set pexpire unlink"
 _SCRIPT += " zadd zcard zremrangebyscore"
@@ -64,7 +64,7 @@ ROLES = {
     "siem": Role({"Read": _RECORD, "Write": (Topic.OCSF,)}, (), "", "ocsf"),
     "doctor": Role(
         {"Read": (Topic.LOG,), "Describe": list(Topic), "DescribeConfigs": list(Topic)},
-        *(("mark",), "hgetall info time"),
+        *(("checkpoint",), "hgetall info time"),
         every_cell=True,
     ),
     "admin": Role({"All": list(Topic)}, (), f"{_SCRIPT} {_AUDITS} info time", writes_redis=True),
