@@ -224,9 +224,7 @@ class Cell:
 
     def deliver(self, request, lane=Lane.COMMANDS, key=KEYS.authority):
         self.put(lane, self.envelope([request], lane, key))
-        if (
-            request.digest() not in self.run().replies
-        ):  # an unknown key waits for a batch
+        if request.digest() not in self.run().replies:  # an unknown key waits for a batch
             self.advance(self.timing.heartbeat_ms)
         return self.replies.pop(request.digest(), None)
 
