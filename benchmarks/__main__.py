@@ -13,6 +13,7 @@ from benchmarks import comparisons, isolation, report
 from benchmarks.churn import churn
 from benchmarks.figures import Figure
 from benchmarks.handover import handover
+from benchmarks.kafka_client import kafka_client
 from benchmarks.scale import scale
 from benchmarks.servers import CHECKOUT, BenchServers, started
 from benchmarks.sizes import FULL, QUICK, Sizes
@@ -27,6 +28,7 @@ BENCHMARKS: dict[str, Callable[[BenchServers, Sizes, float], Awaitable[list[Figu
     "revoke": isolation.revoke,
     "neighbour": lambda servers, sizes, _: isolation.neighbour(servers, sizes),
     "check": lambda servers, sizes, _: isolation.check(servers, sizes),
+    "kafka_client": lambda servers, sizes, _: kafka_client(servers, sizes),
     "cells": lambda servers, *_: handover(servers),
     "scale": lambda servers, sizes, _: scale(servers, sizes),
     "churn": lambda servers, sizes, _: churn(servers, sizes),
