@@ -16,7 +16,7 @@ from coordinator import Authority, Operator, Replica, Session, SigningKey
 from coordinator.config import read_config
 from coordinator.dev.local.processes import Process
 from coordinator.files import write_durably
-from coordinator.ops.provision.cells import DECLARATION_NAME, Plan, provision
+from coordinator.ops.provision.cells import DECLARATION_NAME, InitOptions, provision
 from coordinator.protocol.codec import decode
 from coordinator.protocol.events import LeaseRenewed
 from coordinator.protocol.frames import Frame, Purpose
@@ -148,9 +148,11 @@ async def deployed_cell(
     timeout: float = TIMEOUT_S,
     **options: Any,
 ) -> AsyncIterator[BenchCell]:
-    """Deploy a cell on topics of its own, with no replica. `options` are fields of `Plan`."""
+    """Deploy a cell on topics of its own, with no replica. `options` go to `InitOptions`."""
     name = servers.name("cell")
-    plan = Plan(servers.kafka, servers.redis, name, receipts=receipts, replication=1, **options)
+    plan = InitOptions(
+        servers.kafka, servers.redis, name, receipts=receipts, replication=1, **options
+    )
     async with AsyncExitStack() as exits:
         cell = BenchCell(servers, await provision(servers.folder / name, plan), receipts, exits)
         for _ in range(workers):

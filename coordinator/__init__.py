@@ -1,10 +1,12 @@
 """Fenced ownership of sandboxes for shared supervisors.
 
-These names and `coordinator.testing.MemoryCell` are the public interface. Every other module is
-internal.
+These names and `coordinator.testing.MemoryCell` are the public interface. Each is imported on
+first use, so that a command or a sandbox's runtime pays only for what it needs.
 """
 
-from coordinator.config import Config
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from coordinator.errors import (
     CoordinatorError,
     Dismissed,
@@ -15,16 +17,6 @@ from coordinator.errors import (
     Unavailable,
     WaitTimedOut,
 )
-from coordinator.protocol.enums import Phase, Reason
-from coordinator.protocol.keys import PublicKey, SigningKey
-from coordinator.protocol.replies import CellStatus, Change, ReplicaStatus, SandboxStatus
-from coordinator.protocol.values import Revision
-from coordinator.sdk.authority import Authority
-from coordinator.sdk.fence import Fence
-from coordinator.sdk.operator import Operator
-from coordinator.sdk.replica.replica import Replica
-from coordinator.sdk.replica.session import Session, Terms
-from coordinator.sdk.verifier import Verifier
 
 __all__ = [
     "Authority",
@@ -53,3 +45,40 @@ __all__ = [
     "Verifier",
     "WaitTimedOut",
 ]
+
+if TYPE_CHECKING:
+    from coordinator.config import Config
+    from coordinator.protocol.enums import Phase, Reason
+    from coordinator.protocol.keys import PublicKey, SigningKey
+    from coordinator.protocol.replies import CellStatus, Change, ReplicaStatus, SandboxStatus
+    from coordinator.protocol.values import Revision
+    from coordinator.sdk.authority import Authority
+    from coordinator.sdk.fence import Fence
+    from coordinator.sdk.operator import Operator
+    from coordinator.sdk.replica.replica import Replica
+    from coordinator.sdk.replica.session import Session, Terms
+    from coordinator.sdk.verifier import Verifier
+else:  # hidden from type checkers, which would otherwise accept any misspelt name
+    _MODULES = {
+        "config": "Config",
+        "protocol.enums": "Phase Reason",
+        "protocol.keys": "PublicKey SigningKey",
+        "protocol.replies": "CellStatus Change ReplicaStatus SandboxStatus",
+        "protocol.values": "Revision",
+        "sdk.authority": "Authority",
+        "sdk.fence": "Fence",
+        "sdk.operator": "Operator",
+        "sdk.replica.replica": "Replica",
+        "sdk.replica.session": "Session Terms",
+        "sdk.verifier": "Verifier",
+    }
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names.split():
+                globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list({*globals(), *__all__})

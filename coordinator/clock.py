@@ -1,4 +1,4 @@
-"""Time as a dependency, so that tests can drive it by hand."""
+"""The clock that every component is given, so that tests can control time."""
 
 import asyncio
 import sys
@@ -16,11 +16,12 @@ class Timer(Protocol):
 
 class Clock(ABC):
     now: Callable[[], float]
-    """Seconds on a clock that never steps, and keeps counting while the process or host sleeps."""
+    """Return seconds on a clock that never jumps, and counts while the process or host sleeps."""
 
     @abstractmethod
     def wall_ms(self) -> int:
-        """Unix time. It bounds the age of commands and tokens, and never decides ownership."""
+        """Return Unix time. It limits the age of commands and tokens, and never decides
+        ownership."""
 
     @abstractmethod
     def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer: ...
@@ -30,7 +31,7 @@ class Clock(ABC):
 
     @asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[None]:
-        """`asyncio.timeout` on this clock."""
+        """Limit the block's duration as `asyncio.timeout` does, but on this clock."""
         async with asyncio.timeout(None) as scope:
             timer = self.call_later(seconds, lambda: scope.reschedule(0))
             try:

@@ -1,10 +1,11 @@
-"""The one TOML file, and its overrides from the environment."""
+"""Read the TOML configuration file, and apply overrides from environment variables."""
 
 import difflib
 import os
 import re
 import tomllib
 from collections.abc import Mapping
+from datetime import date, datetime, time
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
@@ -34,13 +35,14 @@ VARIABLE_PREFIX = "COORDINATOR_"
 
 MAX_CONFIG_BYTES = 1024 * 1024
 MAX_KEY_FILE_BYTES = 4096
-_BARE_ID = re.compile(
-    r"^([ \t]*(?:cell|workspace|prefix|username|sentinel_username)[ \t]*=[ \t]*)(\d[\w.+:-]*)",
-    re.MULTILINE,
-)
-"""An unquoted id such as 007 or 1e3, which TOML would refuse or turn into another number."""
+_IDS = {
+    "": ("cell", "workspace"),
+    "kafka": ("prefix", "username"),
+    "redis": ("prefix", "username", "sentinel_username"),
+}
+_BARE_TYPES = (int, float, date, time, datetime)
 MAX_CONFIG_PARTS = 50_000
-"""Of keys, tables and values. 10,000 cells with dotted keys have 20,000."""
+"""The most keys, tables and values in one file. 10,000 cells with dotted keys have 20,000."""
 MAX_KEY_PARTS = 8
 MAX_WORD_CHARS = 1000
 _STRING_OR_COMMENT = re.compile(
@@ -51,13 +53,13 @@ _STRING_OR_COMMENT = re.compile(
     r"|#[^\n]*+",
     re.DOTALL,
 )
-"""The closing quotes are optional, so that no text is scanned twice."""
+"""Matches a TOML string or comment. Closing quotes are optional, so no text is scanned twice."""
 
 KeyName = Literal["root", "cell", "operator", "authority", "enrolment", "api"]
 KEY_NAMES: tuple[KeyName, ...] = get_args(KeyName)
 
 
-def _addresses(text: str) -> str:
+def _check_addresses(text: str) -> str:
     addresses = [address.strip() for address in text.split(",")]
     for address in addresses:
         host, _, port = address.rpartition(":")
@@ -66,7 +68,7 @@ def _addresses(text: str) -> str:
     return ",".join(addresses)
 
 
-def _redis_url(url: SecretStr) -> SecretStr:
+def _check_redis_url(url: SecretStr) -> SecretStr:
     try:
         parts = urlsplit(url.get_secret_value())
         usable = parts.scheme in ("redis", "rediss", "unix") and parts.port != 0
@@ -77,35 +79,35 @@ def _redis_url(url: SecretStr) -> SecretStr:
     return url
 
 
-def _listen(text: str) -> str:
-    """A bare port means loopback."""
+def _listen_address(text: str) -> str:
+    """Check an address to listen on, and put a bare port on loopback."""
     address = f"127.0.0.1:{text}" if text.isdecimal() else text
-    if "," in _addresses(address):
+    if "," in _check_addresses(address):
         raise ValueError("must be one host:port")
     return address
 
 
-def _several(value: object) -> object:
+def _split_commas(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
 
 
-Listen = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_listen)]
+Listen = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_listen_address)]
 Username = Annotated[str, matching(r"[^\x00-\x1f\x7f]{1,256}", "1 to 256 printable characters")]
-PublicKeys = Annotated[tuple[KeyText, ...], Field(fail_fast=True), BeforeValidator(_several)]
+PublicKeys = Annotated[tuple[KeyText, ...], Field(fail_fast=True), BeforeValidator(_split_commas)]
 
 
-class Certified(Model):
+class TlsFiles(Model):
     cert_file: Path | None = None
     key_file: Path | None = None
 
     @model_validator(mode="after")
-    def _has_both(self) -> Self:
+    def _check_pair(self) -> Self:
         if (self.cert_file is None) != (self.key_file is None):
             raise ValueError("cert_file and key_file go together")
         return self
 
 
-class ServerSettings(Certified):
+class ServerSettings(TlsFiles):
     prefix: Name = "coordinator"
     ca_file: Path | None = None
     username: Username | None = None
@@ -113,7 +115,7 @@ class ServerSettings(Certified):
 
 
 class KafkaSettings(ServerSettings):
-    bootstrap: Annotated[str, AfterValidator(_addresses)]
+    bootstrap: Annotated[str, AfterValidator(_check_addresses)]
     timeout_ms: Annotated[Milliseconds, Field(ge=1000)] = 5_000
     tls: bool = False
     sasl: Literal["SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN"] | None = None
@@ -128,10 +130,11 @@ class KafkaSettings(ServerSettings):
 
 
 class RedisSettings(ServerSettings):
-    url: Annotated[SecretStr, AfterValidator(_redis_url)]
+    url: Annotated[SecretStr, AfterValidator(_check_redis_url)]
     timeout_ms: Milliseconds = 2_000
-    sentinels: Annotated[str, AfterValidator(_addresses)] | None = None
-    """With these, the host in `url` is the name under which they monitor the primary."""
+    sentinels: Annotated[str, AfterValidator(_check_addresses)] | None = None
+    """If this is set, the host in `url` is the name under which the Sentinels monitor the
+    primary."""
     sentinel_username: Username | None = None
     sentinel_password_file: Path | None = None
 
@@ -155,7 +158,7 @@ class RedisSettings(ServerSettings):
 
 
 class KeyFiles(Model):
-    """Each process needs only its own."""
+    """Paths of private keys. Each process needs only those for its own role."""
 
     root: Path | None = None
     cell: Path | None = None
@@ -169,7 +172,7 @@ class WorkerSettings(Model):
     snapshot_events: Annotated[int, Field(ge=1)] = 100_000
 
 
-class ApiSettings(Certified):
+class ApiSettings(TlsFiles):
     listen: Listen = "127.0.0.1:8420"
 
 
@@ -185,11 +188,11 @@ class Config(Model):
 
     version: Literal[1]
     root_key: KeyText
-    """Signed the log's first record."""
+    """The public key that signed the log's first record."""
     trusted_roots: PublicKeys = ()
-    """Whose certificates clients believe, if not `root_key`'s."""
+    """Root keys whose certificates clients trust. If it is empty, they trust `root_key`."""
     snapshot_keys: PublicKeys = ()
-    """Cell keys whose snapshots may stand in for the log, besides a worker's own."""
+    """Cell keys whose snapshots a reader may start from. A worker also trusts its own."""
     development: bool = False
     """Lets workers serve from topics that can lose what they have acknowledged."""
     cell: Name = "default"
@@ -204,7 +207,7 @@ class Config(Model):
     telemetry: TelemetrySettings = TelemetrySettings()
 
     @model_validator(mode="after")
-    def _cells_fit(self) -> Self:
+    def _check_cells(self) -> Self:
         if self.cell not in self.cells:
             raise ValueError(f"cell: {self.cell} is not listed under [cells]")
         if len(set(self.cells.values())) < len(self.cells):
@@ -230,7 +233,7 @@ class Config(Model):
 
     @property
     def roots(self) -> tuple[PublicKey, ...]:
-        """What to give a `Fence`."""
+        """Return the trusted root keys, as a `Fence` takes them."""
         return tuple(map(PublicKey.parse, self.trusted_roots or [self.root_key]))
 
     def key(self, name: KeyName) -> SigningKey:
@@ -254,18 +257,22 @@ def read_key(path: Path, what: str) -> SigningKey:
 def read_config(file: Path, environment: Mapping[str, str]) -> Config:
     values = read_toml(file)
     _check_names(Config, values, f"{file}: unknown key ")
-    overridden = _override(values, environment)
+    if variables := _override_variables(environment):
+        _apply_overrides(values, variables)
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
-        source = " with ".join([str(file), *overridden])
+        source = " with ".join([str(file), *variables])
         raise InvalidInput(f"{source}: {explain(error)}") from None
     folder = file.absolute().parent
-    sections = {name: _under(folder, each) for name, each in config if isinstance(each, Model)}
+    sections = {
+        name: _resolve_paths(folder, each) for name, each in config if isinstance(each, Model)
+    }
     return config.model_copy(update=sections)
 
 
-def _under(folder: Path, section: Model) -> Model:
+def _resolve_paths(folder: Path, section: Model) -> Model:
+    """Return the section with its paths made relative to the configuration's folder."""
     paths = {name: folder / path.expanduser() for name, path in section if isinstance(path, Path)}
     return section.model_copy(update=paths)
 
@@ -274,11 +281,27 @@ def read_toml(file: Path) -> dict[str, Any]:
     text = read_text(file, MAX_CONFIG_BYTES, "the configuration")
     try:
         _require_simple(text)
-        return tomllib.loads(_BARE_ID.sub(r'\1"\2"', text))
+        return _keep_ids_as_typed(tomllib.loads(text), text)
+    except tomllib.TOMLDecodeError as error:
+        cause = printable(str(error)[:MAX_WORD_CHARS])
+        raise InvalidInput(f'{file}: {cause}; text needs quotes, even an id like "007"') from None
     except RecursionError:
         raise InvalidInput(f"{file}: values are nested too deeply") from None
     except ValueError as error:
         raise InvalidInput(f"{file}: {printable(str(error)[:MAX_WORD_CHARS])}") from None
+
+
+def _keep_ids_as_typed(values: dict[str, Any], text: str) -> dict[str, Any]:
+    """Restore each unquoted id, such as 1e3 or 0x1f, that TOML read as a number or a date."""
+    for section, names in _IDS.items():
+        table = values.get(section) if section else values
+        for name in names:
+            if isinstance(table, dict) and type(table.get(name)) in _BARE_TYPES:
+                import tomlkit  # it keeps each value's spelling, but is far slower than tomllib
+
+                document: Any = tomlkit.parse(text)
+                table[name] = (document[section] if section else document)[name].as_string()
+    return values
 
 
 def _require_simple(toml: str) -> None:
@@ -296,32 +319,45 @@ def _require_simple(toml: str) -> None:
             raise ValueError(f"an unquoted key or value has over {MAX_WORD_CHARS:,} characters")
 
 
-def _check_names(model: type[BaseModel], values: Mapping[str, Any], complaint: str) -> None:
+def _check_names(model: type[BaseModel], values: Mapping[str, Any], error_prefix: str) -> None:
     for name, value in values.items():
         field = model.model_fields.get(name)
         if field is None:
             name = name[:MAX_WORD_CHARS]
             close = difflib.get_close_matches(name, model.model_fields, 1)
             hint = f"; did you mean {close[0]}?" if close else ""
-            raise InvalidInput(f"{complaint}{printable(name)}{hint}")
+            raise InvalidInput(f"{error_prefix}{printable(name)}{hint}")
         section = field.annotation
         if isinstance(value, dict) and isinstance(section, type) and issubclass(section, BaseModel):
-            _check_names(section, value, f"{complaint}{name}.")
+            _check_names(section, value, f"{error_prefix}{name}.")
 
 
-def _override(values: dict[str, Any], environment: Mapping[str, str]) -> list[str]:
-    """COORDINATOR_KAFKA__BOOTSTRAP sets `kafka.bootstrap`. Returns the variables that were used."""
-    used = []
+def _override_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that override a setting, and refuse any that misspells one.
+
+    pydantic-settings would ignore a misspelt section, and leave the file's value in force.
+    """
+    found = {}
     for variable, value in sorted(environment.items()):
         section, _, name = variable.removeprefix(VARIABLE_PREFIX).lower().partition("__")
         # Other variables share the prefix: Kubernetes sets some for a Service of this name.
-        if not variable.startswith(VARIABLE_PREFIX) or not (name or section in Config.model_fields):
-            continue
-        change: dict[str, Any] = {section: {name: value} if name else value}
-        _check_names(Config, change, f"{variable}: unknown key ")
-        if name and isinstance(values.get(section), dict):
-            values[section][name] = value
-        elif section != "version":  # it describes the file, and images often set it for themselves
-            values.update(change)
-        used.append(variable)
-    return used
+        if variable.startswith(VARIABLE_PREFIX) and (name or section in Config.model_fields):
+            _check_names(Config, {section: name and {name: value}}, f"{variable}: unknown key ")
+            found[variable] = value
+    return found
+
+
+def _apply_overrides(values: dict[str, Any], variables: Mapping[str, str]) -> None:
+    """Update `values`, so that COORDINATOR_KAFKA__BOOTSTRAP replaces `kafka.bootstrap`."""
+    from pydantic_settings import BaseSettings, EnvSettingsSource  # slow to import
+
+    class Overrides(Config, BaseSettings, enable_decoding=False):
+        pass
+
+    source = EnvSettingsSource(Overrides, env_prefix=VARIABLE_PREFIX, env_nested_delimiter="__")
+    source.env_vars = {name.lower(): value for name, value in variables.items()}
+    for name, value in source().items():
+        if isinstance(value, dict) and isinstance(values.get(name), dict):
+            values[name] |= value
+        elif name != "version":  # container images often set COORDINATOR_VERSION for themselves
+            values[name] = value

@@ -28,7 +28,7 @@ MAX_ANCHORS = 10_000
 MAX_VALUES = 200_000
 MAX_CHARS = 8 * 1024 * 1024
 VALUES_PER_MAPPING = 3
-"""A mapping becomes a model, which costs more than a scalar does. So may a blank."""
+"""How many values a mapping or a blank counts as. Each may become a model, which costs more."""
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _NAMES_A_FIELD = re.compile(r"\w+: ")
@@ -36,7 +36,7 @@ _TAG_DIRECTIVE = re.compile("%TAG(?<![^\n\r\x85\u2028\u2029\ufeff]%TAG)")
 
 
 def matching(pattern: str, words: str) -> AfterValidator:
-    """For a field that people write, whose error should not be a regular expression.
+    """Return a validator for `pattern` whose error says "must be `words`".
 
     Wire values use `PATTERNS_IN_WORDS` instead, because their JSON Schema must show the pattern.
     """
@@ -50,6 +50,8 @@ def matching(pattern: str, words: str) -> AfterValidator:
 
 
 class _Anchored(NamedTuple):
+    """An anchor's value, and what each alias of it adds to the file's totals and depth."""
+
     value: Any
     values: int
     chars: int
@@ -64,9 +66,9 @@ class _Parser:
         self._most_values, self._most_chars = most_values, most_chars
         self._values = self._chars = self._deepest = 0
         self._anchors: dict[str, _Anchored] = {}
-        self._where: list[str | int] = []
+        self._path: list[str | int] = []
         self.lines: dict[int, tuple[Any, Any]] = {}
-        """By the `id` of each list or dict: itself, and the lines of its items or keys."""
+        """Maps the `id` of each list or dict to that object and the lines of its items or keys."""
 
     def parse(self) -> dict[str, Any]:
         self._next_event()  # the stream's start
@@ -76,14 +78,14 @@ class _Parser:
         content: dict[str, Any] = self._value(first, 0)
         self._next_event()  # the document's end
         if not isinstance(more := self._next_event(), yaml.StreamEndEvent):
-            raise self._mistake(more, "expected one document, and a second starts here")
+            raise self._error(more, "expected one document, and a second starts here")
         return content
 
     def _value(self, event: Any, depth: int) -> Any:
         kind = type(event)
         if kind is yaml.AliasEvent:
             if (anchored := self._anchors.get(event.anchor)) is None:
-                raise self._mistake(event, "this alias is undefined, or is inside its own anchor")
+                raise self._error(event, "this alias is undefined, or is inside its own anchor")
             self._count(event, anchored.values, anchored.chars, depth + anchored.height)
             return anchored.value
         if event.anchor is not None:
@@ -99,9 +101,9 @@ class _Parser:
     def _anchored(self, event: Any, depth: int) -> Any:
         anchor, event.anchor = event.anchor, None
         if len(self._anchors) >= MAX_ANCHORS:
-            raise self._mistake(event, f"the file has over {MAX_ANCHORS} anchors")
+            raise self._error(event, f"the file has over {MAX_ANCHORS} anchors")
         if anchor in self._anchors:
-            raise self._mistake(event, "this anchor is given twice")
+            raise self._error(event, "this anchor is given twice")
         values, chars, deepest, self._deepest = self._values, self._chars, self._deepest, depth
         value = self._value(event, depth)
         size = self._values - values, self._chars - chars, self._deepest - depth
@@ -111,12 +113,12 @@ class _Parser:
     def _list(self, depth: int) -> list[Any]:
         items: list[Any] = []
         lines = []
-        self._where.append(0)
+        self._path.append(0)
         while type(event := self._next_event()) is not yaml.SequenceEndEvent:
-            self._where[-1] = len(items)
+            self._path[-1] = len(items)
             lines.append(_line(event))
             items.append(self._value(event, depth + 1))
-        self._where.pop()
+        self._path.pop()
         self.lines[id(items)] = items, lines
         return items
 
@@ -131,15 +133,15 @@ class _Parser:
                 merged = self._value(self._next_event(), depth + 1)
                 merged = merged if isinstance(merged, list) else [merged]
                 if not all(isinstance(base, dict) for base in merged):
-                    raise self._mistake(event, "only a mapping can be merged with <<")
+                    raise self._error(event, "only a mapping can be merged with <<")
                 bases += merged
                 continue
-            self._where.append(key)
+            self._path.append(key)
             if key in entries:
-                raise self._mistake(event, "this key is given twice")
+                raise self._error(event, "this key is given twice")
             lines[key] = _line(event)
             entries[key] = self._value(self._next_event(), depth + 1)
-            self._where.pop()
+            self._path.pop()
         for base in bases:
             # Nested merges copy the same keys again at each level, so each copy counts.
             self._count(event, len(base), 0, depth)
@@ -155,22 +157,25 @@ class _Parser:
         else:
             key = self._value(event, depth + 1)
         if not isinstance(key, str) or len(key) > MAX_KEY_CHARS:
-            raise self._mistake(event, f"a key must be text of at most {MAX_KEY_CHARS} characters")
+            raise self._error(event, f"a key must be text of at most {MAX_KEY_CHARS} characters")
         return key
 
     def _count(self, event: Any, values: int, chars: int, depth: int) -> None:
+        """Add to the file's totals, and raise if they or the depth pass a limit."""
         self._values += values
         self._chars += chars
         if depth > self._deepest:
             if depth > MAX_DEPTH:
-                raise self._mistake(event, f"values are nested more than {MAX_DEPTH} deep")
+                raise self._error(event, f"values are nested more than {MAX_DEPTH} deep")
             self._deepest = depth
         if self._values > self._most_values or self._chars > self._most_chars:
             limits = f"{self._most_values} values or {self._most_chars} characters"
-            raise self._mistake(event, f"with its aliases expanded, the file is over {limits}")
+            raise self._error(event, f"with its aliases expanded, the file is over {limits}")
 
-    def _mistake(self, event: Any, cause: str) -> InvalidInput:
-        return InvalidInput(_located(self._name, _line(event), list(map(str, self._where)), cause))
+    def _error(self, event: Any, cause: str) -> InvalidInput:
+        return InvalidInput(
+            _format_error(self._name, _line(event), list(map(str, self._path)), cause)
+        )
 
 
 class Document:
@@ -211,8 +216,8 @@ class Document:
             return model.model_validate(content, context=Counter())
         except ValidationError as error:
             problems = sorted(error.errors(), key=lambda p: p["type"] != "extra_forbidden")
-            told = (self._tell(model, problem) for problem in problems[:MAX_PROBLEMS_NAMED])
-            raise InvalidInput("\n".join(told)) from None
+            messages = (self._explain(model, problem) for problem in problems[:MAX_PROBLEMS_NAMED])
+            raise InvalidInput("\n".join(messages)) from None
 
     def at(self, where: Sequence[str], cause: str) -> str:
         """Prefix `cause` with the file, the field, and the line of the nearest value to it."""
@@ -224,16 +229,17 @@ class Document:
                 value, line = value[key], self._lines[id(value)][1][key]
             except (LookupError, TypeError, ValueError):
                 break
-        return _located(self.name, line, where, cause)
+        return _format_error(self.name, line, where, cause)
 
-    def _tell(self, model: type[BaseModel], problem: ErrorDetails) -> str:
+    def _explain(self, model: type[BaseModel], problem: ErrorDetails) -> str:
         where = [str(part) for part in problem["loc"] if part != "[key]"]
         cause = in_words(problem)
         if problem["type"] == "extra_forbidden":
             close = difflib.get_close_matches(where[-1], _fields_at(model, where[:-1]), 1)
             cause = f"unknown key; did you mean {close[0]}?" if close else "unknown key"
         elif problem["type"] == "value_error" and _NAMES_A_FIELD.match(cause):
-            field, _, cause = cause.partition(": ")  # a rule between fields names the one at fault
+            # a validator of several fields starts its message with the field at fault
+            field, _, cause = cause.partition(": ")
             where.append(field)
         return self.at(where, cause)
 
@@ -242,13 +248,14 @@ def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
-def _located(name: str, line: int, where: Sequence[str], cause: str) -> str:
+def _format_error(name: str, line: int, where: Sequence[str], cause: str) -> str:
     place = f"{'.'.join(where)}: " if where else ""
     return f"{name}:{line}: {printable(place + cause)}"
 
 
 def _without_blanks(value: Any, depth: int) -> Any:
-    """Drop blank fields. A section's entry with nothing under it is declared, with the defaults."""
+    """Drop blank fields, but turn a blank entry of a section into `{}`, which takes the
+    defaults."""
     if isinstance(value, list):
         return [_without_blanks(item, depth + 1) for item in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Everything that the SDK raises on purpose."""
+"""The errors that the SDK raises."""
 
 
 class CoordinatorError(Exception):
@@ -10,7 +10,7 @@ class InvalidInput(CoordinatorError, ValueError):
 
 
 class Refused(CoordinatorError):
-    """The cell said no. `reason` is a stable name from `Reason`."""
+    """The cell refused a command. `reason` is a stable name from `Reason`."""
 
     def __init__(self, reason: str, detail: str, path: tuple[str, ...] = ()) -> None:
         super().__init__(f"{reason}: {detail}")
@@ -54,7 +54,7 @@ class Halted(CoordinatorError):
 
 
 class Damaged(CoordinatorError):
-    """A log, an archive or a snapshot is not whole, so nothing is answered from it."""
+    """A log, an archive or a snapshot is incomplete or altered, so it is not used."""
 
     def __init__(self, what: str, offset: int, why: str) -> None:
         super().__init__(f"{what} cannot be trusted from offset {offset}: {why}")

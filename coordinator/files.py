@@ -1,5 +1,6 @@
-"""Reading users' files within a limit, and writing files that survive a crash."""
+"""Read users' files up to a size limit, and write files so that they survive a crash."""
 
+import json
 import os
 import stat
 import tempfile
@@ -9,6 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.errors import InvalidInput
+
+
+class ExposedSecret(InvalidInput):
+    """Other users can read or change a key or password file."""
+
+    remedy = "chmod 600 it"
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}; {self.remedy}")
+        self.problem = problem
 
 
 def read_limited(path: Path, limit: int, what: str) -> bytes:
@@ -26,7 +37,7 @@ def read_secret(path: Path, limit: int, what: str) -> bytes:
     data = read_limited(path, limit, what)
     # The group may read it, which is how Kubernetes shares a secret with a non-root user.
     if path.stat().st_mode & (stat.S_IRWXO | stat.S_IWGRP):
-        raise InvalidInput(f"{what} {path} is open to other users; chmod 600 it")
+        raise ExposedSecret(f"{what} {path} is open to other users")
     return data
 
 
@@ -38,7 +49,8 @@ def write_durably(path: Path, data: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path, mode: str, **options: Any) -> Iterator[Any]:
-    """The same, for what is written during a block. If the block raises, `path` is left alone."""
+    """Yield a temporary file that replaces `path` as in `write_durably`, unless the block
+    raises."""
     if path.exists() and not path.is_file():
         raise InvalidInput(f"cannot write {path}: it is not a regular file")
     try:
@@ -66,9 +78,9 @@ def read_text(path: Path, limit: int, what: str) -> str:
 
 
 def as_text(data: bytes, name: str) -> str:
-    """Text as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidInput(f"{name}: line {line} is not UTF-8; save the file as UTF-8") from None

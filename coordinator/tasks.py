@@ -1,4 +1,4 @@
-"""Tasks that live exactly as long as they are wanted."""
+"""Tie asyncio tasks to a block, and keep cancellations from being lost."""
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Iterator
@@ -27,10 +27,10 @@ async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
 
 @contextmanager
 def cancellable() -> Iterator[None]:
-    """Around a library's call, raise a cancellation that it swallowed.
+    """Raise `CancelledError` after the block if a library call inside it swallowed one.
 
-    Before Python 3.12 `asyncio.wait_for` drops one that arrives as its work ends, and the caller's
-    timeout is then lost for good.
+    Before Python 3.12, `asyncio.wait_for` drops a cancellation that arrives just as its work ends,
+    and the caller's timeout then never fires.
     """
     task = asyncio.current_task()
     before = task.cancelling() if task else 0

@@ -1,1 +1,1 @@
-"""The worker process: Faust, and the Kafka and Redis plumbing that only a worker needs."""
+"""The two Faust applications: the worker, and the agent that streams the log to a SIEM."""

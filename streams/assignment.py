@@ -1,7 +1,7 @@
-"""The spread of cells over the workers' group.
+"""Spread the cells over the workers with a Kafka consumer group.
 
 The assignment is only a hint about who should lead; the log decides who does. No command passes
-through an agent or a table, because an agent that raises has its message committed and skipped,
+through a Faust agent or table, because an agent that raises has its message committed and skipped,
 topics have no priority, and Faust's transactions do not fence a writer by its input partition.
 """
 
@@ -24,13 +24,15 @@ async def follow_assignment(
     """Call `assigned` with this worker's partitions after each rebalance, until `leave` is set."""
 
     async def subscribe(stream: Any) -> None:
-        """Faust joins the group only for topics that an agent reads."""
+        """Discard messages. Faust joins the group only for topics that an agent reads."""
         async for _ in stream:
             pass
 
     def app() -> faust.App:
-        made = make_app(kafka, workers_group(kafka), assigned)
-        made.agent(made.topic(topic_name(kafka, Topic.CELLS), value_serializer="raw"))(subscribe)
-        return made
+        created = make_app(kafka, workers_group(kafka), assigned)
+        created.agent(created.topic(topic_name(kafka, Topic.CELLS), value_serializer="raw"))(
+            subscribe
+        )
+        return created
 
     await stay_in_group(app, leave)

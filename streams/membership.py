@@ -1,4 +1,4 @@
-"""Being a member of a consumer group, on Faust."""
+"""Build a Faust app, and keep it in its consumer group through failures."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from coordinator.config import KafkaSettings
 from coordinator.transport.kafka.options import connection_options
 
 SESSION_S = 6.0
-"""The least that a broker allows by default."""
+"""The shortest session timeout that a broker allows by default."""
 STOP_S = 5.0
 RESTART_S = 1.0
 
@@ -23,15 +23,15 @@ log = logging.getLogger("coordinator.worker")
 
 class _DisklessApp(faust.App):
     def _create_directories(self) -> None:
-        """There are no tables, so a worker can run on a read-only file system."""
+        """Create nothing: there are no tables, and a worker's file system may be read-only."""
 
 
 async def stay_in_group(new_app: Callable[[], faust.App], leave: asyncio.Event) -> None:
     """Run an app, and a new one whenever it fails, until `leave` is set."""
-    threading.excepthook = _unless_faust_outlived_its_loop
+    threading.excepthook = _ignore_closed_loop
     while not leave.is_set():
         app = new_app()
-        member = asyncio.create_task(_be_a_member(app))
+        member = asyncio.create_task(_run_app(app))
         leaving = asyncio.create_task(leave.wait())
         try:
             await asyncio.wait([member, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -46,17 +46,21 @@ async def stay_in_group(new_app: Callable[[], faust.App], leave: asyncio.Event) 
                 await leave.wait()
 
 
-def _unless_faust_outlived_its_loop(failure: threading.ExceptHookArgs) -> None:
-    """While Kafka hangs, Faust's thread cannot be stopped, and later trips over the closed loop."""
+def _ignore_closed_loop(failure: threading.ExceptHookArgs) -> None:
+    """Report a thread's exception, unless it is Faust's thread finding the event loop closed.
+
+    That thread cannot be stopped while Kafka hangs, so it can outlive the loop. asyncio has no
+    exception class for a closed loop, only this message.
+    """
     if str(failure.exc_value) != "Event loop is closed":
         threading.__excepthook__(failure)
 
 
-async def _be_a_member(app: faust.App) -> None:
+async def _run_app(app: faust.App) -> None:
     try:
         await app.start()
         await app.wait_until_stopped()
-    except Exception as error:  # cells run on without the hint, so this is never fatal
+    except Exception as error:  # cells run without an assignment, so this is never fatal
         log.warning("cannot take part in group %s (%r); trying again", app.conf.id, error)
 
 

@@ -1,8 +1,8 @@
 """A Faust agent that turns the log into OCSF events, at least once, on the `ocsf` topic.
 
-The group's committed offset is the only progress that is kept, and a message is acknowledged only
-after Kafka has acknowledged its events. Faust would otherwise commit a message whose agent raised,
-and can drop messages around a rebalance, so each hole in what it delivers is read from the log.
+The group's committed offset is the only progress that is kept. A message is acknowledged only after
+Kafka has acknowledged its events, because Faust would otherwise commit a message whose agent
+raised. Faust can also drop messages around a rebalance, so any that it skips are read from the log.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ COMMIT_EVERY_S = 1.0
 CATCH_UP_EVERY_S = 5.0
 RETRY_S = 0.5
 EVENTS_PER_SEND = 1000
-POSITION_KEPT_MS = 100 * 365 * 24 * 60 * 60 * 1000
+OFFSET_RETENTION_MS = 100 * 365 * 24 * 60 * 60 * 1000
 """Unless a commit names its own retention, Kafka drops it 7 days after the last agent stops."""
 _SETTINGS = {
     "broker_commit_interval": COMMIT_EVERY_S,
@@ -48,7 +48,7 @@ def group(kafka: KafkaSettings) -> str:
 
 
 async def committed(kafka: KafkaSettings, partition: int) -> int | None:
-    """Return the log offset before which all is on the `ocsf` topic, or None if none is stored."""
+    """Return the log offset up to which the agents have exported, or None if none is stored."""
     async with admin(kafka) as client:
         offsets = await about_groups(lambda: client.list_consumer_group_offsets(group(kafka)))
     found = offsets.get((topic_name(kafka, Topic.LOG), partition))
@@ -66,28 +66,24 @@ async def exported_before(kafka: KafkaSettings, connection: Connection) -> int |
 
 
 class Exporter:
-    """One cell's."""
+    """Converts one cell's log records to OCSF events, and writes them to the `ocsf` topic."""
 
     def __init__(
         self, kafka: KafkaSettings, connection: Connection, source: Source, writer: Writer
     ) -> None:
-        self._kafka, self._connection, self._source, self._writer = (
-            kafka,
-            connection,
-            source,
-            writer,
-        )
+        self._kafka, self._connection = kafka, connection
+        self._source, self._writer = source, writer
         self.cell = connection.cell
-        self._entries = Entries(Filter(), self._hold)
-        self._held: list[Message] = []
+        self._entries = Entries(Filter(), self._buffer)
+        self._unsent: list[Message] = []
         self._reading: Reading | None = None
         self._start = 0
-        self._busy = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def export(self, delivered: Record | None) -> None:
-        """Return once all up to that record, or else up to the log's end, is on the topic."""
+        """Export up to `delivered`, or to the log's end if it is None, retrying through outages."""
         reported = False
-        async with self._busy:
+        async with self._lock:
             while True:
                 try:
                     return await self._export(delivered)
@@ -97,9 +93,9 @@ class Exporter:
                     reported = True
                     await self._connection.clock.sleep(RETRY_S)
 
-    async def forget(self) -> None:
-        async with self._busy:
-            self._reading, self._held = None, []
+    async def reset(self) -> None:
+        async with self._lock:
+            self._reading, self._unsent = None, []
 
     async def _export(self, delivered: Record | None) -> None:
         if self._reading is not None and delivered is None and not self._reading.broken:
@@ -125,7 +121,7 @@ class Exporter:
             raise Unavailable("worker", f"{damage}; waiting for a recovery") from None
 
     async def _begin(self) -> Reading:
-        """From a snapshot if it is behind what was exported, and otherwise from the start."""
+        """Start at the newest snapshot if all before it is exported, or else at the log's start."""
         connection, reading = self._connection, self._source.reading()
         start = await committed(self._kafka, connection.partition) or 0
         first, end = await connection.bus.bounds(Topic.LOG, connection.partition)
@@ -135,7 +131,7 @@ class Exporter:
         usable = first > 0 or not saved.state.incarnation
         if saved.tip is not None and saved.offset <= self._start and usable:
             reading.resume(saved)
-        reading.watcher = self._entries = Entries(Filter(), self._hold)
+        reading.watcher = self._entries = Entries(Filter(), self._buffer)
         log.info("cell %s: exporting from log offset %d", connection.cell, self._start)
         return reading
 
@@ -147,23 +143,25 @@ class Exporter:
                 )
                 reading.read_all([record])
         await asyncio.sleep(0)
-        while self._held:
-            await self._writer.send(self._held[:EVENTS_PER_SEND])
-            del self._held[:EVENTS_PER_SEND]
+        while self._unsent:
+            await self._writer.send(self._unsent[:EVENTS_PER_SEND])
+            del self._unsent[:EVENTS_PER_SEND]
 
-    def _hold(self, entry: Entry) -> None:
+    def _buffer(self, entry: Entry) -> None:
         value = compact(ocsf.event(entry, self._connection.cell)).encode()
-        self._held.append(Message(Topic.OCSF, self._connection.partition, value, entry.id.encode()))
+        self._unsent.append(
+            Message(Topic.OCSF, self._connection.partition, value, entry.id.encode())
+        )
 
 
 async def stream(kafka: KafkaSettings, exporters: dict[int, Exporter], stop: asyncio.Event) -> None:
-    """Run until `stop` is set. At a break in a log it waits, and skips nothing."""
+    """Export until `stop` is set. At a break in a log, wait for a recovery and skip nothing."""
     failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     mine: set[int] = set()
     # Neither Faust nor aiokafka has a setting for it. This process is in no other group.
-    OffsetCommitRequest.DEFAULT_RETENTION_TIME = POSITION_KEPT_MS
+    OffsetCommitRequest.DEFAULT_RETENTION_TIME = OFFSET_RETENTION_MS
 
-    async def or_fail(work: Callable[[], Any]) -> None:
+    async def stop_on_error(work: Callable[[], Any]) -> None:
         try:
             await work()
         except Exception as error:  # Faust would restart the agent at the next message
@@ -178,15 +176,15 @@ async def stream(kafka: KafkaSettings, exporters: dict[int, Exporter], stop: asy
             # Another deployment's cell may share the topic, and must not be marked as exported.
             if exporter := exporters.get(message.partition):
                 record = Record(message.offset, None, message.value or b"")
-                await or_fail(lambda: exporter.export(record))  # noqa: B023 - it is awaited at once
+                await stop_on_error(lambda: exporter.export(record))  # noqa: B023 - it is awaited at once
                 await events.ack(event)
 
-    async def keep_up() -> None:
-        """For a last message that Faust dropped, which no later one would reveal."""
+    async def catch_up_periodically() -> None:
+        """Read to the log's end, in case Faust dropped the last message and no other follows."""
         while True:
             await asyncio.sleep(CATCH_UP_EVERY_S)
             for partition, exporter in exporters.items():
-                await (exporter.export(None) if partition in mine else exporter.forget())
+                await (exporter.export(None) if partition in mine else exporter.reset())
 
     def assigned(partitions: set[int]) -> None:
         mine.clear()
@@ -195,14 +193,14 @@ async def stream(kafka: KafkaSettings, exporters: dict[int, Exporter], stop: asy
         log.info("assigned cells: %s", ", ".join(cells) or "none")
 
     def app() -> faust.App:
-        made = make_app(kafka, group(kafka), assigned, **_SETTINGS)
-        made.agent(made.topic(topic_name(kafka, Topic.LOG), value_serializer="raw"))(export)
-        return made
+        created = make_app(kafka, group(kafka), assigned, **_SETTINGS)
+        created.agent(created.topic(topic_name(kafka, Topic.LOG), value_serializer="raw"))(export)
+        return created
 
-    keeping_up = asyncio.create_task(or_fail(keep_up))
+    catching_up = asyncio.create_task(stop_on_error(catch_up_periodically))
     try:
         await stay_in_group(app, stop)
     finally:
-        keeping_up.cancel()
+        catching_up.cancel()
     if failure.done():
         failure.result()

@@ -1,4 +1,4 @@
-"""`coordinator serve`: a runner for every cell, led or stood by as the group assigns them."""
+"""Run a worker: lead the cells that the consumer group assigns, and stand by for the rest."""
 
 import asyncio
 import os
@@ -22,15 +22,18 @@ from streams.assignment import follow_assignment
 RETRY_S = 1.0
 
 
-async def _until_found_safe(kafka: KafkaSettings, stop: asyncio.Event) -> bool:
-    """False if `stop` is set first. Raises `Unsafe`."""
-    told = None
+async def _wait_for_safe_topics(kafka: KafkaSettings, stop: asyncio.Event) -> bool:
+    """Check the topics once Kafka answers. Return False if `stop` is set first.
+
+    Raise `UnsafeTopics` if their settings could lose records.
+    """
+    last_logged = None
     while not stop.is_set():
         try:
             await require_safe(kafka)
             return True
         except Unavailable as error:
-            if told != (told := str(error)):
+            if last_logged != (last_logged := str(error)):
                 log.warning("%s; retrying", error)
         await SystemClock().wait(stop, RETRY_S)
     return False
@@ -42,12 +45,12 @@ async def serve(
     joined: Callable[[], object],
     checks: dict[str, Callable[[], bool]],
 ) -> dict[str, str | None]:
-    """Run until `stop` is set, then hand over. Returns each cell's cause of halting, or None.
+    """Run until `stop` is set, hand the cells over, and return why each halted, or None.
 
-    Each cell's test of readiness is put in `checks`.
+    Add each cell's readiness check to `checks`, and call `joined` after each rebalance.
     """
     key, name = config.key("cell"), f"{socket.gethostname()}:{os.getpid()}"
-    if not config.development and not await _until_found_safe(config.kafka, stop):
+    if not config.development and not await _wait_for_safe_topics(config.kafka, stop):
         return {}
     async with AsyncExitStack() as stack:
         bus = await stack.enter_async_context(aclosing(KafkaBus(config.kafka)))
@@ -83,9 +86,9 @@ async def serve(
             log.info("assigned cells: %s", ", ".join(cells) or "none")
             joined()
 
-        async def join_when_warm() -> None:
-            # A leader lets go as soon as its cell is assigned elsewhere, and a large one takes many
-            # seconds to read.
+        async def join_once_loaded() -> None:
+            # A leader resigns as soon as its cell is assigned elsewhere, and a large cell takes
+            # many seconds to load.
             for runner in runners:
                 await runner.control.warm.wait()
             await follow_assignment(config.kafka, assigned, leave)
@@ -93,7 +96,7 @@ async def serve(
         log.info("worker %s is serving cells: %s", name, ", ".join(config.cells))
         leave = asyncio.Event()
         async with asyncio.TaskGroup() as group:
-            group.create_task(join_when_warm())
+            group.create_task(join_once_loaded())
             async with background(*(runner.run() for runner in runners)):
                 await stop.wait()
                 await asyncio.gather(*(runner.hand_over() for runner in runners))

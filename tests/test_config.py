@@ -61,11 +61,24 @@ def test_a_mistake_is_named(load, old, new, named):
         load(SAMPLE.replace(old, new, 1))
 
 
-@pytest.mark.parametrize("typed", ["7", "007", "1e3", "1_000", "0x1f", "2026-01-02", "1.10"])
+@pytest.mark.parametrize("typed", ["7", "1e3", "1_000", "0x1f", "2026-01-02", "1.10"])
 def test_an_unquoted_id_that_looks_like_a_number_stays_as_typed(load, typed):
     assert (
         load(SAMPLE.replace('workspace = "default"', f"workspace = {typed} # x")).workspace == typed
     )
+
+
+@pytest.mark.parametrize("typed", ["007", "1a", "1.2.3"])
+def test_an_unquoted_id_that_is_not_toml_is_refused_and_never_misread(load, typed):
+    with pytest.raises(InvalidInput, match=r"at line \d+.*text needs quotes"):
+        load(SAMPLE.replace('workspace = "default"', f"workspace = {typed}"))
+    quoted = SAMPLE.replace('workspace = "default"', f'workspace = "{typed}"')
+    assert load(quoted).workspace == typed
+
+
+def test_an_unquoted_id_in_a_section_stays_as_typed(load):
+    config = load(SAMPLE.replace('prefix = "coordinator"', "prefix = 1e3"))
+    assert (config.kafka.prefix, config.redis.prefix) == ("1e3", "1e3")
 
 
 def test_a_bare_port_means_loopback(load):
@@ -92,6 +105,8 @@ def test_the_environment_overrides_the_file(load):
 def test_a_wrong_override_names_its_variable(load):
     with pytest.raises(InvalidInput, match="COORDINATOR_KAFKA__BOOTSTRAPS: unknown key"):
         load(COORDINATOR_KAFKA__BOOTSTRAPS="a:1")
+    with pytest.raises(InvalidInput, match="COORDINATOR_KAFAK__TLS: unknown key kafak"):
+        load(COORDINATOR_KAFAK__TLS="true")
     with pytest.raises(InvalidInput, match=r"COORDINATOR_TIMING__LEASE_MS: timing\.lease_ms"):
         load(COORDINATOR_TIMING__LEASE_MS="soon")
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from coordinator import InvalidInput
-from coordinator.api.shapes import AdmitBody
+from coordinator.api.bodies import AdmitBody
 from coordinator.config import read_config, read_toml
 from coordinator.dev.local.stack import MAX_FILE_BYTES, Stack
 from coordinator.engine.log import snapshot

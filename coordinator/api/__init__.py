@@ -1,1 +1,1 @@
-"""The HTTP API and its read-only page. Every read is from the log, as of the request."""
+"""The HTTP API and its read-only page. Each request first reads the log to its end."""

@@ -1,4 +1,4 @@
-"""The routes put together, with the three that need no token."""
+"""Assemble the FastAPI app: its routers, error handlers and the three routes without a token."""
 
 import base64
 from typing import Any
@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from coordinator.api import events, overview, sandboxes, timeline
-from coordinator.api.gate import Gate, problem, response_for
-from coordinator.api.service import Service
-from coordinator.api.shapes import Health, Jwks, Problem
+from coordinator.api.bodies import Health, Jwks, Problem
+from coordinator.api.middleware import AuthMiddleware, problem, response_for
+from coordinator.api.service import ApiService
 from coordinator.errors import CoordinatorError
 from coordinator.protocol.codec import explain_all
 from coordinator.protocol.enums import Role
@@ -34,11 +34,11 @@ _PROBLEMS = {
 }
 
 
-def build(service: Service) -> ASGIApp:
-    return Gate(routes(service), service)
+def build(service: ApiService) -> ASGIApp:
+    return AuthMiddleware(routes(service), service)
 
 
-def routes(service: Service) -> FastAPI:
+def routes(service: ApiService) -> FastAPI:
     app = FastAPI(
         title="sandbox-coordinator",
         version="1",
@@ -50,7 +50,9 @@ def routes(service: Service) -> FastAPI:
     problems: dict[int | str, dict[str, Any]] = {
         status: {"model": Problem, "description": meaning} for status, meaning in _PROBLEMS.items()
     }
-    bearer = Depends(HTTPBearer(bearerFormat="JWT", auto_error=False))  # `Gate` does the checking
+    bearer = Depends(
+        HTTPBearer(bearerFormat="JWT", auto_error=False)
+    )  # `AuthMiddleware` does the checking
     for module in (sandboxes, events, overview, timeline):
         app.include_router(module.router, responses=problems, dependencies=[bearer])
 

@@ -1,4 +1,4 @@
-"""Routes for events, as pages and as a stream."""
+"""Routes that list events in pages, or stream them."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
@@ -7,9 +7,9 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import StreamingResponse
 
+from coordinator.api.bodies import EventPage
 from coordinator.api.journal import cursor_after
-from coordinator.api.service import Caller, Who
-from coordinator.api.shapes import EventPage
+from coordinator.api.service import Authenticated, Caller
 from coordinator.errors import CoordinatorError, Refused
 from coordinator.protocol.enums import Reason
 from coordinator.protocol.events import Event
@@ -25,45 +25,47 @@ After = Annotated[str | None, Query(pattern=_CURSOR, description="An event's id,
 
 
 async def _filter(
-    who: Who,
+    caller: Authenticated,
     workspace: Annotated[str | None, Query(max_length=256)] = None,
     sandbox: Annotated[str | None, Query(max_length=256)] = None,
 ) -> Callable[[Event], bool]:
     if workspace is not None:
-        who.require(workspace)
+        caller.require(workspace)
 
     def wanted(event: Event) -> bool:
         if sandbox not in (None, getattr(event, "sandbox", None)):
             return False
         about = getattr(event, "workspace", None)
-        return workspace in (None, about) and who.may_read(about)
+        return workspace in (None, about) and caller.may_read(about)
 
     return wanted
 
 
-Wanted = Annotated[Callable[[Event], bool], Depends(_filter)]
+EventFilter = Annotated[Callable[[Event], bool], Depends(_filter)]
 
 
-def _page(who: Caller, wanted: Callable[[Event], bool], after: int | None, limit: int) -> EventPage:
-    journal, end = who.service.journal, cursor_after(who.chain.end.seq)
-    if after is not None and not journal.holds(who.chain, after):
+def _page(
+    caller: Caller, wanted: Callable[[Event], bool], after: int | None, limit: int
+) -> EventPage:
+    journal, end = caller.service.journal, cursor_after(caller.chain.end.seq)
+    if after is not None and not journal.holds(caller.chain, after):
         raise Refused("cursor_gone", "those events are no longer held; list again for a new cursor")
     entries = (
         journal.latest(wanted, limit) if after is None else journal.after(after, wanted, limit)
     )
     cursor = entries[-1].id if after is not None and len(entries) == limit else end
-    return EventPage(events=[entry.view(who.state) for entry in entries], cursor=str(cursor))
+    return EventPage(events=[entry.view(caller.state) for entry in entries], cursor=str(cursor))
 
 
 @router.get("")
 async def list_events(
-    who: Who,
-    wanted: Wanted,
+    caller: Authenticated,
+    wanted: EventFilter,
     after: After = None,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
 ) -> EventPage:
     """The events after a cursor, or without one the latest. The oldest comes first."""
-    return _page(who, wanted, None if after is None else int(after), limit)
+    return _page(caller, wanted, None if after is None else int(after), limit)
 
 
 @router.get(
@@ -72,33 +74,38 @@ async def list_events(
     responses={200: {"content": {"text/event-stream": {}}}},
 )
 async def stream_events(
-    who: Who,
-    wanted: Wanted,
+    caller: Authenticated,
+    wanted: EventFilter,
     after: After = None,
     last_event_id: Annotated[str | None, Header(pattern=_CURSOR)] = None,
 ) -> StreamingResponse:
     """Server-sent events, from a cursor or from now. Reconnect with `Last-Event-ID`."""
-    cursor = int(last_event_id or after or cursor_after(who.chain.end.seq))
-    _page(who, wanted, cursor, 1)  # so that a cursor that is gone gets its status code
-    if who.service.streams[who.role, who.holder] >= MAX_STREAMS:
+    cursor = int(last_event_id or after or cursor_after(caller.chain.end.seq))
+    _page(
+        caller, wanted, cursor, 1
+    )  # refuse an expired cursor now, while a status code can be sent
+    if caller.service.streams[caller.role, caller.holder] >= MAX_STREAMS:
         raise Refused(Reason.RATE_LIMITED, f"a caller has at most {MAX_STREAMS} streams here")
-    return StreamingResponse(_stream(who, wanted, cursor), media_type="text/event-stream")
+    return StreamingResponse(_stream(caller, wanted, cursor), media_type="text/event-stream")
 
 
-async def _stream(who: Caller, wanted: Callable[[Event], bool], cursor: int) -> AsyncIterator[str]:
-    service, holder = who.service, (who.role, who.holder)
+async def _stream(
+    caller: Caller, wanted: Callable[[Event], bool], cursor: int
+) -> AsyncIterator[str]:
+    service, holder = caller.service, (caller.role, caller.holder)
     service.streams[holder] += 1
     try:
         with suppress(CoordinatorError):  # the client learns the cause when it reconnects
             while not service.closing and service.streams[holder] <= MAX_STREAMS:
                 # An expired token or a revoked key ends a stream that is already open.
-                who = await service.authenticate(who.token)
-                page = _page(who, wanted, cursor, MAX_PAGE)
+                caller = await service.authenticate(caller.token)
+                page = _page(caller, wanted, cursor, MAX_PAGE)
                 lines = [f"id: {x.id}\ndata: {x.model_dump_json()}\n\n" for x in page.events]
-                # An id with no data moves a quiet client's cursor on, and keeps the line open.
+                # An id with no data advances an idle client's cursor, and keeps the connection
+                # open.
                 yield "".join([*lines, f"id: {page.cursor}\n\n"])
                 cursor = int(page.cursor)
-                if cursor == cursor_after(who.chain.end.seq):
+                if cursor == cursor_after(caller.chain.end.seq):
                     await service.follower.moved(IDLE_S)
                     await service.connection.clock.sleep(GATHER_S)
     finally:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedSet
 
-from coordinator.api.shapes import EventView
+from coordinator.api.bodies import EventView
 from coordinator.engine.log.chain import Chain
 from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e

@@ -1,4 +1,4 @@
-"""The operator's page, and the two routes that feed it."""
+"""Serve the operator's page, and the two routes that give it data."""
 
 from collections import Counter
 from heapq import nsmallest
@@ -8,8 +8,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from coordinator.api.service import Who
-from coordinator.api.shapes import Overview, ReplicaView
+from coordinator.api.bodies import Overview, ReplicaView
+from coordinator.api.service import Authenticated
 from coordinator.engine.rules.rows import Replica
 from coordinator.engine.rules.status import pool_status, replica_status, sandbox_status
 from coordinator.protocol.enums import Cause, Phase
@@ -23,10 +23,10 @@ router = APIRouter(tags=["operators"])
 
 
 @router.get("/v1/overview")
-async def overview(who: Who) -> Overview:
+async def overview(caller: Authenticated) -> Overview:
     """Counts for the whole cell, and the pools and replicas that most need a look."""
-    who.require(None)
-    state, loads = who.state, who.state.index.loads
+    caller.require(None)
+    state, loads = caller.state, caller.state.index.loads
     phases: Counter[Phase] = Counter()
     waiting: Counter[Cause | None] = Counter()
     for tenant in state.index.tenants.values():
@@ -40,7 +40,7 @@ async def overview(who: Who) -> Overview:
     pools = [pool_status(state, name) for name in state.pools]
     return Overview(
         cell=state.cell,
-        seq=who.chain.end.seq,
+        seq=caller.chain.end.seq,
         decided_ms=state.time.wall_ms,
         phases={phase.value: phases[phase] for phase in Phase},
         waiting={str(cause): number for cause, number in waiting.most_common() if number},
@@ -58,11 +58,13 @@ async def overview(who: Who) -> Overview:
 
 
 @router.get("/v1/search")
-async def search(who: Who, q: Annotated[str, Query(max_length=256)]) -> list[SandboxStatus]:
+async def search(
+    caller: Authenticated, q: Annotated[str, Query(max_length=256)]
+) -> list[SandboxStatus]:
     """Sandboxes whose id starts with `q`, in the caller's workspaces."""
-    state, found = who.state, list[SandboxKey]()
-    for workspace in filter(who.may_read, state.workspaces):
-        keys = who.service.journal.keys_from(state, SandboxKey(workspace, q), inclusive=True)
+    state, found = caller.state, list[SandboxKey]()
+    for workspace in filter(caller.may_read, state.workspaces):
+        keys = caller.service.journal.keys_from(state, SandboxKey(workspace, q), inclusive=True)
         found += islice(takewhile(lambda key: key.id.startswith(q), keys), MATCHES_SHOWN)
     best = nsmallest(MATCHES_SHOWN, found, key=lambda key: (key.id, key.workspace))
     return [sandbox_status(state.sandboxes[key]) for key in best]
@@ -70,8 +72,8 @@ async def search(who: Who, q: Annotated[str, Query(max_length=256)]) -> list[San
 
 def _serve_file(path: str, name: str, media_type: str) -> None:
     @router.get(path, include_in_schema=False)
-    async def page_file(who: Who) -> Response:
-        who.require(None)
+    async def page_file(caller: Authenticated) -> Response:
+        caller.require(None)
         return Response((files(__package__) / "page" / name).read_bytes(), media_type=media_type)
 
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query
 
-from coordinator.api import shapes as s
+from coordinator.api import bodies
 from coordinator.api.journal import cursor_after
-from coordinator.api.service import Caller, Who, text
+from coordinator.api.service import Authenticated, Caller, decode_segment
 from coordinator.engine.rules.status import sandbox_status
 from coordinator.errors import Fenced, Refused
 from coordinator.protocol import commands as c
@@ -22,20 +22,20 @@ ROWS_SCANNED_PER_PAGE = 20_000
 router = APIRouter(prefix="/v1/workspaces/{workspace}/sandboxes", tags=["sandboxes"])
 
 
-async def _workspace(who: Who, workspace: str) -> str:
-    who.require(text(workspace))
-    return text(workspace)
+async def _workspace(caller: Authenticated, workspace: str) -> str:
+    caller.require(decode_segment(workspace))
+    return decode_segment(workspace)
 
 
 Workspace = Annotated[str, Depends(_workspace)]
 
 
 async def _target(name: Workspace, sandbox: str) -> AboutSandbox:
-    return checked(AboutSandbox, workspace=name, sandbox=text(sandbox))
+    return checked(AboutSandbox, workspace=name, sandbox=decode_segment(sandbox))
 
 
-Target = Annotated[AboutSandbox, Depends(_target)]
-Once = Annotated[
+SandboxInPath = Annotated[AboutSandbox, Depends(_target)]
+IdempotencyKey = Annotated[
     str | None,
     Header(
         alias="Idempotency-Key",
@@ -45,100 +45,117 @@ Once = Annotated[
 ]
 
 
-async def _send(who: Caller, kind: Any, once: str | None, **fields: Any) -> SandboxStatus:
-    reply = await who.service.channel.call(checked(kind, **fields), once, on_behalf_of=who.key)
+async def _send(
+    caller: Caller, kind: Any, idempotency_key: str | None, **fields: Any
+) -> SandboxStatus:
+    reply = await caller.service.commands.call(
+        checked(kind, **fields), idempotency_key, on_behalf_of=caller.key
+    )
     if reply.sandbox is None:
         raise RuntimeError("the cell accepted a sandbox command and sent no status")
     return reply.sandbox
 
 
 @router.post("")
-async def admit(who: Who, name: Workspace, body: s.AdmitBody, once: Once = None) -> SandboxStatus:
+async def admit(
+    caller: Authenticated,
+    name: Workspace,
+    body: bodies.AdmitBody,
+    idempotency_key: IdempotencyKey = None,
+) -> SandboxStatus:
     """Start a sandbox. The workspace chooses its pool."""
-    return await _send(who, c.Admit, once, workspace=name, **body.fields())
+    return await _send(caller, c.Admit, idempotency_key, workspace=name, **body.fields())
 
 
 @router.get("")
 async def list_sandboxes(
-    who: Who,
+    caller: Authenticated,
     name: Workspace,
     after: Annotated[str, Query(max_length=256)] = "",
     phase: Phase | None = None,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
-) -> s.SandboxPage:
+) -> bodies.SandboxPage:
     """By id, deleted ones included. With `phase`, a page may be short and still have a next."""
-    keys = who.service.journal.keys_from(who.state, SandboxKey(name, after), inclusive=False)
+    keys = caller.service.journal.keys_from(caller.state, SandboxKey(name, after), inclusive=False)
     found: list[SandboxStatus] = []
     for key in islice(keys, ROWS_SCANNED_PER_PAGE):
-        row, after = who.state.sandboxes[key], key.id
+        row, after = caller.state.sandboxes[key], key.id
         if phase in (None, row.phase):
             found.append(sandbox_status(row))
             if len(found) == limit:
                 break
-    cursor = str(cursor_after(who.chain.end.seq))
-    return s.SandboxPage(sandboxes=found, next=after if next(keys, None) else None, cursor=cursor)
+    cursor = str(cursor_after(caller.chain.end.seq))
+    return bodies.SandboxPage(
+        sandboxes=found, next=after if next(keys, None) else None, cursor=cursor
+    )
 
 
 @router.get("/{sandbox}")
-async def show(who: Who, target: Target) -> SandboxStatus:
+async def show(caller: Authenticated, target: SandboxInPath) -> SandboxStatus:
     """Its phase, owner and epoch, with every command that was acknowledged before this request."""
-    if (row := who.state.sandboxes.get(target.key)) is None:
+    if (row := caller.state.sandboxes.get(target.key)) is None:
         raise Refused(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
     return sandbox_status(row)
 
 
 @router.delete("/{sandbox}")
-async def delete(who: Who, target: Target) -> SandboxStatus:
+async def delete(caller: Authenticated, target: SandboxInPath) -> SandboxStatus:
     """End the id for good, even if it has not been admitted yet. Safe to repeat."""
-    return await _send(who, c.Delete, None, **dict(target))
+    return await _send(caller, c.Delete, None, **dict(target))
 
 
-@router.post("/{sandbox}/suspend")
-async def suspend(
-    who: Who, target: Target, body: s.GuardBody = s.GuardBody(), once: Once = None
-) -> SandboxStatus:
-    """Release its session."""
-    return await _send(who, c.Suspend, once, **dict(target), **body.fields())
+def _add_command_route(
+    command: type[c.SandboxCommand],
+    body_type: type[bodies.Body],
+    description: str,
+    optional: bool = False,
+) -> None:
+    """Add `POST /{sandbox}/NAME`, which sends `command` with the fields of the body."""
+    name, default = command.__name__.lower(), body_type() if optional else ...
+
+    async def send(
+        caller: Authenticated,
+        target: SandboxInPath,
+        body: Any = default,
+        idempotency_key: IdempotencyKey = None,
+    ) -> SandboxStatus:
+        return await _send(caller, command, idempotency_key, **dict(target), **body.fields())
+
+    send.__annotations__["body"] = body_type  # FastAPI validates and documents the body from this
+    router.post(f"/{{sandbox}}/{name}", name=name, description=description)(send)
 
 
-@router.post("/{sandbox}/resume")
-async def resume(
-    who: Who, target: Target, body: s.ResumeBody = s.ResumeBody(), once: Once = None
-) -> SandboxStatus:
-    """Give it a new session."""
-    return await _send(who, c.Resume, once, **dict(target), **body.fields())
-
-
-@router.post("/{sandbox}/revise")
-async def revise(who: Who, target: Target, body: s.ReviseBody, once: Once = None) -> SandboxStatus:
-    """Change what is given. A new policy, or an empty body, takes the next policy revision."""
-    return await _send(who, c.Revise, once, **dict(target), **body.fields())
-
-
-@router.post("/{sandbox}/restart")
-async def restart(who: Who, target: Target, body: s.RunBody, once: Once = None) -> SandboxStatus:
-    """Retire the current generation and start this one."""
-    return await _send(who, c.Restart, once, **dict(target), **body.fields())
-
-
-@router.post("/{sandbox}/migrate")
-async def migrate(who: Who, target: Target, body: s.RunBody, once: Once = None) -> SandboxStatus:
-    """Move it, as this generation, if its workspace now binds it to another pool."""
-    return await _send(who, c.Migrate, once, **dict(target), **body.fields())
+_add_command_route(c.Suspend, bodies.GuardBody, "Release its session.", optional=True)
+_add_command_route(c.Resume, bodies.ResumeBody, "Give it a new session.", optional=True)
+_add_command_route(
+    c.Revise,
+    bodies.ReviseBody,
+    "Change what is given. A new policy, or an empty body, takes the next policy revision.",
+)
+_add_command_route(c.Restart, bodies.RunBody, "Retire the current generation and start this one.")
+_add_command_route(
+    c.Migrate,
+    bodies.RunBody,
+    "Move it, as this generation, if its workspace now binds it to another pool.",
+)
 
 
 @router.post("/{sandbox}/revoke")
-async def revoke(who: Who, target: Target, body: s.RevokeBody) -> SandboxStatus:
+async def revoke(
+    caller: Authenticated, target: SandboxInPath, body: bodies.RevokeBody
+) -> SandboxStatus:
     """Stop that generation for good, even if it has not started yet. Safe to repeat."""
-    return await _send(who, c.Revoke, None, **dict(target), **body.fields())
+    return await _send(caller, c.Revoke, None, **dict(target), **body.fields())
 
 
 @router.post("/{sandbox}/verify")
-async def verify(who: Who, target: Target, body: s.VerifyBody) -> s.Verdict:
+async def verify(
+    caller: Authenticated, target: SandboxInPath, body: bodies.VerifyBody
+) -> bodies.Verdict:
     """Whether `proof`, a replica's answer to your `challenge`, is from the owner at `epoch`."""
-    verifier = who.service.verifier
+    verifier = caller.service.verifier
     try:
         status = await verifier.verify(target.sandbox, workspace=target.workspace, **dict(body))
     except Fenced as refusal:
-        return s.Verdict(owner=False, why_not=str(refusal))
-    return s.Verdict(owner=True, sandbox=status)
+        return bodies.Verdict(owner=False, why_not=str(refusal))
+    return bodies.Verdict(owner=True, sandbox=status)

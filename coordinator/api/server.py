@@ -1,4 +1,4 @@
-"""`coordinator api`: the app on uvicorn."""
+"""Serve the API with uvicorn."""
 
 import asyncio
 import socket
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from coordinator.api.app import build
-from coordinator.api.service import Service
+from coordinator.api.service import ApiService
 from coordinator.config import ApiSettings
 from coordinator.errors import InvalidInput
 from coordinator.tasks import background
@@ -26,9 +26,13 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    service: Service, settings: ApiSettings, stop: asyncio.Event, listening: Callable[[str], object]
+    service: ApiService,
+    settings: ApiSettings,
+    stop: asyncio.Event,
+    listening: Callable[[str], object],
 ) -> None:
-    present(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), settings, "api")  # for a clear error
+    # load the certificate here, for a clear error
+    present(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), settings, "api")
     address, scheme = settings.listen, "https" if settings.cert_file else "http"
     host, _, port = address.rpartition(":")
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
@@ -40,7 +44,7 @@ async def serve(
     config = uvicorn.Config(
         build(service),
         lifespan="off",
-        http="h11",  # httptools, which uvicorn prefers if it is installed, reads a head of any size
+        http="h11",  # uvicorn prefers httptools, which accepts headers of any size
         ws="none",
         log_config=None,
         access_log=False,
@@ -52,11 +56,11 @@ async def serve(
     )
     server = _Server(config)
 
-    async def wind_down() -> None:
+    async def stop_when_asked() -> None:
         await stop.wait()
         service.closing = server.should_exit = True
 
     with listener:
-        async with service.running(), background(wind_down()):
+        async with service.running(), background(stop_when_asked()):
             listening(f"{scheme}://{host}:{listener.getsockname()[1]}")
             await server.serve([listener])

@@ -1,4 +1,4 @@
-"""What every route shares."""
+"""The state that all routes share, and the authenticated caller of a request."""
 
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -30,23 +30,25 @@ class Unauthenticated(CoordinatorError):
     pass
 
 
-class Service:
+class ApiService:
+    """Follows the cell's log to answer reads, and relays callers' commands to the cell."""
+
     def __init__(self, connection: Connection, key: SigningKey, timeout: float) -> None:
         self.connection, self.timeout = connection, timeout
         self.journal = Journal()
         self.follower = Follower(connection, self.journal.add)
         self.verifier = Verifier(self.follower, "", timeout)
-        self.channel = CommandClient(connection, key, timeout)
+        self.commands = CommandClient(connection, key, timeout)
         self.streams: Counter[tuple[Role, str]] = Counter()
         self.closing = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with self.channel.open(), background(self.follower.run()):
+        async with self.commands.open(), background(self.follower.run()):
             yield
 
     async def authenticate(self, token: str) -> "Caller":
-        """The token is self-signed, by a key that is current as of this moment in the log."""
+        """Return the caller, if the log shows that the key that signed the token is current."""
         try:
             key_id = str(tokens.unverified(Bearer, token)[0].get("kid"))
             chain = await self.follower.current(self.timeout)
@@ -69,7 +71,7 @@ class Service:
 
 
 class Caller(NamedTuple):
-    service: Service
+    service: ApiService
     chain: Chain
     token: str
     key: str
@@ -81,28 +83,29 @@ class Caller(NamedTuple):
         return self.chain.state
 
     def may_read(self, workspace: str | None) -> bool:
-        """An operator reads everything, and an authority only its own workspaces."""
+        """Return whether the caller is an operator, or this workspace's authority."""
         found = self.state.workspaces.get(workspace or "")
         mine = found is not None and found.terms.authority == self.holder
         return self.role is Role.OPERATOR or mine
 
     def require(self, workspace: str | None) -> None:
+        """Raise `Refused` unless the caller may read the workspace, or with None the whole cell."""
         if not self.may_read(workspace):
             what = "an operator's token" if workspace is None else "that workspace's authority"
             raise Refused(Reason.OUT_OF_SCOPE, f"this needs {what}")
 
 
-def text(segment: str) -> str:
-    """Routes match the path as it was sent, so that an id may hold an encoded slash."""
+def decode_segment(segment: str) -> str:
+    """Percent-decode a path segment. Routes match the raw path, so that an id may hold a slash."""
     try:
         return unquote(segment, errors="strict")
     except UnicodeDecodeError:
         raise InvalidInput("the path is not percent-encoded UTF-8") from None
 
 
-async def _caller(request: Request) -> Caller:
+async def _current_caller(request: Request) -> Caller:
     caller: Caller = request.scope["caller"]
     return caller
 
 
-Who = Annotated[Caller, Depends(_caller)]
+Authenticated = Annotated[Caller, Depends(_current_caller)]

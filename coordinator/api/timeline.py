@@ -1,4 +1,4 @@
-"""The timeline of the events that this server still holds."""
+"""Serve a timeline page of the recent events that this server holds."""
 
 import asyncio
 from itertools import islice
@@ -6,10 +6,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from coordinator.api.service import Who
+from coordinator.api.service import Authenticated
 from coordinator.ops.timeline import Timeline, render
-from coordinator.ops.timeline.lanes import Lanes
-from coordinator.ops.timeline.page import policy
+from coordinator.ops.timeline.builder import TimelineBuilder
+from coordinator.ops.timeline.page import content_security_policy
 from coordinator.protocol.enums import Phase
 from coordinator.protocol.events import SandboxEvent
 from coordinator.protocol.values import SandboxKey
@@ -21,9 +21,9 @@ Name = Annotated[str | None, Query(max_length=256)]
 
 
 @router.get("/timeline", include_in_schema=False)
-async def timeline(who: Who, workspace: Name = None, sandbox: Name = None) -> Response:
-    who.require(workspace)
-    state, entries, lanes = who.state, who.service.journal.all(), Lanes()
+async def timeline(caller: Authenticated, workspace: Name = None, sandbox: Name = None) -> Response:
+    caller.require(workspace)
+    state, entries, builder = caller.state, caller.service.journal.all(), TimelineBuilder()
     end = state.time.wall_ms / 1000
     start = entries[0].time_ms / 1000 if entries else end - 1
     names = {name: f"{row.name} ({name[:6]})" for name, row in state.replicas.items()}
@@ -35,31 +35,25 @@ async def timeline(who: Who, workspace: Name = None, sandbox: Name = None) -> Re
     active = list(islice((row for row in held if row.phase is Phase.ACTIVE), MAX_QUIET_SESSIONS))
 
     def draw() -> str:
-        events = [
-            (x.time_ms, e)
-            for x in entries
-            if isinstance(e := x.event, SandboxEvent) and shown(e.key)
-        ]
-        begun: set[SandboxKey] = set()
-        for at_ms, event in events:
+        seen_owned: set[SandboxKey] = set()
+        for entry in entries:
+            if not (isinstance(event := entry.event, SandboxEvent) and shown(event.key)):
+                continue
             owner = getattr(event, "replica", "")
-            if owner and event.key not in begun and event.kind != "session_reserved":
-                lanes.begin(
-                    event.key,
-                    start,
-                    "active",
-                    names.get(owner, owner[:6]),
-                    getattr(event, "epoch", None),
-                )
-            begun.update([event.key] if owner else [])
-            lanes.add(at_ms / 1000, event, names.get(owner, owner[:6]))
+            name = names.get(owner, owner[:6])
+            if owner and event.key not in seen_owned:
+                seen_owned.add(event.key)
+                if event.kind != "session_reserved":  # it began before the oldest event held
+                    builder.begin(event.key, start, "active", name, getattr(event, "epoch", None))
+            builder.add(entry.time_ms / 1000, event, name)
         for row in active:
-            if row.key not in begun:
-                lanes.begin(row.key, start, "active", names[row.owned.replica], row.epoch)
-        lanes.end_all(end)
+            if row.key not in seen_owned:
+                builder.begin(row.key, start, "active", names[row.owned.replica], row.epoch)
+        builder.end_all(end)
         summary = "Recent events only. `coordinator audit timeline` draws any period from the log."
         title = f"Ownership in cell {state.cell}"
-        return render(Timeline(title, summary, lanes.bars, lanes.marks, unix_time=True))
+        return render(Timeline(title, summary, builder.bars, builder.marks, unix_time=True))
 
-    headers = {"content-security-policy": f"{policy()}; frame-ancestors 'none'; base-uri 'none'"}
+    policy = f"{content_security_policy()}; frame-ancestors 'none'; base-uri 'none'"
+    headers = {"content-security-policy": policy}
     return Response(await asyncio.to_thread(draw), headers=headers, media_type="text/html")

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from coordinator.chaos.checker import measures
 from coordinator.chaos.checker.check import GUARANTEES, check_history
 from coordinator.chaos.checker.history import History
-from coordinator.ops.timeline import Band, Bar, Mark, Table, Timeline
+from coordinator.ops.timeline import Band, Bar, Marker, Table, Timeline
 
 MAX_LISTED = 50
 MAX_INCONCLUSIVE = 0.1
@@ -146,11 +146,11 @@ def _bars(history: History) -> Iterator[Bar]:
         yield Bar(str(span.sandbox), "active", *times, span.replica_name, span.epoch)
 
 
-def _marks(history: History) -> Iterator[Mark]:
+def _marks(history: History) -> Iterator[Marker]:
     for call in history.calls:
         if call.outcome == "ok" and call.kind in ("revise", "revoke", "delete", "restart"):
             at, text = call.ended - history.began, f"{call.kind} acknowledged"
-            yield Mark(
+            yield Marker(
                 str(call.sandbox), "revision" if call.kind == "revise" else "revocation", at, text
             )
 

@@ -5,11 +5,13 @@ import shlex
 
 import click
 
-from coordinator.cli import frame, output
+from coordinator.cli import output
+from coordinator.cli.base import Command
+from coordinator.cli.execution import load_config
 from coordinator.ops.provision import acls
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @click.argument("roles", nargs=-1, type=click.Choice(list(acls.ROLES)), metavar="[ROLE]...")
 @click.option("--user", help="One user for all of these roles.  [default: each role's name]")
 @click.option("--principal", help="That user's name in Kafka, such as a certificate's subject.")
@@ -34,7 +36,7 @@ def acl(roles: tuple[str, ...], user: str | None, principal: str | None) -> None
         user and principal.isprintable() and 0 < len(principal) <= 1024
     ):
         raise click.UsageError("--principal needs --user, and 1 to 1,024 printable characters.")
-    config, documents = frame.configuration(), []
+    config, documents = load_config(), []
     usual = {acls.user_of(config, role): (role,) for role in roles or acls.ROLES}
     users = {user: roles} if user else usual
     for name, held in users.items():

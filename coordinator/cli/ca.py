@@ -2,21 +2,18 @@
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from coordinator.cli import frame, output
+from coordinator.cli import output
+from coordinator.cli.base import DIRECTORY, Group, Seconds
+from coordinator.proxy.credentials import roots
+from coordinator.proxy.credentials.roots import Roots
 
-if TYPE_CHECKING:
-    from coordinator.proxy.credentials.roots import Roots
-
-folder_argument = click.argument(
-    "folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path)
-)
+folder_argument = click.argument("folder", metavar="DIR", type=DIRECTORY)
 
 
-@click.group(cls=frame.Group)
+@click.group(cls=Group)
 def ca() -> None:
     """Make and rotate the root that agents trust for intercepted TLS."""
 
@@ -25,8 +22,6 @@ def ca() -> None:
 @folder_argument
 def init(folder: Path) -> None:
     """Make the first root. Give DIR/bundle.pem to agents, and DIR to the credential service."""
-    from coordinator.proxy.credentials import roots
-
     _show(folder, roots.create(folder))
 
 
@@ -34,14 +29,12 @@ def init(folder: Path) -> None:
 @folder_argument
 @click.option(
     "--overlap",
-    type=frame.Seconds(0, 366 * 86_400),
+    type=Seconds(0, 366 * 86_400),
     default=86_400,
     help="Until the new root signs. Every agent must have the new bundle by then.",
 )
 def rotate(folder: Path, overlap: float) -> None:
     """Add a root to the bundle. The old one goes on signing through the overlap."""
-    from coordinator.proxy.credentials import roots
-
     _show(folder, roots.rotate(folder, timedelta(seconds=overlap)))
 
 
@@ -50,12 +43,10 @@ def rotate(folder: Path, overlap: float) -> None:
 @click.option("--now", is_flag=True, help="Do not wait for their intermediates to expire.")
 def retire(folder: Path, now: bool) -> None:
     """Drop the roots that stopped signing over an hour ago."""
-    from coordinator.proxy.credentials import roots
-
     _show(folder, roots.retire(folder, now))
 
 
-def _show(folder: Path, stored: "Roots") -> None:
+def _show(folder: Path, stored: Roots) -> None:
     signing = stored.signing(datetime.now(UTC))
     rows = [
         {"signs_from": root.signs_from.isoformat(timespec="seconds"), "signing": root == signing}

@@ -5,19 +5,22 @@ import shutil
 import tempfile
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from coordinator.chaos.checker.history import Fault, History
+from coordinator.chaos.real.run import ScenarioRun, servers_for
 from coordinator.chaos.real.scenarios import ABOUT_MIXED, MIXED, SCENARIOS
-from coordinator.cli import frame, output
+from coordinator.chaos.report import Report
+from coordinator.chaos.simulation import run as simulation
+from coordinator.chaos.simulation.seeds import reports
+from coordinator.cli import output
+from coordinator.cli.base import Group, Seconds
+from coordinator.cli.execution import run_async
 from coordinator.errors import InvalidInput
+from coordinator.ops.timeline import render
 from coordinator.protocol.codec import printable
 from coordinator.protocol.timing import DEFAULT_LEASE_MS, MAX_LEASE_MS
-
-if TYPE_CHECKING:
-    from coordinator.chaos.checker.history import Fault, History
-    from coordinator.chaos.report import Report
 
 SHORTEST_LEASE_S = 3
 SEEDS = click.IntRange(0, 2**53)
@@ -31,7 +34,7 @@ report_option = click.option(
 )
 
 
-@click.group(cls=frame.Group)
+@click.group(cls=Group)
 def chaos() -> None:
     """Check the guarantees under faults. A violation exits 1, and so does an inconclusive run."""
 
@@ -62,10 +65,6 @@ def simulate(seeds: int | None, seed: int | None, jobs: int | None, page: Path) 
 
     It needs no server. The page shows the first seed that fails, or else the first seed.
     """
-    from coordinator.chaos.report import Report
-    from coordinator.chaos.simulation import run
-    from coordinator.chaos.simulation.seeds import reports
-
     _require_folder(page)
     chosen = range(seed or 0, (seed or 0) + (seeds or (100 if seed is None else 1)))
     total, failed = Report(), []
@@ -80,7 +79,7 @@ def simulate(seeds: int | None, seed: int | None, jobs: int | None, page: Path) 
     title = f"Simulation of seed {shown}"
     if len(chosen) > 1:
         title = f"Simulation of seeds {chosen[0]} to {chosen[-1]}, showing seed {shown}"
-    return _conclude(total, title, run.simulate(shown)[0], page)
+    return _write_report(total, title, simulation.simulate(shown)[0], page)
 
 
 @chaos.command()
@@ -92,12 +91,12 @@ def simulate(seeds: int | None, seed: int | None, jobs: int | None, page: Path) 
     help="One from `chaos list`.",
 )
 @click.option(
-    "--duration", type=frame.Seconds(1, 6 * 3600), default=60, help="How long to inject faults."
+    "--duration", type=Seconds(1, 6 * 3600), default=60, help="How long to inject faults."
 )
 @click.option("--seed", type=SEEDS, default=0, help="It chooses the faults and the commands.")
 @click.option(
     "--lease",
-    type=frame.Seconds(SHORTEST_LEASE_S, MAX_LEASE_MS / 1000),
+    type=Seconds(SHORTEST_LEASE_S, MAX_LEASE_MS / 1000),
     default=DEFAULT_LEASE_MS / 1000,
     help="The other timings, and the faults' lengths, follow it.",
 )
@@ -107,36 +106,38 @@ def run(scenario: str, duration: float, seed: int, lease: float, page: Path) -> 
 
     It starts servers of its own on loopback, and never touches a configured deployment.
     """
-    from coordinator.chaos.real.run import ScenarioRun, servers_for
-    from coordinator.chaos.report import Report
 
-    def tell(fault: "Fault") -> None:
+    def print_fault(fault: Fault) -> None:
         lasted = f"{fault.kind} of {fault.target} for {fault.ended - fault.began:.1f} s"
-        output.note(f"{lasted}: {fault.proof or 'it met nothing, so it does not count'}")
+        output.note(f"{lasted}: {fault.proof or 'it affected nothing, so it does not count'}")
 
-    async def work() -> "History":
+    async def work() -> History:
         with closing(servers_for(scenario, folder / "servers")) as servers:
             output.note("Starting Kafka, Redis, two workers and three replicas...")
             await servers.start()
             timing = {"lease_ms": round(lease * 1000)}
-            return await ScenarioRun(servers, folder, scenario, seed).run(duration, timing, tell)
+            return await ScenarioRun(servers, folder, scenario, seed).run(
+                duration, timing, print_fault
+            )
 
     _require_folder(page)
-    folder, worth_keeping = Path(tempfile.mkdtemp(prefix="coordinator-chaos-")), True
+    folder, keep_folder = Path(tempfile.mkdtemp(prefix="coordinator-chaos-")), True
     options = f"--scenario {scenario} --duration {duration:g} --seed {seed} --lease {lease:g}"
     try:
-        history = frame.run(work())
+        history = run_async(work())
         report = Report.of(history, f"coordinator chaos run {options}")
-        worth_keeping = bool(report.violations)
+        keep_folder = bool(report.violations)
     except click.Abort:
-        worth_keeping = False
+        keep_folder = False
         raise
     finally:
-        if worth_keeping:
+        if keep_folder:
             output.note(f"The servers' data and every process's log are in {folder}")
         else:
             shutil.rmtree(folder)
-    return _conclude(report, f"Chaos run: {scenario}, {duration:g} s, seed {seed}", history, page)
+    return _write_report(
+        report, f"Chaos run: {scenario}, {duration:g} s, seed {seed}", history, page
+    )
 
 
 def _require_folder(page: Path) -> None:
@@ -144,9 +145,7 @@ def _require_folder(page: Path) -> None:
         raise InvalidInput(f"--report: cannot write to {page.parent}")
 
 
-def _conclude(report: "Report", title: str, history: "History", page: Path) -> int:
-    from coordinator.ops.timeline import render
-
+def _write_report(report: Report, title: str, history: History, page: Path) -> int:
     page.write_text(render(report.page(title, history)), encoding="utf-8")
     if output.wants_json():
         output.print_json({**report.document(), "report": str(page.absolute())})

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import click
 
-from coordinator.cli.frame import Command, run
-from coordinator.cli.output import exit_code, note, print_json, wants_json
-from coordinator.cli.proxy import require_the_extra
+from coordinator.cli import output
+from coordinator.cli.base import Command
+from coordinator.cli.execution import run_async
+from coordinator.cli.proxy import require_proxy_extra
 from coordinator.errors import CoordinatorError
 
 S = TypeVar("S")
@@ -26,49 +27,49 @@ def demo(proxy: bool) -> int:
     the story, and removes everything afterwards. The first run fetches the servers.
     """
     began = time.monotonic()
-    scenes: list[dict[str, Any]] = []
+    results: list[dict[str, Any]] = []
     if proxy:
-        require_the_extra()
+        require_proxy_extra()
         from coordinator.dev.demo.proxy import steps
 
-        code = run(_tell(steps.set_up(), steps.STEPS, scenes, wants_json()))
+        code = run_async(_run_steps(steps.set_up(), steps.STEPS, results, output.wants_json()))
     else:
         from coordinator.dev.demo.cell import demo_cell
         from coordinator.dev.demo.steps import STEPS
 
-        code = run(_tell(demo_cell(), STEPS, scenes, wants_json()))
+        code = run_async(_run_steps(demo_cell(), STEPS, results, output.wants_json()))
     seconds = round(time.monotonic() - began, 1)
-    if wants_json():
-        print_json({"ok": code == 0, "seconds": seconds, "scenes": scenes})
+    if output.wants_json():
+        output.print_json({"ok": code == 0, "seconds": seconds, "scenes": results})
     elif code == 0:
-        click.echo(f"\nAll {len(scenes)} steps held, in {seconds} s.")
+        click.echo(f"\nAll {len(results)} steps held, in {seconds} s.")
     return code
 
 
-async def _tell(
-    setting: AbstractAsyncContextManager[S],
-    script: Mapping[str, Callable[[S], Awaitable[str]]],
-    scenes: list[dict[str, Any]],
+async def _run_steps(
+    environment: AbstractAsyncContextManager[S],
+    steps: Mapping[str, Callable[[S], Awaitable[str]]],
+    results: list[dict[str, Any]],
     quiet: bool,
 ) -> int:
-    note("Starting Kafka, Redis and a worker...")
-    async with setting as stage:
-        for name, scene in script.items():
+    output.note("Starting Kafka, Redis and a worker...")
+    async with environment as stage:
+        for name, step in steps.items():
             code = 0
             try:
-                text = await scene(stage)
+                text = await step(stage)
             except CoordinatorError as error:
-                text, code = str(error), exit_code(error)
-            scenes.append({"name": name, "ok": code == 0, "text": text})
+                text, code = str(error), output.exit_code(error)
+            results.append({"name": name, "ok": code == 0, "text": text})
             if not quiet:
-                _print_scene(name, text, code == 0)
+                _print_step(name, text, code == 0)
             if code:
                 return code
     return 0
 
 
-def _print_scene(name: str, text: str, ok: bool) -> None:
-    verdict = click.style("ok  " if ok else "FAIL", fg="green" if ok else "red", bold=True)
+def _print_step(name: str, text: str, ok: bool) -> None:
+    label = click.style("ok  " if ok else "FAIL", fg="green" if ok else "red", bold=True)
     indent = len("FAIL resume  ")
     width = max(min(shutil.get_terminal_size((100, 24)).columns, 100) - indent, 30)
     lines = [
@@ -76,4 +77,4 @@ def _print_scene(name: str, text: str, ok: bool) -> None:
         for part in text.splitlines()
         for line in textwrap.wrap(part, width, break_on_hyphens=False)
     ]
-    click.echo(f"{verdict} {name:<8}" + ("\n" + " " * indent).join(lines))
+    click.echo(f"{label} {name:<8}" + ("\n" + " " * indent).join(lines))

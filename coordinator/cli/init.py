@@ -7,12 +7,14 @@ from typing import Any
 
 import click
 
-from coordinator.cli.frame import Command, run
-from coordinator.cli.output import print_json, wants_json
+from coordinator.cli import output
+from coordinator.cli.base import DIRECTORY, Command
+from coordinator.cli.execution import run_async
 from coordinator.config import CONFIG_VARIABLE, read_config
+from coordinator.ops.provision.cells import InitOptions, provision
 
 
-def _settings(_context: object, _option: object, given: tuple[str, ...]) -> dict[str, Any]:
+def _parse_settings(_context: object, _option: object, given: tuple[str, ...]) -> dict[str, Any]:
     sections: dict[str, Any] = {}
     for text in given:
         if not (found := re.fullmatch(r"(kafka|redis|api|telemetry|timing)\.(\w+)=(.+)", text)):
@@ -33,7 +35,7 @@ def _settings(_context: object, _option: object, given: tuple[str, ...]) -> dict
     "--dir",
     "directory",
     required=True,
-    type=click.Path(file_okay=False, path_type=Path),
+    type=DIRECTORY,
     help="Where to write coordinator.toml and keys/.",
 )
 @click.option(
@@ -46,7 +48,7 @@ def _settings(_context: object, _option: object, given: tuple[str, ...]) -> dict
     "settings",
     multiple=True,
     metavar="SECTION.KEY=VALUE",
-    callback=_settings,
+    callback=_parse_settings,
     help="More of the configuration, such as kafka.tls=true. May be repeated.",
 )
 @click.option("--prefix", default="coordinator", help="Of every topic and Redis key.")
@@ -60,18 +62,18 @@ def _settings(_context: object, _option: object, given: tuple[str, ...]) -> dict
     default=3,
     help="Copies of each topic. Fewer than 3 makes it a development stack.",
 )
-def init(directory: Path, waive_receipts: bool, **plan: Any) -> None:
+def init(directory: Path, waive_receipts: bool, **options: Any) -> None:
     """Prepare your own Kafka and Redis.
 
     Writes the configuration, a cell.yaml and six keys with mode 0600, creates the topics with safe
     settings, and signs each cell's first record. Running it again keeps whatever is already there.
     """
-    from coordinator.ops.provision.cells import Plan, provision
-
-    path = run(provision(directory.expanduser(), Plan(receipts=not waive_receipts, **plan)))
+    path = run_async(
+        provision(directory.expanduser(), InitOptions(receipts=not waive_receipts, **options))
+    )
     config = read_config(path, {})
-    if wants_json():
-        print_json({"config": str(path), "root_key": config.root_key, "cells": config.cells})
+    if output.wants_json():
+        output.print_json({"config": str(path), "root_key": config.root_key, "cells": config.cells})
         return
     click.echo(f"Cells {', '.join(config.cells)} are ready for `coordinator serve`.")
     if config.development:

@@ -2,24 +2,22 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from coordinator.cli.frame import Group, Seconds, run
-from coordinator.cli.output import note, print_json, print_table, wants_json
+from coordinator.cli import output
+from coordinator.cli.base import DIRECTORY, Group, Seconds
+from coordinator.cli.execution import run_async
 from coordinator.config import CONFIG_VARIABLE
+from coordinator.dev.local.stack import Stack
 from coordinator.errors import InvalidInput
 from coordinator.protocol.timing import MAX_LEASE_MS, MIN_LEASE_MS
-
-if TYPE_CHECKING:
-    from coordinator.dev.local.stack import Stack
 
 directory_option = click.option(
     "--dir",
     "directory",
     required=True,
-    type=click.Path(file_okay=False, path_type=Path),
+    type=DIRECTORY,
     help="Where the stack keeps its configuration, keys, data and logs.",
 )
 
@@ -44,9 +42,9 @@ def up(directory: Path, workers: int | None, lease: float | None) -> None:
     """
     stack = _stack(directory, must_exist=False)
     before = stack.running("worker")
-    run(stack.up(workers=workers, lease_ms=None if lease is None else round(lease * 1000)))
+    run_async(stack.up(workers=workers, lease_ms=None if lease is None else round(lease * 1000)))
     if before and not any(worker.find() for worker in before):
-        note("The workers were restarted, because their settings changed.")
+        output.note("The workers were restarted, because their settings changed.")
     _show(stack)
 
 
@@ -58,7 +56,7 @@ def status(directory: Path) -> None:
     _show(stack)
     if stack.running():
         for problem in stack.problems():
-            note(f"Warning: {problem}.")
+            output.note(f"Warning: {problem}.")
 
 
 @local.command()
@@ -69,26 +67,24 @@ def down(directory: Path) -> None:
     running = len(stack.running())
     stack.down()
     if running:
-        note(f"Stopped {running} processes.")
+        output.note(f"Stopped {running} processes.")
     _show(stack)
 
 
-def _stack(directory: Path, must_exist: bool = True) -> "Stack":
-    from coordinator.dev.local.stack import Stack
-
+def _stack(directory: Path, must_exist: bool = True) -> Stack:
     stack = Stack(directory)
     if must_exist and not stack.exists:
         raise InvalidInput(f"{directory} holds no local stack; `coordinator local up` makes one")
     return stack
 
 
-def _show(stack: "Stack") -> None:
+def _show(stack: Stack) -> None:
     running = sorted(stack.running(), key=lambda process: process.role)
     processes = [process.model_dump(exclude={"started"}) for process in running]
-    if wants_json():
-        print_json({"config": str(stack.config), "processes": processes})
+    if output.wants_json():
+        output.print_json({"config": str(stack.config), "processes": processes})
     elif processes:
-        print_table(["role", "pid", "address", "log"], processes)
+        output.print_table(["role", "pid", "address", "log"], processes)
         click.echo(f"\nexport {CONFIG_VARIABLE}={shlex.quote(str(stack.config))}")
     else:
-        note(f"Nothing is running. The data is in {stack.directory}.")
+        output.note(f"Nothing is running. The data is in {stack.directory}.")

@@ -11,14 +11,16 @@ from typing import Any
 import click
 
 from coordinator import Authority, CoordinatorError, Operator, Phase, Reason, Refused, SandboxStatus
-from coordinator.cli import frame, output
+from coordinator.cli import output
+from coordinator.cli.base import Command, combine
+from coordinator.cli.execution import load_config, require_workspace, run_async, timeout_option
 from coordinator.config import Config
 from coordinator.engine.rules.rows import bucket_of
 from coordinator.errors import InvalidInput
 
 RATE_LIMIT_PAUSE_S = 0.25
 
-common = frame.together(
+migration_options = combine(
     click.argument("name", metavar="ID"),
     click.option("--batch", type=click.IntRange(1, 1024), default=16, help="Moved at once."),
     click.option("--bind-only", is_flag=True, help="Leave the moving to the workspace's gateway."),
@@ -27,31 +29,31 @@ common = frame.together(
         is_flag=True,
         help="The gateway watches for new generations and restarts their runtimes.",
     ),
-    frame.timeout_option,
+    timeout_option,
 )
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @click.option("--to", "pool", required=True, help="The canary pool.")
 @click.option("--percent", type=click.IntRange(1, 100), required=True, help="The share to move.")
-@common
+@migration_options
 def migrate(pool: str, percent: int, **options: Any) -> int:
     """Move a share of a workspace to another pool, each as a new generation.
 
-    It first checks that the room is there, and stops at the first batch that fails. To
+    It first checks that the pool has room, and stops at the first batch that fails. To
     finish, migrate 100 percent and then declare the new pool as the workspace's own.
     """
-    return frame.run(_rebind(frame.configuration(), pool, percent, **options))
+    return run_async(_rebind(load_config(), pool, percent, **options))
 
 
-@click.command(cls=frame.Command)
-@common
+@click.command(cls=Command)
+@migration_options
 def rollback(**options: Any) -> int:
     """Move every sandbox of a workspace to its own pool, each as a new generation.
 
-    It first checks that the room is there.
+    It first checks that the pool has room.
     """
-    return frame.run(_rebind(frame.configuration(), None, 0, **options))
+    return run_async(_rebind(load_config(), None, 0, **options))
 
 
 async def _rebind(
@@ -72,7 +74,7 @@ async def _rebind(
             output.done(f"Workspace {name} is bound. Its gateway moves each sandbox.", moved=0)
             return 0
         async with Authority.connect(config, timeout=timeout) as authority:
-            await frame.require_workspace(authority)  # before anything is changed
+            await require_workspace(authority)  # before anything is changed
             fenced = (s for s in await authority.sandboxes() if s.owner and not s.receipts_waived)
             if not runtimes_follow and next(fenced, None):
                 raise InvalidInput(

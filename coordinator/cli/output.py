@@ -1,4 +1,4 @@
-"""How results and failures are shown, to people and to scripts."""
+"""Print results and errors, as text or as JSON."""
 
 import json
 import sys
@@ -23,6 +23,14 @@ from coordinator.errors import (
 from coordinator.protocol.codec import printable
 
 FAILURES_SHOWN = 10
+_ERROR_NAMES = {
+    OutcomeUnknown: "outcome_unknown",  # before Unavailable, which it also is
+    Unavailable: "unavailable",
+    InvalidInput: "invalid_input",
+    Damaged: "damaged",
+    NotConfirmed: "not_confirmed",
+    WaitTimedOut: "wait_timed_out",
+}
 
 
 def wants_json() -> bool:
@@ -30,6 +38,7 @@ def wants_json() -> bool:
 
 
 def note(text: str) -> None:
+    """Print to standard error, so that standard output holds only the result."""
     click.echo(text, err=True)
 
 
@@ -38,14 +47,14 @@ def print_json(document: object) -> None:
 
 
 def print_json_with_list(document: dict[str, Any], name: str, items: Iterable[object]) -> None:
-    """For a list that is too long to hold twice."""
+    """Print `document` with `items` under `name`, streaming them so a long list is not copied."""
     sys.stdout.write(json.dumps({**document, name: []}).removesuffix("]}"))
     sys.stdout.writelines(f"{', ' * bool(n)}{json.dumps(item)}" for n, item in enumerate(items))
     sys.stdout.write("]}\n")
 
 
 def print_table(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
-    """One line for each row, never wrapped or cut, so that ids can be copied and piped."""
+    """Print one line for each row, never wrapped or cut, so that ids can be copied and piped."""
     lines = [[column.upper().replace("_", " ") for column in columns]]
     lines += [
         ["-" if row.get(c) is None else printable(str(row[c])) for c in columns] for row in rows
@@ -57,24 +66,14 @@ def print_table(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
 
 
 def describe(error: CoordinatorError) -> dict[str, str]:
-    described = {"error": "failed", "message": str(error)}
-    if isinstance(error, Refused):
-        described["error"] = error.reason
-    elif isinstance(error, OutcomeUnknown):
-        described.update(
-            error="outcome_unknown", service=error.service, command_id=error.command_id
-        )
-    elif isinstance(error, Unavailable):
-        described.update(error="unavailable", service=error.service)
-    elif isinstance(error, InvalidInput):
-        described["error"] = "invalid_input"
-    elif isinstance(error, Damaged):
-        described["error"] = "damaged"
-    elif isinstance(error, NotConfirmed):
-        described["error"] = "not_confirmed"
-    elif isinstance(error, WaitTimedOut):
-        described["error"] = "wait_timed_out"
-    return described
+    """Return the fields that --json prints for an error."""
+    name = next((name for kind, name in _ERROR_NAMES.items() if isinstance(error, kind)), "failed")
+    fields = {"error": error.reason if isinstance(error, Refused) else name, "message": str(error)}
+    if isinstance(error, Unavailable):
+        fields["service"] = error.service
+    if isinstance(error, OutcomeUnknown):
+        fields["command_id"] = error.command_id
+    return fields
 
 
 def exit_code(error: CoordinatorError) -> int:
@@ -91,10 +90,11 @@ def print_rows(columns: Sequence[str], models: Iterable[BaseModel]) -> None:
         print_table(columns, rows)
 
 
-def done(text: str, **document: object) -> None:
+def done(text: str = "", **document: object) -> None:
+    """Report success: print `document` with --json, and otherwise any `text`."""
     if wants_json():
         print_json({"ok": True, **document})
-    else:
+    elif text:
         click.echo(printable(text))
 
 
@@ -107,7 +107,7 @@ def note_failures(failures: Mapping[str, CoordinatorError]) -> None:
 
 @contextmanager
 def progress(label: str, total: int | None, shown: bool = True) -> Iterator[Callable[..., None]]:
-    """A bar on standard error, if that is a terminal. Call what it yields with the number done."""
+    """Show a bar if standard error is a terminal. Yield a function that takes the number done."""
     if not (shown and sys.stderr.isatty()):
         yield lambda *_: None
         return

@@ -6,12 +6,13 @@ from math import ceil, floor
 
 import click
 
-from coordinator.cli import frame, output
+from coordinator.cli import output
+from coordinator.cli.base import Command
 
 _COUNT = click.IntRange(0, 10**9)
 
 
-def _share(_context: object, _option: object, text: str) -> Fraction:
+def _parse_share(_context: object, _option: object, text: str) -> Fraction:
     typed = re.fullmatch(r"([0-9]{0,3}\.?[0-9]{1,9}) ?(%?)", text)
     if typed is None or (share := Fraction(typed[1]) / (100 if typed[2] else 1)) > 1:
         raise click.BadParameter("give a share such as 0.25 or 25%.")
@@ -19,7 +20,7 @@ def _share(_context: object, _option: object, text: str) -> Fraction:
 
 
 def fits(slots: int, fixed: int, supervisors_each: Fraction, suspended: Fraction) -> int:
-    """The most sandboxes whose pods fit. A suspended one has no pod, but keeps its supervisors."""
+    """Return how many sandboxes fit. A suspended one has no pod, but keeps its supervisors."""
     running = 1 - suspended
     count = max(floor((slots - fixed) / (running + supervisors_each)), 0)
     while count and ceil(count * running) + ceil(count * supervisors_each) + fixed > slots:
@@ -27,21 +28,21 @@ def fits(slots: int, fixed: int, supervisors_each: Fraction, suspended: Fraction
     return count
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @click.option("--nodes", type=_COUNT, required=True, help="How many nodes there are.")
 @click.option("--max-pods", type=_COUNT, default=110, help="The pod limit of each node.")
 @click.option("--reserved", type=_COUNT, default=10, help="System pods on each node.")
 @click.option("--replicas", type=click.IntRange(1, 10**9), default=10, help="Shared supervisors.")
 @click.option(
     "--suspended",
-    callback=_share,
+    callback=_parse_share,
     metavar="SHARE",
     default="0",
     help="The share that is suspended.",
 )
 @click.option(
     "--rollback-headroom",
-    callback=_share,
+    callback=_parse_share,
     metavar="SHARE",
     default="0",
     help="The share of shared sandboxes for which a dedicated supervisor's slot is kept free.",

@@ -1,20 +1,24 @@
 """`coordinator policy`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from coordinator.cli import frame, output
+from coordinator.cli import output
+from coordinator.cli.base import FILE, Group, combine
 from coordinator.errors import InvalidInput
 from coordinator.files import read_limited
 from coordinator.protocol.codec import printable
+from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.policy import ssrf
+from coordinator.proxy.policy.hosts import as_ip
+from coordinator.proxy.policy.notes import notes_on
+from coordinator.proxy.policy.rules import MAX_POLICY_BYTES, Policy
+from coordinator.proxy.policy.targets import Target, split_url
 
-if TYPE_CHECKING:
-    from coordinator.proxy.policy.rules import Policy
-
-policy_file = frame.together(
-    click.argument("file", type=click.Path(dir_okay=False, path_type=Path)),
+policy_file = combine(
+    click.argument("file", type=FILE),
     click.option(
         "--ignore-binaries",
         is_flag=True,
@@ -23,7 +27,7 @@ policy_file = frame.together(
 )
 
 
-@click.group(cls=frame.Group)
+@click.group(cls=Group)
 def policy() -> None:
     """Check and explain OpenShell network policies. It needs no server."""
 
@@ -32,8 +36,6 @@ def policy() -> None:
 @policy_file
 def check(file: Path, ignore_binaries: bool) -> int:
     """Exit 0 if the supervisor can enforce all of the network policy, or 1 and name each field."""
-    from coordinator.proxy.policy.notes import notes_on
-
     read = _read(file, ignore_binaries)
     notes = notes_on(read)
     if output.wants_json():
@@ -65,12 +67,7 @@ def explain(file: Path, method: str, url: str, ignore_binaries: bool) -> int:
     return 0 if found["allowed"] else 1
 
 
-def _explain(read: "Policy", method: str, url: str) -> dict[str, Any]:
-    from coordinator.proxy.errors import ProxyError
-    from coordinator.proxy.policy import ssrf
-    from coordinator.proxy.policy.hosts import as_ip
-    from coordinator.proxy.policy.targets import Target, split_url
-
+def _explain(read: Policy, method: str, url: str) -> dict[str, Any]:
     if not (method.isascii() and method.replace("-", "").isalpha()):
         raise InvalidInput("METHOD must be a word such as GET")
     try:
@@ -93,7 +90,5 @@ def _explain(read: "Policy", method: str, url: str) -> dict[str, Any]:
     return found | {"allowed": True, "rule": rule, "audited": bool(violation), "reason": reason}
 
 
-def _read(file: Path, ignore_binaries: bool) -> "Policy":
-    from coordinator.proxy.policy.rules import MAX_POLICY_BYTES, Policy
-
+def _read(file: Path, ignore_binaries: bool) -> Policy:
     return Policy(read_limited(file, MAX_POLICY_BYTES, "the policy"), str(file), ignore_binaries)

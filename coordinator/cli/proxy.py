@@ -16,24 +16,24 @@ import click
 import uvloop
 
 from coordinator import Fence, InvalidInput, PublicKey, Verifier
-from coordinator.cli import frame, output
-from coordinator.cli.replica import membership, membership_options
+from coordinator.cli import output
+from coordinator.cli.base import FILE, Command, Decorator, Group, Seconds
+from coordinator.cli.execution import load_config, timeout_option
+from coordinator.cli.replica import joined_replica, replica_options
 from coordinator.config import ApiSettings, read_key
 from coordinator.protocol.codec import checked
 from coordinator.protocol.values import AboutSandbox
-
-FILE = click.Path(dir_okay=False, path_type=Path)
 
 log = logging.getLogger("coordinator.proxy")
 key_option = click.option("--key", "key_file", type=FILE, required=True, help="Its private key.")
 
 
-def require_the_extra() -> None:
+def require_proxy_extra() -> None:
     if missing := [name for name in ("aiolimiter", "anyio", "h11", "h2") if not find_spec(name)]:
         raise InvalidInput(f"this needs {missing[0]}: pip install 'sandbox-coordinator[proxy]'")
 
 
-def _address(_context: object, option: click.Parameter, text: str) -> Any:
+def _parse_address(_context: object, option: click.Parameter, text: str) -> Any:
     from coordinator.proxy.policy.hosts import Destination
 
     try:
@@ -42,23 +42,27 @@ def _address(_context: object, option: click.Parameter, text: str) -> Any:
         raise click.BadParameter("must be PORT or HOST:PORT.") from None
 
 
-def _words(_context: object, _option: object, text: str | None) -> list[str]:
+def _split_command(_context: object, _option: object, text: str | None) -> list[str]:
     try:
         return shlex.split(text or "")
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 
 
-def _address_option(name: str, default: str, text: str) -> frame.Decorator:
-    return click.option(name, default=default, metavar="[HOST:]PORT", callback=_address, help=text)
+def _address_option(name: str, default: str, text: str) -> Decorator:
+    return click.option(
+        name, default=default, metavar="[HOST:]PORT", callback=_parse_address, help=text
+    )
 
 
-def _hook_option(event: str, text: str) -> frame.Decorator:
-    return click.option(f"--on-{event}", event, metavar="COMMAND", callback=_words, help=text)
+def _hook_option(event: str, text: str) -> Decorator:
+    return click.option(
+        f"--on-{event}", event, metavar="COMMAND", callback=_split_command, help=text
+    )
 
 
 def _serve(work: Coroutine[Any, Any, None]) -> None:
-    """Until SIGTERM or Ctrl-C, which are its usual end."""
+    """Run a server until SIGTERM or Ctrl-C, which count as success."""
 
     async def until_stopped() -> None:
         task = asyncio.create_task(work)
@@ -72,11 +76,10 @@ def _serve(work: Coroutine[Any, Any, None]) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     uvloop.run(until_stopped())
-    if output.wants_json():
-        output.print_json({"ok": True})
+    output.done()
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @click.argument("sandbox")
 @key_option
 @click.option("--generation", default="1", help="As it was admitted.")
@@ -93,14 +96,14 @@ def _serve(work: Coroutine[Any, Any, None]) -> None:
 @click.option(
     "--silence",
     "silence_s",
-    type=frame.Seconds(0.5, 3600),
+    type=Seconds(0.5, 3600),
     default=10.0,
     help="Freeze when the owner has been silent for this long.",
 )
 @click.option(
     "--recovery-window",
     "window_s",
-    type=frame.Seconds(1, 86_400),
+    type=Seconds(1, 86_400),
     help="End the run after this long without an owner.  [default: wait without a limit]",
 )
 def runtime(
@@ -118,13 +121,13 @@ def runtime(
     SIGUSR1 suspends it before its memory is saved, and SIGUSR2 restores it afterwards. It exits 1
     when a hook fails, or when a --recovery-window passes without an owner.
     """
-    require_the_extra()
+    require_proxy_extra()
     from coordinator.proxy.runtime.hooks import Hooks
     from coordinator.proxy.runtime.sidecar import Runtime, RuntimeOptions
 
     trusted, key = tuple(map(PublicKey.parse, roots)), read_key(key_file, "the runtime's key")
     if not trusted:
-        config = frame.configuration()
+        config = load_config()
         trusted, cell, workspace = config.roots, config.cell, workspace or config.workspace
     workspace = checked(AboutSandbox, workspace=workspace or "default", sandbox=sandbox).workspace
     run = {"cell": cell, "workspace": workspace, "sandbox": sandbox, "generation": generation}
@@ -141,35 +144,35 @@ def runtime(
     _serve(serve())
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @click.option("--settings", "file", type=FILE, required=True, help="Its supervisor.yaml.")
-@membership_options
+@replica_options
 def supervisor(file: Path, **options: Any) -> None:
     """Run a replica of the shared egress proxy.
 
     SIGTERM or Ctrl-C hands its sessions over. Its pool must require receipts.
     """
-    require_the_extra()
+    require_proxy_extra()
     from coordinator.proxy.supervisor.dialer import Dialer
     from coordinator.proxy.supervisor.settings import Settings
     from coordinator.proxy.supervisor.supervisor import Supervisor
     from coordinator.transport.connection import server_addresses
 
-    config, settings = frame.configuration(), Settings.read(file)
+    config, settings = load_config(), Settings.read(file)
     if output.wants_json() and settings.decision_log is None:
         raise InvalidInput("with --json, set decision_log, or the decisions go to standard output")
 
     async def serve() -> None:
         proxy = Supervisor(settings, Dialer(settings, partial(server_addresses, config)))
-        async with proxy.running(), membership(config, "supervisor", **options) as member:
-            await proxy.serve(member)
+        async with proxy.running(), joined_replica(config, "supervisor", **options) as joined:
+            await proxy.serve(joined)
 
     _serve(serve())
 
 
-@click.group(cls=frame.Group)
+@click.group(cls=Group)
 def credentials() -> None:
-    """Lend secrets and intermediates to each sandbox's owner."""
+    """Give each sandbox's owner its secrets and intermediate CA."""
 
 
 @credentials.command("serve")
@@ -179,16 +182,16 @@ def credentials() -> None:
     "--ca", type=Path, required=True, metavar="DIR", help="Made by `coordinator ca init`."
 )
 @_address_option("--listen", "127.0.0.1:8443", "Where supervisors dial it.")
-@frame.timeout_option
+@timeout_option
 def serve_credentials(
     key_file: Path, providers: Path, ca: Path, listen: Any, timeout: float
 ) -> None:
     """Run the credential service. It follows the cell's log, and holds no key of the cell's."""
-    require_the_extra()
+    require_proxy_extra()
     from coordinator.proxy.credentials.service import CredentialService
     from coordinator.telemetry.export import observed
 
-    config, key = frame.configuration(), read_key(key_file, "the service's key")
+    config, key = load_config(), read_key(key_file, "the service's key")
 
     async def serve() -> None:
         async with (

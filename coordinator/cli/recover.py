@@ -1,21 +1,20 @@
 """`coordinator recover`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from coordinator.cli import frame, output
+from coordinator.cli import output
+from coordinator.cli.base import Command, Seconds
+from coordinator.cli.execution import load_config, run_async
 from coordinator.errors import Refused
+from coordinator.ops.recovery.procedure import Outlook, Procedure
 from coordinator.protocol.enums import Reason
 from coordinator.sdk.cellfile import CellFile
 from coordinator.transport.connection import connect
 
-if TYPE_CHECKING:
-    from coordinator.ops.recovery.procedure import Outlook
 
-
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @click.option("--yes", is_flag=True, help="Do it. Without this, only show what it would do.")
 @click.option(
     "-f",
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 @click.option("--force", is_flag=True, help="Even if no damage is found, or a removal is refused.")
 @click.option(
     "--wait",
-    type=frame.Seconds(0, 86_400),
+    type=Seconds(0, 86_400),
     default=0,
     help="At least this long, if leases were longer than is known.",
 )
@@ -43,13 +42,11 @@ def recover(
     It needs keys.root. Every generation stops for good, every replica must join again, and epochs
     go on from a higher incarnation. Workers carry on by themselves.
     """
-    from coordinator.ops.recovery.procedure import Procedure
-
-    config = frame.configuration()
+    config = load_config()
     root, declared = config.key("root"), CellFile(file) if file else None
     cell_key = config.key("cell").public if config.keys.cell else None
 
-    async def work() -> "Outlook":
+    async def work() -> Outlook:
         async with connect(config) as connection:
             procedure = Procedure(connection, root, config.timing, cell_key, declared)
             plan = await procedure.plan(incarnation)
@@ -65,7 +62,7 @@ def recover(
             output.note(f"Sealing the log, then waiting {plan.wait_s:g} s for leases to run out.")
             return await procedure.carry_out(plan)
 
-    outlook = frame.run(work())
+    outlook = run_async(work())
     if output.wants_json():
         output.print_json({"ok": True, "done": yes, **outlook._asdict()})
         return

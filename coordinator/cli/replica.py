@@ -12,7 +12,9 @@ from typing import Any
 import click
 
 from coordinator import Config, Operator, Reason, Refused, Replica, ReplicaStatus, Session
-from coordinator.cli import frame, output
+from coordinator.cli import output
+from coordinator.cli.base import Group, Seconds, combine
+from coordinator.cli.execution import as_operator, load_config, run_async, timeout_option
 from coordinator.errors import InvalidInput, WaitTimedOut
 from coordinator.protocol.enums import ReplicaState
 from coordinator.protocol.values import KEY_ID_PATTERN, MAX_CAPACITY
@@ -25,8 +27,8 @@ POLL_S = 0.1
 _ENDED = (ReplicaState.EVICTED, ReplicaState.EXPIRED, ReplicaState.DEAD, ReplicaState.LEFT)
 
 log = logging.getLogger("coordinator.replica")
-one_id = click.argument("replica_id", metavar="ID")
-membership_options = frame.together(
+id_argument = click.argument("replica_id", metavar="ID")
+replica_options = combine(
     click.option(
         "--name", required=True, help="A label. Each start is a new replica with a new id."
     ),
@@ -44,72 +46,70 @@ membership_options = frame.together(
     click.option(
         "--drain",
         "drain_s",
-        type=frame.Seconds(0, 86_400),
+        type=Seconds(0, 86_400),
         help="On SIGTERM, wait this long for its sessions to move in batches.  "
         "[default: while they keep moving, for up to 20 s]",
     ),
-    frame.timeout_option,
+    timeout_option,
 )
 
 
 @asynccontextmanager
-async def membership(config: Config, role: str, **options: Any) -> AsyncIterator[Replica]:
-    """Join a pool with `membership_options`. A signal cancels the block, after any drain."""
+async def joined_replica(config: Config, role: str, **options: Any) -> AsyncIterator[Replica]:
+    """Join a pool with `replica_options`. SIGTERM drains the replica, then cancels the block."""
     from coordinator.telemetry.export import observed
 
-    drain_s, loop, told = options.pop("drain_s"), asyncio.get_running_loop(), asyncio.Event()
+    drain_s, loop, terminated = options.pop("drain_s"), asyncio.get_running_loop(), asyncio.Event()
 
-    async def drain_when_told(member: Replica, block: "asyncio.Task[Any]") -> None:
-        loop.add_signal_handler(signal.SIGTERM, told.set)
-        await told.wait()
+    async def drain_on_sigterm(joined: Replica, block: "asyncio.Task[Any]") -> None:
+        loop.add_signal_handler(signal.SIGTERM, terminated.set)
+        await terminated.wait()
         loop.add_signal_handler(signal.SIGTERM, block.cancel)  # a second one does not wait
         log.info("draining; a second SIGTERM stops at once")
-        if not await member.drain(drain_s):
+        if not await joined.drain(drain_s):
             log.warning("not every session found room; the rest will wait for an owner")
         block.cancel()
 
     async with (
         observed(config.telemetry, role) as checks,
-        Replica.connect(config, **options) as member,
+        Replica.connect(config, **options) as joined,
     ):
-        checks["lease"] = lambda: member.ready
+        checks["lease"] = lambda: joined.ready
         block = asyncio.current_task()
-        async with background(*[drain_when_told(member, block)] if block else []):
-            await asyncio.sleep(0)  # so that whoever reads the next line may send SIGTERM
-            log.info("replica %r joined pool %s as %s", member.name, member.pool, member.id)
-            yield member
+        async with background(*[drain_on_sigterm(joined, block)] if block else []):
+            await asyncio.sleep(0)  # install the handler before the log line invites a SIGTERM
+            log.info("replica %r joined pool %s as %s", joined.name, joined.pool, joined.id)
+            yield joined
 
 
-@click.group(cls=frame.Group)
+@click.group(cls=Group)
 def replica() -> None:
     """Run, list and retire replicas."""
 
 
 @replica.command()
-@membership_options
+@replica_options
 def run(name: str, **options: Any) -> None:
     """Run a stand-in supervisor in the foreground.
 
     It activates every session and acknowledges every revision. It has no runtimes to get receipts
     from, so its pool must waive them. SIGTERM drains it; Ctrl-C hands its sessions over at once.
     """
-    config = frame.configuration()
+    config = load_config()
     log.setLevel(logging.INFO)
 
     async def serve() -> str:
-        async with membership(config, "replica", name=name, **options) as member:
-            if member.receipts == "required":
+        async with joined_replica(config, "replica", name=name, **options) as joined:
+            if joined.receipts == "required":
                 raise InvalidInput(
-                    f"pool {member.pool} requires receipts, and a stand-in has no runtimes to get "
+                    f"pool {joined.pool} requires receipts, and a stand-in has no runtimes to get "
                     "them from; run `coordinator supervisor`, or join a pool that waives them"
                 )
             with suppress(asyncio.CancelledError):
-                await member.serve(_stand_in)
-        return member.id
+                await joined.serve(_stand_in)
+        return joined.id
 
-    replica_id = frame.run(serve())
-    if output.wants_json():
-        output.print_json({"ok": True, "id": replica_id, "name": name})
+    output.done(id=run_async(serve()), name=name)
 
 
 async def _stand_in(session: Session) -> None:
@@ -125,42 +125,42 @@ async def _stand_in(session: Session) -> None:
 
 @replica.command("list")
 @click.option("--all", "everything", is_flag=True, help="Include replicas that ended recently.")
-@frame.timeout_option
+@timeout_option
 def list_replicas(everything: bool, timeout: float) -> None:
     """List the replicas that are running or still hold sessions."""
 
     async def fetch(operator: Operator) -> list[ReplicaStatus]:
-        return [r for r in await operator.replicas() if everything or _matters(r)]
+        return [r for r in await operator.replicas() if everything or _is_current(r)]
 
     _show(fetch, timeout)
 
 
 @replica.command()
-@one_id
-@frame.timeout_option
+@id_argument
+@timeout_option
 def cordon(replica_id: str, timeout: float) -> None:
     """Give a replica no new sessions. ID may be a unique prefix, or a name."""
     _command(Operator.cordon, replica_id, timeout, by_name=True)
 
 
 @replica.command()
-@one_id
-@frame.timeout_option
+@id_argument
+@timeout_option
 def uncordon(replica_id: str, timeout: float) -> None:
     """Undo a cordon, or call off a drain."""
     _command(Operator.uncordon, replica_id, timeout, by_name=True)
 
 
 @replica.command()
-@one_id
-@click.option("--batch", type=click.IntRange(1, 1024), default=64, help="Between owners at once.")
+@id_argument
+@click.option("--batch", type=click.IntRange(1, 1024), default=64, help="Sessions moved at once.")
 @click.option(
     "--deadline",
-    type=frame.Seconds(0, 86_400),
+    type=Seconds(0, 86_400),
     help="Wait this long for it to empty, with a progress bar, and exit 1 if it has not.",
 )
 @click.option("--force", is_flag=True, help="At the deadline, release the rest with nowhere to go.")
-@frame.timeout_option
+@timeout_option
 def drain(replica_id: str, batch: int, deadline: float | None, force: bool, timeout: float) -> None:
     """Cordon a replica and move its sessions away.
 
@@ -193,8 +193,8 @@ async def _until_empty(operator: Operator, status: ReplicaStatus, seconds: float
 
 
 @replica.command()
-@one_id
-@frame.timeout_option
+@id_argument
+@timeout_option
 def evict(replica_id: str, timeout: float) -> None:
     """End a replica; its sessions move when its lease runs out.
 
@@ -204,18 +204,18 @@ def evict(replica_id: str, timeout: float) -> None:
 
 
 @replica.command()
-@one_id
-@frame.timeout_option
+@id_argument
+@timeout_option
 def fence(replica_id: str, timeout: float) -> None:
     """Attest that a replica is dead, so its sessions move at once.
 
-    If the process still runs, two replicas may both believe that they own a sandbox. A name is not
+    If the process still runs, two replicas may both act as a sandbox's owner. A name is not
     accepted, because it may by now belong to the dead replica's successor.
     """
     _command(Operator.attest_death, replica_id, timeout, by_name=False)
 
 
-def _matters(status: ReplicaStatus) -> bool:
+def _is_current(status: ReplicaStatus) -> bool:
     return status.state not in _ENDED or status.sessions > 0
 
 
@@ -227,16 +227,17 @@ def _command(
 ) -> None:
     async def send(operator: Operator) -> list[ReplicaStatus]:
         full = re.fullmatch(KEY_ID_PATTERN, text)
-        status = await act(operator, text if full else await _find(operator, text, by_name))
+        status = await act(operator, text if full else await _resolve_id(operator, text, by_name))
         return [] if status is None else [status]
 
     _show(send, timeout)
 
 
-async def _find(operator: Operator, text: str, by_name: bool) -> str:
+async def _resolve_id(operator: Operator, text: str, by_name: bool) -> str:
+    """Return the id of the one replica that has this id prefix or, if `by_name`, this name."""
     listed = await operator.replicas()
-    namesakes = [status for status in listed if status.name == text]
-    named = [status.id for status in [s for s in namesakes if _matters(s)] or namesakes]
+    same_name = [status for status in listed if status.name == text]
+    named = [status.id for status in [s for s in same_name if _is_current(s)] or same_name]
     found = [s.id for s in listed if len(text) >= SHORTEST_PREFIX and s.id.startswith(text)]
     if named and not (by_name or found):
         raise InvalidInput(f"give the replica's id, not its name: {' or '.join(named)}")
@@ -250,4 +251,4 @@ async def _find(operator: Operator, text: str, by_name: bool) -> str:
 
 
 def _show(ask: Callable[[Operator], Awaitable[list[ReplicaStatus]]], timeout: float) -> None:
-    output.print_rows(COLUMNS, frame.as_operator(ask, timeout))
+    output.print_rows(COLUMNS, as_operator(ask, timeout))

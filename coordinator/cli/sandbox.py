@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from coordinator import Authority, Phase, PublicKey, Reason, Refused, SandboxStatus, Unavailable
-from coordinator.cli import frame
-from coordinator.cli.batches import each, print_statuses, warn_if_stale
+from coordinator.cli.base import UNSEEN_HINT, Group, combine, unseen_option
+from coordinator.cli.execution import load_config, require_workspace, run_async, timeout_option
+from coordinator.cli.per_sandbox import print_statuses, run_for_each, warn_if_stale
 from coordinator.files import read_limited
 from coordinator.protocol.codec import printable
 from coordinator.protocol.values import MAX_POLICY_BYTES, digest_of
@@ -19,38 +20,45 @@ from coordinator.sdk.authority import FIRST_GENERATION
 LOOKUP_S = 1.0
 
 
-def _policy(_context: object, _option: object, path: Path | None) -> bytes | None:
+def _read_policy(_context: object, _option: object, path: Path | None) -> bytes | None:
     return None if path is None else read_limited(path, MAX_POLICY_BYTES, "the policy")
 
 
-def _public_key(_context: object, _option: object, text: str | None) -> PublicKey | None:
+def _parse_key(_context: object, _option: object, text: str | None) -> PublicKey | None:
     return None if text is None else PublicKey.parse(text)
 
 
-def _pins(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, str]:
+def _parse_pins(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, str]:
     pins = {name: value for name, equals, value in (t.partition("=") for t in texts) if equals}
     if len(pins) < len(texts):
         raise click.BadParameter("each must be NAME=VALUE, with a name of its own.")
     return pins
 
 
-some_ids = click.argument("ids", metavar="ID...", nargs=-1, required=True)
-node = click.option("--node", help="Where it runs, for a per-node pool.")
-protocol = click.option("--protocol", type=int, help="The version that its runtime speaks.")
-scope = frame.together(
-    click.option("--workspace", help="[default: the configuration's]"), frame.timeout_option
+ids_argument = click.argument("ids", metavar="ID...", nargs=-1, required=True)
+node_option = click.option("--node", help="Where it runs, for a per-node pool.")
+protocol_option = click.option("--protocol", type=int, help="The version that its runtime speaks.")
+scope_options = combine(
+    click.option("--workspace", help="[default: the configuration's]"), timeout_option
 )
-change = frame.together(
-    scope, click.option("--wait", is_flag=True, help="Wait until it has taken effect.")
+change_options = combine(
+    scope_options, click.option("--wait", is_flag=True, help="Wait until it has taken effect.")
 )
-repeatable = click.option("--command-id", help="Repeat with the same id to get the first outcome.")
-guard = click.option("--generation", help="Refuse unless this is the current generation.")
-runtime_key = click.option(
-    "--runtime-key", metavar="KEY", callback=_public_key, help="The runtime's ed25519:... key."
+command_id_option = click.option(
+    "--command-id", help="Repeat with the same id to get the first outcome."
 )
-terms = frame.together(
+generation_guard = click.option(
+    "--generation", help="Refuse unless this is the current generation."
+)
+runtime_key_option = click.option(
+    "--runtime-key", metavar="KEY", callback=_parse_key, help="The runtime's ed25519:... key."
+)
+terms_options = combine(
     click.option(
-        "--policy", type=click.Path(path_type=Path), callback=_policy, help="The policy document."
+        "--policy",
+        type=click.Path(path_type=Path),
+        callback=_read_policy,
+        help="The policy document.",
     ),
     click.option("--policy-revision", type=int, help="[default: the next]"),
     click.option("--policy-hash", help="An opaque hash of the policy, in 64 hex digits."),
@@ -60,51 +68,55 @@ terms = frame.together(
 )
 
 
-@click.group(cls=frame.Group)
+@click.group(cls=Group)
 def sandbox() -> None:
     """Admit, change and look up sandboxes. With several ids, --json prints a list."""
 
 
 @sandbox.command()
-@some_ids
+@ids_argument
 @click.option("--generation", default=FIRST_GENERATION, help="Names this run of the sandbox.")
-@frame.together(runtime_key, node, protocol)
-@click.option("--pin", "pins", multiple=True, callback=_pins, metavar="NAME=VALUE", help="Opaque.")
-@terms
-@change
-@repeatable
+@combine(runtime_key_option, node_option, protocol_option)
+@click.option(
+    "--pin", "pins", multiple=True, callback=_parse_pins, metavar="NAME=VALUE", help="Opaque."
+)
+@terms_options
+@change_options
+@command_id_option
 def admit(ids: tuple[str, ...], **options: Any) -> int:
     """Start sandboxes."""
-    return each(ids, Authority.admit, Phase.ACTIVE, **options)
+    return run_for_each(ids, Authority.admit, Phase.ACTIVE, **options)
 
 
 @sandbox.command()
-@frame.together(some_ids, guard, change, repeatable)
+@combine(ids_argument, generation_guard, change_options, command_id_option)
 def suspend(ids: tuple[str, ...], **options: Any) -> int:
     """Release a sandbox's session, and keep its terms."""
-    return each(ids, Authority.suspend, Phase.SUSPENDED, **options)
+    return run_for_each(ids, Authority.suspend, Phase.SUSPENDED, **options)
 
 
 @sandbox.command()
-@frame.together(some_ids, guard, node, change, repeatable)
+@combine(ids_argument, generation_guard, node_option, change_options, command_id_option)
 def resume(ids: tuple[str, ...], **options: Any) -> int:
     """Give a suspended sandbox a new session."""
-    return each(ids, Authority.resume, Phase.ACTIVE, **options)
+    return run_for_each(ids, Authority.resume, Phase.ACTIVE, **options)
 
 
 @sandbox.command()
-@frame.together(some_ids, terms, guard, change, repeatable)
+@combine(ids_argument, terms_options, generation_guard, change_options, command_id_option)
 def revise(ids: tuple[str, ...], **options: Any) -> int:
     """Change a sandbox's policy or credentials.
 
     With no options, it publishes the same policy under the next revision.
     """
-    return each(ids, Authority.revise, Phase.ACTIVE, **options)
+    return run_for_each(ids, Authority.revise, Phase.ACTIVE, **options)
 
 
 @sandbox.command()
-@frame.together(some_ids, click.option("--generation", help="[default: the current one]"), change)
-@frame.unseen_option
+@combine(
+    ids_argument, click.option("--generation", help="[default: the current one]"), change_options
+)
+@unseen_option
 def revoke(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
     """Stop a generation for good.
 
@@ -115,7 +127,7 @@ def revoke(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
         authority: Authority, name: str, workspace: str, generation: str | None = None
     ) -> SandboxStatus:
         if generation is None:
-            # Asked of the log: a stale Redis could name an old generation, and spare this one.
+            # Ask the log: a stale Redis could name an old generation, and this one would run on.
             current = await _current_generation(authority, name, workspace)
             if current is None and not unseen:
                 raise _never_admitted(workspace)
@@ -131,7 +143,7 @@ def revoke(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
             )
         return status
 
-    return each(ids, revoke_one, Phase.STOPPED, **options)
+    return run_for_each(ids, revoke_one, Phase.STOPPED, **options)
 
 
 async def _require_admitted(
@@ -150,12 +162,12 @@ async def _require_admitted(
     if current is None:
         raise _never_admitted(workspace)
     if generation not in (None, current):
-        detail = f"the current generation is {current}, so nothing was changed; {frame.UNSEEN_HINT}"
+        detail = f"the current generation is {current}, so nothing was changed; {UNSEEN_HINT}"
         raise Refused(Reason.WRONG_GENERATION, detail)
 
 
 async def _current_generation(authority: Authority, name: str, workspace: str) -> str | None:
-    """Read it through the log. Return None for an id that was never admitted."""
+    """Read the current generation through the log. Return None if the id was never admitted."""
     try:
         status = await authority.inspect(name, workspace=workspace)
     except Refused as refusal:
@@ -167,22 +179,24 @@ async def _current_generation(authority: Authority, name: str, workspace: str) -
 
 def _never_admitted(workspace: str) -> Refused:
     detail = f"workspace {printable(workspace)} has no sandbox with this id, so nothing was changed"
-    return Refused(Reason.UNKNOWN_SANDBOX, f"{detail}; {frame.UNSEEN_HINT}")
+    return Refused(Reason.UNKNOWN_SANDBOX, f"{detail}; {UNSEEN_HINT}")
 
 
 @sandbox.command()
-@frame.together(some_ids, click.option("--generation", help="[default: a new one]"), runtime_key)
-@frame.together(node, protocol, change, repeatable)
+@combine(
+    ids_argument, click.option("--generation", help="[default: a new one]"), runtime_key_option
+)
+@combine(node_option, protocol_option, change_options, command_id_option)
 def restart(ids: tuple[str, ...], generation: str | None, **options: Any) -> int:
     """Retire the current generation and start another."""
     if generation is None:  # a repeated command id must come with the same generation
         seed = options["command_id"] or secrets.token_hex()
         generation = digest_of(seed.encode(errors="replace")).hex()[:12]
-    return each(ids, Authority.restart, Phase.ACTIVE, generation=generation, **options)
+    return run_for_each(ids, Authority.restart, Phase.ACTIVE, generation=generation, **options)
 
 
 @sandbox.command()
-@frame.together(some_ids, change, frame.unseen_option)
+@combine(ids_argument, change_options, unseen_option)
 def delete(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
     """End a sandbox. Its id can never be used again.
 
@@ -194,11 +208,11 @@ def delete(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
             await _require_admitted(authority, name, workspace)
         return await authority.delete(name, workspace=workspace)
 
-    return each(ids, delete_one, Phase.DELETED, **options)
+    return run_for_each(ids, delete_one, Phase.DELETED, **options)
 
 
 @sandbox.command()
-@frame.together(click.argument("sandbox_id", metavar="ID"), scope)
+@combine(click.argument("sandbox_id", metavar="ID"), scope_options)
 @click.option("--from-log", is_flag=True, help="Ask the worker, and not Redis.")
 def show(sandbox_id: str, from_log: bool, **options: Any) -> int:
     """Show a sandbox's phase, owner and epoch."""
@@ -208,27 +222,27 @@ def show(sandbox_id: str, from_log: bool, **options: Any) -> int:
             raise Refused(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
         return status
 
-    return each([sandbox_id], Authority.inspect if from_log else look_up, None, **options)
+    return run_for_each([sandbox_id], Authority.inspect if from_log else look_up, None, **options)
 
 
 @sandbox.command("list")
-@scope
+@scope_options
 @click.option("--phase", type=click.Choice([phase.value for phase in Phase]), help="Only these.")
 @click.option("--all", "everything", is_flag=True, help="Include deleted ids.")
 def list_sandboxes(
     workspace: str | None, timeout: float, phase: str | None, everything: bool
 ) -> None:
     """List a workspace's sandboxes."""
-    config = frame.configuration()
+    config = load_config()
 
     async def fetch() -> list[SandboxStatus]:
         async with Authority.connect(config, timeout=timeout) as authority:
             statuses = await authority.sandboxes(workspace=workspace)
-            if not statuses and workspace is not None:  # a typo must not pass for an empty one
-                await frame.require_workspace(authority, workspace)
+            if not statuses and workspace is not None:  # a misspelt workspace must not look empty
+                await require_workspace(authority, workspace)
             warn_if_stale(authority, config, statuses)
             return statuses
 
     hidden = None if everything or phase else Phase.DELETED
-    statuses = [s for s in frame.run(fetch()) if s.phase != hidden and phase in (None, s.phase)]
+    statuses = [s for s in run_async(fetch()) if s.phase != hidden and phase in (None, s.phase)]
     print_statuses([status.model_dump(mode="json") for status in statuses], as_list=True)

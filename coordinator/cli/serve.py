@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 import uvloop
 
-from coordinator.cli.frame import Command, configuration, stop_signal
-from coordinator.cli.output import print_json, wants_json
+from coordinator.cli import output
+from coordinator.cli.base import FILE, Command
+from coordinator.cli.execution import load_config, stop_signal
 from coordinator.config import Config
 from coordinator.errors import InvalidInput
 
@@ -16,7 +17,7 @@ from coordinator.errors import InvalidInput
 @click.command(cls=Command)
 @click.option(
     "--ready-file",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=FILE,
     help="Create this file once the worker has read its cells and joined the workers' group.",
 )
 @click.option(
@@ -31,7 +32,7 @@ def serve(ready_file: Path | None, development: bool) -> int:
     its cells over and exits, with 1 if a cell had halted. It exits 1 at once if a topic's settings
     are unsafe.
     """
-    config = configuration()
+    config = load_config()
     config = config.model_copy(update={"development": development or config.development})
     logging.getLogger("coordinator").setLevel(logging.INFO)
     if ready_file is not None:
@@ -39,8 +40,7 @@ def serve(ready_file: Path | None, development: bool) -> int:
             raise InvalidInput(f"--ready-file: cannot write to {ready_file.parent}")
         ready_file.unlink(missing_ok=True)
     halted = uvloop.run(_serve(config, ready_file))
-    if wants_json():
-        print_json({"ok": not halted, "halted": halted})
+    output.done(ok=not halted, halted=halted)
     return 1 if halted else 0
 
 

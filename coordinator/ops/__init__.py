@@ -1,0 +1,1 @@
+"""Tools for operators: audit, recovery, health checks, provisioning and the timeline page."""

@@ -1,1 +1,1 @@
-"""Where a long-running command sends its traces, metrics and logs."""
+"""Traces, metrics, logs and health probes."""

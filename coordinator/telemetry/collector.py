@@ -1,4 +1,4 @@
-"""The HTTP session on which traces and metrics reach an OTLP collector."""
+"""Build the HTTP session that sends traces and metrics to an OTLP collector."""
 
 import os
 import ssl
@@ -12,7 +12,7 @@ from coordinator.transport.security import relaxed
 
 class _RelaxedAdapter(HTTPAdapter):
     def init_poolmanager(self, *arguments: Any, **options: Any) -> None:
-        # It starts with no roots. requests adds its own, or those of OTEL_*_CERTIFICATE.
+        # The context trusts no CA yet. requests adds its own, or those of OTEL_*_CERTIFICATE.
         context = relaxed(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
         super().init_poolmanager(*arguments, **options, ssl_context=context)
 

@@ -1,4 +1,4 @@
-"""Setting up OpenTelemetry for a process, and serving its metrics and health."""
+"""Set up OpenTelemetry for a process, and serve its /metrics, /healthz and /readyz."""
 
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -28,7 +28,10 @@ Checks = dict[str, Callable[[], bool]]
 
 @contextmanager
 def exporting(settings: TelemetrySettings, service: str, scraped: bool = False) -> Iterator[None]:
-    """OpenTelemetry's own OTEL_* variables, for sampling, headers and intervals, apply too."""
+    """Export traces and metrics during the block. With `scraped`, collect for Prometheus too.
+
+    OpenTelemetry's own OTEL_* variables, for sampling, headers and intervals, also apply.
+    """
     resource = Resource.create({"service.name": f"coordinator-{service}"})
     readers: list[MetricReader] = [PrometheusMetricReader()] if scraped else []
     traces = TracerProvider(resource=resource, shutdown_on_exit=False)
@@ -55,7 +58,10 @@ def exporting(settings: TelemetrySettings, service: str, scraped: bool = False) 
 
 @asynccontextmanager
 async def observed(settings: TelemetrySettings, service: str) -> AsyncIterator[Checks]:
-    """For a long-running process. It is ready once it has added checks, and while they all pass."""
+    """Run a long-lived process's telemetry, and yield a dict for its readiness checks.
+
+    /readyz succeeds once the dict has a check, and for as long as all of them pass.
+    """
     if settings.log_format == "json":
         for handler in logging.getLogger().handlers:
             handler.setFormatter(JsonFormatter(service))

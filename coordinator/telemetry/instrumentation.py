@@ -15,7 +15,7 @@ _propagator = TraceContextTextMapPropagator()
 
 
 def tracing() -> bool:
-    """Even a span that records nothing costs as much as the rest of a call."""
+    """Return whether tracing is set up. Even a no-op span costs as much as the rest of a call."""
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
@@ -26,4 +26,5 @@ def traceparent(span: trace.Span) -> str | None:
 
 
 def parent(header: str | None) -> Context:
+    """Return the trace context that a W3C `traceparent` header names."""
     return _propagator.extract({"traceparent": header} if header else {})

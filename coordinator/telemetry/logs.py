@@ -1,4 +1,4 @@
-"""Log lines as JSON objects, one to a line."""
+"""Format each log record as one line of JSON."""
 
 import json
 import logging

@@ -3,7 +3,7 @@
 import ssl
 from pathlib import Path
 
-from coordinator.config import Certified, ServerSettings
+from coordinator.config import ServerSettings, TlsFiles
 from coordinator.errors import InvalidInput
 from coordinator.files import as_text, read_secret
 
@@ -32,7 +32,7 @@ def client_context(settings: ServerSettings, section: str) -> ssl.SSLContext:
     return context
 
 
-def present(context: ssl.SSLContext, settings: Certified, section: str) -> None:
+def present(context: ssl.SSLContext, settings: TlsFiles, section: str) -> None:
     """Load the section's own certificate, if it has one."""
     if settings.cert_file is None or settings.key_file is None:
         return

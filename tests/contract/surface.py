@@ -16,6 +16,7 @@ from pydantic import BaseModel
 import coordinator
 from coordinator.chaos.real.lab import Lab
 from coordinator.cli import coordinator as root_command
+from coordinator.cli import load_command
 from coordinator.proxy.credentials.providers import Providers
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.wire.messages import KNOWN
@@ -72,6 +73,7 @@ def _commands(command=root_command, name="coordinator"):
     needed = _requires(each.opts[0] for each in command.params if each.required)
     yield f"command {name}", [needed, *(flag for each in options for flag in each.opts), *choices]
     for word, inner in getattr(command, "commands", {}).items():
+        inner = load_command(word) if command is root_command else inner
         yield from _commands(inner, f"{name} {word}")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from coordinator import Fenced, InvalidInput, Refused, SigningKey, Unavailable, Verifier
 from coordinator.engine.log.incarnation import beginning, seal_record
-from coordinator.ops.provision.cells import Plan, _declaration
+from coordinator.ops.provision.cells import InitOptions, _declaration
 from coordinator.ops.recovery.procedure import Procedure
 from coordinator.protocol.timing import Timing
 from coordinator.replay.follower import Follower
@@ -44,7 +44,9 @@ async def recover(cell, during=lambda: False, **options):
 
 @pytest.fixture
 def declared(cell, tmp_path):
-    (tmp_path / "cell.yaml").write_text(_declaration(cell._keys, Plan("", "", receipts=False)))
+    (tmp_path / "cell.yaml").write_text(
+        _declaration(cell._keys, InitOptions("", "", receipts=False))
+    )
     return CellFile(tmp_path / "cell.yaml")
 
 

@@ -9,7 +9,7 @@ from coordinator.config import read_config
 from coordinator.dev.local.processes import free_port, terminate
 from coordinator.ops.doctor import examine
 from coordinator.ops.doctor.kafka import partitions
-from coordinator.ops.provision.topic_checks import Described, hazards
+from coordinator.ops.provision.topic_checks import TopicDescription, unsafe_settings
 from coordinator.ops.provision.topics import topic_settings
 from coordinator.transport.kafka.bus import admin, topic_name
 from coordinator.transport.ports import Topic
@@ -113,12 +113,14 @@ async def test_unsafe_topics_fail_the_doctor_and_stop_a_worker_unless_in_develop
 def test_what_needs_three_brokers_to_go_wrong():
     def findings_for(isr, **settings):
         layout = [{"partition": 0, "leader": 1, "replicas": [1, 2, 3], "isr": isr}]
-        described = Described(Topic.LOG, "log", layout, topic_settings(Topic.LOG, 3) | settings)
+        described = TopicDescription(
+            Topic.LOG, "log", layout, topic_settings(Topic.LOG, 3) | settings
+        )
         [finding] = partitions(
             [described],
             read_config(V1 / "coordinator.toml", {}).model_copy(update={"cells": {"a": 0}}),
         )
-        return finding.status, [hazard.check for hazard in hazards(described)]
+        return finding.status, [hazard.check for hazard in unsafe_settings(described)]
 
     assert findings_for([1, 2, 3]) == ("ok", [])
     assert findings_for([1, 2]) == ("warn", [])

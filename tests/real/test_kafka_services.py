@@ -71,7 +71,7 @@ async def test_redpanda_is_checked_by_what_it_reports(stack, tmp_path, reporting
     for key, value in (("write.caching", "true"), ("retention.ms", "60000")):
         reporting |= {"write.caching": "false", key: value}
         assert [status for _, status in await problems(config)] == ["fail"]
-        with pytest.raises(topic_checks.Unsafe, match=f"{key} is {value}"):
+        with pytest.raises(topic_checks.UnsafeTopics, match=f"{key} is {value}"):
             await topic_checks.require_safe(config.kafka)
 
 
@@ -116,7 +116,7 @@ async def test_init_accepts_fixed_settings_and_refuses_an_unsafe_result(
     assert await problems(config) == {}
 
     confluent.add("retention.ms")
-    with pytest.raises(topic_checks.Unsafe, match=r"\.log, retention\.ms is 604800000"):
+    with pytest.raises(topic_checks.UnsafeTopics, match=r"\.log, retention\.ms is 604800000"):
         await init("unsafe")
 
 

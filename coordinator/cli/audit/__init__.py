@@ -2,20 +2,20 @@
 
 import click
 
-from coordinator.cli import frame
-from coordinator.cli.audit import checks, feeds, keeping, questions
+from coordinator.cli.audit import archives, events, integrity, queries
+from coordinator.cli.base import Group
 
 
 @click.group(
-    cls=frame.Group,
+    cls=Group,
     commands=[
-        *(checks.verify, checks.head, questions.replay, checks.diff, questions.history),
-        *(questions.who, feeds.events, questions.timeline, feeds.export, feeds.stream),
-        *(keeping.archive, keeping.trim, keeping.restore),
+        *(integrity.verify, integrity.head, queries.replay, integrity.diff, queries.history),
+        *(queries.who, events.events, queries.timeline, events.export, events.stream),
+        *(archives.archive, archives.trim, archives.restore),
     ],
 )
 def audit() -> None:
-    """Verify the log and ask it about the past, from Kafka or from archives.
+    """Verify and query the log, from Kafka or from archives.
 
     It takes only the root public key, and no worker. A TIME is ISO 8601, in this machine's zone if
     it names none, a date, `10m ago`, or the number of a batch.

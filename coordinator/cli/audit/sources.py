@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from coordinator.cli import frame, output
+from coordinator.cli import output
+from coordinator.cli.base import FILE, Decorator, combine
+from coordinator.cli.execution import load_config, run_async
 from coordinator.clock import SystemClock
 from coordinator.errors import Damaged, InvalidInput
 from coordinator.ops.audit import times
@@ -52,8 +54,8 @@ class Time(click.ParamType):
             self.fail(str(error), param, ctx)
 
 
-def archives_option(**options: Any) -> frame.Decorator:
-    kind = click.Path(dir_okay=False, path_type=Path)
+def archives_option(**options: Any) -> Decorator:
+    kind = FILE
     return click.option("--archive", "archives", type=kind, multiple=True, **options)
 
 
@@ -63,7 +65,7 @@ tolerate_option = click.option(
     multiple=True,
     help="Accept records that no key signed, a root's recovery, or one from beyond the records.",
 )
-from_log = frame.together(
+from_log = combine(
     tolerate_option,
     archives_option(help="Read this in place of Kafka. May be repeated."),
     click.option("--live", is_flag=True, help="Go on from the archives' end into Kafka."),
@@ -106,7 +108,7 @@ class Origin(NamedTuple):
         return bool(self.archives and self.root and not self.live)
 
     def workspace(self, given: str | None) -> str:
-        return given or (DEFAULT_WORKSPACE if self.standalone else frame.configuration().workspace)
+        return given or (DEFAULT_WORKSPACE if self.standalone else load_config().workspace)
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Source]:
@@ -123,7 +125,7 @@ class Origin(NamedTuple):
                 self.tolerate,
             )
             return
-        config = frame.configuration()
+        config = load_config()
         root = PublicKey.parse(self.root) if self.root else config.root
         async with connect(config) as connection:
             partition = (
@@ -145,7 +147,7 @@ class Origin(NamedTuple):
             async with self.open() as source:
                 return await work(source)
 
-        return frame.run(opened())
+        return run_async(opened())
 
 
 def kafka_of(source: Source) -> Connection:

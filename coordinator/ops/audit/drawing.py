@@ -4,7 +4,7 @@ from coordinator.engine.rules.state import State
 from coordinator.ops.audit.entries import Filter
 from coordinator.ops.audit.times import stamp
 from coordinator.ops.timeline import Timeline
-from coordinator.ops.timeline.lanes import Lanes
+from coordinator.ops.timeline.builder import TimelineBuilder
 from coordinator.protocol.events import Event, LeaseRenewed, SandboxEvent
 from coordinator.protocol.records import Batch, Claim, Decision, Genesis
 
@@ -14,35 +14,35 @@ class Drawing:
 
     def __init__(self, wanted: Filter) -> None:
         self._wanted, self._state = wanted, State("")
-        self._lanes, self._now = Lanes(since=float("inf")), 0.0
+        self._builder, self._now = TimelineBuilder(since=float("inf")), 0.0
 
     def record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
         self._state, since = state, self._wanted.since
         if isinstance(body, Genesis):
-            self._lanes.end_all(self._now)
+            self._builder.end_all(self._now)
         elif isinstance(body, Batch):
             self._now = body.time.wall_ms / 1000
             if since is None or since.minus(body.seq, body.time.wall_ms) <= 0:
                 start = self._now if since is None or since.ms is None else since.ms / 1000
-                self._lanes.since = min(self._lanes.since, start)
+                self._builder.since = min(self._builder.since, start)
 
     def step(self, decision: Decision, event: Event | None) -> None:
         if isinstance(event, LeaseRenewed) or (
             isinstance(event, SandboxEvent) and self._shows(event)
         ):
             owner = self._state.replicas.get(getattr(event, "replica", ""))
-            self._lanes.add(self._now, event, owner and f"{owner.name} ({owner.id[:6]})")
+            self._builder.add(self._now, event, owner and f"{owner.name} ({owner.id[:6]})")
 
     def timeline(self, until_ms: int | None) -> Timeline:
-        lanes, since = self._lanes, self._wanted.since
+        builder, since = self._builder, self._wanted.since
         if since is not None and since.ms is not None:
-            lanes.since = min(lanes.since, since.ms / 1000)  # the log may have been quiet since
+            builder.since = min(builder.since, since.ms / 1000)  # the log may have been quiet since
         end = self._now if until_ms is None else until_ms / 1000
-        lanes.end_all(max(end, lanes.since) if lanes.since != float("inf") else end)
-        count = len({shape.sandbox for shapes in (lanes.bars, lanes.marks) for shape in shapes})
+        builder.end_all(max(end, builder.since) if builder.since != float("inf") else end)
+        count = len({shape.sandbox for shapes in (builder.bars, builder.marks) for shape in shapes})
         summary = f"{count:,} sandboxes, from the log as of {stamp(round(end * 1000))}."
         title = f"Ownership in cell {self._state.cell}"
-        return Timeline(title, summary, lanes.bars, lanes.marks, unix_time=True)
+        return Timeline(title, summary, builder.bars, builder.marks, unix_time=True)
 
     def _shows(self, event: SandboxEvent) -> bool:
         wanted, admission = self._wanted, self._state.sandboxes[event.key].admission

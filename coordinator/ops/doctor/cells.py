@@ -1,4 +1,4 @@
-"""Watching one cell until it has caught up with where its lanes ended when the watch began.
+"""Check that a cell has a leader, and that it decides the input that is waiting now in time.
 
 A count of waiting records says little, since a healthy cell always has some. The batches are read
 without checking who signed them, which is `audit verify`'s job.
@@ -19,30 +19,25 @@ from coordinator.replay.log_reader import records
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.ports import Topic
 
-LOOK_BACK = 16
+RECORDS_SEARCHED = 16
 POLL_S = 0.1
 
 
-class Latest(NamedTuple):
+class LatestBatch(NamedTuple):
     batch: Batch
     appended_ms: int
 
 
-async def examine(config: Config, cell: str, patience_s: float) -> AsyncIterator[Finding]:
+async def examine(config: Config, cell: str, timeout_s: float) -> AsyncIterator[Finding]:
     check = f"cell {cell}"
     async with connect(config, cell) as connection:
-        began, first, was = (
-            connection.clock.now(),
-            await _latest(connection),
-            await connection.projection.checkpoint(),
-        )
-        ends = {
-            lane: (await connection.bus.bounds(Topic(lane), connection.partition))[1]
-            for lane in Lane
-        }
+        clock, bus, partition = connection.clock, connection.bus, connection.partition
+        began, first = clock.now(), await _latest(connection)
+        first_checkpoint = await connection.projection.checkpoint()
+        ends = {lane: (await bus.bounds(Topic(lane), partition))[1] for lane in Lane}
         while True:
             latest, checkpoint = await _latest(connection), await connection.projection.checkpoint()
-            waited_s, now_ms = connection.clock.now() - began, connection.clock.wall_ms()
+            waited_s, now_ms = clock.now() - began, clock.wall_ms()
             read = dict(zip(Lane, checkpoint.read, strict=False))
             if latest:  # Redis may be the one that lags. A batch names only the lanes that moved.
                 read |= {lane: at.offset for lane, at in latest.batch.inputs.items()}
@@ -51,17 +46,17 @@ async def examine(config: Config, cell: str, patience_s: float) -> AsyncIterator
             if not checkpoint.ready or (first and checkpoint.seq < first.batch.seq):
                 lags.append("Redis")
             # A leader writes to Redis at every heartbeat, even when it has nothing to log.
-            led = checkpoint.stamp != was.stamp or latest != first
-            if checkpoint.halted or (led and not lags) or waited_s >= patience_s:
+            has_leader = checkpoint.stamp != first_checkpoint.stamp or latest != first
+            if checkpoint.halted or (has_leader and not lags) or waited_s >= timeout_s:
                 break
-            await connection.clock.sleep(POLL_S)
+            await clock.sleep(POLL_S)
     if checkpoint.halted:
         yield Finding(check, "fail", checkpoint.halted, "follow the runbook for a halted cell")
-    elif not led:
+    elif not has_leader:
         remedy = "run `coordinator serve`, or read the workers' logs"
-        yield Finding(check, "fail", f"no worker has led it for {patience_s:g} s", remedy)
+        yield Finding(check, "fail", f"no worker has led it for {timeout_s:g} s", remedy)
     elif lags:
-        message = f"after {patience_s:g} s, cell {cell} is still behind on: {', '.join(lags)}"
+        message = f"after {timeout_s:g} s, cell {cell} is still behind on: {', '.join(lags)}"
         remedy = "set quotas or add a cell; for Redis, read the leader's log"
         yield Finding("lag", "fail", message, remedy)
     else:
@@ -69,19 +64,20 @@ async def examine(config: Config, cell: str, patience_s: float) -> AsyncIterator
         yield Finding("lag", "ok", f"cell {cell} and its Redis caught up within {waited_s:.1f} s")
     if latest is not None:
         worker, decided_ms = f"the leader of {cell}", latest.batch.time.wall_ms
-        yield skew(worker, "Kafka", decided_ms - latest.appended_ms, decides=False)
+        yield skew(worker, "Kafka", decided_ms - latest.appended_ms, affects_expiry=False)
         if (fresh := latest != first and not lags) or decided_ms - now_ms > NOTICEABLE_SKEW_MS:
-            # A fresh batch was decided at some moment during the watch.
+            # The batch was decided at some moment during this check, so allow for that.
             ahead_ms = now_ms - decided_ms
             ahead_ms -= min(max(ahead_ms, 0), round(1000 * waited_s)) if fresh else 0
-            yield skew("this host", worker, ahead_ms, decides=True)
+            yield skew("this host", worker, ahead_ms, affects_expiry=True)
 
 
-async def _latest(connection: Connection) -> Latest | None:
+async def _latest(connection: Connection) -> LatestBatch | None:
+    """Return the newest batch among the log's last records, if there is one."""
     first, end = await connection.bus.bounds(Topic.LOG, connection.partition)
     found = []
-    async for record in records(connection, Topic.LOG, max(first, end - LOOK_BACK), end):
+    async for record in records(connection, Topic.LOG, max(first, end - RECORDS_SEARCHED), end):
         with suppress(InvalidInput):
             if (frame := decode(Frame, record.value)).purpose == Purpose.BATCH:
-                found.append(Latest(frame.read(Batch), record.at_ms))
+                found.append(LatestBatch(frame.read(Batch), record.at_ms))
     return max(found, key=lambda each: (each.batch.term, each.batch.seq), default=None)

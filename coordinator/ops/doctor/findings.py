@@ -1,4 +1,4 @@
-"""What a check comes to."""
+"""The result of one check."""
 
 from collections.abc import AsyncIterator
 from typing import Literal, NamedTuple
@@ -10,7 +10,11 @@ Status = Literal["ok", "warn", "fail", "unknown"]
 
 NOTICEABLE_SKEW_MS = 2_000
 HARMFUL_SKEW_MS = 60_000
-"""A command's life beyond its timeout."""
+"""How long a command stays valid after its timeout. More skew than this makes commands expire."""
+_IF_UNREACHABLE = (
+    "follow any advice in the message; otherwise check the address, the credentials, and that the "
+    "user has the rights that `coordinator acl doctor` prints"
+)
 
 
 class Finding(NamedTuple):
@@ -21,24 +25,23 @@ class Finding(NamedTuple):
 
 
 async def collect(check: str, findings: AsyncIterator[Finding]) -> list[Finding]:
-    """An error fails the check, and leaves what would have followed it unmade."""
+    """Gather a check's findings. An error ends the check, and becomes its last finding."""
     found: list[Finding] = []
     try:
         async for finding in findings:
             found.append(finding)
     except (Unavailable, InvalidInput) as error:
-        remedy = "check its address and credentials, and that the user has `coordinator acl doctor`"
-        found.append(Finding(check, "fail", str(error), None if ";" in str(error) else remedy))
+        found.append(Finding(check, "fail", str(error), _IF_UNREACHABLE))
     except OutOfRange:
         found.append(Finding(check, "unknown", "the log changed as it was read", "run this again"))
     return found
 
 
-def skew(one: str, other: str, ahead_ms: int, *, decides: bool) -> Finding:
-    """If it `decides`, commands and grants expire by the difference."""
+def skew(one: str, other: str, ahead_ms: int, *, affects_expiry: bool) -> Finding:
+    """Judge the difference of two clocks. It can fail only if commands and grants expire by it."""
     way = "ahead of" if ahead_ms >= 0 else "behind"
     message = f"{one} is {abs(ahead_ms) / 1000:.2f} s {way} {other}"
     if abs(ahead_ms) < NOTICEABLE_SKEW_MS:
         return Finding("clock skew", "ok", message)
-    harmful = decides and abs(ahead_ms) >= HARMFUL_SKEW_MS
+    harmful = affects_expiry and abs(ahead_ms) >= HARMFUL_SKEW_MS
     return Finding("clock skew", "fail" if harmful else "warn", message, "run NTP on both")

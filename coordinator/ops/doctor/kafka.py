@@ -1,4 +1,4 @@
-"""The brokers, and the deployment's topics."""
+"""Check the Kafka brokers, and the partitions and settings of the deployment's topics."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -7,13 +7,18 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from coordinator.config import Config
 from coordinator.ops.doctor.findings import Finding, Status
-from coordinator.ops.provision.topic_checks import CHECKS, Described, describe, hazards
+from coordinator.ops.provision.topic_checks import (
+    CHECKS,
+    TopicDescription,
+    describe,
+    unsafe_settings,
+)
 from coordinator.protocol.timing import CLAIM_MS
 from coordinator.transport.kafka.bus import admin
 from coordinator.transport.kafka.options import ConnectionRefused, connection_options, dial
 from coordinator.transport.ports import SHARED_TOPICS, Topic
 
-FENCING = "broker.session.timeout.ms"
+SESSION_TIMEOUT = "broker.session.timeout.ms"
 
 
 async def examine(config: Config) -> AsyncIterator[Finding]:
@@ -33,10 +38,10 @@ async def examine(config: Config) -> AsyncIterator[Finding]:
     for finding in (*partitions(topics, config), *_settings(topics, config.development)):
         yield finding
     if len(brokers) > 1 and reachable:
-        yield await _fencing(config, reachable[0])
+        yield await _check_session_timeout(config, reachable[0])
 
 
-def partitions(topics: Sequence[Described], config: Config) -> Iterator[Finding]:
+def partitions(topics: Sequence[TopicDescription], config: Config) -> Iterator[Finding]:
     found: defaultdict[tuple[Status, str, str], list[str]] = defaultdict(list)
     bring_back = "bring back the missing brokers, and wait for them to catch up"
     for described in topics:
@@ -57,12 +62,14 @@ def partitions(topics: Sequence[Described], config: Config) -> Iterator[Finding]
         yield Finding("partitions", "ok", "each has a leader, and all of its replicas in sync")
 
 
-def _settings(topics: Sequence[Described], development: bool) -> Iterator[Finding]:
-    alike: defaultdict[tuple[str, str, str, bool], list[str]] = defaultdict(list)
-    for hazard in (hazard for each in topics for hazard in hazards(each)):
-        alike[hazard.check, hazard.problem, hazard.remedy, hazard.known].append(hazard.topic)
+def _settings(topics: Sequence[TopicDescription], development: bool) -> Iterator[Finding]:
+    topics_by_problem: defaultdict[tuple[str, str, str, bool], list[str]] = defaultdict(list)
+    for setting in (setting for each in topics for setting in unsafe_settings(each)):
+        topics_by_problem[setting.check, setting.problem, setting.remedy, setting.known].append(
+            setting.topic
+        )
     for check in CHECKS:
-        own = {key: names for key, names in alike.items() if key[0] == check}
+        own = {key: names for key, names in topics_by_problem.items() if key[0] == check}
         for (_, problem, remedy, known), names in own.items():
             remedy = remedy.replace("TOPIC", names[0]) if len(names) == 1 else remedy
             status: Status = "fail" if known and not development else "warn"
@@ -71,20 +78,25 @@ def _settings(topics: Sequence[Described], development: bool) -> Iterator[Findin
             yield Finding(check, "ok", "every topic's setting is safe")
 
 
-def _listed(names: Sequence[str], topics: Sequence[Described]) -> str:
+def _listed(names: Sequence[str], topics: Sequence[TopicDescription]) -> str:
     return "every topic" if len(names) == len(topics) else ", ".join(names)
 
 
-async def _fencing(config: Config, node: int) -> Finding:
-    """Kafka's controllers go by their own value, which a broker shows only if it has the same."""
+async def _check_session_timeout(config: Config, node: int) -> Finding:
+    """Check that Kafka replaces a lost broker before leases run out.
+
+    The controllers' value is the one that counts, and this can read only a broker's.
+    """
     async with admin(config.kafka) as client:
-        wanted = ConfigResource(ConfigResourceType.BROKER, str(node), {FENCING: None})
+        wanted = ConfigResource(ConfigResourceType.BROKER, str(node), {SESSION_TIMEOUT: None})
         [answer] = await client.describe_configs([wanted])
     reported = {key: value for *_, entries in answer.resources for key, value, *_ in entries}
-    if not (session_ms := reported.get(FENCING) or "").isdecimal():
-        return Finding("timing", "warn", f"Kafka does not show {FENCING}", "check it by hand")
+    if not (session_ms := reported.get(SESSION_TIMEOUT) or "").isdecimal():
+        return Finding(
+            "timing", "warn", f"Kafka does not show {SESSION_TIMEOUT}", "check it by hand"
+        )
     room_ms = config.timing.lease_ms - config.timing.silence_ms - CLAIM_MS
     message = f"a lost broker is fenced after {session_ms} ms, and a lease has room for {room_ms}"
     if int(session_ms) < room_ms:
         return Finding("timing", "ok", message)
-    return Finding("timing", "warn", message, f"lower {FENCING}, or raise timing.lease_ms")
+    return Finding("timing", "warn", message, f"lower {SESSION_TIMEOUT}, or raise timing.lease_ms")

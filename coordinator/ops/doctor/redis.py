@@ -1,4 +1,4 @@
-"""Redis, and its clock."""
+"""Check that Redis answers, is a primary, evicts no keys and has the right time."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -21,12 +21,11 @@ async def examine(config: Config) -> AsyncIterator[Finding]:
             info = await projection.client.info()
             seconds, microseconds = await projection.client.time()
         ahead_ms = SystemClock().wall_ms() - (1000 * seconds + microseconds // 1000)
-    if (
-        info.get("role", "master") != "master"
-    ):  # a server without HELLO is not refused on connecting
+    # Connecting refuses a Redis replica only if the server supports HELLO.
+    if info.get("role", "master") != "master":
         yield Finding("Redis", "fail", NOT_PRIMARY)
     yield _eviction(info)
-    yield skew("this host", "Redis", ahead_ms, decides=False)
+    yield skew("this host", "Redis", ahead_ms, affects_expiry=False)
 
 
 def _eviction(info: dict[str, Any]) -> Finding:

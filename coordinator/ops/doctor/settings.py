@@ -1,13 +1,14 @@
-"""What can be told from the configuration and its files alone."""
+"""Check the configuration and the files that it names. These checks need no server."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from coordinator.config import KEY_NAMES, Config
 from coordinator.errors import InvalidInput
-from coordinator.files import read_secret
+from coordinator.files import ExposedSecret, read_secret
 from coordinator.ops.doctor.findings import Finding
 from coordinator.transport.security import MAX_KEY_BYTES
 
@@ -15,28 +16,29 @@ CHECK = "key files"
 
 
 def secrets(config: Config) -> Iterator[Finding]:
-    keys = [name for name in KEY_NAMES if getattr(config.keys, name)]
-    others = {
-        f"{section}.{name}": file
+    """Check that each key and password file can be read, and only by its owner and group."""
+    readers: list[Callable[[], object]] = [
+        partial(config.key, name)
+        for name in KEY_NAMES
+        # A missing root key has been taken offline, as it should be.
+        if (path := getattr(config.keys, name)) and (name != "root" or path.exists())
+    ]
+    readers += [
+        partial(read_secret, file, MAX_KEY_BYTES, f"{section}.{name}")
         for section in ("kafka", "redis", "api")
         for name, file in getattr(config, section)
         if isinstance(file, Path) and name.endswith(("key_file", "password_file"))
-    }
-    faults = 0
-    for name in (*keys, *others):
-        if name == "root" and config.keys.root and not config.keys.root.exists():
-            continue  # it has been taken offline, as it should be
+    ]
+    failures = []
+    for read in readers:
         try:
-            if name in others:
-                read_secret(others[name], MAX_KEY_BYTES, name)
-            else:
-                config.key(next(key for key in keys if key == name))
+            read()
+        except ExposedSecret as error:
+            failures.append(Finding(CHECK, "fail", error.problem, error.remedy))
         except InvalidInput as error:
-            faults += 1
-            problem, _, remedy = str(error).partition("; ")
-            yield Finding(CHECK, "fail", problem, remedy or "restore it, or stop naming it")
-    if not faults:
-        yield Finding(CHECK, "ok", "each key and password can be read, and is closed to others")
+            failures.append(Finding(CHECK, "fail", str(error), "restore it, or stop naming it"))
+    fine = Finding(CHECK, "ok", "each key and password can be read, and is closed to others")
+    yield from failures or [fine]
     if config.keys.root and config.keys.root.exists() and not config.development:
         remedy = "keep it offline, as no running process needs it"
         yield Finding(CHECK, "warn", f"the root key is at {config.keys.root}", remedy)
@@ -59,7 +61,7 @@ def encryption(config: Config) -> Iterator[Finding]:
 
 
 def timing(config: Config) -> Iterator[Finding]:
-    """The rule that keeps them safe together was checked when the file was loaded."""
+    """Check that a lease outlasts a takeover and a slow Kafka call. `Timing` checks the rest."""
     times = config.timing
     spare_ms = times.lease_ms - times.silence_ms - times.heartbeat_ms
     message = f"a lease of {times.lease_ms} ms has {spare_ms} ms left when a standby takes over"

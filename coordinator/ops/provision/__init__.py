@@ -1,0 +1,1 @@
+"""Set up a deployment: its keys, configuration, topics and ACLs."""

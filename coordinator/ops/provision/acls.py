@@ -1,4 +1,4 @@
-"""The least that each role needs of Kafka and of Redis."""
+"""List the minimum Kafka and Redis permissions that each role needs."""
 
 import re
 import shlex
@@ -11,18 +11,18 @@ from coordinator.transport.ports import Topic
 from coordinator.transport.redis.reader import RedisKeys
 
 
-class Role(NamedTuple):
-    """Kafka lets whoever may read, write or delete a topic also describe it."""
+class RoleRights(NamedTuple):
+    """One role's permissions. In Kafka, Read, Write and Delete each include Describe."""
 
     topics: dict[str, Sequence[Topic]]
-    """By Kafka's name for the operation."""
+    """The topics for each Kafka operation."""
     keys: Sequence[str]
     """The Redis keys that it reads, by their names in `RedisKeys`."""
     commands: str
     group: str | None = None
     writes_redis: bool = False
     every_cell: bool = False
-    """Otherwise it gets the Redis keys of the configuration's own cell alone."""
+    """Whether it may read every cell's Redis keys, rather than only the configured cell's."""
 
 
 class KafkaAcl(NamedTuple):
@@ -32,7 +32,7 @@ class KafkaAcl(NamedTuple):
 
 
 _LANES = Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS
-_RECORD = Topic.LOG, Topic.SNAPSHOTS
+_LOG_AND_SNAPSHOTS = Topic.LOG, Topic.SNAPSHOTS
 _USED_BY_WORKERS = [topic for topic in Topic if topic is not Topic.OCSF]
 _STATUSES = "checkpoint", "sandboxes", "changes", "replicas"
 _LOOKUPS = "hgetall hmget hvals zrangebyscore multi exec"
@@ -41,39 +41,52 @@ _SCRIPT += " zadd zcard zremrangebyscore"
 _AUDITS = f"{_LOOKUPS} hscan hget"
 
 ROLES = {
-    "worker": Role(
+    "worker": RoleRights(
         {
-            "Read": (*_LANES, *_RECORD, Topic.CELLS),
-            "Write": (*_RECORD, Topic.OWNERSHIP, Topic.REPLIES),
+            "Read": (*_LANES, *_LOG_AND_SNAPSHOTS, Topic.CELLS),
+            "Write": (*_LOG_AND_SNAPSHOTS, Topic.OWNERSHIP, Topic.REPLIES),
             "Delete": (Topic.SNAPSHOTS,),
             "DescribeConfigs": _USED_BY_WORKERS,
         },
-        *((), _SCRIPT, "workers"),
+        keys=(),
+        commands=_SCRIPT,
+        group="workers",
         writes_redis=True,
     ),
-    "authority": Role(
+    "authority": RoleRights(
         {"Read": (Topic.REPLIES,), "Write": (Topic.COMMANDS, Topic.REVOCATIONS)},
-        *(_STATUSES, _LOOKUPS),
+        keys=_STATUSES,
+        commands=_LOOKUPS,
     ),
-    "replica": Role(
+    "replica": RoleRights(
         {"Read": (Topic.OWNERSHIP,), "Write": (Topic.REPORTS,)},
-        *(("lease", "directives", "policies"), "get hget zrangebyscore"),
+        keys=("lease", "directives", "policies"),
+        commands="get hget zrangebyscore",
     ),
     # Heartbeats carry signed heads, which show a cut tail.
-    "auditor": Role({"Read": (*_RECORD, Topic.REPORTS)}, (*_STATUSES, "policies"), _AUDITS),
-    "siem": Role({"Read": _RECORD, "Write": (Topic.OCSF,)}, (), "", "ocsf"),
-    "doctor": Role(
+    "auditor": RoleRights(
+        {"Read": (*_LOG_AND_SNAPSHOTS, Topic.REPORTS)}, (*_STATUSES, "policies"), _AUDITS
+    ),
+    "siem": RoleRights({"Read": _LOG_AND_SNAPSHOTS, "Write": (Topic.OCSF,)}, (), "", "ocsf"),
+    "doctor": RoleRights(
         {"Read": (Topic.LOG,), "Describe": list(Topic), "DescribeConfigs": list(Topic)},
-        *(("checkpoint",), "hgetall info time"),
+        keys=("checkpoint",),
+        commands="hgetall info time",
         every_cell=True,
     ),
-    "admin": Role({"All": list(Topic)}, (), f"{_SCRIPT} {_AUDITS} info time", writes_redis=True),
+    "admin": RoleRights(
+        {"All": list(Topic)}, (), f"{_SCRIPT} {_AUDITS} info time", writes_redis=True
+    ),
 }
 SENTINEL_RULES = "resetkeys resetchannels -@all +sentinel|masters +sentinel|slaves"
 
 
 def user_of(config: Config, name: str) -> str:
-    """A role that reads one cell's keys has a user for each cell. The first keeps the bare name."""
+    """Return a role's default user name.
+
+    A role that reads one cell's keys has a user for each cell, and the cell on partition 0 uses the
+    bare name.
+    """
     role = ROLES[name]
     shared = role.every_cell or not role.keys
     return name if shared or config.cells[config.cell] == 0 else f"{name}-{config.cell}"
@@ -99,12 +112,13 @@ def kafka_commands(config: Config, principal: str, acls: Sequence[KafkaAcl]) -> 
     connect = ["--bootstrap-server", config.kafka.bootstrap, "--command-config", "admin.properties"]
     for (operation, kind), group in groupby(acls, key=lambda acl: acl[:2]):
         named = [word for acl in group for word in (f"--{kind}", acl.name)]
+        resources = ["--cluster"] if kind == "cluster" else named
         grant = ["--add", "--allow-principal", f"User:{principal}", "--operation", operation]
-        yield shlex.join(["kafka-acls.sh", *connect, *grant, *named[: kind == "cluster" or None]])
+        yield shlex.join(["kafka-acls.sh", *connect, *grant, *resources])
 
 
 def redis_rules(config: Config, roles: Collection[str]) -> str:
-    """They replace all of a user's rights, and leave its passwords."""
+    """Return `ACL SETUSER` rules that replace all of a user's rights, and keep its passwords."""
     patterns, commands = set[str](), {"select"}
     for role in map(ROLES.__getitem__, roles):
         commands.update(role.commands.split())

@@ -1,4 +1,4 @@
-"""`coordinator init`: keys, configuration, topics and each cell's first record.
+"""Create the keys, configuration, topics and each cell's first record for `coordinator init`.
 
 Every step keeps what it finds, so an interrupted run is finished by running it again.
 """
@@ -30,7 +30,7 @@ FIRST_RECORD_WITHIN = 100
 
 
 @dataclass(frozen=True)
-class Plan:
+class InitOptions:
     kafka: str
     redis: str
     prefix: str = "coordinator"
@@ -39,7 +39,7 @@ class Plan:
     pool: str = "default"
     receipts: bool = True
     replication: int = SAFE_REPLICATION
-    """With fewer, the configuration says that this is a development stack."""
+    """Below `SAFE_REPLICATION`, the configuration is written with `development = true`."""
     shared_partitions: int = SHARED_PARTITIONS
     timing: dict[str, int] = field(default_factory=dict)
     sentinels: str | None = None
@@ -47,52 +47,52 @@ class Plan:
     """More of the configuration, by section."""
 
 
-async def provision(directory: Path, plan: Plan) -> Path:
-    """Return the configuration's path, once a worker could serve it."""
+async def provision(directory: Path, options: InitOptions) -> Path:
+    """Create whatever a worker still lacks, and return the configuration's path."""
     path = directory.absolute() / CONFIG_NAME
     if not path.exists():
-        _write_files(path, plan)
+        _write_files(path, options)
     config = read_config(path, {})
-    asked = plan.kafka.replace(" ", ""), plan.prefix
-    if (config.kafka.bootstrap, config.kafka.prefix) != asked or {*plan.cells} - {*config.cells}:
+    asked = options.kafka.replace(" ", ""), options.prefix
+    if (config.kafka.bootstrap, config.kafka.prefix) != asked or {*options.cells} - {*config.cells}:
         raise InvalidInput(
             f"{path} already names another Kafka, prefix or cells; edit it or use another --dir"
         )
-    for section, more in plan.settings.items():
+    for section, more in options.settings.items():
         if any(str(getattr(getattr(config, section), k, None)) != str(v) for k, v in more.items()):
             raise InvalidInput(f"{path} exists, with other [{section}] settings; edit it instead")
     await create_topics(
         config.kafka,
         cells=max(config.cells.values()) + 1,
-        shared_partitions=plan.shared_partitions,
-        replication=plan.replication,
+        shared_partitions=options.shared_partitions,
+        replication=options.replication,
     )
-    if plan.replication >= SAFE_REPLICATION and not config.development:
+    if options.replication >= SAFE_REPLICATION and not config.development:
         await require_safe(config.kafka)
-    if new := [cell for cell in config.cells if not await _has_begun(config, cell)]:
-        await _begin(config, new, plan)
+    if new := [cell for cell in config.cells if not await _has_log(config, cell)]:
+        await _write_first_records(config, new, options)
     return path
 
 
-def _write_files(path: Path, plan: Plan) -> None:
+def _write_files(path: Path, options: InitOptions) -> None:
     keys = Keyring()
-    sentinels = {"sentinels": plan.sentinels} if plan.sentinels else {}
+    sentinels = {"sentinels": options.sentinels} if options.sentinels else {}
     values: dict[str, Any] = {
         "version": 1,
         "root_key": str(keys.root.public),
-        "development": plan.replication < SAFE_REPLICATION,
-        "cell": plan.cells[0],
-        "workspace": plan.workspace,
-        "cells": {cell: partition for partition, cell in enumerate(plan.cells)},
-        "kafka": {"bootstrap": plan.kafka, "prefix": plan.prefix},
-        "redis": {"url": plan.redis, "prefix": plan.prefix, **sentinels},
+        "development": options.replication < SAFE_REPLICATION,
+        "cell": options.cells[0],
+        "workspace": options.workspace,
+        "cells": {cell: partition for partition, cell in enumerate(options.cells)},
+        "kafka": {"bootstrap": options.kafka, "prefix": options.prefix},
+        "redis": {"url": options.redis, "prefix": options.prefix, **sentinels},
         "keys": {name: f"keys/{name}.pem" for name in KEY_NAMES},
-        "timing": plan.timing,
+        "timing": options.timing,
     }
-    for section, more in plan.settings.items():
+    for section, more in options.settings.items():
         values[section] = {**values.get(section, {}), **more}
     checked(Config.model_validate, values)
-    _first_record(keys, plan.cells[0], 0, plan)  # a bad name fails before any file is written
+    _first_record(keys, options.cells[0], 0, options)  # a bad name fails before any file is written
     folder = path.parent / "keys"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for name in KEY_NAMES:
@@ -101,37 +101,49 @@ def _write_files(path: Path, plan: Plan) -> None:
     keys = Keyring(*(read_key(folder / f"{n}.pem", f"the {n} key") for n in KEY_NAMES))
     values["root_key"] = str(keys.root.public)
     values["snapshot_keys"] = [str(keys.cell.public)]
-    write_durably(path.with_name(DECLARATION_NAME), _declaration(keys, plan).encode())
+    write_durably(path.with_name(DECLARATION_NAME), _declaration(keys, options).encode())
     write_durably(path, tomli_w.dumps(values).encode())
 
 
-def _declaration(keys: Keyring, plan: Plan) -> str:
-    """What the first record declares, as a file to edit and apply."""
+def _declaration(keys: Keyring, options: InitOptions) -> str:
+    """Return a cell.yaml that declares the same as the first record, for the user to edit."""
     pool = {
         "placement": "workspace",
-        "receipts": "required" if plan.receipts else "waived",
+        "receipts": "required" if options.receipts else "waived",
         "enrolment_keys": [str(keys.enrolment.public)],
     }
-    workspace = {"authority": FIRST_HOLDER, "namespace_uid": plan.workspace, "pool": plan.pool}
+    workspace = {
+        "authority": FIRST_HOLDER,
+        "namespace_uid": options.workspace,
+        "pool": options.pool,
+    }
     declaration = {
         "version": 1,
         "operators": {FIRST_HOLDER: {"keys": [str(keys.operator.public)]}},
         "api_keys": [str(keys.api.public)],
         "authorities": {FIRST_HOLDER: {"http": True, "keys": [str(keys.authority.public)]}},
-        "pools": {plan.pool: pool},
-        "workspaces": {plan.workspace: workspace},
+        "pools": {options.pool: pool},
+        "workspaces": {options.workspace: workspace},
     }
     return yaml.safe_dump(declaration, sort_keys=False, allow_unicode=True)
 
 
-def _first_record(keys: Keyring, cell: str, partition: int, plan: Plan) -> bytes:
+def _first_record(keys: Keyring, cell: str, partition: int, options: InitOptions) -> bytes:
     return genesis(
-        keys, cell, partition, workspace=plan.workspace, pool=plan.pool, receipts=plan.receipts
+        keys,
+        cell,
+        partition,
+        workspace=options.workspace,
+        pool=options.pool,
+        receipts=options.receipts,
     )
 
 
-async def _begin(config: Config, new: list[str], plan: Plan) -> None:
-    """Only this needs every key, so the rest still runs once the root is offline or replaced."""
+async def _write_first_records(config: Config, new: list[str], options: InitOptions) -> None:
+    """Start the logs of new cells.
+
+    No other step needs every key, so `init` still runs once the root key is offline or replaced.
+    """
     keys = Keyring(**{name: config.key(name) for name in KEY_NAMES})
     if keys.root.public != config.root:
         raise InvalidInput(f"to begin cell {new[0]}, keys.root must be the key of root_key")
@@ -140,17 +152,17 @@ async def _begin(config: Config, new: list[str], plan: Plan) -> None:
             await _require_unrevoked(config, cell, keys)
     for cell in new:
         async with connect(config, cell) as connection, connection.bus.writer() as writer:
-            record = _first_record(keys, cell, connection.partition, plan)
+            record = _first_record(keys, cell, connection.partition, options)
             await writer.send([Message(Topic.LOG, connection.partition, record)])
 
 
-async def _has_begun(config: Config, cell: str) -> bool:
+async def _has_log(config: Config, cell: str) -> bool:
     async with connect(config, cell) as connection:
         first, end = await connection.bus.bounds(Topic.LOG, connection.partition)
         if end > 0:
             if first == 0 and not await _is_ours(connection, end):
                 raise InvalidInput(
-                    f"the log of cell {cell} was begun with another root key; "
+                    f"the log of cell {cell} was started with another root key; "
                     "use that deployment's --dir, or another --prefix"
                 )
             return True
@@ -168,7 +180,7 @@ async def _has_begun(config: Config, cell: str) -> bool:
 
 
 async def _require_unrevoked(config: Config, cell: str, keys: Keyring) -> None:
-    """Each cell keeps its own revocations, so a new one would give a stolen key a second life."""
+    """Refuse keys that `cell` has revoked. A new cell would not know, and would accept them."""
     async with connect(config, cell) as connection:
         remains = await survey(connection, [keys.cell.public, *connection.snapshot_keys])
     if remains.damage is not None:
@@ -176,18 +188,23 @@ async def _require_unrevoked(config: Config, cell: str, keys: Keyring) -> None:
         raise Unavailable("kafka", f"{unknown}; recover it before you add a cell")
     for name in KEY_NAMES:
         if getattr(keys, name).public.id in remains.chain.state.revoked_keys:
-            mend = "use another --prefix and --dir" if name == "root" else "name its successor"
-            raise InvalidInput(f"cell {cell} has revoked keys.{name}; to add a cell, {mend}")
+            remedy = (
+                "use another --prefix and --dir"
+                if name == "root"
+                else "configure the key that replaced it"
+            )
+            raise InvalidInput(f"cell {cell} has revoked keys.{name}; to add a cell, {remedy}")
 
 
 async def _is_ours(connection: Connection, end: int) -> bool:
+    """Return whether our root key signed the start of the log."""
     chain = Chain(connection.cell, connection.partition, connection.root)
     async with aclosing(records(connection, Topic.LOG, 0, min(end, FIRST_RECORD_WITHIN))) as found:
         async for record in found:
             try:
                 chain.read(record.offset, record.value)
             except ChainBroken as broken:
-                return broken.sealed_at is not None  # our root key began it again
+                return broken.sealed_at is not None  # our root key started a recovery here
             if chain.tip is not None:
                 return True
     return False

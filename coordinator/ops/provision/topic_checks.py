@@ -1,4 +1,4 @@
-"""Topic settings under which Kafka could lose or refuse what the guarantees rest on."""
+"""Find topic settings under which Kafka could lose or refuse records that a cell needs."""
 
 import logging
 import re
@@ -38,17 +38,17 @@ CHECKS = ("replication", *dict.fromkeys(check for check, _ in _RISKS.values()))
 log = logging.getLogger("coordinator.worker")
 
 
-class Unsafe(CoordinatorError):
-    """A worker will not serve from these topics."""
+class UnsafeTopics(CoordinatorError):
+    """The topics' settings could lose records, so a worker refuses to start."""
 
 
-class Described(NamedTuple):
+class TopicDescription(NamedTuple):
     topic: Topic
     name: str
     partitions: list[dict[str, Any]]
     """Each has its `partition`, `leader`, `replicas` and `isr`."""
     settings: dict[str, str]
-    """Only those that the service reports."""
+    """The settings that the Kafka service reports. A managed one may hide some."""
 
     @property
     def is_redpanda(self) -> bool:
@@ -60,7 +60,7 @@ class Described(NamedTuple):
         return reported or replicas // 2 + 1
 
 
-class Hazard(NamedTuple):
+class UnsafeSetting(NamedTuple):
     check: str
     topic: str
     problem: str
@@ -69,7 +69,7 @@ class Hazard(NamedTuple):
     """False if the service does not report the setting, so that it may or may not be safe."""
 
 
-async def describe(kafka: KafkaSettings, topics: Iterable[Topic]) -> list[Described]:
+async def describe(kafka: KafkaSettings, topics: Iterable[Topic]) -> list[TopicDescription]:
     names = {topic_name(kafka, topic): topic for topic in topics}
     async with admin(kafka) as client:
         [answer] = await client.describe_configs(
@@ -85,27 +85,27 @@ async def describe(kafka: KafkaSettings, topics: Iterable[Topic]) -> list[Descri
         if code or not layouts.get(name):
             raise Unavailable("kafka", f"Kafka has no topic {name}; `coordinator init` makes it")
         settings = {key: value for key, value, *_ in entries if value is not None}
-        found.append(Described(names[name], name, layouts[name], settings))
+        found.append(TopicDescription(names[name], name, layouts[name], settings))
     return found
 
 
-def hazards(described: Described) -> Iterator[Hazard]:
+def unsafe_settings(described: TopicDescription) -> Iterator[UnsafeSetting]:
     name, copies = described.name, min(len(each["replicas"]) for each in described.partitions)
     if copies < SAFE_REPLICATION:
         remedy = f"give it {SAFE_REPLICATION} replicas with kafka-reassign-partitions.sh"
-        yield Hazard("replication", name, f"the replication factor is {copies}", remedy)
+        yield UnsafeSetting("replication", name, f"the replication factor is {copies}", remedy)
     for key, wanted in _wanted(described).items():
         (check, risk), actual = _RISKS[key], described.settings.get(key)
         if actual is None:
             problem = f"the service does not report {key}, so it is not known whether {risk}"
             remedy = f"ask its provider whether it behaves as with {key}={wanted}"
-            yield Hazard(check, name, problem, remedy, known=False)
-        elif not _will_do(key, actual, wanted):
+            yield UnsafeSetting(check, name, problem, remedy, known=False)
+        elif not _is_acceptable(key, actual, wanted):
             remedy = f"kafka-configs.sh --alter --topic TOPIC --add-config {key}={wanted}"
-            yield Hazard(check, name, f"{key} is {printable(actual)}, so {risk}", remedy)
+            yield UnsafeSetting(check, name, f"{key} is {printable(actual)}, so {risk}", remedy)
 
 
-def _wanted(described: Described) -> dict[str, str]:
+def _wanted(described: TopicDescription) -> dict[str, str]:
     wanted = topic_settings(described.topic, SAFE_REPLICATION)
     if described.is_redpanda:
         wanted = {key: value for key, value in wanted.items() if key not in _IMPLIED_BY_RAFT}
@@ -114,7 +114,7 @@ def _wanted(described: Described) -> dict[str, str]:
     return wanted
 
 
-def _will_do(key: str, actual: str, wanted: str) -> bool:
+def _is_acceptable(key: str, actual: str, wanted: str) -> bool:
     if actual == wanted or actual in _ALSO_SAFE.get(key, ()):
         return True
     have, need = _number(actual), _number(wanted)
@@ -130,16 +130,16 @@ def _number(text: str | None) -> int | None:
 
 
 async def require_safe(kafka: KafkaSettings) -> None:
-    """Raise `Unsafe` for a known hazard in a worker's topics, and log what cannot be known."""
+    """Raise `UnsafeTopics` if a worker's topics are unsafe, and log any setting that is hidden."""
     described = await describe(kafka, (topic for topic in Topic if topic is not Topic.OCSF))
-    every = [hazard for each in described for hazard in hazards(each)]
-    for problem in dict.fromkeys(hazard.problem for hazard in every if not hazard.known):
+    every = [setting for each in described for setting in unsafe_settings(each)]
+    for problem in dict.fromkeys(setting.problem for setting in every if not setting.known):
         log.warning("Kafka: %s", problem)
-    if found := [hazard for hazard in every if hazard.known]:
+    if found := [setting for setting in every if setting.known]:
         first = next((each for each in found if each.topic.endswith(f".{Topic.LOG}")), found[0])
         more = f", and {len(found) - 1} more" if len(found) > 1 else ""
-        raise Unsafe(
+        raise UnsafeTopics(
             f"unsafe topic settings: in {first.topic}, {first.problem}{more}. `coordinator doctor` "
-            "says how to mend them. If this is a development stack, set development = true, or "
+            "says how to fix them. If this is a development stack, set development = true, or "
             "pass --development to `serve`"
         )

@@ -1,7 +1,8 @@
-"""Making a deployment's topics, with the settings that the guarantees rest on."""
+"""Create a deployment's topics, with the settings that the guarantees depend on."""
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import aclosing
 
 from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
 from aiokafka.errors import (
@@ -23,12 +24,13 @@ HOUR_MS = 60 * 60 * 1000
 SHARED_PARTITIONS = 16
 SAFE_REPLICATION = 3
 LEAST_RECORD_LIMIT = 8 * 1024 * 1024
-"""Confluent Cloud's shared clusters allow no more. A batch's lanes and declaration take under
-5 MiB, and ending every replica of a full cell takes 2 MiB."""
+"""The lowest `max.message.bytes` that works, and the most that Confluent Cloud's shared clusters
+allow. A batch's inputs and declaration take under 5 MiB, and ending every replica of a full cell
+takes 2 MiB."""
 READY_S = 30.0
 POLL_S = 0.05
 
-_KEPT_MS = {
+_RETENTION_MS = {
     Topic.LOG: -1,
     Topic.SNAPSHOTS: -1,
     Topic.REVOCATIONS: -1,  # they never expire, however long the workers are away
@@ -49,7 +51,7 @@ def workers_group(kafka: KafkaSettings) -> str:
 def topic_settings(topic: Topic, replication: int) -> dict[str, str]:
     return {
         "cleanup.policy": "delete",
-        "retention.ms": str(_KEPT_MS[topic]),
+        "retention.ms": str(_RETENTION_MS[topic]),
         "retention.bytes": "-1",
         "min.insync.replicas": str(min(2, replication)),
         "unclean.leader.election.enable": "false",
@@ -79,24 +81,21 @@ async def create_topics(
                 "for development only, pass --replication 1"
             )
         await _create(client, kafka, wanted, replication)
-    bus = KafkaBus(kafka)
-    try:
+    async with aclosing(KafkaBus(kafka)) as bus:
         for topic, count in wanted.items():
             await _until_ready(bus, topic, 0)
             if await bus.partitions(topic) < count:
                 async with admin(kafka) as client:
                     await client.create_partitions({topic_name(kafka, topic): NewPartitions(count)})
             await _until_ready(bus, topic, count - 1)
-    finally:
-        await bus.aclose()
 
 
 async def _create(
     client: AIOKafkaAdminClient, kafka: KafkaSettings, partitions: dict[Topic, int], copies: int
 ) -> None:
-    """Create the topics, giving way on each setting that a managed service refuses by name.
+    """Create the topics, and retry without each setting that a managed service refuses by name.
 
-    What the service uses instead is judged afterwards, by `hazards`.
+    `unsafe_settings` later checks the values that the service uses instead.
     """
     counts = {topic_name(kafka, topic): count for topic, count in partitions.items()}
     left = {topic_name(kafka, topic): topic_settings(topic, copies) for topic in partitions}
@@ -110,13 +109,13 @@ async def _create(
                 continue
             message = printable(detail[0] or "") if detail else ""
             if code in (PolicyViolationError.errno, InvalidConfigurationError.errno):
-                left[name] = _conceding(asked[name], message)
+                left[name] = _without_refused(asked[name], message)
             if left.get(name, asked[name]) == asked[name]:
                 cause = f"{for_code(code).__name__} {message}"
                 raise Unavailable("kafka", f"Kafka would not create topic {name}: {cause}")
 
 
-def _conceding(settings: dict[str, str], refusal: str) -> dict[str, str]:
+def _without_refused(settings: dict[str, str], refusal: str) -> dict[str, str]:
     """Drop the settings that `refusal` names, but first try a lower limit on a record's size."""
     kept = {key: value for key, value in settings.items() if key not in refusal}
     size = "max.message.bytes"
@@ -126,7 +125,7 @@ def _conceding(settings: dict[str, str], refusal: str) -> dict[str, str]:
 
 
 async def _until_ready(bus: KafkaBus, topic: Topic, partition: int) -> None:
-    """A new partition takes a moment to get its leader."""
+    """Wait until a new partition has a leader."""
     give_up = asyncio.get_running_loop().time() + READY_S
     while True:
         try:

@@ -1,5 +1,5 @@
-"""Ownership over time, as one HTML page that needs nothing else."""
+"""Draw sandbox ownership over time, as one self-contained HTML page."""
 
-from coordinator.ops.timeline.page import Band, Bar, Mark, Table, Timeline, render
+from coordinator.ops.timeline.page import Band, Bar, Marker, Table, Timeline, render
 
-__all__ = ["Band", "Bar", "Mark", "Table", "Timeline", "render"]
+__all__ = ["Band", "Bar", "Marker", "Table", "Timeline", "render"]

@@ -1,4 +1,4 @@
-"""What a timeline shows, and its page. Users' text reaches it as JSON, never as markup."""
+"""Render a timeline as HTML. Users' text goes into the page as JSON, never as markup."""
 
 import base64
 import hashlib
@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 
 class Bar(NamedTuple):
-    """A stretch of one sandbox's life. Times are in seconds."""
+    """A period that one sandbox spent in one state. Times are in seconds."""
 
     sandbox: str
     kind: Literal["active", "reserved", "frozen", "suspended"]
@@ -21,7 +21,7 @@ class Bar(NamedTuple):
     epoch: int | None = None
 
 
-class Mark(NamedTuple):
+class Marker(NamedTuple):
     sandbox: str
     kind: Literal["revision", "revocation"]
     at: float
@@ -29,7 +29,7 @@ class Mark(NamedTuple):
 
 
 class Band(NamedTuple):
-    """Something that is drawn over every lane, such as a fault."""
+    """A period that is shaded across every sandbox's row, such as a fault."""
 
     label: str
     since: float
@@ -46,12 +46,12 @@ class Timeline(NamedTuple):
     title: str
     summary: str
     bars: Sequence[Bar]
-    marks: Sequence[Mark] = ()
+    marks: Sequence[Marker] = ()
     bands: Sequence[Band] = ()
     tables: Sequence[Table] = ()
     tone: Literal["", "good", "warn", "bad"] = ""
     unix_time: bool = False
-    """Otherwise times count from the start of a run."""
+    """Whether times are Unix times, rather than counted from the start of a run."""
 
 
 def render(timeline: Timeline) -> str:
@@ -59,15 +59,15 @@ def render(timeline: Timeline) -> str:
     data = json.dumps(timeline._asdict(), separators=(",", ":")).replace("<", "\\u003c")
     return Template(page).substitute(
         title=html.escape(timeline.title),
-        policy=policy(),
+        policy=content_security_policy(),
         style=style,
         script=script,
         data=data,
     )
 
 
-def policy() -> str:
-    """The Content-Security-Policy under which only the page's own style and script are used."""
+def content_security_policy() -> str:
+    """Return a Content-Security-Policy that allows only the page's own style and script."""
     return (
         f"default-src 'none'; style-src {_source(_part('css'))}; script-src {_source(_part('js'))}"
     )

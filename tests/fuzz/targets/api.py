@@ -9,8 +9,8 @@ from functools import cache
 from urllib.parse import quote
 
 from coordinator.api.app import routes
-from coordinator.api.gate import Gate
-from coordinator.api.service import Service
+from coordinator.api.middleware import Gate
+from coordinator.api.service import ApiService
 from coordinator.protocol.claims import Bearer
 from coordinator.tasks import background
 from tests.fuzz import corpus
@@ -28,7 +28,7 @@ _routes = cache(lambda: routes(None))  # slow to build, and only the open paths 
 @asynccontextmanager
 async def _api():
     connection, _ = connect(prototype().log)
-    service = Service(connection, KEYS.api, timeout=1)
+    service = ApiService(connection, KEYS.api, timeout=1)
     async with background(service.follower.run()):
         yield Gate(_routes(), service)
 

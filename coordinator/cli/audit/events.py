@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from coordinator.cli import frame, output
+from coordinator.cli import output
 from coordinator.cli.audit.sources import (
     Origin,
     Time,
@@ -22,6 +22,8 @@ from coordinator.cli.audit.sources import (
     read,
     require_suffix,
 )
+from coordinator.cli.base import Command, combine
+from coordinator.cli.execution import load_config, stop_signal
 from coordinator.errors import InvalidInput
 from coordinator.files import replacing
 from coordinator.ops.audit import export as formats
@@ -33,11 +35,11 @@ from coordinator.ops.audit.times import Point, stamp
 from coordinator.protocol.codec import printable
 from coordinator.transport.connection import connect
 
-period = frame.together(
+period = combine(
     click.option("--since", type=Time(), metavar="TIME|SEQ", help="From then on."),
     click.option("--until", type=Time(), metavar="TIME|SEQ", help="Up to and including then."),
 )
-filters = frame.together(
+filters = combine(
     click.option("--workspace", help="Only its own, with nothing of another's."),
     click.option("--sandbox", help="Only this one's."),
     click.option("--pool", help="Only its replicas' and sandboxes'."),
@@ -116,7 +118,7 @@ def tell(
             print("]")
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @from_log
 @filters
 @click.option("-f", "--follow", is_flag=True, help="Go on until Ctrl-C. --json then prints lines.")
@@ -126,7 +128,7 @@ def events(until: Point | None, follow: bool, **options: Any) -> None:
     tell(Origin(**options), wanted, until, follow)
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @from_log
 @filters
 @click.option(
@@ -167,7 +169,7 @@ def export(until: Point | None, form: str | None, out: Path | None, **options: A
         output.done(f"{out} holds {count:,} events.", out=str(out), events=count)
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @archives_option(help="Of what was trimmed, if that is needed to rebuild a cell's state.")
 def stream(archives: tuple[Path, ...]) -> None:
     """Stream every cell's events as OCSF to the `ocsf` topic, in the foreground.
@@ -176,11 +178,11 @@ def stream(archives: tuple[Path, ...]) -> None:
     """
     from streams import siem
 
-    config, opened = frame.configuration(), [Archive(path) for path in archives]
+    config, opened = load_config(), [Archive(path) for path in archives]
     logging.getLogger("coordinator").setLevel(logging.INFO)
 
     async def work() -> None:
-        stop, exporters = frame.stop_signal(), {}
+        stop, exporters = stop_signal(), {}
         async with AsyncExitStack() as exits:
             for cell, partition in config.cells.items():
                 connection = await exits.enter_async_context(connect(config, cell))
@@ -191,5 +193,4 @@ def stream(archives: tuple[Path, ...]) -> None:
             await siem.stream(config.kafka, exporters, stop)
 
     asyncio.run(work())
-    if output.wants_json():
-        output.print_json({"ok": True})
+    output.done()

@@ -1,4 +1,4 @@
-"""Doing one thing to several sandboxes at once, and showing how each fared."""
+"""Run one command on several sandboxes at once, and print each result."""
 
 import asyncio
 import time
@@ -9,16 +9,17 @@ from typing import Any
 import click
 
 from coordinator import Authority, Config, Phase, SandboxStatus
-from coordinator.cli import frame, output
+from coordinator.cli import output
+from coordinator.cli.execution import load_config, run_async
 from coordinator.errors import CoordinatorError, InvalidInput, Unavailable
 from coordinator.protocol.codec import checked, printable
 from coordinator.protocol.values import AboutSandbox
 
 COLUMNS = ("id", "workspace", "generation", "phase", "owner", "epoch", "policy_revision")
-_AT_REST = (Phase.SUSPENDED, Phase.STOPPED, Phase.DELETED)
+_NOT_RUNNING = (Phase.SUSPENDED, Phase.STOPPED, Phase.DELETED)
 
 
-def each(
+def run_for_each(
     ids: Sequence[str],
     act: Callable[..., Awaitable[SandboxStatus]],
     goal: Phase | None,
@@ -27,10 +28,14 @@ def each(
     wait: bool = False,
     **options: Any,
 ) -> int:
-    """Among several ids, one failure does not hide the others. Returns the exit code."""
+    """Call `act` for each id, print the results, and return the exit code.
+
+    One id's failure does not hide the others' results. `goal` is the phase that --wait waits for,
+    or None if the command only reads.
+    """
     if options.get("command_id") is not None and len(ids) > 1:
         raise click.UsageError("--command-id names one command, so it takes one ID.")
-    config = frame.configuration()
+    config = load_config()
     given = {name: value for name, value in options.items() if value is not None}
     workspace = given.setdefault("workspace", config.workspace)
     for name in ids:  # one bad id stops them all, before any is sent
@@ -39,11 +44,11 @@ def each(
         except InvalidInput as error:
             raise InvalidInput(f"{printable(name[:300])!r}: {error}") from None
 
-    async def one(authority: Authority, name: str) -> SandboxStatus | CoordinatorError:
+    async def run_one(authority: Authority, name: str) -> SandboxStatus | CoordinatorError:
         accepted = False
         try:
             status, accepted = await act(authority, name, **given), True
-            if wait and goal and status.phase not in _AT_REST:
+            if wait and goal and status.phase not in _NOT_RUNNING:
                 status = await authority.wait_for(name, goal, workspace=workspace)
         except Unavailable as error:
             later = Unavailable(error.service, f"it was accepted, but the wait failed: {error}")
@@ -53,13 +58,13 @@ def each(
         warn_if_stale(authority, config, [] if goal else [status])
         return status
 
-    async def together() -> list[SandboxStatus | CoordinatorError]:
+    async def run_all() -> list[SandboxStatus | CoordinatorError]:
         async with Authority.connect(config, timeout=timeout) as authority:
-            return await asyncio.gather(*(one(authority, name) for name in ids))
+            return await asyncio.gather(*(run_one(authority, name) for name in ids))
 
     rows, failures = [], {}
     with _traced(config):
-        results = frame.run(together())
+        results = run_async(run_all())
     for name, result in zip(ids, results, strict=True):
         if isinstance(result, SandboxStatus):
             rows.append(result.model_dump(mode="json"))
@@ -76,7 +81,10 @@ def each(
 
 
 def warn_if_stale(authority: Authority, config: Config, statuses: list[SandboxStatus]) -> None:
-    """While any session runs, a leader writes a batch at every heartbeat."""
+    """Warn if the statuses show owners but the cell has decided nothing for a whole lease.
+
+    While any session runs, a working leader writes a batch at every heartbeat.
+    """
     decided_ms = authority._statuses.decided_ms
     age_ms = time.time() * 1000 - decided_ms
     if decided_ms and age_ms > config.timing.lease_ms and any(s.owner for s in statuses):

@@ -5,9 +5,11 @@ from typing import Any
 
 import click
 
-from coordinator.cli import frame, output
-from coordinator.cli.audit.checks import judge, print_verdict
+from coordinator.cli import output
+from coordinator.cli.audit.integrity import judge, print_verdict
 from coordinator.cli.audit.sources import Origin, archives_option, bar, kafka_of, tolerate_option
+from coordinator.cli.base import FILE, Command
+from coordinator.cli.execution import load_config
 from coordinator.ops.audit import retention
 from coordinator.ops.audit.source import Source
 from coordinator.transport.connection import connect
@@ -16,13 +18,8 @@ from coordinator.transport.ports import Topic
 STREAM = "`audit stream`"
 
 
-@click.command(cls=frame.Command)
-@click.option(
-    "--out",
-    type=click.Path(dir_okay=False, path_type=Path),
-    required=True,
-    help="If it exists, it is added to.",
-)
+@click.command(cls=Command)
+@click.option("--out", type=FILE, required=True, help="If it exists, it is added to.")
 @archives_option(help="Earlier archives, from whose end a new file goes on.")
 @click.option("--no-verify", is_flag=True, help="Only copy. Verifying reads from the log's start.")
 @tolerate_option
@@ -55,7 +52,7 @@ def archive(
     return 0 if found["ok"] else 1
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @archives_option(required=True, help="Every archive from the log's start. May be repeated.")
 @click.option("--yes", is_flag=True, help="Do it. Without this, only show what it would do.")
 @click.option("--ignore-stream", is_flag=True, help="Do not wait for a retired `audit stream`.")
@@ -69,7 +66,7 @@ def trim(
     """
     from streams import siem
 
-    config = frame.configuration()
+    config = load_config()
     cell_key = config.key("cell") if config.keys.cell else None
 
     async def work(source: Source) -> retention.Cut:
@@ -95,7 +92,7 @@ def trim(
     output.done(text, done=yes, records=count, before=cut.before, limited_by=cut.limited_by)
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @archives_option(required=True, help="Every archive from the log's start. May be repeated.")
 @click.option(
     "--complete",
@@ -114,7 +111,7 @@ def restore(
     """
     from coordinator.ops.audit.restore import restore as write_back
 
-    config = frame.configuration()
+    config = load_config()
     root = None if complete else config.key("root")
 
     async def work(source: Source) -> int:

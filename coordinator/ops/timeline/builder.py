@@ -1,9 +1,9 @@
-"""Turning the log's events into a timeline's bars and marks."""
+"""Turn the log's events into a timeline's bars and markers."""
 
 from typing import Any
 
 from coordinator.errors import InvalidInput
-from coordinator.ops.timeline.page import Bar, Mark
+from coordinator.ops.timeline.page import Bar, Marker
 from coordinator.protocol import events as e
 from coordinator.protocol.codec import printable
 from coordinator.protocol.enums import Cause
@@ -13,41 +13,44 @@ MAX_SHAPES = 300_000
 _LOSSES = (Cause.REPLICA_EXPIRED, Cause.REPLICA_DEAD)
 
 
-class Lanes:
-    """Times are Unix seconds. What ended before `since` is dropped."""
+class TimelineBuilder:
+    """Collects bars and markers. Times are Unix seconds, and what ends before `since` is
+    dropped."""
 
     def __init__(self, since: float = 0) -> None:
         self.since = since
         self.bars: list[Bar] = []
-        self.marks: list[Mark] = []
+        self.marks: list[Marker] = []
         self._open: dict[SandboxKey, Bar] = {}
-        self._asleep: set[SandboxKey] = set()
+        self._suspended: set[SandboxKey] = set()
         self._renewed: dict[str, float] = {}
 
     def add(self, at: float, event: e.Event, replica_name: str | None) -> None:
         if isinstance(event, e.LeaseRenewed):
             self._renewed[event.replica] = at
         elif isinstance(event, e.SessionReserved | e.SessionActivated):
-            self._asleep.discard(event.key)
+            self._suspended.discard(event.key)
             kind = "reserved" if isinstance(event, e.SessionReserved) else "active"
             self.begin(event.key, at, kind, replica_name, event.epoch)
         elif isinstance(event, e.SessionReleased):
             self._released(at, event)
         elif isinstance(event, e.SandboxSuspended):
-            self._asleep.add(event.key)
+            self._suspended.add(event.key)
             if not self._is_held(event.key):
                 self.begin(event.key, at, "suspended")
         elif isinstance(event, e.SandboxRevised):
-            self._mark(
+            self._add_marker(
                 event.key, at, "revision", f"policy revision {event.revision.policy_revision}"
             )
         elif isinstance(event, e.SandboxRestarted) and event.cause is Cause.MIGRATED:
-            self._mark(event.key, at, "revocation", f"migrated, as generation {event.generation}")
+            self._add_marker(
+                event.key, at, "revocation", f"migrated, as generation {event.generation}"
+            )
         elif isinstance(event, e.SandboxResumed):
             self._stop_waiting(event.key, at)
         elif isinstance(event, e.SandboxRestarted | e.GenerationStopped | e.SandboxDeleted):
             what = "" if isinstance(event, e.SandboxDeleted) else f"generation {event.generation}: "
-            self._mark(event.key, at, "revocation", f"{what}{event.cause}")
+            self._add_marker(event.key, at, "revocation", f"{what}{event.cause}")
             self._stop_waiting(event.key, at)
 
     def begin(
@@ -64,14 +67,14 @@ class Lanes:
     def end_all(self, at: float) -> None:
         for key in list(self._open):
             self._end(key, at)
-        self._asleep.clear()
+        self._suspended.clear()
 
     def _released(self, at: float, event: e.SessionReleased) -> None:
-        """A lost owner is drawn as frozen from its last renewal, its last sign of life."""
+        """End a session's bar. If its owner was lost, draw it as frozen from the last renewal."""
         if event.cause in _LOSSES and (bar := self._open.get(event.key)):
             renewed = max(bar.since, self._renewed.get(event.replica, at))
             self.begin(event.key, renewed, "frozen", bar.replica, bar.epoch)
-        if event.key in self._asleep:
+        if event.key in self._suspended:
             self.begin(event.key, at, "suspended")
         elif event.recover_by_ms is not None:
             self.begin(event.key, at, "frozen")
@@ -82,7 +85,7 @@ class Lanes:
         return key in self._open and self._open[key].replica is not None
 
     def _stop_waiting(self, key: SandboxKey, at: float) -> None:
-        self._asleep.discard(key)
+        self._suspended.discard(key)
         if not self._is_held(key):
             self._end(key, at)
 
@@ -91,9 +94,9 @@ class Lanes:
             self.bars.append(bar._replace(since=max(bar.since, self.since), until=at))
             self._require_room()
 
-    def _mark(self, key: SandboxKey, at: float, kind: Any, label: str) -> None:
+    def _add_marker(self, key: SandboxKey, at: float, kind: Any, label: str) -> None:
         if at >= self.since:
-            self.marks.append(Mark(_label(key), kind, at, label))
+            self.marks.append(Marker(_label(key), kind, at, label))
             self._require_room()
 
     def _require_room(self) -> None:

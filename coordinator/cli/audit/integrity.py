@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from coordinator.cli import frame, output
+from coordinator.cli import output
 from coordinator.cli.audit.sources import (
     Origin,
     archives_option,
@@ -18,6 +18,8 @@ from coordinator.cli.audit.sources import (
     out_file,
     tolerate_option,
 )
+from coordinator.cli.base import Command
+from coordinator.cli.execution import load_config, run_async, timeout_option
 from coordinator.errors import Damaged, Unavailable
 from coordinator.files import write_durably
 from coordinator.ops.audit import diff as comparison
@@ -33,7 +35,7 @@ from coordinator.transport.connection import connect
 LISTED = 20
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @from_log
 @click.option("--head", "head_file", type=click.Path(path_type=Path), help="From `audit head`.")
 def verify(head_file: Path | None, **origin: Any) -> int:
@@ -111,13 +113,13 @@ def print_verdict(found: dict[str, Any]) -> None:
         click.echo("A cut tail would not show, as no signed head was checked; see --head.")
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @click.option("--out", type=out_file, required=True, help="Keep it away from the cell's keepers.")
 def head(out: Path) -> None:
     """Save the latest signed head, from Redis or else from the replicas' heartbeats."""
 
     async def latest() -> HeadFile:
-        async with connect(frame.configuration()) as connection:
+        async with connect(load_config()) as connection:
             sources = witnesses.REDIS, witnesses.HEARTBEATS
             consulted = await asyncio.gather(*(consult(connection, name) for name in sources))
             known = {key.raw for key in connection.snapshot_keys}
@@ -129,16 +131,16 @@ def head(out: Path) -> None:
         newest = max(heads, key=lambda each: (each.signer in known, each.head.seq))
         return HeadFile.of(newest.frame, connection.cell)
 
-    found = frame.run(latest())
+    found = run_async(latest())
     write_durably(out, f"{found.model_dump_json()}\n".encode())
     output.done(f"{out} holds the signed head of batch {found.seq}.", seq=found.seq, out=str(out))
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @archives_option(help="Of what was trimmed. Without any, a trimmed log starts from a snapshot.")
 @tolerate_option
 @click.option("--repair", is_flag=True, help="Rebuild Redis. Lookups wait meanwhile.")
-@frame.timeout_option
+@timeout_option
 def diff(
     archives: tuple[Path, ...], tolerate: tuple[str, ...], repair: bool, timeout: float
 ) -> int:
@@ -154,7 +156,7 @@ def diff(
         found = await comparison.differences(connection, source, reading, timeout / 5)
         if not repair:
             return found, found
-        async with aclosing(RedisProjection(frame.configuration().redis, connection.cell)) as redis:
+        async with aclosing(RedisProjection(load_config().redis, connection.cell)) as redis:
             await comparison.repair(connection, redis, reading, timeout)
         return found, await comparison.differences(connection, source, reading, timeout)
 

@@ -1,6 +1,7 @@
-"""What happens to every request before routing: limits, authentication and error responses.
+"""Authenticate and limit every request before it is routed, and turn errors into responses.
 
-It is not a dependency of each route, so a new route is closed unless it is listed here.
+This is middleware rather than a dependency of each route, so that a new route needs a token unless
+it is listed in `OPEN_PATHS`.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coordinator.api.service import Service, Unauthenticated
+from coordinator.api.service import ApiService, Unauthenticated
 from coordinator.errors import CoordinatorError, InvalidInput, OutcomeUnknown, Refused, Unavailable
 from coordinator.protocol.enums import Reason
 from coordinator.telemetry.instrumentation import parent
@@ -59,8 +60,8 @@ def response_for(error: CoordinatorError) -> JSONResponse:
     return problem(422, "invalid_input", str(error))
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, service: ApiService) -> None:
         self._app, self._service = app, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -93,7 +94,7 @@ def _token(headers: Headers, method: str) -> str:
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return credentials.strip()
-    # A browser repeats Basic credentials by itself, so another site could spend them on a POST.
+    # A browser resends Basic credentials by itself, so another site could use them for a POST.
     if scheme.lower() == "basic" and method == "GET":
         try:
             return base64.b64decode(credentials).decode().partition(":")[2]

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from coordinator.cli import frame, output
-from coordinator.cli.audit import feeds
+from coordinator.cli import output
+from coordinator.cli.audit import events
 from coordinator.cli.audit.sources import (
     Origin,
     Time,
@@ -16,7 +16,8 @@ from coordinator.cli.audit.sources import (
     require_suffix,
     workspace_option,
 )
-from coordinator.cli.batches import COLUMNS
+from coordinator.cli.base import Command
+from coordinator.cli.per_sandbox import COLUMNS
 from coordinator.cli.replica import COLUMNS as REPLICA_COLUMNS
 from coordinator.engine.rules.status import replica_status, sandbox_status
 from coordinator.errors import Refused
@@ -31,7 +32,7 @@ from coordinator.protocol.enums import Reason
 from coordinator.protocol.values import AboutSandbox
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @from_log
 @click.option("--until", type=Time(), metavar="TIME|SEQ", help="[default: the end]")
 @click.option("--workspace", help="Only its sandboxes.")
@@ -58,7 +59,7 @@ def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
     output.print_table(REPLICA_COLUMNS, replicas)
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @click.argument("sandbox")
 @workspace_option
 @from_log
@@ -74,10 +75,10 @@ def history(sandbox: str, workspace: str | None, **origin: Any) -> None:
         told = told or (entry.kind != RECOVERED and entry.sandbox is not None)
         return told
 
-    feeds.tell(Origin(**origin), wanted, None, False, since_it_was_named)
+    events.tell(Origin(**origin), wanted, None, False, since_it_was_named)
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @click.argument("sandbox")
 @click.option("--at", type=Time(), metavar="TIME|SEQ", help="[default: the end]")
 @workspace_option
@@ -108,13 +109,13 @@ def who(sandbox: str, at: Point | None, workspace: str | None, **origin: Any) ->
     return None
 
 
-@click.command(cls=frame.Command)
+@click.command(cls=Command)
 @from_log
 @click.option("--out", type=out_file, default="timeline.html", help="Where to write the page.")
 @click.option("--workspace", help="Only its sandboxes.")
 @click.option("--pool", help="Only its sandboxes.")
 @click.option("--sandbox", help="Only this one.")
-@feeds.period
+@events.period
 def timeline(
     out: Path,
     workspace: str | None,

@@ -23,7 +23,7 @@ from coordinator.protocol.values import (
 )
 
 PolicyText = Annotated[str, Strict(), Field(max_length=MAX_POLICY_BYTES)]
-Wide = Annotated[
+LargeInteger = Annotated[
     U64,
     WithJsonSchema(
         {
@@ -51,7 +51,7 @@ class Body(Model):
         return given
 
     def fields(self) -> dict[str, Any]:
-        """As the command of the same name takes them."""
+        """Return the body's values under the names and types that its command takes."""
         given = {name: value for name, value in self if value is not None}
         if "policy" in given:
             given["policy"] = given["policy"].encode()
@@ -66,9 +66,9 @@ class TermsBody(Body):
     policy: PolicyText | None = None
     policy_revision: PolicyRevision | None = None
     policy_hash: PolicyHash | None = None
-    provider_revision: Wide | None = None
-    config_revision: Wide | None = None
-    auth_epoch: Wide | None = None
+    provider_revision: LargeInteger | None = None
+    config_revision: LargeInteger | None = None
+    auth_epoch: LargeInteger | None = None
 
 
 class RunBody(Body):

@@ -1,0 +1,74 @@
+"""What a command runs with: its configuration, an event loop, signals and a connection."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+import click
+
+from coordinator.cli.base import Seconds
+from coordinator.config import Config
+from coordinator.errors import Refused
+from coordinator.protocol.enums import Reason
+from coordinator.sdk.authority import DEFAULT_TIMEOUT_S, Authority
+from coordinator.sdk.command_client import MAX_TIMEOUT_S
+from coordinator.sdk.operator import Operator
+
+T = TypeVar("T")
+
+
+timeout_option = click.option(
+    "--timeout",
+    type=Seconds(0, MAX_TIMEOUT_S, min_open=True),
+    default=DEFAULT_TIMEOUT_S,
+    help="How long to wait for Kafka, Redis or a worker.",
+)
+
+
+def load_config() -> Config:
+    return Config.load(click.get_current_context().meta.get("coordinator.--config"))
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine. SIGTERM and SIGHUP cancel it as Ctrl-C does, so that it can clean up."""
+
+    async def run_until_signalled() -> T:
+        task = asyncio.ensure_future(work)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN or number is signal.SIGINT:
+                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        return await task
+
+    try:
+        return asyncio.run(run_until_signalled())
+    except asyncio.CancelledError:
+        raise click.Abort from None
+
+
+def stop_signal() -> asyncio.Event:
+    """Return an event that SIGINT and SIGTERM now set, instead of cancelling the command."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+def as_operator(work: Callable[[Operator], Awaitable[T]], timeout: float) -> T:
+    """Connect with the operator key, and return the result of `work`."""
+    config = load_config()
+
+    async def connected() -> T:
+        async with Operator.connect(config, timeout=timeout) as operator:
+            return await work(operator)
+
+    return run_async(connected())
+
+
+async def require_workspace(authority: Authority, workspace: str | None = None) -> None:
+    """Raise `Refused` unless the workspace is live and is this authority's."""
+    try:
+        await authority.inspect("?", workspace=workspace)
+    except Refused as refusal:
+        if refusal.reason != Reason.UNKNOWN_SANDBOX:
+            raise
