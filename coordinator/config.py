@@ -349,10 +349,11 @@ def _override_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 def _apply_overrides(values: dict[str, Any], variables: Mapping[str, str]) -> None:
     """Update `values`, so that COORDINATOR_KAFKA__BOOTSTRAP replaces `kafka.bootstrap`."""
-    from pydantic_settings import BaseSettings, EnvSettingsSource  # slow to import
+    # Imported here because it takes 60 ms, and most runs override nothing.
+    from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
-    class Overrides(Config, BaseSettings, enable_decoding=False):
-        pass
+    class Overrides(Config, BaseSettings):
+        model_config = SettingsConfigDict(enable_decoding=False)  # values are text, never JSON
 
     source = EnvSettingsSource(Overrides, env_prefix=VARIABLE_PREFIX, env_nested_delimiter="__")
     source.env_vars = {name.lower(): value for name, value in variables.items()}

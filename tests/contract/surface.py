@@ -1,4 +1,6 @@
-"""Everything that a user's program can name. `make schemas` adds to the record, and never cuts it.
+"""List what the user docs promise. `make schemas` adds to the record, and never removes from it.
+
+Stored and wire formats are not listed, because the golden files and schemas guard them.
 
 Each line of the record is one thing, and then its parts. What a caller must give is a single part,
 so that a new required argument or field shows as the loss of the old one.
@@ -8,24 +10,31 @@ import inspect
 import json
 import re
 from enum import Enum
+from importlib import import_module
 from pathlib import Path
 
 import click
+from opentelemetry.metrics import Counter
 from pydantic import BaseModel
 
 import coordinator
+from coordinator.chaos import fixtures
 from coordinator.chaos.real.lab import Lab
 from coordinator.cli import coordinator as root_command
 from coordinator.cli import load_command
+from coordinator.protocol.declaration import Declaration
 from coordinator.proxy.credentials.providers import Providers
+from coordinator.proxy.policy.schema import PolicyFile
 from coordinator.proxy.supervisor.settings import Settings
-from coordinator.proxy.wire.messages import KNOWN
+from coordinator.telemetry.instrumentation import meter
 from coordinator.testing import MemoryCell
 from tests.contract.generate import files
 
+ROOT = Path(__file__).parents[2]
 RECORD = Path(__file__).with_name("surface.txt")
-CONSTRUCTED_BY_USERS = ("Fence", "MemoryCell", "PublicKey")
+CONSTRUCTED_BY_USERS = ("Fence", "MemoryCell")
 """The other classes come from `connect`, `load` or `generate`, or are given to the caller."""
+KEY_INTERNALS = {"from_seed", "native", "raw", "verifies"}
 
 
 def _requires(names):
@@ -55,6 +64,7 @@ def _classes():
             )
             members.update(re.findall(r"self\.(\w+)(?=[\w., :|\[\]]* = )", code))
         members = {name for name in members if not name.startswith(("_", "model_"))}
+        members -= KEY_INTERNALS
         values = [f"{m.name}={m.value}" for m in kind] if issubclass(kind, Enum) else members
         bases = [
             f"is({base.__name__})" for base in kind.__mro__[1:-1] if issubclass(kind, Exception)
@@ -77,44 +87,79 @@ def _commands(command=root_command, name="coordinator"):
         yield from _commands(inner, f"{name} {word}")
 
 
-def _fields(kind, schema):
-    shapes = {schema.get("title"): schema, **schema.get("$defs", {})}
-    for name, shape in shapes.items():
-        if "properties" in shape:
-            yield (
-                f"{kind} {name}",
-                [_requires(sorted(shape.get("required", ()))), *shape["properties"]],
-            )
-        elif "enum" in shape:
-            yield f"{kind} {name}", shape["enum"]
+def _names_in(shape):
+    return [_requires(sorted(shape.get("required", ()))), *shape["properties"]]
 
 
-def _formats():
-    documents = {name: json.loads(text) for name, text in files().items()}
-    api = documents["v1/openapi.json"]
+def _api():
+    api = json.loads(files()["v1/openapi.json"])
     for path, methods in api["paths"].items():
         for method, route in methods.items():
             given = route.get("parameters", ())
             needed = _requires(sorted(each["name"] for each in given if each.get("required")))
             yield f"route {method.upper()} {path}", [needed, *(each["name"] for each in given)]
-    yield from _fields("body", {"$defs": api["components"]["schemas"]})
-    for name, document in documents.items():
-        if name.endswith(".schema.json"):
-            yield from _fields("message", document)
-    yield from _fields("channel", KNOWN.json_schema())
-    for model in (coordinator.Config, Settings, Providers):
-        yield from _fields("setting", model.model_json_schema())
+    for name, shape in api["components"]["schemas"].items():
+        yield f"body {name}", shape.get("enum") or _names_in(shape)
+
+
+def _keys(path, shape, schema):
+    """Walk a JSON Schema. Keys are named by their paths, which users see, and not by class."""
+    if not isinstance(shape, dict):
+        return
+    if "$ref" in shape:
+        _, section, name = shape["$ref"].split("/")
+        yield from _keys(path, schema[section][name], schema)
+    if "properties" in shape:
+        yield f"file {path}", _names_in(shape)
+    if choices := shape.get("enum") or ("const" in shape and [shape["const"]]):
+        yield f"file {path}", [f"={choice}" for choice in choices]
+    for name, inner in shape.get("properties", {}).items():
+        yield from _keys(f"{path}/{name}", inner, schema)
+    entries = shape.get("items"), shape.get("additionalProperties")
+    for inner in (*entries, *shape.get("patternProperties", {}).values()):
+        yield from _keys(f"{path}/*", inner, schema)
+    for inner in (*shape.get("anyOf", ()), *shape.get("oneOf", ()), *shape.get("allOf", ())):
+        yield from _keys(path, inner, schema)
+
+
+def _files():
+    models = {
+        "coordinator.toml": coordinator.Config,
+        "cell.yaml": Declaration,
+        "policy.yaml": PolicyFile,
+        "supervisor.yaml": Settings,
+        "credentials.yaml": Providers,
+    }
+    schemas = {name: model.model_json_schema() for name, model in models.items()}
+    schemas["values.yaml"] = json.loads((ROOT / "deploy/chart/values.schema.json").read_text())
+    for name, schema in schemas.items():
+        yield from _keys(name, schema, schema)
+
+
+def _metrics():
+    """Name each instrument as Prometheus shows it."""
+    import_module("coordinator.worker.metrics")
+    for instrument in meter._instruments:
+        unit = {"": "", "s": "_seconds"}[instrument._unit]
+        total = "_total" if isinstance(instrument, Counter) else ""
+        yield f"metric {instrument._name.replace('.', '_')}{unit}{total}", []
+
+
+def _plugin():
+    yield f"plugin {fixtures.__name__}", fixtures.__all__
+    options = inspect.signature(fixtures._lab).parameters.values()
+    yield "marker lab", [f"{p.name}={p.default}" for p in options if p.kind is p.KEYWORD_ONLY]
 
 
 def present():
     found = {}
-    for thing, parts in (*_classes(), *_commands(), *_formats()):
+    for thing, parts in (*_classes(), *_commands(), *_api(), *_files(), *_metrics(), *_plugin()):
         found.setdefault(thing, set()).update(parts)
     return found
 
 
 def recorded():
-    lines = (line.partition(" | ") for line in RECORD.read_text().splitlines())
+    lines = (line.partition(" |") for line in RECORD.read_text().splitlines())
     return {thing: set(parts.split()) for thing, _, parts in lines}
 
 
@@ -128,4 +173,4 @@ if __name__ == "__main__":
     RECORD.touch()
     was, now = recorded(), present()
     both = {thing: was.get(thing, set()) | now.get(thing, set()) for thing in {*was, *now}}
-    RECORD.write_text("".join(f"{t} | {' '.join(sorted(both[t]))}\n" for t in sorted(both)))
+    RECORD.write_text("".join(" ".join([t, "|", *sorted(both[t])]) + "\n" for t in sorted(both)))

@@ -1,10 +1,12 @@
 """A program written against a release must keep working in every later one."""
 
+import re
+
 import pytest
 
 from coordinator import Authority
 from coordinator.cli.serve import serve
-from tests.contract.surface import lacking, present, recorded
+from tests.contract.surface import ROOT, lacking, present, recorded
 
 
 def test_nothing_that_was_recorded_has_gone():
@@ -13,6 +15,19 @@ def test_nothing_that_was_recorded_has_gone():
 
 def test_nothing_is_public_by_accident():
     assert lacking(present(), recorded()) == {}, "make it private, or run `make schemas`"
+
+
+def test_the_docs_show_every_promised_class_member_and_metric():
+    pages = ROOT / "README.md", *ROOT.glob("docs/*.md")
+    code = re.findall(r"```.*?```|`[^`]+`", "".join(p.read_text() for p in pages), re.DOTALL)
+    shown = set(re.findall(r"\w+", " ".join(code)))
+    promised = {
+        (thing, name)
+        for thing, parts in recorded().items()
+        if thing.startswith(("class ", "metric "))
+        for name in (thing.split()[1], *filter(str.isidentifier, parts))
+    }
+    assert sorted((thing, name) for thing, name in promised if name not in shown) == []
 
 
 @pytest.mark.parametrize("change", ["rename", "require", "drop a flag"])
