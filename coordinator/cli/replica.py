@@ -27,7 +27,7 @@ POLL_S = 0.1
 _ENDED = (ReplicaState.EVICTED, ReplicaState.EXPIRED, ReplicaState.DEAD, ReplicaState.LEFT)
 
 log = logging.getLogger("coordinator.replica")
-id_argument = click.argument("replica_id", metavar="ID")
+target_options = combine(click.argument("replica_id", metavar="ID"), timeout_option)
 replica_options = combine(
     click.option(
         "--name", required=True, help="A label. Each start is a new replica with a new id."
@@ -136,23 +136,21 @@ def list_replicas(everything: bool, timeout: float) -> None:
 
 
 @replica.command()
-@id_argument
-@timeout_option
+@target_options
 def cordon(replica_id: str, timeout: float) -> None:
     """Give a replica no new sessions. ID may be a unique prefix, or a name."""
     _command(Operator.cordon, replica_id, timeout, by_name=True)
 
 
 @replica.command()
-@id_argument
-@timeout_option
+@target_options
 def uncordon(replica_id: str, timeout: float) -> None:
     """Undo a cordon, or call off a drain."""
     _command(Operator.uncordon, replica_id, timeout, by_name=True)
 
 
 @replica.command()
-@id_argument
+@target_options
 @click.option("--batch", type=click.IntRange(1, 1024), default=64, help="Sessions moved at once.")
 @click.option(
     "--deadline",
@@ -160,7 +158,6 @@ def uncordon(replica_id: str, timeout: float) -> None:
     help="Wait this long for it to empty, with a progress bar, and exit 1 if it has not.",
 )
 @click.option("--force", is_flag=True, help="At the deadline, release the rest with nowhere to go.")
-@timeout_option
 def drain(replica_id: str, batch: int, deadline: float | None, force: bool, timeout: float) -> None:
     """Cordon a replica and move its sessions away.
 
@@ -193,8 +190,7 @@ async def _until_empty(operator: Operator, status: ReplicaStatus, seconds: float
 
 
 @replica.command()
-@id_argument
-@timeout_option
+@target_options
 def evict(replica_id: str, timeout: float) -> None:
     """End a replica; its sessions move when its lease runs out.
 
@@ -204,8 +200,7 @@ def evict(replica_id: str, timeout: float) -> None:
 
 
 @replica.command()
-@id_argument
-@timeout_option
+@target_options
 def fence(replica_id: str, timeout: float) -> None:
     """Attest that a replica is dead, so its sessions move at once.
 

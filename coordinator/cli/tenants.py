@@ -4,11 +4,11 @@ import click
 
 from coordinator import Operator, Reason, Refused
 from coordinator.cli import output
-from coordinator.cli.base import UNSEEN_HINT, Group, unseen_option
+from coordinator.cli.base import UNSEEN_HINT, Group, combine, unseen_option
 from coordinator.cli.execution import as_operator, timeout_option
 from coordinator.cli.migrate import migrate, rollback
 
-id_argument = click.argument("name", metavar="ID")
+removal_options = combine(click.argument("name", metavar="ID"), unseen_option, timeout_option)
 
 
 @click.group(cls=Group)
@@ -30,9 +30,7 @@ def authority() -> None:
 
 
 @authority.command()
-@id_argument
-@unseen_option
-@timeout_option
+@removal_options
 def revoke(name: str, unseen: bool, timeout: float) -> None:
     """Revoke an authority's keys and stop its sandboxes, for good."""
 
@@ -68,9 +66,7 @@ workspace.add_command(rollback)
 
 
 @workspace.command()
-@id_argument
-@unseen_option
-@timeout_option
+@removal_options
 def delete(name: str, unseen: bool, timeout: float) -> None:
     """Delete a workspace and its sandboxes, for good."""
 

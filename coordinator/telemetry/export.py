@@ -1,9 +1,13 @@
 """Set up OpenTelemetry for a process, and serve its /metrics, /healthz and /readyz."""
 
 import logging
+import os
+import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
+import requests
 from aiohttp import web
 from opentelemetry import metrics, trace
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
@@ -15,15 +19,38 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from requests.adapters import HTTPAdapter
 
 from coordinator.config import TelemetrySettings
 from coordinator.errors import InvalidInput
-from coordinator.telemetry.collector import collector_session
 from coordinator.telemetry.logs import JsonFormatter
+from coordinator.transport.security import relaxed
 
 EXPORT_TIMEOUT_S = 2
 
 Checks = dict[str, Callable[[], bool]]
+
+
+class _RelaxedAdapter(HTTPAdapter):
+    def init_poolmanager(self, *arguments: Any, **options: Any) -> None:
+        # The context trusts no CA yet. requests adds its own, or those of OTEL_*_CERTIFICATE.
+        context = relaxed(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        super().init_poolmanager(*arguments, **options, ssl_context=context)
+
+
+def collector_session(signal: str) -> requests.Session | None:
+    """Build a session that accepts the same certificates on every version of Python.
+
+    Return None if the user has named a credential provider, which makes the session itself.
+    """
+    prefix = "OTEL_PYTHON_EXPORTER_OTLP_HTTP"
+    if any(
+        os.environ.get(f"{each}_CREDENTIAL_PROVIDER") for each in (prefix, f"{prefix}_{signal}")
+    ):
+        return None
+    session = requests.Session()
+    session.mount("https://", _RelaxedAdapter())
+    return session
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from coordinator.api.app import routes
 from coordinator.engine.log.snapshot import Manifest, Page
 from coordinator.engine.rules.state import Tables
 from coordinator.ops.audit.archive import Header
-from coordinator.ops.audit.heads import HeadFile
+from coordinator.ops.signed_heads import HeadFile
 from coordinator.protocol import claims, tokens
 from coordinator.protocol.codec import as_json, decode, encode
 from coordinator.protocol.commands import COMMANDS, Requests

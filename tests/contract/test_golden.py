@@ -12,8 +12,8 @@ from coordinator.engine.log import snapshot
 from coordinator.engine.log.chain import Chain, Skipped
 from coordinator.engine.rules.status import sandbox_status
 from coordinator.ops.audit.archive import Archive
-from coordinator.ops.audit.heads import HeadFile
 from coordinator.ops.audit.source import Source
+from coordinator.ops.signed_heads import HeadFile
 from coordinator.protocol.events import Event
 from coordinator.protocol.records import Batch, Genesis
 from coordinator.protocol.values import digest_of

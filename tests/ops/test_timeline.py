@@ -11,9 +11,9 @@ from coordinator import PublicKey
 from coordinator.chaos.report import Report
 from coordinator.chaos.simulation.run import simulate
 from coordinator.engine.log.chain import Chain
-from coordinator.ops.audit.drawing import Drawing
 from coordinator.ops.audit.entries import Filter
 from coordinator.ops.audit.reading import Reading
+from coordinator.ops.audit.timeline import Drawing
 from coordinator.ops.timeline import Bar, Table, Timeline, render
 from coordinator.transport.ports import Record
 from tests.real.test_page import QUIET, SHOTS

@@ -17,7 +17,7 @@ from coordinator import Authority, Config, InvalidInput, Replica, Unavailable, V
 from coordinator.config import KafkaSettings, RedisSettings, read_toml
 from coordinator.dev.local.processes import HOST, free_port, python
 from coordinator.tasks import background
-from coordinator.telemetry.collector import collector_session
+from coordinator.telemetry.export import collector_session
 from coordinator.transport.connection import connect, server_addresses
 from coordinator.transport.kafka.bus import KafkaBus, admin
 from coordinator.transport.ports import Message, Topic, Write

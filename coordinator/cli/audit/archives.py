@@ -11,6 +11,7 @@ from coordinator.cli.audit.sources import Origin, archives_option, bar, kafka_of
 from coordinator.cli.base import FILE, Command
 from coordinator.cli.execution import load_config
 from coordinator.ops.audit import retention
+from coordinator.ops.audit.restore import restore as write_back
 from coordinator.ops.audit.source import Source
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Topic
@@ -20,7 +21,7 @@ STREAM = "`audit stream`"
 
 @click.command(cls=Command)
 @click.option("--out", type=FILE, required=True, help="If it exists, it is added to.")
-@archives_option(help="Earlier archives, from whose end a new file goes on.")
+@archives_option(help="Earlier archives. A new file starts where they end.")
 @click.option("--no-verify", is_flag=True, help="Only copy. Verifying reads from the log's start.")
 @tolerate_option
 def archive(
@@ -109,8 +110,6 @@ def restore(
     It may lack later decisions, so this seals the log with keys.root, and `coordinator recover`
     must follow. With --complete, the cell goes on where it was.
     """
-    from coordinator.ops.audit.restore import restore as write_back
-
     config = load_config()
     root = None if complete else config.key("root")
 

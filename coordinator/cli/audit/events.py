@@ -57,7 +57,7 @@ filters = combine(
 
 
 def _wanted(options: dict[str, Any]) -> Filter:
-    """Takes the filters out of `options`."""
+    """Remove the filter options from `options`, and return them as a filter."""
     names = {
         name: options.pop(name) for name in ("workspace", "sandbox", "pool", "replica", "since")
     }
@@ -92,7 +92,7 @@ def tell(
     follow: bool,
     keep: Callable[[Entry], bool] = lambda _: True,
 ) -> None:
-    """Print entries. One JSON document is held back until it is whole."""
+    """Print the matching entries. A JSON list is printed only once it is complete."""
     count, as_json = 0, output.wants_json()
     with tempfile.TemporaryFile("w+", encoding="utf-8") as held:
 

@@ -22,15 +22,15 @@ from coordinator.cli.base import Command
 from coordinator.cli.execution import load_config, run_async, timeout_option
 from coordinator.errors import Damaged, Unavailable
 from coordinator.files import write_durably
+from coordinator.ops import signed_heads
 from coordinator.ops.audit import diff as comparison
-from coordinator.ops.audit import witnesses
-from coordinator.ops.audit.heads import HeadFile
 from coordinator.ops.audit.source import Source
-from coordinator.ops.audit.verdict import HEAD_FILE, HeadCheck, check_heads, verdict
-from coordinator.ops.audit.witnesses import Witness, consult
+from coordinator.ops.audit.verify import HEAD_FILE, HeadCheck, check_heads, verdict
+from coordinator.ops.signed_heads import HeadFile, Witness, consult
 from coordinator.protocol.codec import printable
 from coordinator.replay import snapshots
 from coordinator.transport.connection import connect
+from coordinator.transport.redis.writer import RedisProjection
 
 LISTED = 20
 
@@ -50,13 +50,9 @@ def verify(head_file: Path | None, **origin: Any) -> int:
 
     try:
         found = Origin(**origin).run(work)
-    except Damaged as damage:  # an archive, before any of it was read
-        found = {
-            "ok": False,
-            "events": 0,
-            "first_bad_offset": damage.offset,
-            "problem": str(damage),
-        }
+    except Damaged as damage:  # an archive failed its checksums, so nothing was read
+        found = {"ok": False, "events": 0, "first_bad_offset": damage.offset}
+        found["problem"] = str(damage)
     if output.wants_json():
         output.print_json(found)
     else:
@@ -68,11 +64,10 @@ async def _witnesses(source: Source, head_file: Path | None) -> list[Witness]:
     given = [Witness(HEAD_FILE, (HeadFile.read(head_file, source.cell),))] if head_file else []
     if (connection := source.connection) is None:
         why = "an archive may be older than the cell; --live reads on into Kafka"
-        return [*given, *(Witness(name, failure=why) for name in witnesses.SOURCES)]
-    return [
-        *given,
-        *await asyncio.gather(*(consult(connection, name) for name in witnesses.SOURCES)),
-    ]
+        return [*given, *(Witness(name, failure=why) for name in signed_heads.SOURCES)]
+    return given + await asyncio.gather(
+        *(consult(connection, name) for name in signed_heads.SOURCES)
+    )
 
 
 async def judge(
@@ -86,13 +81,11 @@ async def judge(
         reading.finish()
     except Damaged as damage:
         why = "the log breaks before its end"
-        return verdict(
-            reading, damage, tolerated, [HeadCheck(w.source, "unchecked", why) for w in consulted]
-        )
+        unchecked = [HeadCheck(found.source, "unchecked", why) for found in consulted]
+        return verdict(reading, damage, tolerated, unchecked)
     cell_keys = source.connection.snapshot_keys if source.connection else ()
-    return verdict(
-        reading, None, tolerated, [check_heads(reading, w, cell_keys) for w in consulted]
-    )
+    checks = [check_heads(reading, found, cell_keys) for found in consulted]
+    return verdict(reading, None, tolerated, checks)
 
 
 def print_verdict(found: dict[str, Any]) -> None:
@@ -114,13 +107,13 @@ def print_verdict(found: dict[str, Any]) -> None:
 
 
 @click.command(cls=Command)
-@click.option("--out", type=out_file, required=True, help="Keep it away from the cell's keepers.")
+@click.option("--out", type=out_file, required=True, help="Store it away from Kafka and Redis.")
 def head(out: Path) -> None:
     """Save the latest signed head, from Redis or else from the replicas' heartbeats."""
 
     async def latest() -> HeadFile:
         async with connect(load_config()) as connection:
-            sources = witnesses.REDIS, witnesses.HEARTBEATS
+            sources = signed_heads.REDIS, signed_heads.HEARTBEATS
             consulted = await asyncio.gather(*(consult(connection, name) for name in sources))
             known = {key.raw for key in connection.snapshot_keys}
         heads = [each for witness in consulted for each in witness.heads]
@@ -145,7 +138,6 @@ def diff(
     archives: tuple[Path, ...], tolerate: tuple[str, ...], repair: bool, timeout: float
 ) -> int:
     """Compare Redis with a replay of the log. A difference that remains exits 1."""
-    from coordinator.transport.redis.writer import RedisProjection
 
     async def compare(source: Source) -> tuple[list[Any], list[Any]]:
         connection, reading = kafka_of(source), source.reading()

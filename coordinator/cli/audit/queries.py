@@ -22,14 +22,13 @@ from coordinator.cli.replica import COLUMNS as REPLICA_COLUMNS
 from coordinator.engine.rules.status import replica_status, sandbox_status
 from coordinator.errors import Refused
 from coordinator.files import write_durably
-from coordinator.ops.audit.drawing import Drawing
 from coordinator.ops.audit.entries import RECOVERED, Entry, Filter
+from coordinator.ops.audit.ownership import Ownership
+from coordinator.ops.audit.timeline import Drawing
 from coordinator.ops.audit.times import Point, stamp
-from coordinator.ops.audit.who import Ownership
 from coordinator.ops.timeline import render
-from coordinator.protocol.codec import checked, printable
+from coordinator.protocol.codec import printable
 from coordinator.protocol.enums import Reason
-from coordinator.protocol.values import AboutSandbox
 
 
 @click.command(cls=Command)
@@ -64,10 +63,8 @@ def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
 @workspace_option
 @from_log
 def history(sandbox: str, workspace: str | None, **origin: Any) -> None:
-    """Tell one sandbox's story: each change, its reason, who asked, and what was refused."""
-    key = checked(
-        AboutSandbox, workspace=Origin(**origin).workspace(workspace), sandbox=sandbox
-    ).key
+    """List one sandbox's changes, each with its reason and who asked, and what was refused."""
+    key = Origin(**origin).sandbox_key(workspace, sandbox)
     wanted, told = Filter(*key), False
 
     def since_it_was_named(entry: Entry) -> bool:
@@ -85,9 +82,7 @@ def history(sandbox: str, workspace: str | None, **origin: Any) -> None:
 @from_log
 def who(sandbox: str, at: Point | None, workspace: str | None, **origin: Any) -> None:
     """Say who owned a sandbox at some moment, and on what terms."""
-    key = checked(
-        AboutSandbox, workspace=Origin(**origin).workspace(workspace), sandbox=sandbox
-    ).key
+    key = Origin(**origin).sandbox_key(workspace, sandbox)
     ownership = Ownership(key)
     reading = Origin(**origin).run(lambda source: read(source, ownership, at, Filter(*key)))
     found = ownership.answer(reading.state, reading.chain.end.seq, at and at.ms)

@@ -1,8 +1,9 @@
-"""What the audit commands share: where the log comes from, times, and reading with a bar."""
+"""Options and steps that the audit commands share: opening the log, and reading it."""
 
 import gc
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,15 +17,16 @@ from coordinator.errors import Damaged, InvalidInput
 from coordinator.ops.audit import times
 from coordinator.ops.audit.archive import MAGIC, Archive
 from coordinator.ops.audit.entries import Filter
-from coordinator.ops.audit.names import UnseenNames
 from coordinator.ops.audit.reading import Reading, Watcher
-from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.source import OnProgress, Source
 from coordinator.ops.audit.times import Point
+from coordinator.ops.audit.unseen_names import UnseenNames
+from coordinator.protocol.codec import checked
 from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.values import AboutSandbox, SandboxKey
 from coordinator.transport.connection import Connection, connect
 
 T = TypeVar("T")
-Update = Callable[[int, int], object]
 
 CLOCK_SKEW_MS = 2000
 DEFAULT_WORKSPACE = "default"
@@ -37,7 +39,7 @@ FORMAT_SUFFIXES = frozenset(
         *(".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".tar"),
     )
 )
-"""Those by which other programs decide how to open a file. Any other suffix promises nothing."""
+"""Suffixes by which other programs choose how to open a file. Any other suffix is allowed."""
 
 
 class Time(click.ParamType):
@@ -75,7 +77,7 @@ workspace_option = click.option("--workspace", help="[default: the configuration
 
 
 class Output(click.Path):
-    """It is replaced, so it must not be something irreplaceable."""
+    """A path to overwrite. It must not be an archive or a key, which could not be made again."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         path = Path(str(super().convert(value, param, ctx)))
@@ -97,6 +99,8 @@ def require_suffix(out: Path, fitting: Collection[str], writes: str) -> None:
 
 
 class Origin(NamedTuple):
+    """Where the command line says to read the log from."""
+
     archives: Sequence[Path]
     live: bool
     root: str | None
@@ -104,42 +108,29 @@ class Origin(NamedTuple):
 
     @property
     def standalone(self) -> bool:
-        """Archives and a root key need no configuration."""
+        """Return whether no configuration is needed, as archives and a root key were given."""
         return bool(self.archives and self.root and not self.live)
 
-    def workspace(self, given: str | None) -> str:
-        return given or (DEFAULT_WORKSPACE if self.standalone else load_config().workspace)
+    def sandbox_key(self, workspace: str | None, sandbox: str) -> SandboxKey:
+        workspace = workspace or (DEFAULT_WORKSPACE if self.standalone else load_config().workspace)
+        return checked(AboutSandbox, workspace=workspace, sandbox=sandbox).key
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Source]:
         archives = [Archive(path) for path in self.archives]
-        if self.standalone:
-            header = archives[0].header
-            yield Source(
-                header.cell,
-                header.partition,
-                PublicKey.parse(self.root or ""),
-                (),
-                archives,
-                None,
-                self.tolerate,
-            )
+        source = partial(Source, archives=archives, tolerated=self.tolerate)
+        root = PublicKey.parse(self.root) if self.root else None
+        if root and self.standalone:
+            yield source(archives[0].header.cell, archives[0].header.partition, root)
             return
-        config = load_config()
-        root = PublicKey.parse(self.root) if self.root else config.root
-        async with connect(config) as connection:
-            partition = (
-                archives[0].header.partition if archives and not self.live else connection.partition
-            )
-            kafka = connection if self.live or not archives else None
-            yield Source(
+        async with connect(load_config()) as connection:
+            live = self.live or not archives
+            yield source(
                 connection.cell,
-                partition,
-                root,
-                () if self.root else connection.roots,
-                archives,
-                kafka,
-                self.tolerate,
+                connection.partition if live else archives[0].header.partition,
+                root or connection.root,
+                () if root else connection.roots,
+                connection=connection if live else None,
             )
 
     def run(self, work: Callable[[Source], Awaitable[T]]) -> T:
@@ -157,11 +148,11 @@ def kafka_of(source: Source) -> Connection:
 
 
 @contextmanager
-def bar(label: str, shown: bool = True) -> Iterator[Update]:
+def bar(label: str, shown: bool = True) -> Iterator[OnProgress]:
     with output.progress(label, None, shown) as update:
 
         def after_a_page(done: int, total: int) -> None:
-            # What has lasted a page is state, which the collector need never walk again.
+            # Whatever outlives a page belongs to the state, so the collector can skip it for good.
             gc.collect(0)
             gc.freeze()
             update(done, total)
@@ -177,7 +168,7 @@ async def read(
     with_bar: bool = True,
     follow: bool = False,
 ) -> Reading:
-    """Read to a point that the source is known to cover, or to its end.
+    """Read the log up to `until` or to its end, and warn of anything wrong with it.
 
     Raise `Refused` if `wanted` has a name that the log never held, unless the caller will `follow`
     the log and may yet see it.
@@ -208,13 +199,13 @@ async def read(
 async def _unseen_names(
     source: Source, wanted: Filter, reading: Reading, with_bar: bool
 ) -> UnseenNames:
-    """Look in the state, and only if a name is not there, in the whole log."""
+    """Look for the filter's names in the state, and then for any that remain in the whole log."""
     unseen = UnseenNames(wanted)
     unseen.look_in(reading.state)
     if unseen.fields:
         search = source.reading()
         search.watcher, search.until = unseen, lambda *_: not unseen.fields
-        # The answer came from before any damage, and the search goes as far as it can.
+        # Damage after the requested point does not affect the answer, so just stop there.
         with bar("Looking for the name", with_bar) as update, suppress(Damaged):
             await source.feed(search, update)
     return unseen

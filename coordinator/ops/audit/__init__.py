@@ -1,1 +1,1 @@
-"""Answering questions about the past from the log alone, with only the root public key."""
+"""Verify a cell's log and query its history, with only the root public key."""

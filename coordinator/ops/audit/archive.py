@@ -1,4 +1,4 @@
-"""A stretch of one cell's log in a file.
+"""Store a range of one cell's log in a file.
 
     header  512 bytes: magic, a length, a `Header` in msgpack, zeros, and the SHA-256 of all that
     block   a length, zstd of msgpack [[offset, record], ...], and SHA-256(previous digest + zstd)
@@ -43,7 +43,7 @@ MAX_BLOCK_BYTES = 2 * MAX_RECORD_BYTES
 _RECORD_OVERHEAD_BYTES = 16
 _NOTHING = bytes(32)
 _MOST_RECORDS = BLOCK_BYTES // _RECORD_OVERHEAD_BYTES
-"""In one block. `Appender` ends a block there even if every record is empty."""
+"""The most records in one block. `Appender` ends a block there even if every record is empty."""
 _BLOCK: Codec[list[tuple[int, bytes]]] = Codec(
     list[tuple[Count, Bytes]],
     limits=Limits(containers=_MOST_RECORDS + 1, items=3 * _MOST_RECORDS, map_entries=0),
@@ -59,18 +59,18 @@ class Header(Model):
     end: Count
     """The offset after its last record."""
     last: Digest | None = None
-    """The SHA-256 of that record, by which the log is known again."""
+    """The SHA-256 of its last record, which shows whether Kafka still holds the same log."""
     taken_ms: Count = 0
-    """It holds everything that the log did at this Unix time."""
+    """The archive holds every record that the log had at this Unix time."""
     size: Count = HEADER_BYTES
     digest: Digest = _NOTHING
     appending: bool = False
-    """Bytes after `size` are expected, and are not part of it."""
+    """Whether an append was in progress, so that any bytes after `size` are to be ignored."""
 
 
 class Archive:
     def __init__(self, path: Path) -> None:
-        """It reads the header. `check` reads the rest."""
+        """Open an archive and check its header. `check` reads the rest."""
         self.path = path
         try:
             with path.open("rb") as file:
@@ -88,16 +88,17 @@ class Archive:
         return cls(path)
 
     def check(self) -> None:
-        """Raise `Damaged` unless every byte is as it was written. It is quick."""
+        """Raise `Damaged` unless every checksum matches. An intact archive is not decompressed."""
         try:
             for _ in self._blocks():
                 pass
         except Damaged:
-            for _ in self.pages():  # slower, and knows the offset
+            for _ in self.pages():  # slower, but its error names the offset
                 pass
             raise
 
     def pages(self) -> Iterator[list[Record]]:
+        """Yield the records, one block at a time."""
         offset = self.header.first
         try:
             for block in self._blocks():
@@ -119,6 +120,7 @@ class Archive:
 
     @contextmanager
     def appending(self, taken_ms: int) -> Iterator["Appender"]:
+        """Lock the file and yield an `Appender`. Its records count only if the block succeeds."""
         with self.path.open("r+b") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -203,7 +205,7 @@ def _packed(header: Header) -> bytes:
 
 
 def _commit(file: BinaryIO, header: Header) -> None:
-    """The header is one disk sector, so it is replaced whole or not at all."""
+    """Sync the blocks, then write the header. It is one disk sector, so that write is atomic."""
     file.flush()
     os.fsync(file.fileno())
     os.pwrite(file.fileno(), _packed(header), 0)

@@ -1,4 +1,4 @@
-"""Comparing Redis with a replay of the log, and rewriting it from one."""
+"""Compare Redis with a replay of the log, and rebuild Redis from that replay."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
@@ -30,19 +30,18 @@ class Difference(NamedTuple):
 
 
 async def differences(
-    connection: Connection, source: Source, reading: Reading, patience_s: float
+    connection: Connection, source: Source, reading: Reading, timeout_s: float
 ) -> list[Difference]:
-    """Whatever the cell changes meanwhile is left out."""
-    checkpoint = (
-        await connection.projection.checkpoint()
-    )  # first, so that an honest head is never beyond the log's end
+    """Return where Redis differs from the log, except in rows that change during the comparison."""
+    # Read this first, so that its head cannot be newer than an intact log's end.
+    checkpoint = await connection.projection.checkpoint()
     await source.feed(reading)
     reading.finish()
     _require_no_loss(checkpoint, reading)
-    checkpoint = await _catch_up(connection, version := reading.state.version, patience_s)
-    found = (
-        [] if _holds(checkpoint, version) else [Difference("redis", "mark", "it is behind the log")]
-    )
+    checkpoint = await _catch_up(connection, version := reading.state.version, timeout_s)
+    found = []
+    if not _is_current(checkpoint, version):
+        found.append(Difference("redis", "mark", "it is behind the log"))
     state, replicas = reading.state, _replicas(reading.state)
     policies = {
         d for d, doc in list(state.policies.items()) if await connection.projection.policy(d) != doc
@@ -62,7 +61,7 @@ async def differences(
     listed = {status.id: status for status in filter(None, map(_read_replica, stored))}
     for name in {*replicas, *listed}:
         before, after, shown = (
-            _steady(x.get(name), state.version > version) for x in (replicas, now, listed)
+            _stable_fields(x.get(name), state.version > version) for x in (replicas, now, listed)
         )
         if before == after != shown:
             found.append(Difference("replica", name, "missing, extra or altered"))
@@ -70,29 +69,25 @@ async def differences(
 
 
 async def repair(
-    connection: Connection, redis: Projection, reading: Reading, patience_s: float
+    connection: Connection, redis: Projection, reading: Reading, timeout_s: float
 ) -> None:
-    """A leading worker finds that Redis is not as it left it, and takes the rebuilding over."""
+    """Rewrite Redis from the replayed state. A running leader notices, and finishes the job."""
     state, checkpoint = reading.state, await redis.checkpoint()
     name, seq, after = connection.entropy(8).hex(), reading.chain.end.seq, checkpoint.stamp
     for number, write in enumerate(_writes(state)):
         complete_through = state.version if write.population else None
         stamp, wall_ms = f"{name}.{number}", state.time.wall_ms
         write.after = after
+        ready = complete_through is not None
         write.checkpoint = Checkpoint(
-            stamp,
-            seq,
-            checkpoint.head,
-            complete_through,
-            complete_through is not None,
-            wall_ms=wall_ms,
+            stamp, seq, checkpoint.head, complete_through, ready, wall_ms=wall_ms
         )
         while (result := await redis.write(write)) is not WriteResult.DONE and number == 0:
             write.after = (await redis.checkpoint()).stamp
         if result is not WriteResult.DONE:
             break
         after = stamp
-    await _catch_up(connection, state.version, patience_s)
+    await _catch_up(connection, state.version, timeout_s)
 
 
 def _writes(state: State) -> Iterator[Write]:
@@ -152,19 +147,19 @@ def _read_replica(data: bytes) -> ReplicaStatus | None:
     return None
 
 
-def _steady(status: ReplicaStatus | None, busy: bool) -> ReplicaStatus | None:
-    """Its load can change at every heartbeat, and in a busy cell its sessions can come and go."""
+def _stable_fields(status: ReplicaStatus | None, busy: bool) -> ReplicaStatus | None:
+    """Blank the fields that change too often to compare: the load and, if `busy`, the sessions."""
     return status and status.model_copy(update={"load": None, **({"sessions": 0} if busy else {})})
 
 
-def _holds(checkpoint: Checkpoint, version: int) -> bool:
+def _is_current(checkpoint: Checkpoint, version: int) -> bool:
     return checkpoint.ready and (checkpoint.complete_through or 0) >= version
 
 
-async def _catch_up(connection: Connection, version: int, patience_s: float) -> Checkpoint:
-    give_up = connection.clock.now() + patience_s
+async def _catch_up(connection: Connection, version: int, timeout_s: float) -> Checkpoint:
+    give_up = connection.clock.now() + timeout_s
     while (
-        not _holds(checkpoint := await connection.projection.checkpoint(), version)
+        not _is_current(checkpoint := await connection.projection.checkpoint(), version)
         and connection.clock.now() < give_up
     ):
         await connection.clock.sleep(POLL_S)
@@ -172,7 +167,8 @@ async def _catch_up(connection: Connection, version: int, patience_s: float) -> 
 
 
 def _require_no_loss(checkpoint: Checkpoint, reading: Reading) -> None:
-    """Redis may be the only witness of a lost tail, and must not be overwritten then."""
+    """Raise `Damaged` if Redis knows a batch that the log lacks. A repair would erase that
+    proof."""
     head = open_head(checkpoint.head, reading.chain.cell, reading.chain.writers)
     if head is not None and reading.chain.lacks(head):
         raise Damaged("the log", reading.offset, f"Redis has a signed head for batch {head.seq}")

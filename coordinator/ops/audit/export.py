@@ -1,4 +1,4 @@
-"""Writing entries for other programs."""
+"""Write audit entries as JSON lines, CSV or OCSF."""
 
 import csv
 import json
@@ -12,10 +12,10 @@ from coordinator.protocol.codec import printable
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 FORMATS = {"jsonl": _JSON_LINES, "csv": (".csv",), "ocsf": _JSON_LINES}
-"""Each with the suffixes that fit it."""
+"""The file suffixes that suit each format."""
 COLUMNS = ("id", "time", *Entry._fields[1:])
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
-"""After a semicolon too, which is where a spreadsheet in much of Europe starts a new cell."""
+"""Finds where a formula could start. Spreadsheets in much of Europe also split cells at `;`."""
 
 
 def writer(form: str, file: TextIO, cell: str) -> Callable[[Entry], object]:

@@ -1,4 +1,4 @@
-"""An entry as an OCSF 1.8.0 Entity Management event."""
+"""Convert an audit entry to an OCSF 1.8.0 Entity Management event."""
 
 from typing import Any
 

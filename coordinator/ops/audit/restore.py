@@ -1,20 +1,17 @@
-"""`coordinator audit restore`: a cell's log from its archives, into a Kafka that lacks it."""
+"""Write a cell's log from its archives into a Kafka that lacks it."""
 
-from collections.abc import Callable
 from contextlib import aclosing
 
 from coordinator.config import Config
 from coordinator.engine.log.incarnation import seal_record
 from coordinator.errors import CoordinatorError, InvalidInput
-from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.source import OnProgress, Source
 from coordinator.ops.provision.topics import SHARED_PARTITIONS, create_topics, workers_group
 from coordinator.protocol.keys import SigningKey
 from coordinator.replay.log_reader import records
 from coordinator.transport.connection import Connection
 from coordinator.transport.kafka.bus import about_groups, admin
 from coordinator.transport.ports import Message, Topic
-
-Update = Callable[[int, int], object]
 
 
 async def restore(
@@ -23,9 +20,12 @@ async def restore(
     archives: Source,
     root: SigningKey | None,
     replication: int,
-    update: Update,
+    update: OnProgress,
 ) -> int:
-    """With `root` the log is left sealed, as it may lack a tail. Returns the records written."""
+    """Verify and write the archives, and return the number of records written.
+
+    With `root`, append a seal record, because the archives may lack the log's last records.
+    """
     reading = archives.reading()
     await archives.feed(reading, update)
     reading.finish()
@@ -70,7 +70,7 @@ async def restore(
 
 
 async def _restored_already(connection: Connection, archives: Source, first: int, end: int) -> int:
-    """How much an interrupted run left. Anything else in the log is refused."""
+    """Count the records that an interrupted restore wrote. Raise if the log holds any others."""
     start, held = await connection.bus.bounds(Topic.LOG, connection.partition)
     refusal = CoordinatorError(
         f"the log of cell {connection.cell} is not empty, and is never overwritten"

@@ -1,19 +1,16 @@
-"""Archiving the log, and trimming it only behind an archive and a snapshot that were verified."""
+"""Archive the log, and plan to trim only what a verified archive and snapshot both cover."""
 
-from collections.abc import Callable
 from contextlib import aclosing
 from pathlib import Path
 from typing import NamedTuple
 
 from coordinator.errors import CoordinatorError, Damaged
 from coordinator.ops.audit.archive import Archive, Header
-from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.source import OnProgress, Source
 from coordinator.protocol.keys import SigningKey
 from coordinator.replay import snapshots
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Topic
-
-Update = Callable[[int, int], object]
 
 
 class Cut(NamedTuple):
@@ -22,7 +19,7 @@ class Cut(NamedTuple):
     limited_by: str
 
 
-async def extend(connection: Connection, source: Source, out: Path, update: Update) -> int:
+async def extend(connection: Connection, source: Source, out: Path, update: OnProgress) -> int:
     """Append to `out` what Kafka holds beyond it, or beyond the source's archives if it is new.
 
     `out` is then the source's last archive. Returns the number of records added.
@@ -36,12 +33,8 @@ async def extend(connection: Connection, source: Source, out: Path, update: Upda
     start, last = (source.archived.end, source.archived.last) if source.archived else (first, None)
     added = 0
     if not out.exists():
-        about = {
-            "cell": connection.cell,
-            "partition": connection.partition,
-            "root": connection.root.raw,
-        }
-        header = Header(**about, first=start, end=start, last=last)
+        about = {"cell": connection.cell, "partition": connection.partition}
+        header = Header(**about, root=connection.root.raw, first=start, end=start, last=last)
         source.archives.append(Archive.create(out, header))
     with source.archives[-1].appending(taken_ms) as appender:
         async with aclosing(source.pages(start, end)) as pages:
@@ -53,9 +46,17 @@ async def extend(connection: Connection, source: Source, out: Path, update: Upda
 
 
 async def plan_cut(
-    connection: Connection, source: Source, cell_key: SigningKey | None, save: bool, update: Update
+    connection: Connection,
+    source: Source,
+    cell_key: SigningKey | None,
+    save: bool,
+    update: OnProgress,
 ) -> Cut:
-    """With a current `cell_key`, a snapshot is made at the archives' end if none is that new."""
+    """Verify the archives and the newest snapshot, and return how far the log may be trimmed.
+
+    If the snapshot is older than the archives' end, a current `cell_key` signs a new one. Without
+    `save`, only assume that it would.
+    """
     archived_to = source.archived.end if source.archived else 0
     await source.extent()
     reading, archives_only = source.reading(), source.without_kafka()
@@ -63,7 +64,7 @@ async def plan_cut(
     await archives_only.feed(reading, update)
     reading.finish()
     first, _ = await connection.bus.bounds(Topic.LOG, connection.partition)
-    # Every reader must be able to start from it, so one that only its own worker believes won't do.
+    # Every reader must be able to start from the snapshot, so its signer must be in snapshot_keys.
     signers = connection.snapshot_keys
     cell_key = cell_key if cell_key and cell_key.public in signers else None
     saved = await snapshots.newest(

@@ -1,4 +1,4 @@
-"""An entry in plain words."""
+"""Describe an audit entry in one sentence."""
 
 from collections import defaultdict
 

@@ -1,4 +1,4 @@
-"""Where the records come from: archives, Kafka, or archives and then Kafka."""
+"""Read a log's records from archives, from Kafka, or from archives and then Kafka."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
@@ -19,6 +19,9 @@ from coordinator.transport.ports import OutOfRange, Record, Topic
 FOLLOW_WAIT_S = 1.0
 RETRY_S = 0.5
 
+OnProgress = Callable[[int, int], object]
+"""Called with the number of records done, and the total."""
+
 
 @dataclass
 class Source:
@@ -32,7 +35,7 @@ class Source:
     tolerated: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        """Every archive is checked whole before anything is answered from it."""
+        """Check every archive in full, so that no answer comes from a damaged one."""
         self.archives = sorted(self.archives, key=lambda a: (a.header.first, a.header.end))
         for archive in self.archives:
             self.require_ours(archive)
@@ -67,7 +70,7 @@ class Source:
         )
 
     async def extent(self) -> tuple[int, int]:
-        """The first offset and the end, having checked that Kafka goes on from the archives."""
+        """Return the first and end offsets, after checking that Kafka continues the archives."""
         archived = self.archived
         first, end = (self.archives[0].header.first, archived.end) if archived else (0, 0)
         if self.connection is None:
@@ -104,10 +107,8 @@ class Source:
         except OutOfRange:
             raise Unavailable("kafka", "Kafka's log changed while it was being read") from None
 
-    async def feed(
-        self, reading: Reading, update: Callable[[int, int], object] | None = None
-    ) -> None:
-        """To the present end, or until the reading has what it wants."""
+    async def feed(self, reading: Reading, update: OnProgress | None = None) -> None:
+        """Give `reading` the records up to the log's current end, or until it stops."""
         first, end = await self.extent()
         start = reading.offset or first
         if start < first:
@@ -124,7 +125,7 @@ class Source:
                     update(reading.offset - start, end - start)
 
     async def follow(self, reading: Reading, caught_up: Callable[[], object]) -> None:
-        """Through any outage, until cancelled or until the reading has what it wants."""
+        """Give `reading` each new record until it stops, retrying through outages."""
         connection = self.connection
         while connection is not None and not reading.reached:
             try:

@@ -1,4 +1,4 @@
-"""Times as people type them. Nothing is guessed: what could mean two moments is refused."""
+"""Parse the times that users type, and refuse any that could mean two moments."""
 
 import re
 from datetime import UTC, datetime, time, timedelta
@@ -23,8 +23,8 @@ _DAY_AND_TIME = re.compile(
     r" ?([ap]m)? ?(z|[+-][\d:]+)?"
 )
 _UNIX_MS = range(1_500_000_000_000, 2**41)
-"""From 2017 to 2039. No batch has such a number: the second incarnation's start at 2**40, and would
-take centuries to get here."""
+"""Numbers that are read as Unix milliseconds: 2017 to 2039. No batch has such a number, as the
+second incarnation's batches start at 2**40 and would take centuries to get here."""
 _AMBIGUOUS = {
     r"\d{1,2}[/.-]\d{1,2}([/.-]\d{2,4})?([ t].*)?": "day and month could be either way round",
     r"\d{1,2}(:\d\d){1,2}.*|\d{1,2} ?[ap]m": "it has no date; add one, or `today` or `yesterday`",
@@ -45,7 +45,8 @@ class Point(NamedTuple):
         return f"batch {self.seq}" if self.ms is None else stamp(self.ms)
 
     def minus(self, seq: int, wall_ms: int) -> int:
-        """Below zero if it is before that batch, and above if it is after."""
+        """Return a number below zero if this point is before that batch, and above zero if
+        after."""
         return (self.seq or 0) - seq if self.ms is None else self.ms - wall_ms
 
 
@@ -55,8 +56,11 @@ def stamp(ms: int) -> str:
 
 
 def parse(typed: str, now_ms: int, whole_day: bool = False) -> Point:
-    """A time with no zone is in this machine's. A date is its start, or its end if `whole_day`."""
-    # What is copied from our own output may bring its quotes or its sentence's punctuation.
+    """Parse a time or a batch number. A time without a zone is in this machine's zone.
+
+    A date alone means the start of that day, or its end if `whole_day`.
+    """
+    # Text that was copied from our own output may include quotes or punctuation.
     text = " ".join(typed[: MAX_CHARS + 1].split()).lstrip("\"'").rstrip("\"',.:")
     try:
         point = _parse(text, now_ms, whole_day) if len(typed) <= MAX_CHARS else None

@@ -1,1 +1,1 @@
-"""The operator's way out of a halt, when the log cannot be brought back whole."""
+"""Restart a halted cell whose log cannot be restored in full."""

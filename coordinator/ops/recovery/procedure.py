@@ -1,4 +1,8 @@
-"""Starting a new incarnation: survey, seal, wait out every lease, salvage, begin."""
+"""Start a new incarnation of a cell.
+
+Find what survives, seal the log, wait until every lease has run out, make the surviving state safe,
+and append it as the start of the new incarnation.
+"""
 
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -46,11 +50,11 @@ class Procedure:
     root: SigningKey
     timing: Timing
     cell_key: PublicKey | None = None
-    """It is added to the cell, unless it was revoked."""
+    """A cell key to add to the recovered cell, unless it was revoked."""
     declared: CellFile | None = None
 
     async def plan(self, incarnation: int | None = None) -> Outlook:
-        """It changes nothing."""
+        """Work out what a recovery would do, without changing anything."""
         remains = await self._survey()
         lowest = remains.highest_incarnation + 1
         if incarnation is not None and incarnation < lowest:
@@ -58,15 +62,15 @@ class Procedure:
         return (await self._salvage(remains, incarnation or lowest))[1]
 
     async def carry_out(self, plan: Outlook) -> Outlook:
-        """If it is interrupted, the cell stays halted until a new plan is carried out."""
+        """Recover the cell. If this is interrupted, the cell stays halted until it is run again."""
         connection = self.connection
         async with connection.bus.writer() as writer:
 
             async def append(record: bytes) -> int:
                 return (await writer.send([Message(Topic.LOG, connection.partition, record)]))[0]
 
-            # A leader that is ahead of a shortened log can miss a seal. Once a whole wait has
-            # passed with no batch, every lease is for a heartbeat from before it.
+            # If the log was truncated, its leader may expect a later offset and miss the seal. Once
+            # a whole wait passes with no new batch, every lease that was issued has run out.
             for _ in range(MOST_SEALS):
                 now_ms = max(connection.clock.wall_ms(), plan.last_decided_ms)
                 offset = await append(
@@ -98,6 +102,7 @@ class Procedure:
         return done._replace(damage=plan.damage, wait_s=plan.wait_s)
 
     async def _led_since(self, offset: int) -> bool:
+        """Return whether a leader has appended a batch since `offset`."""
         _, end = await self.connection.bus.bounds(Topic.LOG, self.connection.partition)
         async with aclosing(records(self.connection, Topic.LOG, offset, end)) as found:
             async for record in found:
@@ -126,7 +131,8 @@ class Procedure:
         if self.declared and (refusal := salvager.declare(self.declared.declaration)):
             raise InvalidInput(self.declared.at(refusal.path or (), refusal.detail))
         wait_ms = max(wait_ms, salvager.longest_hold_ms(remains.longest_lease_ms))
-        salvager.certify(self.root)  # now too, or the revocation of an older root would be refused
+        # certify early too, or revoking an older root below would be refused
+        salvager.certify(self.root)
         for lane, read in (
             (Lane.COMMANDS, salvager.heed),
             (Lane.REVOCATIONS, salvager.revoke_again),

@@ -1,4 +1,4 @@
-"""Finding out what is left of a cell, and what shows that something is missing."""
+"""Find the latest state that survives of a cell, and any evidence that records were lost."""
 
 import zlib
 from collections.abc import AsyncGenerator, Collection
@@ -6,49 +6,50 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from coordinator.engine.log.chain import Chain, ChainBroken, open_head
+from coordinator.engine.log.chain import Chain, ChainBroken
 from coordinator.errors import InvalidInput, Unavailable
+from coordinator.ops.signed_heads import HEARTBEATS, REDIS, consult
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Certificate, Lease
-from coordinator.protocol.codec import decode
 from coordinator.protocol.directives import Notice
 from coordinator.protocol.enums import Lane
-from coordinator.protocol.frames import Frame, Purpose
+from coordinator.protocol.frames import Purpose
 from coordinator.protocol.keys import PublicKey
-from coordinator.protocol.records import Head, Position
-from coordinator.protocol.reports import Reports
+from coordinator.protocol.records import Position
 from coordinator.protocol.trust import TrustStore
 from coordinator.replay import log_reader, snapshots
 from coordinator.replay.incarnations import IncarnationFinder
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Record, Topic
 
-REPORTS_SEARCHED = 2000
 NOTICES_SEARCHED = 500
 
 
 class Remains(NamedTuple):
     chain: Chain
-    """As far as anything that survives can take it."""
+    """The log as far as the surviving records and snapshots reach."""
     damage: str | None
     highest_incarnation: int
     longest_lease_ms: int = 0
-    """With its grace, among the leases that are still on the ownership topic."""
+    """The longest lease, with its outage grace, that is still on the ownership topic."""
 
 
 async def survey(connection: Connection, cell_keys: Collection[PublicKey]) -> Remains:
-    # Heads are collected first, so that an honest one is never beyond the log's end.
-    shown = await signed_heads(connection)
+    # Collect the heads first, so that none can be newer than an intact log's end.
+    redis = await consult(connection, REDIS)  # a recovery must work even if Redis is down
+    heartbeats = await consult(connection, HEARTBEATS)
+    if heartbeats.failure is not None:
+        raise Unavailable("kafka", heartbeats.failure)
     saved = await snapshots.newest(connection, cell_keys)
     remains = await _read_from(connection, saved)
     if remains.damage is not None and saved.tip is not None:
-        # The snapshot may be all that is out of place, or may know more than the log still does.
+        # Try without the snapshot too, and use whichever reaches the later batch.
         unaided = await _read_from(connection, log_reader.empty_chain(connection))
         if unaided.chain.tip is not None and unaided.chain.end.seq > remains.chain.end.seq:
             remains = unaided._replace(damage=remains.damage)
     chain, damage, highest, _ = remains
-    believed = chain.writers | {key.raw for key in cell_keys}
-    heads: list[Head] = [h for data in shown if (h := open_head(data, connection.cell, believed))]
+    trusted = chain.writers | {key.raw for key in cell_keys}
+    heads = [each.head for each in (*redis.heads, *heartbeats.heads) if each.signer in trusted]
     if lacking := [head.seq for head in heads if chain.lacks(head)]:
         damage = damage or f"a signed head names batch {max(lacking)}, which the log lacks"
     if chain.tip is None:
@@ -62,14 +63,12 @@ async def survey(connection: Connection, cell_keys: Collection[PublicKey]) -> Re
 async def unread(
     connection: Connection, lane: Lane, read: Position
 ) -> AsyncGenerator[Record, None]:
-    """Those after a position, or all of them if the topic is no longer the one that was read."""
+    """Yield a lane's records after `read`, or all of them if the topic has been recreated."""
     topic = Topic(lane)
     start, end = await connection.bus.bounds(topic, connection.partition)
     if start < read.offset <= end:
-        last = [
-            record
-            async for record in log_reader.records(connection, topic, read.offset - 1, read.offset)
-        ]
+        previous = log_reader.records(connection, topic, read.offset - 1, read.offset)
+        last = [record async for record in previous]
         if last and zlib.crc32(last[0].value) == read.checksum:
             start = read.offset
     async with aclosing(log_reader.records(connection, topic, start, end)) as found:
@@ -91,29 +90,15 @@ async def _read_from(connection: Connection, chain: Chain) -> Remains:
             return Remains(chain, None, chain.state.incarnation)
 
 
-async def signed_heads(connection: Connection) -> set[bytes]:
-    heads: set[bytes] = set()
-    with suppress(Unavailable):  # it is one witness among several
-        heads.update(filter(None, [(await connection.projection.checkpoint()).head]))
-    first, end = await connection.bus.bounds(Topic.REPORTS, connection.partition)
-    async for record in log_reader.records(
-        connection, Topic.REPORTS, max(first, end - REPORTS_SEARCHED), end
-    ):
-        with suppress(InvalidInput):
-            heads.update(filter(None, [decode(Frame, record.value).read(Reports).latest_head()]))
-    return heads
-
-
 async def _recent_leases(connection: Connection, chain: Chain) -> list[tuple[int, Lease]]:
-    """Each with its incarnation. A root vouches for these, whichever cell key signed them."""
+    """Return recent leases with their incarnations, from any cell key that a root certified."""
     leases = []
     for partition in range(await connection.bus.partitions(Topic.OWNERSHIP)):
         first, end = await connection.bus.bounds(Topic.OWNERSHIP, partition)
         there, start = replace(connection, partition=partition), max(first, end - NOTICES_SEARCHED)
         async for record in log_reader.records(there, Topic.OWNERSHIP, start, end):
-            trust = TrustStore(
-                map(PublicKey, chain.roots), connection.cell
-            )  # afresh, so that no floor applies
+            # A new store each time, as one that has seen a newer certificate refuses older ones.
+            trust = TrustStore(map(PublicKey, chain.roots), connection.cell)
             with suppress(InvalidInput):
                 notice = trust.open(Notice, Purpose.NOTICE, record.value)
                 incarnation = tokens.unverified(Certificate, notice.certificate)[1].incarnation

@@ -11,8 +11,8 @@ from coordinator.engine.log.chain import Chain
 from coordinator.errors import Damaged, InvalidInput
 from coordinator.ops.audit import archive as archive_format
 from coordinator.ops.audit.archive import HEADER_BYTES, Archive
-from coordinator.ops.audit.heads import HeadFile
 from coordinator.ops.audit.reading import Reading
+from coordinator.ops.signed_heads import HeadFile
 from coordinator.protocol import events as e
 from coordinator.protocol.codec import decode, encode
 from coordinator.protocol.frames import Frame, Purpose, signed_bytes

@@ -1,4 +1,4 @@
-"""The part of a log that a timeline shows."""
+"""Build a timeline from the events that match a filter."""
 
 from coordinator.engine.rules.state import State
 from coordinator.ops.audit.entries import Filter
@@ -10,7 +10,7 @@ from coordinator.protocol.records import Batch, Claim, Decision, Genesis
 
 
 class Drawing:
-    """A `Watcher`."""
+    """A `Watcher` that collects a timeline's bars and markers."""
 
     def __init__(self, wanted: Filter) -> None:
         self._wanted, self._state = wanted, State("")
@@ -46,8 +46,8 @@ class Drawing:
 
     def _shows(self, event: SandboxEvent) -> bool:
         wanted, admission = self._wanted, self._state.sandboxes[event.key].admission
-        named = wanted.workspace in (None, event.workspace) and wanted.sandbox in (
-            None,
-            event.sandbox,
+        return (
+            wanted.workspace in (None, event.workspace)
+            and wanted.sandbox in (None, event.sandbox)
+            and wanted.pool in (None, admission and admission.pool)
         )
-        return named and wanted.pool in (None, admission and admission.pool)

@@ -1,4 +1,4 @@
-"""Who owned one sandbox at one moment."""
+"""Find who owned one sandbox at one moment, for `audit who`."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from coordinator.protocol.values import SandboxKey
 
 
 class Ownership:
-    """A `Watcher`. The state forgets an owner once it has let go, so this remembers the last."""
+    """A `Watcher` that remembers a sandbox's previous owner, which the state does not keep."""
 
     def __init__(self, key: SandboxKey) -> None:
         self._key, self._state = key, State("")
@@ -28,7 +28,7 @@ class Ownership:
             self._taken_away = event.cause is not Cause.SUSPENDED
 
     def answer(self, state: State, seq: int, at_ms: int | None) -> dict[str, Any] | None:
-        """`state` is as of the last batch at or before that moment."""
+        """Describe the sandbox at `at_ms`, given the state after the last batch up to then."""
         row = state.sandboxes.get(self._key)
         if row is None:
             return None

@@ -1,15 +1,23 @@
-"""Signed heads that are held outside the log. One that the log lacks shows a cut tail."""
+"""Collect the signed heads that are stored outside the log.
+
+If one names a batch that the log lacks, the log has lost its last records.
+"""
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from typing import NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import ValidationError
 
 from coordinator.engine.log.snapshot import Manifest
 from coordinator.errors import InvalidInput, Unavailable
-from coordinator.protocol.codec import checked, decode
+from coordinator.files import read_text
+from coordinator.protocol.codec import checked, decode, explain
 from coordinator.protocol.frames import Frame, Purpose
 from coordinator.protocol.records import Head
 from coordinator.protocol.reports import Reports
+from coordinator.protocol.values import Bytes, Count, Model, Name
 from coordinator.replay import log_reader
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import OutOfRange, Topic
@@ -17,10 +25,11 @@ from coordinator.transport.ports import OutOfRange, Topic
 REDIS, HEARTBEATS, SNAPSHOTS = "redis", "heartbeats", "snapshots"
 REPORTS_SEARCHED = 2000
 MAX_HEAD_BYTES = 1024
+MAX_HEAD_FILE_BYTES = 16 * 1024
 
 
 class SignedHead(NamedTuple):
-    """Its signature is valid. Only the log can say whether the signer was a key of the cell."""
+    """A head with a valid signature. Only the log can say whether the signer was a cell key."""
 
     head: Head
     signer: bytes
@@ -34,6 +43,28 @@ class Witness(NamedTuple):
     """Why the source could not be read to its end."""
 
 
+class HeadFile(Model):
+    # What `audit head` saves, to be kept out of reach of those who run Kafka.
+    v: Literal[1] = 1
+    cell: Name
+    seq: Count
+    frame: Bytes
+
+    @classmethod
+    def of(cls, data: bytes, cell: str) -> "HeadFile":
+        return cls(cell=cell, seq=open_signed_head(data, cell).head.seq, frame=data)
+
+    @classmethod
+    def read(cls, path: Path, cell: str) -> SignedHead:
+        try:
+            stored = cls.model_validate_json(read_text(path, MAX_HEAD_FILE_BYTES, "the head"))
+            return open_signed_head(stored.frame, cell)
+        except ValidationError as error:
+            raise InvalidInput(f"{path} is not from `audit head`: {explain(error)}") from None
+        except InvalidInput as error:
+            raise InvalidInput(f"{path} holds no signed head of cell {cell}: {error}") from None
+
+
 def open_signed_head(data: bytes, cell: str) -> SignedHead:
     if len(data) > MAX_HEAD_BYTES:
         raise InvalidInput(f"a signed head is at most {MAX_HEAD_BYTES} bytes")
@@ -43,7 +74,7 @@ def open_signed_head(data: bytes, cell: str) -> SignedHead:
 
 
 async def consult(connection: Connection, source: str) -> Witness:
-    """Collect one source's heads. Call this before finding the log's end, which covers them."""
+    """Collect one source's heads. Call this before reading the log's end, so none is newer."""
     heads, failure = {}, None
     try:
         async with aclosing(_READERS[source](connection)) as found:
@@ -57,9 +88,9 @@ async def consult(connection: Connection, source: str) -> Witness:
 
 
 async def _from_redis(connection: Connection) -> AsyncGenerator[SignedHead, None]:
-    mark = await connection.projection.checkpoint()
+    checkpoint = await connection.projection.checkpoint()
     with suppress(InvalidInput):
-        yield open_signed_head(mark.head or b"", connection.cell)
+        yield open_signed_head(checkpoint.head or b"", connection.cell)
 
 
 async def _from_heartbeats(connection: Connection) -> AsyncGenerator[SignedHead, None]:

@@ -1,11 +1,11 @@
-"""Whether a log is whole."""
+"""Decide whether a log is complete and unaltered, for `audit verify`."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 from coordinator.errors import Damaged
 from coordinator.ops.audit.reading import Note, Reading
-from coordinator.ops.audit.witnesses import Witness
+from coordinator.ops.signed_heads import Witness
 from coordinator.protocol.keys import PublicKey
 
 HEAD_FILE = "--head"
@@ -37,7 +37,7 @@ def check_heads(reading: Reading, witness: Witness, cell_keys: Collection[Public
             if each.signer in current and each.head.incarnation >= state.incarnation
         ]
     elif any(each.signer not in reading.signers for each in witness.heads):
-        why = "no key in the log signed it, so the tail was cut or the head is a stranger's"
+        why = "no key in the log signed it, so the tail was cut or the head is from another cell"
         return HeadCheck(source, "missing", why, heads[0].seq)
     if lacking := [head.seq for head in heads if not reading.holds(head)]:
         why = f"the log lacks signed batch {max(lacking)}, so its tail was cut"
@@ -53,7 +53,7 @@ def check_heads(reading: Reading, witness: Witness, cell_keys: Collection[Public
 def verdict(
     reading: Reading, damage: Damaged | None, tolerated: Collection[str], heads: Sequence[HeadCheck]
 ) -> dict[str, Any]:
-    """Sum up a reading. `damage` is what stopped it, if anything did."""
+    """Return the JSON document of `audit verify`. `damage` is what stopped the scan, if any."""
     problems = [Note(damage.offset, f"{damage.what}: {damage.why}")] if damage else []
     if "foreign" not in tolerated:
         problems += [Note(at, f"it was altered or inserted: {why}") for at, why in reading.foreign]

@@ -1,4 +1,4 @@
-"""Telling a filter that matches nothing from one that names something the log has never held."""
+"""Detect a misspelt name in a filter, which would otherwise look like an empty result."""
 
 from coordinator.engine.rules.state import State
 from coordinator.errors import Refused
@@ -19,7 +19,7 @@ class UnseenNames:
         self.fields = {field for field in _FIELDS if getattr(wanted, field) is not None}
 
     def look_in(self, state: State) -> None:
-        """Strike off the names that the state holds. It forgets old replicas and refusals."""
+        """Mark the names in `state` as seen. The state omits old replicas and refused commands."""
         wanted = self._wanted
         if wanted.workspace in state.workspaces:
             self.fields.discard("workspace")
@@ -52,10 +52,8 @@ class UnseenNames:
         field = next((field for field in _FIELDS if field in self.fields), None)
         if field is None:
             return None
-        reason, detail = (
-            Reason.UNKNOWN_NAME,
-            f"the log names no {field} {getattr(self._wanted, field)!r}",
-        )
+        reason = Reason.UNKNOWN_NAME
+        detail = f"the log names no {field} {getattr(self._wanted, field)!r}"
         if field == "sandbox":
             reason, workspace = Reason.UNKNOWN_SANDBOX, self._wanted.workspace
             detail += f" in workspace {workspace}" if workspace else ""
