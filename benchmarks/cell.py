@@ -16,7 +16,7 @@ from coordinator import Authority, Operator, Replica, Session, SigningKey
 from coordinator.config import read_config
 from coordinator.dev.local.processes import Process
 from coordinator.files import write_durably
-from coordinator.ops.provision.cells import DECLARATION_NAME, InitOptions, provision
+from coordinator.ops.provision.cells import DECLARATION_NAME, ProvisionSpec, provision
 from coordinator.protocol.codec import decode
 from coordinator.protocol.events import LeaseRenewed
 from coordinator.protocol.frames import Frame, Purpose
@@ -148,9 +148,9 @@ async def deployed_cell(
     timeout: float = TIMEOUT_S,
     **options: Any,
 ) -> AsyncIterator[BenchCell]:
-    """Deploy a cell on topics of its own, with no replica. `options` go to `InitOptions`."""
+    """Deploy a cell on topics of its own, with no replica. `options` go to `ProvisionSpec`."""
     name = servers.name("cell")
-    plan = InitOptions(
+    plan = ProvisionSpec(
         servers.kafka, servers.redis, name, receipts=receipts, replication=1, **options
     )
     async with AsyncExitStack() as exits:

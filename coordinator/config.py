@@ -35,11 +35,7 @@ VARIABLE_PREFIX = "COORDINATOR_"
 
 MAX_CONFIG_BYTES = 1024 * 1024
 MAX_KEY_FILE_BYTES = 4096
-_IDS = {
-    "": ("cell", "workspace"),
-    "kafka": ("prefix", "username"),
-    "redis": ("prefix", "username", "sentinel_username"),
-}
+_ID_KEYS = ("cell", "workspace", "prefix", "username", "sentinel_username")
 _BARE_TYPES = (int, float, date, time, datetime)
 MAX_CONFIG_PARTS = 50_000
 """The most keys, tables and values in one file. 10,000 cells with dotted keys have 20,000."""
@@ -265,13 +261,11 @@ def read_config(file: Path, environment: Mapping[str, str]) -> Config:
         source = " with ".join([str(file), *variables])
         raise InvalidInput(f"{source}: {explain(error)}") from None
     folder = file.absolute().parent
-    sections = {
-        name: _resolve_paths(folder, each) for name, each in config if isinstance(each, Model)
-    }
+    sections = {name: _resolved(folder, each) for name, each in config if isinstance(each, Model)}
     return config.model_copy(update=sections)
 
 
-def _resolve_paths(folder: Path, section: Model) -> Model:
+def _resolved(folder: Path, section: Model) -> Model:
     """Return the section with its paths made relative to the configuration's folder."""
     paths = {name: folder / path.expanduser() for name, path in section if isinstance(path, Path)}
     return section.model_copy(update=paths)
@@ -293,9 +287,9 @@ def read_toml(file: Path) -> dict[str, Any]:
 
 def _keep_ids_as_typed(values: dict[str, Any], text: str) -> dict[str, Any]:
     """Restore each unquoted id, such as 1e3 or 0x1f, that TOML read as a number or a date."""
-    for section, names in _IDS.items():
+    for section in ("", "kafka", "redis"):
         table = values.get(section) if section else values
-        for name in names:
+        for name in _ID_KEYS:
             if isinstance(table, dict) and type(table.get(name)) in _BARE_TYPES:
                 import tomlkit  # it keeps each value's spelling, but is far slower than tomllib
 

@@ -173,9 +173,8 @@ class _Parser:
             raise self._error(event, f"with its aliases expanded, the file is over {limits}")
 
     def _error(self, event: Any, cause: str) -> InvalidInput:
-        return InvalidInput(
-            _format_error(self._name, _line(event), list(map(str, self._path)), cause)
-        )
+        path = [str(part) for part in self._path]
+        return InvalidInput(_format_error(self._name, _line(event), path, cause))
 
 
 class Document:

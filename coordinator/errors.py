@@ -31,9 +31,8 @@ class OutcomeUnknown(Unavailable):
     """A command may or may not have been applied. Repeat it with `command_id` to find out."""
 
     def __init__(self, service: str, message: str, command_id: str) -> None:
-        super().__init__(
-            service, f"{message}; the outcome is unknown, so repeat command id {command_id}"
-        )
+        advice = f"the outcome is unknown, so repeat command id {command_id}"
+        super().__init__(service, f"{message}; {advice}")
         self.command_id = command_id
 
 

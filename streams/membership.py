@@ -3,20 +3,25 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import faust
 from faust.auth import Credentials, SASLCredentials, SSLCredentials
 
+from coordinator.clock import SystemClock
 from coordinator.config import KafkaSettings
+from coordinator.transport.kafka.bus import topic_name
 from coordinator.transport.kafka.options import connection_options
+from coordinator.transport.ports import Topic
 
 SESSION_S = 6.0
 """The shortest session timeout that a broker allows by default."""
 STOP_S = 5.0
 RESTART_S = 1.0
+
+Agent = Callable[[Any], Coroutine[Any, Any, None]]
+OnAssigned = Callable[[set[int]], None]
 
 log = logging.getLogger("coordinator.worker")
 
@@ -41,9 +46,7 @@ async def stay_in_group(new_app: Callable[[], faust.App], leave: asyncio.Event) 
             stopping = asyncio.create_task(app.stop())
             await asyncio.wait([stopping], timeout=STOP_S)
             stopping.cancel()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(RESTART_S):
-                await leave.wait()
+        await SystemClock().wait(leave, RESTART_S)
 
 
 def _ignore_closed_loop(failure: threading.ExceptHookArgs) -> None:
@@ -77,8 +80,9 @@ def _credentials(kafka: KafkaSettings) -> Credentials | None:
 
 
 def make_app(
-    kafka: KafkaSettings, group: str, assigned: Callable[[set[int]], None], **settings: Any
+    kafka: KafkaSettings, group: str, topic: Topic, agent: Agent, assigned: OnAssigned, **more: Any
 ) -> faust.App:
+    """Build an app in `group` that gives the topic's messages to `agent`."""
     app = _DisklessApp(
         group,
         broker=[f"kafka://{address}" for address in kafka.bootstrap.split(",")],
@@ -93,7 +97,7 @@ def make_app(
         broker_request_timeout=15.0,
         broker_rebalance_timeout=10.0,
         stream_recovery_delay=0.0,
-        **settings,
+        **more,
     )
 
     async def on_assigned(_app: Any, /, *arguments: Any, **_: Any) -> None:
@@ -102,4 +106,5 @@ def make_app(
         assigned({partition.partition for partition in arguments[0]})
 
     app.on_partitions_assigned.connect(on_assigned, weak=False)
+    app.agent(app.topic(topic_name(kafka, topic), value_serializer="raw"))(agent)
     return app

@@ -8,9 +8,9 @@ raised. Faust can also drop messages around a rebalance, so any that it skips ar
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
-import faust
 from aiokafka.protocol.commit import OffsetCommitRequest
 
 from coordinator.config import KafkaSettings
@@ -138,9 +138,8 @@ class Exporter:
     async def _read(self, reading: Reading, records: Sequence[Record]) -> None:
         for record in records:
             if record.offset >= reading.offset:
-                self._entries.muted = record.offset < self._start and not (
-                    reading.broken or reading.recoveries
-                )
+                offsets_reused = reading.broken or reading.recoveries
+                self._entries.muted = record.offset < self._start and not offsets_reused
                 reading.read_all([record])
         await asyncio.sleep(0)
         while self._unsent:
@@ -149,9 +148,8 @@ class Exporter:
 
     def _buffer(self, entry: Entry) -> None:
         value = compact(ocsf.event(entry, self._connection.cell)).encode()
-        self._unsent.append(
-            Message(Topic.OCSF, self._connection.partition, value, entry.id.encode())
-        )
+        message = Message(Topic.OCSF, self._connection.partition, value, entry.id.encode())
+        self._unsent.append(message)
 
 
 async def stream(kafka: KafkaSettings, exporters: dict[int, Exporter], stop: asyncio.Event) -> None:
@@ -192,11 +190,7 @@ async def stream(kafka: KafkaSettings, exporters: dict[int, Exporter], stop: asy
         cells = [exporter.cell for at, exporter in exporters.items() if at in mine]
         log.info("assigned cells: %s", ", ".join(cells) or "none")
 
-    def app() -> faust.App:
-        created = make_app(kafka, group(kafka), assigned, **_SETTINGS)
-        created.agent(created.topic(topic_name(kafka, Topic.LOG), value_serializer="raw"))(export)
-        return created
-
+    app = partial(make_app, kafka, group(kafka), Topic.LOG, export, assigned, **_SETTINGS)
     catching_up = asyncio.create_task(stop_on_error(catch_up_periodically))
     try:
         await stay_in_group(app, stop)

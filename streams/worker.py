@@ -1,4 +1,9 @@
-"""Run a worker: lead the cells that the consumer group assigns, and stand by for the rest."""
+"""Run a worker: lead the cells that the consumer group assigns, and stand by for the rest.
+
+The assignment is only a hint about who should lead; the log decides who does. No command passes
+through a Faust agent or table, because an agent that raises has its message committed and skipped,
+topics have no priority, and Faust's transactions do not fence a writer by its input partition.
+"""
 
 import asyncio
 import os
@@ -6,18 +11,21 @@ import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
+from typing import Any
 
 from coordinator.clock import SystemClock
 from coordinator.config import Config, KafkaSettings
 from coordinator.errors import Unavailable
 from coordinator.ops.provision.topic_checks import require_safe
+from coordinator.ops.provision.topics import workers_group
 from coordinator.protocol.keys import PublicKey
 from coordinator.tasks import background
 from coordinator.transport.kafka.bus import KafkaBus
+from coordinator.transport.ports import Topic
 from coordinator.transport.redis.writer import RedisProjection
 from coordinator.worker.context import WorkerContext, log
 from coordinator.worker.runner import CellRunner
-from streams.assignment import follow_assignment
+from streams.membership import make_app, stay_in_group
 
 RETRY_S = 1.0
 
@@ -39,6 +47,12 @@ async def _wait_for_safe_topics(kafka: KafkaSettings, stop: asyncio.Event) -> bo
     return False
 
 
+async def _discard(stream: Any) -> None:
+    """Read and drop messages. Faust joins the group only for topics that an agent reads."""
+    async for _ in stream:
+        pass
+
+
 async def serve(
     config: Config,
     stop: asyncio.Event,
@@ -49,7 +63,7 @@ async def serve(
 
     Add each cell's readiness check to `checks`, and call `joined` after each rebalance.
     """
-    key, name = config.key("cell"), f"{socket.gethostname()}:{os.getpid()}"
+    kafka, key, name = config.kafka, config.key("cell"), f"{socket.gethostname()}:{os.getpid()}"
     if not config.development and not await _wait_for_safe_topics(config.kafka, stop):
         return {}
     async with AsyncExitStack() as stack:
@@ -91,7 +105,8 @@ async def serve(
             # many seconds to load.
             for runner in runners:
                 await runner.control.warm.wait()
-            await follow_assignment(config.kafka, assigned, leave)
+            app = partial(make_app, kafka, workers_group(kafka), Topic.CELLS, _discard, assigned)
+            await stay_in_group(app, leave)
 
         log.info("worker %s is serving cells: %s", name, ", ".join(config.cells))
         leave = asyncio.Event()

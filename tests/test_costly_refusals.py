@@ -1,4 +1,4 @@
-"""Input that is small to send and would be large to build is refused before it is built."""
+"""Input that is small to send, but costly to decode, is refused before it is decoded."""
 
 import gzip
 import struct

@@ -50,9 +50,8 @@ def routes(service: ApiService) -> FastAPI:
     problems: dict[int | str, dict[str, Any]] = {
         status: {"model": Problem, "description": meaning} for status, meaning in _PROBLEMS.items()
     }
-    bearer = Depends(
-        HTTPBearer(bearerFormat="JWT", auto_error=False)
-    )  # `AuthMiddleware` does the checking
+    # This only documents the scheme. `AuthMiddleware` checks the token.
+    bearer = Depends(HTTPBearer(bearerFormat="JWT", auto_error=False))
     for module in (sandboxes, events, overview, timeline):
         app.include_router(module.router, responses=problems, dependencies=[bearer])
 

@@ -81,9 +81,7 @@ async def stream_events(
 ) -> StreamingResponse:
     """Server-sent events, from a cursor or from now. Reconnect with `Last-Event-ID`."""
     cursor = int(last_event_id or after or cursor_after(caller.chain.end.seq))
-    _page(
-        caller, wanted, cursor, 1
-    )  # refuse an expired cursor now, while a status code can be sent
+    _page(caller, wanted, cursor, 1)  # refuse an old cursor while a status can still be sent
     if caller.service.streams[caller.role, caller.holder] >= MAX_STREAMS:
         raise Refused(Reason.RATE_LIMITED, f"a caller has at most {MAX_STREAMS} streams here")
     return StreamingResponse(_stream(caller, wanted, cursor), media_type="text/event-stream")

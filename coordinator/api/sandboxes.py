@@ -48,9 +48,8 @@ IdempotencyKey = Annotated[
 async def _send(
     caller: Caller, kind: Any, idempotency_key: str | None, **fields: Any
 ) -> SandboxStatus:
-    reply = await caller.service.commands.call(
-        checked(kind, **fields), idempotency_key, on_behalf_of=caller.key
-    )
+    command = checked(kind, **fields)
+    reply = await caller.service.commands.call(command, idempotency_key, on_behalf_of=caller.key)
     if reply.sandbox is None:
         raise RuntimeError("the cell accepted a sandbox command and sent no status")
     return reply.sandbox
@@ -85,9 +84,8 @@ async def list_sandboxes(
             if len(found) == limit:
                 break
     cursor = str(cursor_after(caller.chain.end.seq))
-    return bodies.SandboxPage(
-        sandboxes=found, next=after if next(keys, None) else None, cursor=cursor
-    )
+    next_id = after if next(keys, None) else None
+    return bodies.SandboxPage(sandboxes=found, next=next_id, cursor=cursor)
 
 
 @router.get("/{sandbox}")

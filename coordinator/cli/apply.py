@@ -74,9 +74,8 @@ def _report(changes: list[Change], ended: int, dry_run: bool) -> None:
         output.print_json({"ok": True, "dry_run": dry_run, **dumped, "sandboxes_ended": ended})
         return
     _print_changes(changes, click.echo)
-    summary = (
-        f"{_count_changes(made)} {'to apply' if dry_run else 'applied'}" if made else "No changes"
-    )
+    verb = "to apply" if dry_run else "applied"
+    summary = f"{_count_changes(made)} {verb}" if made else "No changes"
     click.echo(f"{summary}, ending {_count_sandboxes(ended)}." if ended else f"{summary}.")
     if kept:
         click.echo(f"{len(kept)} marked ? are not in the file; --prune would remove them for good.")

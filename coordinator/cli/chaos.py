@@ -135,9 +135,8 @@ def run(scenario: str, duration: float, seed: int, lease: float, page: Path) -> 
             output.note(f"The servers' data and every process's log are in {folder}")
         else:
             shutil.rmtree(folder)
-    return _write_report(
-        report, f"Chaos run: {scenario}, {duration:g} s, seed {seed}", history, page
-    )
+    title = f"Chaos run: {scenario}, {duration:g} s, seed {seed}"
+    return _write_report(report, title, history, page)
 
 
 def _require_folder(page: Path) -> None:

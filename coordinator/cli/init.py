@@ -11,7 +11,7 @@ from coordinator.cli import output
 from coordinator.cli.base import DIRECTORY, Command
 from coordinator.cli.execution import run_async
 from coordinator.config import CONFIG_VARIABLE, read_config
-from coordinator.ops.provision.cells import InitOptions, provision
+from coordinator.ops.provision.cells import ProvisionSpec, provision
 
 
 def _parse_settings(_context: object, _option: object, given: tuple[str, ...]) -> dict[str, Any]:
@@ -68,9 +68,8 @@ def init(directory: Path, waive_receipts: bool, **options: Any) -> None:
     Writes the configuration, a cell.yaml and six keys with mode 0600, creates the topics with safe
     settings, and signs each cell's first record. Running it again keeps whatever is already there.
     """
-    path = run_async(
-        provision(directory.expanduser(), InitOptions(receipts=not waive_receipts, **options))
-    )
+    spec = ProvisionSpec(receipts=not waive_receipts, **options)
+    path = run_async(provision(directory.expanduser(), spec))
     config = read_config(path, {})
     if output.wants_json():
         output.print_json({"config": str(path), "root_key": config.root_key, "cells": config.cells})

@@ -10,26 +10,18 @@ import click
 from pydantic import BaseModel
 from rich.cells import cell_len
 
-from coordinator.errors import (
-    CoordinatorError,
-    Damaged,
-    InvalidInput,
-    NotConfirmed,
-    OutcomeUnknown,
-    Refused,
-    Unavailable,
-    WaitTimedOut,
-)
+from coordinator import errors
+from coordinator.errors import CoordinatorError
 from coordinator.protocol.codec import printable
 
 FAILURES_SHOWN = 10
 _ERROR_NAMES = {
-    OutcomeUnknown: "outcome_unknown",  # before Unavailable, which it also is
-    Unavailable: "unavailable",
-    InvalidInput: "invalid_input",
-    Damaged: "damaged",
-    NotConfirmed: "not_confirmed",
-    WaitTimedOut: "wait_timed_out",
+    errors.OutcomeUnknown: "outcome_unknown",  # before Unavailable, which it also is
+    errors.Unavailable: "unavailable",
+    errors.InvalidInput: "invalid_input",
+    errors.Damaged: "damaged",
+    errors.NotConfirmed: "not_confirmed",
+    errors.WaitTimedOut: "wait_timed_out",
 }
 
 
@@ -68,18 +60,20 @@ def print_table(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
 def describe(error: CoordinatorError) -> dict[str, str]:
     """Return the fields that --json prints for an error."""
     name = next((name for kind, name in _ERROR_NAMES.items() if isinstance(error, kind)), "failed")
-    fields = {"error": error.reason if isinstance(error, Refused) else name, "message": str(error)}
-    if isinstance(error, Unavailable):
+    fields = {"error": name, "message": str(error)}
+    if isinstance(error, errors.Refused):
+        fields["error"] = error.reason
+    if isinstance(error, errors.Unavailable):
         fields["service"] = error.service
-    if isinstance(error, OutcomeUnknown):
+    if isinstance(error, errors.OutcomeUnknown):
         fields["command_id"] = error.command_id
     return fields
 
 
 def exit_code(error: CoordinatorError) -> int:
-    if isinstance(error, InvalidInput):
+    if isinstance(error, errors.InvalidInput):
         return 2
-    return 3 if isinstance(error, Unavailable) else 1
+    return 3 if isinstance(error, errors.Unavailable) else 1
 
 
 def print_rows(columns: Sequence[str], models: Iterable[BaseModel]) -> None:

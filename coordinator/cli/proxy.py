@@ -33,7 +33,7 @@ def require_proxy_extra() -> None:
         raise InvalidInput(f"this needs {missing[0]}: pip install 'sandbox-coordinator[proxy]'")
 
 
-def _parse_address(_context: object, option: click.Parameter, text: str) -> Any:
+def _address(_context: object, option: click.Parameter, text: str) -> Any:
     from coordinator.proxy.policy.hosts import Destination
 
     try:
@@ -42,7 +42,7 @@ def _parse_address(_context: object, option: click.Parameter, text: str) -> Any:
         raise click.BadParameter("must be PORT or HOST:PORT.") from None
 
 
-def _split_command(_context: object, _option: object, text: str | None) -> list[str]:
+def _argv(_context: object, _option: object, text: str | None) -> list[str]:
     try:
         return shlex.split(text or "")
     except ValueError as error:
@@ -50,15 +50,11 @@ def _split_command(_context: object, _option: object, text: str | None) -> list[
 
 
 def _address_option(name: str, default: str, text: str) -> Decorator:
-    return click.option(
-        name, default=default, metavar="[HOST:]PORT", callback=_parse_address, help=text
-    )
+    return click.option(name, default=default, metavar="[HOST:]PORT", callback=_address, help=text)
 
 
 def _hook_option(event: str, text: str) -> Decorator:
-    return click.option(
-        f"--on-{event}", event, metavar="COMMAND", callback=_split_command, help=text
-    )
+    return click.option(f"--on-{event}", event, metavar="COMMAND", callback=_argv, help=text)
 
 
 def _serve(work: Coroutine[Any, Any, None]) -> None:

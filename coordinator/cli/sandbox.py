@@ -38,19 +38,13 @@ def _parse_pins(_context: object, _option: object, texts: tuple[str, ...]) -> di
 ids_argument = click.argument("ids", metavar="ID...", nargs=-1, required=True)
 node_option = click.option("--node", help="Where it runs, for a per-node pool.")
 protocol_option = click.option("--protocol", type=int, help="The version that its runtime speaks.")
-scope_options = combine(
-    click.option("--workspace", help="[default: the configuration's]"), timeout_option
+scope = combine(click.option("--workspace", help="[default: the configuration's]"), timeout_option)
+change = combine(
+    scope, click.option("--wait", is_flag=True, help="Wait until it has taken effect.")
 )
-change_options = combine(
-    scope_options, click.option("--wait", is_flag=True, help="Wait until it has taken effect.")
-)
-command_id_option = click.option(
-    "--command-id", help="Repeat with the same id to get the first outcome."
-)
-generation_guard = click.option(
-    "--generation", help="Refuse unless this is the current generation."
-)
-runtime_key_option = click.option(
+command_id = click.option("--command-id", help="Repeat with the same id to get the first outcome.")
+guard_option = click.option("--generation", help="Refuse unless this is the current generation.")
+key_option = click.option(
     "--runtime-key", metavar="KEY", callback=_parse_key, help="The runtime's ed25519:... key."
 )
 terms_options = combine(
@@ -76,34 +70,34 @@ def sandbox() -> None:
 @sandbox.command()
 @ids_argument
 @click.option("--generation", default=FIRST_GENERATION, help="Names this run of the sandbox.")
-@combine(runtime_key_option, node_option, protocol_option)
+@combine(key_option, node_option, protocol_option)
 @click.option(
     "--pin", "pins", multiple=True, callback=_parse_pins, metavar="NAME=VALUE", help="Opaque."
 )
 @terms_options
-@change_options
-@command_id_option
+@change
+@command_id
 def admit(ids: tuple[str, ...], **options: Any) -> int:
     """Start sandboxes."""
     return run_for_each(ids, Authority.admit, Phase.ACTIVE, **options)
 
 
 @sandbox.command()
-@combine(ids_argument, generation_guard, change_options, command_id_option)
+@combine(ids_argument, guard_option, change, command_id)
 def suspend(ids: tuple[str, ...], **options: Any) -> int:
     """Release a sandbox's session, and keep its terms."""
     return run_for_each(ids, Authority.suspend, Phase.SUSPENDED, **options)
 
 
 @sandbox.command()
-@combine(ids_argument, generation_guard, node_option, change_options, command_id_option)
+@combine(ids_argument, guard_option, node_option, change, command_id)
 def resume(ids: tuple[str, ...], **options: Any) -> int:
     """Give a suspended sandbox a new session."""
     return run_for_each(ids, Authority.resume, Phase.ACTIVE, **options)
 
 
 @sandbox.command()
-@combine(ids_argument, terms_options, generation_guard, change_options, command_id_option)
+@combine(ids_argument, terms_options, guard_option, change, command_id)
 def revise(ids: tuple[str, ...], **options: Any) -> int:
     """Change a sandbox's policy or credentials.
 
@@ -113,9 +107,7 @@ def revise(ids: tuple[str, ...], **options: Any) -> int:
 
 
 @sandbox.command()
-@combine(
-    ids_argument, click.option("--generation", help="[default: the current one]"), change_options
-)
+@combine(ids_argument, click.option("--generation", help="[default: the current one]"), change)
 @unseen_option
 def revoke(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
     """Stop a generation for good.
@@ -183,10 +175,8 @@ def _never_admitted(workspace: str) -> Refused:
 
 
 @sandbox.command()
-@combine(
-    ids_argument, click.option("--generation", help="[default: a new one]"), runtime_key_option
-)
-@combine(node_option, protocol_option, change_options, command_id_option)
+@combine(ids_argument, click.option("--generation", help="[default: a new one]"), key_option)
+@combine(node_option, protocol_option, change, command_id)
 def restart(ids: tuple[str, ...], generation: str | None, **options: Any) -> int:
     """Retire the current generation and start another."""
     if generation is None:  # a repeated command id must come with the same generation
@@ -196,7 +186,7 @@ def restart(ids: tuple[str, ...], generation: str | None, **options: Any) -> int
 
 
 @sandbox.command()
-@combine(ids_argument, change_options, unseen_option)
+@combine(ids_argument, change, unseen_option)
 def delete(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
     """End a sandbox. Its id can never be used again.
 
@@ -212,7 +202,7 @@ def delete(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
 
 
 @sandbox.command()
-@combine(click.argument("sandbox_id", metavar="ID"), scope_options)
+@combine(click.argument("sandbox_id", metavar="ID"), scope)
 @click.option("--from-log", is_flag=True, help="Ask the worker, and not Redis.")
 def show(sandbox_id: str, from_log: bool, **options: Any) -> int:
     """Show a sandbox's phase, owner and epoch."""
@@ -226,7 +216,7 @@ def show(sandbox_id: str, from_log: bool, **options: Any) -> int:
 
 
 @sandbox.command("list")
-@scope_options
+@scope
 @click.option("--phase", type=click.Choice([phase.value for phase in Phase]), help="Only these.")
 @click.option("--all", "everything", is_flag=True, help="Include deleted ids.")
 def list_sandboxes(

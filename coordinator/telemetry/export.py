@@ -38,19 +38,16 @@ class _RelaxedAdapter(HTTPAdapter):
         super().init_poolmanager(*arguments, **options, ssl_context=context)
 
 
-def collector_session(signal: str) -> requests.Session | None:
-    """Build a session that accepts the same certificates on every version of Python.
-
-    Return None if the user has named a credential provider, which makes the session itself.
-    """
-    prefix = "OTEL_PYTHON_EXPORTER_OTLP_HTTP"
-    if any(
-        os.environ.get(f"{each}_CREDENTIAL_PROVIDER") for each in (prefix, f"{prefix}_{signal}")
-    ):
-        return None
-    session = requests.Session()
-    session.mount("https://", _RelaxedAdapter())
-    return session
+def _exporter_options(base_url: str, signal: str) -> dict[str, Any]:
+    """Return an exporter's arguments, with a session that accepts the same certificates on every
+    version of Python. If the user has named a credential provider, that makes the session."""
+    prefix, session = "OTEL_PYTHON_EXPORTER_OTLP_HTTP", None
+    providers = f"{prefix}_CREDENTIAL_PROVIDER", f"{prefix}_{signal.upper()}_CREDENTIAL_PROVIDER"
+    if not any(map(os.environ.get, providers)):
+        session = requests.Session()
+        session.mount("https://", _RelaxedAdapter())
+    endpoint = f"{base_url.rstrip('/')}/v1/{signal}"
+    return {"endpoint": endpoint, "timeout": EXPORT_TIMEOUT_S, "session": session}
 
 
 @contextmanager
@@ -63,15 +60,10 @@ def exporting(settings: TelemetrySettings, service: str, scraped: bool = False) 
     readers: list[MetricReader] = [PrometheusMetricReader()] if scraped else []
     traces = TracerProvider(resource=resource, shutdown_on_exit=False)
     if settings.otlp_endpoint:
-        base = settings.otlp_endpoint.rstrip("/")
-        spans = OTLPSpanExporter(
-            f"{base}/v1/traces", timeout=EXPORT_TIMEOUT_S, session=collector_session("TRACES")
-        )
+        spans = OTLPSpanExporter(**_exporter_options(settings.otlp_endpoint, "traces"))
         traces.add_span_processor(BatchSpanProcessor(spans))
         trace.set_tracer_provider(traces)
-        pushed = OTLPMetricExporter(
-            f"{base}/v1/metrics", timeout=EXPORT_TIMEOUT_S, session=collector_session("METRICS")
-        )
+        pushed = OTLPMetricExporter(**_exporter_options(settings.otlp_endpoint, "metrics"))
         readers.append(PeriodicExportingMetricReader(pushed))
     meters = MeterProvider(readers, resource, shutdown_on_exit=False)
     if readers:

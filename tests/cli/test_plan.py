@@ -22,5 +22,5 @@ def test_pod_budgets(options, dedicated, standby, shared):
 @pytest.mark.parametrize(
     "options", [["--suspended", "50"], ["--suspended", "1"], ["--reserved", "111"]]
 )
-def test_an_impossible_number_is_named(options):
+def test_an_impossible_number_is_refused_with_its_option(options):
     assert options[0] in coordinator_json(*CLUSTER, *options, code=2)["message"]

@@ -7,7 +7,7 @@ import pytest
 
 from coordinator import Fenced, InvalidInput, Refused, SigningKey, Unavailable, Verifier
 from coordinator.engine.log.incarnation import beginning, seal_record
-from coordinator.ops.provision.cells import InitOptions, _declaration
+from coordinator.ops.provision.cells import ProvisionSpec, _declaration
 from coordinator.ops.recovery.procedure import Procedure
 from coordinator.protocol.timing import Timing
 from coordinator.replay.follower import Follower
@@ -45,7 +45,7 @@ async def recover(cell, during=lambda: False, **options):
 @pytest.fixture
 def declared(cell, tmp_path):
     (tmp_path / "cell.yaml").write_text(
-        _declaration(cell._keys, InitOptions("", "", receipts=False))
+        _declaration(cell._keys, ProvisionSpec("", "", receipts=False))
     )
     return CellFile(tmp_path / "cell.yaml")
 
@@ -68,7 +68,7 @@ async def truncated(cell, owner):
     assert "or see `recover`" in cell._worker.halted
 
 
-async def test_a_recovery_stops_everything_and_epochs_go_on_from_above(
+async def test_a_recovery_stops_everything_and_continues_at_higher_epochs(
     cell, handler, owner, truncated
 ):
     old_id = owner.id
@@ -94,12 +94,12 @@ async def test_a_recovery_stops_everything_and_epochs_go_on_from_above(
     assert (await cell.authority.lookup("box")).epoch == FIRST + 1
 
 
-async def test_a_plan_changes_nothing_and_finds_no_damage_in_a_whole_log(cell, owner):
+async def test_a_plan_changes_nothing_and_finds_no_damage_in_an_intact_log(cell, owner):
     before = log_of(cell).end
     assert ((await procedure(cell).plan()).damage, log_of(cell).end) == (None, before)
 
 
-async def test_nothing_begins_until_a_lease_that_the_log_forgot_has_run_out(cell, handler):
+async def test_a_recovery_waits_for_a_lease_whose_record_was_lost(cell, handler):
     kept = log_of(cell).end
     forgotten = await cell.add_replica("a", handler)
     await cell.authority.admit("box")
@@ -191,13 +191,13 @@ async def test_a_key_whose_revocation_was_lost_does_not_return(cell, owner, decl
         await call
 
 
-async def test_a_leader_that_slept_through_a_recovery_cannot_matter(cell, owner):
-    """It wakes to find that its append has landed at just the offset that it expected."""
-    sleeper, link = cell._worker, cell._links[cell._worker]
+async def test_a_leader_that_was_cut_off_during_a_recovery_sends_nothing(cell, owner):
+    """When it reconnects, its append lands at exactly the offset that it expected."""
+    old_leader, link = cell._worker, cell._links[cell._worker]
     await cell.advance(40)
     link.cut()
     await cell.advance(2)
-    expected, log = sleeper.chain.offset, log_of(cell)
+    expected, log = old_leader.chain.offset, log_of(cell)
     del log.records[2:]
     cell.isolate(owner)
     await recover(cell)
@@ -207,7 +207,7 @@ async def test_a_leader_that_slept_through_a_recovery_cannot_matter(cell, owner)
     link.unwritable, link.unreadable = set(), {Topic.REPORTS, Topic.SNAPSHOTS}
     await cell._clock.advance(1)
     assert sum(cell._servers.topics[Topic.OWNERSHIP, n].end for n in (0, 1)) == notices
-    assert sleeper.chain.state.incarnation == 1
+    assert old_leader.chain.state.incarnation == 1
 
 
 async def test_a_verifier_fails_closed_and_then_follows_the_new_incarnation(cell, handler, owner):
@@ -254,7 +254,7 @@ async def test_cell_keys_still_rotate_after_a_recovery(cell, truncated):
     assert [passes(session) for session in handler.sessions] == [True]
 
 
-async def test_a_leader_that_misses_the_seal_is_sealed_again(cell, handler, owner):
+async def test_the_seal_is_repeated_if_the_leader_misses_it(cell, handler, owner):
     """The log has lost one record, and the seal takes its place."""
     await cell.advance(2)
     cell.isolate(owner)

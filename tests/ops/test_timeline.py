@@ -20,7 +20,7 @@ from tests.real.test_page import QUIET, SHOTS
 
 pytestmark = pytest.mark.browser
 
-PICTURED_SEED = 24
+SCREENSHOT_SEED = 24
 HOSTILE = "</script><img/src=x/onerror=alert(1)>$data"
 
 
@@ -31,14 +31,14 @@ async def opened(path):
         browser = await playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=QUIET
         )
-        page, trouble = await browser.new_page(viewport={"width": 1280, "height": 900}), []
-        page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request))
-        page.on("pageerror", trouble.append)
-        page.on("dialog", trouble.append)
-        page.on("console", lambda message: message.type == "error" and trouble.append(message))
+        page, problems = await browser.new_page(viewport={"width": 1280, "height": 900}), []
+        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request))
+        page.on("pageerror", problems.append)
+        page.on("dialog", problems.append)
+        page.on("console", lambda message: message.type == "error" and problems.append(message))
         await page.goto(path.as_uri())
         yield page
-        assert trouble == []
+        assert problems == []
 
 
 async def test_a_chaos_report_zooms_filters_and_names_what_is_under_the_pointer(tmp_path):
@@ -82,7 +82,7 @@ async def test_text_stays_text_and_an_empty_timeline_opens(tmp_path, bars):
 
 
 async def test_an_audit_timeline_shows_clock_times_and_what_the_log_did(tmp_path):
-    history, _ = simulate(PICTURED_SEED)
+    history, _ = simulate(SCREENSHOT_SEED)
     reading, drawing = (
         Reading(lambda: Chain("default", 0, PublicKey(history.root))),
         Drawing(Filter()),

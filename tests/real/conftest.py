@@ -19,7 +19,7 @@ from coordinator.config import read_config
 from coordinator.dev.local.processes import free_port, python, spawn, terminate
 from coordinator.dev.local.stack import Stack
 from coordinator.engine.rules.status import sandbox_status
-from coordinator.ops.provision.cells import InitOptions, provision
+from coordinator.ops.provision.cells import ProvisionSpec, provision
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Bearer
 from coordinator.replay.log_reader import replay
@@ -84,7 +84,7 @@ async def stack(session_stack):
 
 
 def plan_for(stack, **options):
-    return InitOptions(
+    return ProvisionSpec(
         kafka=stack.address("kafka"),
         redis=f"redis://{stack.address('redis')}",
         prefix=f"t{uuid.uuid4().hex[:8]}",

@@ -4,7 +4,7 @@ import pytest
 
 from coordinator import Phase, Refused, Unavailable
 from coordinator.dev.local.processes import python
-from coordinator.ops.provision.cells import InitOptions, provision
+from coordinator.ops.provision.cells import ProvisionSpec, provision
 from coordinator.ops.provision.topics import create_topics
 from coordinator.replay.log_reader import records
 from coordinator.transport.kafka.bus import admin, topic_name
@@ -62,7 +62,7 @@ async def test_the_cell_halts_until_an_operator_recovers_it(deploy, loss):
             kafka = cell.config.kafka
             with pytest.raises((Unavailable, ValueError), match=r"has run before|another root"):
                 await provision(
-                    cell.directory, InitOptions(kafka.bootstrap, "", kafka.prefix, replication=1)
+                    cell.directory, ProvisionSpec(kafka.bootstrap, "", kafka.prefix, replication=1)
                 )
             assert "--file" in coordinator_json("recover", config=cell.path, code=2)["message"]
 

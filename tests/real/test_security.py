@@ -17,7 +17,7 @@ from coordinator import Authority, Config, InvalidInput, Replica, Unavailable, V
 from coordinator.config import KafkaSettings, RedisSettings, read_toml
 from coordinator.dev.local.processes import HOST, free_port, python
 from coordinator.tasks import background
-from coordinator.telemetry.export import collector_session
+from coordinator.telemetry.export import _exporter_options
 from coordinator.transport.connection import connect, server_addresses
 from coordinator.transport.kafka.bus import KafkaBus, admin
 from coordinator.transport.ports import Message, Topic, Write
@@ -290,7 +290,7 @@ async def test_the_collectors_certificate_is_verified_as_the_servers_are(secured
         writer.close()
 
     def post(host, root):
-        with collector_session("TRACES") as session:
+        with _exporter_options("", "traces")["session"] as session:
             session.trust_env = False
             return session.post(f"https://{host}:{port}", verify=str(folder / root)).status_code
 

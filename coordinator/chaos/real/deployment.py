@@ -16,7 +16,7 @@ from coordinator.config import CONFIG_VARIABLE, read_config, read_toml
 from coordinator.dev.local.processes import HOST, ProcessGroup, free_ports, python, until
 from coordinator.errors import InvalidInput
 from coordinator.files import write_durably
-from coordinator.ops.provision.cells import InitOptions, provision
+from coordinator.ops.provision.cells import ProvisionSpec, provision
 from coordinator.protocol.values import NAME_PATTERN
 from coordinator.transport.kafka.bus import admin
 
@@ -62,7 +62,7 @@ class LabDeployment:
 
     async def _provision(self, timing: dict[str, int], receipts: bool) -> None:
         kafka, redis = self._servers.kafka, self._servers.redis.settings()
-        plan = InitOptions(
+        plan = ProvisionSpec(
             kafka=kafka.settings().bootstrap,
             redis=redis["url"],
             sentinels=redis.get("sentinels"),

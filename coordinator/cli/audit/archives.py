@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from coordinator.cli import output
+from coordinator.cli.audit import params
 from coordinator.cli.audit.integrity import judge, print_verdict
-from coordinator.cli.audit.sources import Origin, archives_option, bar, kafka_of, tolerate_option
+from coordinator.cli.audit.sources import Origin, bar, kafka_of
 from coordinator.cli.base import FILE, Command
 from coordinator.cli.execution import load_config
 from coordinator.ops.audit import retention
@@ -21,9 +22,9 @@ STREAM = "`audit stream`"
 
 @click.command(cls=Command)
 @click.option("--out", type=FILE, required=True, help="If it exists, it is added to.")
-@archives_option(help="Earlier archives. A new file starts where they end.")
+@params.archives_option(help="Earlier archives. A new file starts where they end.")
 @click.option("--no-verify", is_flag=True, help="Only copy. Verifying reads from the log's start.")
-@tolerate_option
+@params.tolerate_option
 def archive(
     out: Path, archives: tuple[Path, ...], no_verify: bool, tolerate: tuple[str, ...]
 ) -> int:
@@ -54,10 +55,10 @@ def archive(
 
 
 @click.command(cls=Command)
-@archives_option(required=True, help="Every archive from the log's start. May be repeated.")
+@params.archives_option(required=True, help="Every archive from the log's start. May be repeated.")
 @click.option("--yes", is_flag=True, help="Do it. Without this, only show what it would do.")
 @click.option("--ignore-stream", is_flag=True, help="Do not wait for a retired `audit stream`.")
-@tolerate_option
+@params.tolerate_option
 def trim(
     archives: tuple[Path, ...], yes: bool, ignore_stream: bool, tolerate: tuple[str, ...]
 ) -> None:
@@ -83,25 +84,21 @@ def trim(
 
     cut = Origin(archives, True, None, tolerate).run(work)
     count, verb = cut.before - cut.first, "Trimmed" if yes else "With --yes, this would trim"
-    text = (
-        f"{verb} {count:,} records, up to offset {cut.before}, the limit set by {cut.limited_by}."
-    )
+    text = f"{verb} {count:,} records, up to offset {cut.before}, as limited by {cut.limited_by}."
     if cut.limited_by == STREAM:
-        output.note(
-            "Run `audit stream` until it catches up, or pass --ignore-stream if it is retired."
-        )
+        output.note("Run `audit stream` until it catches up, or pass --ignore-stream to skip it.")
     output.done(text, done=yes, records=count, before=cut.before, limited_by=cut.limited_by)
 
 
 @click.command(cls=Command)
-@archives_option(required=True, help="Every archive from the log's start. May be repeated.")
+@params.archives_option(required=True, help="Every archive from the log's start. May be repeated.")
 @click.option(
     "--complete",
     is_flag=True,
     help="Attest that no worker ran after the last archive was taken. Epochs repeat if one did.",
 )
 @click.option("--replication", type=click.IntRange(1, 16), default=3, help="Copies of each topic.")
-@tolerate_option
+@params.tolerate_option
 def restore(
     archives: tuple[Path, ...], complete: bool, replication: int, tolerate: tuple[str, ...]
 ) -> None:

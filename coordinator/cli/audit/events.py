@@ -13,15 +13,8 @@ from typing import Any
 import click
 
 from coordinator.cli import output
-from coordinator.cli.audit.sources import (
-    Origin,
-    Time,
-    archives_option,
-    from_log,
-    out_file,
-    read,
-    require_suffix,
-)
+from coordinator.cli.audit import params
+from coordinator.cli.audit.sources import Origin, read
 from coordinator.cli.base import Command, combine
 from coordinator.cli.execution import load_config, stop_signal
 from coordinator.errors import InvalidInput
@@ -36,8 +29,10 @@ from coordinator.protocol.codec import printable
 from coordinator.transport.connection import connect
 
 period = combine(
-    click.option("--since", type=Time(), metavar="TIME|SEQ", help="From then on."),
-    click.option("--until", type=Time(), metavar="TIME|SEQ", help="Up to and including then."),
+    click.option("--since", type=params.Time(), metavar="TIME|SEQ", help="From then on."),
+    click.option(
+        "--until", type=params.Time(), metavar="TIME|SEQ", help="Up to and including then."
+    ),
 )
 filters = combine(
     click.option("--workspace", help="Only its own, with nothing of another's."),
@@ -58,9 +53,7 @@ filters = combine(
 
 def _wanted(options: dict[str, Any]) -> Filter:
     """Remove the filter options from `options`, and return them as a filter."""
-    names = {
-        name: options.pop(name) for name in ("workspace", "sandbox", "pool", "replica", "since")
-    }
+    names = {key: options.pop(key) for key in ("workspace", "sandbox", "pool", "replica", "since")}
     kinds = KINDS if "all" in (given := options.pop("kinds")) else given or Filter.kinds
     return Filter(**names, kinds=frozenset(kinds), discreet=names["workspace"] is not None)
 
@@ -119,7 +112,7 @@ def tell(
 
 
 @click.command(cls=Command)
-@from_log
+@params.from_log
 @filters
 @click.option("-f", "--follow", is_flag=True, help="Go on until Ctrl-C. --json then prints lines.")
 def events(until: Point | None, follow: bool, **options: Any) -> None:
@@ -129,7 +122,7 @@ def events(until: Point | None, follow: bool, **options: Any) -> None:
 
 
 @click.command(cls=Command)
-@from_log
+@params.from_log
 @filters
 @click.option(
     "--format",
@@ -137,7 +130,9 @@ def events(until: Point | None, follow: bool, **options: Any) -> None:
     type=click.Choice(list(formats.FORMATS)),
     help="[default: by --out's suffix, or jsonl]",
 )
-@click.option("--out", type=out_file, help="It appears only once it is whole.  [default: stdout]")
+@click.option(
+    "--out", type=params.out_file, help="It appears only once it is whole.  [default: stdout]"
+)
 def export(until: Point | None, form: str | None, out: Path | None, **options: Any) -> None:
     """Write events as JSON lines, as CSV that is safe in a spreadsheet, or as OCSF 1.8.0."""
     if output.wants_json() and out is None:
@@ -147,7 +142,7 @@ def export(until: Point | None, form: str | None, out: Path | None, **options: A
     if out is not None:
         fitting = formats.FORMATS[chosen]
         writes = f"{chosen}; use {fitting[0]}, or see --format (a spreadsheet opens .csv)"
-        require_suffix(out, fitting, writes)
+        params.require_suffix(out, fitting, writes)
     with (
         replacing(out, "w", encoding="utf-8", newline="")
         if out
@@ -170,7 +165,7 @@ def export(until: Point | None, form: str | None, out: Path | None, **options: A
 
 
 @click.command(cls=Command)
-@archives_option(help="Of what was trimmed, if that is needed to rebuild a cell's state.")
+@params.archives_option(help="Of what was trimmed, if that is needed to rebuild a cell's state.")
 def stream(archives: tuple[Path, ...]) -> None:
     """Stream every cell's events as OCSF to the `ocsf` topic, in the foreground.
 

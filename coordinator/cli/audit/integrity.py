@@ -3,21 +3,15 @@
 import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from coordinator.cli import output
-from coordinator.cli.audit.sources import (
-    Origin,
-    archives_option,
-    bar,
-    from_log,
-    kafka_of,
-    out_file,
-    tolerate_option,
-)
+from coordinator.cli.audit import params
+from coordinator.cli.audit.sources import Origin, bar, kafka_of
 from coordinator.cli.base import Command
 from coordinator.cli.execution import load_config, run_async, timeout_option
 from coordinator.errors import Damaged, Unavailable
@@ -36,7 +30,7 @@ LISTED = 20
 
 
 @click.command(cls=Command)
-@from_log
+@params.from_log
 @click.option("--head", "head_file", type=click.Path(path_type=Path), help="From `audit head`.")
 def verify(head_file: Path | None, **origin: Any) -> int:
     """Check every signature, the chain and the guarantees, and name the first bad offset.
@@ -65,9 +59,7 @@ async def _witnesses(source: Source, head_file: Path | None) -> list[Witness]:
     if (connection := source.connection) is None:
         why = "an archive may be older than the cell; --live reads on into Kafka"
         return [*given, *(Witness(name, failure=why) for name in signed_heads.SOURCES)]
-    return given + await asyncio.gather(
-        *(consult(connection, name) for name in signed_heads.SOURCES)
-    )
+    return given + await asyncio.gather(*map(partial(consult, connection), signed_heads.SOURCES))
 
 
 async def judge(
@@ -107,7 +99,9 @@ def print_verdict(found: dict[str, Any]) -> None:
 
 
 @click.command(cls=Command)
-@click.option("--out", type=out_file, required=True, help="Store it away from Kafka and Redis.")
+@click.option(
+    "--out", type=params.out_file, required=True, help="Store it away from Kafka and Redis."
+)
 def head(out: Path) -> None:
     """Save the latest signed head, from Redis or else from the replicas' heartbeats."""
 
@@ -130,8 +124,10 @@ def head(out: Path) -> None:
 
 
 @click.command(cls=Command)
-@archives_option(help="Of what was trimmed. Without any, a trimmed log starts from a snapshot.")
-@tolerate_option
+@params.archives_option(
+    help="Of what was trimmed. Without any, a trimmed log starts from a snapshot."
+)
+@params.tolerate_option
 @click.option("--repair", is_flag=True, help="Rebuild Redis. Lookups wait meanwhile.")
 @timeout_option
 def diff(

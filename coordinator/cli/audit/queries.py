@@ -6,16 +6,8 @@ from typing import Any
 import click
 
 from coordinator.cli import output
-from coordinator.cli.audit import events
-from coordinator.cli.audit.sources import (
-    Origin,
-    Time,
-    from_log,
-    out_file,
-    read,
-    require_suffix,
-    workspace_option,
-)
+from coordinator.cli.audit import events, params
+from coordinator.cli.audit.sources import Origin, read
 from coordinator.cli.base import Command
 from coordinator.cli.per_sandbox import COLUMNS
 from coordinator.cli.replica import COLUMNS as REPLICA_COLUMNS
@@ -32,8 +24,8 @@ from coordinator.protocol.enums import Reason
 
 
 @click.command(cls=Command)
-@from_log
-@click.option("--until", type=Time(), metavar="TIME|SEQ", help="[default: the end]")
+@params.from_log
+@click.option("--until", type=params.Time(), metavar="TIME|SEQ", help="[default: the end]")
 @click.option("--workspace", help="Only its sandboxes.")
 def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
     """Show every sandbox and replica as they were at some point."""
@@ -60,8 +52,8 @@ def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
 
 @click.command(cls=Command)
 @click.argument("sandbox")
-@workspace_option
-@from_log
+@params.workspace_option
+@params.from_log
 def history(sandbox: str, workspace: str | None, **origin: Any) -> None:
     """List one sandbox's changes, each with its reason and who asked, and what was refused."""
     key = Origin(**origin).sandbox_key(workspace, sandbox)
@@ -77,9 +69,9 @@ def history(sandbox: str, workspace: str | None, **origin: Any) -> None:
 
 @click.command(cls=Command)
 @click.argument("sandbox")
-@click.option("--at", type=Time(), metavar="TIME|SEQ", help="[default: the end]")
-@workspace_option
-@from_log
+@click.option("--at", type=params.Time(), metavar="TIME|SEQ", help="[default: the end]")
+@params.workspace_option
+@params.from_log
 def who(sandbox: str, at: Point | None, workspace: str | None, **origin: Any) -> None:
     """Say who owned a sandbox at some moment, and on what terms."""
     key = Origin(**origin).sandbox_key(workspace, sandbox)
@@ -88,9 +80,8 @@ def who(sandbox: str, at: Point | None, workspace: str | None, **origin: Any) ->
     found = ownership.answer(reading.state, reading.chain.end.seq, at and at.ms)
     if found is None:
         when = f" at {at}" if at else ""
-        raise Refused(
-            Reason.UNKNOWN_SANDBOX, f"workspace {key.workspace} had no such sandbox{when}"
-        )
+        detail = f"workspace {key.workspace} had no such sandbox{when}"
+        raise Refused(Reason.UNKNOWN_SANDBOX, detail)
     if output.wants_json():
         return output.print_json(found)
     owner = "{owner} ({owner_id})".format_map(found) if found["owner"] else "no owner"
@@ -105,8 +96,10 @@ def who(sandbox: str, at: Point | None, workspace: str | None, **origin: Any) ->
 
 
 @click.command(cls=Command)
-@from_log
-@click.option("--out", type=out_file, default="timeline.html", help="Where to write the page.")
+@params.from_log
+@click.option(
+    "--out", type=params.out_file, default="timeline.html", help="Where to write the page."
+)
 @click.option("--workspace", help="Only its sandboxes.")
 @click.option("--pool", help="Only its sandboxes.")
 @click.option("--sandbox", help="Only this one.")
@@ -121,7 +114,7 @@ def timeline(
     **origin: Any,
 ) -> None:
     """Draw ownership over time, as one HTML page that needs nothing else."""
-    require_suffix(out, (".html", ".htm"), "HTML; use .html")
+    params.require_suffix(out, (".html", ".htm"), "HTML; use .html")
     wanted = Filter(workspace, sandbox, pool, since=since)
     drawing = Drawing(wanted)
     Origin(**origin).run(lambda source: read(source, drawing, until, wanted))

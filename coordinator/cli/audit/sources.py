@@ -1,21 +1,18 @@
-"""Options and steps that the audit commands share: opening the log, and reading it."""
+"""Open the log that the command line names, and read it with a progress bar."""
 
 import gc
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-import click
+from typing import NamedTuple, TypeVar
 
 from coordinator.cli import output
-from coordinator.cli.base import FILE, Decorator, combine
 from coordinator.cli.execution import load_config, run_async
 from coordinator.clock import SystemClock
 from coordinator.errors import Damaged, InvalidInput
 from coordinator.ops.audit import times
-from coordinator.ops.audit.archive import MAGIC, Archive
+from coordinator.ops.audit.archive import Archive
 from coordinator.ops.audit.entries import Filter
 from coordinator.ops.audit.reading import Reading, Watcher
 from coordinator.ops.audit.source import OnProgress, Source
@@ -30,72 +27,6 @@ T = TypeVar("T")
 
 CLOCK_SKEW_MS = 2000
 DEFAULT_WORKSPACE = "default"
-FORMAT_SUFFIXES = frozenset(
-    (
-        *(".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml", ".toml"),
-        *(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers", ".docx", ".doc", ".pdf", ".md"),
-        *(".parquet", ".avro", ".orc", ".arrow", ".feather", ".db", ".sqlite", ".sqlite3", ".sql"),
-        *(".html", ".htm", ".svg", ".png", ".jpg", ".jpeg", ".gif", ".webp"),
-        *(".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".tar"),
-    )
-)
-"""Suffixes by which other programs choose how to open a file. Any other suffix is allowed."""
-
-
-class Time(click.ParamType):
-    name = "time"
-
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> Point:
-        try:
-            return times.parse(
-                value, SystemClock().wall_ms(), param is not None and param.name == "until"
-            )
-        except InvalidInput as error:
-            self.fail(str(error), param, ctx)
-
-
-def archives_option(**options: Any) -> Decorator:
-    kind = FILE
-    return click.option("--archive", "archives", type=kind, multiple=True, **options)
-
-
-tolerate_option = click.option(
-    "--tolerate",
-    type=click.Choice(["foreign", "recovery", "gap"]),
-    multiple=True,
-    help="Accept records that no key signed, a root's recovery, or one from beyond the records.",
-)
-from_log = combine(
-    tolerate_option,
-    archives_option(help="Read this in place of Kafka. May be repeated."),
-    click.option("--live", is_flag=True, help="Go on from the archives' end into Kafka."),
-    click.option("--root", metavar="KEY", help="The root public key.  [default: root_key]"),
-)
-workspace_option = click.option("--workspace", help="[default: the configuration's]")
-
-
-class Output(click.Path):
-    """A path to overwrite. It must not be an archive or a key, which could not be made again."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        path = Path(str(super().convert(value, param, ctx)))
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(len(MAGIC)).startswith((MAGIC, b"-----BEGIN")):
-                    self.fail(f"{path} is an archive or a key, and is never replaced.", param, ctx)
-        return path
-
-
-out_file = Output(dir_okay=False, writable=True)
-
-
-def require_suffix(out: Path, fitting: Collection[str], writes: str) -> None:
-    """Refuse a file name that promises another format than the one that will be written."""
-    suffix = out.suffix.lower()
-    if suffix in FORMAT_SUFFIXES and suffix not in fitting:
-        raise InvalidInput(f"--out names a {suffix} file, but this writes {writes}")
 
 
 class Origin(NamedTuple):
@@ -224,6 +155,5 @@ def _require_covered(source: Source, reading: Reading, point: Point) -> None:
         known_ms = source.archived.taken_ms
     if point.minus(seq, max(known_ms, reading.state.time.wall_ms)) > 0:
         end = Point(seq=seq) if point.ms is None else Point(known_ms)
-        raise InvalidInput(
-            f"{point} is beyond the {'log' if source.connection else 'archive'}: {end}"
-        )
+        what = "log" if source.connection else "archive"
+        raise InvalidInput(f"{point} is beyond the {what}: {end}")

@@ -24,7 +24,7 @@ from coordinator.dev.local.processes import (
 )
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.files import read_limited, write_durably
-from coordinator.ops.provision.cells import CONFIG_NAME, InitOptions, provision
+from coordinator.ops.provision.cells import CONFIG_NAME, ProvisionSpec, provision
 from coordinator.protocol.codec import checked
 from coordinator.protocol.timing import Timing
 from coordinator.protocol.values import Model
@@ -89,7 +89,7 @@ class Stack:
             if workers is not None:
                 self._save(workers=workers)
             await self.start_servers()
-            plan = InitOptions(
+            plan = ProvisionSpec(
                 kafka=self.address("kafka"),
                 redis=f"redis://{self.address('redis')}/0",
                 receipts=receipts,
@@ -172,7 +172,7 @@ class Stack:
             self._save(ports={**ports, name: free_port(*ports.values())})
         return self._state().ports[name]
 
-    def _update_config(self, plan: InitOptions) -> None:
+    def _update_config(self, plan: ProvisionSpec) -> None:
         if not self.config.exists():
             return
         read_config(self.config, {})

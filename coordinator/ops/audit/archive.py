@@ -138,9 +138,7 @@ class Archive:
     def _read_header(self, file: BinaryIO) -> Header:
         data = os.pread(file.fileno(), HEADER_BYTES, 0)
         if not data.startswith(MAGIC):
-            raise InvalidInput(
-                f"{self.path} is not an archive; `coordinator audit archive` makes one"
-            )
+            raise InvalidInput(f"{self.path} is not an archive from `coordinator audit archive`")
         if len(data) < HEADER_BYTES or digest_of(data[:-32]) != data[-32:]:
             raise self._damaged(0, "its header fails its checksum")
         start = len(MAGIC) + 4
@@ -158,9 +156,8 @@ class Archive:
                 block, stored = file.read(min(length, left, MAX_BLOCK_BYTES)), file.read(32)
                 if (digest := digest_of(digest + block)) != stored:
                     short = os.fstat(file.fileno()).st_size < header.size
-                    raise self._damaged(
-                        0, "it is cut short" if short else "a block fails its checksum"
-                    )
+                    why = "it is cut short" if short else "a block fails its checksum"
+                    raise self._damaged(0, why)
                 yield block
         if digest != header.digest:
             raise self._damaged(0, "its blocks are not those that its header names")

@@ -55,14 +55,12 @@ async def differences(
     for key, problem in rows.items():
         if key not in state.sandboxes or state.sandboxes[key].version <= version:
             found.append(Difference("sandbox", "/".join(key), problem))
-    found += [
-        Difference("policy", d.hex(), "missing or altered") for d in policies & {*state.policies}
-    ]
+    for digest in policies & {*state.policies}:
+        found.append(Difference("policy", digest.hex(), "missing or altered"))
     listed = {status.id: status for status in filter(None, map(_read_replica, stored))}
     for name in {*replicas, *listed}:
-        before, after, shown = (
-            _stable_fields(x.get(name), state.version > version) for x in (replicas, now, listed)
-        )
+        busy = state.version > version
+        before, after, shown = (_stable_fields(x.get(name), busy) for x in (replicas, now, listed))
         if before == after != shown:
             found.append(Difference("replica", name, "missing, extra or altered"))
     return found

@@ -39,7 +39,7 @@ class Ownership:
             handover = f"{status.owner} had been offered it, and could not act yet"
         elif row.phase is Phase.RELEASING:
             handover = (
-                f"{status.owner} had been told to let go ({row.cause}), and may still have acted"
+                f"{status.owner} had been told to release it ({row.cause}), but may have acted"
             )
         elif row.phase is Phase.PENDING and self._taken_away:
             handover = f"{self._previous} had let go, and no successor was chosen yet"

@@ -54,9 +54,8 @@ async def restore(
         aclosing(archives.pages(first + held, end)) as pages,
     ):
         async for page in pages:
-            offsets = await writer.send(
-                [Message(Topic.LOG, connection.partition, r.value) for r in page]
-            )
+            messages = [Message(Topic.LOG, connection.partition, record.value) for record in page]
+            offsets = await writer.send(messages)
             written += len(page)
             if page and offsets[-1] != held + written - 1:
                 raise CoordinatorError("something else wrote to the log; delete it and begin again")
@@ -72,9 +71,7 @@ async def restore(
 async def _restored_already(connection: Connection, archives: Source, first: int, end: int) -> int:
     """Count the records that an interrupted restore wrote. Raise if the log holds any others."""
     start, held = await connection.bus.bounds(Topic.LOG, connection.partition)
-    refusal = CoordinatorError(
-        f"the log of cell {connection.cell} is not empty, and is never overwritten"
-    )
+    refusal = CoordinatorError(f"cell {connection.cell} has a log, which is never overwritten")
     if start > 0 or held > end - first:
         raise refusal
     async with (

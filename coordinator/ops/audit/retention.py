@@ -67,9 +67,8 @@ async def plan_cut(
     # Every reader must be able to start from the snapshot, so its signer must be in snapshot_keys.
     signers = connection.snapshot_keys
     cell_key = cell_key if cell_key and cell_key.public in signers else None
-    saved = await snapshots.newest(
-        connection, [key for key in signers if key.raw in reading.chain.writers]
-    )
+    current = [key for key in signers if key.raw in reading.chain.writers]
+    saved = await snapshots.newest(connection, current)
     tip = reading.chain.end
     outdated = tip.seq > (saved.end.seq if saved.tip else 0)
     if outdated and cell_key is not None and cell_key.public.raw in reading.chain.writers:
@@ -78,9 +77,7 @@ async def plan_cut(
         await snapshots.save(connection, cell_key, reading.state.copy(), tip)
         saved = await snapshots.newest(connection, [cell_key.public])
     if saved.tip is None:
-        raise CoordinatorError(
-            "there is no snapshot by a current key in snapshot_keys to trim behind"
-        )
+        raise CoordinatorError("a trim needs a snapshot by a current key in snapshot_keys")
     if saved.end.seq < tip.seq:
         reading = source.reading()
         reading.keeps_outcomes = True

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 
 from coordinator.engine.log.chain import Chain
@@ -54,9 +55,8 @@ class Source:
         if header.cell != self.cell:
             raise Damaged(what, header.first, f"it is of cell {header.cell}, not {self.cell}")
         if header.root != self.root.raw:
-            raise Damaged(
-                what, header.first, f"it is under another root key, {PublicKey(header.root)}"
-            )
+            why = f"it is under another root key, {PublicKey(header.root)}"
+            raise Damaged(what, header.first, why)
 
     def without_kafka(self) -> "Source":
         archives_only = copy(self)
@@ -64,10 +64,8 @@ class Source:
         return archives_only
 
     def reading(self) -> Reading:
-        return Reading(
-            lambda: Chain(self.cell, self.partition, self.root, self.roots),
-            "foreign" in self.tolerated,
-        )
+        new_chain = partial(Chain, self.cell, self.partition, self.root, self.roots)
+        return Reading(new_chain, "foreign" in self.tolerated)
 
     async def extent(self) -> tuple[int, int]:
         """Return the first and end offsets, after checking that Kafka continues the archives."""
@@ -80,10 +78,9 @@ class Source:
             return held_from, held_to
         if end < held_from:
             raise Damaged("the log", end, f"the archives end here, and Kafka starts at {held_from}")
-        seam = log_reader.records(
-            self.connection, Topic.LOG, max(end - 1, held_from), min(end, held_to)
-        )
-        found = [digest_of(record.value) async for record in seam]
+        overlap = max(end - 1, held_from), min(end, held_to)
+        last = log_reader.records(self.connection, Topic.LOG, *overlap)
+        found = [digest_of(record.value) async for record in last]
         if end > held_to or (archived.last and found not in ([], [archived.last])):
             why = "Kafka does not hold the archive's last record, so it is no longer the same log"
             raise Damaged("the log", min(end - 1, held_to), why)
@@ -114,9 +111,8 @@ class Source:
         if start < first:
             raise Damaged("the log", start, f"it was trimmed to offset {first} while it was read")
         if start > end:
-            raise Damaged(
-                "the log", end, f"it ends before records that were read, so {log_reader.LOST}"
-            )
+            why = f"it ends before records that were read, so {log_reader.LOST}"
+            raise Damaged("the log", end, why)
         async with aclosing(self.pages(start, end)) as pages:
             async for page in pages:
                 if not reading.read_all(page):

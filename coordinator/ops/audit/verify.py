@@ -27,9 +27,8 @@ def check_heads(reading: Reading, witness: Witness, cell_keys: Collection[Public
     state, source = reading.state, witness.source
     heads = [each.head for each in witness.heads]
     if source != HEAD_FILE:
-        current = reading.chain.writers | {
-            k.raw for k in cell_keys if k.id not in state.revoked_keys
-        }
+        unrevoked = {key.raw for key in cell_keys if key.id not in state.revoked_keys}
+        current = reading.chain.writers | unrevoked
         heads = [
             each.head
             for each in witness.heads
@@ -61,11 +60,9 @@ def verdict(
         problems += [Note(at, f"records may be lost, as {why}") for at, why in reading.recoveries]
     if "gap" not in tolerated:
         problems = [*reading.gaps, *problems]
-    problems += [
-        Note(reading.offset, f"{check.detail} (head from {check.source})")
-        for check in heads
-        if check.status == "missing"
-    ]
+    for check in heads:
+        if check.status == "missing":
+            problems.append(Note(reading.offset, f"{check.detail} (head from {check.source})"))
     first = min(problems, key=lambda note: note.offset, default=None)
     tip, counts = reading.chain.tip, reading.counts
     return {

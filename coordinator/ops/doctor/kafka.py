@@ -7,12 +7,8 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from coordinator.config import Config
 from coordinator.ops.doctor.findings import Finding, Status
-from coordinator.ops.provision.topic_checks import (
-    CHECKS,
-    TopicDescription,
-    describe,
-    unsafe_settings,
-)
+from coordinator.ops.provision import topic_checks
+from coordinator.ops.provision.topic_checks import TopicDescription
 from coordinator.protocol.timing import CLAIM_MS
 from coordinator.transport.kafka.bus import admin
 from coordinator.transport.kafka.options import ConnectionRefused, connection_options, dial
@@ -34,7 +30,7 @@ async def examine(config: Config) -> AsyncIterator[Finding]:
             message = "broker {node_id} is advertised at {host}:{port}".format_map(broker)
             remedy = "start it, or make its advertised.listeners reachable from here"
             yield Finding("Kafka", "fail", f"{message}: {error}", remedy)
-    topics = await describe(kafka, Topic)
+    topics = await topic_checks.describe(kafka, Topic)
     for finding in (*partitions(topics, config), *_settings(topics, config.development)):
         yield finding
     if len(brokers) > 1 and reachable:
@@ -64,11 +60,10 @@ def partitions(topics: Sequence[TopicDescription], config: Config) -> Iterator[F
 
 def _settings(topics: Sequence[TopicDescription], development: bool) -> Iterator[Finding]:
     topics_by_problem: defaultdict[tuple[str, str, str, bool], list[str]] = defaultdict(list)
-    for setting in (setting for each in topics for setting in unsafe_settings(each)):
-        topics_by_problem[setting.check, setting.problem, setting.remedy, setting.known].append(
-            setting.topic
-        )
-    for check in CHECKS:
+    for setting in (setting for each in topics for setting in topic_checks.unsafe_settings(each)):
+        key = setting.check, setting.problem, setting.remedy, setting.known
+        topics_by_problem[key].append(setting.topic)
+    for check in topic_checks.CHECKS:
         own = {key: names for key, names in topics_by_problem.items() if key[0] == check}
         for (_, problem, remedy, known), names in own.items():
             remedy = remedy.replace("TOPIC", names[0]) if len(names) == 1 else remedy
@@ -92,9 +87,7 @@ async def _check_session_timeout(config: Config, node: int) -> Finding:
         [answer] = await client.describe_configs([wanted])
     reported = {key: value for *_, entries in answer.resources for key, value, *_ in entries}
     if not (session_ms := reported.get(SESSION_TIMEOUT) or "").isdecimal():
-        return Finding(
-            "timing", "warn", f"Kafka does not show {SESSION_TIMEOUT}", "check it by hand"
-        )
+        return Finding("timing", "warn", f"Kafka hides {SESSION_TIMEOUT}", "check it by hand")
     room_ms = config.timing.lease_ms - config.timing.silence_ms - CLAIM_MS
     message = f"a lost broker is fenced after {session_ms} ms, and a lease has room for {room_ms}"
     if int(session_ms) < room_ms:

@@ -30,7 +30,7 @@ FIRST_RECORD_WITHIN = 100
 
 
 @dataclass(frozen=True)
-class InitOptions:
+class ProvisionSpec:
     kafka: str
     redis: str
     prefix: str = "coordinator"
@@ -47,52 +47,52 @@ class InitOptions:
     """More of the configuration, by section."""
 
 
-async def provision(directory: Path, options: InitOptions) -> Path:
+async def provision(directory: Path, spec: ProvisionSpec) -> Path:
     """Create whatever a worker still lacks, and return the configuration's path."""
     path = directory.absolute() / CONFIG_NAME
     if not path.exists():
-        _write_files(path, options)
+        _write_files(path, spec)
     config = read_config(path, {})
-    asked = options.kafka.replace(" ", ""), options.prefix
-    if (config.kafka.bootstrap, config.kafka.prefix) != asked or {*options.cells} - {*config.cells}:
+    asked = spec.kafka.replace(" ", ""), spec.prefix
+    if (config.kafka.bootstrap, config.kafka.prefix) != asked or {*spec.cells} - {*config.cells}:
         raise InvalidInput(
             f"{path} already names another Kafka, prefix or cells; edit it or use another --dir"
         )
-    for section, more in options.settings.items():
+    for section, more in spec.settings.items():
         if any(str(getattr(getattr(config, section), k, None)) != str(v) for k, v in more.items()):
             raise InvalidInput(f"{path} exists, with other [{section}] settings; edit it instead")
     await create_topics(
         config.kafka,
         cells=max(config.cells.values()) + 1,
-        shared_partitions=options.shared_partitions,
-        replication=options.replication,
+        shared_partitions=spec.shared_partitions,
+        replication=spec.replication,
     )
-    if options.replication >= SAFE_REPLICATION and not config.development:
+    if spec.replication >= SAFE_REPLICATION and not config.development:
         await require_safe(config.kafka)
     if new := [cell for cell in config.cells if not await _has_log(config, cell)]:
-        await _write_first_records(config, new, options)
+        await _write_first_records(config, new, spec)
     return path
 
 
-def _write_files(path: Path, options: InitOptions) -> None:
+def _write_files(path: Path, spec: ProvisionSpec) -> None:
     keys = Keyring()
-    sentinels = {"sentinels": options.sentinels} if options.sentinels else {}
+    sentinels = {"sentinels": spec.sentinels} if spec.sentinels else {}
     values: dict[str, Any] = {
         "version": 1,
         "root_key": str(keys.root.public),
-        "development": options.replication < SAFE_REPLICATION,
-        "cell": options.cells[0],
-        "workspace": options.workspace,
-        "cells": {cell: partition for partition, cell in enumerate(options.cells)},
-        "kafka": {"bootstrap": options.kafka, "prefix": options.prefix},
-        "redis": {"url": options.redis, "prefix": options.prefix, **sentinels},
+        "development": spec.replication < SAFE_REPLICATION,
+        "cell": spec.cells[0],
+        "workspace": spec.workspace,
+        "cells": {cell: partition for partition, cell in enumerate(spec.cells)},
+        "kafka": {"bootstrap": spec.kafka, "prefix": spec.prefix},
+        "redis": {"url": spec.redis, "prefix": spec.prefix, **sentinels},
         "keys": {name: f"keys/{name}.pem" for name in KEY_NAMES},
-        "timing": options.timing,
+        "timing": spec.timing,
     }
-    for section, more in options.settings.items():
+    for section, more in spec.settings.items():
         values[section] = {**values.get(section, {}), **more}
     checked(Config.model_validate, values)
-    _first_record(keys, options.cells[0], 0, options)  # a bad name fails before any file is written
+    _first_record(keys, spec.cells[0], 0, spec)  # a bad name fails before any file is written
     folder = path.parent / "keys"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for name in KEY_NAMES:
@@ -101,45 +101,45 @@ def _write_files(path: Path, options: InitOptions) -> None:
     keys = Keyring(*(read_key(folder / f"{n}.pem", f"the {n} key") for n in KEY_NAMES))
     values["root_key"] = str(keys.root.public)
     values["snapshot_keys"] = [str(keys.cell.public)]
-    write_durably(path.with_name(DECLARATION_NAME), _declaration(keys, options).encode())
+    write_durably(path.with_name(DECLARATION_NAME), _declaration(keys, spec).encode())
     write_durably(path, tomli_w.dumps(values).encode())
 
 
-def _declaration(keys: Keyring, options: InitOptions) -> str:
+def _declaration(keys: Keyring, spec: ProvisionSpec) -> str:
     """Return a cell.yaml that declares the same as the first record, for the user to edit."""
     pool = {
         "placement": "workspace",
-        "receipts": "required" if options.receipts else "waived",
+        "receipts": "required" if spec.receipts else "waived",
         "enrolment_keys": [str(keys.enrolment.public)],
     }
     workspace = {
         "authority": FIRST_HOLDER,
-        "namespace_uid": options.workspace,
-        "pool": options.pool,
+        "namespace_uid": spec.workspace,
+        "pool": spec.pool,
     }
     declaration = {
         "version": 1,
         "operators": {FIRST_HOLDER: {"keys": [str(keys.operator.public)]}},
         "api_keys": [str(keys.api.public)],
         "authorities": {FIRST_HOLDER: {"http": True, "keys": [str(keys.authority.public)]}},
-        "pools": {options.pool: pool},
-        "workspaces": {options.workspace: workspace},
+        "pools": {spec.pool: pool},
+        "workspaces": {spec.workspace: workspace},
     }
     return yaml.safe_dump(declaration, sort_keys=False, allow_unicode=True)
 
 
-def _first_record(keys: Keyring, cell: str, partition: int, options: InitOptions) -> bytes:
+def _first_record(keys: Keyring, cell: str, partition: int, spec: ProvisionSpec) -> bytes:
     return genesis(
         keys,
         cell,
         partition,
-        workspace=options.workspace,
-        pool=options.pool,
-        receipts=options.receipts,
+        workspace=spec.workspace,
+        pool=spec.pool,
+        receipts=spec.receipts,
     )
 
 
-async def _write_first_records(config: Config, new: list[str], options: InitOptions) -> None:
+async def _write_first_records(config: Config, new: list[str], spec: ProvisionSpec) -> None:
     """Start the logs of new cells.
 
     No other step needs every key, so `init` still runs once the root key is offline or replaced.
@@ -152,7 +152,7 @@ async def _write_first_records(config: Config, new: list[str], options: InitOpti
             await _require_unrevoked(config, cell, keys)
     for cell in new:
         async with connect(config, cell) as connection, connection.bus.writer() as writer:
-            record = _first_record(keys, cell, connection.partition, options)
+            record = _first_record(keys, cell, connection.partition, spec)
             await writer.send([Message(Topic.LOG, connection.partition, record)])
 
 
@@ -188,11 +188,7 @@ async def _require_unrevoked(config: Config, cell: str, keys: Keyring) -> None:
         raise Unavailable("kafka", f"{unknown}; recover it before you add a cell")
     for name in KEY_NAMES:
         if getattr(keys, name).public.id in remains.chain.state.revoked_keys:
-            remedy = (
-                "use another --prefix and --dir"
-                if name == "root"
-                else "configure the key that replaced it"
-            )
+            remedy = "use another --prefix and --dir" if name == "root" else "name its replacement"
             raise InvalidInput(f"cell {cell} has revoked keys.{name}; to add a cell, {remedy}")
 
 

@@ -73,9 +73,8 @@ class Procedure:
             # a whole wait passes with no new batch, every lease that was issued has run out.
             for _ in range(MOST_SEALS):
                 now_ms = max(connection.clock.wall_ms(), plan.last_decided_ms)
-                offset = await append(
-                    incarnation.seal_record(self.root, connection.cell, plan.incarnation, now_ms)
-                )
+                seal = incarnation.seal_record(self.root, connection.cell, plan.incarnation, now_ms)
+                offset = await append(seal)
                 await connection.clock.sleep(plan.wait_s)
                 if not await self._led_since(offset):
                     break
@@ -112,9 +111,8 @@ class Procedure:
         return False
 
     async def _survey(self) -> Remains:
-        return await survey(
-            self.connection, [*filter(None, [self.cell_key]), *self.connection.snapshot_keys]
-        )
+        cell_keys = [*filter(None, [self.cell_key]), *self.connection.snapshot_keys]
+        return await survey(self.connection, cell_keys)
 
     async def _salvage(self, remains: Remains, incarnation: int) -> tuple[Salvager, Outlook]:
         chain = remains.chain

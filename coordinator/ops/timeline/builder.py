@@ -102,7 +102,7 @@ class TimelineBuilder:
     def _require_room(self) -> None:
         if len(self.bars) + len(self.marks) > MAX_SHAPES:
             raise InvalidInput(
-                f"a timeline holds {MAX_SHAPES:,} shapes; narrow it by time or by name"
+                f"the timeline has over {MAX_SHAPES:,} shapes; filter by time or name"
             )
 
 

@@ -55,27 +55,21 @@ class Timeline(NamedTuple):
 
 
 def render(timeline: Timeline) -> str:
-    page, style, script = map(_part, ("html", "css", "js"))
+    page, css, js = map(_asset, ("html", "css", "js"))
     data = json.dumps(timeline._asdict(), separators=(",", ":")).replace("<", "\\u003c")
-    return Template(page).substitute(
-        title=html.escape(timeline.title),
-        policy=content_security_policy(),
-        style=style,
-        script=script,
-        data=data,
-    )
+    title, policy = html.escape(timeline.title), content_security_policy()
+    return Template(page).substitute(title=title, policy=policy, style=css, script=js, data=data)
 
 
 def content_security_policy() -> str:
     """Return a Content-Security-Policy that allows only the page's own style and script."""
-    return (
-        f"default-src 'none'; style-src {_source(_part('css'))}; script-src {_source(_part('js'))}"
-    )
+    style, script = (_hash_source(_asset(suffix)) for suffix in ("css", "js"))
+    return f"default-src 'none'; style-src {style}; script-src {script}"
 
 
-def _part(suffix: str) -> str:
+def _asset(suffix: str) -> str:
     return files(__package__).joinpath(f"timeline.{suffix}").read_text(encoding="utf-8")
 
 
-def _source(text: str) -> str:
+def _hash_source(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -29,10 +29,10 @@ def write_archive(path, log, first=0, taken_ms=WALL_MS + 10**6):
 
 @pytest.fixture(scope="session")
 def story():
-    """`box` runs on a, is revised, loses a, moves to b, sleeps, and is revoked."""
+    """`box` runs on a, is revised, loses a, moves to b, is suspended, and is revoked."""
     cell, at = Cell(), {}
 
-    def note(name):
+    def save_time(name):
         at[name] = f"@{(WALL_MS + cell.now_ms) / 1000}"
         cell.advance(750)
 
@@ -43,28 +43,28 @@ def story():
             "blue": {"authority": "blue-gateway", "namespace_uid": "blue-uid", "pool": "blue-pool"}
         },
     )
-    note("before")
+    save_time("before")
     cell.join("a").cell.join("blue-replica", pool="blue-pool", enrolment=ENROLMENT)
     cell.admit("box", policy=b"the secret policy", pins={"svid": "the secret pin"})
     cell.admit(FORMULA)
     cell.send(c.Admit(workspace="blue", sandbox="blue-box", generation="1"), BLUE)
-    note("on a")
+    save_time("on a")
     cell.do(c.Revise, "box")
     cell.send(c.Suspend(workspace="default", sandbox="box"), BLUE, command_id="blue-command")
     cell.send(c.SetCanary(workspace="default", pool="blue-pool", percent=1), KEYS.operator)
     cell.replicas["blue-replica"].send(Release(workspace="default", sandbox="box", epoch=1))
     cell.advance(1500).join("b").activates = False
     cell.silence("a").advance(6000)
-    note("a is silent")
+    save_time("a is silent")
     while cell.where("box")[1] != "b":
         cell.advance(750)
-    note("offered to b")
+    save_time("offered to b")
     cell.replicas["b"].activates = True
     cell.replicas["b"].table.changed.update(dict.fromkeys(cell.replicas["b"].handler_runs.values()))
     cell.run().take_over()
-    note("on b")
+    save_time("on b")
     cell.do(c.Suspend, "box")
-    note("asleep")
+    save_time("suspended")
     cell.do(c.Revoke, "box", generation="1")
     cell.do(c.Resume, "box")
     cell.advance(3000)

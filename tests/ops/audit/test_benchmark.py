@@ -10,7 +10,7 @@ from tests.ops.audit.conftest import write_archive
 from tests.story import KEYS, Cell
 
 
-def shapes(log):
+def field_sets(log):
     batches = [msgpack.unpackb(msgpack.unpackb(record)["body"]) for record in log[2:]]
     decisions = [decision for batch in batches for decision in batch["decisions"]]
     parts = [part for d in decisions for part in (*d["events"], *filter(None, [d.get("asked")]))]
@@ -23,5 +23,5 @@ def test_it_verifies_and_has_the_same_events_with_the_same_fields(audit, tmp_pat
     for command in (c.Suspend, c.Resume):
         cell.do(command, "box")
     written = list(islice(LogGenerator(KEYS).busy(300), 100))
-    assert shapes(written) == shapes(cell.log)
+    assert field_sets(written) == field_sets(cell.log)
     assert audit("verify", archives=[write_archive(tmp_path / "written", written)])["ok"]

@@ -32,7 +32,7 @@ def verify(audit, tmp_path):
     return run
 
 
-def test_a_whole_log_passes_and_counts_its_events(audit, story):
+def test_an_intact_log_passes_and_counts_its_events(audit, story):
     found = audit("verify")
     assert (found["ok"], found["skipped"], found["records"]) == (True, 0, len(story.log))
     assert found["events"] == sum(len(d.events) for d in story.cell.decisions()) + 9
@@ -91,7 +91,7 @@ def signed_after(cell, *decisions):
     return signed_bytes(KEYS.cell, Purpose.BATCH, "default", replace(last.read(Batch), **changes))
 
 
-def test_a_worker_that_signs_a_breach_of_the_guarantees_is_found_out(verify, story):
+def test_a_signed_batch_that_breaks_a_guarantee_is_detected(verify, story):
     cell, about = story.cell, {"workspace": "blue", "sandbox": "blue-box"}
     session = {**about, "epoch": 1, "replica": cell.replicas["blue-replica"].id}
     suspended = e.SandboxSuspended(**about)
@@ -122,13 +122,13 @@ def test_a_worker_that_signs_a_breach_of_the_guarantees_is_found_out(verify, sto
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_an_honest_log_from_any_storm_passes(audit, tmp_path, monkeypatch, seed):
+def test_a_log_from_a_simulation_with_faults_passes(audit, tmp_path, monkeypatch, seed):
     monkeypatch.setattr("coordinator.chaos.simulation.cluster.keyring", lambda random: KEYS)
     path = write_archive(tmp_path / "storm", [record.data for record in simulate(seed)[0].log])
     assert audit("verify", "--tolerate", "foreign", archives=[path])["ok"]
 
 
-def test_a_recovery_is_never_passed_over_in_silence(audit, verify, story, tmp_path):
+def test_a_recovery_is_always_reported(audit, verify, story, tmp_path):
     tables = story.cell.state.copy()
     tables.incarnation, now_ms = 1, WALL_MS + 10**6
     recovery = [incarnation.seal_record(KEYS.root, "default", 1, now_ms)]
@@ -152,12 +152,12 @@ def test_a_recovery_is_never_passed_over_in_silence(audit, verify, story, tmp_pa
     assert (hidden["first_bad_offset"], "do not reach" in hidden["problem"]) == (30, True)
 
 
-def test_a_claim_that_was_moved_is_named_itself(verify, story):
+def test_a_moved_claim_is_reported_at_its_own_offset(verify, story):
     at = max(n for n, data in enumerate(story.log) if decode(Frame, data).purpose == "claim")
     assert verify([*story.log[:10], story.log[at], *story.log[10:]])["first_bad_offset"] == 10
 
 
-def test_an_altered_tail_answers_no_question(audit, story, tmp_path):
+def test_a_query_that_reaches_an_altered_tail_is_refused(audit, story, tmp_path):
     altered = [data[:-1] + bytes([data[-1] ^ 1]) for data in story.log[30:]]
     there = {"archives": [write_archive(tmp_path / "altered", [*story.log[:30], *altered])]}
     assert "from offset 30" in audit("who", "box", code=1, **there)["message"]
@@ -171,7 +171,7 @@ def test_no_output_replaces_an_archive(audit, archive, command):
     assert audit("verify")["ok"]
 
 
-def test_an_archive_cut_or_changed_at_any_byte_answers_nothing(audit, story, tmp_path, monkeypatch):
+def test_an_archive_cut_or_changed_at_any_byte_is_refused(audit, story, tmp_path, monkeypatch):
     monkeypatch.setattr(archive_format, "BLOCK_BYTES", 8000)
     path = write_archive(tmp_path / "blocks", story.log)
     whole = path.read_bytes()
@@ -190,7 +190,7 @@ def test_an_archive_cut_or_changed_at_any_byte_answers_nothing(audit, story, tmp
     assert [file.name for file in tmp_path.iterdir() if "out" in file.name] == []
 
 
-def test_what_is_not_this_cells_archive_is_named(audit, archive, tmp_path):
+def test_a_file_that_is_not_this_cells_archive_is_refused(audit, archive, tmp_path):
     assert "another root key" in audit("verify", root=BLUE.public, code=1)["problem"]
     for content in (b"", b"PK\3\4" * 200):
         (tmp_path / "zip").write_bytes(content)

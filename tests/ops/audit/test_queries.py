@@ -1,4 +1,4 @@
-"""What the log says about the past."""
+"""The audit's queries and exports, and the times that they accept."""
 
 import csv
 import json
@@ -27,7 +27,7 @@ from tests.story import KEYS
         ("a is silent", "active", "a", 1, 2, "stopped renewing"),
         ("offered to b", "reserved", "b", 2, 2, "could not act yet"),
         ("on b", "active", "b", 2, 2, None),
-        ("asleep", "suspended", None, 2, 2, None),
+        ("suspended", "suspended", None, 2, 2, None),
     ],
 )
 def test_who(audit, story, moment, phase, owner, epoch, revision, handover):
@@ -35,12 +35,12 @@ def test_who(audit, story, moment, phase, owner, epoch, revision, handover):
     assert [found[x] for x in ("phase", "owner", "epoch", "policy_revision", "generation")] == [
         *(phase, owner, epoch, revision, "1")
     ]
-    said = audit("who", "box", "--at", story.at[moment], text=True)
-    assert (found["handover"], "inside a handover" in said) == (bool(handover), bool(handover))
-    assert (handover or "") in said
+    text = audit("who", "box", "--at", story.at[moment], text=True)
+    assert (found["handover"], "inside a handover" in text) == (bool(handover), bool(handover))
+    assert (handover or "") in text
 
 
-def test_a_moment_that_the_archive_cannot_speak_for_is_refused(audit, story):
+def test_a_moment_outside_the_archive_is_refused(audit, story):
     assert audit("who", "box", "--at", story.at["before"], code=1)["error"] == "unknown_sandbox"
     for beyond in ("2100-01-01", "9999"):
         assert "beyond the archive" in audit("who", "box", "--at", beyond, code=2)["message"]
@@ -95,12 +95,12 @@ def test_events_are_filtered(audit, story):
 
 
 @pytest.mark.parametrize(
-    ("command", "options", "told"),
+    ("command", "options", "message"),
     [
         *(
-            (command, options, told)
+            (command, options, message)
             for command in ("events", "export", "timeline")
-            for options, told in (
+            for options, message in (
                 (("--sandbox", "bxo"), "no sandbox 'bxo'"),
                 (("--sandbox", "box", "--workspace", "blue"), "no sandbox 'box' in workspace blue"),
                 (("--workspace", "bleu"), "no workspace 'bleu'"),
@@ -116,9 +116,9 @@ def test_events_are_filtered(audit, story):
         ("history", ("box", "--workspace", "bleu"), "no workspace 'bleu'"),
     ],
 )
-def test_a_name_that_the_log_never_held_is_refused(audit, tmp_path, command, options, told):
+def test_a_name_that_the_log_never_held_is_refused(audit, tmp_path, command, options, message):
     out = ("--out", tmp_path / "out") if command in ("export", "timeline") else ()
-    assert told in audit(command, *options, *out, code=1)["message"]
+    assert message in audit(command, *options, *out, code=1)["message"]
     assert not (tmp_path / "out").exists()
 
 
@@ -126,7 +126,7 @@ def test_a_name_that_the_log_never_held_is_refused(audit, tmp_path, command, opt
     "option",
     [("--sandbox", "box"), ("--workspace", "blue"), ("--replica", "b"), ("--pool", "blue-pool")],
 )
-def test_a_name_that_comes_after_the_period_is_no_mistake(audit, option):
+def test_a_name_that_first_appears_after_the_period_is_accepted(audit, option):
     assert audit("events", *option, "--until", "0") == []
 
 
@@ -147,8 +147,8 @@ def test_a_period_that_ends_before_it_begins_is_refused(audit):
 def test_a_file_is_never_written_in_another_format_than_its_name_says(
     audit, tmp_path, command, name, options
 ):
-    told = audit(command, "--out", tmp_path / name, *options, code=2)["message"]
-    assert f"names a .{name.rpartition('.')[2].lower()} file" in told
+    message = audit(command, "--out", tmp_path / name, *options, code=2)["message"]
+    assert f"names a .{name.rpartition('.')[2].lower()} file" in message
     assert not (tmp_path / name).exists()
     assert audit(command, "--out", tmp_path / "audit.2027-01-15", *options)["ok"]
 
@@ -207,7 +207,9 @@ def test_no_cell_of_a_csv_is_a_formula(audit, tmp_path):
     assert FORMULA in {entry["sandbox"] for entry in audit("events")}
 
 
-def test_the_timeline_shows_a_freeze_between_two_owners_and_then_sleep(audit, story, tmp_path):
+def test_the_timeline_shows_a_freeze_between_two_owners_and_then_a_suspension(
+    audit, story, tmp_path
+):
     def drawn(*options):
         audit("timeline", "--out", tmp_path / "page", "--sandbox", "box", *options)
         data = (tmp_path / "page").read_text().partition('id="data">')[2].partition("</script>")[0]

@@ -1,0 +1,80 @@
+"""The options and parameter types that the audit commands share."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import click
+
+from coordinator.cli.base import FILE, Decorator, combine
+from coordinator.clock import SystemClock
+from coordinator.errors import InvalidInput
+from coordinator.ops.audit import times
+from coordinator.ops.audit.archive import MAGIC
+from coordinator.ops.audit.times import Point
+
+FORMAT_SUFFIXES = frozenset(
+    (
+        *(".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml", ".toml"),
+        *(".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers", ".docx", ".doc", ".pdf", ".md"),
+        *(".parquet", ".avro", ".orc", ".arrow", ".feather", ".db", ".sqlite", ".sqlite3", ".sql"),
+        *(".html", ".htm", ".svg", ".png", ".jpg", ".jpeg", ".gif", ".webp"),
+        *(".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".tar"),
+    )
+)
+"""Suffixes by which other programs choose how to open a file. Any other suffix is allowed."""
+
+
+class Time(click.ParamType):
+    name = "time"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> Point:
+        try:
+            whole_day = param is not None and param.name == "until"
+            return times.parse(value, SystemClock().wall_ms(), whole_day)
+        except InvalidInput as error:
+            self.fail(str(error), param, ctx)
+
+
+def archives_option(**options: Any) -> Decorator:
+    kind = FILE
+    return click.option("--archive", "archives", type=kind, multiple=True, **options)
+
+
+tolerate_option = click.option(
+    "--tolerate",
+    type=click.Choice(["foreign", "recovery", "gap"]),
+    multiple=True,
+    help="Accept records that no key signed, a root's recovery, or one from beyond the records.",
+)
+from_log = combine(
+    tolerate_option,
+    archives_option(help="Read this in place of Kafka. May be repeated."),
+    click.option("--live", is_flag=True, help="Go on from the archives' end into Kafka."),
+    click.option("--root", metavar="KEY", help="The root public key.  [default: root_key]"),
+)
+workspace_option = click.option("--workspace", help="[default: the configuration's]")
+
+
+class Output(click.Path):
+    """A path to overwrite. It must not be an archive or a key, which could not be made again."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        path = Path(str(super().convert(value, param, ctx)))
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(MAGIC)).startswith((MAGIC, b"-----BEGIN")):
+                    self.fail(f"{path} is an archive or a key, and is never replaced.", param, ctx)
+        return path
+
+
+out_file = Output(dir_okay=False, writable=True)
+
+
+def require_suffix(out: Path, fitting: Collection[str], writes: str) -> None:
+    """Refuse a file name that promises another format than the one that will be written."""
+    suffix = out.suffix.lower()
+    if suffix in FORMAT_SUFFIXES and suffix not in fitting:
+        raise InvalidInput(f"--out names a {suffix} file, but this writes {writes}")
