@@ -20,8 +20,7 @@ class Clock(ABC):
 
     @abstractmethod
     def wall_ms(self) -> int:
-        """Return Unix time. It limits the age of commands and tokens, and never decides
-        ownership."""
+        """Return Unix time, which expires commands and tokens but never decides ownership."""
 
     @abstractmethod
     def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer: ...

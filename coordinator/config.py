@@ -129,8 +129,7 @@ class RedisSettings(ServerSettings):
     url: Annotated[SecretStr, AfterValidator(_check_redis_url)]
     timeout_ms: Milliseconds = 2_000
     sentinels: Annotated[str, AfterValidator(_check_addresses)] | None = None
-    """If this is set, the host in `url` is the name under which the Sentinels monitor the
-    primary."""
+    """If set, the host in `url` is the name under which these Sentinels monitor the primary."""
     sentinel_username: Username | None = None
     sentinel_password_file: Path | None = None
 

@@ -253,8 +253,7 @@ def _format_error(name: str, line: int, where: Sequence[str], cause: str) -> str
 
 
 def _without_blanks(value: Any, depth: int) -> Any:
-    """Drop blank fields, but turn a blank entry of a section into `{}`, which takes the
-    defaults."""
+    """Drop blank fields. A section's blank entry becomes `{}`, which takes the defaults."""
     if isinstance(value, list):
         return [_without_blanks(item, depth + 1) for item in value]
     if not isinstance(value, dict):

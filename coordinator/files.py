@@ -49,8 +49,7 @@ def write_durably(path: Path, data: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path, mode: str, **options: Any) -> Iterator[Any]:
-    """Yield a temporary file that replaces `path` as in `write_durably`, unless the block
-    raises."""
+    """Yield a temporary file that durably replaces `path`, unless the block raises."""
     if path.exists() and not path.is_file():
         raise InvalidInput(f"cannot write {path}: it is not a regular file")
     try:

@@ -17,10 +17,10 @@ from coordinator.config import KafkaSettings
 from coordinator.engine.log.chain import ChainBroken
 from coordinator.errors import Damaged, Unavailable
 from coordinator.ops.audit import ocsf
-from coordinator.ops.audit.entries import Entries, Entry, Filter
+from coordinator.ops.audit.entries import AuditEntry, EntryListener, Filter
 from coordinator.ops.audit.export import compact
-from coordinator.ops.audit.reading import Reading
-from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.scan import LogScan
+from coordinator.ops.audit.source import LogSource
 from coordinator.replay import snapshots
 from coordinator.replay.log_reader import check_anchor, log
 from coordinator.transport.connection import Connection
@@ -69,14 +69,14 @@ class Exporter:
     """Converts one cell's log records to OCSF events, and writes them to the `ocsf` topic."""
 
     def __init__(
-        self, kafka: KafkaSettings, connection: Connection, source: Source, writer: Writer
+        self, kafka: KafkaSettings, connection: Connection, source: LogSource, writer: Writer
     ) -> None:
         self._kafka, self._connection = kafka, connection
         self._source, self._writer = source, writer
         self.cell = connection.cell
-        self._entries = Entries(Filter(), self._buffer)
+        self._entries = EntryListener(Filter(), self._buffer)
         self._unsent: list[Message] = []
-        self._reading: Reading | None = None
+        self._scan: LogScan | None = None
         self._start = 0
         self._lock = asyncio.Lock()
 
@@ -95,34 +95,34 @@ class Exporter:
 
     async def reset(self) -> None:
         async with self._lock:
-            self._reading, self._unsent = None, []
+            self._scan, self._unsent = None, []
 
     async def _export(self, delivered: Record | None) -> None:
-        if self._reading is not None and delivered is None and not self._reading.broken:
+        if self._scan is not None and delivered is None and not self._scan.broken:
             try:
-                await check_anchor(self._connection, self._reading.chain)
+                await check_anchor(self._connection, self._scan.chain)
             except ChainBroken:  # the log was cut or trimmed, so the position means nothing
-                self._reading = None
-        reading = self._reading = self._reading or await self._begin()
-        if delivered is None or delivered.offset > reading.offset:
+                self._scan = None
+        scan = self._scan = self._scan or await self._begin()
+        if delivered is None or delivered.offset > scan.offset:
             first, end = await self._source.extent()
             end = end if delivered is None else delivered.offset
-            async with aclosing(self._source.pages(max(reading.offset, first), end)) as pages:
+            async with aclosing(self._source.pages(max(scan.offset, first), end)) as pages:
                 async for page in pages:
-                    await self._read(reading, page)
-        await self._read(reading, [delivered] if delivered else [])
-        if reading.broken and delivered is not None:
+                    await self._read(scan, page)
+        await self._read(scan, [delivered] if delivered else [])
+        if scan.broken and delivered is not None:
             await self._export(None)  # a recovery may follow
         try:
-            reading.require_unbroken()
+            scan.require_unbroken()
         except Damaged as damage:
-            if reading.chain.tip is None and (await self._source.extent())[0] > 0:
+            if scan.chain.tip is None and (await self._source.extent())[0] > 0:
                 raise  # waiting would not bring back what was trimmed
             raise Unavailable("worker", f"{damage}; waiting for a recovery") from None
 
-    async def _begin(self) -> Reading:
+    async def _begin(self) -> LogScan:
         """Start at the newest snapshot if all before it is exported, or else at the log's start."""
-        connection, reading = self._connection, self._source.reading()
+        connection, scan = self._connection, self._source.new_scan()
         start = await committed(self._kafka, connection.partition) or 0
         first, end = await connection.bus.bounds(Topic.LOG, connection.partition)
         self._start = start if start <= end else 0
@@ -130,23 +130,23 @@ class Exporter:
         # A recovery may have reused offsets, so all that follows one is sent again.
         usable = first > 0 or not saved.state.incarnation
         if saved.tip is not None and saved.offset <= self._start and usable:
-            reading.resume(saved)
-        reading.watcher = self._entries = Entries(Filter(), self._buffer)
+            scan.resume(saved)
+        scan.listener = self._entries = EntryListener(Filter(), self._buffer)
         log.info("cell %s: exporting from log offset %d", connection.cell, self._start)
-        return reading
+        return scan
 
-    async def _read(self, reading: Reading, records: Sequence[Record]) -> None:
+    async def _read(self, scan: LogScan, records: Sequence[Record]) -> None:
         for record in records:
-            if record.offset >= reading.offset:
-                offsets_reused = reading.broken or reading.recoveries
+            if record.offset >= scan.offset:
+                offsets_reused = scan.broken or scan.recoveries
                 self._entries.muted = record.offset < self._start and not offsets_reused
-                reading.read_all([record])
+                scan.read_all([record])
         await asyncio.sleep(0)
         while self._unsent:
             await self._writer.send(self._unsent[:EVENTS_PER_SEND])
             del self._unsent[:EVENTS_PER_SEND]
 
-    def _buffer(self, entry: Entry) -> None:
+    def _buffer(self, entry: AuditEntry) -> None:
         value = compact(ocsf.event(entry, self._connection.cell)).encode()
         message = Message(Topic.OCSF, self._connection.partition, value, entry.id.encode())
         self._unsent.append(message)

@@ -101,8 +101,7 @@ async def serve(
             joined()
 
         async def join_once_loaded() -> None:
-            # A leader resigns as soon as its cell is assigned elsewhere, and a large cell takes
-            # many seconds to load.
+            # A leader resigns as soon as its cell is reassigned, and a large one is slow to load.
             for runner in runners:
                 await runner.control.warm.wait()
             app = partial(make_app, kafka, workers_group(kafka), Topic.CELLS, _discard, assigned)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import StreamingResponse
 
 from coordinator.api.bodies import EventPage
-from coordinator.api.journal import cursor_after
+from coordinator.api.log_index import cursor_after
 from coordinator.api.service import Authenticated, Caller
 from coordinator.errors import CoordinatorError, Refused
 from coordinator.protocol.enums import Reason
@@ -47,12 +47,10 @@ EventFilter = Annotated[Callable[[Event], bool], Depends(_filter)]
 def _page(
     caller: Caller, wanted: Callable[[Event], bool], after: int | None, limit: int
 ) -> EventPage:
-    journal, end = caller.service.journal, cursor_after(caller.chain.end.seq)
-    if after is not None and not journal.holds(caller.chain, after):
+    index, end = caller.service.log_index, cursor_after(caller.chain.end.seq)
+    if after is not None and not index.holds(caller.chain, after):
         raise Refused("cursor_gone", "those events are no longer held; list again for a new cursor")
-    entries = (
-        journal.latest(wanted, limit) if after is None else journal.after(after, wanted, limit)
-    )
+    entries = index.latest(wanted, limit) if after is None else index.after(after, wanted, limit)
     cursor = entries[-1].id if after is not None and len(entries) == limit else end
     return EventPage(events=[entry.view(caller.state) for entry in entries], cursor=str(cursor))
 
@@ -99,8 +97,7 @@ async def _stream(
                 caller = await service.authenticate(caller.token)
                 page = _page(caller, wanted, cursor, MAX_PAGE)
                 lines = [f"id: {x.id}\ndata: {x.model_dump_json()}\n\n" for x in page.events]
-                # An id with no data advances an idle client's cursor, and keeps the connection
-                # open.
+                # An id with no data advances an idle client's cursor, and acts as a keep-alive.
                 yield "".join([*lines, f"id: {page.cursor}\n\n"])
                 cursor = int(page.cursor)
                 if cursor == cursor_after(caller.chain.end.seq):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Query
 
 from coordinator.api import bodies
-from coordinator.api.journal import cursor_after
+from coordinator.api.log_index import cursor_after
 from coordinator.api.service import Authenticated, Caller, decode_segment
 from coordinator.engine.rules.status import sandbox_status
 from coordinator.errors import Fenced, Refused
@@ -18,6 +18,7 @@ from coordinator.protocol.values import AboutSandbox, SandboxKey
 
 MAX_PAGE = 1000
 ROWS_SCANNED_PER_PAGE = 20_000
+_BODY_OPTIONAL = (c.Suspend, c.Resume)
 
 router = APIRouter(prefix="/v1/workspaces/{workspace}/sandboxes", tags=["sandboxes"])
 
@@ -34,7 +35,7 @@ async def _target(name: Workspace, sandbox: str) -> AboutSandbox:
     return checked(AboutSandbox, workspace=name, sandbox=decode_segment(sandbox))
 
 
-SandboxInPath = Annotated[AboutSandbox, Depends(_target)]
+Target = Annotated[AboutSandbox, Depends(_target)]
 IdempotencyKey = Annotated[
     str | None,
     Header(
@@ -45,11 +46,9 @@ IdempotencyKey = Annotated[
 ]
 
 
-async def _send(
-    caller: Caller, kind: Any, idempotency_key: str | None, **fields: Any
-) -> SandboxStatus:
+async def _send(caller: Caller, kind: Any, command_id: str | None, **fields: Any) -> SandboxStatus:
     command = checked(kind, **fields)
-    reply = await caller.service.commands.call(command, idempotency_key, on_behalf_of=caller.key)
+    reply = await caller.service.commands.call(command, command_id, on_behalf_of=caller.key)
     if reply.sandbox is None:
         raise RuntimeError("the cell accepted a sandbox command and sent no status")
     return reply.sandbox
@@ -57,13 +56,10 @@ async def _send(
 
 @router.post("")
 async def admit(
-    caller: Authenticated,
-    name: Workspace,
-    body: bodies.AdmitBody,
-    idempotency_key: IdempotencyKey = None,
+    caller: Authenticated, name: Workspace, body: bodies.AdmitBody, key: IdempotencyKey = None
 ) -> SandboxStatus:
     """Start a sandbox. The workspace chooses its pool."""
-    return await _send(caller, c.Admit, idempotency_key, workspace=name, **body.fields())
+    return await _send(caller, c.Admit, key, workspace=name, **body.fields())
 
 
 @router.get("")
@@ -75,7 +71,8 @@ async def list_sandboxes(
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
 ) -> bodies.SandboxPage:
     """By id, deleted ones included. With `phase`, a page may be short and still have a next."""
-    keys = caller.service.journal.keys_from(caller.state, SandboxKey(name, after), inclusive=False)
+    start = SandboxKey(name, after)
+    keys = caller.service.log_index.keys_from(caller.state, start, inclusive=False)
     found: list[SandboxStatus] = []
     for key in islice(keys, ROWS_SCANNED_PER_PAGE):
         row, after = caller.state.sandboxes[key], key.id
@@ -89,7 +86,7 @@ async def list_sandboxes(
 
 
 @router.get("/{sandbox}")
-async def show(caller: Authenticated, target: SandboxInPath) -> SandboxStatus:
+async def show(caller: Authenticated, target: Target) -> SandboxStatus:
     """Its phase, owner and epoch, with every command that was acknowledged before this request."""
     if (row := caller.state.sandboxes.get(target.key)) is None:
         raise Refused(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
@@ -97,41 +94,35 @@ async def show(caller: Authenticated, target: SandboxInPath) -> SandboxStatus:
 
 
 @router.delete("/{sandbox}")
-async def delete(caller: Authenticated, target: SandboxInPath) -> SandboxStatus:
+async def delete(caller: Authenticated, target: Target) -> SandboxStatus:
     """End the id for good, even if it has not been admitted yet. Safe to repeat."""
     return await _send(caller, c.Delete, None, **dict(target))
 
 
-def _add_command_route(
-    command: type[c.SandboxCommand],
-    body_type: type[bodies.Body],
-    description: str,
-    optional: bool = False,
+def _add_route(
+    kind: type[c.SandboxCommand], body_type: type[bodies.Body], description: str
 ) -> None:
-    """Add `POST /{sandbox}/NAME`, which sends `command` with the fields of the body."""
-    name, default = command.__name__.lower(), body_type() if optional else ...
+    """Add `POST /{sandbox}/NAME`, which sends a `kind` with the fields of the body."""
+    name, default = kind.__name__.lower(), body_type() if kind in _BODY_OPTIONAL else ...
 
     async def send(
-        caller: Authenticated,
-        target: SandboxInPath,
-        body: Any = default,
-        idempotency_key: IdempotencyKey = None,
+        caller: Authenticated, target: Target, body: Any = default, key: IdempotencyKey = None
     ) -> SandboxStatus:
-        return await _send(caller, command, idempotency_key, **dict(target), **body.fields())
+        return await _send(caller, kind, key, **dict(target), **body.fields())
 
     send.__annotations__["body"] = body_type  # FastAPI validates and documents the body from this
     router.post(f"/{{sandbox}}/{name}", name=name, description=description)(send)
 
 
-_add_command_route(c.Suspend, bodies.GuardBody, "Release its session.", optional=True)
-_add_command_route(c.Resume, bodies.ResumeBody, "Give it a new session.", optional=True)
-_add_command_route(
+_add_route(c.Suspend, bodies.GuardBody, "Release its session.")
+_add_route(c.Resume, bodies.ResumeBody, "Give it a new session.")
+_add_route(
     c.Revise,
     bodies.ReviseBody,
     "Change what is given. A new policy, or an empty body, takes the next policy revision.",
 )
-_add_command_route(c.Restart, bodies.RunBody, "Retire the current generation and start this one.")
-_add_command_route(
+_add_route(c.Restart, bodies.RunBody, "Retire the current generation and start this one.")
+_add_route(
     c.Migrate,
     bodies.RunBody,
     "Move it, as this generation, if its workspace now binds it to another pool.",
@@ -139,17 +130,13 @@ _add_command_route(
 
 
 @router.post("/{sandbox}/revoke")
-async def revoke(
-    caller: Authenticated, target: SandboxInPath, body: bodies.RevokeBody
-) -> SandboxStatus:
+async def revoke(caller: Authenticated, target: Target, body: bodies.RevokeBody) -> SandboxStatus:
     """Stop that generation for good, even if it has not started yet. Safe to repeat."""
     return await _send(caller, c.Revoke, None, **dict(target), **body.fields())
 
 
 @router.post("/{sandbox}/verify")
-async def verify(
-    caller: Authenticated, target: SandboxInPath, body: bodies.VerifyBody
-) -> bodies.Verdict:
+async def verify(caller: Authenticated, target: Target, body: bodies.VerifyBody) -> bodies.Verdict:
     """Whether `proof`, a replica's answer to your `challenge`, is from the owner at `epoch`."""
     verifier = caller.service.verifier
     try:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from fastapi import Depends, Request
 
-from coordinator.api.journal import Journal
+from coordinator.api.log_index import LogIndex
 from coordinator.engine.log.chain import Chain
 from coordinator.engine.rules.state import State
 from coordinator.errors import CoordinatorError, InvalidInput, Refused
@@ -35,8 +35,8 @@ class ApiService:
 
     def __init__(self, connection: Connection, key: SigningKey, timeout: float) -> None:
         self.connection, self.timeout = connection, timeout
-        self.journal = Journal()
-        self.follower = Follower(connection, self.journal.add)
+        self.log_index = LogIndex()
+        self.follower = Follower(connection, self.log_index.add)
         self.verifier = Verifier(self.follower, "", timeout)
         self.commands = CommandClient(connection, key, timeout)
         self.streams: Counter[tuple[Role, str]] = Counter()

@@ -11,7 +11,7 @@ from coordinator.ops.timeline import Timeline, render
 from coordinator.ops.timeline.builder import TimelineBuilder
 from coordinator.ops.timeline.page import content_security_policy
 from coordinator.protocol.enums import Phase
-from coordinator.protocol.events import SandboxEvent
+from coordinator.protocol.events import SandboxEvent, SessionReserved
 from coordinator.protocol.values import SandboxKey
 
 MAX_QUIET_SESSIONS = 20_000
@@ -23,7 +23,7 @@ Name = Annotated[str | None, Query(max_length=256)]
 @router.get("/timeline", include_in_schema=False)
 async def timeline(caller: Authenticated, workspace: Name = None, sandbox: Name = None) -> Response:
     caller.require(workspace)
-    state, entries, builder = caller.state, caller.service.journal.all(), TimelineBuilder()
+    state, entries, builder = caller.state, caller.service.log_index.all(), TimelineBuilder()
     end = state.time.wall_ms / 1000
     start = entries[0].time_ms / 1000 if entries else end - 1
     names = {name: f"{row.name} ({name[:6]})" for name, row in state.replicas.items()}
@@ -43,7 +43,7 @@ async def timeline(caller: Authenticated, workspace: Name = None, sandbox: Name 
             name = names.get(owner, owner[:6])
             if owner and event.key not in seen_owned:
                 seen_owned.add(event.key)
-                if event.kind != "session_reserved":  # it began before the oldest event held
+                if not isinstance(event, SessionReserved):  # it began before the oldest event
                     builder.begin(event.key, start, "active", name, getattr(event, "epoch", None))
             builder.add(entry.time_ms / 1000, event, name)
         for row in active:

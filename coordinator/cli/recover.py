@@ -8,7 +8,7 @@ from coordinator.cli import output
 from coordinator.cli.base import Command, Seconds
 from coordinator.cli.execution import load_config, run_async
 from coordinator.errors import Refused
-from coordinator.ops.recovery.procedure import Outlook, Procedure
+from coordinator.ops.recovery.procedure import RecoveryPlan, RecoveryProcedure
 from coordinator.protocol.enums import Reason
 from coordinator.sdk.cellfile import CellFile
 from coordinator.transport.connection import connect
@@ -46,9 +46,9 @@ def recover(
     root, declared = config.key("root"), CellFile(file) if file else None
     cell_key = config.key("cell").public if config.keys.cell else None
 
-    async def work() -> Outlook:
+    async def work() -> RecoveryPlan:
         async with connect(config) as connection:
-            procedure = Procedure(connection, root, config.timing, cell_key, declared)
+            procedure = RecoveryProcedure(connection, root, config.timing, cell_key, declared)
             plan = await procedure.plan(incarnation)
             if plan.damage is None and not force:
                 detail = f"nothing shows that cell {config.cell} has lost records; see --force"
@@ -62,11 +62,11 @@ def recover(
             output.note(f"Sealing the log, then waiting {plan.wait_s:g} s for leases to run out.")
             return await procedure.carry_out(plan)
 
-    outlook = run_async(work())
+    result = run_async(work())
     if output.wants_json():
-        output.print_json({"ok": True, "done": yes, **outlook._asdict()})
+        output.print_json({"ok": True, "done": yes, **result._asdict()})
         return
-    rows = [{"what": name.replace("_", " "), "value": x} for name, x in outlook._asdict().items()]
+    rows = [{"what": name.replace("_", " "), "value": x} for name, x in result._asdict().items()]
     output.print_table(["what", "value"], rows)
     if yes:
         click.echo("\nRevise and restart each sandbox that should run, with a new generation.")

@@ -20,7 +20,7 @@ from coordinator.sdk.authority import FIRST_GENERATION
 LOOKUP_S = 1.0
 
 
-def _read_policy(_context: object, _option: object, path: Path | None) -> bytes | None:
+def _policy(_context: object, _option: object, path: Path | None) -> bytes | None:
     return None if path is None else read_limited(path, MAX_POLICY_BYTES, "the policy")
 
 
@@ -28,7 +28,7 @@ def _parse_key(_context: object, _option: object, text: str | None) -> PublicKey
     return None if text is None else PublicKey.parse(text)
 
 
-def _parse_pins(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, str]:
+def _pins(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, str]:
     pins = {name: value for name, equals, value in (t.partition("=") for t in texts) if equals}
     if len(pins) < len(texts):
         raise click.BadParameter("each must be NAME=VALUE, with a name of its own.")
@@ -49,10 +49,7 @@ key_option = click.option(
 )
 terms_options = combine(
     click.option(
-        "--policy",
-        type=click.Path(path_type=Path),
-        callback=_read_policy,
-        help="The policy document.",
+        "--policy", type=click.Path(path_type=Path), callback=_policy, help="The policy document."
     ),
     click.option("--policy-revision", type=int, help="[default: the next]"),
     click.option("--policy-hash", help="An opaque hash of the policy, in 64 hex digits."),
@@ -68,15 +65,10 @@ def sandbox() -> None:
 
 
 @sandbox.command()
-@ids_argument
 @click.option("--generation", default=FIRST_GENERATION, help="Names this run of the sandbox.")
-@combine(key_option, node_option, protocol_option)
-@click.option(
-    "--pin", "pins", multiple=True, callback=_parse_pins, metavar="NAME=VALUE", help="Opaque."
-)
-@terms_options
-@change
-@command_id
+@combine(ids_argument, key_option, node_option, protocol_option)
+@click.option("--pin", "pins", multiple=True, callback=_pins, metavar="NAME=VALUE", help="Opaque.")
+@combine(terms_options, change, command_id)
 def admit(ids: tuple[str, ...], **options: Any) -> int:
     """Start sandboxes."""
     return run_for_each(ids, Authority.admit, Phase.ACTIVE, **options)

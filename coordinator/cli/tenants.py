@@ -71,9 +71,7 @@ def delete(name: str, unseen: bool, timeout: float) -> None:
     """Delete a workspace and its sandboxes, for good."""
 
     async def send(operator: Operator) -> None:
-        if not unseen and name not in [
-            known.id for known in (await operator.describe()).workspaces
-        ]:
+        if not unseen and all(name != w.id for w in (await operator.describe()).workspaces):
             raise Refused(Reason.UNKNOWN_NAME, f"no such workspace; {UNSEEN_HINT}")
         await operator.delete_workspace(name)
 

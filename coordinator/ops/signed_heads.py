@@ -36,7 +36,7 @@ class SignedHead(NamedTuple):
     frame: bytes
 
 
-class Witness(NamedTuple):
+class HeadsFound(NamedTuple):
     source: str
     heads: tuple[SignedHead, ...] = ()
     failure: str | None = None
@@ -73,7 +73,7 @@ def open_signed_head(data: bytes, cell: str) -> SignedHead:
     return SignedHead(frame.read(Head), frame.key, data)
 
 
-async def consult(connection: Connection, source: str) -> Witness:
+async def collect_heads(connection: Connection, source: str) -> HeadsFound:
     """Collect one source's heads. Call this before reading the log's end, so none is newer."""
     heads, failure = {}, None
     try:
@@ -84,7 +84,7 @@ async def consult(connection: Connection, source: str) -> Witness:
         failure = str(error)
     except OutOfRange:
         failure = "its topic was trimmed while it was being read"
-    return Witness(source, tuple(heads.values()), failure)
+    return HeadsFound(source, tuple(heads.values()), failure)
 
 
 async def _from_redis(connection: Connection) -> AsyncGenerator[SignedHead, None]:

@@ -4,7 +4,7 @@ import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from typing import Any
 
 import requests
@@ -85,26 +85,13 @@ async def observed(settings: TelemetrySettings, service: str) -> AsyncIterator[C
         for handler in logging.getLogger().handlers:
             handler.setFormatter(JsonFormatter(service))
     checks: Checks = {}
-    runner = web.AppRunner(_app(checks), access_log=None)
     with exporting(settings, service, scraped=settings.listen is not None):
-        await runner.setup()
-        try:
-            if settings.listen is not None:
-                await _listen(runner, settings.listen)
+        async with _serving_probes(settings.listen, checks) if settings.listen else nullcontext():
             yield checks
-        finally:
-            await runner.cleanup()
 
 
-async def _listen(runner: web.AppRunner, address: str) -> None:
-    host, _, port = address.rpartition(":")
-    try:
-        await web.TCPSite(runner, host.strip("[]"), int(port)).start()
-    except OSError as error:
-        raise InvalidInput(f"telemetry.listen: cannot use {address}: {error.strerror}") from None
-
-
-def _app(checks: Checks) -> web.Application:
+@asynccontextmanager
+async def _serving_probes(address: str, checks: Checks) -> AsyncIterator[None]:
     async def scrape(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
@@ -117,7 +104,15 @@ def _app(checks: Checks) -> web.Application:
         return web.json_response({"ok": ok, "checks": results}, status=200 if ok else 503)
 
     app = web.Application(client_max_size=1024)
-    app.add_routes(
-        [web.get("/metrics", scrape), web.get("/healthz", alive), web.get("/readyz", ready)]
-    )
-    return app
+    for path, handler in (("/metrics", scrape), ("/healthz", alive), ("/readyz", ready)):
+        app.router.add_get(path, handler)
+    runner, (host, _, port) = web.AppRunner(app, access_log=None), address.rpartition(":")
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host.strip("[]"), int(port)).start()
+    except OSError as error:
+        raise InvalidInput(f"telemetry.listen: cannot use {address}: {error.strerror}") from None
+    else:
+        yield
+    finally:
+        await runner.cleanup()

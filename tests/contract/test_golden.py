@@ -12,7 +12,7 @@ from coordinator.engine.log import snapshot
 from coordinator.engine.log.chain import Chain, Skipped
 from coordinator.engine.rules.status import sandbox_status
 from coordinator.ops.audit.archive import Archive
-from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.source import LogSource
 from coordinator.ops.signed_heads import HeadFile
 from coordinator.protocol.events import Event
 from coordinator.protocol.records import Batch, Genesis
@@ -56,11 +56,11 @@ def test_the_files_that_users_keep_open():
 
 
 async def test_an_archive_with_a_recovery_verifies_against_its_saved_head():
-    source = Source("default", 0, KEYS.root.public, archives=[Archive(V1 / "recovered.archive")])
-    reading, head = source.reading(), HeadFile.read(V1 / "head.json", "default")
-    reading.seek([head.head])
-    await source.feed(reading)
-    reading.finish()
-    assert head.signer in reading.signers
-    assert (reading.holds(head.head), reading.state.incarnation, reading.gaps) == (True, 1, [])
-    assert len(reading.state.sandboxes) == len(json.loads((V1 / "statuses.json").read_text()))
+    source = LogSource("default", 0, KEYS.root.public, archives=[Archive(V1 / "recovered.archive")])
+    scan, head = source.new_scan(), HeadFile.read(V1 / "head.json", "default")
+    scan.seek([head.head])
+    await source.feed(scan)
+    scan.finish()
+    assert head.signer in scan.signers
+    assert (scan.holds(head.head), scan.state.incarnation, scan.gaps) == (True, 1, [])
+    assert len(scan.state.sandboxes) == len(json.loads((V1 / "statuses.json").read_text()))

@@ -8,7 +8,7 @@ import pytest
 from coordinator import Fenced, InvalidInput, Refused, SigningKey, Unavailable, Verifier
 from coordinator.engine.log.incarnation import beginning, seal_record
 from coordinator.ops.provision.cells import ProvisionSpec, _declaration
-from coordinator.ops.recovery.procedure import Procedure
+from coordinator.ops.recovery.procedure import RecoveryProcedure
 from coordinator.protocol.timing import Timing
 from coordinator.replay.follower import Follower
 from coordinator.sdk.cellfile import CellFile
@@ -31,7 +31,7 @@ def procedure(cell, **options):
     connection = replace(
         cell._connect(MemoryTransport(cell._servers)), roots=options.pop("roots", ())
     )
-    return Procedure(connection, **{"timing": cell._timing, **options})
+    return RecoveryProcedure(connection, **{"timing": cell._timing, **options})
 
 
 async def recover(cell, during=lambda: False, **options):

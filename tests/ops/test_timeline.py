@@ -12,8 +12,8 @@ from coordinator.chaos.report import Report
 from coordinator.chaos.simulation.run import simulate
 from coordinator.engine.log.chain import Chain
 from coordinator.ops.audit.entries import Filter
-from coordinator.ops.audit.reading import Reading
-from coordinator.ops.audit.timeline import Drawing
+from coordinator.ops.audit.scan import LogScan
+from coordinator.ops.audit.timeline import TimelineListener
 from coordinator.ops.timeline import Bar, Table, Timeline, render
 from coordinator.transport.ports import Record
 from tests.real.test_page import QUIET, SHOTS
@@ -83,13 +83,13 @@ async def test_text_stays_text_and_an_empty_timeline_opens(tmp_path, bars):
 
 async def test_an_audit_timeline_shows_clock_times_and_what_the_log_did(tmp_path):
     history, _ = simulate(SCREENSHOT_SEED)
-    reading, drawing = (
-        Reading(lambda: Chain("default", 0, PublicKey(history.root))),
-        Drawing(Filter()),
+    scan, listener = (
+        LogScan(lambda: Chain("default", 0, PublicKey(history.root))),
+        TimelineListener(Filter()),
     )
-    reading.watcher = drawing
-    reading.read_all(Record(offset, None, data) for offset, data, _ in history.log)
-    (path := tmp_path / "timeline.html").write_text(render(drawing.timeline(None)))
+    scan.listener = listener
+    scan.read_all(Record(offset, None, data) for offset, data, _ in history.log)
+    (path := tmp_path / "timeline.html").write_text(render(listener.timeline(None)))
     async with opened(path) as page:
         await expect(page.locator("#showing")).to_contain_text("2027-01-15T08:00:0")
         await expect(page.locator("#legend .band")).to_be_hidden()

@@ -7,13 +7,13 @@ import click
 
 from coordinator.cli import output
 from coordinator.cli.audit import params
-from coordinator.cli.audit.integrity import judge, print_verdict
-from coordinator.cli.audit.sources import Origin, bar, kafka_of
+from coordinator.cli.audit.integrity import print_verdict, verify_log
+from coordinator.cli.audit.sources import LogOptions, kafka_of, progress_bar
 from coordinator.cli.base import FILE, Command
 from coordinator.cli.execution import load_config
 from coordinator.ops.audit import retention
 from coordinator.ops.audit.restore import restore as write_back
-from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.source import LogSource
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Topic
 
@@ -33,18 +33,18 @@ def archive(
     A log that fails is archived all the same, as evidence, and the exit code is 1.
     """
 
-    async def work(source: Source) -> dict[str, Any]:
-        with bar("Archiving") as update:
+    async def work(source: LogSource) -> dict[str, Any]:
+        with progress_bar("Archiving") as update:
             added = await retention.extend(kafka_of(source), source, out, update)
         header = source.archives[-1].header
         done = {"ok": True, "out": str(out), "added": added, "bytes": header.size}
         done |= {"first_offset": header.first, "end_offset": header.end}
         if no_verify:
             return done
-        return done | await judge(source.without_kafka(), ["foreign", "recovery", "gap"])
+        return done | await verify_log(source.without_kafka(), ["foreign", "recovery", "gap"])
 
     earlier = [path for path in archives if path.resolve() != out.resolve()]
-    found = Origin(earlier, True, None, tolerate).run(work)
+    found = LogOptions(earlier, True, None, tolerate).run(work)
     if output.wants_json():
         output.print_json(found)
     else:
@@ -71,23 +71,23 @@ def trim(
     config = load_config()
     cell_key = config.key("cell") if config.keys.cell else None
 
-    async def work(source: Source) -> retention.Cut:
+    async def work(source: LogSource) -> retention.TrimPlan:
         connection = kafka_of(source)
-        with bar("Verifying") as update:
-            cut = await retention.plan_cut(connection, source, cell_key, yes, update)
+        with progress_bar("Verifying") as update:
+            plan = await retention.plan_trim(connection, source, cell_key, yes, update)
         exported = None if ignore_stream else await siem.exported_before(config.kafka, connection)
-        if exported is not None and exported < cut.before:
-            cut = cut._replace(before=max(exported, cut.first), limited_by=STREAM)
-        if yes and cut.before > cut.first:
-            await connection.bus.trim(Topic.LOG, connection.partition, cut.before)
-        return cut
+        if exported is not None and exported < plan.before:
+            plan = plan._replace(before=max(exported, plan.first), limited_by=STREAM)
+        if yes and plan.before > plan.first:
+            await connection.bus.trim(Topic.LOG, connection.partition, plan.before)
+        return plan
 
-    cut = Origin(archives, True, None, tolerate).run(work)
-    count, verb = cut.before - cut.first, "Trimmed" if yes else "With --yes, this would trim"
-    text = f"{verb} {count:,} records, up to offset {cut.before}, as limited by {cut.limited_by}."
-    if cut.limited_by == STREAM:
+    plan = LogOptions(archives, True, None, tolerate).run(work)
+    count, verb = plan.before - plan.first, "Trimmed" if yes else "With --yes, this would trim"
+    text = f"{verb} {count:,} records, up to offset {plan.before}, as limited by {plan.limited_by}."
+    if plan.limited_by == STREAM:
         output.note("Run `audit stream` until it catches up, or pass --ignore-stream to skip it.")
-    output.done(text, done=yes, records=count, before=cut.before, limited_by=cut.limited_by)
+    output.done(text, done=yes, records=count, before=plan.before, limited_by=plan.limited_by)
 
 
 @click.command(cls=Command)
@@ -110,12 +110,12 @@ def restore(
     config = load_config()
     root = None if complete else config.key("root")
 
-    async def work(source: Source) -> int:
+    async def work(source: LogSource) -> int:
         async with connect(config) as connection:
-            with bar("Restoring") as update:
+            with progress_bar("Restoring") as update:
                 return await write_back(config, connection, source, root, replication, update)
 
-    count = Origin(archives, False, None, tolerate).run(work)
+    count = LogOptions(archives, False, None, tolerate).run(work)
     then = "Start the workers" if complete else "The log is sealed; run `coordinator recover` next"
     if not complete:
         output.note("If the cell was recovered after this archive, `recover` needs --incarnation.")

@@ -14,24 +14,24 @@ import click
 
 from coordinator.cli import output
 from coordinator.cli.audit import params
-from coordinator.cli.audit.sources import Origin, read
+from coordinator.cli.audit.sources import LogOptions, read
 from coordinator.cli.base import Command, combine
 from coordinator.cli.execution import load_config, stop_signal
 from coordinator.errors import InvalidInput
 from coordinator.files import replacing
 from coordinator.ops.audit import export as formats
 from coordinator.ops.audit.archive import Archive
-from coordinator.ops.audit.entries import KINDS, Entries, Entry, Filter
+from coordinator.ops.audit.entries import KINDS, AuditEntry, EntryListener, Filter
 from coordinator.ops.audit.sentences import sentence
-from coordinator.ops.audit.source import Source
-from coordinator.ops.audit.times import Point, stamp
+from coordinator.ops.audit.source import LogSource
+from coordinator.ops.audit.times import LogPoint, format_time
 from coordinator.protocol.codec import printable
 from coordinator.transport.connection import connect
 
 period = combine(
-    click.option("--since", type=params.Time(), metavar="TIME|SEQ", help="From then on."),
+    click.option("--since", type=params.TimeOrBatch(), metavar="TIME|SEQ", help="From then on."),
     click.option(
-        "--until", type=params.Time(), metavar="TIME|SEQ", help="Up to and including then."
+        "--until", type=params.TimeOrBatch(), metavar="TIME|SEQ", help="Up to and including then."
     ),
 )
 filters = combine(
@@ -51,78 +51,79 @@ filters = combine(
 )
 
 
-def _wanted(options: dict[str, Any]) -> Filter:
+def _pop_filter(options: dict[str, Any]) -> Filter:
     """Remove the filter options from `options`, and return them as a filter."""
     names = {key: options.pop(key) for key in ("workspace", "sandbox", "pool", "replica", "since")}
     kinds = KINDS if "all" in (given := options.pop("kinds")) else given or Filter.kinds
-    return Filter(**names, kinds=frozenset(kinds), discreet=names["workspace"] is not None)
+    return Filter(**names, kinds=frozenset(kinds), one_tenant=names["workspace"] is not None)
 
 
-def _pass_on(
-    origin: Origin,
+def _emit_entries(
+    origin: LogOptions,
     wanted: Filter,
-    until: Point | None,
+    until: LogPoint | None,
     follow: bool,
-    writer_for: Callable[[str], Callable[[Entry], object]],
+    writer_for: Callable[[str], Callable[[AuditEntry], object]],
     with_bar: bool,
 ) -> None:
-    async def work(source: Source) -> None:
-        entries = Entries(wanted, writer_for(source.cell))
-        reading = await read(source, entries, until, wanted, with_bar, follow)
+    async def work(source: LogSource) -> None:
+        entries = EntryListener(wanted, writer_for(source.cell))
+        scan = await read(source, entries, until, wanted, with_bar, follow)
         if follow:
             with suppress(asyncio.CancelledError):  # which is how Ctrl-C ends it
-                await source.follow(reading, sys.stdout.flush)
+                await source.follow(scan, sys.stdout.flush)
 
     if follow and until is not None:
         raise InvalidInput("--follow has no end, so it takes no --until")
     origin._replace(live=origin.live or follow).run(work)
 
 
-def tell(
-    origin: Origin,
+def print_entries(
+    origin: LogOptions,
     wanted: Filter,
-    until: Point | None,
+    until: LogPoint | None,
     follow: bool,
-    keep: Callable[[Entry], bool] = lambda _: True,
+    keep: Callable[[AuditEntry], bool] = lambda _: True,
 ) -> None:
     """Print the matching entries. A JSON list is printed only once it is complete."""
     count, as_json = 0, output.wants_json()
-    with tempfile.TemporaryFile("w+", encoding="utf-8") as held:
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as spool:
 
-        def show(entry: Entry) -> None:
+        def show(entry: AuditEntry) -> None:
             nonlocal count
             if not keep(entry):
                 return
             count += 1
             if as_json and not follow:
-                held.write(f"{',' if count > 1 else ''}{formats.compact(entry.document())}")
+                spool.write(f"{',' if count > 1 else ''}{formats.compact(entry.document())}")
             elif as_json:
                 print(formats.compact(entry.document()))
             else:
                 named = entry.sandbox and not wanted.sandbox
                 about = printable(f"{entry.workspace}/{entry.sandbox} ") if named else ""
-                print(f"{stamp(entry.time_ms)}  {about}{sentence(entry)}")
+                print(f"{format_time(entry.time_ms)}  {about}{sentence(entry)}")
 
-        _pass_on(origin, wanted, until, follow, lambda _: show, as_json or not sys.stdout.isatty())
+        with_bar = as_json or not sys.stdout.isatty()
+        _emit_entries(origin, wanted, until, follow, lambda _: show, with_bar)
         if as_json and not follow:
-            held.seek(0)
+            spool.seek(0)
             print("[", end="")
-            shutil.copyfileobj(held, sys.stdout)
+            shutil.copyfileobj(spool, sys.stdout)
             print("]")
 
 
 @click.command(cls=Command)
-@params.from_log
+@params.log_options
 @filters
 @click.option("-f", "--follow", is_flag=True, help="Go on until Ctrl-C. --json then prints lines.")
-def events(until: Point | None, follow: bool, **options: Any) -> None:
+def events(until: LogPoint | None, follow: bool, **options: Any) -> None:
     """List what happened, the oldest first."""
-    wanted = _wanted(options)
-    tell(Origin(**options), wanted, until, follow)
+    wanted = _pop_filter(options)
+    print_entries(LogOptions(**options), wanted, until, follow)
 
 
 @click.command(cls=Command)
-@params.from_log
+@params.log_options
 @filters
 @click.option(
     "--format",
@@ -133,11 +134,11 @@ def events(until: Point | None, follow: bool, **options: Any) -> None:
 @click.option(
     "--out", type=params.out_file, help="It appears only once it is whole.  [default: stdout]"
 )
-def export(until: Point | None, form: str | None, out: Path | None, **options: Any) -> None:
+def export(until: LogPoint | None, form: str | None, out: Path | None, **options: Any) -> None:
     """Write events as JSON lines, as CSV that is safe in a spreadsheet, or as OCSF 1.8.0."""
     if output.wants_json() and out is None:
         raise click.UsageError("--json needs --out.")
-    wanted, count = _wanted(options), 0
+    wanted, count = _pop_filter(options), 0
     chosen = form or ("csv" if out and out.suffix.lower() == ".csv" else "jsonl")
     if out is not None:
         fitting = formats.FORMATS[chosen]
@@ -149,17 +150,17 @@ def export(until: Point | None, form: str | None, out: Path | None, **options: A
         else nullcontext(sys.stdout) as file
     ):
 
-        def writer_for(cell: str) -> Callable[[Entry], None]:
+        def writer_for(cell: str) -> Callable[[AuditEntry], None]:
             write = formats.writer(chosen, file, cell)
 
-            def counted(entry: Entry) -> None:
+            def counted(entry: AuditEntry) -> None:
                 nonlocal count
                 count += 1
                 write(entry)
 
             return counted
 
-        _pass_on(Origin(**options), wanted, until, False, writer_for, not file.isatty())
+        _emit_entries(LogOptions(**options), wanted, until, False, writer_for, not file.isatty())
     if out is not None:
         output.done(f"{out} holds {count:,} events.", out=str(out), events=count)
 
@@ -182,7 +183,7 @@ def stream(archives: tuple[Path, ...]) -> None:
             for cell, partition in config.cells.items():
                 connection = await exits.enter_async_context(connect(config, cell))
                 own = [archive for archive in opened if archive.header.cell == cell]
-                source = Source(cell, partition, connection.root, connection.roots, own, connection)
+                source = LogSource(cell, partition, config.root, config.roots, own, connection)
                 writer = await exits.enter_async_context(connection.bus.writer())
                 exporters[partition] = siem.Exporter(config.kafka, connection, source, writer)
             await siem.stream(config.kafka, exporters, stop)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import aclosing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,16 @@ import click
 
 from coordinator.cli import output
 from coordinator.cli.audit import params
-from coordinator.cli.audit.sources import Origin, bar, kafka_of
+from coordinator.cli.audit.sources import LogOptions, kafka_of, progress_bar
 from coordinator.cli.base import Command
 from coordinator.cli.execution import load_config, run_async, timeout_option
 from coordinator.errors import Damaged, Unavailable
 from coordinator.files import write_durably
 from coordinator.ops import signed_heads
 from coordinator.ops.audit import diff as comparison
-from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.source import LogSource
 from coordinator.ops.audit.verify import HEAD_FILE, HeadCheck, check_heads, verdict
-from coordinator.ops.signed_heads import HeadFile, Witness, consult
+from coordinator.ops.signed_heads import HeadFile, HeadsFound, collect_heads
 from coordinator.protocol.codec import printable
 from coordinator.replay import snapshots
 from coordinator.transport.connection import connect
@@ -30,7 +29,7 @@ LISTED = 20
 
 
 @click.command(cls=Command)
-@params.from_log
+@params.log_options
 @click.option("--head", "head_file", type=click.Path(path_type=Path), help="From `audit head`.")
 def verify(head_file: Path | None, **origin: Any) -> int:
     """Check every signature, the chain and the guarantees, and name the first bad offset.
@@ -39,11 +38,11 @@ def verify(head_file: Path | None, **origin: Any) -> int:
     snapshots, and with --head. It says which of those it could check.
     """
 
-    async def work(source: Source) -> dict[str, Any]:
-        return await judge(source, source.tolerated, await _witnesses(source, head_file))
+    async def work(source: LogSource) -> dict[str, Any]:
+        return await verify_log(source, source.tolerated, await _signed_heads(source, head_file))
 
     try:
-        found = Origin(**origin).run(work)
+        found = LogOptions(**origin).run(work)
     except Damaged as damage:  # an archive failed its checksums, so nothing was read
         found = {"ok": False, "events": 0, "first_bad_offset": damage.offset}
         found["problem"] = str(damage)
@@ -54,30 +53,31 @@ def verify(head_file: Path | None, **origin: Any) -> int:
     return 0 if found["ok"] else 1
 
 
-async def _witnesses(source: Source, head_file: Path | None) -> list[Witness]:
-    given = [Witness(HEAD_FILE, (HeadFile.read(head_file, source.cell),))] if head_file else []
+async def _signed_heads(source: LogSource, head_file: Path | None) -> list[HeadsFound]:
+    given = [HeadsFound(HEAD_FILE, (HeadFile.read(head_file, source.cell),))] if head_file else []
     if (connection := source.connection) is None:
         why = "an archive may be older than the cell; --live reads on into Kafka"
-        return [*given, *(Witness(name, failure=why) for name in signed_heads.SOURCES)]
-    return given + await asyncio.gather(*map(partial(consult, connection), signed_heads.SOURCES))
+        return [*given, *(HeadsFound(name, failure=why) for name in signed_heads.SOURCES)]
+    collecting = (collect_heads(connection, name) for name in signed_heads.SOURCES)
+    return given + await asyncio.gather(*collecting)
 
 
-async def judge(
-    source: Source, tolerated: Collection[str], consulted: Sequence[Witness] = ()
+async def verify_log(
+    source: LogSource, tolerated: Collection[str], collected: Sequence[HeadsFound] = ()
 ) -> dict[str, Any]:
-    reading = source.reading()
-    reading.seek(each.head for witness in consulted for each in witness.heads)
+    scan = source.new_scan()
+    scan.seek(each.head for source_heads in collected for each in source_heads.heads)
     try:
-        with bar("Verifying") as update:
-            await source.feed(reading, update)
-        reading.finish()
+        with progress_bar("Verifying") as update:
+            await source.feed(scan, update)
+        scan.finish()
     except Damaged as damage:
         why = "the log breaks before its end"
-        unchecked = [HeadCheck(found.source, "unchecked", why) for found in consulted]
-        return verdict(reading, damage, tolerated, unchecked)
+        unchecked = [HeadCheck(found.source, "unchecked", why) for found in collected]
+        return verdict(scan, damage, tolerated, unchecked)
     cell_keys = source.connection.snapshot_keys if source.connection else ()
-    checks = [check_heads(reading, found, cell_keys) for found in consulted]
-    return verdict(reading, None, tolerated, checks)
+    checks = [check_heads(scan, found, cell_keys) for found in collected]
+    return verdict(scan, None, tolerated, checks)
 
 
 def print_verdict(found: dict[str, Any]) -> None:
@@ -108,11 +108,11 @@ def head(out: Path) -> None:
     async def latest() -> HeadFile:
         async with connect(load_config()) as connection:
             sources = signed_heads.REDIS, signed_heads.HEARTBEATS
-            consulted = await asyncio.gather(*(consult(connection, name) for name in sources))
+            collected = await asyncio.gather(*(collect_heads(connection, name) for name in sources))
             known = {key.raw for key in connection.snapshot_keys}
-        heads = [each for witness in consulted for each in witness.heads]
+        heads = [each for source_heads in collected for each in source_heads.heads]
         if not heads:
-            failures = [witness.failure for witness in consulted if witness.failure]
+            failures = [source_heads.failure for source_heads in collected if source_heads.failure]
             causes = ["neither Redis nor any heartbeat gave a signed head", *failures]
             raise Unavailable("redis", "; ".join(causes))
         newest = max(heads, key=lambda each: (each.signer in known, each.head.seq))
@@ -135,26 +135,26 @@ def diff(
 ) -> int:
     """Compare Redis with a replay of the log. A difference that remains exits 1."""
 
-    async def compare(source: Source) -> tuple[list[Any], list[Any]]:
-        connection, reading = kafka_of(source), source.reading()
+    async def compare(source: LogSource) -> tuple[list[Any], list[Any]]:
+        connection, scan = kafka_of(source), source.new_scan()
         if (await source.extent())[0] > 0:
-            reading.resume(await snapshots.newest(connection, connection.snapshot_keys))
-        with bar("Reading the log") as update:
-            await source.feed(reading, update)
-        found = await comparison.differences(connection, source, reading, timeout / 5)
+            scan.resume(await snapshots.newest(connection, connection.snapshot_keys))
+        with progress_bar("Reading the log") as update:
+            await source.feed(scan, update)
+        found = await comparison.differences(connection, source, scan, timeout / 5)
         if not repair:
             return found, found
         async with aclosing(RedisProjection(load_config().redis, connection.cell)) as redis:
-            await comparison.repair(connection, redis, reading, timeout)
-        return found, await comparison.differences(connection, source, reading, timeout)
+            await comparison.repair(connection, redis, scan, timeout)
+        return found, await comparison.differences(connection, source, scan, timeout)
 
-    found, left = Origin(archives, True, None, tolerate).run(compare)
+    found, left = LogOptions(archives, True, None, tolerate).run(compare)
     if output.wants_json():
         listed = [difference._asdict() for difference in found]
         output.print_json({"ok": not left, "differences": listed, "repaired": repair and not left})
         return 1 if left else 0
     if found:
         output.print_table(["kind", "name", "problem"], (d._asdict() for d in found[:LISTED]))
-    cure = "Redis is rebuilt, and equals the log." if repair else "Redis equals the log."
-    click.echo(f"{len(left):,} differences remain; see --repair." if left else cure)
+    success = "Redis is rebuilt, and equals the log." if repair else "Redis equals the log."
+    click.echo(f"{len(left):,} differences remain; see --repair." if left else success)
     return 1 if left else 0

@@ -11,7 +11,7 @@ from coordinator.clock import SystemClock
 from coordinator.errors import InvalidInput
 from coordinator.ops.audit import times
 from coordinator.ops.audit.archive import MAGIC
-from coordinator.ops.audit.times import Point
+from coordinator.ops.audit.times import LogPoint
 
 FORMAT_SUFFIXES = frozenset(
     (
@@ -25,12 +25,12 @@ FORMAT_SUFFIXES = frozenset(
 """Suffixes by which other programs choose how to open a file. Any other suffix is allowed."""
 
 
-class Time(click.ParamType):
+class TimeOrBatch(click.ParamType):
     name = "time"
 
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> Point:
+    ) -> LogPoint:
         try:
             whole_day = param is not None and param.name == "until"
             return times.parse(value, SystemClock().wall_ms(), whole_day)
@@ -49,7 +49,7 @@ tolerate_option = click.option(
     multiple=True,
     help="Accept records that no key signed, a root's recovery, or one from beyond the records.",
 )
-from_log = combine(
+log_options = combine(
     tolerate_option,
     archives_option(help="Read this in place of Kafka. May be repeated."),
     click.option("--live", is_flag=True, help="Go on from the archives' end into Kafka."),
@@ -58,7 +58,7 @@ from_log = combine(
 workspace_option = click.option("--workspace", help="[default: the configuration's]")
 
 
-class Output(click.Path):
+class OutputFile(click.Path):
     """A path to overwrite. It must not be an archive or a key, which could not be made again."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -70,7 +70,7 @@ class Output(click.Path):
         return path
 
 
-out_file = Output(dir_okay=False, writable=True)
+out_file = OutputFile(dir_okay=False, writable=True)
 
 
 def require_suffix(out: Path, fitting: Collection[str], writes: str) -> None:

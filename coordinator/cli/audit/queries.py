@@ -7,30 +7,30 @@ import click
 
 from coordinator.cli import output
 from coordinator.cli.audit import events, params
-from coordinator.cli.audit.sources import Origin, read
+from coordinator.cli.audit.sources import LogOptions, read
 from coordinator.cli.base import Command
 from coordinator.cli.per_sandbox import COLUMNS
 from coordinator.cli.replica import COLUMNS as REPLICA_COLUMNS
 from coordinator.engine.rules.status import replica_status, sandbox_status
 from coordinator.errors import Refused
 from coordinator.files import write_durably
-from coordinator.ops.audit.entries import RECOVERED, Entry, Filter
-from coordinator.ops.audit.ownership import Ownership
-from coordinator.ops.audit.timeline import Drawing
-from coordinator.ops.audit.times import Point, stamp
+from coordinator.ops.audit.entries import RECOVERED, AuditEntry, Filter
+from coordinator.ops.audit.ownership import OwnerTracker
+from coordinator.ops.audit.timeline import TimelineListener
+from coordinator.ops.audit.times import LogPoint, format_time
 from coordinator.ops.timeline import render
 from coordinator.protocol.codec import printable
 from coordinator.protocol.enums import Reason
 
 
 @click.command(cls=Command)
-@params.from_log
-@click.option("--until", type=params.Time(), metavar="TIME|SEQ", help="[default: the end]")
+@params.log_options
+@click.option("--until", type=params.TimeOrBatch(), metavar="TIME|SEQ", help="[default: the end]")
 @click.option("--workspace", help="Only its sandboxes.")
-def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
+def replay(until: LogPoint | None, workspace: str | None, **origin: Any) -> None:
     """Show every sandbox and replica as they were at some point."""
-    reading = Origin(**origin).run(lambda source: read(source, None, until, Filter(workspace)))
-    state, seq = reading.state, reading.chain.end.seq
+    scan = LogOptions(**origin).run(lambda source: read(source, None, until, Filter(workspace)))
+    state, seq = scan.state, scan.chain.end.seq
     keys = sorted(key for key in state.sandboxes if workspace in (None, key.workspace))
     sandboxes = (sandbox_status(state.sandboxes[key]).model_dump(mode="json") for key in keys)
     replicas = [
@@ -39,9 +39,9 @@ def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
         if (state.held[name] or not row.ended)
         and (workspace is None or name in state.holders[workspace])
     ]
-    time = stamp(state.time.wall_ms) if seq else None
+    time = format_time(state.time.wall_ms) if seq else None
     if output.wants_json():
-        about = {"seq": seq, "time": time, "events": reading.counts["events"], "replicas": replicas}
+        about = {"seq": seq, "time": time, "events": scan.counts["events"], "replicas": replicas}
         output.print_json_with_list(about, "sandboxes", sandboxes)
         return
     click.echo(f"As of batch {seq}, decided at {time}:\n" if seq else "Before the first batch:\n")
@@ -53,31 +53,31 @@ def replay(until: Point | None, workspace: str | None, **origin: Any) -> None:
 @click.command(cls=Command)
 @click.argument("sandbox")
 @params.workspace_option
-@params.from_log
+@params.log_options
 def history(sandbox: str, workspace: str | None, **origin: Any) -> None:
     """List one sandbox's changes, each with its reason and who asked, and what was refused."""
-    key = Origin(**origin).sandbox_key(workspace, sandbox)
-    wanted, told = Filter(*key), False
+    key = LogOptions(**origin).sandbox_key(workspace, sandbox)
+    wanted, mentioned = Filter(*key), False
 
-    def since_it_was_named(entry: Entry) -> bool:
-        nonlocal told
-        told = told or (entry.kind != RECOVERED and entry.sandbox is not None)
-        return told
+    def after_first_mention(entry: AuditEntry) -> bool:
+        nonlocal mentioned
+        mentioned = mentioned or (entry.kind != RECOVERED and entry.sandbox is not None)
+        return mentioned
 
-    events.tell(Origin(**origin), wanted, None, False, since_it_was_named)
+    events.print_entries(LogOptions(**origin), wanted, None, False, after_first_mention)
 
 
 @click.command(cls=Command)
 @click.argument("sandbox")
-@click.option("--at", type=params.Time(), metavar="TIME|SEQ", help="[default: the end]")
+@click.option("--at", type=params.TimeOrBatch(), metavar="TIME|SEQ", help="[default: the end]")
 @params.workspace_option
-@params.from_log
-def who(sandbox: str, at: Point | None, workspace: str | None, **origin: Any) -> None:
+@params.log_options
+def who(sandbox: str, at: LogPoint | None, workspace: str | None, **origin: Any) -> None:
     """Say who owned a sandbox at some moment, and on what terms."""
-    key = Origin(**origin).sandbox_key(workspace, sandbox)
-    ownership = Ownership(key)
-    reading = Origin(**origin).run(lambda source: read(source, ownership, at, Filter(*key)))
-    found = ownership.answer(reading.state, reading.chain.end.seq, at and at.ms)
+    key = LogOptions(**origin).sandbox_key(workspace, sandbox)
+    ownership = OwnerTracker(key)
+    scan = LogOptions(**origin).run(lambda source: read(source, ownership, at, Filter(*key)))
+    found = ownership.describe(scan.state, scan.chain.end.seq, at and at.ms)
     if found is None:
         when = f" at {at}" if at else ""
         detail = f"workspace {key.workspace} had no such sandbox{when}"
@@ -96,7 +96,7 @@ def who(sandbox: str, at: Point | None, workspace: str | None, **origin: Any) ->
 
 
 @click.command(cls=Command)
-@params.from_log
+@params.log_options
 @click.option(
     "--out", type=params.out_file, default="timeline.html", help="Where to write the page."
 )
@@ -104,20 +104,12 @@ def who(sandbox: str, at: Point | None, workspace: str | None, **origin: Any) ->
 @click.option("--pool", help="Only its sandboxes.")
 @click.option("--sandbox", help="Only this one.")
 @events.period
-def timeline(
-    out: Path,
-    workspace: str | None,
-    pool: str | None,
-    sandbox: str | None,
-    since: Point | None,
-    until: Point | None,
-    **origin: Any,
-) -> None:
-    """Draw ownership over time, as one HTML page that needs nothing else."""
+def timeline(out: Path, until: LogPoint | None, **options: Any) -> None:
+    """Draw ownership over time, as one HTML page with no external files."""
     params.require_suffix(out, (".html", ".htm"), "HTML; use .html")
-    wanted = Filter(workspace, sandbox, pool, since=since)
-    drawing = Drawing(wanted)
-    Origin(**origin).run(lambda source: read(source, drawing, until, wanted))
-    drawn = drawing.timeline(until and until.ms)
+    wanted = Filter(**{key: options.pop(key) for key in ("workspace", "sandbox", "pool", "since")})
+    listener = TimelineListener(wanted)
+    LogOptions(**options).run(lambda source: read(source, listener, until, wanted))
+    drawn = listener.timeline(until and until.ms)
     write_durably(out, render(drawn).encode())
     output.done(f"{out} shows {drawn.summary}", out=str(out), bars=len(drawn.bars))

@@ -14,9 +14,9 @@ from coordinator.errors import Damaged, InvalidInput
 from coordinator.ops.audit import times
 from coordinator.ops.audit.archive import Archive
 from coordinator.ops.audit.entries import Filter
-from coordinator.ops.audit.reading import Reading, Watcher
-from coordinator.ops.audit.source import OnProgress, Source
-from coordinator.ops.audit.times import Point
+from coordinator.ops.audit.scan import LogScan, ScanListener
+from coordinator.ops.audit.source import LogSource, OnProgress
+from coordinator.ops.audit.times import LogPoint
 from coordinator.ops.audit.unseen_names import UnseenNames
 from coordinator.protocol.codec import checked
 from coordinator.protocol.keys import PublicKey
@@ -29,7 +29,7 @@ CLOCK_SKEW_MS = 2000
 DEFAULT_WORKSPACE = "default"
 
 
-class Origin(NamedTuple):
+class LogOptions(NamedTuple):
     """Where the command line says to read the log from."""
 
     archives: Sequence[Path]
@@ -47,9 +47,9 @@ class Origin(NamedTuple):
         return checked(AboutSandbox, workspace=workspace, sandbox=sandbox).key
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[Source]:
+    async def open(self) -> AsyncIterator[LogSource]:
         archives = [Archive(path) for path in self.archives]
-        source = partial(Source, archives=archives, tolerated=self.tolerate)
+        source = partial(LogSource, archives=archives, tolerated=self.tolerate)
         root = PublicKey.parse(self.root) if self.root else None
         if root and self.standalone:
             yield source(archives[0].header.cell, archives[0].header.partition, root)
@@ -64,7 +64,7 @@ class Origin(NamedTuple):
                 connection=connection if live else None,
             )
 
-    def run(self, work: Callable[[Source], Awaitable[T]]) -> T:
+    def run(self, work: Callable[[LogSource], Awaitable[T]]) -> T:
         async def opened() -> T:
             async with self.open() as source:
                 return await work(source)
@@ -72,14 +72,14 @@ class Origin(NamedTuple):
         return run_async(opened())
 
 
-def kafka_of(source: Source) -> Connection:
+def kafka_of(source: LogSource) -> Connection:
     if source.connection is None:
         raise RuntimeError("the source was opened without Kafka")
     return source.connection
 
 
 @contextmanager
-def bar(label: str, shown: bool = True) -> Iterator[OnProgress]:
+def progress_bar(label: str, shown: bool = True) -> Iterator[OnProgress]:
     with output.progress(label, None, shown) as update:
 
         def after_a_page(done: int, total: int) -> None:
@@ -92,68 +92,68 @@ def bar(label: str, shown: bool = True) -> Iterator[OnProgress]:
 
 
 async def read(
-    source: Source,
-    watcher: Watcher | None,
-    until: Point | None,
+    source: LogSource,
+    listener: ScanListener | None,
+    until: LogPoint | None,
     wanted: Filter,
     with_bar: bool = True,
     follow: bool = False,
-) -> Reading:
+) -> LogScan:
     """Read the log up to `until` or to its end, and warn of anything wrong with it.
 
     Raise `Refused` if `wanted` has a name that the log never held, unless the caller will `follow`
     the log and may yet see it.
     """
     _require_in_order(wanted.since, until)
-    reading = source.reading()
-    reading.watcher = watcher
+    scan = source.new_scan()
+    scan.listener = listener
     if until is not None:
-        reading.until = lambda seq, wall_ms: until.minus(seq, wall_ms) < 0
-    with bar("Reading the log", with_bar) as update:
-        await source.feed(reading, update)
-    reading.finish()
-    if until is not None and not reading.reached:
-        _require_covered(source, reading, until)
-    if refusal := (await _unseen_names(source, wanted, reading, with_bar)).refusal():
+        scan.until = lambda seq, wall_ms: until.compare(seq, wall_ms) < 0
+    with progress_bar("Reading the log", with_bar) as update:
+        await source.feed(scan, update)
+    scan.finish()
+    if until is not None and not scan.reached:
+        _require_covered(source, scan, until)
+    if refusal := (await _unseen_names(source, wanted, scan, with_bar)).refusal():
         if not follow:
             raise refusal
         output.note(f"Warning: so far, {refusal.detail}.")
-    if count := reading.counts["foreign"]:
+    if count := scan.counts["foreign"]:
         output.note(f"Warning: {count} records were altered or inserted; see `audit verify`.")
-    for note in reading.recoveries:
+    for note in scan.recoveries:
         output.note(f"Warning: records may be lost at offset {note.offset}, as {note.why}.")
     if source.connection is None and source.archived and until is None:
-        output.note(f"The archive was taken at {times.stamp(source.archived.taken_ms)}.")
-    return reading
+        output.note(f"The archive was taken at {times.format_time(source.archived.taken_ms)}.")
+    return scan
 
 
 async def _unseen_names(
-    source: Source, wanted: Filter, reading: Reading, with_bar: bool
+    source: LogSource, wanted: Filter, scan: LogScan, with_bar: bool
 ) -> UnseenNames:
     """Look for the filter's names in the state, and then for any that remain in the whole log."""
     unseen = UnseenNames(wanted)
-    unseen.look_in(reading.state)
+    unseen.look_in(scan.state)
     if unseen.fields:
-        search = source.reading()
-        search.watcher, search.until = unseen, lambda *_: not unseen.fields
+        search = source.new_scan()
+        search.listener, search.until = unseen, lambda *_: not unseen.fields
         # Damage after the requested point does not affect the answer, so just stop there.
-        with bar("Looking for the name", with_bar) as update, suppress(Damaged):
+        with progress_bar("Looking for the name", with_bar) as update, suppress(Damaged):
             await source.feed(search, update)
     return unseen
 
 
-def _require_in_order(since: Point | None, until: Point | None) -> None:
+def _require_in_order(since: LogPoint | None, until: LogPoint | None) -> None:
     if since is None or until is None or (since.ms is None) != (until.ms is None):
         return
-    if since.minus(until.seq or 0, until.ms or 0) > 0:
+    if since.compare(until.seq or 0, until.ms or 0) > 0:
         raise InvalidInput(f"--since is after --until: {since} and {until}")
 
 
-def _require_covered(source: Source, reading: Reading, point: Point) -> None:
-    seq, known_ms = reading.chain.end.seq, SystemClock().wall_ms() + CLOCK_SKEW_MS
+def _require_covered(source: LogSource, scan: LogScan, point: LogPoint) -> None:
+    seq, known_ms = scan.chain.end.seq, SystemClock().wall_ms() + CLOCK_SKEW_MS
     if source.connection is None and source.archived:
         known_ms = source.archived.taken_ms
-    if point.minus(seq, max(known_ms, reading.state.time.wall_ms)) > 0:
-        end = Point(seq=seq) if point.ms is None else Point(known_ms)
+    if point.compare(seq, max(known_ms, scan.state.time.wall_ms)) > 0:
+        end = LogPoint(seq=seq) if point.ms is None else LogPoint(known_ms)
         what = "log" if source.connection else "archive"
         raise InvalidInput(f"{point} is beyond the {what}: {end}")

@@ -10,8 +10,8 @@ from coordinator.engine.log.chain import open_head
 from coordinator.engine.rules.state import State
 from coordinator.engine.rules.status import replica_status, sandbox_status
 from coordinator.errors import Damaged, InvalidInput
-from coordinator.ops.audit.reading import Reading
-from coordinator.ops.audit.source import Source
+from coordinator.ops.audit.scan import LogScan
+from coordinator.ops.audit.source import LogSource
 from coordinator.protocol.codec import decode, encode
 from coordinator.protocol.replies import ReplicaStatus, SandboxStatus
 from coordinator.protocol.values import SandboxKey
@@ -30,28 +30,28 @@ class Difference(NamedTuple):
 
 
 async def differences(
-    connection: Connection, source: Source, reading: Reading, timeout_s: float
+    connection: Connection, source: LogSource, scan: LogScan, timeout_s: float
 ) -> list[Difference]:
     """Return where Redis differs from the log, except in rows that change during the comparison."""
     # Read this first, so that its head cannot be newer than an intact log's end.
     checkpoint = await connection.projection.checkpoint()
-    await source.feed(reading)
-    reading.finish()
-    _require_no_loss(checkpoint, reading)
-    checkpoint = await _catch_up(connection, version := reading.state.version, timeout_s)
+    await source.feed(scan)
+    scan.finish()
+    _require_no_loss(checkpoint, scan)
+    checkpoint = await _catch_up(connection, version := scan.state.version, timeout_s)
     found = []
     if not _is_current(checkpoint, version):
         found.append(Difference("redis", "mark", "it is behind the log"))
-    state, replicas = reading.state, _replicas(reading.state)
+    state, replicas = scan.state, _replicas(scan.state)
     policies = {
         d for d, doc in list(state.policies.items()) if await connection.projection.policy(d) != doc
     }
     rows = {key: problem async for key, problem in _sandboxes(connection, state)}
     stored = set((await connection.projection.replicas())[1])
 
-    await source.feed(reading)
-    reading.finish()
-    state, now = reading.state, _replicas(reading.state)
+    await source.feed(scan)
+    scan.finish()
+    state, now = scan.state, _replicas(scan.state)
     for key, problem in rows.items():
         if key not in state.sandboxes or state.sandboxes[key].version <= version:
             found.append(Difference("sandbox", "/".join(key), problem))
@@ -67,11 +67,11 @@ async def differences(
 
 
 async def repair(
-    connection: Connection, redis: Projection, reading: Reading, timeout_s: float
+    connection: Connection, redis: Projection, scan: LogScan, timeout_s: float
 ) -> None:
     """Rewrite Redis from the replayed state. A running leader notices, and finishes the job."""
-    state, checkpoint = reading.state, await redis.checkpoint()
-    name, seq, after = connection.entropy(8).hex(), reading.chain.end.seq, checkpoint.stamp
+    state, checkpoint = scan.state, await redis.checkpoint()
+    name, seq, after = connection.entropy(8).hex(), scan.chain.end.seq, checkpoint.stamp
     for number, write in enumerate(_writes(state)):
         complete_through = state.version if write.population else None
         stamp, wall_ms = f"{name}.{number}", state.time.wall_ms
@@ -164,9 +164,8 @@ async def _catch_up(connection: Connection, version: int, timeout_s: float) -> C
     return checkpoint
 
 
-def _require_no_loss(checkpoint: Checkpoint, reading: Reading) -> None:
-    """Raise `Damaged` if Redis knows a batch that the log lacks. A repair would erase that
-    proof."""
-    head = open_head(checkpoint.head, reading.chain.cell, reading.chain.writers)
-    if head is not None and reading.chain.lacks(head):
-        raise Damaged("the log", reading.offset, f"Redis has a signed head for batch {head.seq}")
+def _require_no_loss(checkpoint: Checkpoint, scan: LogScan) -> None:
+    """Raise `Damaged` if Redis has proof that the log lost a batch. A repair would erase it."""
+    head = open_head(checkpoint.head, scan.chain.cell, scan.chain.writers)
+    if head is not None and scan.chain.lacks(head):
+        raise Damaged("the log", scan.offset, f"Redis has a signed head for batch {head.seq}")

@@ -1,4 +1,4 @@
-"""The log as a list of things that happened, each with who asked and where it left its sandbox."""
+"""Turn the log into audit entries: what happened, who asked, and the sandbox's state after."""
 
 import uuid
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
 from coordinator.engine.rules.state import State
-from coordinator.ops.audit.times import Point, stamp
+from coordinator.ops.audit.times import LogPoint, format_time
 from coordinator.protocol import events as e
 from coordinator.protocol.codec import as_json, encode
 from coordinator.protocol.enums import Role
@@ -21,12 +21,12 @@ KINDS = (
     *(REFUSED, SET_ASIDE, CLAIMED, RECOVERED),
 )
 SHORTEST_PREFIX = 6
-_SHOWN_APART = {"kind", "workspace", "sandbox", "replica", "epoch", "generation", "cause", "pool"}
+_OWN_COLUMNS = {"kind", "workspace", "sandbox", "replica", "epoch", "generation", "cause", "pool"}
 _NEVER_SHOWN = {"document", "pins", "certificate", "nonce"}
-"""Policies and pins are tenants' own. A digest names a policy."""
+"""Policies and pins are private to their tenant, so an entry shows only a policy's digest."""
 
 
-class Entry(NamedTuple):
+class AuditEntry(NamedTuple):
     id: str
     """The same in every export of this log."""
     time_ms: int
@@ -52,7 +52,7 @@ class Entry(NamedTuple):
     detail: dict[str, Any] | None = None
 
     def document(self) -> dict[str, Any]:
-        return {"id": self.id, "time": stamp(self.time_ms), **self._asdict()}
+        return {"id": self.id, "time": format_time(self.time_ms), **self._asdict()}
 
 
 @dataclass(frozen=True)
@@ -61,32 +61,32 @@ class Filter:
     sandbox: str | None = None
     pool: str | None = None
     replica: str | None = None
-    """An id, the start of one, or a name."""
+    """A replica's id, a prefix of its id, or its name."""
     kinds: frozenset[str] = frozenset(KINDS) - ROUTINE
-    since: Point | None = None
-    discreet: bool = False
+    since: LogPoint | None = None
+    one_tenant: bool = False
     """Leave out whatever could tell one tenant about another."""
 
-    def names(self, replica: str | None, name: str | None) -> bool:
+    def matches_replica(self, replica: str | None, name: str | None) -> bool:
         wanted = self.replica
         if wanted is None or wanted == name:
             return True
         return len(wanted) >= SHORTEST_PREFIX and (replica or "").startswith(wanted)
 
 
-class Entries:
-    """A `Watcher` that passes on the entries that a filter lets through."""
+class EntryListener:
+    """A `ScanListener` that calls `emit` with each entry that matches a filter."""
 
-    def __init__(self, wanted: Filter, emit: Callable[[Entry], object]) -> None:
+    def __init__(self, wanted: Filter, emit: Callable[[AuditEntry], object]) -> None:
         self._wanted, self._emit = wanted, emit
         self.muted = False
         self._state = State("")
         self._at = 0, 0, 0
-        self._seed, self._place, self._early = b"", 0, False
+        self._seed, self._event_index, self._skipping = b"", 0, False
         self._untimed: list[tuple[int, Genesis | Claim]] = []
 
-    def record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
-        """A record with no time takes the last batch's, or before there is one, the first's."""
+    def on_record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
+        """Begin a record. A genesis or claim takes the last batch's time, or else the next's."""
         self._state = state
         if isinstance(body, Batch):
             self._at = body.time.wall_ms, body.seq, offset
@@ -95,21 +95,22 @@ class Entries:
             if isinstance(body, Genesis) and body.salvage is not None:
                 self._at = body.salvage.sealed_ms, first_count(body.incarnation), offset
         (time_ms, seq, _), since = self._at, self._wanted.since
-        self._early = self.muted or bool(since and since.minus(seq, time_ms) > 0)
+        self._skipping = self.muted or bool(since and since.compare(seq, time_ms) > 0)
         while time_ms and self._untimed:
             at, earlier = self._untimed.pop(0)
-            self._at, self._seed, self._place = (time_ms, seq, at), encode(earlier), 0
-            self._begin(earlier)
+            self._at, self._seed, self._event_index = (time_ms, seq, at), encode(earlier), 0
+            self._emit_untimed(earlier)
         if isinstance(body, Batch):
-            self._at, self._seed, self._place = (time_ms, seq, offset), body.previous, 0
+            self._at, self._seed, self._event_index = (time_ms, seq, offset), body.previous, 0
             if body.set_aside:
-                self._offer(SET_ASIDE, detail={str(why): n for why, n in body.set_aside.items()})
+                counts = {str(why): count for why, count in body.set_aside.items()}
+                self._emit_cell_entry(SET_ASIDE, detail=counts)
 
-    def step(self, decision: Decision, event: e.Event | None) -> None:
-        self._place += 1
+    def on_event(self, decision: Decision, event: e.Event | None) -> None:
+        self._event_index += 1
         about, wanted = event or decision.asked, self._wanted
         kind = REFUSED if event is None else event.kind
-        if self._early or kind not in wanted.kinds:
+        if self._skipping or kind not in wanted.kinds:
             return
         workspace, sandbox = getattr(about, "workspace", None), getattr(about, "sandbox", None)
         whole_workspace = isinstance(event, e.WorkspaceEnded)
@@ -117,65 +118,68 @@ class Entries:
             return
         if wanted.sandbox not in (None, sandbox) and not whole_workspace:
             return
-        fields = self._where(about, workspace, sandbox) | self._who(decision.asked, workspace)
+        fields = self._subject_fields(about, workspace, sandbox)
+        fields |= self._sender_fields(decision.asked, workspace)
         if event is not None:
             cause = getattr(event, "cause", None) or getattr(event, "standing", None)
             fields |= {"reason": cause and str(cause), "detail": _detail(event)}
         elif decision.refusal is not None:
             fields |= {"reason": decision.refusal.reason}
-            if not wanted.discreet or sandbox is not None:  # others may name other tenants
+            if (
+                not wanted.one_tenant or sandbox is not None
+            ):  # other refusals may name other tenants
                 fields |= {"detail": {"message": decision.refusal.detail}}
-        if wanted.discreet and event is None and self._is_a_stranger(fields):
+        if wanted.one_tenant and event is None and self._is_from_another_pool(fields):
             fields |= dict.fromkeys(["replica", "replica_name", "holder", "key"])
-        named = wanted.names(fields["replica"], fields["replica_name"])
+        named = wanted.matches_replica(fields["replica"], fields["replica_name"])
         if named and wanted.pool in (None, fields["pool"]):
             self._emit(self._entry(kind, workspace=workspace, sandbox=sandbox, **fields))
 
-    def _is_a_stranger(self, fields: dict[str, Any]) -> bool:
-        """Any replica can name any sandbox in a report, and is refused."""
+    def _is_from_another_pool(self, fields: dict[str, Any]) -> bool:
+        """Return whether a refused report came from a replica that does not serve this sandbox."""
         replica = self._state.replicas.get(fields["replica"] or "")
         serves = replica is not None and replica.pool == fields["pool"] and "phase" in fields
         return fields.get("role") == "replica" and not serves
 
-    def _begin(self, body: Genesis | Claim) -> None:
+    def _emit_untimed(self, body: Genesis | Claim) -> None:
         if isinstance(body, Claim):
-            self._offer(CLAIMED, detail={"term": body.term, "worker": body.worker})
-        elif body.salvage is not None and not self._early and RECOVERED in self._wanted.kinds:
-            # It stops every generation, so it belongs to every story.
-            cause = {} if self._wanted.discreet else {"cause": body.salvage.cause}
+            self._emit_cell_entry(CLAIMED, detail={"term": body.term, "worker": body.worker})
+        elif body.salvage is not None and not self._skipping and RECOVERED in self._wanted.kinds:
+            # A recovery stops every generation, so it matches any workspace or sandbox.
+            cause = {} if self._wanted.one_tenant else {"cause": body.salvage.cause}
             detail = {"incarnation": body.incarnation, **cause}
             self._emit(self._entry(RECOVERED, role=Role.ROOT.value, detail=detail))
         for event in body.events if isinstance(body, Genesis) else ():
-            self.step(Decision(), event)
+            self.on_event(Decision(), event)
 
-    def _offer(self, kind: str, **fields: Any) -> None:
-        """Something about the cell itself."""
+    def _emit_cell_entry(self, kind: str, **fields: Any) -> None:
+        """Emit an entry about the cell as a whole, unless the filter names something in it."""
         wanted = self._wanted
         narrowed = wanted.workspace or wanted.sandbox or wanted.pool or wanted.replica
-        if kind in wanted.kinds and not (narrowed or self._early):
+        if kind in wanted.kinds and not (narrowed or self._skipping):
             self._emit(self._entry(kind, **fields))
 
-    def _entry(self, kind: str, **fields: Any) -> Entry:
-        digest = digest_of(self._state.cell.encode() + self._seed + self._place.to_bytes(4))
-        return Entry(str(uuid.UUID(bytes=digest[:16], version=5)), *self._at, kind, **fields)
+    def _entry(self, kind: str, **fields: Any) -> AuditEntry:
+        digest = digest_of(self._state.cell.encode() + self._seed + self._event_index.to_bytes(4))
+        return AuditEntry(str(uuid.UUID(bytes=digest[:16], version=5)), *self._at, kind, **fields)
 
-    def _where(self, about: object, workspace: str | None, sandbox: str | None) -> dict[str, Any]:
+    def _subject_fields(
+        self, about: object, workspace: str | None, sandbox: str | None
+    ) -> dict[str, Any]:
         fields: dict[str, Any] = {"pool": getattr(about, "pool", None)}
         replica = getattr(about, "replica", None)
         if row := self._state.sandboxes.get(SandboxKey(workspace or "", sandbox or "")):
             replica = replica or (row.session.replica if row.session else None)
             fields["pool"] = row.admission.pool if row.admission else None
             fields["generation"] = getattr(about, "generation", row.generation)
-            fields["phase"], fields["policy_revision"] = (
-                row.phase.value,
-                row.revision.policy_revision,
-            )
+            fields["phase"] = row.phase.value
+            fields["policy_revision"] = row.revision.policy_revision
         fields["epoch"] = getattr(about, "epoch", None) or (row.epoch if row else None)
         known = self._state.replicas.get(replica or "")
         fields["pool"] = fields["pool"] or (known.pool if known and not workspace else None)
         return fields | {"replica": replica, "replica_name": known.name if known else None}
 
-    def _who(self, asked: RequestInfo | None, workspace: str | None) -> dict[str, Any]:
+    def _sender_fields(self, asked: RequestInfo | None, workspace: str | None) -> dict[str, Any]:
         if asked is None:
             return {}
         state, key = self._state, self._state.keys.get(asked.key)
@@ -183,15 +187,15 @@ class Entries:
         if asked.key == asked.replica and asked.epoch is not None:
             role, holder = "replica", getattr(state.replicas.get(asked.key), "name", None)
         declared = state.workspaces.get(workspace or "")
-        stranger = role == Role.AUTHORITY and (not declared or declared.terms.authority != holder)
-        if stranger and self._wanted.discreet:
-            return {"command": asked.kind, "role": role}  # who it was is another tenant's business
+        own = declared is not None and declared.terms.authority == holder
+        if role == Role.AUTHORITY and not own and self._wanted.one_tenant:
+            return {"command": asked.kind, "role": role}  # omit the other tenant's identity
         who = {"role": role, "holder": holder, "key": asked.key, "via": asked.via}
         return {"command": asked.kind, "command_id": asked.command_id, **who}
 
 
 def _detail(event: e.Event) -> dict[str, Any]:
-    detail = {k: v for k, v in as_json(event).items() if k not in _SHOWN_APART | _NEVER_SHOWN}
+    detail = {k: v for k, v in as_json(event).items() if k not in _OWN_COLUMNS | _NEVER_SHOWN}
     if isinstance(event, e.PolicyStored):
         detail["digest"] = digest_of(event.document).hex()
     elif isinstance(event, e.KeyAdded):

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from typing import TextIO
 
 from coordinator.ops.audit import ocsf
-from coordinator.ops.audit.entries import Entry
+from coordinator.ops.audit.entries import AuditEntry
 from coordinator.protocol.codec import printable
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 FORMATS = {"jsonl": _JSON_LINES, "csv": (".csv",), "ocsf": _JSON_LINES}
 """The file suffixes that suit each format."""
-COLUMNS = ("id", "time", *Entry._fields[1:])
+COLUMNS = ("id", "time", *AuditEntry._fields[1:])
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 """Finds where a formula could start. Spreadsheets in much of Europe also split cells at `;`."""
 
 
-def writer(form: str, file: TextIO, cell: str) -> Callable[[Entry], object]:
+def writer(form: str, file: TextIO, cell: str) -> Callable[[AuditEntry], object]:
     if form == "jsonl":
         return lambda entry: file.write(f"{compact(entry.document())}\n")
     if form == "ocsf":

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from coordinator.ops.audit.entries import RECOVERED, REFUSED, SET_ASIDE, Entry
+from coordinator.ops.audit.entries import RECOVERED, REFUSED, SET_ASIDE, AuditEntry
 from coordinator.ops.audit.sentences import sentence
 
 VERSION = "1.8.0"
@@ -34,7 +34,7 @@ _OWN_FIELDS = (
 )
 
 
-def event(entry: Entry, cell: str) -> dict[str, Any]:
+def event(entry: AuditEntry, cell: str) -> dict[str, Any]:
     activity_id, activity = _ACTIVITY_OF.get(entry.kind, (3, "Update"))
     severity_id, severity = _SEVERITIES.get(entry.kind, (1, "Informational"))
     failed = activity_id == OTHER
@@ -72,7 +72,7 @@ def event(entry: Entry, cell: str) -> dict[str, Any]:
     )
 
 
-def _entity(entry: Entry, cell: str) -> dict[str, Any]:
+def _entity(entry: AuditEntry, cell: str) -> dict[str, Any]:
     detail = entry.detail or {}
     for kind, name in (
         ("sandbox", entry.sandbox),

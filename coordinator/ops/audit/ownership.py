@@ -4,30 +4,30 @@ from typing import Any
 
 from coordinator.engine.rules.state import State
 from coordinator.engine.rules.status import sandbox_status
-from coordinator.ops.audit.times import stamp
+from coordinator.ops.audit.times import format_time
 from coordinator.protocol.enums import Cause, Phase
 from coordinator.protocol.events import Event, SessionReleased
 from coordinator.protocol.records import Batch, Claim, Decision, Genesis
 from coordinator.protocol.values import SandboxKey
 
 
-class Ownership:
-    """A `Watcher` that remembers a sandbox's previous owner, which the state does not keep."""
+class OwnerTracker:
+    """A `ScanListener` that remembers a sandbox's previous owner, which the state does not keep."""
 
     def __init__(self, key: SandboxKey) -> None:
         self._key, self._state = key, State("")
         self._previous: str | None = None
         self._taken_away = False
 
-    def record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
+    def on_record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
         self._state = state
 
-    def step(self, decision: Decision, event: Event | None) -> None:
+    def on_event(self, decision: Decision, event: Event | None) -> None:
         if type(event) is SessionReleased and event.key == self._key:
             self._previous = self._state.replicas[event.replica].name
             self._taken_away = event.cause is not Cause.SUSPENDED
 
-    def answer(self, state: State, seq: int, at_ms: int | None) -> dict[str, Any] | None:
+    def describe(self, state: State, seq: int, at_ms: int | None) -> dict[str, Any] | None:
         """Describe the sandbox at `at_ms`, given the state after the last batch up to then."""
         row = state.sandboxes.get(self._key)
         if row is None:
@@ -38,9 +38,7 @@ class Ownership:
         if row.phase is Phase.RESERVED:
             handover = f"{status.owner} had been offered it, and could not act yet"
         elif row.phase is Phase.RELEASING:
-            handover = (
-                f"{status.owner} had been told to release it ({row.cause}), but may have acted"
-            )
+            handover = f"{status.owner} had been told to stop ({row.cause}), but may have acted"
         elif row.phase is Phase.PENDING and self._taken_away:
             handover = f"{self._previous} had let go, and no successor was chosen yet"
         elif owner is not None:
@@ -53,7 +51,7 @@ class Ownership:
         if cause := state.ended_workspaces.get(self._key.workspace):
             note = f"its workspace had ended ({cause})"
         return status.model_dump(mode="json") | {
-            "at": stamp(at_ms),
+            "at": format_time(at_ms),
             "seq": seq,
             "handover": handover is not None,
             "previous_owner": self._previous,

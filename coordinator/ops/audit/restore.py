@@ -5,7 +5,7 @@ from contextlib import aclosing
 from coordinator.config import Config
 from coordinator.engine.log.incarnation import seal_record
 from coordinator.errors import CoordinatorError, InvalidInput
-from coordinator.ops.audit.source import OnProgress, Source
+from coordinator.ops.audit.source import LogSource, OnProgress
 from coordinator.ops.provision.topics import SHARED_PARTITIONS, create_topics, workers_group
 from coordinator.protocol.keys import SigningKey
 from coordinator.replay.log_reader import records
@@ -17,7 +17,7 @@ from coordinator.transport.ports import Message, Topic
 async def restore(
     config: Config,
     connection: Connection,
-    archives: Source,
+    archives: LogSource,
     root: SigningKey | None,
     replication: int,
     update: OnProgress,
@@ -26,12 +26,12 @@ async def restore(
 
     With `root`, append a seal record, because the archives may lack the log's last records.
     """
-    reading = archives.reading()
-    await archives.feed(reading, update)
-    reading.finish()
+    scan = archives.new_scan()
+    await archives.feed(scan, update)
+    scan.finish()
     if archives.partition != connection.partition:
         raise InvalidInput(f"the cell was made on partition {archives.partition}; see [cells]")
-    if root is not None and root.public.raw not in reading.chain.roots:
+    if root is not None and root.public.raw not in scan.chain.roots:
         raise InvalidInput("keys.root is not a current root key of the archived cell")
 
     async def create(*topics: Topic) -> None:
@@ -61,14 +61,16 @@ async def restore(
                 raise CoordinatorError("something else wrote to the log; delete it and begin again")
             update(held + written, end - first)
         if root is not None:
-            now_ms = max(connection.clock.wall_ms(), reading.state.time.wall_ms)
-            seal = seal_record(root, connection.cell, reading.state.incarnation + 1, now_ms)
+            now_ms = max(connection.clock.wall_ms(), scan.state.time.wall_ms)
+            seal = seal_record(root, connection.cell, scan.state.incarnation + 1, now_ms)
             await writer.send([Message(Topic.LOG, connection.partition, seal)])
     await create(*Topic)
     return written
 
 
-async def _restored_already(connection: Connection, archives: Source, first: int, end: int) -> int:
+async def _restored_already(
+    connection: Connection, archives: LogSource, first: int, end: int
+) -> int:
     """Count the records that an interrupted restore wrote. Raise if the log holds any others."""
     start, held = await connection.bus.bounds(Topic.LOG, connection.partition)
     refusal = CoordinatorError(f"cell {connection.cell} has a log, which is never overwritten")

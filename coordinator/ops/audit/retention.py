@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 from coordinator.errors import CoordinatorError, Damaged
 from coordinator.ops.audit.archive import Archive, Header
-from coordinator.ops.audit.source import OnProgress, Source
+from coordinator.ops.audit.source import LogSource, OnProgress
 from coordinator.protocol.keys import SigningKey
 from coordinator.replay import snapshots
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Topic
 
 
-class Cut(NamedTuple):
+class TrimPlan(NamedTuple):
     first: int
     before: int
     limited_by: str
 
 
-async def extend(connection: Connection, source: Source, out: Path, update: OnProgress) -> int:
+async def extend(connection: Connection, source: LogSource, out: Path, update: OnProgress) -> int:
     """Append to `out` what Kafka holds beyond it, or beyond the source's archives if it is new.
 
     `out` is then the source's last archive. Returns the number of records added.
@@ -45,13 +45,13 @@ async def extend(connection: Connection, source: Source, out: Path, update: OnPr
     return added
 
 
-async def plan_cut(
+async def plan_trim(
     connection: Connection,
-    source: Source,
+    source: LogSource,
     cell_key: SigningKey | None,
     save: bool,
     update: OnProgress,
-) -> Cut:
+) -> TrimPlan:
     """Verify the archives and the newest snapshot, and return how far the log may be trimmed.
 
     If the snapshot is older than the archives' end, a current `cell_key` signs a new one. Without
@@ -59,34 +59,34 @@ async def plan_cut(
     """
     archived_to = source.archived.end if source.archived else 0
     await source.extent()
-    reading, archives_only = source.reading(), source.without_kafka()
-    reading.keeps_outcomes = True
-    await archives_only.feed(reading, update)
-    reading.finish()
+    scan, archives_only = source.new_scan(), source.without_kafka()
+    scan.keeps_outcomes = True
+    await archives_only.feed(scan, update)
+    scan.finish()
     first, _ = await connection.bus.bounds(Topic.LOG, connection.partition)
     # Every reader must be able to start from the snapshot, so its signer must be in snapshot_keys.
     signers = connection.snapshot_keys
     cell_key = cell_key if cell_key and cell_key.public in signers else None
-    current = [key for key in signers if key.raw in reading.chain.writers]
+    current = [key for key in signers if key.raw in scan.chain.writers]
     saved = await snapshots.newest(connection, current)
-    tip = reading.chain.end
+    tip = scan.chain.end
     outdated = tip.seq > (saved.end.seq if saved.tip else 0)
-    if outdated and cell_key is not None and cell_key.public.raw in reading.chain.writers:
+    if outdated and cell_key is not None and cell_key.public.raw in scan.chain.writers:
         if not save:
-            return Cut(first, max(first, tip.offset), "the archives")
-        await snapshots.save(connection, cell_key, reading.state.copy(), tip)
+            return TrimPlan(first, max(first, tip.offset), "the archives")
+        await snapshots.save(connection, cell_key, scan.state.copy(), tip)
         saved = await snapshots.newest(connection, [cell_key.public])
     if saved.tip is None:
         raise CoordinatorError("a trim needs a snapshot by a current key in snapshot_keys")
     if saved.end.seq < tip.seq:
-        reading = source.reading()
-        reading.keeps_outcomes = True
-    reading.until = lambda seq, _: seq > saved.end.seq
-    await source.feed(reading, update)
-    reading.finish()
-    same_tip = reading.chain.end[2:] == saved.end[2:]  # a later claim may have changed the term
-    if not same_tip or reading.state.copy() != saved.state.copy():
+        scan = source.new_scan()
+        scan.keeps_outcomes = True
+    scan.until = lambda seq, _: seq > saved.end.seq
+    await source.feed(scan, update)
+    scan.finish()
+    same_tip = scan.chain.end[2:] == saved.end[2:]  # a later claim may have changed the term
+    if not same_tip or scan.state.copy() != saved.state.copy():
         raise Damaged("the snapshot", saved.end.offset, "it is not what the log replays to")
     # The last record of each stays, so that both can still be matched with the log.
     before, limited_by = min((saved.end.offset, "the snapshot"), (archived_to - 1, "the archives"))
-    return Cut(first, max(first, before), limited_by)
+    return TrimPlan(first, max(first, before), limited_by)

@@ -1,63 +1,64 @@
-"""What an auditor checks besides what `evolve` itself refuses. Each sees the state just before."""
+"""The checks that an audit adds to `evolve`'s own. Each sees the state before the change."""
 
 from functools import lru_cache
 from typing import assert_never
 
-from coordinator.engine.rules.evolve.invariants import require
+from coordinator.engine.rules.evolve.invariants import BrokenInvariant, require
 from coordinator.engine.rules.rows import Outcome
 from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Cause, Phase, ReplicaState, Role
 from coordinator.protocol.records import Decision, RequestInfo
 
-_ON_THE_OWNERS_WORD = (Cause.HANDED_BACK, Cause.RUNTIME_GONE)
+_REPORTED_BY_OWNER = (Cause.HANDED_BACK, Cause.RUNTIME_GONE)
 
 
 def note_command(state: State, asked: RequestInfo) -> None:
-    """In place of `remember`. To find a second effect, the id is enough, and far smaller."""
+    """Remember only a command's id, which is enough to detect a second application."""
     if asked.remember_until_ms and asked.command_id:
         key = state.keys[asked.key]
-        state.remember((key.role, key.holder, asked.command_id), _blank(asked.remember_until_ms))
+        outcome = _empty_outcome(asked.remember_until_ms)
+        state.remember((key.role, key.holder, asked.command_id), outcome)
 
 
 @lru_cache(maxsize=1024)
-def _blank(until_ms: int) -> Outcome:
+def _empty_outcome(until_ms: int) -> Outcome:
     return Outcome(b"", until_ms, None, None)
 
 
 def check_command(state: State, asked: RequestInfo, decision: Decision) -> None:
-    """For a decision that has events."""
+    """Check that a command which caused events came from a key that may cause them."""
     key = state.keys.get(asked.key)
     if key is None or decision.refusal is not None:
-        return require(False, "a refusal, or a key that is not current, had an effect")
+        raise BrokenInvariant("a refusal, or a key that is not current, had an effect")
     again = (key.role, key.holder, asked.command_id) in state.outcomes
     require(not (again and asked.remember_until_ms), "a command was applied twice")
     if asked.sandbox is None:
-        return require(
-            key.role is Role.OPERATOR, "a key that is not an operator's changed the cell"
-        )
+        require(key.role is Role.OPERATOR, "a key that is not an operator's changed the cell")
+        return
     name = asked.workspace or ""
     bound = key.role is Role.AUTHORITY and state.workspaces[name].terms.authority == key.holder
     for event in decision.events:
-        bound = bound and (
-            event.kind == "policy_stored" or getattr(event, "workspace", None) == name
-        )
-    return require(bound, "a key acted outside its own workspaces")
+        if not isinstance(event, e.PolicyStored):  # policies belong to no workspace
+            bound = bound and getattr(event, "workspace", None) == name
+    require(bound, "a key acted outside its own workspaces")
 
 
-def _released(state: State, event: e.SessionReleased, now_ms: int) -> None:
+def _check_release(state: State, event: e.SessionReleased, now_ms: int) -> None:
     session = state.sandboxes[event.key].owned
     owner = state.replicas[session.replica]
     if session.phase is Phase.RELEASING:
         confirmed = owner.applied >= session.drop_directive or event.handed_back
         over = confirmed or min(session.drop_deadline_ms, owner.deadline_ms) <= now_ms
     else:
-        over = session.phase is Phase.RESERVED or event.cause in _ON_THE_OWNERS_WORD
+        over = session.phase is Phase.RESERVED or event.cause in _REPORTED_BY_OWNER
         over = over or (owner.ended is not None and owner.deadline_ms <= now_ms)
     require(over, "a session was released while its owner could still act")
 
 
-def _ended(state: State, event: e.ReplicaEnded, decision: Decision, now_ms: int) -> None:
+def _check_replica_end(
+    state: State, event: e.ReplicaEnded, decision: Decision, now_ms: int
+) -> None:
     deadline_ms = state.replicas[event.replica].deadline_ms
     allowed = {
         ReplicaState.EXPIRED: deadline_ms <= now_ms,
@@ -68,7 +69,7 @@ def _ended(state: State, event: e.ReplicaEnded, decision: Decision, now_ms: int)
     require(allowed.get(event.standing), "a replica's lease was cut short")
 
 
-def _joined(state: State, event: e.ReplicaJoined) -> None:
+def _check_join(state: State, event: e.ReplicaJoined) -> None:
     key = state.keys.get(event.enrolled_by)
     enrolled = key is not None and (key.role, key.holder) == (Role.ENROLMENT, event.pool)
     require(enrolled, "a replica joined without its pool's enrolment key")
@@ -78,13 +79,13 @@ def check_event(state: State, event: e.Event, decision: Decision, now_ms: int) -
     """Raise `BrokenInvariant` unless the state just before `event` allows it."""
     match event:
         case e.SessionReleased():
-            _released(state, event, now_ms)
+            _check_release(state, event, now_ms)
         case e.SessionEvent() | e.DirectivesApplied() | e.LeaseRenewed() | e.SandboxSuspended():
             pass  # `evolve` checks these
         case e.ReplicaEnded():
-            _ended(state, event, decision, now_ms)
+            _check_replica_end(state, event, decision, now_ms)
         case e.ReplicaJoined():
-            _joined(state, event)
+            _check_join(state, event)
         case (
             (e.SandboxAdmitted() | e.SandboxResumed() | e.SandboxRevised() | e.SandboxRestarted())
             | (e.KeyAdded() | e.PoolDeclared() | e.AuthorityDeclared() | e.WorkspaceDeclared())

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from coordinator.ops.audit.entries import REFUSED, Entry
+from coordinator.ops.audit.entries import REFUSED, AuditEntry
 from coordinator.protocol.codec import printable
 
 _SENTENCES = {
@@ -46,7 +46,7 @@ _SENTENCES = {
 }
 
 
-def sentence(entry: Entry) -> str:
+def sentence(entry: AuditEntry) -> str:
     detail = entry.detail or {}
     revision = detail.get("revision")
     values = {**entry._asdict(), **detail, **(revision if isinstance(revision, dict) else {})}

@@ -10,7 +10,7 @@ from itertools import pairwise
 from coordinator.engine.log.chain import Chain
 from coordinator.errors import Damaged, InvalidInput, Unavailable
 from coordinator.ops.audit.archive import Archive, Header
-from coordinator.ops.audit.reading import Reading
+from coordinator.ops.audit.scan import LogScan
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.values import digest_of
 from coordinator.replay import log_reader
@@ -25,7 +25,7 @@ OnProgress = Callable[[int, int], object]
 
 
 @dataclass
-class Source:
+class LogSource:
     cell: str
     partition: int
     root: PublicKey
@@ -58,14 +58,14 @@ class Source:
             why = f"it is under another root key, {PublicKey(header.root)}"
             raise Damaged(what, header.first, why)
 
-    def without_kafka(self) -> "Source":
+    def without_kafka(self) -> "LogSource":
         archives_only = copy(self)
         archives_only.connection = None
         return archives_only
 
-    def reading(self) -> Reading:
+    def new_scan(self) -> LogScan:
         new_chain = partial(Chain, self.cell, self.partition, self.root, self.roots)
-        return Reading(new_chain, "foreign" in self.tolerated)
+        return LogScan(new_chain, "foreign" in self.tolerated)
 
     async def extent(self) -> tuple[int, int]:
         """Return the first and end offsets, after checking that Kafka continues the archives."""
@@ -104,10 +104,10 @@ class Source:
         except OutOfRange:
             raise Unavailable("kafka", "Kafka's log changed while it was being read") from None
 
-    async def feed(self, reading: Reading, update: OnProgress | None = None) -> None:
-        """Give `reading` the records up to the log's current end, or until it stops."""
+    async def feed(self, scan: LogScan, update: OnProgress | None = None) -> None:
+        """Give `scan` the records up to the log's current end, or until it stops."""
         first, end = await self.extent()
-        start = reading.offset or first
+        start = scan.offset or first
         if start < first:
             raise Damaged("the log", start, f"it was trimmed to offset {first} while it was read")
         if start > end:
@@ -115,23 +115,21 @@ class Source:
             raise Damaged("the log", end, why)
         async with aclosing(self.pages(start, end)) as pages:
             async for page in pages:
-                if not reading.read_all(page):
+                if not scan.read_all(page):
                     return
                 if update is not None:
-                    update(reading.offset - start, end - start)
+                    update(scan.offset - start, end - start)
 
-    async def follow(self, reading: Reading, caught_up: Callable[[], object]) -> None:
-        """Give `reading` each new record until it stops, retrying through outages."""
+    async def follow(self, scan: LogScan, caught_up: Callable[[], object]) -> None:
+        """Give `scan` each new record until it stops, retrying through outages."""
         connection = self.connection
-        while connection is not None and not reading.reached:
+        while connection is not None and not scan.reached:
             try:
-                await self.feed(reading)
-                async with connection.bus.reader(
-                    Topic.LOG, self.partition, reading.offset
-                ) as reader:
-                    while not reading.reached:
-                        reading.require_unbroken()
+                await self.feed(scan)
+                async with connection.bus.reader(Topic.LOG, self.partition, scan.offset) as reader:
+                    while not scan.reached:
+                        scan.require_unbroken()
                         caught_up()
-                        reading.read_all(await reader.read(FOLLOW_WAIT_S))
+                        scan.read_all(await reader.read(FOLLOW_WAIT_S))
             except (Unavailable, OutOfRange):
                 await connection.clock.sleep(RETRY_S)

@@ -35,27 +35,26 @@ _AMBIGUOUS = {
 }
 
 
-class Point(NamedTuple):
+class LogPoint(NamedTuple):
     """A place in the log: a time, or a batch."""
 
     ms: int | None = None
     seq: int | None = None
 
     def __str__(self) -> str:
-        return f"batch {self.seq}" if self.ms is None else stamp(self.ms)
+        return f"batch {self.seq}" if self.ms is None else format_time(self.ms)
 
-    def minus(self, seq: int, wall_ms: int) -> int:
-        """Return a number below zero if this point is before that batch, and above zero if
-        after."""
+    def compare(self, seq: int, wall_ms: int) -> int:
+        """Return a negative number if this point is before that batch, or positive if after."""
         return (self.seq or 0) - seq if self.ms is None else self.ms - wall_ms
 
 
-def stamp(ms: int) -> str:
+def format_time(ms: int) -> str:
     moment = datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=min(ms, 253_402_300_799_999))
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def parse(typed: str, now_ms: int, whole_day: bool = False) -> Point:
+def parse(typed: str, now_ms: int, whole_day: bool = False) -> LogPoint:
     """Parse a time or a batch number. A time without a zone is in this machine's zone.
 
     A date alone means the start of that day, or its end if `whole_day`.
@@ -73,40 +72,40 @@ def parse(typed: str, now_ms: int, whole_day: bool = False) -> Point:
     return point
 
 
-def _parse(text: str, now_ms: int, whole_day: bool) -> Point | None:
+def _parse(text: str, now_ms: int, whole_day: bool) -> LogPoint | None:
     word = re.sub(r" ?(utc|gmt)$", "z", text.lower())
     if word == "now":
-        return Point(now_ms)
+        return LogPoint(now_ms)
     if word in ("today", "yesterday"):
         day = datetime.fromtimestamp(now_ms / 1000).date() - timedelta(days=word == "yesterday")
         if whole_day and word == "today":
-            return Point(now_ms)
+            return LogPoint(now_ms)
         word = day.isoformat()
     if found := _DAY_AND_TIME.fullmatch(word):
         word = _dated(found, now_ms)
     if word.endswith(" ago"):
         seconds = _duration_s(text[: -len("ago")])
-        return None if seconds is None else Point(now_ms - round(seconds * 1000))
+        return None if seconds is None else LogPoint(now_ms - round(seconds * 1000))
     if _duration_s(text) is not None:
         raise InvalidInput("it is a length of time; add `ago`")
     for pattern, why in _AMBIGUOUS.items():
         if re.fullmatch(pattern, word):
             raise InvalidInput(why)
     if (found := re.fullmatch(r"@?([0-9]{13})", word)) and int(found[1]) in _UNIX_MS:
-        return Point(int(found[1]))
+        return LogPoint(int(found[1]))
     if found := re.fullmatch(r"(?:seq:|batch )?([0-9]{1,16})", word):
-        return Point(seq=int(found[1]))
+        return LogPoint(seq=int(found[1]))
     if re.fullmatch(r"@[0-9]{1,11}(\.[0-9]+)?", word):
-        return Point(round(float(word[1:]) * 1000))
+        return LogPoint(round(float(word[1:]) * 1000))
     iso = re.sub(r" (?=z$|[+-]\d)", "", word).upper()
     if date_only := re.fullmatch(r"\d{4}-\d\d-\d\d(Z|[+-].*)?", iso):
         iso = f"{iso[:10]}T{'23:59:59.999' if whole_day else '00:00'}{iso[10:]}"
     moment = datetime.fromisoformat(iso)
     if not -12 * 3600 <= (moment.utcoffset() or timedelta()).total_seconds() <= 14 * 3600:
         return None
-    point = Point(round(moment.timestamp() * 1000)) if moment.tzinfo else _local(moment)
+    point = LogPoint(round(moment.timestamp() * 1000)) if moment.tzinfo else _local(moment)
     today = date_only and whole_day and 0 < (point.ms or 0) - now_ms < 86_400_000
-    return Point(now_ms) if today else point
+    return LogPoint(now_ms) if today else point
 
 
 def _dated(found: re.Match[str], now_ms: int) -> str:
@@ -134,9 +133,9 @@ def _duration_s(text: str) -> float | None:
     return seconds
 
 
-def _local(moment: datetime) -> Point:
+def _local(moment: datetime) -> LogPoint:
     first, second = (moment.replace(fold=fold).timestamp() for fold in (0, 1))
     if first != second:
         how = "happened twice" if first < second else "never happened"
         raise InvalidInput(f"it {how} here, as the clocks changed; give an offset or Z")
-    return Point(round(first * 1000))
+    return LogPoint(round(first * 1000))

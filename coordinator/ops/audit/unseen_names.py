@@ -12,7 +12,7 @@ _FIELDS = ("workspace", "sandbox", "pool", "replica")
 
 
 class UnseenNames:
-    """A `Watcher` that tracks which of a filter's names have not appeared yet."""
+    """A `ScanListener` that tracks which of a filter's names have not appeared yet."""
 
     def __init__(self, wanted: Filter) -> None:
         self._wanted = wanted
@@ -25,22 +25,22 @@ class UnseenNames:
             self.fields.discard("workspace")
         if wanted.pool in state.pools:
             self.fields.discard("pool")
-        if any(wanted.names(row.id, row.name) for row in state.replicas.values()):
+        if any(wanted.matches_replica(row.id, row.name) for row in state.replicas.values()):
             self.fields.discard("replica")
         workspaces = state.population if wanted.workspace is None else [wanted.workspace]
         if any((workspace, wanted.sandbox) in state.sandboxes for workspace in workspaces):
             self.fields.discard("sandbox")
 
-    def record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
+    def on_record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
         if isinstance(body, Genesis):
             self.look_in(state)
 
-    def step(self, decision: Decision, event: Event | None) -> None:
+    def on_event(self, decision: Decision, event: Event | None) -> None:
         about, wanted = event or decision.asked, self._wanted
         if self._is_the_sandbox(getattr(about, "workspace", None), getattr(about, "sandbox", None)):
             self.fields.discard("sandbox")
         name = event.name if isinstance(event, ReplicaJoined) else None
-        if wanted.names(getattr(about, "replica", None), name):
+        if wanted.matches_replica(getattr(about, "replica", None), name):
             self.fields.discard("replica")
         if isinstance(event, WorkspaceDeclared) and event.workspace == wanted.workspace:
             self.fields.discard("workspace")

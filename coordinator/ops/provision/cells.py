@@ -112,11 +112,7 @@ def _declaration(keys: Keyring, spec: ProvisionSpec) -> str:
         "receipts": "required" if spec.receipts else "waived",
         "enrolment_keys": [str(keys.enrolment.public)],
     }
-    workspace = {
-        "authority": FIRST_HOLDER,
-        "namespace_uid": spec.workspace,
-        "pool": spec.pool,
-    }
+    workspace = {"authority": FIRST_HOLDER, "namespace_uid": spec.workspace, "pool": spec.pool}
     declaration = {
         "version": 1,
         "operators": {FIRST_HOLDER: {"keys": [str(keys.operator.public)]}},
@@ -130,12 +126,7 @@ def _declaration(keys: Keyring, spec: ProvisionSpec) -> str:
 
 def _first_record(keys: Keyring, cell: str, partition: int, spec: ProvisionSpec) -> bytes:
     return genesis(
-        keys,
-        cell,
-        partition,
-        workspace=spec.workspace,
-        pool=spec.pool,
-        receipts=spec.receipts,
+        keys, cell, partition, workspace=spec.workspace, pool=spec.pool, receipts=spec.receipts
     )
 
 
@@ -182,12 +173,12 @@ async def _has_log(config: Config, cell: str) -> bool:
 async def _require_unrevoked(config: Config, cell: str, keys: Keyring) -> None:
     """Refuse keys that `cell` has revoked. A new cell would not know, and would accept them."""
     async with connect(config, cell) as connection:
-        remains = await survey(connection, [keys.cell.public, *connection.snapshot_keys])
-    if remains.damage is not None:
-        unknown = f"cannot tell which keys cell {cell} has revoked ({remains.damage})"
+        surveyed = await survey(connection, [keys.cell.public, *connection.snapshot_keys])
+    if surveyed.damage is not None:
+        unknown = f"cannot tell which keys cell {cell} has revoked ({surveyed.damage})"
         raise Unavailable("kafka", f"{unknown}; recover it before you add a cell")
     for name in KEY_NAMES:
-        if getattr(keys, name).public.id in remains.chain.state.revoked_keys:
+        if getattr(keys, name).public.id in surveyed.chain.state.revoked_keys:
             remedy = "use another --prefix and --dir" if name == "root" else "name its replacement"
             raise InvalidInput(f"cell {cell} has revoked keys.{name}; to add a cell, {remedy}")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from coordinator.engine.log import incarnation
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.ops.recovery.salvage import Salvager
-from coordinator.ops.recovery.survey import Remains, survey, unread
+from coordinator.ops.recovery.survey import Survey, survey, unread
 from coordinator.protocol.codec import checked, decode
 from coordinator.protocol.enums import Lane, Role
 from coordinator.protocol.frames import Frame, Purpose
@@ -27,7 +27,7 @@ MOST_SEALS = 4
 FORCED = "an operator asked for it"
 
 
-class Outlook(NamedTuple):
+class RecoveryPlan(NamedTuple):
     """What a recovery will do, or did."""
 
     damage: str | None
@@ -45,7 +45,7 @@ class Outlook(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Procedure:
+class RecoveryProcedure:
     connection: Connection
     root: SigningKey
     timing: Timing
@@ -53,15 +53,15 @@ class Procedure:
     """A cell key to add to the recovered cell, unless it was revoked."""
     declared: CellFile | None = None
 
-    async def plan(self, incarnation: int | None = None) -> Outlook:
+    async def plan(self, incarnation: int | None = None) -> RecoveryPlan:
         """Work out what a recovery would do, without changing anything."""
-        remains = await self._survey()
-        lowest = remains.highest_incarnation + 1
+        surveyed = await self._survey()
+        lowest = surveyed.highest_incarnation + 1
         if incarnation is not None and incarnation < lowest:
             raise InvalidInput(f"incarnation: {lowest - 1} has been used, so give a higher one")
-        return (await self._salvage(remains, incarnation or lowest))[1]
+        return (await self._salvage(surveyed, incarnation or lowest))[1]
 
-    async def carry_out(self, plan: Outlook) -> Outlook:
+    async def carry_out(self, plan: RecoveryPlan) -> RecoveryPlan:
         """Recover the cell. If this is interrupted, the cell stays halted until it is run again."""
         connection = self.connection
         async with connection.bus.writer() as writer:
@@ -81,14 +81,14 @@ class Procedure:
             else:
                 raise Unavailable("worker", "batches keep landing after the seal; stop the workers")
 
-            remains = await self._survey()  # again: a leader may have written up to the seal
-            tip, survivor = remains.chain.tip, None
+            surveyed = await self._survey()  # again: a leader may have written up to the seal
+            tip, survivor = surveyed.chain.tip, None
             if tip is not None:
-                old = remains.chain.state.incarnation
-                if remains.highest_incarnation > plan.incarnation or old == plan.incarnation:
+                old = surveyed.chain.state.incarnation
+                if surveyed.highest_incarnation > plan.incarnation or old == plan.incarnation:
                     raise InvalidInput("another recovery has overtaken this one")
                 survivor = Head(incarnation=old, seq=tip.seq, hash=tip.hash)
-            salvager, done = await self._salvage(remains, plan.incarnation)
+            salvager, done = await self._salvage(surveyed, plan.incarnation)
             # These lanes may hold messages that were applied and then lost, so none is read again.
             for lane in (Lane.COMMANDS, Lane.REPORTS):
                 _, end = await connection.bus.bounds(Topic(lane), connection.partition)
@@ -110,38 +110,38 @@ class Procedure:
                     return True
         return False
 
-    async def _survey(self) -> Remains:
+    async def _survey(self) -> Survey:
         cell_keys = [*filter(None, [self.cell_key]), *self.connection.snapshot_keys]
         return await survey(self.connection, cell_keys)
 
-    async def _salvage(self, remains: Remains, incarnation: int) -> tuple[Salvager, Outlook]:
-        chain = remains.chain
+    async def _salvage(self, surveyed: Survey, incarnation: int) -> tuple[Salvager, RecoveryPlan]:
+        chain = surveyed.chain
         checked(Recovery, incarnation=incarnation, expires_ms=0)
         if self.root.public.raw not in chain.roots:
             raise InvalidInput("keys.root is not a current root key, nor in trusted_roots")
         if chain.tip is None and self.declared is None:
             raise InvalidInput("nothing survives of the cell, so give its cell.yaml with --file")
         salvager, inputs = Salvager(chain.state, incarnation, self.timing), chain.state.inputs
-        wait_ms = salvager.longest_hold_ms(remains.longest_lease_ms)
+        wait_ms = salvager.longest_hold_ms(surveyed.longest_lease_ms)
         salvager.trust(self.root.public, Role.ROOT)
         if self.cell_key is not None:
             salvager.trust(self.cell_key, Role.CELL)
         if self.declared and (refusal := salvager.declare(self.declared.declaration)):
             raise InvalidInput(self.declared.at(refusal.path or (), refusal.detail))
-        wait_ms = max(wait_ms, salvager.longest_hold_ms(remains.longest_lease_ms))
+        wait_ms = max(wait_ms, salvager.longest_hold_ms(surveyed.longest_lease_ms))
         # certify early too, or revoking an older root below would be refused
         salvager.certify(self.root)
         for lane, read in (
-            (Lane.COMMANDS, salvager.heed),
-            (Lane.REVOCATIONS, salvager.revoke_again),
+            (Lane.COMMANDS, salvager.reapply_command),
+            (Lane.REVOCATIONS, salvager.reapply_removal),
         ):
             async for record in unread(self.connection, lane, inputs.get(lane, Position())):
                 read(record)
         salvager.stop_everything()
         salvager.certify(self.root)
         counts = salvager.counts
-        return salvager, Outlook(
-            damage=remains.damage,
+        return salvager, RecoveryPlan(
+            damage=surveyed.damage,
             incarnation=incarnation,
             surviving_batch=chain.tip.seq if chain.tip else None,
             last_decided_ms=chain.state.time.wall_ms,

@@ -1,7 +1,8 @@
-"""Making a surviving state safe to start from. It does no I/O.
+"""Make a surviving state safe to start a new incarnation from. This module does no I/O.
 
-Whatever the lost records said, every replica has ended and every generation has stopped. Epochs,
-versions and serials go on from the new incarnation's first, which is above any that was lost.
+Nobody knows what the lost records decided, so every replica is ended and every generation is
+stopped. Epochs, versions and serials continue from the new incarnation's first, which is above any
+that was lost.
 """
 
 import zlib
@@ -36,13 +37,13 @@ class Salvager:
     def __init__(self, state: State, incarnation: int, timing: Timing) -> None:
         self.state, self._timing = state, timing
         self._context = RuleContext(state, state.time, timing, signer="")
-        self._heeded: set[CommandKey] = set()
+        self._reapplied: set[CommandKey] = set()
         self._started: list[tuple[str, c.Revoke]] = []
         self.counts: Counter[str] = Counter()
         state.incarnation, state.version = incarnation, first_count(incarnation)
 
     def longest_hold_ms(self, seen_ms: int) -> int:
-        """How long a replica may act on a lease that was issued just now."""
+        """Return how long a replica may act on a lease that was issued just now."""
         state, timing = self.state, self._timing
         left_ms = [row.deadline_ms - state.time.cell_ms for row in state.replicas.values()]
         grace_ms = max((pool.terms.outage_grace_ms for pool in state.pools.values()), default=0)
@@ -61,8 +62,8 @@ class Salvager:
         if key.id not in self.state.keys and key.id not in self.state.revoked_keys:
             self._apply(e.KeyAdded(key=key.raw, role=role, holder=self.state.cell))
 
-    def heed(self, record: Record) -> None:
-        """A lost command may have started a generation, or replaced a revision."""
+    def reapply_command(self, record: Record) -> None:
+        """Reapply revisions that may be lost, and note generations that may have started."""
         state = self.state
         frame = open_envelope(record.value, Lane.COMMANDS, state.cell)
         if isinstance(frame, Reason) or frame.signer.id not in state.keys:
@@ -71,26 +72,26 @@ class Salvager:
             for request in frame.read(c.Requests).requests:
                 sender = commands.sender_of(self._context, frame.signer.id, request)
                 if isinstance(sender, str) and state.keys[sender].role is Role.AUTHORITY:
-                    self._heed(state.keys[sender].holder, request)
+                    self._reapply(state.keys[sender].holder, request)
 
-    def _heed(self, authority: str, request: c.Request) -> None:
+    def _reapply(self, authority: str, request: c.Request) -> None:
         known = Role.AUTHORITY, authority, request.id
-        if known in self.state.outcomes or known in self._heeded:
+        if known in self.state.outcomes or known in self._reapplied:
             return
         command = c.COMMANDS.decode(request.command)
         if isinstance(command, c.Admit | c.Restart | c.Migrate):
             about = {"workspace": command.workspace, "sandbox": command.sandbox}
             self._started.append((authority, c.Revoke(**about, generation=command.generation)))
         elif isinstance(command, c.Revise):
-            self._heeded.add(known)
-            self._obey(authority, command.model_copy(update={"generation": None}))
+            self._reapplied.add(known)
+            self._decide(authority, command.model_copy(update={"generation": None}))
 
-    def _obey(self, authority: str, command: c.SandboxCommand) -> None:
+    def _decide(self, authority: str, command: c.SandboxCommand) -> None:
         result = sandboxes.decide(self._context, authority, command)
         self._apply(*([] if isinstance(result, Refusal) else result))
 
-    def revoke_again(self, record: Record) -> None:
-        """Removals never expire, so those that the log lost are still in their topic."""
+    def reapply_removal(self, record: Record) -> None:
+        """Reapply removals. Their topic never expires, so it has any that the log lost."""
         state = self.state
         frame = open_envelope(record.value, Lane.REVOCATIONS, state.cell)
         if not isinstance(frame, Reason):
@@ -120,10 +121,10 @@ class Salvager:
                 self._apply(sessions.stopped(sandbox, Cause.LOG_LOST))
                 self.counts["generations"] += 1
         for authority, revocation in self._started:
-            self._obey(authority, revocation)
+            self._decide(authority, revocation)
 
     def certify(self, root: SigningKey) -> None:
-        """New serials for the cell's keys, so that clients refuse whatever was signed before."""
+        """Certify the cell keys with new serials, so that clients refuse what was signed before."""
         state = self.state
         if root.public.id not in state.keys:
             raise InvalidInput("keys.root was revoked; recover with a current root key")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from coordinator.engine.log.chain import Chain, ChainBroken
 from coordinator.errors import InvalidInput, Unavailable
-from coordinator.ops.signed_heads import HEARTBEATS, REDIS, consult
+from coordinator.ops.signed_heads import HEARTBEATS, REDIS, collect_heads
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Certificate, Lease
 from coordinator.protocol.directives import Notice
@@ -25,7 +25,7 @@ from coordinator.transport.ports import Record, Topic
 NOTICES_SEARCHED = 500
 
 
-class Remains(NamedTuple):
+class Survey(NamedTuple):
     chain: Chain
     """The log as far as the surviving records and snapshots reach."""
     damage: str | None
@@ -34,20 +34,20 @@ class Remains(NamedTuple):
     """The longest lease, with its outage grace, that is still on the ownership topic."""
 
 
-async def survey(connection: Connection, cell_keys: Collection[PublicKey]) -> Remains:
+async def survey(connection: Connection, cell_keys: Collection[PublicKey]) -> Survey:
     # Collect the heads first, so that none can be newer than an intact log's end.
-    redis = await consult(connection, REDIS)  # a recovery must work even if Redis is down
-    heartbeats = await consult(connection, HEARTBEATS)
+    redis = await collect_heads(connection, REDIS)  # a recovery must work even if Redis is down
+    heartbeats = await collect_heads(connection, HEARTBEATS)
     if heartbeats.failure is not None:
         raise Unavailable("kafka", heartbeats.failure)
     saved = await snapshots.newest(connection, cell_keys)
-    remains = await _read_from(connection, saved)
-    if remains.damage is not None and saved.tip is not None:
+    surveyed = await _read_from(connection, saved)
+    if surveyed.damage is not None and saved.tip is not None:
         # Try without the snapshot too, and use whichever reaches the later batch.
         unaided = await _read_from(connection, log_reader.empty_chain(connection))
-        if unaided.chain.tip is not None and unaided.chain.end.seq > remains.chain.end.seq:
-            remains = unaided._replace(damage=remains.damage)
-    chain, damage, highest, _ = remains
+        if unaided.chain.tip is not None and unaided.chain.end.seq > surveyed.chain.end.seq:
+            surveyed = unaided._replace(damage=surveyed.damage)
+    chain, damage, highest, _ = surveyed
     trusted = chain.writers | {key.raw for key in cell_keys}
     heads = [each.head for each in (*redis.heads, *heartbeats.heads) if each.signer in trusted]
     if lacking := [head.seq for head in heads if chain.lacks(head)]:
@@ -57,7 +57,7 @@ async def survey(connection: Connection, cell_keys: Collection[PublicKey]) -> Re
     leases = await _recent_leases(connection, chain)
     named = [head.incarnation for head in heads] + [incarnation for incarnation, _ in leases]
     longest_ms = max((lease.length_ms + lease.grace_ms for _, lease in leases), default=0)
-    return Remains(chain, damage, max([highest, *named]), longest_ms)
+    return Survey(chain, damage, max([highest, *named]), longest_ms)
 
 
 async def unread(
@@ -76,7 +76,7 @@ async def unread(
             yield record
 
 
-async def _read_from(connection: Connection, chain: Chain) -> Remains:
+async def _read_from(connection: Connection, chain: Chain) -> Survey:
     while True:
         try:
             await log_reader.check_anchor(connection, chain)
@@ -84,10 +84,10 @@ async def _read_from(connection: Connection, chain: Chain) -> Remains:
         except ChainBroken as broken:
             search = IncarnationFinder(connection, broken)
             if (later := await search.look()) is None:
-                return Remains(chain, broken.why, search.highest_incarnation)
+                return Survey(chain, broken.why, search.highest_incarnation)
             chain = later
         else:
-            return Remains(chain, None, chain.state.incarnation)
+            return Survey(chain, None, chain.state.incarnation)
 
 
 async def _recent_leases(connection: Connection, chain: Chain) -> list[tuple[int, Lease]]:

@@ -1,9 +1,9 @@
 """Turn the log's events into a timeline's bars and markers."""
 
-from typing import Any
+from typing import assert_never
 
 from coordinator.errors import InvalidInput
-from coordinator.ops.timeline.page import Bar, Marker
+from coordinator.ops.timeline.page import Bar, BarKind, Marker, MarkerKind
 from coordinator.protocol import events as e
 from coordinator.protocol.codec import printable
 from coordinator.protocol.enums import Cause
@@ -14,8 +14,7 @@ _LOSSES = (Cause.REPLICA_EXPIRED, Cause.REPLICA_DEAD)
 
 
 class TimelineBuilder:
-    """Collects bars and markers. Times are Unix seconds, and what ends before `since` is
-    dropped."""
+    """Collects shapes. Times are Unix seconds, and what ends before `since` is dropped."""
 
     def __init__(self, since: float = 0) -> None:
         self.since = since
@@ -28,36 +27,44 @@ class TimelineBuilder:
     def add(self, at: float, event: e.Event, replica_name: str | None) -> None:
         if isinstance(event, e.LeaseRenewed):
             self._renewed[event.replica] = at
-        elif isinstance(event, e.SessionReserved | e.SessionActivated):
-            self._suspended.discard(event.key)
-            kind = "reserved" if isinstance(event, e.SessionReserved) else "active"
-            self.begin(event.key, at, kind, replica_name, event.epoch)
-        elif isinstance(event, e.SessionReleased):
-            self._released(at, event)
-        elif isinstance(event, e.SandboxSuspended):
-            self._suspended.add(event.key)
-            if not self._is_held(event.key):
-                self.begin(event.key, at, "suspended")
-        elif isinstance(event, e.SandboxRevised):
-            self._add_marker(
-                event.key, at, "revision", f"policy revision {event.revision.policy_revision}"
-            )
-        elif isinstance(event, e.SandboxRestarted) and event.cause is Cause.MIGRATED:
-            self._add_marker(
-                event.key, at, "revocation", f"migrated, as generation {event.generation}"
-            )
-        elif isinstance(event, e.SandboxResumed):
-            self._stop_waiting(event.key, at)
-        elif isinstance(event, e.SandboxRestarted | e.GenerationStopped | e.SandboxDeleted):
-            what = "" if isinstance(event, e.SandboxDeleted) else f"generation {event.generation}: "
-            self._add_marker(event.key, at, "revocation", f"{what}{event.cause}")
-            self._stop_waiting(event.key, at)
+        if not isinstance(event, e.SandboxEvent):
+            return
+        key = event.key
+        match event:
+            case e.SessionReserved() | e.SessionActivated():
+                self._suspended.discard(key)
+                kind: BarKind = "reserved" if isinstance(event, e.SessionReserved) else "active"
+                self.begin(key, at, kind, replica_name, event.epoch)
+            case e.SessionReleased():
+                self._released(at, event)
+            case e.SandboxSuspended():
+                self._suspended.add(key)
+                if not self._is_held(key):
+                    self.begin(key, at, "suspended")
+            case e.SandboxRevised():
+                self._mark(key, at, "revision", f"policy revision {event.revision.policy_revision}")
+            case e.SandboxRestarted() if event.cause is Cause.MIGRATED:
+                self._mark(key, at, "revocation", f"migrated, as generation {event.generation}")
+            case e.SandboxResumed():
+                self._stop_waiting(key, at)
+            case e.SandboxRestarted() | e.GenerationStopped():
+                self._mark(key, at, "revocation", f"generation {event.generation}: {event.cause}")
+                self._stop_waiting(key, at)
+            case e.SandboxDeleted():
+                self._mark(key, at, "revocation", str(event.cause))
+                self._stop_waiting(key, at)
+            case e.SandboxAdmitted() | e.SandboxBlocked():
+                pass  # nothing is drawn until it has an owner
+            case e.RevisionAcknowledged() | e.ReleaseOrdered():
+                pass  # the owner's bar continues
+            case _:
+                assert_never(event)
 
     def begin(
         self,
         key: SandboxKey,
         at: float,
-        kind: Any,
+        kind: BarKind,
         replica: str | None = None,
         epoch: int | None = None,
     ) -> None:
@@ -94,16 +101,14 @@ class TimelineBuilder:
             self.bars.append(bar._replace(since=max(bar.since, self.since), until=at))
             self._require_room()
 
-    def _add_marker(self, key: SandboxKey, at: float, kind: Any, label: str) -> None:
+    def _mark(self, key: SandboxKey, at: float, kind: MarkerKind, label: str) -> None:
         if at >= self.since:
             self.marks.append(Marker(_label(key), kind, at, label))
             self._require_room()
 
     def _require_room(self) -> None:
         if len(self.bars) + len(self.marks) > MAX_SHAPES:
-            raise InvalidInput(
-                f"the timeline has over {MAX_SHAPES:,} shapes; filter by time or name"
-            )
+            raise InvalidInput(f"a timeline holds {MAX_SHAPES:,} shapes; filter by time or name")
 
 
 def _label(key: SandboxKey) -> str:

@@ -9,12 +9,15 @@ from importlib.resources import files
 from string import Template
 from typing import Literal, NamedTuple
 
+BarKind = Literal["active", "reserved", "frozen", "suspended"]
+MarkerKind = Literal["revision", "revocation"]
+
 
 class Bar(NamedTuple):
     """A period that one sandbox spent in one state. Times are in seconds."""
 
     sandbox: str
-    kind: Literal["active", "reserved", "frozen", "suspended"]
+    kind: BarKind
     since: float
     until: float
     replica: str | None = None
@@ -23,7 +26,7 @@ class Bar(NamedTuple):
 
 class Marker(NamedTuple):
     sandbox: str
-    kind: Literal["revision", "revocation"]
+    kind: MarkerKind
     at: float
     label: str
 

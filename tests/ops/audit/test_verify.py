@@ -11,7 +11,7 @@ from coordinator.engine.log.chain import Chain
 from coordinator.errors import Damaged, InvalidInput
 from coordinator.ops.audit import archive as archive_format
 from coordinator.ops.audit.archive import HEADER_BYTES, Archive
-from coordinator.ops.audit.reading import Reading
+from coordinator.ops.audit.scan import LogScan
 from coordinator.ops.signed_heads import HeadFile
 from coordinator.protocol import events as e
 from coordinator.protocol.codec import decode, encode
@@ -241,13 +241,13 @@ def test_a_block_that_would_inflate_without_limit_is_refused(tmp_path, monkeypat
 
 def test_the_fast_reader_gives_the_same_state_without_falling_back(monkeypatch):
     cell, read = history().cell, Frame.read
-    reading = Reading(lambda: Chain("default", 0, KEYS.root.public))
-    reading.keeps_outcomes = True
+    scan = LogScan(lambda: Chain("default", 0, KEYS.root.public))
+    scan.keeps_outcomes = True
     monkeypatch.setattr(
         Frame, "read", lambda frame, model: model is not Batch and read(frame, model)
     )
-    reading.read_all(Record(offset, None, data) for offset, data in enumerate(cell.log))
-    assert (reading.state.copy(), reading.chain.end) == (cell.state.copy(), cell.leader.chain.end)
+    scan.read_all(Record(offset, None, data) for offset, data in enumerate(cell.log))
+    assert (scan.state.copy(), scan.chain.end) == (cell.state.copy(), cell.leader.chain.end)
 
 
 def test_a_signed_record_from_a_newer_release_is_not_passed(verify, story):

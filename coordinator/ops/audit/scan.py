@@ -1,4 +1,4 @@
-"""One pass over a log, through any recoveries, that keeps the state and what was wrong. No I/O."""
+"""Replay a log for an audit, through any recoveries, and note what is wrong with it. No I/O."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -16,53 +16,53 @@ from coordinator.protocol.frames import Frame, Purpose
 from coordinator.protocol.records import Batch, Claim, Decision, Genesis, Head, decode_batch_fast
 from coordinator.transport.ports import Record
 
-NOTES_KEPT = 100
+ANOMALIES_KEPT = 100
 
 
-class Note(NamedTuple):
+class Anomaly(NamedTuple):
     offset: int
     why: str
 
 
-class Watcher(Protocol):
-    def record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
-        """A batch is shown before it is applied, and the others after."""
+class ScanListener(Protocol):
+    def on_record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
+        """Receive a batch before it is applied, or a genesis or claim after it is."""
 
-    def step(self, decision: Decision, event: Event | None) -> None:
-        """After each event, and with None for a refusal."""
+    def on_event(self, decision: Decision, event: Event | None) -> None:
+        """Receive each event after it is applied, or None for a refusal."""
 
 
-class _Reached(Exception):
+class _LimitReached(Exception):
     pass
 
 
-class Reading(Replayer):
-    def __init__(self, blank: Callable[[], Chain], tolerant: bool = False) -> None:
-        """Unless `tolerant`, foreign records at the very end are taken for an altered tail."""
-        self._blank, self._tolerant = blank, tolerant
+class LogScan(Replayer):
+    def __init__(self, new_chain: Callable[[], Chain], tolerant: bool = False) -> None:
+        """Start a scan. Unless `tolerant`, foreign records at the end count as an altered tail."""
+        self._new_chain, self._tolerant = new_chain, tolerant
         self.offset = 0
-        """The next to read."""
+        """The offset of the next record to read."""
         self.counts: Counter[str] = Counter()
-        self.skipped: list[Note] = []
-        """Repeats and the records of deposed workers, which a healthy log has."""
-        self.foreign: list[Note] = []
-        """What no key of the cell signed for the log: inserted, or altered."""
-        self.recoveries: list[Note] = []
-        self.gaps: list[Note] = []
+        self.skipped: list[Anomaly] = []
+        """Duplicates and records from fenced terms, which a healthy log has."""
+        self.foreign: list[Anomaly] = []
+        """Records that no cell key signed for this log, so they were inserted or altered."""
+        self.recoveries: list[Anomaly] = []
+        self.gaps: list[Anomaly] = []
         """Recoveries that began from a later state than the records before them give."""
-        self.watcher: Watcher | None = None
+        self.listener: ScanListener | None = None
         self.until: Callable[[int, int], bool] | None = None
-        """Stop before the first batch for whose number and time this holds."""
+        """The scan stops before the first batch for whose number and time this returns true."""
         self.reached = False
         self.keeps_outcomes = False
-        """Set it before reading if the state must equal a worker's in full."""
-        self._sought: dict[int, bytes | None] = {}
+        """Set this before reading to keep commands' full outcomes, as a worker's state does."""
+        self._head_hashes: dict[int, bytes | None] = {}
         """For each batch that a signed head names, its hash once it has been read."""
         self.signers: set[bytes] = set()
-        self._claimed_at = self._sealed_out_by = 0
-        self._suspect: Note | None = None
-        self._broken: tuple[Note, IncarnationScanner] | None = None
-        self.resume(blank())
+        self._claimed_at = self._fenced_by = 0
+        self._suspect: Anomaly | None = None
+        self._broken: tuple[Anomaly, IncarnationScanner] | None = None
+        self.resume(new_chain())
 
     @property
     def state(self) -> State:
@@ -73,25 +73,25 @@ class Reading(Replayer):
         return self._broken is not None
 
     def resume(self, chain: Chain) -> None:
-        """Start from a snapshot, or go on in a new incarnation."""
+        """Continue from `chain`, which is a snapshot or the start of a new incarnation."""
         chain.state.drop_index()
         self.chain, self.offset = chain, chain.offset
         self.signers |= chain.writers
         self._broken = self._suspect = None
 
     def seek(self, heads: Iterable[Head]) -> None:
-        """Name, before reading, the heads that `holds` will be asked about."""
-        self._sought = dict.fromkeys(head.seq for head in heads)
+        """Register, before reading, the heads that `holds` will be asked about."""
+        self._head_hashes = dict.fromkeys(head.seq for head in heads)
 
     def holds(self, head: Head) -> bool:
-        return self._sought[head.seq] == head.hash
+        return self._head_hashes[head.seq] == head.hash
 
     def read_all(self, records: Iterable[Record]) -> bool:
-        """Whether it wants more."""
+        """Read the records, and return False if the scan has reached `until`."""
         try:
             for record in records:
                 self._read(record.offset, record.value)
-        except _Reached:
+        except _LimitReached:
             self.reached, self.offset = True, self.offset - 1
             self.counts["records"] -= 1
         return not self.reached
@@ -101,13 +101,11 @@ class Reading(Replayer):
             raise Damaged("the log", *self._broken[0])
 
     def finish(self) -> None:
-        """Raise `Damaged` unless the state is that of all the records."""
+        """Raise `Damaged` if the log is broken, lacks a genesis, or may have an altered tail."""
         self.require_unbroken()
         if self.chain.tip is None:
-            raise Damaged(
-                "the log", 0, f"it has no first record signed by root key {self.chain.root}"
-            )
-
+            why = f"it has no first record signed by root key {self.chain.root}"
+            raise Damaged("the log", 0, why)
         if self._suspect is not None and not (self._tolerant or self.reached):
             at, why = self._suspect
             raise Damaged("the log", at, f"{why}, so its tail may be altered; see --tolerate")
@@ -119,51 +117,52 @@ class Reading(Replayer):
         self.offset = offset + 1
         self.counts["records"] += 1
         if self._broken is not None:
-            return self._seek_sequel(offset, data, *self._broken)
+            return self._look_for_recovery(offset, data, *self._broken)
         try:
             entry = self.chain.read(offset, data, self)
         except ChainBroken as broken:
-            return self._seek_sequel(offset, data, *self._break(broken))
+            return self._look_for_recovery(offset, data, *self._break(broken))
         if isinstance(entry, Claim):
             self._claimed_at = offset
         elif isinstance(entry, Skipped):
             if entry.fenced:
-                self._sealed_out_by = self._sealed_out_by or self._claimed_at
-            return self._skip(Note(offset, entry.why), entry.foreign and not self._is_deposed(data))
+                self._fenced_by = self._fenced_by or self._claimed_at
+            foreign = entry.foreign and not self._is_deposed(data)
+            return self._skip(Anomaly(offset, entry.why), foreign)
         self._suspect = None
         self.signers |= self.chain.writers
         self._note_tip()
         if not isinstance(entry, Genesis | Claim):
             self.counts["batches"] += 1
-            self._sealed_out_by = 0
+            self._fenced_by = 0
             return None
         self.counts["events"] += len(entry.events) if isinstance(entry, Genesis) else 0
-        return self.watcher.record(offset, entry, self.state) if self.watcher else None
+        return self.listener.on_record(offset, entry, self.state) if self.listener else None
 
     def _note_tip(self) -> None:
-        if (tip := self.chain.end).seq in self._sought:
-            self._sought[tip.seq] = tip.hash
+        if (tip := self.chain.end).seq in self._head_hashes:
+            self._head_hashes[tip.seq] = tip.hash
 
     def decode(self, frame: Frame) -> Batch:
-        return decode_batch_fast(frame) if self.watcher is None else frame.read(Batch)
+        return decode_batch_fast(frame) if self.listener is None else frame.read(Batch)
 
     def apply(self, state: State, batch: Batch) -> None:
         if self.until is not None and self.until(batch.seq, batch.time.wall_ms):
-            raise _Reached
-        watcher, now_ms, events = self.watcher, batch.time.cell_ms, 0
-        if watcher is not None:
-            watcher.record(self.offset - 1, batch, state)
+            raise _LimitReached
+        listener, now_ms, events = self.listener, batch.time.cell_ms, 0
+        if listener is not None:
+            listener.on_record(self.offset - 1, batch, state)
         for decision in batch.decisions:
             asked, happened = decision.asked, decision.events
             if asked is not None and happened:
                 check_command(state, asked, decision)
-            elif watcher is not None and decision.refusal is not None:
-                watcher.step(decision, None)
+            elif listener is not None and decision.refusal is not None:
+                listener.on_event(decision, None)
             for event in happened:
                 check_event(state, event, decision, now_ms)
                 evolve(state, event)
-                if watcher is not None:
-                    watcher.step(decision, event)
+                if listener is not None:
+                    listener.on_event(decision, event)
             if asked is not None and self.keeps_outcomes:
                 remember(state, decision)
             elif asked is not None:
@@ -171,51 +170,50 @@ class Reading(Replayer):
             events += len(happened)
         self.counts["events"] += events
 
-    def _break(self, broken: ChainBroken) -> tuple[Note, IncarnationScanner]:
-        # An altered record is passed over as foreign, and it is the next one that breaks the chain.
-        note = Note(broken.offset, broken.why)
+    def _break(self, broken: ChainBroken) -> tuple[Anomaly, IncarnationScanner]:
+        # An altered record is skipped as foreign, and the next one breaks the chain. So blame it.
+        anomaly = Anomaly(broken.offset, broken.why)
         if self._suspect is not None and broken.sealed_at is None:
-            note = Note(self._suspect.offset, f"{self._suspect.why}, and then {broken.why}")
-        elif self._sealed_out_by and broken.sealed_at is None:
-            note = Note(
-                self._sealed_out_by, f"this claim seals a batch that is needed: {broken.why}"
-            )
-        self._broken = note, IncarnationScanner(self._blank(), broken)
+            anomaly = Anomaly(self._suspect.offset, f"{self._suspect.why}, and then {broken.why}")
+        elif self._fenced_by and broken.sealed_at is None:
+            why = f"this claim fences a batch that is needed: {broken.why}"
+            anomaly = Anomaly(self._fenced_by, why)
+        self._broken = anomaly, IncarnationScanner(self._new_chain(), broken)
         return self._broken
 
-    def _seek_sequel(
-        self, offset: int, data: bytes, damage: Note, sequel: IncarnationScanner
+    def _look_for_recovery(
+        self, offset: int, data: bytes, damage: Anomaly, scanner: IncarnationScanner
     ) -> None:
-        chain, tip = sequel.read(offset, data), self.chain.tip
+        chain, tip = scanner.read(offset, data), self.chain.tip
         genesis = decode(Frame, data).read(Genesis) if chain else None
         if chain is None or genesis is None or (salvage := genesis.salvage) is None:
             self.counts["past_a_break"] += 1
             return
         if self.until is not None and self.until(chain.end.seq, salvage.sealed_ms):
             if tip is None or not self.until(tip.seq + 1, self.state.time.wall_ms + 1):
-                raise Damaged("the log", damage.offset, "what it held of that moment was lost")
+                raise Damaged("the log", damage.offset, "the record of that moment was lost")
             self._broken = None
-            raise _Reached
+            raise _LimitReached
         why = f"a root key began incarnation {genesis.incarnation} at offset {offset}"
-        self.recoveries.append(Note(damage.offset, f"{why}: {salvage.cause}"))
+        self.recoveries.append(Anomaly(damage.offset, f"{why}: {salvage.cause}"))
         if salvage.survivor and salvage.survivor.hash != (tip and tip.hash):
             lacking = f"from batch {salvage.survivor.seq}, which the records before it do not reach"
-            self.gaps.append(Note(damage.offset, f"{why}, {lacking}"))
+            self.gaps.append(Anomaly(damage.offset, f"{why}, {lacking}"))
         self.resume(chain)
         self._note_tip()
-        if self.watcher is not None:
-            self.watcher.record(offset, genesis, chain.state)
+        if self.listener is not None:
+            self.listener.on_record(offset, genesis, chain.state)
 
-    def _skip(self, note: Note, foreign: bool) -> None:
-        kind, notes = ("foreign", self.foreign) if foreign else ("skipped", self.skipped)
+    def _skip(self, anomaly: Anomaly, foreign: bool) -> None:
+        kind, anomalies = ("foreign", self.foreign) if foreign else ("skipped", self.skipped)
         self.counts[kind] += 1
-        if len(notes) < NOTES_KEPT:
-            notes.append(note)
+        if len(anomalies) < ANOMALIES_KEPT:
+            anomalies.append(anomaly)
         if foreign:
-            self._suspect = self._suspect or note
+            self._suspect = self._suspect or anomaly
 
     def _is_deposed(self, data: bytes) -> bool:
-        """A worker that slept through the revocation of its key may still have appended."""
+        """Return whether this is a late append by a worker whose key has since been revoked."""
         try:
             frame = decode(Frame, data)
         except InvalidInput:

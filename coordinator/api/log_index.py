@@ -1,4 +1,4 @@
-"""What the API keeps beside the state: recent events, and sandbox ids in order."""
+"""Index what the API needs besides the state: recent events, and sandbox ids in order."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -16,12 +16,12 @@ from coordinator.protocol.values import SandboxKey
 
 EVENTS_KEPT = 100_000
 _PER_BATCH = 2**20
-_UNINTERESTING = (e.LeaseRenewed, e.DirectivesApplied, e.PolicyStored)
+_OMITTED = (e.LeaseRenewed, e.DirectivesApplied, e.PolicyStored)
 
 
-class Entry(NamedTuple):
+class RecentEvent(NamedTuple):
     id: int
-    """Made of the batch's number and the event's place in it, so every API process agrees."""
+    """Made of the batch's number and the event's position, so every API process agrees on it."""
     time_ms: int
     event: e.Event
 
@@ -40,56 +40,58 @@ def cursor_after(seq: int) -> int:
     return (seq + 1) * _PER_BATCH - 1
 
 
-class Journal:
+class LogIndex:
     def __init__(self) -> None:
-        self._entries: list[Entry] = []
-        self._floor: int | None = None
+        self._entries: list[RecentEvent] = []
+        self._oldest_cursor: int | None = None
         self._keys: SortedSet | None = None
         self._incarnation = 0
 
     def add(self, chain: Chain, batch: Batch) -> None:
-        self._follow(chain.state)
-        if self._floor is None:
-            self._floor = cursor_after(batch.seq - 1)
+        self._reset_after_recovery(chain.state)
+        if self._oldest_cursor is None:
+            self._oldest_cursor = cursor_after(batch.seq - 1)
         events = (event for decision in batch.decisions for event in decision.events)
         self._entries += [
-            Entry(batch.seq * _PER_BATCH + place, batch.time.wall_ms, event)
+            RecentEvent(batch.seq * _PER_BATCH + place, batch.time.wall_ms, event)
             for place, event in enumerate(events)
-            if not isinstance(event, _UNINTERESTING)
+            if not isinstance(event, _OMITTED)
         ]
         if len(self._entries) > EVENTS_KEPT * 1.25:
-            self._floor = self._entries[-EVENTS_KEPT - 1].id
+            self._oldest_cursor = self._entries[-EVENTS_KEPT - 1].id
             del self._entries[:-EVENTS_KEPT]
         if self._keys is not None:
             self._keys.update(chain.touched.sandboxes)
 
     def holds(self, chain: Chain, cursor: int) -> bool:
-        """Whether every event after `cursor` is still here."""
-        self._follow(chain.state)
+        """Return whether every event after `cursor` is still held."""
+        self._reset_after_recovery(chain.state)
         end = cursor_after(chain.end.seq)
-        return (end if self._floor is None else self._floor) <= cursor <= end
+        return (end if self._oldest_cursor is None else self._oldest_cursor) <= cursor <= end
 
-    def after(self, cursor: int, wanted: Callable[[e.Event], bool], limit: int) -> list[Entry]:
+    def after(
+        self, cursor: int, wanted: Callable[[e.Event], bool], limit: int
+    ) -> list[RecentEvent]:
         start = bisect_right(self._entries, cursor, key=lambda entry: entry.id)
         later = (self._entries[place] for place in range(start, len(self._entries)))
         return list(islice((entry for entry in later if wanted(entry.event)), limit))
 
-    def latest(self, wanted: Callable[[e.Event], bool], limit: int) -> list[Entry]:
+    def latest(self, wanted: Callable[[e.Event], bool], limit: int) -> list[RecentEvent]:
         return list(islice((x for x in reversed(self._entries) if wanted(x.event)), limit))[::-1]
 
-    def all(self) -> list[Entry]:
+    def all(self) -> list[RecentEvent]:
         return list(self._entries)
 
     def keys_from(self, state: State, first: SandboxKey, inclusive: bool) -> Iterator[SandboxKey]:
-        """One workspace's ids in order. Use it up before the state can change."""
-        self._follow(state)
+        """Iterate over one workspace's ids in order. Finish before the state can change."""
+        self._reset_after_recovery(state)
         if self._keys is None:
             self._keys = SortedSet(state.sandboxes)
         ordered = self._keys.irange(first, inclusive=(inclusive, True))
         return takewhile(lambda key: key.workspace == first.workspace, ordered)
 
-    def _follow(self, state: State) -> None:
-        """A recovery changes rows without events, so no earlier cursor can be resumed."""
+    def _reset_after_recovery(self, state: State) -> None:
+        """Drop everything after a recovery, which changes rows without events."""
         if state.incarnation != self._incarnation:
-            self._entries, self._floor, self._keys = [], None, None
+            self._entries, self._oldest_cursor, self._keys = [], None, None
             self._incarnation = state.incarnation
