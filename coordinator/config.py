@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Mapping
 from datetime import date, datetime, time
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -323,6 +323,8 @@ def _check_names(model: type[BaseModel], values: Mapping[str, Any], error_prefix
         section = field.annotation
         if isinstance(value, dict) and isinstance(section, type) and issubclass(section, BaseModel):
             _check_names(section, value, f"{error_prefix}{name}.")
+        elif isinstance(value, dict) and get_origin(section) is not dict:
+            raise InvalidInput(f"{error_prefix}{name}.*; {name} is not a section")
 
 
 def _override_variables(environment: Mapping[str, str]) -> dict[str, str]:

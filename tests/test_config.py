@@ -107,6 +107,8 @@ def test_a_wrong_override_names_its_variable(load):
         load(COORDINATOR_KAFKA__BOOTSTRAPS="a:1")
     with pytest.raises(InvalidInput, match="COORDINATOR_KAFAK__TLS: unknown key kafak"):
         load(COORDINATOR_KAFAK__TLS="true")
+    with pytest.raises(InvalidInput, match=r"COORDINATOR_CELL__X: .* cell is not a section"):
+        load(COORDINATOR_CELL__X="1")
     with pytest.raises(InvalidInput, match=r"COORDINATOR_TIMING__LEASE_MS: timing\.lease_ms"):
         load(COORDINATOR_TIMING__LEASE_MS="soon")
 

@@ -7,7 +7,7 @@ import click
 
 from coordinator.cli import output
 from coordinator.cli.audit import params
-from coordinator.cli.audit.integrity import print_verdict, verify_log
+from coordinator.cli.audit.integrity import print_summary, verify_log
 from coordinator.cli.audit.sources import LogOptions, kafka_of, progress_bar
 from coordinator.cli.base import FILE, Command
 from coordinator.cli.execution import load_config
@@ -50,7 +50,7 @@ def archive(
     else:
         click.echo("Added {added:,} records to {out}, which is {bytes:,} bytes.".format_map(found))
         if not no_verify:
-            print_verdict(found)
+            print_summary(found)
     return 0 if found["ok"] else 1
 
 

@@ -18,7 +18,7 @@ from coordinator.files import write_durably
 from coordinator.ops import signed_heads
 from coordinator.ops.audit import diff as comparison
 from coordinator.ops.audit.source import LogSource
-from coordinator.ops.audit.verify import HEAD_FILE, HeadCheck, check_heads, verdict
+from coordinator.ops.audit.verify import HEAD_FILE, HeadCheck, check_heads, summarize
 from coordinator.ops.signed_heads import HeadFile, HeadsFound, collect_heads
 from coordinator.protocol.codec import printable
 from coordinator.replay import snapshots
@@ -49,7 +49,7 @@ def verify(head_file: Path | None, **origin: Any) -> int:
     if output.wants_json():
         output.print_json(found)
     else:
-        print_verdict(found)
+        print_summary(found)
     return 0 if found["ok"] else 1
 
 
@@ -74,13 +74,13 @@ async def verify_log(
     except Damaged as damage:
         why = "the log breaks before its end"
         unchecked = [HeadCheck(found.source, "unchecked", why) for found in collected]
-        return verdict(scan, damage, tolerated, unchecked)
+        return summarize(scan, damage, tolerated, unchecked)
     cell_keys = source.connection.snapshot_keys if source.connection else ()
     checks = [check_heads(scan, found, cell_keys) for found in collected]
-    return verdict(scan, None, tolerated, checks)
+    return summarize(scan, None, tolerated, checks)
 
 
-def print_verdict(found: dict[str, Any]) -> None:
+def print_summary(found: dict[str, Any]) -> None:
     for note in found.get("skipped_records", [])[:LISTED]:
         click.echo(f"Skipped offset {note['offset']}: {note['why']}")
     for note in found.get("recoveries", []):

@@ -51,7 +51,7 @@ def check_heads(
     return HeadCheck(source, "matched", f"the log holds signed batch {newest}", newest)
 
 
-def verdict(
+def summarize(
     scan: LogScan, damage: Damaged | None, tolerated: Collection[str], heads: Sequence[HeadCheck]
 ) -> dict[str, Any]:
     """Return the JSON document of `audit verify`. `damage` is what stopped the scan, if any."""
