@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from coordinator import SigningKey
-from coordinator.cli import coordinator
+from coordinator.cli import load_command
 from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.runtime.sidecar import Runtime, RuntimeOptions
@@ -19,7 +19,7 @@ A_WEEK_S = 7 * 86_400
 
 async def test_by_default_a_runtime_waits_for_an_owner_without_a_limit(tmp_path, monkeypatch):
     key, loop = SigningKey.generate(), asyncio.get_running_loop()
-    given = coordinator.commands["runtime"].make_context("runtime", ["box", "--key", "unread"])
+    given = load_command("runtime").make_context("runtime", ["box", "--key", "unread"])
     addresses = [Destination(HOST, free_port()) for _ in range(2)]
     options = RuntimeOptions(*addresses, window_s=given.params["window_s"])
     service = {"address": f"{HOST}:{free_port()}", "key": str(key.public)}

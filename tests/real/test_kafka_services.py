@@ -44,8 +44,7 @@ def reporting(monkeypatch):
             found.append(each._replace(settings=settings, partitions=layout))
         return found
 
-    for module in (topic_checks, doctor):
-        monkeypatch.setattr(module, "describe", changed)
+    monkeypatch.setattr(topic_checks, "describe", changed)
     return changes
 
 

@@ -9,7 +9,7 @@ from functools import cache
 from urllib.parse import quote
 
 from coordinator.api.app import routes
-from coordinator.api.middleware import Gate
+from coordinator.api.middleware import AuthMiddleware
 from coordinator.api.service import ApiService
 from coordinator.protocol.claims import Bearer
 from coordinator.tasks import background
@@ -30,7 +30,7 @@ async def _api():
     connection, _ = connect(prototype().log)
     service = ApiService(connection, KEYS.api, timeout=1)
     async with background(service.follower.run()):
-        yield Gate(_routes(), service)
+        yield AuthMiddleware(_routes(), service)
 
 
 async def _get(app, path, query=b"", **headers):
