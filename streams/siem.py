@@ -13,6 +13,7 @@ from typing import Any
 
 from aiokafka.protocol.commit import OffsetCommitRequest
 
+from coordinator.cell_log import log
 from coordinator.config import KafkaSettings
 from coordinator.engine.log.chain import ChainBroken
 from coordinator.errors import Damaged, Unavailable
@@ -22,7 +23,7 @@ from coordinator.ops.audit.export import compact
 from coordinator.ops.audit.scan import LogScan
 from coordinator.ops.audit.source import LogSource
 from coordinator.replay import snapshots
-from coordinator.replay.log_reader import check_anchor, log
+from coordinator.replay.log_reader import require_tip_in_log
 from coordinator.transport.connection import Connection
 from coordinator.transport.kafka.bus import about_groups, admin, topic_name
 from coordinator.transport.ports import Message, Record, Topic, Writer
@@ -89,7 +90,7 @@ class Exporter:
                     return await self._export(delivered)
                 except Unavailable as error:
                     if not reported:
-                        log.warning("cell %s: %s; retrying", self._connection.cell, error)
+                        self._connection.log.warning("%s; retrying", error)
                     reported = True
                     await self._connection.clock.sleep(RETRY_S)
 
@@ -100,7 +101,7 @@ class Exporter:
     async def _export(self, delivered: Record | None) -> None:
         if self._scan is not None and delivered is None and not self._scan.broken:
             try:
-                await check_anchor(self._connection, self._scan.chain)
+                await require_tip_in_log(self._connection, self._scan.chain)
             except ChainBroken:  # the log was cut or trimmed, so the position means nothing
                 self._scan = None
         scan = self._scan = self._scan or await self._begin()
@@ -132,7 +133,7 @@ class Exporter:
         if saved.tip is not None and saved.offset <= self._start and usable:
             scan.resume(saved)
         scan.listener = self._entries = EntryListener(Filter(), self._buffer)
-        log.info("cell %s: exporting from log offset %d", connection.cell, self._start)
+        connection.log.info("exporting from log offset %d", self._start)
         return scan
 
     async def _read(self, scan: LogScan, records: Sequence[Record]) -> None:

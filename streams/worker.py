@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any
 
+from coordinator.cell_log import log
 from coordinator.clock import SystemClock
 from coordinator.config import Config, KafkaSettings
 from coordinator.errors import Unavailable
@@ -23,7 +24,7 @@ from coordinator.tasks import background
 from coordinator.transport.kafka.bus import KafkaBus
 from coordinator.transport.ports import Topic
 from coordinator.transport.redis.writer import RedisProjection
-from coordinator.worker.context import WorkerContext, log
+from coordinator.worker.context import WorkerContext
 from coordinator.worker.runner import CellRunner
 from streams.membership import make_app, stay_in_group
 

@@ -83,7 +83,7 @@ class LogIndex:
         return list(self._entries)
 
     def keys_from(self, state: State, first: SandboxKey, inclusive: bool) -> Iterator[SandboxKey]:
-        """Iterate over one workspace's ids in order. Finish before the state can change."""
+        """Iterate over one workspace's ids in order. Consume it before the next `await`."""
         self._reset_after_recovery(state)
         if self._keys is None:
             self._keys = SortedSet(state.sandboxes)

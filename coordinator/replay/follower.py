@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from coordinator.cell_log import log
 from coordinator.engine.log.chain import Chain, ChainBroken, Skipped
 from coordinator.errors import Unavailable
 from coordinator.protocol.records import Batch
 from coordinator.replay import log_reader, snapshots
 from coordinator.replay.incarnations import IncarnationFinder
-from coordinator.replay.log_reader import log
 from coordinator.transport.connection import Connection
 from coordinator.transport.inbox import RETRY_S
 from coordinator.transport.ports import OutOfRange, Topic
@@ -48,7 +48,7 @@ class Follower:
                 await self._follow()
             except Unavailable as error:
                 if str(error) != str(self._last_error):
-                    log.warning("cell %s: cannot follow the log: %s", self.connection.cell, error)
+                    self.connection.log.warning("cannot follow the log: %s", error)
                 self._last_error = error
                 await self.connection.clock.sleep(RETRY_S)
             except OutOfRange:
@@ -88,7 +88,7 @@ class Follower:
         chain = self._chain = self._chain or await snapshots.load(
             connection, connection.snapshot_keys
         )
-        await log_reader.check_anchor(connection, chain)
+        await log_reader.require_tip_in_log(connection, chain)
         backlog_end = await log_reader.end_of_log(connection, chain)
         self._last_error = Unavailable("kafka", BEHIND)
         async with connection.bus.reader(Topic.LOG, connection.partition, chain.offset) as reader:
@@ -114,10 +114,9 @@ class Follower:
                         )
                         if self._on_batch is not None:
                             self._on_batch(chain, entry)
-                if (
-                    saw_foreign
-                ):  # another log may have replaced this one, and grown past this position
-                    await log_reader.check_anchor(connection, chain)
+                # Another log may have replaced this one, and grown past this position.
+                if saw_foreign:
+                    await log_reader.require_tip_in_log(connection, chain)
                 await asyncio.sleep(0)
 
     async def _await_next_incarnation(self, broken: ChainBroken) -> None:

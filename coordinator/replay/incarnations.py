@@ -8,7 +8,7 @@ from coordinator.engine.log.incarnation import IncarnationScanner
 from coordinator.errors import Unavailable
 from coordinator.protocol.keys import PublicKey
 from coordinator.replay import snapshots
-from coordinator.replay.log_reader import empty_chain, log, records
+from coordinator.replay.log_reader import empty_chain, records
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import OutOfRange, Topic
 
@@ -44,9 +44,8 @@ class IncarnationFinder:
                 async for record in found:
                     self._offset = record.offset + 1
                     if chain := self._scanner.read(record.offset, record.value):
-                        log.info(
-                            "cell %s: now in incarnation %d",
-                            connection.cell,
+                        connection.log.info(
+                            "now in incarnation %d",
                             chain.state.incarnation,
                         )
                         return chain

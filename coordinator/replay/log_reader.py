@@ -1,10 +1,10 @@
 """Read a cell's log from Kafka into a `Chain`."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from coordinator.cell_log import CellLog
 from coordinator.engine.log.chain import Chain, Skipped
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.protocol.codec import decode
@@ -15,8 +15,6 @@ from coordinator.transport.ports import OutOfRange, Reader, Record, Topic
 
 STALL_S = 10.0
 LOST = "Kafka was restored, truncated or recreated"
-
-log = logging.getLogger("coordinator.worker")
 
 
 def empty_chain(connection: Connection) -> Chain:
@@ -55,7 +53,7 @@ async def end_of_log(connection: Connection, chain: Chain) -> int:
     return end
 
 
-async def check_anchor(connection: Connection, chain: Chain) -> None:
+async def require_tip_in_log(connection: Connection, chain: Chain) -> None:
     """Halt unless the log still has the chain's last batch where the chain found it.
 
     Kafka's clients do not notice a log that was cut short and has grown back past their position.
@@ -68,20 +66,21 @@ async def check_anchor(connection: Connection, chain: Chain) -> None:
         found = [
             record async for record in records(connection, Topic.LOG, tip.offset, tip.offset + 1)
         ]
-        anchored = bool(found) and decode(Frame, found[0].value).digest == tip.hash
+        in_log = bool(found) and decode(Frame, found[0].value).digest == tip.hash
     except OutOfRange:
         raise Unavailable("kafka", "Kafka's log changed while it was being read") from None
     except InvalidInput:
-        anchored = False
-    if not anchored:
+        in_log = False
+    if not in_log:
         raise chain.halt(tip.offset, f"batch {tip.seq} was here, and the log now lacks it")
 
 
 def read(chain: Chain, record: Record) -> Genesis | Claim | Batch | Skipped:
     entry = chain.read(record.offset, record.value)
     if isinstance(entry, Skipped):
+        log = CellLog(chain.cell)
         report = log.warning if entry.foreign else log.debug
-        report("cell %s: skipped log offset %d: %s", chain.cell, record.offset, entry.why)
+        report("skipped log offset %d: %s", record.offset, entry.why)
     return entry
 
 

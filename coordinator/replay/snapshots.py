@@ -10,7 +10,7 @@ from coordinator.engine.rules.state import Tables
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.protocol.keys import PublicKey, SigningKey
 from coordinator.protocol.values import digest_of
-from coordinator.replay.log_reader import check_anchor, empty_chain, log, records
+from coordinator.replay.log_reader import empty_chain, records, require_tip_in_log
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, OutOfRange, Topic
 
@@ -35,7 +35,7 @@ async def save(connection: Connection, key: SigningKey, tables: Tables, tip: Tip
                 continue
             [offset] = await writer.send([Message(Topic.SNAPSHOTS, connection.partition, data)])
             first = offset if first is None else first
-    log.info("cell %s: wrote a snapshot at batch %d", connection.cell, tip.seq)
+    connection.log.info("wrote a snapshot at batch %d", tip.seq)
     # A worker that was paused during a trim of the log must not drop the snapshot that covers it.
     if (await connection.bus.bounds(Topic.LOG, connection.partition))[0] <= tip.offset:
         await connection.bus.trim(Topic.SNAPSHOTS, connection.partition, first or 0)
@@ -45,10 +45,9 @@ async def load(connection: Connection, signers: Collection[PublicKey]) -> Chain:
     """Load the newest snapshot, and halt unless the log holds the batch at which it ends."""
     chain = await newest(connection, signers)
     if chain.tip is not None:
-        await check_anchor(connection, chain)
-        log.info(
-            "cell %s: started from the snapshot at batch %d",
-            connection.cell,
+        await require_tip_in_log(connection, chain)
+        connection.log.info(
+            "started from the snapshot at batch %d",
             chain.end.seq,
             extra={"event": "snapshot_loaded"},
         )
@@ -86,6 +85,6 @@ async def newest(connection: Connection, signers: Collection[PublicKey]) -> Chai
     except OutOfRange:
         raise Unavailable("kafka", "a snapshot was replaced while it was being read") from None
     except InvalidInput as error:
-        log.warning("cell %s: %s; reading the log from its start", connection.cell, error)
+        connection.log.warning("%s; reading the log from its start", error)
         return empty_chain(connection)
     return chain

@@ -73,7 +73,7 @@ class Operator:
             raise InvalidInput(source.at(refusal.path, refusal.detail)) from None
 
     async def describe(self) -> CellStatus:
-        """Return the cell's pools, workspaces and keys, read through the log."""
+        """Return the cell's pools, workspaces and keys, from its leader and not from Redis."""
         status = (await self._channel.call(c.Describe())).cell
         if status is None:
             raise RuntimeError("the cell sent no description")
@@ -107,11 +107,14 @@ class Operator:
         return (await self._channel.call(checked(c.Evict, replica=replica))).replica
 
     async def attest_death(self, replica: str) -> ReplicaStatus | None:
-        """Move a replica's sessions now. If it still runs, two replicas may both pass `check`."""
+        """Declare a replica dead, and move its sessions without waiting for its lease.
+
+        If it still runs, two replicas may both pass `check`.
+        """
         return (await self._channel.call(checked(c.AttestDeath, replica=replica))).replica
 
     async def set_canary(self, workspace: str, pool: str | None, percent: int = 0) -> None:
-        """Send `percent` of a workspace to `pool`, or with None send all of it to its own again.
+        """Send `percent` of a workspace to `pool`. A `pool` of None ends the canary.
 
         It is refused unless there is room for the running sandboxes that would have to move. They
         move when their authority calls `migrate` or `restart`.
@@ -124,6 +127,7 @@ class Operator:
     ) -> None:
         """Add a cell key or another root key, certified by a current `root`."""
         serial = max(known.serial or 0 for known in (await self.describe()).keys) + 1
+        # Like an epoch, a serial has the incarnation in its high bits.
         about = {"cell": self._cell, "incarnation": serial >> EPOCH_COUNT_BITS, "serial": serial}
         claims = checked(Certificate.model_validate, {**about, "key": key.raw, "role": role})
         await self._channel.call(c.AddCertifiedKey(certificate=tokens.issue(root, claims)))

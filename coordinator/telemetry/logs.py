@@ -20,9 +20,8 @@ class JsonFormatter(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
-        # A worker's lines about a cell all start the same way, with its name as the first argument.
-        if str(record.msg).startswith("cell %s") and isinstance(record.args, tuple):
-            line["cell"] = str(record.args[0])
+        if cell := getattr(record, "cell", None):
+            line["cell"] = cell
         if (span := trace.get_current_span().get_span_context()).is_valid:
             line["trace_id"] = trace.format_trace_id(span.trace_id)
         if record.exc_info:

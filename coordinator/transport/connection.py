@@ -4,7 +4,9 @@ import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
+from coordinator.cell_log import CellLog
 from coordinator.clock import Clock, SystemClock
 from coordinator.config import Config
 from coordinator.protocol.keys import PublicKey
@@ -25,6 +27,10 @@ class Connection:
     entropy: Callable[[int], bytes] = secrets.token_bytes
     roots: tuple[PublicKey, ...] = ()
     snapshot_keys: tuple[PublicKey, ...] = ()
+
+    @cached_property
+    def log(self) -> CellLog:
+        return CellLog(self.cell)
 
     def trust(self) -> TrustStore:
         return TrustStore(self.roots or [self.root], self.cell)

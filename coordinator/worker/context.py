@@ -1,6 +1,5 @@
 """The configuration, key and connections that one cell's runner uses."""
 
-import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -14,8 +13,6 @@ from coordinator.transport.ports import Projection
 T = TypeVar("T")
 
 RETRY_S = 0.1
-
-log = logging.getLogger("coordinator.worker")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +40,10 @@ class WorkerContext(Connection):
                 result = await attempt()
             except Unavailable as error:
                 if not reported:
-                    log.warning("cell %s: %s; retrying", self.cell, error)
+                    self.log.warning("%s; retrying", error)
                 reported = True
                 await self.clock.sleep(RETRY_S)
             else:
                 if reported:
-                    log.info("cell %s: Kafka answers again", self.cell)
+                    self.log.info("Kafka answers again")
                 return result

@@ -12,7 +12,7 @@ from coordinator.errors import Unavailable
 from coordinator.protocol.enums import Lane
 from coordinator.protocol.records import Position
 from coordinator.transport.ports import OutOfRange, Record, Topic
-from coordinator.worker.context import WorkerContext, log
+from coordinator.worker.context import WorkerContext
 
 MAX_QUEUED_RECORDS = 2048
 MAX_QUEUED_BYTES = 16 * 1024 * 1024
@@ -35,7 +35,7 @@ class LaneReader:
         self._queued_bytes = 0
         self.queue: deque[Input] = deque()
         self.drained = asyncio.Event()
-        self.alive_ms = context.clock.now_ms()
+        self.readable_ms = context.clock.now_ms()
         """When the lane last delivered records, or was found to have none."""
         self._end = start.offset
 
@@ -60,7 +60,7 @@ class LaneReader:
                 asked_end = await ask()
                 self._end = asked_end[1]
                 if self.queue:
-                    self.alive_ms = context.clock.now_ms()
+                    self.readable_ms = context.clock.now_ms()
                 if (
                     self._pending_end is None
                     and reachable()
@@ -73,7 +73,7 @@ class LaneReader:
     def _queue_read_through(self) -> None:
         if self._pending_end is not None and self._read_to >= self._pending_end[1]:
             self.queue.append(ReadThrough(self._pending_end[0]))
-            self._pending_end, self.alive_ms = None, self._context.clock.now_ms()
+            self._pending_end, self.readable_ms = None, self._context.clock.now_ms()
             self._wake.set()
 
     async def _read(self) -> None:
@@ -103,8 +103,8 @@ class LaneReader:
             self._queued_bytes = self._queued_bytes if self.queue else 0
             self._queued_bytes += sum(len(record.value) for record in found)
             self.queue.extend(found)
-            self.alive_ms = self._context.clock.now_ms()
-            self._wall.note_append(self.alive_ms, found[-1].at_ms)
+            self.readable_ms = self._context.clock.now_ms()
+            self._wall.note_append(self.readable_ms, found[-1].at_ms)
             self._offset, self._checksum = found[-1].offset + 1, zlib.crc32(found[-1].value)
             self._wake.set()
         self._read_to = position
@@ -114,9 +114,9 @@ class LaneReader:
             await self.drained.wait()
 
     def _skip_to(self, first: int) -> None:
-        log.warning(
-            "cell %s: the %s topic was trimmed or recreated; expected offset %d, reading from %d",
-            *(self._context.cell, self._lane, self._offset, first),
+        self._context.log.warning(
+            "the %s topic was trimmed or recreated; expected offset %d, reading from %d",
+            *(self._lane, self._offset, first),
         )
         self.queue.append(Gap(self._offset, first))
         self._offset, self._checksum, self._read_to, self._pending_end = first, None, -1, None

@@ -22,7 +22,7 @@ from coordinator.protocol.codec import encode
 from coordinator.protocol.values import SandboxKey, first_count
 from coordinator.transport.linger import AdaptiveLinger
 from coordinator.transport.ports import Checkpoint, Write, WriteResult
-from coordinator.worker.context import WorkerContext, log
+from coordinator.worker.context import WorkerContext
 
 ROWS_PER_WRITE = 1000
 ROWS_SCANNED_PER_WRITE = 20_000
@@ -78,9 +78,8 @@ class Projector:
                 await self._repair()
                 await self._keep_up()
             except _Diverged as why:
-                log.warning(
-                    "cell %s: Redis is %s; repairing it",
-                    context.cell,
+                context.log.warning(
+                    "Redis is %s; repairing it",
                     why,
                     extra={"event": "redis_repair"},
                 )
@@ -90,7 +89,7 @@ class Projector:
                 await context.clock.sleep(pause_s)
             except Unavailable as error:
                 if not self.failing:
-                    log.warning("cell %s: %s; lookups fail until it is back", context.cell, error)
+                    context.log.warning("%s; lookups fail until it is back", error)
                 self.failing, self._collecting = True, False
                 self._backlog.clear()
                 self.idle.set()
@@ -105,7 +104,7 @@ class Projector:
                 caught_up = not self._backlog
                 await self._write(write)
             if self.failing:
-                log.info("cell %s: Redis answers again, and is up to date", self._context.cell)
+                self._context.log.info("Redis answers again, and is up to date")
             self.failing = False
             if not self._backlog:
                 self._wake.clear()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from coordinator.errors import Unavailable
 from coordinator.transport.ports import Message, Topic
-from coordinator.worker.context import RETRY_S, WorkerContext, log
+from coordinator.worker.context import RETRY_S, WorkerContext
 
 MAX_QUEUED = 16_384
 MAX_PER_SEND = 1024
@@ -41,7 +41,7 @@ class Publisher:
                     self.failing = False
                 except Unavailable as error:
                     if not self.failing:
-                        log.warning("cell %s: %s: %s", self._context.cell, self._topic, error)
+                        self._context.log.warning("%s: %s", self._topic, error)
                     self.failing = True
                     await self._context.clock.sleep(RETRY_S)
                 if not self._queue:

@@ -4,13 +4,14 @@ import asyncio
 from contextlib import suppress
 from typing import Literal
 
+from coordinator.cell_log import log as worker_log
 from coordinator.engine.leader.leader import Deposed, Leader
 from coordinator.engine.log.chain import Chain, ChainBroken
 from coordinator.errors import Unavailable
 from coordinator.protocol.records import Head
 from coordinator.replay import snapshots
 from coordinator.replay.incarnations import IncarnationFinder
-from coordinator.worker.context import WorkerContext, log
+from coordinator.worker.context import WorkerContext
 from coordinator.worker.control import RunnerControl
 from coordinator.worker.standby import Standby
 from coordinator.worker.term import Term
@@ -36,7 +37,7 @@ class CellRunner:
         if self._current is None or self.chain is None or self.control.stopping:
             return False
         return (
-            self.context.clock.now_ms() - self._current.current_ms
+            self.context.clock.now_ms() - self._current.caught_up_ms
             < READY_WITHIN_MS + self.context.timing.silence_ms
         )
 
@@ -59,7 +60,7 @@ class CellRunner:
                 )
             self.role = "stopped"
         except Exception as error:
-            log.exception("cell %s: unexpected failure", self.context.cell)
+            self.context.log.exception("unexpected failure")
             await self._halt(
                 f"cell {self.context.cell} is halted by a fault in the worker: {error!r}"
             )
@@ -77,7 +78,7 @@ class CellRunner:
 
     async def _halt(self, why: str) -> None:
         self.role, self.chain, self.halted, self._current = "halted", None, why, None
-        log.error("%s", why)
+        worker_log.error("%s", why)
         with suppress(Unavailable):
             await self.context.projection.note_halt(why)
 
@@ -115,21 +116,17 @@ class CellRunner:
             raise
 
     async def _lead(self, leader: Leader) -> Head | None:
-        cell, term = self.context.cell, leader.chain.end.term
+        log, term = self.context.log, leader.chain.end.term
         self.role = "leader"
         self._not_leading.clear()
-        log.info("cell %s: leading term %d from batch %d", cell, term, leader.chain.end.seq)
+        log.info("leading term %d from batch %d", term, leader.chain.end.seq)
         try:
             self._current = Term(self.context, leader, self.control)
             await self._current.run()
-            log.info(
-                "cell %s: handed over term %d", cell, term, extra={"event": "term_handed_over"}
-            )
+            log.info("handed over term %d", term, extra={"event": "term_handed_over"})
             return None
         except Deposed as deposed:
-            log.warning(
-                "cell %s: term %d is over; standing by", cell, term, extra={"event": "term_lost"}
-            )
+            log.warning("term %d is over; standing by", term, extra={"event": "term_lost"})
             return deposed.witness
         finally:
             self.role = "standby"

@@ -9,7 +9,7 @@ from coordinator.protocol.frames import Purpose, sign
 from coordinator.protocol.records import Batch, Claim, Head
 from coordinator.replay import log_reader
 from coordinator.transport.ports import Message, OutOfRange, Reader, Record, Topic
-from coordinator.worker.context import WorkerContext, log
+from coordinator.worker.context import WorkerContext
 from coordinator.worker.control import RunnerControl
 
 
@@ -25,7 +25,7 @@ class Standby:
         """Start following. `unclaimed` means that this worker stepped down, and none took over."""
         self._context, self._chain, self._control, self._witness = context, chain, control, witness
         self._last_batch_ms = self._last_record_ms = context.clock.now_ms()
-        self.current_ms = -(2**62)
+        self.caught_up_ms = -(2**62)
         """When this worker was last known to have read the whole log."""
         self._wanted_since_ms: int | None = None
         self._claimed_wall_ms = 0
@@ -50,7 +50,7 @@ class Standby:
                 while True:
                     for record in await reader.read(context.heartbeat_s / 8):
                         self._read(record)
-                    if context.clock.now_ms() - self.current_ms > context.timing.heartbeat_ms:
+                    if context.clock.now_ms() - self.caught_up_ms > context.timing.heartbeat_ms:
                         await self._read_to_end(reader)
                     if self._should_claim() and (leader := await self._claim(reader)):
                         return leader
@@ -78,7 +78,7 @@ class Standby:
     async def _read_to_end(self, reader: Reader) -> None:
         await self._read_to(reader, await log_reader.end_of_log(self._context, self._chain))
         if self._chain.tip is not None:
-            self.current_ms = self._context.clock.now_ms()
+            self.caught_up_ms = self._context.clock.now_ms()
 
     async def _check_signed_heads(self, reader: Reader) -> None:
         """Halt if Redis or a replica has seen a batch that the log, read to its end, lacks."""
@@ -120,7 +120,7 @@ class Standby:
             raise chain.halt(
                 chain.offset, f"{context.key.public.id} is not a current key of the cell"
             )
-        await log_reader.check_anchor(context, chain)
+        await log_reader.require_tip_in_log(context, chain)
         claim = Claim(
             incarnation=chain.state.incarnation,
             term=chain.end.term + 1,
@@ -134,7 +134,7 @@ class Standby:
         await self._read_to(reader, offset + 1)
         self._control.claim_requested = False
         if chain.end.claim != frame.digest:
-            log.info("cell %s: another worker won term %d", context.cell, claim.term)
+            context.log.info("another worker won term %d", claim.term)
             return None
         return Leader(
             chain,

@@ -13,7 +13,7 @@ from coordinator.replay import log_reader, snapshots
 from coordinator.tasks import background
 from coordinator.transport.linger import AdaptiveLinger
 from coordinator.transport.ports import Message, OutOfRange, Topic, Writer
-from coordinator.worker.context import WorkerContext, log
+from coordinator.worker.context import WorkerContext
 from coordinator.worker.control import RunnerControl
 from coordinator.worker.lanes import LaneReader
 from coordinator.worker.metrics import LeaderMetrics
@@ -46,8 +46,9 @@ class Term:
         self._resign = False
 
     @property
-    def current_ms(self) -> int:
-        return min(lane.alive_ms for lane in self._lanes.values())
+    def caught_up_ms(self) -> int:
+        """When all three lanes were last known to be readable."""
+        return min(lane.readable_ms for lane in self._lanes.values())
 
     async def run(self) -> None:
         """Lead, and return after a clean handover. Raise `Deposed` or `Halted` otherwise."""
@@ -69,7 +70,7 @@ class Term:
     async def _watch(self) -> None:
         """Update the gauges, and resign if this worker can write the log but not read its lanes.
 
-        Its batches would otherwise keep a healthy standby from ever seeing a silent log.
+        Otherwise it would go on writing, and a standby takes over only when the log is silent.
         """
         context, silence_ms = self._context, self._context.timing.silence_ms
         try:
@@ -77,11 +78,10 @@ class Term:
                 lags = {lane: reader.lag for lane, reader in self._lanes.items()}
                 self._metrics.measure(lags, self._leader.chain.end.seq - self._projector.seq)
                 await context.clock.sleep(context.heartbeat_s)
-                disconnected_since_ms = max(self.current_ms, self._appending_since_ms)
+                disconnected_since_ms = max(self.caught_up_ms, self._appending_since_ms)
                 if self._appended_ms - disconnected_since_ms > silence_ms and not self._resign:
-                    log.warning(
-                        "cell %s: resigning, as it cannot read its lanes",
-                        context.cell,
+                    context.log.warning(
+                        "this worker resigns, as it cannot read the lanes",
                         extra={"event": "leader_resigning"},
                     )
                     self._resign = self._control.step_down = True
@@ -96,8 +96,8 @@ class Term:
             error_ms = self._leader.wall.worker_error_ms
             wrong = abs(error_ms) > CLOCK_ERROR_REPORTED_MS
             if wrong and not reported:
-                message = "cell %s: this worker's wall clock is %+d s from Kafka's; check both"
-                log.warning(message, context.cell, round(error_ms / 1000))
+                message = "this worker's wall clock is %+d s from Kafka's; check both"
+                context.log.warning(message, round(error_ms / 1000))
             reported = wrong
 
     def _replicas_reachable(self) -> bool:
@@ -158,19 +158,20 @@ class Term:
                 self._publish(publication)
                 self._closed.task_done()
                 self._wake.set()
+                # Changed rows and batches both add to the cost of a replay.
                 before, progress = progress, publication.changes.version + publication.tip.seq
                 if snapshots.due(self._leader.state, context.snapshot_events, before, progress):
                     self._snapshot_due.set()
 
     async def _append(self, writer: Writer, batch: InFlightBatch) -> int:
-        """Append the batch, and return where the reader's rule accepts it, or raise `Deposed`."""
+        """Append the batch, and return the offset of its first copy, or raise `Deposed`."""
         context, chain = self._context, self._leader.chain
         message = Message(Topic.LOG, context.partition, batch.record)
         # A failed append may still land, so it is repeated with the same bytes.
         [offset] = await context.retry(lambda: writer.send([message]))
         if context.clock.now_ms() - self._appended_ms > context.timing.lease_ms:
-            # A recovery could have replaced the log in this time, and the offset match by chance.
-            await context.retry(lambda: log_reader.check_anchor(context, chain))
+            # After so long a recovery may have replaced the log, so the offset proves nothing.
+            await context.retry(lambda: log_reader.require_tip_in_log(context, chain))
         if offset == chain.offset:
             return offset
         if offset < chain.offset:
@@ -212,6 +213,6 @@ class Term:
                         self._context, self._context.key, publication.state_copy, publication.tip
                     )
             except Unavailable as error:
-                log.warning("cell %s: a snapshot is incomplete: %s", self._context.cell, error)
+                self._context.log.warning("a snapshot is incomplete: %s", error)
             del publication
             self._snapshot_due.clear()

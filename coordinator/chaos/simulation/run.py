@@ -17,13 +17,14 @@ from coordinator.chaos.simulation.node import SimNode
 from coordinator.tasks import background
 
 Nemesis = Callable[[SimCluster, float], Awaitable[None]]
-"""Injects faults until a time."""
+"""Injects faults until the given deadline."""
 
 FAULT_LEASES = 4
 FINAL_FAULT_SHARE = 0.3
 """The share of the seeds that end with one more fault."""
 POOL_OUTAGE_S, KAFKA_OUTAGE_S = 45, 60
 BUSY, BYSTANDERS = 5, 1
+"""How many sandboxes the workload changes, and how many it leaves running untouched."""
 _STATE_OF_LOG_EVENT = {
     "snapshot_loaded": "cold start from a snapshot",
     "redis_repair": "repair of Redis",
@@ -74,13 +75,13 @@ async def _run(cluster: SimCluster, nemesis: Nemesis) -> None:
                 and random.random() < FINAL_FAULT_SHARE
             ):
                 await _final_fault(cluster)
-            # Copies, since shutting down closes the spans and may add to the log.
+            # Copies, since shutting down closes the periods of ownership and may add to the log.
             history.spans, history.log = [*map(replace, history.spans)], list(cluster.network.log)
     await cluster.shut_down()
 
 
 async def _final_fault(cluster: SimCluster) -> None:
-    """Inject one more fault with no commands, so that every running sandbox must come through."""
+    """Inject one more fault, with the workload stopped. Every running sandbox must recover."""
     history, running = cluster.history, [span for span in cluster.history.spans if not span.closed]
     owners = [x for x in cluster.replicas if x.process.name in {s.replica_name for s in running}]
     if not owners:

@@ -17,8 +17,8 @@ T = TypeVar("T")
 
 VALUES_SHARED = 16_384
 PRIORITY_ATTEMPTS = 4
-"""A recovery that has failed this often loses its priority. Its runtime may be gone for good, and
-must not keep other sandboxes waiting or hold up a drain."""
+"""After this many failed attempts to find it a new owner, a sandbox loses its priority. Its runtime
+may be gone for good, and must not keep other sandboxes waiting or hold up a drain."""
 
 
 @lru_cache(VALUES_SHARED, typed=True)
@@ -66,11 +66,15 @@ class Workspace(NamedTuple):
 
 
 class Admission(NamedTuple):
-    """How a sandbox was admitted. The pins never change, the node can on a resume, and the rest can
-    with a new generation."""
+    """How a sandbox was admitted.
+
+    The pins never change. `node`, the machine that it runs on, may change on a resume, and the rest
+    on a restart.
+    """
 
     authority: str
     namespace_uid: str
+    """The platform's own id for the workspace, such as a Kubernetes namespace's UID."""
     pool: str
     receipts: bool
     protocol: int
@@ -116,7 +120,7 @@ class Sandbox(NamedTuple):
     goal: Phase
     """Its phase whenever it has no session: pending, suspended, stopped or deleted."""
     admission: Admission | None = None
-    """None when a removal overtook the admission."""
+    """None if the sandbox was revoked or deleted before any admit command arrived."""
     generation: str | None = None
     runtime_key: bytes | None = None
     revision: Revision = NO_REVISION
@@ -145,8 +149,8 @@ class Sandbox(NamedTuple):
     def without_history(self) -> "Sandbox":
         """Return the row without its retired generations, to be kept beside the current row.
 
-        A copy is kept for each command and directive, so with them the copies of one sandbox would
-        grow with the square of its restarts.
+        Each command and directive keeps a copy, so with `retired` in them, memory would grow with
+        the square of a sandbox's restarts.
         """
         return self._replace(retired=()) if self.retired else self
 
@@ -210,17 +214,23 @@ class Replica(NamedTuple):
     pool: str
     capacity: int
     ownership_partition: int
+    """The partition of the ownership topic from which it reads its notices."""
     deadline_ms: int
     renewed_at_ms: int
     unleased_since_ms: int | None
+    """Since when its heartbeats have said that it holds no usable lease."""
     protocols: tuple[int, ...]
     domain: str | None
+    """Its failure domain, such as a zone."""
     node: str | None
     serves: SandboxKey | None
+    """In a dedicated pool, its one sandbox."""
     load: int | None = None
     heartbeat: int = 0
     applied: int = 0
+    """The number of the last directive that it has confirmed."""
     silent: bool = False
+    """It has missed three heartbeats."""
     cordoned: bool = False
     drain: Drain | None = None
     ended: ReplicaState | None = None

@@ -213,9 +213,8 @@ class State(Tables):
 
     def add_directive(self, replica: str, kind: DirectiveKind, sandbox: Sandbox) -> None:
         directives = self.directives.get(replica)
-        if (
-            directives is not None
-        ):  # an ended replica gets no more leases, so it needs no directives
+        # An ended replica gets no more leases, so it needs no directives.
+        if directives is not None:
             directives.append(PendingDirective(kind, sandbox.without_history()))
 
     def remember(self, command: CommandKey, outcome: Outcome) -> None:

@@ -125,9 +125,8 @@ class EntryListener:
             fields |= {"reason": cause and str(cause), "detail": _detail(event)}
         elif decision.refusal is not None:
             fields |= {"reason": decision.refusal.reason}
-            if (
-                not wanted.one_tenant or sandbox is not None
-            ):  # other refusals may name other tenants
+            # A refusal that is not about a sandbox may name other tenants.
+            if not wanted.one_tenant or sandbox is not None:
                 fields |= {"detail": {"message": decision.refusal.detail}}
         if wanted.one_tenant and event is None and self._is_from_another_pool(fields):
             fields |= dict.fromkeys(["replica", "replica_name", "holder", "key"])

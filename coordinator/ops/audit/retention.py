@@ -14,13 +14,15 @@ from coordinator.transport.ports import Topic
 
 
 class TrimPlan(NamedTuple):
+    """The log begins at offset `first`, and the records before offset `before` may go."""
+
     first: int
     before: int
     limited_by: str
 
 
 async def extend(connection: Connection, source: LogSource, out: Path, update: OnProgress) -> int:
-    """Append to `out` what Kafka holds beyond it, or beyond the source's archives if it is new.
+    """Append Kafka's newer records to `out`. A new `out` starts where the other archives end.
 
     `out` is then the source's last archive. Returns the number of records added.
     """
@@ -55,7 +57,7 @@ async def plan_trim(
     """Verify the archives and the newest snapshot, and return how far the log may be trimmed.
 
     If the snapshot is older than the archives' end, a current `cell_key` signs a new one. Without
-    `save`, only assume that it would.
+    `save`, plan as if that snapshot had been written.
     """
     archived_to = source.archived.end if source.archived else 0
     await source.extent()
@@ -77,16 +79,19 @@ async def plan_trim(
         await snapshots.save(connection, cell_key, scan.state.copy(), tip)
         saved = await snapshots.newest(connection, [cell_key.public])
     if saved.tip is None:
-        raise CoordinatorError("a trim needs a snapshot by a current key in snapshot_keys")
+        raise CoordinatorError(
+            "a trim needs a snapshot signed by an unrevoked key in snapshot_keys"
+        )
     if saved.end.seq < tip.seq:
         scan = source.new_scan()
         scan.keeps_outcomes = True
     scan.until = lambda seq, _: seq > saved.end.seq
     await source.feed(scan, update)
     scan.finish()
-    same_tip = scan.chain.end[2:] == saved.end[2:]  # a later claim may have changed the term
+    # A later claim may have changed the term, so only the batch is compared.
+    same_tip = scan.chain.end._replace(term=saved.end.term, claim=saved.end.claim) == saved.end
     if not same_tip or scan.state.copy() != saved.state.copy():
         raise Damaged("the snapshot", saved.end.offset, "it is not what the log replays to")
-    # The last record of each stays, so that both can still be matched with the log.
+    # Keep the last record that the snapshot and the archives each cover, to match them to the log.
     before, limited_by = min((saved.end.offset, "the snapshot"), (archived_to - 1, "the archives"))
     return TrimPlan(first, max(first, before), limited_by)

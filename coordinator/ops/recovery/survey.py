@@ -79,7 +79,7 @@ async def unread(
 async def _read_from(connection: Connection, chain: Chain) -> Survey:
     while True:
         try:
-            await log_reader.check_anchor(connection, chain)
+            await log_reader.require_tip_in_log(connection, chain)
             await log_reader.replay(connection, chain)
         except ChainBroken as broken:
             search = IncarnationFinder(connection, broken)

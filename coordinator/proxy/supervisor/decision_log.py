@@ -1,8 +1,7 @@
-"""Write allow and deny decisions as OCSF 1.8.0, one JSON line each.
+"""Write allow and deny decisions as JSON lines, in the Open Cybersecurity Schema Framework 1.8.0.
 
 A record holds no header, query or body, and its path is the one from before placeholders were
-replaced. None is dropped: a tenant that makes them faster than its limit, or than they can be
-written, is slowed down.
+replaced. Records are never dropped. A tenant is slowed if it exceeds its rate, or the writer lags.
 """
 
 import asyncio
@@ -37,6 +36,7 @@ class Attempt(NamedTuple):
 
 def record(session: Session, attempt: Attempt, decision: Allowed | ProxyError) -> bytes:
     denied = isinstance(decision, ProxyError)
+    # An endpoint with `enforcement: audit` allows a request that breaks its rules, and says which.
     detail = decision.detail if isinstance(decision, ProxyError) else decision.violation
     event: dict[str, Any] = {
         "category_uid": 4,

@@ -1,7 +1,8 @@
 """The proxy's messages, at version 1. A reader ignores a field that it does not know.
 
-A channel's first stream carries `Challenge`, `Attach`, `Attached` and `ActivateFence`, and then
-`Svid` from the runtime and `Detach` from the replica. A connection to the credential service
+A runtime and its replica share one HTTP/2 connection. Its first stream carries the handshake:
+`Challenge`, `Attach`, `Attached` and `ActivateFence`. Later the runtime may send `Svid`, and the
+replica `Detach`. A connection to the credential service, which holds the secrets and the root CA,
 carries one request and one response.
 """
 
@@ -30,7 +31,8 @@ class ProxyMessage(BaseModel):
 class Challenge(ProxyMessage):
     kind: Literal["challenge"] = "challenge"
     challenge: Annotated[str, Field(pattern=r"^[0-9a-f]{32,64}$")]
-    """Only hex, so that a runtime cannot make its owner sign `CREDENTIALS_CHALLENGE`."""
+    """Only hex, so that a runtime cannot send `CREDENTIALS_CHALLENGE` and fetch secrets with the
+    proof that it gets back."""
     ping_s: Annotated[float, Field(ge=0.1, le=3600)]
 
 
@@ -52,6 +54,8 @@ class ActivateFence(ProxyMessage):
 
 
 class Svid(ProxyMessage):
+    """The sandbox's renewed SPIFFE identity token (a JWT-SVID), for token exchanges."""
+
     kind: Literal["svid"] = "svid"
     svid: Text | None
 
@@ -78,6 +82,7 @@ class SecretRequest(ProxyMessage):
     kind: Literal["want_secret"] = "want_secret"
     owner: OwnerProof
     key: Text
+    """The secret's name, as in its placeholder."""
     destination: Text
     tls: bool
     path: Text
@@ -89,7 +94,7 @@ class SecretResponse(ProxyMessage):
     secret: Text
     life_s: float
     path: Text
-    """The pattern of the paths at that destination for which it may be used again."""
+    """The secret may be used again for paths that match this pattern, at the same destination."""
     headers: tuple[Text, ...] = DEFAULT_SECRET_HEADERS
     """The headers in which it may be sent."""
     in_path: bool = False
@@ -97,6 +102,8 @@ class SecretResponse(ProxyMessage):
 
 
 class IntermediateRequest(ProxyMessage):
+    """Ask for an intermediate CA certificate, with which to intercept the sandbox's TLS."""
+
     kind: Literal["want_intermediate"] = "want_intermediate"
     owner: OwnerProof
     key: Text
@@ -117,7 +124,7 @@ KNOWN: TypeAdapter[AnyMessage] = TypeAdapter(Annotated[AnyMessage, Field(discrim
 M = TypeVar("M", bound=ProxyMessage)
 
 CREDENTIALS_CHALLENGE = "credentials"
-"""A constant is safe, as the proof counts only on a connection that is bound to the same key."""
+"""A fixed challenge is safe: the proof counts only on a connection authenticated by its key."""
 
 
 def expect(kind: type[M], message: ProxyMessage) -> M:

@@ -50,14 +50,14 @@ def apply(state: State, event: e.AnyCellEvent) -> None:
         case e.WorkspaceEnded():
             row = state.workspaces.get(event.workspace)
             state.put_workspace(event.workspace, Workspace(row.terms) if row else None, event.cause)
-            # Every pending directive holds a sandbox row. A purge uses only its workspace and
-            # cause.
-            carrier = Sandbox(SandboxKey(event.workspace, "*"), Phase.STOPPED, cause=event.cause)
+            # A directive needs a sandbox row, so a purge gets one with just a workspace and cause.
+            row_of_purge = Sandbox(
+                SandboxKey(event.workspace, "*"), Phase.STOPPED, cause=event.cause
+            )
             for replica in state.holders[event.workspace]:
-                state.add_directive(replica, "purge", carrier)
-                state.put_replica(
-                    state.replicas[replica]
-                )  # so that the batch sends it the directive
+                state.add_directive(replica, "purge", row_of_purge)
+                # Mark the replica as changed, so that this batch sends its directive.
+                state.put_replica(state.replicas[replica])
         case e.PolicyStored():
             state.put_policy(digest_of(event.document), event.document)
         case e.InputGapFound():
