@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of processes, and each would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-fast test-browser check-deploy model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
 

@@ -17,6 +17,7 @@ from benchmarks.kafka_client import kafka_client
 from benchmarks.scale import scale
 from benchmarks.servers import CHECKOUT, BenchServers, started
 from benchmarks.sizes import FULL, QUICK, Sizes
+from benchmarks.subsets import subsets
 from coordinator.cli import GC_THRESHOLDS
 from coordinator.dev.local.servers import QUICK_START
 
@@ -30,6 +31,7 @@ BENCHMARKS: dict[str, Callable[[BenchServers, Sizes, float], Awaitable[list[Figu
     "check": lambda servers, sizes, _: isolation.check(servers, sizes),
     "kafka_client": lambda servers, sizes, _: kafka_client(servers, sizes),
     "cells": lambda servers, *_: handover(servers),
+    "subsets": lambda servers, sizes, _: subsets(servers, sizes),
     "scale": lambda servers, sizes, _: scale(servers, sizes),
     "churn": lambda servers, sizes, _: churn(servers, sizes),
 }

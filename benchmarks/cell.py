@@ -15,10 +15,11 @@ from benchmarks.system import REPLICAS, Sandboxes
 from coordinator import Authority, Operator, Replica, Session, SigningKey
 from coordinator.config import read_config
 from coordinator.dev.local.processes import Process
+from coordinator.engine.rules.rows import short_id
 from coordinator.files import write_durably
 from coordinator.ops.provision.cells import DECLARATION_NAME, ProvisionSpec, provision
 from coordinator.protocol.codec import decode
-from coordinator.protocol.events import LeaseRenewed
+from coordinator.protocol.events import LeasesRenewed
 from coordinator.protocol.frames import Frame, Purpose
 from coordinator.protocol.records import Batch, Claim
 from coordinator.replay.log_reader import records
@@ -57,10 +58,12 @@ class BenchCell:
     async def revoke(self, name: str) -> object:
         return await self.authority.revoke(name, generation="1")
 
-    async def add_worker(self) -> Process:
+    async def add_worker(self, *options: str) -> Process:
         ready = self.path.with_name(self.servers.name("ready"))
         serve = "benchmarks.worker", "serve", "--config", self.path, "--ready-file", ready
-        self.workers.append(self.exits.enter_context(self.servers.running("worker", *serve)))
+        self.workers.append(
+            self.exits.enter_context(self.servers.running("worker", *serve, *options))
+        )
         await until(ready.exists)
         return self.workers[-1]
 
@@ -101,8 +104,10 @@ class BenchCell:
         frames = (decode(Frame, record.value) for record in await self.read(Topic.LOG, start))
         for batch in (frame.read(Batch) for frame in frames if frame.purpose == Purpose.BATCH):
             for event in (event for decision in batch.decisions for event in decision.events):
-                if isinstance(event, LeaseRenewed) and event.replica == replica:
-                    expiry_ms = batch.time.wall_ms + event.deadline_ms - batch.time.cell_ms
+                if isinstance(event, LeasesRenewed):
+                    deadline_ms = batch.time.wall_ms + event.deadline_ms - batch.time.cell_ms
+                    own = (one for one in event.renewals if one[0] == short_id(replica))
+                    expiry_ms = max([expiry_ms, *(deadline_ms + one[2] for one in own)])
         return expiry_ms / 1000
 
     async def end_of(self, topic: Topic) -> int:

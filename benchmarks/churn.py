@@ -1,7 +1,5 @@
 """Measure the memory that admitting and deleting sandboxes leaves behind."""
 
-import time
-import tracemalloc
 from statistics import linear_regression
 
 from redis.asyncio import Redis
@@ -9,66 +7,52 @@ from redis.asyncio import Redis
 from benchmarks import loads
 from benchmarks.cell import deployed_cell
 from benchmarks.figures import Figure
-from benchmarks.logs import NAME, LogGenerator, long_name
+from benchmarks.logs import long_name
 from benchmarks.servers import BenchServers, memory_of
 from benchmarks.sizes import Sizes
-from benchmarks.system import REPLICAS, run_and_wait
-from coordinator.engine.log.chain import Chain
-from coordinator.engine.log.genesis import Keyring
-from coordinator.engine.rules.rows import recent_value
+from coordinator.engine.rules.compaction import MAX_ROWS_KEPT
 
-SAMPLE_SIZE = 8000
-PER_ROUND = 1024
-TIMEOUT_S = 10.0
-"""The SDK's default. An outcome is kept for a minute longer, and memory levels off after that."""
-
-
-def _bytes_per_sandbox(last_event: str) -> float:
-    """Measure the memory that a worker holds for each sandbox."""
-    keys = Keyring()
-    log = list(LogGenerator(keys).at_rest(SAMPLE_SIZE, last_event))
-    chain = Chain(NAME, 0, keys.root.public)
-    for offset, data in enumerate(log):
-        if chain.state.sandboxes and not tracemalloc.is_tracing():  # the models are built by now
-            before = len(chain.state.sandboxes)
-            tracemalloc.start()
-        chain.read(offset, data)
-    recent_value.cache_clear()
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return held / (SAMPLE_SIZE - before)
+SAMPLES = 100
+CALLERS = 1024
+TIMEOUT_S = 30.0
+"""An outcome is kept for a minute longer than this, and memory levels off after that."""
+BYTES_ALLOWED = 24
 
 
 async def churn(servers: BenchServers, sizes: Sizes) -> list[Figure]:
-    tombstone, suspended = map(_bytes_per_sandbox, ("sandbox_deleted", "sandbox_suspended"))
+    """Admit and delete through the SDK, at the default retention, in a pool with no replica."""
     deleted, worker_bytes, redis_bytes = [0], list[int](), list[int]()
     deployed = deployed_cell(servers, timeout=TIMEOUT_S)
     async with deployed as cell, Redis.from_url(servers.redis) as redis:
-        await cell.add_replicas(REPLICAS)
+        await redis.flushall()
 
         async def admit_and_delete(name: str) -> None:
-            await run_and_wait(cell, cell.admit, name)
-            await run_and_wait(cell, cell.authority.delete, name)
-            del cell.sessions[name]
+            await cell.authority.admit(name)
+            await cell.authority.delete(name)
 
-        end = time.perf_counter() + sizes.churn_s
-        while time.perf_counter() < end or len(worker_bytes) < 4:
-            deleted.append(deleted[-1] + PER_ROUND)
-            await loads.for_each(map(long_name, range(*deleted[-2:])), admit_and_delete)
+        while deleted[-1] < sizes.deletions:
+            deleted.append(deleted[-1] + sizes.deletions // SAMPLES)
+            await loads.for_each(map(long_name, range(*deleted[-2:])), admit_and_delete, CALLERS)
             worker_bytes.append(memory_of(cell.workers[0])[0])
             redis_bytes.append((await redis.info("memory"))["used_memory"])
 
-    def slope(sizes: list[int]) -> float:
-        half = len(sizes) // 2
-        return linear_regression(deleted[1:][half:], sizes[half:]).slope
+    def slope(sizes: list[int]) -> list[float]:
+        return [linear_regression(deleted[1:][SAMPLES // 4 :], sizes[SAMPLES // 4 :]).slope]
 
-    profile = {
-        "deleted": deleted[-1],
-        "worker bytes at the end": worker_bytes[-1],
-        "Redis bytes for each": round(slope(redis_bytes)),
-    }
-    growth = [slope(worker_bytes)]
+    profile = {"deleted": deleted[1:], "worker bytes": worker_bytes, "Redis bytes": redis_bytes}
+    # A short run ends before any row is compacted, so it has no target.
+    allowed, long_enough = [BYTES_ALLOWED], sizes.deletions >= 10 * MAX_ROWS_KEPT
+    early = f"after {deleted[SAMPLES // 4 + 1]:,}"
+
+    def total(name: str, readings: list[int]) -> Figure:
+        return Figure(name, "MB", [readings[-1] / 1e6], [readings[SAMPLES // 4] / 1e6], early)
+
     return [
-        Figure("tombstone", "bytes", [tombstone], [suspended], "a suspended sandbox"),
-        Figure("churn", "bytes/delete", growth, [tombstone], "a tombstone", None, profile),
+        Figure(
+            *("churn", "bytes/delete", slope(worker_bytes), allowed, "the limit"),
+            ("at most", 1) if long_enough else None,
+            profile,
+        ),
+        total("churn_worker", worker_bytes),
+        total("churn_redis", redis_bytes),
     ]

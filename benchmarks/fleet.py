@@ -19,7 +19,7 @@ from coordinator.sdk.replica.session_table import SessionTable
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.inbox import Inbox
-from coordinator.transport.ports import Message, Topic
+from coordinator.transport.ports import Message, PoolTopic, Topic
 
 
 class Fleet:
@@ -32,7 +32,7 @@ class Fleet:
         keys = (SigningKey.generate() for _ in range(size))
         made = (SessionTable(self._trust, key, enrolment, "default", **about) for key in keys)
         self.tables = {table.id.encode(): table for table in made}
-        self.inbox = Inbox(connection, Topic.OWNERSHIP)
+        self.inbox = Inbox(connection, PoolTopic(connection.cell, "default"), choice=0)
         self.lapsed: set[str] = set()
         self.least_lease_s = float("inf")
         """The least that any replica's lease has had left."""
@@ -101,7 +101,6 @@ class Fleet:
 async def joined(cell: BenchCell, size: int) -> AsyncIterator[Fleet]:
     async with connect(cell.config) as connection:
         fleet = Fleet(cell, connection, size)
-        await fleet.inbox.open()
         async with background(fleet.inbox.follow(fleet.receive), fleet.beat(), fleet.send()):
             await until(lambda: all(table.ready for table in fleet.tables.values()))
             yield fleet

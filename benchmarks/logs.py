@@ -11,9 +11,11 @@ from typing import Any
 import msgpack
 
 from coordinator.engine.log.genesis import Keyring, genesis
+from coordinator.engine.rules.rows import short_id
 from coordinator.protocol.codec import decode, encode
 from coordinator.protocol.frames import Frame, Purpose, sign
 from coordinator.protocol.keys import key_id
+from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.records import Claim
 
 Fields = dict[str, Any]
@@ -74,22 +76,25 @@ class LogGenerator:
         for replica in cycle(self._replicas):
             yield self._batch([{"events": self._renewals(replica)}])
 
-    def at_rest(self, sandboxes: int, then: str = "sandbox_suspended") -> Iterator[bytes]:
-        """Admit and at once suspend or delete them. No two share a key, generation or revision."""
+    def at_rest(self, sandboxes: int) -> Iterator[bytes]:
+        """Admit and at once suspend them. No two share a key, generation or revision."""
         yield from self._claim_the_log()
         for start in range(0, sandboxes, CALLERS):
             events: list[Fields] = []
             for number in range(start, min(start + CALLERS, sandboxes)):
                 box, own = {"workspace": NAME, "sandbox": long_name(number)}, self._random
                 run = {"generation": own.randbytes(18).hex(), "runtime_key": own.randbytes(32)}
-                events += (box | _admitted(own.getrandbits(64)) | run, box | {"kind": then})
+                events += (
+                    box | _admitted(own.getrandbits(64)) | run,
+                    box | {"kind": "sandbox_suspended"},
+                )
             yield self._batch([{"events": events}], inputs={})
 
     def _claim_the_log(self) -> Iterator[bytes]:
         keys = self._keys
         first = genesis(keys, NAME, 0, workspace=NAME, pool=NAME, receipts=False)
         term = Claim(incarnation=0, term=1, nonce=bytes(16), worker="benchmark")
-        claim = sign(keys.cell, Purpose.CLAIM, NAME, term)
+        claim = sign(keys.cell, Purpose.CLAIM, NAME, term, LATEST_LEVEL)
         self._previous, self._claim = decode(Frame, first).digest, claim.digest
         yield from (first, encode(claim))
 
@@ -130,9 +135,9 @@ class LogGenerator:
 
     def _renewals(self, *replicas: str) -> list[Fields]:
         self._beats, self._deadline_ms = self._beats + 1, self._now_ms + LEASE_MS
-        lease = {"heartbeat": self._beats, "deadline_ms": self._deadline_ms, "leased": True}
-        lease |= {"renewed_at_ms": self._now_ms}
-        return [{"kind": "lease_renewed", "replica": name, **lease} for name in replicas]
+        times = {"deadline_ms": self._deadline_ms, "renewed_at_ms": self._now_ms}
+        short = [(short_id(name), self._beats, 0, None) for name in replicas]
+        return [{"kind": "leases_renewed", **times, "renewals": short}]
 
     def _asked(self, kind: str, box: Fields, *events: Fields) -> Fields:
         sent_ms = self._now_ms - self._random.randrange(BATCH_MS)
@@ -144,7 +149,8 @@ class LogGenerator:
 
     def _batch(self, decisions: list[Fields], **replaced: object) -> bytes:
         self._seq, self._now_ms = self._seq + 1, self._now_ms + BATCH_MS
-        self.events += sum(len(decision["events"]) for decision in decisions)
+        events = (event for decision in decisions for event in decision["events"])
+        self.events += sum(len(event.get("renewals", [event])) for event in events)
         now_ms, wall_ms = self._now_ms, START_MS + self._now_ms
         batch = {
             "incarnation": 0,
@@ -158,7 +164,7 @@ class LogGenerator:
             **replaced,
         }
         key = self._keys.cell
-        about = {"v": 1, "purpose": "batch", "cell": NAME, "key": key.public.raw}
+        about = {"v": LATEST_LEVEL, "purpose": "batch", "cell": NAME, "key": key.public.raw}
         frame = Frame(**about, body=msgpack.packb(batch), signature=bytes(64))
         self._previous = frame.digest
         return encode(frame.model_copy(update={"signature": key.native.sign(frame.digest)}))

@@ -19,7 +19,9 @@ class Sizes:
     cell_sizes: tuple[int, ...]
     """The sandboxes in each cell of the scale benchmark. A tenth of each is active."""
     fleet: int
-    churn_s: float
+    deletions: int
+    sandboxes_per_cell: int
+    """When cells and workers are added together."""
 
 
 FULL = Sizes(
@@ -31,7 +33,8 @@ FULL = Sizes(
     failover_lease_ms=DEFAULT_LEASE_MS,
     cell_sizes=(10_000, 100_000, 1_000_000),
     fleet=1000,
-    churn_s=240,
+    deletions=2_000_000,
+    sandboxes_per_cell=50_000,
 )
 QUICK = Sizes(
     runs=3,
@@ -42,5 +45,6 @@ QUICK = Sizes(
     failover_lease_ms=4000,
     cell_sizes=(2000, 20_000),
     fleet=50,
-    churn_s=3,
+    deletions=5000,
+    sandboxes_per_cell=2000,
 )

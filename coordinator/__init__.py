@@ -14,6 +14,7 @@ from coordinator.errors import (
     InvalidInput,
     OutcomeUnknown,
     Refused,
+    TooOld,
     Unavailable,
     WaitTimedOut,
 )
@@ -41,7 +42,9 @@ __all__ = [
     "Session",
     "SigningKey",
     "Terms",
+    "TooOld",
     "Unavailable",
+    "UpgradeStatus",
     "Verifier",
     "WaitTimedOut",
 ]
@@ -50,7 +53,13 @@ if TYPE_CHECKING:
     from coordinator.config import Config
     from coordinator.protocol.enums import Phase, Reason
     from coordinator.protocol.keys import PublicKey, SigningKey
-    from coordinator.protocol.replies import CellStatus, Change, ReplicaStatus, SandboxStatus
+    from coordinator.protocol.replies import (
+        CellStatus,
+        Change,
+        ReplicaStatus,
+        SandboxStatus,
+        UpgradeStatus,
+    )
     from coordinator.protocol.values import Revision
     from coordinator.sdk.authority import Authority
     from coordinator.sdk.fence import Fence
@@ -63,7 +72,7 @@ else:  # hidden from type checkers, which would otherwise accept any misspelt na
         "config": "Config",
         "protocol.enums": "Phase Reason",
         "protocol.keys": "PublicKey SigningKey",
-        "protocol.replies": "CellStatus Change ReplicaStatus SandboxStatus",
+        "protocol.replies": "CellStatus Change ReplicaStatus SandboxStatus UpgradeStatus",
         "protocol.values": "Revision",
         "sdk.authority": "Authority",
         "sdk.fence": "Fence",

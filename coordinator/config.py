@@ -113,6 +113,8 @@ class ServerSettings(TlsFiles):
 class KafkaSettings(ServerSettings):
     bootstrap: Annotated[str, AfterValidator(_check_addresses)]
     timeout_ms: Annotated[Milliseconds, Field(ge=1000)] = 5_000
+    pool_partitions: Annotated[int, Field(ge=1, le=1024)] = 4
+    """For each pool's topic that a worker creates, and at most those of the shared topic."""
     tls: bool = False
     sasl: Literal["SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN"] | None = None
 

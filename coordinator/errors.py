@@ -52,6 +52,10 @@ class Halted(CoordinatorError):
     """A cell's log cannot be trusted from some point on, so nothing more is decided."""
 
 
+class TooOld(CoordinatorError):
+    """The cell is at a format level that this release cannot read. Nothing is damaged."""
+
+
 class Damaged(CoordinatorError):
     """A log, an archive or a snapshot is incomplete or altered, so it is not used."""
 

@@ -18,7 +18,7 @@ spec:
   initContainers:
     # A sidecar: it starts before the agent and stops after it. If it exits, the agent has no way out.
     - name: runtime
-      image: sandbox-coordinator:0.1.0
+      image: sandbox-coordinator:0.2.0
       restartPolicy: Always
       workingDir: /state
       args:

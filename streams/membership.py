@@ -7,12 +7,14 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 import faust
+from faust.assignor import PartitionAssignor
 from faust.auth import Credentials, SASLCredentials, SSLCredentials
 
 from coordinator.clock import SystemClock
 from coordinator.config import KafkaSettings
-from coordinator.transport.kafka.bus import topic_name
+from coordinator.ops.provision.workers import client_id
 from coordinator.transport.kafka.options import connection_options
+from coordinator.transport.kafka.topics import topic_name
 from coordinator.transport.ports import Topic
 
 SESSION_S = 6.0
@@ -86,6 +88,7 @@ def make_app(
     app = _DisklessApp(
         group,
         broker=[f"kafka://{address}" for address in kafka.bootstrap.split(",")],
+        broker_client_id=client_id(),
         broker_credentials=_credentials(kafka),
         store="memory://",
         web_enabled=False,
@@ -108,3 +111,18 @@ def make_app(
     app.on_partitions_assigned.connect(on_assigned, weak=False)
     app.agent(app.topic(topic_name(kafka, topic), value_serializer="raw"))(agent)
     return app
+
+
+def assigning_only(count: int) -> type[PartitionAssignor]:
+    """Return an assignor that spreads only a topic's first `count` partitions over the members."""
+
+    class FirstPartitions:
+        def partitions_for_topic(self, _topic: str) -> set[int]:
+            return set(range(count))
+
+    class Assignor(PartitionAssignor):
+        def assign(self, cluster: Any, member_metadata: Any) -> Any:
+            shown: Any = FirstPartitions()  # it is all that Faust asks of the cluster
+            return super().assign(shown, member_metadata)
+
+    return Assignor

@@ -25,7 +25,8 @@ from coordinator.ops.audit.source import LogSource
 from coordinator.replay import snapshots
 from coordinator.replay.log_reader import require_tip_in_log
 from coordinator.transport.connection import Connection
-from coordinator.transport.kafka.bus import about_groups, admin, topic_name
+from coordinator.transport.kafka.bus import about_groups, admin
+from coordinator.transport.kafka.topics import topic_name
 from coordinator.transport.ports import Message, Record, Topic, Writer
 from streams.membership import make_app, stay_in_group
 

@@ -8,7 +8,7 @@ topics have no priority, and Faust's transactions do not fence a writer by its i
 import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from coordinator.clock import SystemClock
 from coordinator.config import Config, KafkaSettings
 from coordinator.errors import Unavailable
 from coordinator.ops.provision.topic_checks import require_safe
-from coordinator.ops.provision.topics import workers_group
+from coordinator.ops.provision.workers import workers_group
 from coordinator.protocol.keys import PublicKey
 from coordinator.tasks import background
 from coordinator.transport.kafka.bus import KafkaBus
@@ -26,7 +26,7 @@ from coordinator.transport.ports import Topic
 from coordinator.transport.redis.writer import RedisProjection
 from coordinator.worker.context import WorkerContext
 from coordinator.worker.runner import CellRunner
-from streams.membership import make_app, stay_in_group
+from streams.membership import assigning_only, make_app, stay_in_group
 
 RETRY_S = 1.0
 
@@ -59,12 +59,17 @@ async def serve(
     stop: asyncio.Event,
     joined: Callable[[], object],
     checks: dict[str, Callable[[], bool]],
+    only: Collection[str] = (),
 ) -> dict[str, str | None]:
     """Run until `stop` is set, hand the cells over, and return why each halted, or None.
 
-    Add each cell's readiness check to `checks`, and call `joined` after each rebalance.
+    Add each cell's readiness check to `checks`, and call `joined` after each rebalance. With
+    `only`, serve just those cells, in a group with the workers that serve the same ones.
     """
     kafka, key, name = config.kafka, config.key("cell"), f"{socket.gethostname()}:{os.getpid()}"
+    cells = {cell: config.cells[cell] for cell in sorted(only)} or config.cells
+    # In a subset's group, each partition stands for the cell at that place in the subset.
+    places = {cell: place for place, cell in enumerate(cells)} if only else cells
     if not config.development and not await _wait_for_safe_topics(config.kafka, stop):
         return {}
     async with AsyncExitStack() as stack:
@@ -88,7 +93,7 @@ async def serve(
                     snapshot_events=config.worker.snapshot_events,
                 )
             )
-            for cell, partition in config.cells.items()
+            for cell, partition in cells.items()
         ]
 
         for runner in runners:
@@ -96,19 +101,21 @@ async def serve(
 
         def assigned(partitions: set[int]) -> None:
             for runner in runners:
-                runner.control.assign(runner.context.partition in partitions)
-            cells = [runner.context.cell for runner in runners if runner.control.assigned]
-            log.info("assigned cells: %s", ", ".join(cells) or "none")
+                runner.control.assign(places[runner.context.cell] in partitions)
+            mine = [runner.context.cell for runner in runners if runner.control.assigned]
+            log.info("assigned cells: %s", ", ".join(mine) or "none")
             joined()
 
         async def join_once_loaded() -> None:
             # A leader resigns as soon as its cell is reassigned, and a large one is slow to load.
             for runner in runners:
                 await runner.control.warm.wait()
-            app = partial(make_app, kafka, workers_group(kafka), Topic.CELLS, _discard, assigned)
+            more: dict[str, Any] = {"PartitionAssignor": assigning_only(len(cells))} if only else {}
+            member = kafka, workers_group(kafka, only and cells), Topic.CELLS, _discard, assigned
+            app = partial(make_app, *member, **more)
             await stay_in_group(app, leave)
 
-        log.info("worker %s is serving cells: %s", name, ", ".join(config.cells))
+        log.info("worker %s is serving cells: %s", name, ", ".join(cells))
         leave = asyncio.Event()
         async with asyncio.TaskGroup() as group:
             group.create_task(join_once_loaded())

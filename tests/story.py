@@ -5,7 +5,7 @@ import zlib
 from collections import deque
 
 from coordinator.engine.leader.inputs import ReadThrough
-from coordinator.engine.leader.leader import RENEWAL_BATCHES_PER_HEARTBEAT, Leader
+from coordinator.engine.leader.leader import Leader
 from coordinator.engine.log.chain import Chain
 from coordinator.engine.log.genesis import Keyring, genesis
 from coordinator.engine.rules.status import replica_status, sandbox_status
@@ -13,9 +13,11 @@ from coordinator.protocol import commands as c
 from coordinator.protocol.codec import encode
 from coordinator.protocol.declaration import Declaration
 from coordinator.protocol.directives import Notice
+from coordinator.protocol.encryption import Cipher
 from coordinator.protocol.enums import Lane
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.records import Batch, Claim
 from coordinator.protocol.replies import Replies
 from coordinator.protocol.reports import Reports
@@ -39,9 +41,9 @@ class FakeReplica:
         self.table = SessionTable(
             cell.trust, key, enrolment, pool, name=name, capacity=capacity, **about
         )
-        self.id = self.table.id
+        self.id, self.cipher = self.table.id, Cipher(key)
         self.sends = self.receives = self.activates = self.acknowledges = True
-        self.rate, self.unreachable = 1.0, ()
+        self.rate, self.unreachable, self.software = 1.0, (), None
         self.inbox, self.said, self.handler_runs = [], [], {}
 
     @property
@@ -57,10 +59,13 @@ class FakeReplica:
         body = Reports(ownership_partition=0, reports=reports)
         data = signed_bytes(self.table.key, Purpose.REPORTS, NAME, body)
         self.said.append(data)
-        self.cell.put(Lane.REPORTS, data)
+        self.cell.put(Lane.REPORTS, data, self.software)
 
     def read(self, data):
-        self.table.receive(self.cell.trust.open(Notice, Purpose.NOTICE, data), self.now)
+        self.table.receive(self.open(data), self.now)
+
+    def open(self, data):
+        return self.cell.trust.open(Notice, Purpose.NOTICE, data, self.cipher)
 
     def act(self):
         table = self.table
@@ -88,17 +93,16 @@ class FakeReplica:
 
 
 class Cell:
-    def __init__(self, receipts=False, timing=None, first_record=None):
+    def __init__(self, receipts=False, timing=None, first_record=None, level=LATEST_LEVEL):
         self.timing = timing or Timing()
         self.random = random.Random(0)
         self.trust = TrustStore([KEYS.root.public], NAME)
         self.now_ms = self.wall_error_ms = self.broker_error_ms = 0
-        self.log = [
-            first_record or genesis(KEYS, NAME, 0, workspace=NAME, pool=NAME, receipts=receipts)
-        ]
+        first = genesis(KEYS, NAME, 0, workspace=NAME, pool=NAME, receipts=receipts, level=level)
+        self.log, self.ciphers = [first_record or first], {}
         self.topics = {lane: [] for lane in Lane}
         self.replicas, self.replies, self.publications = {}, {}, []
-        self.disconnected = False
+        self.disconnected = self.waits_for_batches = False
         self.watch = lambda: None
         self.take_over()
         self.advance(self.timing.takeover_ms)
@@ -128,7 +132,7 @@ class Cell:
         chain = self.replay()
         nonce = self.random.randbytes(16)
         claim = Claim(incarnation=0, term=chain.end.term + 1, nonce=nonce, worker="w")
-        self.log.append(signed_bytes(KEYS.cell, Purpose.CLAIM, NAME, claim))
+        self.log.append(signed_bytes(KEYS.cell, Purpose.CLAIM, NAME, claim, chain.state.level))
         chain.read(len(self.log) - 1, self.log[-1])
         now = self.now_ms
         self.leader = Leader(
@@ -151,8 +155,8 @@ class Cell:
         self.timing = Timing(recovery_ms=recovery_ms)
         return self.take_over().advance(self.timing.takeover_ms)
 
-    def put(self, lane, data):
-        record = Record(len(self.topics[lane]), None, data, self.broker_wall_ms)
+    def put(self, lane, data, key=None):
+        record = Record(len(self.topics[lane]), key, data, self.broker_wall_ms)
         self.leader.wall.note_append(self.now_ms, record.at_ms)
         self.topics[lane].append(record)
         self.queues[lane].append(record)
@@ -161,15 +165,17 @@ class Cell:
         """Decide and append one batch, if one is due."""
         queues = {**self.queues, Lane.REPORTS: deque()} if self.disconnected else self.queues
         self.leader.step(queues, self.now_ms, WALL_MS + self.now_ms + self.wall_error_ms)
-        gathering_ms = self.timing.heartbeat_ms // RENEWAL_BATCHES_PER_HEARTBEAT
-        if not self.leader.due(self.now_ms + gathering_ms):
+        early_ms = 0 if self.waits_for_batches else self.timing.gather_ms
+        if not self.leader.due(self.now_ms + early_ms):
             return any(queues.values())
         self.log.append(self.leader.close_batch(self.now_ms).record)
         publication = self.leader.accept(len(self.log) - 1, {})
         self.publications.append(publication)
         if publish:
-            for _, data in publication.replies:
-                for reply in self.trust.open(Replies, Purpose.REPLIES, data).replies:
+            for to, data in publication.replies:
+                if (cipher := self.ciphers.get(to.key)) is None:
+                    continue  # this story did not send it
+                for reply in self.trust.open(Replies, Purpose.REPLIES, data, cipher).replies:
                     self.replies[reply.digest] = reply
             fakes = {fake.id: fake for fake in self.replicas.values()}
             for post in publication.notices:
@@ -192,13 +198,17 @@ class Cell:
         while self.now_ms < end:
             self.now_ms = min(end, (self.now_ms // step + 1) * step)
             if self.now_ms % step == 0 and not self.disconnected:
-                for queue in self.queues.values():
-                    queue.append(ReadThrough(self.now_ms))
+                self.note_lanes_read()
             for fake in self.replicas.values():
                 fake.table.tick(fake.now)
                 if self.now_ms % (2 * step) == 0 and not fake.table.ended:
                     fake.table.send_heartbeat(fake.now)
             self.run()
+        return self
+
+    def note_lanes_read(self):
+        for queue in self.queues.values():
+            queue.append(ReadThrough(self.now_ms))
         return self
 
     def join(self, name, capacity=100, **options):
@@ -220,6 +230,8 @@ class Cell:
 
     def envelope(self, requests, lane=Lane.COMMANDS, key=KEYS.authority, cell=NAME):
         body = c.Requests(client=bytes(16), reply_partition=0, requests=tuple(requests))
+        if key.public not in self.ciphers:
+            self.ciphers[key.public] = Cipher(key)
         return signed_bytes(key, Purpose(lane), cell, body)
 
     def deliver(self, request, lane=Lane.COMMANDS, key=KEYS.authority):

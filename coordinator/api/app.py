@@ -63,7 +63,7 @@ def routes(service: ApiService) -> FastAPI:
     async def ready(response: Response) -> Health:
         """Whether this server can read the log to its end."""
         try:
-            await service.follower.current(READY_TIMEOUT_S)
+            await service.home.follower.current(READY_TIMEOUT_S)
         except CoordinatorError:
             response.status_code = 503
             return Health(ok=False)
@@ -72,12 +72,14 @@ def routes(service: ApiService) -> FastAPI:
     @app.get("/.well-known/jwks.json", tags=["open"], responses={503: problems[503]})
     async def jwks() -> Jwks:
         """The current cell keys, which sign grants, leases and activations."""
-        state = (await service.follower.current(service.timeout)).state
+        await service.home.follower.current(service.timeout)
+        followers = [cell.follower for cell in service.cells.values() if cell.follower.has_state]
+        keys = {name: key for each in followers for name, key in each.chain.state.keys.items()}
         common = {"kty": "OKP", "crv": "Ed25519", "alg": "EdDSA", "use": "sig"}
         return Jwks(
             keys=[
                 {**common, "kid": name, "x": base64.urlsafe_b64encode(key.raw).decode().rstrip("=")}
-                for name, key in state.keys.items()
+                for name, key in keys.items()
                 if key.role is Role.CELL
             ]
         )

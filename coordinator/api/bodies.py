@@ -1,6 +1,6 @@
 """The API's request and response bodies."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, Strict, WithJsonSchema, model_validator
 
@@ -98,7 +98,8 @@ class ReviseBody(GuardBody, TermsBody):
 
 
 class RevokeBody(Body):
-    generation: Generation
+    generation: Generation | None = None
+    current: Literal[True] | None = Field(None, description="In place of `generation`.")
 
 
 class VerifyBody(Body):

@@ -47,7 +47,7 @@ EventFilter = Annotated[Callable[[Event], bool], Depends(_filter)]
 def _page(
     caller: Caller, wanted: Callable[[Event], bool], after: int | None, limit: int
 ) -> EventPage:
-    index, end = caller.service.log_index, cursor_after(caller.chain.end.seq)
+    index, end = caller.cell.log_index, cursor_after(caller.chain.end.seq)
     if after is not None and not index.holds(caller.chain, after):
         raise Refused("cursor_gone", "those events are no longer held; list again for a new cursor")
     entries = index.latest(wanted, limit) if after is None else index.after(after, wanted, limit)
@@ -88,20 +88,22 @@ async def stream_events(
 async def _stream(
     caller: Caller, wanted: Callable[[Event], bool], cursor: int
 ) -> AsyncIterator[str]:
-    service, holder = caller.service, (caller.role, caller.holder)
+    cell, service, holder = caller.cell, caller.service, (caller.role, caller.holder)
     service.streams[holder] += 1
     try:
         with suppress(CoordinatorError):  # the client learns the cause when it reconnects
             while not service.closing and service.streams[holder] <= MAX_STREAMS:
                 # An expired token or a revoked key ends a stream that is already open.
-                caller = await service.authenticate(caller.token)
+                caller = await service.authenticate(caller.token, caller.workspace)
+                if caller.cell is not cell:  # a cursor means nothing in another cell
+                    break
                 page = _page(caller, wanted, cursor, MAX_PAGE)
                 lines = [f"id: {x.id}\ndata: {x.model_dump_json()}\n\n" for x in page.events]
                 # An id with no data advances an idle client's cursor, and acts as a keep-alive.
                 yield "".join([*lines, f"id: {page.cursor}\n\n"])
                 cursor = int(page.cursor)
                 if cursor == cursor_after(caller.chain.end.seq):
-                    await service.follower.moved(IDLE_S)
-                    await service.connection.clock.sleep(GATHER_S)
+                    await cell.follower.moved(IDLE_S)
+                    await service.clock.sleep(GATHER_S)
     finally:
         service.streams[holder] -= 1

@@ -16,7 +16,10 @@ from coordinator.protocol.values import SandboxKey
 
 EVENTS_KEPT = 100_000
 _PER_BATCH = 2**20
-_OMITTED = (e.LeaseRenewed, e.DirectivesApplied, e.PolicyStored)
+_OMITTED = (
+    *(e.LeaseRenewed, e.LeasesRenewed, e.DirectivesApplied),
+    *(e.PolicyStored, e.DeletionsCompacted),
+)
 
 
 class RecentEvent(NamedTuple):
@@ -61,7 +64,8 @@ class LogIndex:
             self._oldest_cursor = self._entries[-EVENTS_KEPT - 1].id
             del self._entries[:-EVENTS_KEPT]
         if self._keys is not None:
-            self._keys.update(chain.touched.sandboxes)
+            for key in chain.touched.sandboxes:
+                (self._keys.add if key in chain.state.sandboxes else self._keys.discard)(key)
 
     def holds(self, chain: Chain, cursor: int) -> bool:
         """Return whether every event after `cursor` is still held."""

@@ -6,15 +6,24 @@ it is listed in `OPEN_PATHS`.
 
 import asyncio
 import base64
+import re
 from typing import Any
+from urllib.parse import unquote
 
 from opentelemetry import context
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator.api.service import ApiService, Unauthenticated
-from coordinator.errors import CoordinatorError, InvalidInput, OutcomeUnknown, Refused, Unavailable
+from coordinator.errors import (
+    CoordinatorError,
+    InvalidInput,
+    OutcomeUnknown,
+    Refused,
+    TooOld,
+    Unavailable,
+)
 from coordinator.protocol.enums import Reason
 from coordinator.telemetry.instrumentation import parent
 
@@ -55,6 +64,8 @@ def response_for(error: CoordinatorError) -> JSONResponse:
         return problem(_STATUS.get(error.reason, 409), error.reason, error.detail)
     if isinstance(error, OutcomeUnknown):
         return problem(504, "outcome_unknown", str(error), command_id=error.command_id)
+    if isinstance(error, TooOld):
+        return problem(503, "too_old", str(error))
     if isinstance(error, Unavailable):
         return problem(503, "unavailable", str(error))
     return problem(422, "invalid_input", str(error))
@@ -75,7 +86,8 @@ class AuthMiddleware:
         scope["path"], headers = scope["raw_path"].decode("latin-1"), Headers(scope=scope)
         try:
             if scope["path"] not in OPEN_PATHS:
-                scope["caller"] = await self._service.authenticate(_token(headers, scope["method"]))
+                token = _token(headers, scope["method"])
+                scope["caller"] = await self._service.authenticate(token, _workspace(scope))
             unread = [{"type": "http.request", "body": await _body(receive)}]
         except CoordinatorError as error:
             return await response_for(error)(scope, receive, send_with_headers)
@@ -88,6 +100,13 @@ class AuthMiddleware:
             await self._app(scope, replay, send_with_headers)
         finally:
             context.detach(restore)
+
+
+def _workspace(scope: Scope) -> str | None:
+    """Return the workspace that a request names in its path or its query, if it names one."""
+    if named := re.match(r"/v1/workspaces/([^/]+)", scope["path"]):
+        return unquote(named[1])
+    return QueryParams(scope["query_string"]).get("workspace")
 
 
 def _token(headers: Headers, method: str) -> str:

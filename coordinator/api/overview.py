@@ -64,7 +64,7 @@ async def search(
     """Sandboxes whose id starts with `q`, in the caller's workspaces."""
     state, found = caller.state, list[SandboxKey]()
     for workspace in filter(caller.may_read, state.workspaces):
-        keys = caller.service.log_index.keys_from(state, SandboxKey(workspace, q), inclusive=True)
+        keys = caller.cell.log_index.keys_from(state, SandboxKey(workspace, q), inclusive=True)
         found += islice(takewhile(lambda key: key.id.startswith(q), keys), MATCHES_SHOWN)
     best = nsmallest(MATCHES_SHOWN, found, key=lambda key: (key.id, key.workspace))
     return [sandbox_status(state.sandboxes[key]) for key in best]

@@ -48,7 +48,7 @@ IdempotencyKey = Annotated[
 
 async def _send(caller: Caller, kind: Any, command_id: str | None, **fields: Any) -> SandboxStatus:
     command = checked(kind, **fields)
-    reply = await caller.service.commands.call(command, command_id, on_behalf_of=caller.key)
+    reply = await caller.cell.commands.call(command, command_id, on_behalf_of=caller.key)
     if reply.sandbox is None:
         raise RuntimeError("the cell accepted a sandbox command and sent no status")
     return reply.sandbox
@@ -70,9 +70,9 @@ async def list_sandboxes(
     phase: Phase | None = None,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
 ) -> bodies.SandboxPage:
-    """By id, deleted ones included. With `phase`, a page may be short and still have a next."""
+    """By id, with recently deleted ones. With `phase`, a page may be short and have a next."""
     start = SandboxKey(name, after)
-    keys = caller.service.log_index.keys_from(caller.state, start, inclusive=False)
+    keys = caller.cell.log_index.keys_from(caller.state, start, inclusive=False)
     found: list[SandboxStatus] = []
     for key in islice(keys, ROWS_SCANNED_PER_PAGE):
         row, after = caller.state.sandboxes[key], key.id
@@ -88,7 +88,7 @@ async def list_sandboxes(
 @router.get("/{sandbox}")
 async def show(caller: Authenticated, target: Target) -> SandboxStatus:
     """Its phase, owner and epoch, with every command that was acknowledged before this request."""
-    if (row := caller.state.sandboxes.get(target.key)) is None:
+    if (row := caller.state.find(target.key)) is None:
         raise Refused(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
     return sandbox_status(row)
 
@@ -130,15 +130,20 @@ _add_route(
 
 
 @router.post("/{sandbox}/revoke")
-async def revoke(caller: Authenticated, target: Target, body: bodies.RevokeBody) -> SandboxStatus:
-    """Stop that generation for good, even if it has not started yet. Safe to repeat."""
-    return await _send(caller, c.Revoke, None, **dict(target), **body.fields())
+async def revoke(
+    caller: Authenticated, target: Target, body: bodies.RevokeBody, key: IdempotencyKey = None
+) -> SandboxStatus:
+    """Stop a generation for good, even if it has not started yet. Safe to repeat.
+
+    With `current`, a repeat that has the same `Idempotency-Key` spares a later generation.
+    """
+    return await _send(caller, c.Revoke, key, **dict(target), **body.fields())
 
 
 @router.post("/{sandbox}/verify")
 async def verify(caller: Authenticated, target: Target, body: bodies.VerifyBody) -> bodies.Verdict:
     """Whether `proof`, a replica's answer to your `challenge`, is from the owner at `epoch`."""
-    verifier = caller.service.verifier
+    verifier = caller.cell.verifier
     try:
         status = await verifier.verify(target.sandbox, workspace=target.workspace, **dict(body))
     except Fenced as refusal:

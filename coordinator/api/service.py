@@ -1,8 +1,9 @@
 """The state that all routes share, and the authenticated caller of a request."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Annotated, NamedTuple
 from urllib.parse import unquote
 
@@ -16,7 +17,7 @@ from coordinator.protocol import tokens
 from coordinator.protocol.claims import Bearer
 from coordinator.protocol.enums import Reason, Role
 from coordinator.protocol.keys import PublicKey, SigningKey
-from coordinator.replay.follower import Follower
+from coordinator.replay.follower import Follower, follower_of
 from coordinator.sdk.command_client import CommandClient
 from coordinator.sdk.verifier import Verifier
 from coordinator.tasks import background
@@ -30,36 +31,53 @@ class Unauthenticated(CoordinatorError):
     pass
 
 
-class ApiService:
-    """Follows the cell's log to answer reads, and relays callers' commands to the cell."""
+class CellService:
+    """Follows one cell's log to answer reads, and relays callers' commands to that cell."""
 
     def __init__(self, connection: Connection, key: SigningKey, timeout: float) -> None:
-        self.connection, self.timeout = connection, timeout
         self.log_index = LogIndex()
         self.follower = Follower(connection, self.log_index.add)
-        self.verifier = Verifier(self.follower, "", timeout)
+        self.verifier = Verifier([self.follower], "", timeout)
         self.commands = CommandClient(connection, key, timeout)
+
+
+class ApiService:
+    def __init__(self, connections: Sequence[Connection], key: SigningKey, timeout: float) -> None:
+        """The first connection's cell decides whether the server is ready."""
+        self.clock, self.timeout = connections[0].clock, timeout
+        self.cells = {each.cell: CellService(each, key, timeout) for each in connections}
+        self.home = self.cells[connections[0].cell]
         self.streams: Counter[tuple[Role, str]] = Counter()
         self.closing = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with self.commands.open(), background(self.follower.run()):
+        async with AsyncExitStack() as exits:
+            for cell in self.cells.values():
+                await exits.enter_async_context(cell.commands.open())
+                await exits.enter_async_context(background(cell.follower.run()))
             yield
 
-    async def authenticate(self, token: str) -> "Caller":
-        """Return the caller, if the log shows that the key that signed the token is current."""
+    async def authenticate(self, token: str, workspace: str | None = None) -> "Caller":
+        """Return the caller, if the log shows that the key that signed the token is current.
+
+        That log is the token's own cell's, unless only another gives the key this `workspace`.
+        """
         try:
-            key_id = str(tokens.unverified(Bearer, token)[0].get("kid"))
-            chain = await self.follower.current(self.timeout)
+            header, claims = tokens.unverified(Bearer, token)
+            key_id, own = str(header.get("kid")), self.cells.get(claims.cell, self.home)
+            others = [each.follower for each in self.cells.values() if each is not own]
+            wanted = partial(_may_read, key_id=key_id, workspace=workspace)
+            followers = [own.follower, *(others if workspace is not None else ())]
+            chain = (await follower_of(followers, wanted, self.timeout)).chain
             key = chain.state.keys.get(key_id)
             if key is None or key.role not in (Role.AUTHORITY, Role.OPERATOR):
                 raise InvalidInput("its kid is not a current authority or operator key")
             claims = tokens.verify(Bearer, token, PublicKey(key.raw))
         except InvalidInput as error:
             raise Unauthenticated(f"the token is not valid: {error}") from None
-        left_s = claims.exp - self.connection.clock.wall_ms() // 1000
-        if claims.cell != self.connection.cell:
+        left_s = claims.exp - self.clock.wall_ms() // 1000
+        if claims.cell not in self.cells:
             raise Unauthenticated("the token is for another cell")
         if not 0 < left_s <= MAX_TOKEN_LIFE_S + CLOCK_SKEW_S:
             raise Unauthenticated(
@@ -67,13 +85,25 @@ class ApiService:
             )
         if key.role is Role.AUTHORITY and not chain.state.authorities[key.holder].http:
             raise Refused(Reason.OUT_OF_SCOPE, "this authority is not declared with `http: true`")
-        return Caller(self, chain, token, key_id, key.role, key.holder)
+        return Caller(
+            self, self.cells[chain.cell], chain, token, workspace, key_id, key.role, key.holder
+        )
+
+
+def _may_read(state: State, key_id: str, workspace: str | None) -> bool:
+    key, found = state.keys.get(key_id), state.workspaces.get(workspace or "")
+    if key is None or found is None:
+        return False
+    return key.role is Role.OPERATOR or key.holder == found.terms.authority
 
 
 class Caller(NamedTuple):
     service: ApiService
+    cell: CellService
     chain: Chain
     token: str
+    workspace: str | None
+    """The one that the request names, by which its cell was chosen."""
     key: str
     role: Role
     holder: str

@@ -23,7 +23,7 @@ Name = Annotated[str | None, Query(max_length=256)]
 @router.get("/timeline", include_in_schema=False)
 async def timeline(caller: Authenticated, workspace: Name = None, sandbox: Name = None) -> Response:
     caller.require(workspace)
-    state, entries, builder = caller.state, caller.service.log_index.all(), TimelineBuilder()
+    state, entries, builder = caller.state, caller.cell.log_index.all(), TimelineBuilder()
     end = state.time.wall_ms / 1000
     start = entries[0].time_ms / 1000 if entries else end - 1
     names = {name: f"{row.name} ({name[:6]})" for name, row in state.replicas.items()}

@@ -35,7 +35,7 @@ class Clients:
         self.operator = Operator(connection, operator, DEFAULT_TIMEOUT_S)
         self._operator_id = operator.public.id
         self.authorities = {
-            key: Authority(connection, key, WORKSPACES[0], DEFAULT_TIMEOUT_S)
+            key: Authority([connection], key, WORKSPACES[0], DEFAULT_TIMEOUT_S)
             for key in (*tenants.authorities.values(), tenants.spare)
         }
 
@@ -44,7 +44,7 @@ class Clients:
         async with AsyncExitStack() as exits:
             await exits.enter_async_context(self.operator._channel.open())
             for authority in self.authorities.values():
-                await exits.enter_async_context(authority._channel.open())
+                await exits.enter_async_context(authority._cells.open())
             yield
 
     async def ask(self, key: SigningKey, kind: str, sandbox: SandboxRef, **fields: Any) -> Call:
@@ -52,11 +52,16 @@ class Clients:
         call = Call(kind, key.public.id, self.clock.now(), sandbox=sandbox, target=generation)
         call.command_id, call.auth_epoch = fields.get("command_id"), fields.get("auth_epoch")
         method = getattr(self.authorities[key], kind)
-        return await self._record(call, method(sandbox.id, workspace=sandbox.workspace, **fields))
+        await self._record(call, method(sandbox.id, workspace=sandbox.workspace, **fields))
+        if kind == "revoke" and generation is None:
+            # The answer to a repeat may show a later generation, which it has spared.
+            stopped = call.status if call.status and call.status.phase == "stopped" else None
+            call.target = stopped.generation if stopped else "an earlier generation"
+        return call
 
-    async def operate(self, kind: str, target: str) -> Call:
-        call = Call(kind, self._operator_id, self.clock.now(), target=target)
-        return await self._record(call, getattr(self.operator, kind)(target))
+    async def operate(self, kind: str, *target: str) -> Call:
+        call = Call(kind, self._operator_id, self.clock.now(), target=next(iter(target), None))
+        return await self._record(call, getattr(self.operator, kind)(*target))
 
     async def _record(self, call: Call, answer: Awaitable[object]) -> Call:
         self.history.calls.append(call)  # as unknown, in case it is cancelled

@@ -44,6 +44,7 @@ class Workload:
         self._retired: defaultdict[SandboxRef, list[str]] = defaultdict(list)
         self._deleted: list[SandboxRef] = []
         self._last: Sent | None = None
+        self._revocations: dict[SandboxRef, Sent] = {}
         self.bystanders: list[SandboxRef] = []
         """Sandboxes that no command names after their admission."""
         self.dead: set[str] = set()
@@ -94,10 +95,16 @@ class Workload:
         elif action == "restart":
             self._retired[sandbox].append(generation or "1")
             await self._start("restart", sandbox, f"g{next(self._numbers)}")
+            if sent := self._revocations.pop(sandbox, None):  # it must spare the new generation
+                await self._clients.ask(sent.key, sent.kind, sandbox, **sent.fields)
         elif action == "revoke":
             self._retired[sandbox].append(generation or "1")
-            if status := (await self._send(action, sandbox, generation=generation or "1")).status:
-                self._known[sandbox] = status._replace(phase="stopped")
+            named = {"generation": generation or "1"}
+            call = await self._send(action, sandbox, **(named if random.random() < 0.5 else {}))
+            if call.reason == "unknown_format":  # the cell is at level 1
+                call = await self._send(action, sandbox, **named)
+            if call.status:
+                self._known[sandbox] = call.status._replace(phase="stopped")
         elif action == "delete":
             await self._replace(slot)
         elif action == "repeat" and self._last:
@@ -146,10 +153,15 @@ class Workload:
         if kind not in ("lookup", "inspect", "revoke", "delete"):
             fields["command_id"] = f"c{next(self._numbers)}"
             self._last = Sent(key, kind, sandbox, fields)
+        of_the_current = kind == "revoke" and not fields
+        if of_the_current:
+            fields["command_id"] = f"c{next(self._numbers)}"
         for _ in range(1 + RETRIES):
             call = await self._clients.ask(key, kind, sandbox, **fields)
             if call.outcome != "unknown":
                 break
+        if of_the_current and call.outcome == "ok":
+            self._revocations[sandbox] = Sent(key, kind, sandbox, fields)
         if call.status is not None:
             self._known[sandbox] = call.status
         return call

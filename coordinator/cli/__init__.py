@@ -22,6 +22,10 @@ COMMANDS = {
     "token": ("api", "Print a bearer token for the HTTP API, signed with the authority key."),
     "doctor": ("doctor", "Check a deployment, and say how to fix it."),
     "acl": ("acl", "Print the least Kafka and Redis ACLs for each role."),
+    "upgrade": (
+        "upgrade",
+        "See a cell's format level, and raise it once every process is upgraded.",
+    ),
     "sandbox": ("sandbox", "Admit, change and look up sandboxes."),
     "replica": ("replica", "Run, list and retire replicas."),
     "pool": ("tenants", "See each pool's load and health."),

@@ -2,44 +2,58 @@
 
 import logging
 import time
+from collections.abc import Collection
 
 import click
 
 from coordinator.api.server import serve
 from coordinator.api.service import ApiService
 from coordinator.cli import output
-from coordinator.cli.base import Command, Seconds
-from coordinator.cli.execution import load_config, run_async, stop_signal, timeout_option
+from coordinator.cli.base import Command, Seconds, cells_option
+from coordinator.cli.execution import (
+    load_config,
+    require_cells,
+    run_async,
+    stop_signal,
+    timeout_option,
+)
 from coordinator.config import ApiSettings, Config, KeyName
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Bearer
 from coordinator.protocol.codec import checked
 from coordinator.telemetry.export import observed
-from coordinator.transport.connection import connect
+from coordinator.transport.connection import connect_cells
 
 log = logging.getLogger("coordinator.api")
 
 
 @click.command(cls=Command)
 @click.option("--listen", metavar="[HOST:]PORT", help="[default: api.listen, or 127.0.0.1:8420]")
+@cells_option
 @timeout_option
-def api(listen: str | None, timeout: float) -> None:
+def api(listen: str | None, cells: tuple[str, ...], timeout: float) -> None:
     """Serve the HTTP API and the operator's page.
 
     Before it leaves loopback, give it api.cert_file and api.key_file, or a TLS proxy.
     """
     config = load_config()
+    require_cells(config, cells)
     settings = checked(ApiSettings, **dict(config.api) | ({"listen": listen} if listen else {}))
     logging.getLogger("coordinator").setLevel(logging.INFO)
-    run_async(_serve(config, settings, timeout))
+    run_async(_serve(config, settings, cells or config.cells, timeout))
     output.done()
 
 
-async def _serve(config: Config, settings: ApiSettings, timeout: float) -> None:
+async def _serve(
+    config: Config, settings: ApiSettings, cells: Collection[str], timeout: float
+) -> None:
     stop, key = stop_signal(), config.key("api")
-    async with observed(config.telemetry, "api") as checks, connect(config) as connection:
-        service = ApiService(connection, key, timeout)
-        checks["log"] = lambda: service.follower.following
+    async with (
+        observed(config.telemetry, "api") as checks,
+        connect_cells(config, cells) as connections,
+    ):
+        service = ApiService(connections, key, timeout)
+        checks["log"] = lambda: service.home.follower.following
         await serve(service, settings, stop, lambda url: log.info("listening on %s", url))
 
 

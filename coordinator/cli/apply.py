@@ -1,6 +1,5 @@
 """`coordinator apply`."""
 
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -58,11 +57,7 @@ def _sandboxes_ended_by(changes: list[Change], timeout: float) -> int:
 def _confirm(changes: list[Change], ended: int) -> None:
     _print_changes(changes, output.note)
     effect = f"make {_count_changes(changes)} and end {_count_sandboxes(ended)}"
-    summary = f"--prune would {effect}, for good"
-    if not sys.stdin.isatty():
-        raise NotConfirmed(f"{summary}. Nothing was applied; pass --yes to confirm")
-    if not click.confirm(f"{summary}. Go on?", err=True):
-        raise NotConfirmed("nothing was applied")
+    output.confirm(f"--prune would {effect}, for good")
 
 
 def _report(changes: list[Change], ended: int, dry_run: bool) -> None:

@@ -57,6 +57,9 @@ UNSEEN_HINT = "--unseen records the removal all the same"
 unseen_option = click.option(
     "--unseen", is_flag=True, help="Record the removal even if the cell has never seen it."
 )
+cells_option = click.option(
+    "--cell", "cells", multiple=True, help="Serve only these cells.  [default: all under [cells]]"
+)
 
 
 def combine(*decorators: Decorator) -> Decorator:

@@ -1,17 +1,21 @@
 """What a command runs with: its configuration, an event loop, signals and a connection."""
 
 import asyncio
+import os
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from coordinator.cli.base import Seconds
-from coordinator.config import Config
-from coordinator.errors import Refused
+from coordinator.config import CONFIG_VARIABLE, Config
+from coordinator.errors import InvalidInput, Refused
+from coordinator.protocol.codec import printable
 from coordinator.protocol.enums import Reason
 from coordinator.sdk.authority import DEFAULT_TIMEOUT_S, Authority
+from coordinator.sdk.cells import require_one_cell
 from coordinator.sdk.command_client import MAX_TIMEOUT_S
 from coordinator.sdk.operator import Operator
 
@@ -28,6 +32,35 @@ timeout_option = click.option(
 
 def load_config() -> Config:
     return Config.load(click.get_current_context().meta.get("coordinator.--config"))
+
+
+def require_cells(config: Config, cells: Iterable[str]) -> None:
+    if unknown := [cell for cell in cells if cell not in config.cells]:
+        listed = ", ".join(config.cells)
+        raise InvalidInput(
+            f"--cell: {printable(unknown[0])} is not under [cells], which has {listed}"
+        )
+
+
+def config_for_workspace(name: str, timeout: float) -> Config:
+    """Return the configuration for the cell that has this workspace, asking its own cell first."""
+    config = load_config()
+
+    async def has_it(there: Config) -> bool:
+        async with Operator.connect(there, timeout=timeout) as operator:
+            return any(each.id == name for each in (await operator.describe()).workspaces)
+
+    if len(config.cells) == 1 or run_async(has_it(config)):
+        return config
+    others = [config.model_copy(update={"cell": c}) for c in config.cells if c != config.cell]
+    found = [there for there in others if run_async(has_it(there))]
+    require_one_cell(name, [there.cell for there in found])
+    return found[0] if found else config
+
+
+def config_folder() -> Path:
+    given = click.get_current_context().meta.get("coordinator.--config")
+    return Path(given or os.environ[CONFIG_VARIABLE]).expanduser().parent
 
 
 def run_async(work: Coroutine[Any, Any, T]) -> T:
@@ -54,12 +87,15 @@ def stop_signal() -> asyncio.Event:
     return stop
 
 
-def as_operator(work: Callable[[Operator], Awaitable[T]], timeout: float) -> T:
+def as_operator(
+    work: Callable[[Operator], Awaitable[T]], timeout: float, config: Config | None = None
+) -> T:
     """Connect with the operator key, and return the result of `work`."""
-    config = load_config()
+
+    settings = config or load_config()
 
     async def connected() -> T:
-        async with Operator.connect(config, timeout=timeout) as operator:
+        async with Operator.connect(settings, timeout=timeout) as operator:
             return await work(operator)
 
     return run_async(connected())

@@ -13,7 +13,12 @@ import click
 from coordinator import Authority, CoordinatorError, Operator, Phase, Reason, Refused, SandboxStatus
 from coordinator.cli import output
 from coordinator.cli.base import Command, combine
-from coordinator.cli.execution import load_config, require_workspace, run_async, timeout_option
+from coordinator.cli.execution import (
+    config_for_workspace,
+    require_workspace,
+    run_async,
+    timeout_option,
+)
 from coordinator.config import Config
 from coordinator.engine.rules.rows import bucket_of
 from coordinator.errors import InvalidInput
@@ -43,7 +48,8 @@ def migrate(pool: str, percent: int, **options: Any) -> int:
     It first checks that the pool has room, and stops at the first batch that fails. To
     finish, migrate 100 percent and then declare the new pool as the workspace's own.
     """
-    return run_async(_rebind(load_config(), pool, percent, **options))
+    config = config_for_workspace(options["name"], options["timeout"])
+    return run_async(_rebind(config, pool, percent, **options))
 
 
 @click.command(cls=Command)
@@ -53,7 +59,8 @@ def rollback(**options: Any) -> int:
 
     It first checks that the pool has room.
     """
-    return run_async(_rebind(load_config(), None, 0, **options))
+    config = config_for_workspace(options["name"], options["timeout"])
+    return run_async(_rebind(config, None, 0, **options))
 
 
 async def _rebind(

@@ -20,6 +20,7 @@ _ERROR_NAMES = {
     errors.Unavailable: "unavailable",
     errors.InvalidInput: "invalid_input",
     errors.Damaged: "damaged",
+    errors.TooOld: "too_old",
     errors.NotConfirmed: "not_confirmed",
     errors.WaitTimedOut: "wait_timed_out",
 }
@@ -90,6 +91,14 @@ def done(text: str = "", **document: object) -> None:
         print_json({"ok": True, **document})
     elif text:
         click.echo(printable(text))
+
+
+def confirm(summary: str) -> None:
+    """Ask whether to do what `summary` says. Raise `NotConfirmed` on no, or with no terminal."""
+    if not sys.stdin.isatty():
+        raise errors.NotConfirmed(f"{summary}. Nothing was applied; pass --yes to confirm")
+    if not click.confirm(f"{summary}. Go on?", err=True):
+        raise errors.NotConfirmed("nothing was applied")
 
 
 def note_failures(failures: Mapping[str, CoordinatorError]) -> None:

@@ -68,8 +68,10 @@ def run_for_each(
     for name, result in zip(ids, results, strict=True):
         if isinstance(result, SandboxStatus):
             rows.append(result.model_dump(mode="json"))
-            if result.pool is None and goal is not None:
-                output.note(f"{printable(name)} was never admitted. Its removal is on record.")
+            if result.pool is None and options.get("unseen"):
+                output.note(
+                    f"{printable(name)} is not an admitted sandbox. The removal is recorded."
+                )
         elif len(ids) == 1 or isinstance(result, InvalidInput):
             raise result
         else:
@@ -85,7 +87,7 @@ def warn_if_stale(authority: Authority, config: Config, statuses: list[SandboxSt
 
     While any session runs, a working leader writes a batch at every heartbeat.
     """
-    decided_ms = authority._statuses.decided_ms
+    decided_ms = max(cell.statuses.decided_ms for cell in authority._cells.all)
     age_ms = time.time() * 1000 - decided_ms
     if decided_ms and age_ms > config.timing.lease_ms and any(s.owner for s in statuses):
         quiet = f"the cell has decided nothing for {age_ms / 1000:.0f} s"

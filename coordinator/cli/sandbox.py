@@ -1,23 +1,19 @@
 """`coordinator sandbox`."""
 
-import asyncio
 import secrets
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from coordinator import Authority, Phase, PublicKey, Reason, Refused, SandboxStatus, Unavailable
-from coordinator.cli.base import UNSEEN_HINT, Group, combine, unseen_option
+from coordinator import Authority, Phase, PublicKey, Reason, Refused, SandboxStatus
+from coordinator.cli import removals
+from coordinator.cli.base import Group, combine, unseen_option
 from coordinator.cli.execution import load_config, require_workspace, run_async, timeout_option
 from coordinator.cli.per_sandbox import print_statuses, run_for_each, warn_if_stale
 from coordinator.files import read_limited
-from coordinator.protocol.codec import printable
 from coordinator.protocol.values import MAX_POLICY_BYTES, digest_of
 from coordinator.sdk.authority import FIRST_GENERATION
-
-LOOKUP_S = 1.0
 
 
 def _policy(_context: object, _option: object, path: Path | None) -> bytes | None:
@@ -100,70 +96,13 @@ def revise(ids: tuple[str, ...], **options: Any) -> int:
 
 @sandbox.command()
 @combine(ids_argument, click.option("--generation", help="[default: the current one]"), change)
-@unseen_option
-def revoke(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
+@combine(command_id, unseen_option)
+def revoke(ids: tuple[str, ...], **options: Any) -> int:
     """Stop a generation for good.
 
     With --unseen it may be one that has not been admitted yet, which then never can be.
     """
-
-    async def revoke_one(
-        authority: Authority, name: str, workspace: str, generation: str | None = None
-    ) -> SandboxStatus:
-        if generation is None:
-            # Ask the log: a stale Redis could name an old generation, and this one would run on.
-            current = await _current_generation(authority, name, workspace)
-            if current is None and not unseen:
-                raise _never_admitted(workspace)
-            generation = current or FIRST_GENERATION
-        elif not unseen:
-            await _require_admitted(authority, name, workspace, generation)
-        status = await authority.revoke(name, generation=generation, workspace=workspace)
-        if status.generation != generation:
-            raise Refused(
-                Reason.WRONG_GENERATION,
-                f"generation {generation} can now never run, but the current one is "
-                f"{status.generation}, and it is still {status.phase}",
-            )
-        return status
-
-    return run_for_each(ids, revoke_one, Phase.STOPPED, **options)
-
-
-async def _require_admitted(
-    authority: Authority, name: str, workspace: str, generation: str | None = None
-) -> None:
-    """Raise `Refused` unless the sandbox was admitted, and any `generation` is its current one.
-
-    Redis is asked first, so that removing a sandbox does not wait behind a flood of commands.
-    """
-    with suppress(Unavailable, TimeoutError):
-        async with asyncio.timeout(LOOKUP_S):
-            known = await authority.lookup(name, workspace=workspace)
-        if known and known.pool and generation in (None, known.generation):
-            return
-    current = await _current_generation(authority, name, workspace)
-    if current is None:
-        raise _never_admitted(workspace)
-    if generation not in (None, current):
-        detail = f"the current generation is {current}, so nothing was changed; {UNSEEN_HINT}"
-        raise Refused(Reason.WRONG_GENERATION, detail)
-
-
-async def _current_generation(authority: Authority, name: str, workspace: str) -> str | None:
-    """Read the current generation through the log. Return None if the id was never admitted."""
-    try:
-        status = await authority.inspect(name, workspace=workspace)
-    except Refused as refusal:
-        if refusal.reason != Reason.UNKNOWN_SANDBOX:
-            raise
-        return None
-    return status.generation if status.pool else None
-
-
-def _never_admitted(workspace: str) -> Refused:
-    detail = f"workspace {printable(workspace)} has no sandbox with this id, so nothing was changed"
-    return Refused(Reason.UNKNOWN_SANDBOX, f"{detail}; {UNSEEN_HINT}")
+    return run_for_each(ids, removals.revoke, Phase.STOPPED, **options)
 
 
 @sandbox.command()
@@ -179,18 +118,12 @@ def restart(ids: tuple[str, ...], generation: str | None, **options: Any) -> int
 
 @sandbox.command()
 @combine(ids_argument, change, unseen_option)
-def delete(ids: tuple[str, ...], unseen: bool, **options: Any) -> int:
+def delete(ids: tuple[str, ...], **options: Any) -> int:
     """End a sandbox. Its id can never be used again.
 
     With --unseen it may be one that has not been admitted yet, which then never can be.
     """
-
-    async def delete_one(authority: Authority, name: str, workspace: str) -> SandboxStatus:
-        if not unseen:
-            await _require_admitted(authority, name, workspace)
-        return await authority.delete(name, workspace=workspace)
-
-    return run_for_each(ids, delete_one, Phase.DELETED, **options)
+    return run_for_each(ids, removals.delete, Phase.DELETED, **options)
 
 
 @sandbox.command()
@@ -201,7 +134,8 @@ def show(sandbox_id: str, from_log: bool, **options: Any) -> int:
 
     async def look_up(authority: Authority, name: str, **given: Any) -> SandboxStatus:
         if (status := await authority.lookup(name, **given)) is None:
-            raise Refused(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
+            detail = "no sandbox with this id has been admitted, or it was deleted long ago"
+            raise Refused(Reason.UNKNOWN_SANDBOX, f"{detail}; --from-log tells which")
         return status
 
     return run_for_each([sandbox_id], Authority.inspect if from_log else look_up, None, **options)
@@ -210,7 +144,7 @@ def show(sandbox_id: str, from_log: bool, **options: Any) -> int:
 @sandbox.command("list")
 @scope
 @click.option("--phase", type=click.Choice([phase.value for phase in Phase]), help="Only these.")
-@click.option("--all", "everything", is_flag=True, help="Include deleted ids.")
+@click.option("--all", "everything", is_flag=True, help="Include recently deleted ids.")
 def list_sandboxes(
     workspace: str | None, timeout: float, phase: str | None, everything: bool
 ) -> None:

@@ -5,7 +5,7 @@ import click
 from coordinator import Operator, Reason, Refused
 from coordinator.cli import output
 from coordinator.cli.base import UNSEEN_HINT, Group, combine, unseen_option
-from coordinator.cli.execution import as_operator, timeout_option
+from coordinator.cli.execution import as_operator, config_for_workspace, timeout_option
 from coordinator.cli.migrate import migrate, rollback
 
 removal_options = combine(click.argument("name", metavar="ID"), unseen_option, timeout_option)
@@ -75,5 +75,5 @@ def delete(name: str, unseen: bool, timeout: float) -> None:
             raise Refused(Reason.UNKNOWN_NAME, f"no such workspace; {UNSEEN_HINT}")
         await operator.delete_workspace(name)
 
-    as_operator(send, timeout)
+    as_operator(send, timeout, None if unseen else config_for_workspace(name, timeout))
     output.done(f"Workspace {name} is deleted.", id=name)

@@ -34,6 +34,7 @@ class SignedHead(NamedTuple):
     head: Head
     signer: bytes
     frame: bytes
+    level: int
 
 
 class HeadsFound(NamedTuple):
@@ -70,7 +71,7 @@ def open_signed_head(data: bytes, cell: str) -> SignedHead:
         raise InvalidInput(f"a signed head is at most {MAX_HEAD_BYTES} bytes")
     frame = decode(Frame, data)
     frame.require(Purpose.HEAD, cell)
-    return SignedHead(frame.read(Head), frame.key, data)
+    return SignedHead(frame.read(Head), frame.key, data, frame.v)
 
 
 async def collect_heads(connection: Connection, source: str) -> HeadsFound:
@@ -114,7 +115,7 @@ async def _from_snapshots(connection: Connection) -> AsyncGenerator[SignedHead, 
                 manifest = frame.read(Manifest)
                 incarnation, tip = manifest.incarnation, manifest.tip
                 head = checked(Head, incarnation=incarnation, seq=tip.seq, hash=tip.hash)
-                yield SignedHead(head, frame.key, record.value)
+                yield SignedHead(head, frame.key, record.value, frame.v)
 
 
 _READERS: dict[str, Callable[[Connection], AsyncGenerator[SignedHead, None]]] = {

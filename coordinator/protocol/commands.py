@@ -1,11 +1,12 @@
 """The commands that authorities and operators send to a cell."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from coordinator.protocol.codec import Codec
 from coordinator.protocol.enums import Lane
+from coordinator.protocol.levels import LEVEL_2
 from coordinator.protocol.values import (
     MAX_ENVELOPE_MESSAGES,
     MAX_KEEP_MS,
@@ -20,6 +21,7 @@ from coordinator.protocol.values import (
     Model,
     Name,
     Nonce,
+    OpenModel,
     Partition,
     Percent,
     Pins,
@@ -105,12 +107,25 @@ class Inspect(AboutSandbox):
     kind: Literal["inspect"] = "inspect"
 
 
-class Revoke(AboutSandbox):
+class Removal(AboutSandbox):
+    if_admitted: Annotated[Literal[True] | None, LEVEL_2] = None
+    """Refuse it if what it names has not been admitted, in place of recording it for later."""
+
+
+class Revoke(Removal):
     kind: Literal["revoke"] = "revoke"
-    generation: Generation
+    generation: Generation | None = None
+    current: Annotated[Literal[True] | None, LEVEL_2] = None
+    """In place of `generation`: the one that is current when the request is first decided."""
+
+    @model_validator(mode="after")
+    def _name_one_generation(self) -> Self:
+        if (self.generation is None) == (self.current is None):
+            raise ValueError("generation: give either this or `current`")
+        return self
 
 
-class Delete(AboutSandbox):
+class Delete(Removal):
     kind: Literal["delete"] = "delete"
 
 
@@ -158,7 +173,22 @@ class Configure(Model):
 
 
 class Describe(Model):
+    """List the pools, workspaces and keys. From level 2 they come a page at a time."""
+
     kind: Literal["describe"] = "describe"
+    after: Annotated[tuple[Name, Id] | None, LEVEL_2] = None
+    """The `next` of the reply before."""
+
+
+class DescribeUpgrade(Model):
+    kind: Literal["describe_upgrade"] = "describe_upgrade"
+
+
+class RaiseLevel(Model):
+    """Raise the cell's format level, for good."""
+
+    kind: Literal["raise_level"] = "raise_level"
+    level: Count
 
 
 class AddCertifiedKey(Model):
@@ -199,6 +229,8 @@ ReplicaCommand = Cordon | Uncordon | Drain | Evict | AttestDeath
 CellCommand = (
     Configure
     | Describe
+    | DescribeUpgrade
+    | RaiseLevel
     | AddCertifiedKey
     | SetCanary
     | RevokeKey
@@ -216,7 +248,7 @@ def lane_of(command: Command) -> Lane:
 
 def only_reads(command: Command) -> bool:
     dry_run = isinstance(command, Configure) and command.dry_run
-    return dry_run or isinstance(command, Inspect | Describe)
+    return dry_run or isinstance(command, Inspect | Describe | DescribeUpgrade)
 
 
 class Request(Model):
@@ -245,3 +277,21 @@ class Requests(Incoming):
     requests: Annotated[
         tuple[Request, ...], Field(max_length=MAX_ENVELOPE_MESSAGES, fail_fast=True)
     ]
+
+
+class _AnyRequest(OpenModel):
+    id: Id
+    command: Bytes
+    expires_ms: Count | None = None
+    on_behalf_of: KeyId | None = None
+
+
+class AnyRequests(Incoming, OpenModel):
+    """The part of `Requests` that no level changes, which is enough to refuse a newer one."""
+
+    client: Nonce
+    reply_partition: Partition
+    requests: tuple[_AnyRequest, ...]
+
+    def known_part(self) -> Requests:
+        return Requests.model_validate(self.model_dump())

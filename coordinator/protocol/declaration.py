@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from coordinator.protocol.codec import MAX_FIELDS
+from coordinator.protocol.levels import LEVEL_2
 from coordinator.protocol.limits import Limits
 from coordinator.protocol.values import Id, KeyText, Model, Name
 
@@ -54,6 +55,7 @@ def _number_or_unlimited(given: Any, check: ValidatorFunctionWrapHandler) -> Any
 
 _SECTION = WrapValidator(_until_a_mistake)
 _ONE_ERROR = WrapValidator(_number_or_unlimited)
+_Large = Annotated[Annotated[int, Field(ge=0, le=10**12)] | Unlimited, _ONE_ERROR]
 
 
 class _Declared(Model):
@@ -127,7 +129,17 @@ class AuthorityTerms(_Declared):
     """Whether the HTTP API may send commands in its name."""
 
 
-class Quota(_Declared):
+class _DefaultedQuota(_Declared):
+    """The limits that apply even when they are not declared."""
+
+    unseen_removals: Annotated[_Large | None, LEVEL_2] = None
+    policy_bytes: Annotated[_Large | None, LEVEL_2] = None
+
+
+DEFAULTED_LIMITS = frozenset(_DefaultedQuota.model_fields)
+
+
+class Quota(_DefaultedQuota):
     sandboxes: Limit | None = None
     sessions: Limit | None = None
     commands_per_second: Rate | None = None
@@ -140,7 +152,7 @@ class WorkspaceTerms(_Declared):
     quota: Quota = Quota()
 
 
-class DeclaredQuota(_Declared):
+class DeclaredQuota(_DefaultedQuota):
     """A limit that is left out stays as it is. `unlimited` removes it."""
 
     sandboxes: Annotated[Limit | Unlimited, _ONE_ERROR] | None = None

@@ -92,6 +92,23 @@ class CanarySet(FastStruct):
     percent: Percent = written(0)
 
 
+class LevelRaised(FastStruct):
+    kind = "level_raised"
+    level: Count
+    wall_ms: Count | None = None
+    """Sandboxes that were deleted earlier are kept as if they were deleted at this time."""
+
+
+class DeletionsCompacted(FastStruct):
+    """From level 2: these deleted sandboxes lose their rows, and only a hash of each id is kept."""
+
+    kind = "deletions_compacted"
+    workspace: Id
+    sandboxes: tuple[Id, ...]
+    refreshed: Id | None = None
+    """A remaining sandbox that gets a new version, so that a listing ends after the removals."""
+
+
 class PolicyStored(FastStruct):
     kind = "policy_stored"
     document: Policy
@@ -167,6 +184,8 @@ class GenerationStopped(SandboxEvent):
 class SandboxDeleted(SandboxEvent):
     kind = "sandbox_deleted"
     cause: Cause = written(Cause.DELETED)
+    wall_ms: Count | None = None
+    """From level 2: when the retention of its row begins."""
 
 
 class SessionEvent(SandboxEvent):
@@ -240,6 +259,17 @@ class LeaseRenewed(ReplicaEvent):
     load: Percent | None = None
 
 
+class LeasesRenewed(FastStruct):
+    """From level 2: a short form of several `LeaseRenewed` of replicas that hold their leases."""
+
+    kind = "leases_renewed"
+    deadline_ms: Count
+    renewed_at_ms: Count
+    renewals: tuple[tuple[Count, Count, Count, Percent | None], ...]
+    """Each has the first eight hex digits of a replica's id as a number, its heartbeat, how many
+    milliseconds to add to both times, and its load."""
+
+
 class DirectivesApplied(ReplicaEvent):
     kind = "directives_applied"
     number: Count
@@ -285,6 +315,7 @@ AnyCellEvent = (
     (KeyAdded | KeyRevoked)
     | (PoolDeclared | PoolRebalanced | AuthorityDeclared | AuthorityRevoked)
     | (WorkspaceDeclared | WorkspaceEnded | CanarySet | PolicyStored | InputGapFound)
+    | (LevelRaised | DeletionsCompacted)
 )
 AnySandboxEvent = (SandboxAdmitted | SandboxSuspended | SandboxResumed | SandboxBlocked) | (
     SandboxRevised | SandboxRestarted | GenerationStopped | SandboxDeleted
@@ -295,4 +326,4 @@ AnySessionEvent = (
 AnyReplicaEvent = (ReplicaJoined | LeaseRenewed | DirectivesApplied | ReplicaFellSilent) | (
     ReplicaCordoned | ReplicaUncordoned | DrainStarted | ReplicaEnded
 )
-Event = AnyCellEvent | AnySandboxEvent | AnySessionEvent | AnyReplicaEvent
+Event = AnyCellEvent | AnySandboxEvent | AnySessionEvent | AnyReplicaEvent | LeasesRenewed

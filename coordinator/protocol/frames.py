@@ -1,7 +1,7 @@
 """The signed frame around every msgpack message and record.
 
-The frame's own layout never changes. `v` is the version of what it carries, and is signed, so a
-reader can tell a newer writer from a forger.
+The frame's own layout never changes. `v` is the format level of what it carries, and is signed, so
+a reader can tell a newer writer from a forger.
 """
 
 from enum import StrEnum
@@ -10,14 +10,14 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field, Strict
 
-from coordinator.errors import InvalidInput
+from coordinator.errors import InvalidInput, TooOld
 from coordinator.protocol.codec import Encodable, decode, encode
 from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.levels import FIRST_LEVEL, LATEST_LEVEL, too_old
 from coordinator.protocol.values import Bytes, Count, Incoming, Name, RawKey, digest_of
 
 M = TypeVar("M", bound=Encodable)
 
-VERSION = 1
 MAX_KEYS_CACHED = 4096
 
 _public_key = lru_cache(MAX_KEYS_CACHED)(PublicKey)
@@ -43,7 +43,7 @@ def _digest(version: int, purpose: str, cell: str, key: bytes, body: bytes) -> b
 
 
 class Frame(Incoming):
-    v: Count
+    v: Annotated[Count, Field(ge=FIRST_LEVEL)]
     purpose: Annotated[str, Strict(), Field(pattern=r"^[a-z_]{1,32}$")]
     cell: Name
     key: RawKey
@@ -64,9 +64,14 @@ class Frame(Incoming):
         return self.signer.verifies(self.signature, self.digest)
 
     def read(self, model: type[M]) -> M:
-        if self.v != VERSION:
-            raise InvalidInput(f"format version {self.v} is unknown; this release reads {VERSION}")
+        if self.v > LATEST_LEVEL:
+            raise InvalidInput(too_old("this process", f"the {self.purpose}", self.v))
         return decode(model, self.body)
+
+    def require_readable(self) -> None:
+        """Raise `TooOld` if its level is too high. Call it only once its signer is trusted."""
+        if self.v > LATEST_LEVEL:
+            raise TooOld(too_old("this process", f"cell {self.cell}", self.v))
 
     def require(self, purpose: Purpose, cell: str) -> None:
         """Raise unless `signer` signed it for this purpose and cell."""
@@ -76,13 +81,17 @@ class Frame(Incoming):
             raise InvalidInput("the signature does not match")
 
 
-def sign(key: SigningKey, purpose: Purpose, cell: str, body: Encodable) -> Frame:
+def sign(
+    key: SigningKey, purpose: Purpose, cell: str, body: Encodable, level: int = FIRST_LEVEL
+) -> Frame:
     data = encode(body)
-    signature = key.native.sign(_digest(VERSION, purpose, cell, key.public.raw, data))
+    signature = key.native.sign(_digest(level, purpose, cell, key.public.raw, data))
     return Frame(
-        v=VERSION, purpose=purpose, cell=cell, key=key.public.raw, body=data, signature=signature
+        v=level, purpose=purpose, cell=cell, key=key.public.raw, body=data, signature=signature
     )
 
 
-def signed_bytes(key: SigningKey, purpose: Purpose, cell: str, body: Encodable) -> bytes:
-    return encode(sign(key, purpose, cell, body))
+def signed_bytes(
+    key: SigningKey, purpose: Purpose, cell: str, body: Encodable, level: int = FIRST_LEVEL
+) -> bytes:
+    return encode(sign(key, purpose, cell, body, level))

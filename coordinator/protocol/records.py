@@ -9,7 +9,8 @@ from pydantic import Field
 from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.events import Event
 from coordinator.protocol.fast_structs import FastStruct, written
-from coordinator.protocol.frames import VERSION, Frame
+from coordinator.protocol.frames import Frame
+from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.limits import RECORD_LIMITS, require_within
 from coordinator.protocol.replies import Change, Refusal
 from coordinator.protocol.values import (
@@ -107,6 +108,8 @@ class RequestInfo(FastStruct):
     command_id: Id | None = None
     digest: Digest | None = None
     remember_until_ms: Count | None = None
+    spent: bool | None = None
+    """From level 2: it is a conditional removal, and no copy of it may be decided again."""
 
 
 class Decision(FastStruct):
@@ -148,7 +151,7 @@ def decode_batch_fast(frame: Frame) -> Batch:
     because its error names the cause.
     """
     with suppress(msgspec.MsgspecError, ValueError, RecursionError):
-        if frame.v == VERSION:
+        if frame.v <= LATEST_LEVEL:
             require_within(frame.body, RECORD_LIMITS)
             return _BATCH_DECODER.decode(frame.body)
     return frame.read(Batch)

@@ -93,6 +93,26 @@ class CellStatus(OpenModel):
     keys: tuple[KeyStatus, ...]
 
 
+class RunningSoftware(OpenModel):
+    """Processes of one role and release that the cell's leader has heard from."""
+
+    role: str
+    release: str | None = None
+    """None for replicas that have not reported to this leader yet."""
+    problem: str | None = None
+    """Why they are not ready for the latest level."""
+    count: Count
+    names: tuple[str, ...]
+    """The names of the first few replicas, or of the holders of the first few keys."""
+
+
+class UpgradeStatus(OpenModel):
+    level: Count
+    latest: Count
+    """The highest level that this release can write."""
+    running: tuple[RunningSoftware, ...]
+
+
 class Change(OpenModel):
     """One difference between a declaration and a cell."""
 
@@ -112,6 +132,9 @@ class Reply(OpenStruct):
     sandbox: SandboxStatus | None = None
     replica: ReplicaStatus | None = None
     cell: CellStatus | None = None
+    next: tuple[str, str] | None = None
+    """`cell` is one page, and this is the `after` that asks for the next."""
+    upgrade: UpgradeStatus | None = None
     changes: tuple[Change, ...] | None = None
 
 

@@ -15,6 +15,7 @@ from coordinator.protocol.values import (
     Incoming,
     Model,
     Name,
+    OpenModel,
     Partition,
     Percent,
     Protocol,
@@ -109,3 +110,9 @@ class Reports(Incoming):
         """Return the signed head in the last heartbeat that has one."""
         heads = [r.head for r in self.reports if isinstance(r, Heartbeat) and r.head is not None]
         return heads[-1] if heads else None
+
+
+class AnyReports(Incoming, OpenModel):
+    """The part of `Reports` that no level changes, which is enough to refuse a newer join."""
+
+    ownership_partition: Partition

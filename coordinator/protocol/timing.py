@@ -31,7 +31,7 @@ _DEFAULTS = _following(DEFAULT_LEASE_MS)
 
 
 class Timing(Model):
-    """A duration that is not given is derived from `lease_ms`, except `recovery_ms`."""
+    """A duration that is not given is derived from `lease_ms`, unless it has a plain default."""
 
     lease_ms: Annotated[int, Field(ge=MIN_LEASE_MS, le=MAX_LEASE_MS)] = DEFAULT_LEASE_MS
     heartbeat_ms: Annotated[Milliseconds, Field(ge=MIN_HEARTBEAT_MS)] = _DEFAULTS["heartbeat_ms"]
@@ -43,11 +43,22 @@ class Timing(Model):
     margin_ms: Milliseconds = 1_000
     token_ms: Milliseconds = _DEFAULTS["token_ms"]
     """How long a runtime accepts a new grant."""
+    deleted_ms: Milliseconds = 60 * 60 * 1000
+    """How long a deleted sandbox keeps its status, before only a hash of its id is kept."""
 
     @property
     def silence_ms(self) -> int:
         """How long the log or a replica may be silent before it is presumed to have failed."""
         return 3 * self.heartbeat_ms
+
+    @property
+    def gather_ms(self) -> int:
+        """How long a routine renewal may wait for others to share its batch.
+
+        The wait comes out of the lease, so it is short where the lease has little to spare.
+        """
+        spare_ms = self.lease_ms - 5 * self.heartbeat_ms
+        return max(min(self.heartbeat_ms // 2, spare_ms // 8), self.heartbeat_ms // 32)
 
     @property
     def takeover_ms(self) -> int:

@@ -1,12 +1,13 @@
 """Keep a copy of a cell's state current by following its log. It needs no private key."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from coordinator.cell_log import log
 from coordinator.engine.log.chain import Chain, ChainBroken, Skipped
-from coordinator.errors import Unavailable
+from coordinator.engine.rules.state import State
+from coordinator.errors import TooOld, Unavailable
 from coordinator.protocol.records import Batch
 from coordinator.replay import log_reader, snapshots
 from coordinator.replay.incarnations import IncarnationFinder
@@ -27,7 +28,7 @@ class Follower:
         self._chain: Chain | None = None
         self._position = -1
         self._live_batch_at: float | None = None
-        self._last_error = Unavailable("kafka", BEHIND)
+        self._last_error: Unavailable | TooOld = Unavailable("kafka", BEHIND)
         self._halted, self._current_at = False, float("-inf")
         self._moved = asyncio.Event()
 
@@ -37,12 +38,25 @@ class Follower:
         return not self._halted and self.connection.clock.now() - self._current_at < FRESH_S
 
     @property
+    def has_state(self) -> bool:
+        return self._chain is not None
+
+    @property
     def chain(self) -> Chain:
         if self._chain is None:
             raise self._last_error
         return self._chain
 
     async def run(self) -> None:
+        try:
+            await self._follow_through_failures()
+        except TooOld as error:
+            log.error("%s", error)
+            self._chain, self._last_error, self._halted = None, error, True
+            self._wake()
+            await asyncio.Event().wait()  # each caller is told, until the process is replaced
+
+    async def _follow_through_failures(self) -> None:
         while True:
             try:
                 await self._follow()
@@ -133,3 +147,26 @@ class Follower:
     def _wake(self) -> None:
         self._moved.set()
         self._moved = asyncio.Event()
+
+
+async def follower_of(
+    followers: Sequence[Follower], wanted: Callable[[State], bool], timeout: float
+) -> Follower:
+    """Return the first follower whose state is wanted, or else the first, at its log's end.
+
+    The first must be known not to be it before another is used, as two cells may share an id.
+    """
+    first, *others = followers
+    if wanted((await first.current(timeout)).state):
+        return first
+    failure = None
+    # One that already looks right is read first, so that an outage of another does not delay it.
+    for each in sorted(others, key=lambda each: not (each.has_state and wanted(each.chain.state))):
+        try:
+            if wanted((await each.current(timeout)).state):
+                return each
+        except Unavailable as error:
+            failure = error
+    if failure is not None:
+        raise failure
+    return first

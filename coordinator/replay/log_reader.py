@@ -11,7 +11,7 @@ from coordinator.protocol.codec import decode
 from coordinator.protocol.frames import Frame
 from coordinator.protocol.records import Batch, Claim, Genesis
 from coordinator.transport.connection import Connection
-from coordinator.transport.ports import OutOfRange, Reader, Record, Topic
+from coordinator.transport.ports import AnyTopic, OutOfRange, Reader, Record, Topic
 
 STALL_S = 10.0
 LOST = "Kafka was restored, truncated or recreated"
@@ -30,7 +30,7 @@ async def read_some(reader: Reader) -> list[Record]:
 
 
 async def records(
-    connection: Connection, topic: Topic, start: int, end: int
+    connection: Connection, topic: AnyTopic, start: int, end: int
 ) -> AsyncGenerator[Record, None]:
     if start >= end:
         return

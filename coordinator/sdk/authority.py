@@ -1,6 +1,6 @@
 """The SDK for a gateway or broker."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
@@ -12,9 +12,14 @@ from coordinator.protocol.enums import Phase, Reason
 from coordinator.protocol.keys import PublicKey, SigningKey
 from coordinator.protocol.replies import SandboxStatus
 from coordinator.protocol.values import AboutSandbox
-from coordinator.sdk.command_client import CommandClient
-from coordinator.sdk.status_reader import CATCH_UP_S, LONGEST_POLL_S, StatusReader
-from coordinator.transport.connection import Connection, connect
+from coordinator.sdk.cells import Cells
+from coordinator.sdk.status_reader import (
+    CATCH_UP_S,
+    CURSOR_GONE,
+    LONGEST_POLL_S,
+    Cursor,
+)
+from coordinator.transport.connection import Connection, connect_cells
 
 DEFAULT_TIMEOUT_S = 10.0
 FIRST_GENERATION = "1"
@@ -26,16 +31,15 @@ class Authority:
     A command returns the sandbox's status once the log has accepted it, or raises `Refused`. It is
     retried within the timeout and applies at most once. After `OutcomeUnknown`, repeat it with the
     same `command_id` to get the first outcome. Commands that are awaited one after another apply in
-    that order.
+    that order. Each goes to the cell that has its workspace.
     """
 
     def __init__(
-        self, connection: Connection, key: SigningKey, workspace: str, timeout: float
+        self, connections: Sequence[Connection], key: SigningKey, workspace: str, timeout: float
     ) -> None:
         """Use `Authority.connect` instead."""
-        self._clock, self._workspace, self._timeout = connection.clock, workspace, timeout
-        self._channel = CommandClient(connection, key, timeout)
-        self._statuses = StatusReader(connection, timeout)
+        self._clock, self._workspace, self._timeout = connections[0].clock, workspace, timeout
+        self._cells = Cells(connections, key, timeout)
 
     @classmethod
     @asynccontextmanager
@@ -43,9 +47,9 @@ class Authority:
         cls, config: ConfigSource = None, *, timeout: float = DEFAULT_TIMEOUT_S
     ) -> AsyncIterator[Self]:
         settings = Config.load(config)
-        async with connect(settings) as connection:
-            authority = cls(connection, settings.key("authority"), settings.workspace, timeout)
-            async with authority._channel.open():
+        async with connect_cells(settings, settings.cells) as connections:
+            authority = cls(connections, settings.key("authority"), settings.workspace, timeout)
+            async with authority._cells.open():
                 yield authority
 
     async def admit(
@@ -177,14 +181,33 @@ class Authority:
         return await self._command(c.Migrate, target, **run, node=node, protocol=protocol)
 
     async def revoke(
-        self, sandbox: str, *, generation: str, workspace: str | None = None
+        self,
+        sandbox: str,
+        *,
+        generation: str | None = None,
+        if_admitted: bool = False,
+        workspace: str | None = None,
+        command_id: str | None = None,
     ) -> SandboxStatus:
-        """Stop that generation for good, even if it has not started yet. Safe to repeat."""
-        return await self._command(c.Revoke, (workspace, sandbox, None), generation=generation)
+        """Stop a generation for good, even if it has not started yet. Safe to repeat.
 
-    async def delete(self, sandbox: str, *, workspace: str | None = None) -> SandboxStatus:
-        """End the id for good, even if it has not been admitted yet. Safe to repeat."""
-        return await self._command(c.Delete, (workspace, sandbox, None))
+        With no `generation` it stops the current one, and a repeat with the same `command_id`
+        spares a later one. With `if_admitted`, it is refused for any but the current one.
+        """
+        return await self._command(
+            c.Revoke,
+            (workspace, sandbox, command_id),
+            generation=generation,
+            current=generation is None or None,
+            if_admitted=if_admitted or None,
+        )
+
+    async def delete(
+        self, sandbox: str, *, if_admitted: bool = False, workspace: str | None = None
+    ) -> SandboxStatus:
+        """End the id for good, even if it has not been admitted yet, unless `if_admitted`."""
+        target = workspace, sandbox, None
+        return await self._command(c.Delete, target, if_admitted=if_admitted or None)
 
     async def inspect(self, sandbox: str, *, workspace: str | None = None) -> SandboxStatus:
         """Return the signed status, through the log. It is slower than `lookup`, but needs no
@@ -193,14 +216,21 @@ class Authority:
 
     async def lookup(self, sandbox: str, *, workspace: str | None = None) -> SandboxStatus | None:
         """Return the status in Redis, or None. It reflects this client's own earlier commands."""
-        return await self._statuses.sandbox(*self._key(workspace, sandbox))
+        name, sandbox = self._key(workspace, sandbox)
+        return await (await self._cells.statuses(name)).sandbox(name, sandbox)
 
     async def sandboxes(self, *, workspace: str | None = None) -> list[SandboxStatus]:
-        """Return every status in a workspace, deleted ids included, sorted by id."""
-        (name, _), after, more = self._key(workspace, "all"), 0, True
+        """Return every status in a workspace, recently deleted ids included, sorted by id."""
+        (name, _), cursor, more = self._key(workspace, "all"), Cursor(), True
         found: dict[str, SandboxStatus] = {}
+        statuses = await self._cells.statuses(name)
         while more:
-            page, after, more = await self._statuses.changes(name, after)
+            try:
+                page, more = await statuses.changes(name, cursor)
+            except Refused as refusal:
+                if refusal.reason != CURSOR_GONE:
+                    raise
+                page, cursor, found = [], Cursor(), {}
             found.update((status.id, status) for status in page)
         return [found[sandbox] for sandbox in sorted(found)]
 
@@ -211,12 +241,15 @@ class Authority:
 
         Changes in quick succession may arrive as one, but the latest always arrives. An outage of
         Redis that outlasts the timeout raises `Unavailable`; resume from the last version seen.
+        A watcher that has missed a deletion which is no longer held gets `Refused`, as
+        `cursor_gone`, and must list again.
         """
         (name, _), clock = self._key(workspace, "all"), self._clock
-        answered = clock.now()
+        statuses = await self._cells.statuses(name)
+        answered, cursor = clock.now(), Cursor(after)
         while True:
             try:
-                page, after, more = await self._statuses.changes(name, after)
+                page, more = await statuses.changes(name, cursor)
             except Unavailable:
                 if clock.now() - answered >= self._timeout:
                     raise
@@ -247,7 +280,7 @@ class Authority:
         while True:
             status = await self.lookup(sandbox, workspace=workspace)
             if status is None:
-                raise Refused(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
+                status = await self.inspect(sandbox, workspace=workspace)  # it may be compacted
             if status.phase == phase and (status.acknowledged or phase != Phase.ACTIVE):
                 return status
             if status.phase is Phase.DELETED:
@@ -271,11 +304,7 @@ class Authority:
         workspace, sandbox, command_id = target
         workspace = self._workspace if workspace is None else workspace
         command = checked(kind, workspace=workspace, sandbox=sandbox, **fields)
-        status = (await self._channel.call(command, command_id)).sandbox
-        if status is None:
-            raise RuntimeError("the cell accepted a sandbox command and sent no status")
-        self._statuses.seen = max(self._statuses.seen, status.version)
-        return status
+        return await self._cells.call(command, command_id)
 
 
 def _raw(key: PublicKey | None) -> bytes | None:

@@ -4,23 +4,28 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 
 from opentelemetry.trace import SpanKind
 
-from coordinator.errors import InvalidInput, OutcomeUnknown, Refused, Unavailable
+from coordinator.errors import InvalidInput, OutcomeUnknown, Refused, TooOld, Unavailable
 from coordinator.protocol.codec import checked
 from coordinator.protocol.commands import (
     COMMANDS,
     Command,
     Describe,
+    DescribeUpgrade,
+    RaiseLevel,
     Request,
     Requests,
     SandboxCommand,
     lane_of,
 )
+from coordinator.protocol.encryption import Cipher
 from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.levels import Software
 from coordinator.protocol.replies import Replies, Reply
 from coordinator.protocol.values import MAX_ENVELOPE_MESSAGES
 from coordinator.tasks import background
@@ -44,6 +49,7 @@ MAX_CALLS = 8192
 DIAGNOSIS_S = 0.25
 
 _AT_ONCE = nullcontext()
+_SOFTWARE = Software().encode()
 
 
 @dataclass(eq=False, slots=True)
@@ -64,6 +70,8 @@ class _Call:
 def _lacks_its_status(reply: Reply, command: Command) -> bool:
     if isinstance(command, SandboxCommand):
         return reply.sandbox is None
+    if isinstance(command, DescribeUpgrade | RaiseLevel):
+        return reply.upgrade is None
     return isinstance(command, Describe) and reply.cell is None
 
 
@@ -91,7 +99,7 @@ class CommandClient:
         if not 0 < timeout <= MAX_TIMEOUT_S:
             raise InvalidInput(f"timeout: must be above 0 and at most {MAX_TIMEOUT_S:g} seconds")
         self._connection, self._key, self._timeout = connection, key, timeout
-        self._trust = connection.trust()
+        self._trust, self._cipher = connection.trust(), Cipher(key)
         self._client = connection.entropy(16)
         self._inbox = Inbox(connection, Topic.REPLIES)
         self._queues = {Lane.COMMANDS: _SendQueue(), Lane.REVOCATIONS: _SendQueue()}
@@ -99,6 +107,7 @@ class CommandClient:
         self._needed, self._listening = asyncio.Event(), asyncio.Event()
         self._last_error: Unavailable | None = None
         self._unverified: InvalidInput | None = None
+        self._too_old: str | None = None
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -142,6 +151,9 @@ class CommandClient:
                 await self._repeat(call, queue, give_up)
             finally:
                 queue.places.release()
+        if call.reply is None and self._too_old:
+            unknown = "; the command may have been applied" if call.attempts else ""
+            raise TooOld(self._too_old + unknown)
         if call.reply is None:
             raise await self._diagnose(call)
         if (refusal := call.reply.refusal) is None:
@@ -158,7 +170,7 @@ class CommandClient:
         self._waiting.setdefault(digest, []).append(call)
         self._needed.set()
         try:
-            while call.reply is None and (left_s := give_up - clock.now()) > 0:
+            while not (call.reply or self._too_old) and (left_s := give_up - clock.now()) > 0:
                 queue.calls[call] = None
                 queue.ready.set()
                 call.woken.clear()
@@ -203,7 +215,12 @@ class CommandClient:
         if recipient != self._client:
             return
         try:
-            body = self._trust.open(Replies, Purpose.REPLIES, data)
+            body = self._trust.open(Replies, Purpose.REPLIES, data, self._cipher)
+        except TooOld as error:
+            self._too_old = str(error)
+            for call in chain.from_iterable(self._waiting.values()):
+                call.woken.set()
+            return
         except InvalidInput as error:
             self._unverified = error
             return
@@ -236,7 +253,9 @@ class CommandClient:
                     call.attempts += 1
                 try:
                     with linger:
-                        await writer.send([Message(Topic(lane), connection.partition, data)])
+                        await writer.send(
+                            [Message(Topic(lane), connection.partition, data, _SOFTWARE)]
+                        )
                 except Unavailable as error:
                     self._last_error = error
                     await connection.clock.sleep(RETRY_S)

@@ -16,7 +16,14 @@ from coordinator.protocol.codec import checked, encode
 from coordinator.protocol.declaration import MAX_DECLARATION_BYTES
 from coordinator.protocol.enums import Reason
 from coordinator.protocol.keys import PublicKey, SigningKey
-from coordinator.protocol.replies import CellStatus, Change, ReplicaStatus
+from coordinator.protocol.levels import FIRST_LEVEL, FIRST_RELEASE, LATEST_LEVEL
+from coordinator.protocol.replies import (
+    CellStatus,
+    Change,
+    ReplicaStatus,
+    RunningSoftware,
+    UpgradeStatus,
+)
 from coordinator.protocol.values import EPOCH_COUNT_BITS
 from coordinator.sdk.authority import DEFAULT_TIMEOUT_S
 from coordinator.sdk.cellfile import CellFile
@@ -74,9 +81,44 @@ class Operator:
 
     async def describe(self) -> CellStatus:
         """Return the cell's pools, workspaces and keys, from its leader and not from Redis."""
-        status = (await self._channel.call(c.Describe())).cell
-        if status is None:
-            raise RuntimeError("the cell sent no description")
+        pages: list[CellStatus] = []
+        after = None
+        while after or not pages:
+            reply = await self._channel.call(checked(c.Describe, after=after))
+            if reply.cell is None:
+                raise RuntimeError("the cell sent no description")
+            pages.append(reply.cell)
+            after = reply.next
+        return CellStatus(
+            pools=tuple(pool for page in pages for pool in page.pools),
+            workspaces=tuple(workspace for page in pages for workspace in page.workspaces),
+            keys=tuple(key for page in pages for key in page.keys),
+        )
+
+    async def upgrade_status(self) -> UpgradeStatus:
+        """Return the cell's format level, and the releases that its leader has heard from."""
+        try:
+            return await self._about_upgrade(c.DescribeUpgrade())
+        except Refused as refusal:
+            if refusal.reason != Reason.MALFORMED:
+                raise
+        # Only the first release does not know the command.
+        problem = f"reads only level {FIRST_LEVEL}, and cannot list other processes"
+        leader = RunningSoftware(
+            role="leader", release=FIRST_RELEASE, problem=problem, count=1, names=()
+        )
+        return UpgradeStatus(level=FIRST_LEVEL, latest=LATEST_LEVEL, running=(leader,))
+
+    async def finalize_upgrade(self) -> UpgradeStatus:
+        """Raise the cell to the latest level, for good. Every older process then stops working.
+
+        It checks nothing, so look at `upgrade_status` first.
+        """
+        return await self._about_upgrade(c.RaiseLevel(level=LATEST_LEVEL))
+
+    async def _about_upgrade(self, command: c.DescribeUpgrade | c.RaiseLevel) -> UpgradeStatus:
+        if (status := (await self._channel.call(command)).upgrade) is None:
+            raise RuntimeError("the cell sent no status of its upgrade")
         return status
 
     async def replicas(self) -> list[ReplicaStatus]:

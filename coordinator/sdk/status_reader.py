@@ -2,13 +2,14 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
-from coordinator.errors import InvalidInput, Unavailable
+from coordinator.errors import InvalidInput, Refused, Unavailable
 from coordinator.protocol.codec import decode
 from coordinator.protocol.replies import ReplicaStatus, SandboxStatus
 from coordinator.transport.connection import Connection
-from coordinator.transport.ports import Checkpoint
+from coordinator.transport.ports import HORIZON, Checkpoint
 
 T = TypeVar("T")
 S = TypeVar("S", SandboxStatus, ReplicaStatus)
@@ -18,11 +19,25 @@ CATCH_UP_S = 0.005
 LONGEST_POLL_S = 0.1
 
 
+CURSOR_GONE = "cursor_gone"
+
+
+@dataclass
+class Cursor:
+    """How far a reader has got through a workspace's changes."""
+
+    after: int = 0
+    listed_from: int | None = None
+    """For a reader that began with nothing, the cell's version then. It missed no removal up to
+    that, as it never saw those rows."""
+
+
 class StatusReader:
     def __init__(self, connection: Connection, timeout: float) -> None:
         self._connection, self._timeout = connection, timeout
         self.decided_ms = 0
         """The Unix time of the last batch that Redis held at the last lookup."""
+        self._complete_through = 0
         self.seen = 0
         """The highest version in a reply to this client. No lookup shows anything older."""
 
@@ -38,23 +53,41 @@ class StatusReader:
             for r in await self._when_current(self._connection.projection.replicas)
         ]
 
-    async def changes(self, workspace: str, after: int) -> tuple[list[SandboxStatus], int, bool]:
-        """Return a page of statuses above a version, the last version, and whether more follow."""
-        projection = self._connection.projection
+    async def changes(self, workspace: str, cursor: Cursor) -> tuple[list[SandboxStatus], bool]:
+        """Return the next page of statuses and whether more follow, and move the cursor past it.
+
+        Raise `Refused` if a deletion after the cursor has been compacted.
+        """
+        projection, after = self._connection.projection, cursor.after
         changed = await self._when_current(lambda: projection.changed(workspace, after, PAGE))
-        if not changed:
-            return [], after, False
-        rows = await self._when_current(
-            lambda: projection.sandboxes(workspace, [i for i, _ in changed])
-        )
+        if not after:
+            cursor.listed_from = self._complete_through
+        versions = dict(changed)
+        if versions.pop(HORIZON, 0) > (cursor.listed_from or 0):
+            detail = f"deletions since version {after} are no longer held; list the sandboxes again"
+            raise Refused(CURSOR_GONE, detail)
         statuses = []
-        for (sandbox, version), row in zip(changed, rows, strict=True):
-            status = _sandbox_status(workspace, sandbox, row)
-            if status is None or status.version < version:
-                raise Unavailable("redis", "Redis lost rows while they were being read")
-            if status.version == version:  # one that has changed again comes on a later page
-                statuses.append(status)
-        return statuses, changed[-1][1], len(changed) == PAGE or len(statuses) < len(changed)
+        if versions:
+            rows = await self._when_current(lambda: projection.sandboxes(workspace, list(versions)))
+            for (sandbox, version), row in zip(versions.items(), rows, strict=True):
+                if (status := _sandbox_status(workspace, sandbox, row)) is None:
+                    return await self._after_missing_row(workspace, cursor, sandbox)
+                if status.version < version:
+                    raise Unavailable("redis", "Redis lost rows while they were being read")
+                if status.version == version:  # one that has changed again comes on a later page
+                    statuses.append(status)
+        cursor.after = changed[-1][1] if changed else after
+        return statuses, len(changed) == PAGE or len(statuses) < len(versions)
+
+    async def _after_missing_row(
+        self, workspace: str, cursor: Cursor, sandbox: str
+    ) -> tuple[list[SandboxStatus], bool]:
+        """Have the page read again if the row was compacted meanwhile, or else report its loss."""
+        projection = self._connection.projection
+        again = await self._when_current(lambda: projection.changed(workspace, cursor.after, PAGE))
+        if sandbox in dict(again):
+            raise Unavailable("redis", "Redis lost rows while they were being read")
+        return [], True
 
     async def _when_current(self, read: Callable[[], Awaitable[tuple[Checkpoint, T]]]) -> T:
         """Repeat `read` until Redis is up to date, so that a lost row is not taken as absent."""
@@ -70,6 +103,7 @@ class StatusReader:
                         and not checkpoint.halted
                     ):
                         self.decided_ms = checkpoint.wall_ms
+                        self._complete_through = checkpoint.complete_through or 0
                         return answer
                     cell = self._connection.cell
                     behind = f"Redis has not caught up with cell {cell}; is a worker up?"

@@ -1,6 +1,6 @@
 """Decide whether a replica owns a sandbox, from the log and never from Redis."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from typing import Self
 
@@ -16,35 +16,39 @@ from coordinator.protocol.enums import Phase
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.replies import SandboxStatus
 from coordinator.protocol.values import AboutSandbox, AboutSession
-from coordinator.replay.follower import Follower
+from coordinator.replay.follower import Follower, follower_of
 from coordinator.sdk.authority import DEFAULT_TIMEOUT_S
 from coordinator.tasks import background
-from coordinator.transport.connection import connect
+from coordinator.transport.connection import connect_cells
 
 
 class Verifier:
-    """Checks owners' proofs. It reads the cell's log, and holds its whole state in memory."""
+    """Checks owners' proofs. It reads each of its cells' logs, and holds their states in memory."""
 
-    def __init__(self, follower: Follower, workspace: str, timeout: float) -> None:
+    def __init__(self, followers: Sequence[Follower], workspace: str, timeout: float) -> None:
         """Use `Verifier.connect` instead."""
-        self._follower, self._workspace, self._timeout = follower, workspace, timeout
+        self._followers, self._workspace, self._timeout = followers, workspace, timeout
 
     @classmethod
     @asynccontextmanager
     async def connect(
-        cls, config: ConfigSource = None, *, timeout: float = DEFAULT_TIMEOUT_S
+        cls,
+        config: ConfigSource = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT_S,
+        cells: Collection[str] = (),
     ) -> AsyncIterator[Self]:
+        """Follow the configured cell, or else `cells`, among which it finds each workspace."""
         settings = Config.load(config)
-        async with (
-            connect(settings) as connection,
-            background((follower := Follower(connection)).run()),
-        ):
-            yield cls(follower, settings.workspace, timeout)
+        async with connect_cells(settings, cells or [settings.cell]) as connections:
+            followers = list(map(Follower, connections))
+            async with background(*(follower.run() for follower in followers)):
+                yield cls(followers, settings.workspace, timeout)
 
     @property
     def ready(self) -> bool:
         """Whether it has recently been at the log's end."""
-        return self._follower.following
+        return all(follower.following for follower in self._followers)
 
     async def verify(
         self, sandbox: str, *, epoch: int, challenge: str, proof: str, workspace: str | None = None
@@ -57,10 +61,13 @@ class Verifier:
         """
         workspace = self._workspace if workspace is None else workspace
         key = checked(AboutSession, workspace=workspace, sandbox=sandbox, epoch=epoch).key
-        state = (await self._follower.current(self._timeout)).state
+        follower = await follower_of(
+            self._followers, lambda s: workspace in s.workspaces, self._timeout
+        )
+        state = follower.chain.state
         _active(state, state.sandboxes.get(key), epoch)
-        now_ms = await self._follower.cell_time_ms(self._timeout)
-        state = self._follower.chain.state  # again, as the log may have moved on during the wait
+        now_ms = await follower.cell_time_ms(self._timeout)
+        state = follower.chain.state  # again, as the log may have moved on during the wait
         row = _active(state, state.sandboxes.get(key), epoch)
         owner = state.replicas[row.owned.replica]
         if now_ms >= owner.deadline_ms:
@@ -83,7 +90,10 @@ class Verifier:
         """Return a sandbox's policy as far as the log has been read. Call it right after
         `verify`."""
         workspace = self._workspace if workspace is None else workspace
-        state = self._follower.chain.state
+        states = (follower.chain.state for follower in self._followers if follower.has_state)
+        state = next(
+            (s for s in states if workspace in s.workspaces), self._followers[0].chain.state
+        )
         row = state.sandboxes.get(checked(AboutSandbox, workspace=workspace, sandbox=sandbox).key)
         return state.policies.get(row.revision.policy_digest or b"") if row else None
 

@@ -50,7 +50,7 @@ class MemoryCell:
     async def __aenter__(self) -> Self:
         self._worker = self._start_worker()
         self._worker.control.assign(True)
-        self._hold(self.authority, self.authority._channel.open())
+        self._hold(self.authority, self.authority._cells.open())
         self._hold(self.operator, self.operator._channel.open())
         # until the new leader counts as connected
         await self.advance(self._timing.takeover_ms / 1000)
@@ -130,7 +130,7 @@ class MemoryCell:
 
     def _authority(self, key: SigningKey) -> Authority:
         link = MemoryTransport(self._servers)
-        authority = Authority(self._connect(link), key, NAME, DEFAULT_TIMEOUT_S)
+        authority = Authority([self._connect(link)], key, NAME, DEFAULT_TIMEOUT_S)
         self._links[authority] = link
         return authority
 

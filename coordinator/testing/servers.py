@@ -2,14 +2,23 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from coordinator.errors import Unavailable
 from coordinator.testing.clock import ManualClock
 from coordinator.testing.store import MemoryStore, StoreClient, T
-from coordinator.transport.ports import SHARED_TOPICS, Message, OutOfRange, Record, Topic
+from coordinator.transport.ports import (
+    SHARED_TOPICS,
+    AnyTopic,
+    Message,
+    OutOfRange,
+    PoolTopic,
+    Record,
+    Topic,
+    kind_of,
+)
 
 SHARED_PARTITIONS = 2
 RECORDS_PER_READ = 500
@@ -44,10 +53,17 @@ class Partition:
         self.grown = asyncio.Event()
 
 
+def partitions_of(topic: AnyTopic, pool_topics: Collection[PoolTopic]) -> int:
+    if isinstance(topic, PoolTopic) and topic not in pool_topics:
+        raise Unavailable("kafka", f"Kafka has no topic {topic}")
+    return SHARED_PARTITIONS if topic in SHARED_TOPICS else 1
+
+
 class MemoryServers:
     def __init__(self, clock: ManualClock) -> None:
         self.clock = clock
-        self.topics: defaultdict[tuple[Topic, int], Partition] = defaultdict(Partition)
+        self.topics: defaultdict[tuple[AnyTopic, int], Partition] = defaultdict(Partition)
+        self.pool_topics: dict[PoolTopic, None] = {}
         self.store = MemoryStore()
 
 
@@ -73,7 +89,7 @@ class MemoryTransport(StoreClient):
 
     @asynccontextmanager
     async def reader(
-        self, topic: Topic, partition: int, offset: int
+        self, topic: AnyTopic, partition: int, offset: int
     ) -> AsyncIterator["_MemoryReader"]:
         yield _MemoryReader(self, self._servers, (topic, partition), offset)
 
@@ -86,24 +102,30 @@ class MemoryTransport(StoreClient):
         await asyncio.sleep(0)
         for topic, number, value, key in messages:
             partition = self._partition(topic, number, self.unwritable)
-            lost, at_ms = topic in self.swallowed, self._servers.clock.wall_ms()
+            lost, at_ms = kind_of(topic) in self.swallowed, self._servers.clock.wall_ms()
             offsets.append(partition.end if lost else partition.append(value, key, at_ms))
         return offsets
 
-    async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:
+    async def bounds(self, topic: AnyTopic, partition: int) -> tuple[int, int]:
         await asyncio.sleep(0)
         found = self._partition(topic, partition, self.unreadable)
         return found.first, found.end
 
-    async def partitions(self, topic: Topic) -> int:
-        return SHARED_PARTITIONS if topic in SHARED_TOPICS else 1
+    async def partitions(self, topic: AnyTopic) -> int:
+        return partitions_of(topic, self._servers.pool_topics)
 
-    async def trim(self, topic: Topic, partition: int, before: int) -> None:
+    async def pool_topics(self, cell: str) -> list[PoolTopic]:
+        return list(self._servers.pool_topics)
+
+    async def create(self, topic: PoolTopic) -> None:
+        self._servers.pool_topics[topic] = None
+
+    async def trim(self, topic: AnyTopic, partition: int, before: int) -> None:
         self._partition(topic, partition, self.unwritable).trim(before)
 
-    def _partition(self, topic: Topic, number: int, cut: set[Topic]) -> Partition:
+    def _partition(self, topic: AnyTopic, number: int, cut: set[Topic]) -> Partition:
         self._servers.clock.activity += 1
-        if topic in cut:
+        if kind_of(topic) in cut:
             raise Unavailable("kafka", "Kafka is unavailable (the link is cut)")
         return self._servers.topics[topic, number]
 
@@ -117,7 +139,7 @@ class MemoryTransport(StoreClient):
 
 class _MemoryReader:
     def __init__(
-        self, link: MemoryTransport, servers: MemoryServers, at: tuple[Topic, int], offset: int
+        self, link: MemoryTransport, servers: MemoryServers, at: tuple[AnyTopic, int], offset: int
     ) -> None:
         self._link, self._servers, self._at = link, servers, at
         self.position = offset
@@ -132,7 +154,7 @@ class _MemoryReader:
 
     def _take(self) -> list[Record]:
         self._servers.clock.activity += 1
-        if self._at[0] in self._link.unreadable:
+        if kind_of(self._at[0]) in self._link.unreadable:
             return []
         partition = self._servers.topics[self._at]
         found = partition.read(self.position, partition.end)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from coordinator.transport.ports import Checkpoint, Write, WriteResult
+from coordinator.transport.ports import Checkpoint, InPool, Write, WriteResult
 
 T = TypeVar("T")
 
@@ -15,9 +15,9 @@ class MemoryStore:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     sandboxes: dict[str, dict[str, tuple[int, bytes]]] = field(default_factory=dict)
     replicas: dict[str, bytes | None] = field(default_factory=dict)
-    policies: dict[bytes, bytes | None] = field(default_factory=dict)
-    leases: dict[str, bytes] = field(default_factory=dict)
-    directives: dict[str, dict[bytes, int]] = field(default_factory=dict)
+    policies: dict[InPool[bytes], bytes | None] = field(default_factory=dict)
+    leases: dict[InPool[str], bytes] = field(default_factory=dict)
+    directives: dict[InPool[str], dict[bytes, int]] = field(default_factory=dict)
 
     def statuses(self, workspace: str, ids: Sequence[str]) -> list[bytes | None]:
         rows = self.sandboxes.get(workspace, {})
@@ -28,7 +28,7 @@ class MemoryStore:
         newer = sorted((version, name) for name, (version, _) in rows.items() if version > after)
         return [(name, version) for version, name in newer[:limit]]
 
-    def notices(self, replica: str, applied: int) -> list[bytes]:
+    def notices(self, replica: InPool[str], applied: int) -> list[bytes]:
         held = self.directives.get(replica, {})
         notices = sorted((data for data in held if held[data] > applied), key=held.__getitem__)
         return notices + ([self.leases[replica]] if replica in self.leases else [])
@@ -45,10 +45,12 @@ class MemoryStore:
             return WriteResult.DIVERGED
         for workspace in write.clear or ():
             self.sandboxes.pop(workspace, None)
-        if write.restart:
+        if write.restart is not None:
             self.replicas, self.policies = {}, {}
         for workspace, sandbox, version, status in write.sandboxes:
             self.sandboxes.setdefault(workspace, {})[sandbox] = version, status
+        for workspace, sandbox in write.compacted:
+            self.sandboxes.get(workspace, {}).pop(sandbox, None)
         self.replicas.update(write.replicas)
         self.policies.update(write.policies)
         self.leases.update(write.leases)
@@ -94,10 +96,10 @@ class StoreClient(ABC):
             lambda store: (store.checkpoint, [*filter(None, store.replicas.values())])
         )
 
-    async def notices(self, replica: str, applied: int) -> list[bytes]:
+    async def notices(self, replica: InPool[str], applied: int) -> list[bytes]:
         return await self._call(lambda store: store.notices(replica, applied))
 
-    async def policy(self, digest: bytes) -> bytes | None:
+    async def policy(self, digest: InPool[bytes]) -> bytes | None:
         return await self._call(lambda store: store.policies.get(digest))
 
     async def note_halt(self, cause: str) -> None:

@@ -1,14 +1,16 @@
 """A client's connection to one cell: the servers, the clock, and the root keys to trust."""
 
 import secrets
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 from coordinator.cell_log import CellLog
 from coordinator.clock import Clock, SystemClock
 from coordinator.config import Config
+from coordinator.errors import InvalidInput
+from coordinator.protocol.codec import printable
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.trust import TrustStore
 from coordinator.transport.kafka.bus import KafkaBus
@@ -48,15 +50,25 @@ async def server_addresses(config: Config) -> set[tuple[str, int]]:
 
 @asynccontextmanager
 async def connect(config: Config, cell: str | None = None) -> AsyncIterator[Connection]:
-    """Open a connection. Each server is dialled on first use, so an outage affects only its
-    calls."""
-    cell = cell or config.cell
-    async with (
-        aclosing(KafkaBus(config.kafka)) as bus,
-        aclosing(RedisProjectionReader(config.redis, cell)) as projection,
-    ):
-        yield Connection(
-            *(cell, config.cells[cell], config.root, bus, projection, SystemClock()),
-            roots=config.roots,
-            snapshot_keys=tuple(map(PublicKey.parse, config.snapshot_keys)),
-        )
+    async with connect_cells(config, [cell or config.cell]) as [connection]:
+        yield connection
+
+
+@asynccontextmanager
+async def connect_cells(config: Config, cells: Collection[str]) -> AsyncIterator[list[Connection]]:
+    """Open a connection to each cell, with the configured one first if it is among them.
+
+    Each server is dialled on first use, so an outage affects only its calls.
+    """
+    if unknown := set(cells) - set(config.cells):
+        raise InvalidInput(f"cell {printable(min(unknown))} is not listed under [cells]")
+    keys = tuple(map(PublicKey.parse, config.snapshot_keys))
+    async with AsyncExitStack() as exits:
+        bus, opened = await exits.enter_async_context(aclosing(KafkaBus(config.kafka))), []
+        for cell in sorted(set(cells), key=lambda cell: (cell != config.cell, cell)):
+            redis = await exits.enter_async_context(
+                aclosing(RedisProjectionReader(config.redis, cell))
+            )
+            servers = cell, config.cells[cell], config.root, bus, redis, SystemClock()
+            opened.append(Connection(*servers, roots=config.roots, snapshot_keys=keys))
+        yield opened

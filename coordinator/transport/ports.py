@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 class Topic(StrEnum):
@@ -27,6 +29,34 @@ SHARED_TOPICS = (Topic.OWNERSHIP, Topic.REPLIES)
 """Each reader picks one partition of these. In every other topic, a partition is a cell."""
 
 
+class PoolTopic(NamedTuple):
+    """The ownership topic of one pool, which its replicas read from level 2 on."""
+
+    cell: str
+    pool: str
+
+    def __str__(self) -> str:
+        return f"{Topic.OWNERSHIP}.{self.cell}.{self.pool}"
+
+
+AnyTopic = Topic | PoolTopic
+InPool = tuple[str | None, T]
+"""A name in one pool's part of Redis, or with None in the part that all shared at level 1."""
+
+
+def kind_of(topic: AnyTopic) -> Topic:
+    """Return the topic itself, or for a pool's topic, the shared ownership topic."""
+    return Topic.OWNERSHIP if isinstance(topic, PoolTopic) else topic
+
+
+def scope_of(pool: str | None, level: int) -> str | None:
+    return pool if level >= 2 else None
+
+
+HORIZON = ""
+"""The id of a workspace's extra row in Redis, whose version is that of its last compacted row."""
+
+
 class Record(NamedTuple):
     offset: int
     key: bytes | None
@@ -36,7 +66,7 @@ class Record(NamedTuple):
 
 
 class Message(NamedTuple):
-    topic: Topic
+    topic: AnyTopic
     partition: int
     value: bytes
     key: bytes | None = None
@@ -61,17 +91,22 @@ class Writer(Protocol):
 
 class Bus(Protocol):
     def reader(
-        self, topic: Topic, partition: int, offset: int
+        self, topic: AnyTopic, partition: int, offset: int
     ) -> AbstractAsyncContextManager[Reader]: ...
 
     def writer(self) -> AbstractAsyncContextManager[Writer]: ...
 
-    async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:
+    async def bounds(self, topic: AnyTopic, partition: int) -> tuple[int, int]:
         """Return the first offset that is held, and the next to be written."""
 
-    async def partitions(self, topic: Topic) -> int: ...
+    async def partitions(self, topic: AnyTopic) -> int: ...
 
-    async def trim(self, topic: Topic, partition: int, before: int) -> None: ...
+    async def pool_topics(self, cell: str) -> list[PoolTopic]: ...
+
+    async def create(self, topic: PoolTopic) -> None:
+        """Make a pool's topic, as durable as the shared one, unless it exists."""
+
+    async def trim(self, topic: AnyTopic, partition: int, before: int) -> None: ...
 
 
 class Checkpoint(NamedTuple):
@@ -100,17 +135,19 @@ class Write:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     clear: list[str] | None = None
     """Start again: drop these workspaces' rows, and accept the write at any `seq`."""
-    restart: bool = False
-    """Drop the replicas and policies, which a repair writes again in full."""
+    restart: list[str] | None = None
+    """Drop the replicas and these pools' policies, which a repair writes again in full."""
     sandboxes: list[tuple[str, str, int, bytes]] = field(default_factory=list)
     """Workspace, id, version and status."""
+    compacted: list[tuple[str, str]] = field(default_factory=list)
+    """The workspace and id of each row to remove."""
     population: dict[str, int] = field(default_factory=dict)
     """How many rows these workspaces must then have. A difference means that keys were lost."""
     replicas: dict[str, bytes | None] = field(default_factory=dict)
-    policies: dict[bytes, bytes | None] = field(default_factory=dict)
-    leases: dict[str, bytes] = field(default_factory=dict)
-    directives: list[tuple[str, int, bytes]] = field(default_factory=list)
-    applied: dict[str, int] = field(default_factory=dict)
+    policies: dict[InPool[bytes], bytes | None] = field(default_factory=dict)
+    leases: dict[InPool[str], bytes] = field(default_factory=dict)
+    directives: list[tuple[InPool[str], int, bytes]] = field(default_factory=list)
+    applied: dict[InPool[str], int] = field(default_factory=dict)
 
 
 class WriteResult(StrEnum):
@@ -141,10 +178,10 @@ class ProjectionReader(Protocol):
 
     async def replicas(self) -> tuple[Checkpoint, list[bytes]]: ...
 
-    async def notices(self, replica: str, applied: int) -> list[bytes]:
+    async def notices(self, replica: InPool[str], applied: int) -> list[bytes]:
         """Return a replica's notices with directives after `applied`, and then its lease."""
 
-    async def policy(self, digest: bytes) -> bytes | None: ...
+    async def policy(self, digest: InPool[bytes]) -> bytes | None: ...
 
 
 class Projection(ProjectionReader, Protocol):

@@ -21,7 +21,7 @@ from coordinator.errors import Unavailable
 from coordinator.protocol.codec import encode
 from coordinator.protocol.values import SandboxKey, first_count
 from coordinator.transport.linger import AdaptiveLinger
-from coordinator.transport.ports import Checkpoint, Write, WriteResult
+from coordinator.transport.ports import HORIZON, Checkpoint, InPool, Write, WriteResult, scope_of
 from coordinator.worker.context import WorkerContext
 
 ROWS_PER_WRITE = 1000
@@ -52,7 +52,7 @@ class Projector:
         self._wake = asyncio.Event()
         self._checkpoint = Checkpoint()
         self._name, self._writes = context.entropy(8).hex(), 0
-        self._version = 0
+        self._version = self._level = 0
         self._population: dict[str, int] = {}
         self._unchecked: list[str] = []
         self._written_since: set[object] | None = None
@@ -123,9 +123,9 @@ class Projector:
         if tables is None:
             raise RuntimeError("a repair needs a copy of the state")
         signed = head is not None and head.seq == found.seq
-        plausible = (
-            first_count(tables.incarnation) <= (found.complete_through or 0) <= tables.version
-        )
+        # A copy of the state cannot say which rows a compaction removed, so Redis must have it.
+        lowest = max(first_count(tables.incarnation), tables.tombstones.compacted_at)
+        plausible = lowest <= (found.complete_through or 0) <= tables.version
         complete_through = found.complete_through if signed and plausible else None
         while self._backlog and self._backlog[0].tip.seq < first.tip.seq:
             self._backlog.popleft()  # their rows are in the state copy
@@ -133,9 +133,9 @@ class Projector:
             stamp=found.stamp, seq=first.tip.seq - 1, complete_through=complete_through or 0
         )
         written: set[object] = set()
-        self._written_since, self._population = written, {}
+        self._written_since, self._population, self._level = written, {}, first.level
         clear = list(tables.workspaces) if complete_through is None else None
-        await self._write(self._from_backlog(Write(restart=True, clear=clear)))
+        await self._write(self._from_backlog(Write(restart=list(tables.pools), clear=clear)))
         population = await self._write_copy(tables, complete_through or 0, written)
         self._population = {**dict.fromkeys(tables.workspaces, 0), **population, **self._population}
         self._written_since = None
@@ -147,10 +147,7 @@ class Projector:
         """
         population: Counter[str] = Counter()
         sessions: Counter[str] = Counter()
-        policies = iter(tables.policies.items())
-        while some := list(islice(policies, POLICIES_PER_WRITE)):
-            part = Write(policies={d: doc for d, doc in some if d not in newer})
-            await self._write(self._from_backlog(part))
+        used: dict[InPool[bytes], None] = {}
         sandboxes = iter(tables.sandboxes.values())
         while (sandbox := next(sandboxes, None)) is not None:
             rows: list[Sandbox] = []
@@ -158,46 +155,63 @@ class Projector:
                 population[row.key.workspace] += 1
                 if row.session is not None:
                     sessions[row.session.replica] += 1
+                if digest := row.revision.policy_digest:
+                    used[scope_of(row.admitted.pool, tables.level), digest] = None
                 if row.version > version and row.key not in newer:
                     rows.append(row)
                     if len(rows) == ROWS_PER_WRITE:
                         break
             await self._write(self._from_backlog(Write(sandboxes=_encoded(rows))))
+        policies = iter(used)
+        while some := list(islice(policies, POLICIES_PER_WRITE)):
+            part = Write(policies={at: tables.policies[at[1]] for at in some if at not in newer})
+            await self._write(self._from_backlog(part))
+        horizons = tables.tombstones.horizons
+        population.update(horizons.keys())
+        markers = _horizon_rows({w: v for w, v in horizons.items() if (w, HORIZON) not in newer})
         replicas: dict[str, bytes | None] = {
             replica.id: encode(replica_status(replica, sessions[replica.id]))
             for replica in tables.replicas.values()
             if replica.id not in newer
         }
-        await self._write(self._from_backlog(Write(replicas=replicas)))
+        await self._write(self._from_backlog(Write(sandboxes=markers, replicas=replicas)))
         return population
 
     def _from_backlog(self, write: Write | None = None) -> Write:
         """Add the oldest batches to `write`. Of several changes to a row, the last one is sent."""
         write, checkpoint = write or Write(), self._checkpoint
-        rows: dict[SandboxKey, Sandbox] = {}
+        rows: dict[SandboxKey, Sandbox | None] = {}
+        horizons: dict[str, int] = {}
         while self._backlog and len(rows) < ROWS_PER_WRITE:
             batch = self._backlog.popleft()
             if batch.tip.seq != checkpoint.seq + 1:
                 raise _Diverged("too far behind")
+            if batch.level != self._level:
+                raise _Diverged(f"laid out for an earlier format level than {batch.level}")
             changes, self._version = batch.changes, batch.changes.version
             checkpoint = checkpoint._replace(
                 seq=batch.tip.seq, head=batch.head, wall_ms=batch.wall_ms, read=changes.read
             )
-            rows.update((row.key, row) for row in changes.sandboxes)
-            write.population.update(changes.population)
+            rows.update(changes.sandboxes)
+            horizons.update(changes.horizons)
+            for workspace, count in changes.population.items():
+                write.population[workspace] = count + (workspace in changes.horizons)
             write.policies.update(changes.policies)
             for replica, status in changes.replicas.items():
                 write.replicas[replica] = None if status is None else encode(status)
             for notice in batch.notices:
+                to = notice.pool, notice.replica
                 if notice.replaces_lease:
-                    write.leases[notice.replica] = notice.data
+                    write.leases[to] = notice.data
                 if notice.last_directive is not None:
-                    write.directives.append((notice.replica, notice.last_directive, notice.data))
+                    write.directives.append((to, notice.last_directive, notice.data))
                 if notice.applied:
-                    write.applied[notice.replica] = notice.applied
+                    write.applied[to] = notice.applied
             if self._written_since is not None:
                 self._written_since.update(rows, changes.policies, changes.replicas)
-        write.sandboxes += _encoded(rows.values())
+                self._written_since.update((workspace, HORIZON) for workspace in horizons)
+        write.sandboxes += _encoded(filter(None, rows.values())) + _horizon_rows(horizons)
+        write.compacted = [key for key, row in rows.items() if row is None]
         self._population.update(write.population)
         if self._written_since is None:
             checkpoint = checkpoint._replace(complete_through=self._version, ready=True)
@@ -208,10 +222,8 @@ class Projector:
         else:
             write.population = {}
         self._writes += 1
-        write.after, write.checkpoint = (
-            checkpoint.stamp,
-            checkpoint._replace(stamp=f"{self._name}.{self._writes}"),
-        )
+        write.after = checkpoint.stamp
+        write.checkpoint = checkpoint._replace(stamp=f"{self._name}.{self._writes}")
         return write
 
     async def _write(self, write: Write) -> None:
@@ -230,3 +242,7 @@ _WHY_REFUSED = {
 
 def _encoded(rows: Iterable[Sandbox]) -> list[tuple[str, str, int, bytes]]:
     return [(*row.key, row.version, encode_status(row)) for row in rows]
+
+
+def _horizon_rows(horizons: dict[str, int]) -> list[tuple[str, str, int, bytes]]:
+    return [(workspace, HORIZON, version, b"") for workspace, version in horizons.items()]

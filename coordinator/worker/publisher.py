@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from coordinator.errors import Unavailable
 from coordinator.transport.ports import Message, Topic
@@ -16,8 +16,10 @@ PARTITIONS_FRESH_S = 1.0
 class Publisher:
     """A bounded send queue. It may drop messages, as commands and directives are sent again."""
 
-    def __init__(self, context: WorkerContext, topic: Topic) -> None:
-        self._context, self._topic = context, topic
+    def __init__(
+        self, context: WorkerContext, topic: Topic, on_failure: Callable[[], None] = lambda: None
+    ) -> None:
+        self._context, self._topic, self._on_failure = context, topic, on_failure
         self._queue: deque[Message] = deque(maxlen=MAX_QUEUED)
         self._wake = asyncio.Event()
         self._partitions, self._counted_at = 0, float("-inf")
@@ -25,11 +27,10 @@ class Publisher:
         self.idle.set()
         self.failing = False
 
-    def publish(self, messages: Iterable[tuple[int, bytes, bytes]]) -> None:
-        self._queue.extend(Message(self._topic, at, value, key) for at, key, value in messages)
-        if self._queue:
-            self.idle.clear()
-            self._wake.set()
+    def publish(self, message: Message) -> None:
+        self._queue.append(message)
+        self.idle.clear()
+        self._wake.set()
 
     async def run(self) -> None:
         async with self._context.bus.writer() as writer:
@@ -43,6 +44,7 @@ class Publisher:
                     if not self.failing:
                         self._context.log.warning("%s: %s", self._topic, error)
                     self.failing = True
+                    self._on_failure()
                     await self._context.clock.sleep(RETRY_S)
                 if not self._queue:
                     self._wake.clear()
@@ -54,8 +56,13 @@ class Publisher:
         Each recipient chooses its own partition, and may name any number.
         """
         now = self._context.clock.now()
-        unknown = any(message.partition >= self._partitions for message in messages)
-        if unknown and now - self._counted_at >= PARTITIONS_FRESH_S:
+        if (
+            not all(map(self._has_partition, messages))
+            and now - self._counted_at >= PARTITIONS_FRESH_S
+        ):
             self._partitions = await self._context.bus.partitions(self._topic)
             self._counted_at = now
-        return [message for message in messages if message.partition < self._partitions]
+        return list(filter(self._has_partition, messages))
+
+    def _has_partition(self, message: Message) -> bool:
+        return message.topic is not self._topic or message.partition < self._partitions

@@ -7,7 +7,7 @@ from typing import Literal
 from coordinator.cell_log import log as worker_log
 from coordinator.engine.leader.leader import Deposed, Leader
 from coordinator.engine.log.chain import Chain, ChainBroken
-from coordinator.errors import Unavailable
+from coordinator.errors import TooOld, Unavailable
 from coordinator.protocol.records import Head
 from coordinator.replay import snapshots
 from coordinator.replay.incarnations import IncarnationFinder
@@ -59,6 +59,8 @@ class CellRunner:
                     finder, why
                 )
             self.role = "stopped"
+        except TooOld as error:  # the cell itself is well, so Redis is told nothing
+            self._stop_serving(str(error))
         except Exception as error:
             self.context.log.exception("unexpected failure")
             await self._halt(
@@ -77,10 +79,13 @@ class CellRunner:
         return chain
 
     async def _halt(self, why: str) -> None:
-        self.role, self.chain, self.halted, self._current = "halted", None, why, None
-        worker_log.error("%s", why)
+        self._stop_serving(why)
         with suppress(Unavailable):
             await self.context.projection.note_halt(why)
+
+    def _stop_serving(self, why: str) -> None:
+        self.role, self.chain, self.halted, self._current = "halted", None, why, None
+        worker_log.error("%s", why)
 
     async def hand_over(self) -> None:
         """Finish the current batch and resign, so that a standby takes over at once."""

@@ -127,7 +127,7 @@ class Standby:
             nonce=context.entropy(16),
             worker=context.worker,
         )
-        frame = sign(context.key, Purpose.CLAIM, context.cell, claim)
+        frame = sign(context.key, Purpose.CLAIM, context.cell, claim, chain.state.level)
         async with context.bus.writer() as writer:
             message = Message(Topic.LOG, context.partition, encode(frame))
             [offset] = await context.retry(lambda: writer.send([message]))

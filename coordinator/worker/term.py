@@ -17,6 +17,7 @@ from coordinator.worker.context import WorkerContext
 from coordinator.worker.control import RunnerControl
 from coordinator.worker.lanes import LaneReader
 from coordinator.worker.metrics import LeaderMetrics
+from coordinator.worker.notice_router import NoticeRouter
 from coordinator.worker.projector import Projector
 from coordinator.worker.publisher import Publisher
 from coordinator.worker.state_copy import StateCopier
@@ -35,7 +36,7 @@ class Term:
             for lane in Lane
         }
         self._replies = Publisher(context, Topic.REPLIES)
-        self._notices = Publisher(context, Topic.OWNERSHIP)
+        self._notices = NoticeRouter(context)
         self._copier = StateCopier(leader, self._wake)
         self._projector = Projector(context, leader, self._copier.take)
         self._closed: asyncio.Queue[InFlightBatch] = asyncio.Queue()
@@ -77,6 +78,8 @@ class Term:
             while True:
                 lags = {lane: reader.lag for lane, reader in self._lanes.items()}
                 self._metrics.measure(lags, self._leader.chain.end.seq - self._projector.seq)
+                state = self._leader.state
+                self._notices.prepare(state.replicas[each].pool for each in state.directives)
                 await context.clock.sleep(context.heartbeat_s)
                 disconnected_since_ms = max(self.caught_up_ms, self._appending_since_ms)
                 if self._appended_ms - disconnected_since_ms > silence_ms and not self._resign:
@@ -101,7 +104,7 @@ class Term:
             reported = wrong
 
     def _replicas_reachable(self) -> bool:
-        return not (self._notices.failing and self._projector.failing)
+        return not (self._notices.publisher.failing and self._projector.failing)
 
     async def _decide(self) -> None:
         leader, clock, control = self._leader, self._context.clock, self._control
@@ -138,7 +141,7 @@ class Term:
             await self._closed.join()
         with suppress(TimeoutError):
             async with self._context.clock.timeout(FLUSH_S):
-                for sender in (self._replies, self._notices, self._projector):
+                for sender in (self._replies, self._notices.publisher, self._projector):
                     await sender.idle.wait()
 
     async def _append_all(self) -> None:
@@ -196,10 +199,9 @@ class Term:
         return offset
 
     def _publish(self, publication: Publication) -> None:
-        self._notices.publish(
-            (p.partition, p.replica.encode(), p.data) for p in publication.notices
-        )
-        self._replies.publish((to.partition, to.client, data) for to, data in publication.replies)
+        self._notices.publish(publication.notices)
+        for to, data in publication.replies:
+            self._replies.publish(Message(Topic.REPLIES, to.partition, data, to.client))
         self._projector.publish(publication)
         self._copier.accepted(publication)
 

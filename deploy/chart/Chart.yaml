@@ -2,6 +2,6 @@ apiVersion: v2
 name: sandbox-coordinator
 description: Workers, the HTTP API, the credential service and supervisor pools for one cell
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.29.0-0"

@@ -23,6 +23,7 @@ worker:
   enabled: true
   secret: coordinator-worker
   user: worker
+  cells: []  # the cells that these workers serve; empty means all under config.cells
   replicas: 2
   nodeSelector: {}
   tolerations: []
@@ -34,6 +35,7 @@ api:
   enabled: true
   secret: coordinator-api
   user: api
+  cells: []  # the same for the API, which also holds each one's state in memory
   # From api.crt and api.key in its Secret. With false, bearer tokens cross the network in the clear,
   # so set that only where a service mesh encrypts the traffic between pods.
   tls: true

@@ -2,7 +2,7 @@
 name: sandbox-coordinator
 
 x-coordinator: &coordinator
-  image: sandbox-coordinator:0.1.0
+  image: sandbox-coordinator:0.2.0
   pull_policy: never
   working_dir: /state
   environment: {COORDINATOR_CONFIG: coordinator.toml}

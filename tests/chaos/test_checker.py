@@ -36,6 +36,7 @@ def legal():
         if (
             no_grace
             and history.survivors
+            and any(b"level_raised" in record.data for record in history.log)
             and kinds >= {"revoke", "delete", "revise", "restart", "resume"}
         ):
             assert check_history(history).verdict == "passed"
@@ -94,7 +95,7 @@ def append(history, *events, asked=None, **changes):
 
 
 def digest(frame):
-    context = f"sandbox-coordinator\x001\0{frame['purpose']}\0default\0".encode()
+    context = f"sandbox-coordinator\0{frame['v']}\0{frame['purpose']}\0default\0".encode()
     return digest_of(context + frame["key"] + frame["body"])
 
 
@@ -255,6 +256,17 @@ def a_new_owner_on_an_older_revision(history):
 def an_ended_replica_renewed(history):
     renewed = logged(history, "lease_renewed")[1]
     append(history, renewed | {"kind": "replica_ended"}, renewed)
+
+
+@illegal(5, "the format level did not rise")
+def a_level_that_falls(history):
+    append(history, {"kind": "level_raised", "level": 1})
+
+
+@illegal(7, "was compacted in use")
+def a_running_sandbox_compacted(history):
+    workspace, name = running(history).sandbox
+    append(history, {"kind": "deletions_compacted", "workspace": workspace, "sandboxes": [name]})
 
 
 @illegal(5, "revoked key")

@@ -8,29 +8,36 @@ import pytest
 from coordinator import Fence
 from coordinator.chaos.checker.check import check_history
 from coordinator.chaos.simulation.run import simulate
+from coordinator.engine.leader.signer import Signer
 from coordinator.engine.leader.wall_clock import WallClockFilter
-from coordinator.engine.rules import placement, replicas, sandboxes, timers
+from coordinator.engine.rules import placement, removals, replicas, sandboxes, timers, upgrades
 from coordinator.engine.rules.evolve import sandboxes as evolve_sandboxes
 from coordinator.engine.rules.rows import Sandbox
+from coordinator.engine.rules.tombstones import Tombstones
 from coordinator.protocol import commands as c
 from coordinator.protocol.enums import Cause, Phase
 from coordinator.sdk.replica.lease import LeaseTimer
 from coordinator.sdk.replica.session_table import SessionTable
+from coordinator.transport.ports import Message, Topic
 from coordinator.worker.term import Term
 
 MOST_SEEDS = 150
 LAST_CAUGHT_BY = {
-    "no_fencing": 36,
+    "no_fencing": 56,
     "publish_before_accept": 0,
-    "count_from_arrival": 14,
-    "no_directive_number": 6,
-    "no_waiting_out": 16,
-    "no_epoch_check": 18,
-    "no_tombstones": 4,
-    "no_failover": 12,
-    "a_limit_that_nobody_set": 20,
-    "no_reason_for_waiting": 6,
-    "trust_in_the_workers_clock": 31,
+    "count_from_arrival": 52,
+    "no_directive_number": 12,
+    "no_waiting_out": 14,
+    "no_epoch_check": 11,
+    "no_tombstones": 5,
+    "no_failover": 8,
+    "a_limit_that_nobody_set": 9,
+    "no_reason_for_waiting": 20,
+    "trust_in_the_workers_clock": 7,
+    "no_digest_after_compaction": 4,
+    "no_memory_of_a_revocation": 2,
+    "no_gate": 3,
+    "no_encryption": 0,
 }
 """Tried first, to save time. Any change to the code may change what each seed does."""
 
@@ -53,10 +60,9 @@ def publish_before_accept(patch):
         chain = leader.chain
         before = chain.tip, chain.offset
         publication = leader.accept(chain.offset, {})
-        term._notices.publish(
-            (p.partition, p.replica.encode(), p.data) for p in publication.notices
-        )
-        term._replies.publish((to.partition, to.client, data) for to, data in publication.replies)
+        term._notices.publish(publication.notices)
+        for to, data in publication.replies:
+            term._replies.publish(Message(Topic.REPLIES, to.partition, data, to.client))
         (chain.tip, chain.offset), leader._in_flight = before, turn
         chain._hashes.pop()
         return await append(term, writer, turn)
@@ -144,6 +150,25 @@ def trust_in_the_workers_clock(patch):
     patch.setattr(WallClockFilter, "read", lambda wall, now_ms, worker_wall_ms: worker_wall_ms)
 
 
+def no_digest_after_compaction(patch):
+    patch.setattr(Tombstones, "add_compacted", lambda tombstones, key: None)
+
+
+def no_memory_of_a_revocation(patch):
+    patch.setattr(removals, "first_result", lambda state, command, request: None)
+
+
+def no_gate(patch):
+    patch.setattr(upgrades, "above_the_level", lambda state, message: None)
+
+
+def no_encryption(patch):
+    def in_the_clear(signer, purpose, to, body):
+        return [signer._signed(purpose, body)]
+
+    patch.setattr(Signer, "_for_shared_topic", in_the_clear)
+
+
 @pytest.mark.parametrize(
     ("mutant", "guarantee", "words"),
     [
@@ -158,6 +183,10 @@ def trust_in_the_workers_clock(patch):
         (a_limit_that_nobody_set, 8, "nobody asked"),
         (no_reason_for_waiting, 8, "its pool had no replica"),
         (trust_in_the_workers_clock, 8, "ran ahead"),
+        (no_digest_after_compaction, 5, "deleted"),
+        (no_memory_of_a_revocation, 3, "applied twice"),
+        (no_gate, 7, "a reader of level 1 cannot read"),
+        (no_encryption, 6, "left readable"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

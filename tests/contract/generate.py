@@ -12,11 +12,13 @@ from coordinator.engine.rules.state import Tables
 from coordinator.ops.audit.archive import Header
 from coordinator.ops.signed_heads import HeadFile
 from coordinator.protocol import claims, tokens
-from coordinator.protocol.codec import as_json, decode, encode
+from coordinator.protocol.codec import as_json, decode, encode, peek
 from coordinator.protocol.commands import COMMANDS, Requests
 from coordinator.protocol.declaration import Declaration
 from coordinator.protocol.directives import Notice
+from coordinator.protocol.encryption import Encrypted
 from coordinator.protocol.frames import Frame, Purpose
+from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.records import Batch, Claim, Genesis, Head, Recovery
 from coordinator.protocol.replies import ReplicaStatus, Replies, SandboxStatus
 from coordinator.protocol.reports import Enrolment, Reports
@@ -25,6 +27,8 @@ from tests.contract.history import RUNTIME, history
 from tests.story import KEYS
 
 SCHEMAS = Path(__file__).parents[2] / "schemas"
+LATEST = f"v{LATEST_LEVEL}"
+"""The folders of earlier levels never change, except for the HTTP API's description."""
 
 BODIES = {
     Purpose.COMMANDS: Requests,
@@ -50,6 +54,7 @@ TOKENS = {
 SHAPES = {
     "frame": Frame,
     **{model.__name__.lower(): model for model in BODIES.values()},
+    "encrypted": Encrypted,
     "command": COMMANDS.shape,
     "sandbox-status": SandboxStatus,
     "replica-status": ReplicaStatus,
@@ -94,7 +99,8 @@ def vectors():
     frames, commands = {}, {}
     for data in told.frames:
         frame = decode(Frame, data)
-        body = frame.read(BODIES[frame.purpose])
+        encrypted = peek(frame.body, "cipher") is not None
+        body = frame.read(Encrypted if encrypted else BODIES[frame.purpose])
         vector = {
             "frame": data.hex(),
             "digest": frame.digest.hex(),
@@ -102,6 +108,7 @@ def vectors():
             "body": as_json(body),
         }
         kinds = [x.kind for x in getattr(body, "directives", ()) + getattr(body, "reports", ())]
+        kinds += ["encrypted"] * encrypted
         for name in [f"{frame.purpose}-{kind}" for kind in kinds] or [frame.purpose]:
             frames.setdefault(name, vector)
         for request in getattr(body, "requests", ()):
@@ -130,8 +137,8 @@ def vectors():
 
 
 def files():
-    documents = {f"v1/{name}.schema.json": schema(shape) for name, shape in SHAPES.items()}
-    documents |= {f"v1/vectors/{name}.json": vector for name, vector in vectors().items()}
+    documents = {f"{LATEST}/{name}.schema.json": schema(shape) for name, shape in SHAPES.items()}
+    documents |= {f"{LATEST}/vectors/{name}.json": vector for name, vector in vectors().items()}
     documents["v1/openapi.json"] = routes(service=None).openapi()
     return {name: json.dumps(document, indent=1) + "\n" for name, document in documents.items()}
 

@@ -8,8 +8,9 @@ from coordinator.engine.log.incarnation import seal_record
 from coordinator.protocol import commands as c
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Bearer, Certificate, Proof, Receipt
-from coordinator.protocol.directives import Notice
 from coordinator.protocol.enums import Lane
+from coordinator.protocol.levels import LATEST_LEVEL
+from coordinator.protocol.timing import Timing
 from coordinator.protocol.values import digest_of
 from tests.engine.log.test_snapshot import records_of
 from tests.story import KEYS, Cell
@@ -17,8 +18,12 @@ from tests.story import KEYS, Cell
 RUNTIME = SigningKey.from_seed(bytes([6]) * 32)
 
 
-def history():
-    cell = Cell(receipts=True)
+def history(level=LATEST_LEVEL):
+    """It begins at level 1, and is raised to `level`."""
+    cell = Cell(receipts=True, level=1, timing=Timing(deleted_ms=4000))
+    cell.do(c.Delete, "before")
+    for command in (c.DescribeUpgrade(), c.RaiseLevel(level=level)):
+        cell.send(command, KEYS.operator)
     owner = cell.join("a")
     owner.activates = False
     terms = {"policy": b"version: 1\n", "policy_hash": "ab" * 32, "provider_revision": 2**64 - 1}
@@ -50,6 +55,7 @@ def history():
     cell.run().do(c.Restart, "box", generation="2", runtime_key=RUNTIME.public.raw)
     cell.do(c.Revoke, "box", generation="2")
     cell.do(c.Resume, "box")
+    cell.do(c.Revoke, "box", current=True)
     cell.do(c.Delete, "gone")
     owner.table.leave(owner.now)
     cell.run().take_over().join("b")
@@ -89,7 +95,7 @@ def history():
     cell.advance(9000).send(c.DeleteWorkspace(workspace="default"), KEYS.operator)
 
     signed = [notice.data for said in cell.publications for notice in said.notices]
-    notices = [cell.trust.open(Notice, "notice", data) for data in signed]
+    notices = [owner.open(data) for data in signed]
     snapshot = records_of(cell)
     frames = [
         *(record.value for records in cell.topics.values() for record in records),

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import msgpack
+import pytest
 
 from coordinator import Fence
 from coordinator.config import read_config
@@ -15,28 +16,39 @@ from coordinator.ops.audit.archive import Archive
 from coordinator.ops.audit.source import LogSource
 from coordinator.ops.signed_heads import HeadFile
 from coordinator.protocol.events import Event
+from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.records import Batch, Genesis
 from coordinator.protocol.values import digest_of
 from coordinator.sdk.cellfile import CellFile
 from tests.contract.test_schemas import kinds
 from tests.story import KEYS
 
-V1 = Path(__file__).parent / "golden" / "v1"
+GOLDEN = Path(__file__).parent / "golden"
+V1 = GOLDEN / "v1"
+V1_DIGEST = "3f3c7f9a904ecb7d14d915ea9c26e836e3a5ab0d0bda890ceac6342b1a4e51d7"
+every_level = pytest.mark.parametrize("level", range(1, LATEST_LEVEL + 1))
 
 
-def records(name):
-    return msgpack.unpackb((V1 / name).read_bytes())
+def test_the_first_levels_files_have_not_changed():
+    contents = b"".join(path.read_bytes() for path in sorted(V1.iterdir()))
+    assert digest_of(contents).hex() == V1_DIGEST
 
 
-def test_the_log_and_the_snapshot_give_the_recorded_state():
+@every_level
+def test_the_log_and_the_snapshot_give_the_recorded_state(level):
+    def records(name):
+        return msgpack.unpackb((GOLDEN / f"v{level}" / name).read_bytes())
+
     chain = Chain("default", 0, KEYS.root.public)
     entries = [chain.read(offset, data) for offset, data in enumerate(records("log.msgpack"))]
     assert not any(isinstance(entry, Skipped) for entry in entries)
     groups = [d for entry in entries if isinstance(entry, Batch) for d in entry.decisions]
     groups += [entry for entry in entries if isinstance(entry, Genesis)]
-    assert {event.kind for group in groups for event in group.events} == kinds(Event)
+    later = {"level_raised", "deletions_compacted", "leases_renewed"} if level < 2 else set()
+    assert {event.kind for group in groups for event in group.events} == kinds(Event) - later
+    assert chain.state.level == level
 
-    expected = json.loads((V1 / "statuses.json").read_text())
+    expected = json.loads((GOLDEN / f"v{level}" / "statuses.json").read_text())
     found = [sandbox_status(row).model_dump(mode="json") for row in chain.state.sandboxes.values()]
     assert all(was.items() <= now.items() for was, now in zip(expected, found, strict=True))
 
@@ -55,12 +67,16 @@ def test_the_files_that_users_keep_open():
     assert Stack(V1).address("kafka") == "127.0.0.1:20001"
 
 
-async def test_an_archive_with_a_recovery_verifies_against_its_saved_head():
-    source = LogSource("default", 0, KEYS.root.public, archives=[Archive(V1 / "recovered.archive")])
-    scan, head = source.new_scan(), HeadFile.read(V1 / "head.json", "default")
+@every_level
+async def test_an_archive_with_a_recovery_verifies_against_its_saved_head(level):
+    folder = GOLDEN / f"v{level}"
+    source = LogSource(
+        "default", 0, KEYS.root.public, archives=[Archive(folder / "recovered.archive")]
+    )
+    scan, head = source.new_scan(), HeadFile.read(folder / "head.json", "default")
     scan.seek([head.head])
     await source.feed(scan)
     scan.finish()
     assert head.signer in scan.signers
     assert (scan.holds(head.head), scan.state.incarnation, scan.gaps) == (True, 1, [])
-    assert len(scan.state.sandboxes) == len(json.loads((V1 / "statuses.json").read_text()))
+    assert len(scan.state.sandboxes) == len(json.loads((folder / "statuses.json").read_text()))

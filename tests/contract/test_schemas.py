@@ -7,16 +7,18 @@ import jwt
 import msgpack
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from nacl import public, signing
 
+from coordinator.protocol.codec import as_json, decode
 from coordinator.protocol.commands import Command
 from coordinator.protocol.directives import Directive
-from coordinator.protocol.frames import Purpose
+from coordinator.protocol.frames import Frame, Purpose
 from coordinator.protocol.reports import Report
-from tests.contract.generate import SCHEMAS, files
+from tests.contract.generate import BODIES, LATEST, SCHEMAS, files
 
 
 def load(name):
-    return json.loads((SCHEMAS / "v1" / f"{name}.json").read_text())
+    return json.loads((SCHEMAS / LATEST / f"{name}.json").read_text())
 
 
 def kinds(union):
@@ -26,7 +28,8 @@ def kinds(union):
 
 
 def test_the_schemas_and_vectors_have_not_drifted():
-    stored = {str(p.relative_to(SCHEMAS)): p.read_text() for p in SCHEMAS.rglob("*.json")}
+    paths = [*(SCHEMAS / LATEST).rglob("*.json"), SCHEMAS / "v1" / "openapi.json"]
+    stored = {str(p.relative_to(SCHEMAS)): p.read_text() for p in paths}
     made = files()
     drifted = [name for name in {*stored, *made} if stored.get(name) != made.get(name)]
     assert drifted == [], "if the change is meant and is compatible, run `make schemas`"
@@ -73,3 +76,17 @@ def test_tokens_verify_with_a_stock_library():
     assert len({jwt.get_unverified_header(vector["jwt"])["typ"] for vector in tokens}) == len(
         tokens
     )
+
+
+def test_an_encrypted_reply_opens_as_the_protocol_page_says_with_none_of_our_code():
+    frame = msgpack.unpackb(bytes.fromhex(load("vectors/frames")["replies-encrypted"]["frame"]))
+    body, recipient = msgpack.unpackb(frame["body"]), load("vectors/test-keys")["operator"]
+    own = signing.SigningKey(bytes.fromhex(recipient["seed"])).to_curve25519_private_key()
+    box = public.Box(own, signing.VerifyKey(frame["key"]).to_curve25519_public_key())
+    assert msgpack.unpackb(box.decrypt(body["ciphertext"], body["nonce"]))["to"] == recipient["id"]
+
+
+def test_the_first_levels_vectors_are_still_read():
+    for vector in json.loads((SCHEMAS / "v1/vectors/frames.json").read_text()).values():
+        frame = decode(Frame, bytes.fromhex(vector["frame"]))
+        assert as_json(frame.read(BODIES[frame.purpose])) == vector["body"]

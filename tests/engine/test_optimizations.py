@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from coordinator.engine.leader.leader import RENEWAL_BATCHES_PER_HEARTBEAT
 from coordinator.engine.log import snapshot
 from coordinator.engine.rules.status import encode_status, sandbox_status
 from coordinator.protocol import commands as c
@@ -47,7 +46,7 @@ def test_rows_share_what_they_have_in_common_after_a_snapshot_too():
 def test_renewals_gather_briefly_and_a_command_never_waits_for_that():
     cell = Cell()
     fake = cell.join("a")
-    gathered_ms = cell.now_ms + cell.timing.heartbeat_ms // RENEWAL_BATCHES_PER_HEARTBEAT
+    gathered_ms = cell.now_ms + cell.timing.gather_ms
     fake.table.send_heartbeat(fake.now)
     fake.act()
     cell.leader.step(cell.queues, cell.now_ms, WALL_MS + cell.now_ms)

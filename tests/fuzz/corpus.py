@@ -12,7 +12,7 @@ from tests.fuzz.mutate import Vocabulary
 from tests.fuzz.signing import body_of, parts_of
 from tests.story import KEYS
 
-SCHEMAS = Path(__file__).parents[2] / "schemas" / "v1"
+SCHEMAS = Path(__file__).parents[2] / "schemas" / "v2"
 SECOND, SPARE = (SigningKey.from_seed(bytes([n]) * 32) for n in (9, 10))
 
 DECLARATION = {

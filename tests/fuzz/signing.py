@@ -52,7 +52,7 @@ def frame(random, mutate, sample, key):
             new = sign_frame(key, kind, mutate.encoded(body))
         else:
             purpose = random.choice((kind, "batch", "claim", "notice", mutate.text(kind)))
-            cell, v = random.choice((("other", 1), ("default", 2), ("default", 1)))
+            cell, v = random.choice((("other", 1), ("default", 3), ("default", 1)))
             new = sign_frame(key, purpose, old["body"], cell, v)
         return Input(pack(new), kind, new["signature"])
     match random.randrange(4):

@@ -167,7 +167,7 @@ async def test_only_a_current_root_can_seal_the_log(cell, owner):
     new_cell_key = SigningKey.generate()
     await cell.operator.certify(new_cell_key.public, "cell", successor)
     await replace_worker(cell, key=new_cell_key)
-    cell.authority._channel._trust._roots[successor.public.id] = successor.public
+    cell.authority._cells.home.commands._trust._roots[successor.public.id] = successor.public
     cell.operator._channel._trust._roots[successor.public.id] = successor.public
     for key in (cell._keys.cell, cell._keys.root):
         await cell.operator.revoke_key(key.public.id)
@@ -213,7 +213,7 @@ async def test_a_leader_that_was_cut_off_during_a_recovery_sends_nothing(cell, o
 async def test_a_verifier_fails_closed_and_then_follows_the_new_incarnation(cell, handler, owner):
     follower = Follower(cell._connect(MemoryTransport(cell._servers)))
     cell._run("verifier", follower.run())
-    verifier = Verifier(follower, "default", 5)
+    verifier = Verifier([follower], "default", 5)
 
     async def verify(session, proof):
         call = verifier.verify("box", epoch=session.epoch, challenge="c", proof=proof)

@@ -9,6 +9,7 @@ import subprocess
 import time
 import uuid
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
@@ -25,6 +26,7 @@ from coordinator.protocol.claims import Bearer
 from coordinator.replay.log_reader import replay
 from coordinator.tasks import background
 from coordinator.transport.connection import connect
+from tests.real import forked
 from tests.sdk.conftest import Recorder
 
 TIMEOUT_S = 60
@@ -55,10 +57,12 @@ def coordinator(*arguments, config=None, **options):
     environment = {**os.environ, **options.pop("env", {})}
     if config:
         environment["COORDINATOR_CONFIG"] = str(config)
-    command = python("coordinator", *map(str, arguments))
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=environment, timeout=200, **options
-    )
+    words, cwd = list(map(str, arguments)), options.pop("cwd", Path.cwd())
+    if options or "PYTHONPATH" in environment or words[0] in ("chaos", "demo"):
+        options |= {"capture_output": True, "text": True, "env": environment, "cwd": cwd}
+        done = subprocess.run(python("coordinator", *words), timeout=200, **options)
+    else:
+        done = forked.run(words, environment, cwd, timeout=200)
     assert "Traceback" not in done.stderr
     return done
 

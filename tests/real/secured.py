@@ -3,6 +3,8 @@
 import asyncio
 import secrets
 import ssl
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import product
 
@@ -16,14 +18,20 @@ from redis.exceptions import RedisError
 from coordinator.config import KafkaSettings
 from coordinator.dev.local import programs, servers
 from coordinator.dev.local.processes import HOST, ProcessGroup, free_ports
+from coordinator.errors import Unavailable
 from coordinator.files import write_durably
 from coordinator.proxy import certificates
+from coordinator.replay.log_reader import records
+from coordinator.transport.connection import connect
 from coordinator.transport.kafka.bus import admin
 from tests.real.conftest import until
 
 LOGINS = {
     "worker": ("SASLTLS", "SCRAM-SHA-512"),
     "authority": ("SASLTLS", "PLAIN"),
+    "operator": ("MUTUAL", None),
+    "authority.rival": ("MUTUAL", None),
+    "replica.rival": ("MUTUAL", None),
     "auditor": ("SASLPLAIN", "SCRAM-SHA-256"),
     "api": ("SASLTLS", "SCRAM-SHA-256"),
     "replica": ("MUTUAL", None),
@@ -49,11 +57,14 @@ CODES = {
     "All": 2,
     "Read": 3,
     "Write": 4,
+    "Create": 5,
     "Delete": 6,
+    "literal": 3,
+    "prefixed": 4,
     "Describe": 8,
     "DescribeConfigs": 10,
 }
-LITERAL = ALLOW = 3
+ALLOW = 3
 
 
 class Secured:
@@ -64,6 +75,7 @@ class Secured:
         self.passwords = {user: secrets.token_hex(12) for user in (*LOGINS, "root")}
         for user, password in self.passwords.items():
             write_durably(folder / f"{user}.password", f"{password}\r\n".encode())
+        self._forgotten = 0
         self._certify()
 
     def _certify(self):
@@ -192,7 +204,7 @@ class Secured:
         by_password, by_certificate = f"User:{user}", f"User:CN={user}"
         async with admin(self.superuser) as client:
             for principal, acl in product((by_password, by_certificate), printed["kafka"]):
-                what = CODES[acl["type"]], acl["name"], LITERAL
+                what = CODES[acl["type"]], acl["name"], CODES[acl["pattern"]]
                 request = CreateAclsRequest(*what, principal, "*", CODES[acl["operation"]], ALLOW)
                 [(code, message)] = (await client._send_request(request)).creation_responses
                 assert code == 0, message
@@ -203,9 +215,44 @@ class Secured:
 
     async def denials(self):
         """Return everything that either server has refused, even if no client reported it."""
-        output = (self.folder / "logs" / "kafka.log").read_text().splitlines()
+        output = self._kafka_log()[self._forgotten :]
         logged = [*await self.ask("redis", "ACL", "LOG"), *await self.ask("sentinel", "ACL", "LOG")]
         return [line for line in output if " is Denied " in line] + logged
+
+    async def forget_denials(self):
+        self._forgotten = len(self._kafka_log())
+        await self.ask("redis", "ACL", "LOG", "RESET")
+
+    def _kafka_log(self):
+        return (self.folder / "logs" / "kafka.log").read_text().splitlines()
+
+    async def everything_readable(self, config):
+        """Try every topic and every key as that user, and return all that came back."""
+        found, prefix = [], f"{config.kafka.prefix}."
+        async with admin(self.superuser) as client:
+            topics = [
+                name.removeprefix(prefix) for name in await client.list_topics() if prefix in name
+            ]
+        async with connect(config) as connection:
+            for topic in topics:
+                with suppress(Unavailable):
+                    for partition in range(await connection.bus.partitions(topic)):
+                        there = replace(connection, partition=partition)
+                        async for record in records(
+                            there, topic, *await there.bus.bounds(topic, partition)
+                        ):
+                            found += [record.key or b"", record.value]
+            client, tries = connection.projection.client, [("KEYS", "*"), ("SCAN", 0)]
+            for key in await self.ask("redis", "KEYS", "*"):
+                fields = []
+                if await self.ask("redis", "TYPE", key) == b"hash":
+                    fields = await self.ask("redis", "HKEYS", key)
+                tries += [("GET", key), ("HGETALL", key), ("ZRANGEBYSCORE", key, "-inf", "+inf")]
+                tries += [("HGET", key, field) for field in fields]
+            for command in tries:
+                with suppress(RedisError):
+                    found.append(repr(await client.execute_command(*command)).encode())
+        return b"".join(found)
 
     def stop(self):
         self.processes.kill_all()

@@ -20,7 +20,8 @@ from coordinator.ops.provision.topics import create_topics
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.records import Head
 from coordinator.replay.log_reader import records
-from coordinator.transport.kafka.bus import KafkaBus, admin, topic_name
+from coordinator.transport.kafka.bus import KafkaBus, admin
+from coordinator.transport.kafka.topics import topic_name
 from coordinator.transport.ports import Message, Topic
 from coordinator.transport.redis.reader import RedisProjectionReader
 from streams import siem

@@ -10,8 +10,8 @@ from coordinator.dev.local.processes import free_port, terminate
 from coordinator.ops.doctor import examine
 from coordinator.ops.doctor.kafka import partitions
 from coordinator.ops.provision.topic_checks import TopicDescription, unsafe_settings
-from coordinator.ops.provision.topics import topic_settings
-from coordinator.transport.kafka.bus import admin, topic_name
+from coordinator.transport.kafka.bus import admin
+from coordinator.transport.kafka.topics import topic_name, topic_settings
 from coordinator.transport.ports import Topic
 from tests.contract.test_golden import V1
 from tests.real.conftest import coordinator, until

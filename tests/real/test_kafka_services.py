@@ -23,7 +23,8 @@ from coordinator.dev.local.processes import ProcessGroup
 from coordinator.ops.doctor import kafka as doctor
 from coordinator.ops.provision import topic_checks
 from coordinator.ops.provision.cells import provision
-from coordinator.transport.kafka.bus import KafkaBus, admin, topic_name
+from coordinator.transport.kafka.bus import KafkaBus, admin
+from coordinator.transport.kafka.topics import topic_name
 from coordinator.transport.ports import Message, Topic
 from tests.real.conftest import plan_for, until
 from tests.test_costly_refusals import record_batch

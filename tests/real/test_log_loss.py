@@ -7,7 +7,8 @@ from coordinator.dev.local.processes import python
 from coordinator.ops.provision.cells import ProvisionSpec, provision
 from coordinator.ops.provision.topics import create_topics
 from coordinator.replay.log_reader import records
-from coordinator.transport.kafka.bus import admin, topic_name
+from coordinator.transport.kafka.bus import admin
+from coordinator.transport.kafka.topics import topic_name
 from coordinator.transport.ports import Message, Topic
 from tests.real.conftest import coordinator_json, until
 

@@ -9,7 +9,8 @@ from aiokafka.admin import NewPartitions
 from coordinator import Fence, Phase
 from coordinator.dev.local.processes import terminate
 from coordinator.replay.log_reader import replay
-from coordinator.transport.kafka.bus import admin, topic_name
+from coordinator.transport.kafka.bus import admin
+from coordinator.transport.kafka.topics import topic_name
 from coordinator.transport.ports import Topic
 from tests.real.conftest import coordinator, coordinator_json, until
 from tests.sdk.test_cellfile import EXAMPLE

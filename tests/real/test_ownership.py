@@ -9,7 +9,7 @@ from aiokafka import AIOKafkaProducer
 from coordinator import Dismissed, Fence, Phase, Reason, Refused, Replica, SigningKey
 from coordinator.protocol.commands import COMMANDS, Delete, Request, Requests
 from coordinator.protocol.frames import Purpose, signed_bytes
-from coordinator.transport.kafka.bus import topic_name
+from coordinator.transport.kafka.topics import topic_name
 from coordinator.transport.ports import Topic
 from tests.real.conftest import until
 from tests.sdk.conftest import Recorder

@@ -98,19 +98,33 @@ async def test_a_large_write_is_paged_back_by_version(ports):
     assert (await redis.changed("w", 5997, 2))[1] == [("s5998", 5998), ("s5999", 5999)]
 
 
-async def test_notices_replicas_and_policies_are_kept_until_they_are_dropped(ports):
-    _, redis = ports
-    first = Write("", Checkpoint("a"), replicas={"r": b"row"}, policies={b"\x00d": b""})
-    first.leases, first.directives = {"r": b"lease"}, [("r", 4, b"3-4"), ("r", 2, b"1-2")]
+@pytest.mark.parametrize("pool", [None, "pool"])
+async def test_notices_replicas_and_policies_are_kept_until_they_are_dropped(ports, pool):
+    (_, redis), replica, digest = ports, (pool, "r"), (pool, b"\x00d")
+    first = Write("", Checkpoint("a"), replicas={"r": b"row"}, policies={digest: b""})
+    first.leases = {replica: b"lease"}
+    first.directives = [(replica, 4, b"3-4"), (replica, 2, b"1-2")]
     await redis.write(first)
-    assert await redis.notices("r", 1) == [b"1-2", b"3-4", b"lease"]
-    assert ((await redis.replicas())[1], await redis.policy(b"\x00d")) == ([b"row"], b"")
+    assert await redis.notices(replica, 1) == [b"1-2", b"3-4", b"lease"]
+    assert ((await redis.replicas())[1], await redis.policy(digest)) == ([b"row"], b"")
+    assert await redis.notices(("other", "r"), 0) == []
+    assert await redis.policy(("other", b"\x00d")) is None
     await redis.note_halt("why")
     assert (await redis.checkpoint()).halted == "why"
-    gone = {"replicas": {"r": None}, "policies": {b"\x00d": None}, "applied": {"r": 3}}
+    gone = {"replicas": {"r": None}, "policies": {digest: None}, "applied": {replica: 3}}
     await redis.write(Write("a", Checkpoint("b"), **gone))
-    assert await redis.notices("r", 0) == [b"3-4", b"lease"]
-    assert (await redis.replicas(), await redis.policy(b"\x00d")) == ((Checkpoint("b"), []), None)
+    assert await redis.notices(replica, 0) == [b"3-4", b"lease"]
+    assert (await redis.replicas(), await redis.policy(digest)) == ((Checkpoint("b"), []), None)
+
+
+async def test_a_compacted_row_leaves_both_of_its_keys(ports):
+    _, redis = ports
+    rows = [("w", "gone", 1, b"x"), ("w", "kept", 2, b"y")]
+    await redis.write(Write("", Checkpoint("a"), sandboxes=rows))
+    after = Write("a", Checkpoint("b"), sandboxes=[("w", "", 1, b"")], compacted=[("w", "gone")])
+    after.population = {"w": 2}
+    assert await redis.write(after) == "done"
+    assert (await redis.changed("w", 0, 9))[1] == [("", 1), ("kept", 2)]
 
 
 async def test_a_redis_call_that_is_cancelled_at_any_step_ends_cancelled(real_ports):

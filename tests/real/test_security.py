@@ -13,9 +13,10 @@ import pytest_asyncio
 import requests
 from redis.exceptions import NoPermissionError
 
-from coordinator import Authority, Config, InvalidInput, Replica, Unavailable, Verifier
-from coordinator.config import KafkaSettings, RedisSettings, read_toml
+from coordinator import Authority, Config, InvalidInput, Replica, SigningKey, Unavailable, Verifier
+from coordinator.config import KafkaSettings, KeyFiles, RedisSettings, read_toml
 from coordinator.dev.local.processes import HOST, free_port, python
+from coordinator.files import write_durably
 from coordinator.tasks import background
 from coordinator.telemetry.export import _exporter_options
 from coordinator.transport.connection import connect, server_addresses
@@ -38,7 +39,8 @@ async def secured(tmp_path_factory):
         await servers.start()
         template = read_toml(V1 / "coordinator.toml") | {"cell": "default", "cells": {"default": 0}}
         asking = partial(coordinator_json, "acl", config=servers.config("worker", template))
-        for printed in (*asking(), *asking("authority", "auditor", "--user", "api")):
+        api, replica = ("authority", "auditor", "--user", "api"), ("replica", "--user", "replica")
+        for printed in (*asking(), *asking(*api), *asking(*replica, "--pool", "open")):
             await servers.grant(printed["user"], printed)
         # A later cell's ACLs must take nothing from the first's, which every test here uses.
         later = template | {"cell": "second", "cells": {"default": 0, "second": 1}}
@@ -86,7 +88,7 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
     }
     start("api", "api", "--listen", str(port), **tls)
     await until(lambda: all("assigned cells: default" in output(u) for u in ("worker", "siem")))
-    await cli("authority", "apply", "-f", await waiving_receipts(folder))
+    await cli("operator", "apply", "-f", await waiving_receipts(folder))
 
     async with (
         Authority.connect(paths["authority"], timeout=60) as authority,
@@ -108,7 +110,9 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
         await secured.ask("redis", "FLUSHALL")
         await secured.ask("redis", "SCRIPT", "FLUSH")
         await authority.wait_for("kept")
-        assert len(await cli("authority", "replica", "list")) == 1
+        assert len(await cli("operator", "replica", "list")) == 1
+        running = (await cli("operator", "upgrade", "status"))["running"]
+        assert {"worker", "replica"} <= {each["role"] for each in running if not each["problem"]}
         token = (await cli("authority", "token"))["token"]
         trust = ssl.create_default_context(cafile=folder / "ca.crt")
         async with httpx.AsyncClient(
@@ -133,6 +137,11 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
         heads = (await cli("auditor", "audit", "verify", *archive, "--live"))["heads"]
         assert [head["status"] for head in heads] == ["matched"] * 3
         assert ("kept", 1) in handler.usable()
+        assert not (denied := await secured.denials()), denied
+
+        await one_tenant_finds_nothing_of_another(secured, cli, authority, replica)
+        await secured.forget_denials()
+        await cli("operator", "upgrade", "finalize")
 
     async with aclosing(KafkaBus(secured.superuser)) as bus:
         assert (await bus.bounds(Topic.OCSF, 0))[1] > 0
@@ -146,6 +155,45 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
     refusal = await cli("worker", "serve", code=1, COORDINATOR_DEVELOPMENT="false")
     assert "the replication factor is 1" in refusal["message"]
     assert not (denied := await secured.denials()), denied
+
+
+async def one_tenant_finds_nothing_of_another(secured, cli, authority, replica):
+    """Make a second tenant, and have its two accounts try every topic and every key."""
+    folder, rival = secured.folder, "*riva[l]"  # unescaped, its pattern would match others' keys
+    key, enrolment = SigningKey.generate(), SigningKey.generate()
+    for name, made in (("rival.pem", key), ("rival-pool.pem", enrolment)):
+        write_durably(folder / name, made.to_pem())
+    declared = {
+        "version": 1,
+        "authorities": {"rival": {"keys": [str(key.public)]}},
+        "pools": {"rival": {"receipts": "waived", "enrolment_keys": [str(enrolment.public)]}},
+        "workspaces": {rival: {"authority": "rival", "namespace_uid": "rival", "pool": "rival"}},
+    }
+    (file := folder / "rival.yaml").write_text(json.dumps(declared))
+    await cli("operator", "apply", "-f", file)
+    for printed in await cli("operator", "acl", "authority", "replica", "--file", file):
+        await secured.grant(printed["user"], printed)
+    keys = KeyFiles(authority=folder / "rival.pem", enrolment=folder / "rival-pool.pem")
+    gateway, pool = (
+        Config.load(secured.paths[f"{role}.rival"]).model_copy(update={"keys": keys})
+        for role in ("authority", "replica")
+    )
+    async with (
+        Authority.connect(gateway, timeout=60) as theirs,
+        Replica.connect(pool, pool="rival", timeout=60) as their_replica,
+        background(their_replica.serve(Recorder())),
+    ):
+        await theirs.admit("their-box", workspace=rival, policy=b"their policy")
+        await theirs.wait_for("their-box", workspace=rival)
+        await authority.admit("private-id", pins={"pin": "private pin"}, policy=b"private policy")
+        await authority.wait_for("private-id")
+        assert not (denied := await secured.denials()), denied
+        seen = b"".join([await secured.everything_readable(each) for each in (gateway, pool)])
+    assert b"their-box" in seen
+    assert b"their policy" in seen
+    ours = Config.load(secured.paths["authority"]).key("authority").public.id
+    for private in ("private", "revoked", replica.id, ours):
+        assert private.encode() not in seen, private
 
 
 async def waiving_receipts(folder):
@@ -192,11 +240,11 @@ async def test_a_client_reaches_only_its_own_topics_and_cannot_write_redis(
         keys = projection.keys
         for command in (
             *(
-                ("SET", keys.lease + "x", "x"),
+                ("SET", keys.lease(("open", "x")), "x"),
                 ("HSET", keys.checkpoint, "seq", 9),
                 ("DEL", keys.checkpoint),
             ),
-            *(("ZADD", keys.directives + "x", 1, "x"), ("FLUSHALL",), ("KEYS", "*")),
+            *(("ZADD", keys.directives(("open", "x")), 1, "x"), ("FLUSHALL",), ("KEYS", "*")),
             ("HMGET", keys.sandboxes.replace("{default}", "{other}") + "default", "box"),
         ):
             with pytest.raises(NoPermissionError):

@@ -75,7 +75,7 @@ async def test_a_flushed_redis_never_passes_for_an_unknown_sandbox(cell, owner):
 
 async def test_a_key_that_the_cell_does_not_know_is_refused_by_name(cell):
     stranger = cell._authority(SigningKey.generate())
-    cell._hold(stranger, stranger._channel.open())
+    cell._hold(stranger, stranger._cells.open())
     with pytest.raises(Refused) as refused:
         await after(cell, 2, stranger.admit("box"))
     assert refused.value.reason == Reason.UNKNOWN_KEY
@@ -165,7 +165,7 @@ async def test_the_refusal_of_an_expired_copy_does_not_answer_a_later_call(cell,
 
 async def test_a_reply_with_no_status_leaves_the_outcome_unknown(cell, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(commands, "_reply", lambda cx, ask, outcome: Reply(digest=ask.digest))
+        patch.setattr(commands, "_reply", lambda cx, senders, ask, _: Reply(digest=ask.digest))
         with pytest.raises(OutcomeUnknown, match="no status"):
             await cell.operator.describe()
         with pytest.raises(OutcomeUnknown, match="no status") as unknown:

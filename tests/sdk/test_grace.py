@@ -82,7 +82,7 @@ async def verify(cell, handler):
     follower = Follower(cell._connect(link))
     cell._run("verifier", follower.run())
     await cell.advance(2)
-    verifier, proof = Verifier(follower, "default", 5), handler.sessions[0].prove("fresh")
+    verifier, proof = Verifier([follower], "default", 5), handler.sessions[0].prove("fresh")
     return lambda **given: verifier.verify(
         "box", **{"epoch": 1, "challenge": "fresh", "proof": proof, **given}
     )

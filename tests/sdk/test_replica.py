@@ -88,7 +88,7 @@ async def test_either_route_alone_is_enough(cell, handler, route):
 async def test_a_policy_that_does_not_match_its_digest_is_never_used(cell, handler):
     await cell.authority.admit("box", policy=b"deny all")
     await cell.settle()
-    cell._servers.store.policies[digest_of(b"deny all")] = b"allow all"
+    cell._servers.store.policies["default", digest_of(b"deny all")] = b"allow all"
     await cell.add_replica("a", handler)
     await cell.advance(1)
     assert handler.sessions[0].terms.policy == b"deny all"
@@ -99,7 +99,7 @@ async def test_forged_notices_change_nothing(cell, handler, owner):
     records = cell._servers.topics[Topic.OWNERSHIP, partition].records
     forged = [record.value[:-1] + b"!" for record in records] + [b"", b"junk"]
     await link.send([Message(Topic.OWNERSHIP, partition, v, owner.id.encode()) for v in forged])
-    cell._servers.store.leases[owner.id] = b"junk"
+    cell._servers.store.leases["default", owner.id] = b"junk"
     await cell.advance(1)
     assert handler.usable() == [("box", 1)]
 

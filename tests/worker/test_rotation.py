@@ -13,8 +13,13 @@ NEW = SigningKey.generate()
 
 
 def replies(cell):
-    partition = cell.operator._channel._inbox.partition
-    return [record.value for record in cell._servers.topics[Topic.REPLIES, partition].records]
+    channel = cell.operator._channel
+    records = cell._servers.topics[Topic.REPLIES, channel._inbox.partition].records
+    return [record.value for record in records if record.key == channel._client]
+
+
+def read(cell, trust, data):
+    return trust.open(Replies, Purpose.REPLIES, data, cell.operator._channel._cipher)
 
 
 async def test_the_cell_key_rotates_while_an_old_worker_is_paused(cell, handler, owner):
@@ -34,10 +39,10 @@ async def test_the_cell_key_rotates_while_an_old_worker_is_paused(cell, handler,
     assert (await cell.authority.lookup("box")).phase == "active"
 
     trust, first, last = TrustStore([cell.root], "default"), replies(cell)[0], replies(cell)[-1]
-    trust.open(Replies, Purpose.REPLIES, first)
-    trust.open(Replies, Purpose.REPLIES, last)
+    read(cell, trust, first)
+    read(cell, trust, last)
     with pytest.raises(InvalidInput, match="has been revoked"):
-        trust.open(Replies, Purpose.REPLIES, first)
+        read(cell, trust, first)
 
 
 async def test_the_root_rotates_with_a_period_in_which_clients_trust_both(cell):
@@ -54,7 +59,7 @@ async def test_the_root_rotates_with_a_period_in_which_clients_trust_both(cell):
         await operator.revoke_key(key.public.id)
     with pytest.raises(Refused, match="no current root"):
         await operator.certify(SigningKey.generate().public, "cell", old_root)
-    TrustStore([new_root.public], "default").open(Replies, Purpose.REPLIES, replies(cell)[-1])
+    read(cell, TrustStore([new_root.public], "default"), replies(cell)[-1])
     with pytest.raises(InvalidInput, match="no trusted root"):
-        TrustStore([old_root.public], "default").open(Replies, Purpose.REPLIES, replies(cell)[-1])
+        read(cell, TrustStore([old_root.public], "default"), replies(cell)[-1])
     assert (await replayed(cell)).end == cell._worker.chain.end

@@ -22,6 +22,7 @@ class SignedFrame(NamedTuple):
     key: bytes
     digest: bytes
     body: Fields
+    level: int
 
 
 class AcceptedBatch(NamedTuple):
@@ -29,6 +30,8 @@ class AcceptedBatch(NamedTuple):
     landed: float
     decisions: list[Fields]
     wall_ms: int = 0
+    level: int = 1
+    """The format level that its frame states."""
 
 
 def key_id(raw: bytes) -> str:
@@ -42,7 +45,8 @@ def open_frame(data: bytes, cell: str) -> SignedFrame | None:
         context = f"sandbox-coordinator\0{frame['v']}\0{frame['purpose']}\0{cell}\0".encode()
         digest = hashlib.sha256(context + frame["key"] + frame["body"]).digest()
         Ed25519PublicKey.from_public_bytes(frame["key"]).verify(frame["signature"], digest)
-        return SignedFrame(frame["purpose"], frame["key"], digest, msgpack.unpackb(frame["body"]))
+        body = msgpack.unpackb(frame["body"])
+        return SignedFrame(frame["purpose"], frame["key"], digest, body, frame["v"])
     except (ValueError, TypeError, KeyError, msgpack.UnpackException, InvalidSignature):
         return None
 
@@ -63,7 +67,7 @@ class ReferenceReader:
         self.hashes.append(signed.digest)
         self._note_keys(decisions)
         wall_ms = signed.body.get("time", {}).get("wall_ms", 0)
-        return AcceptedBatch(len(self.hashes) - 1, record.landed, decisions, wall_ms)
+        return AcceptedBatch(len(self.hashes) - 1, record.landed, decisions, wall_ms, signed.level)
 
     def _decisions(self, offset: int, signed: SignedFrame) -> list[Fields] | None:
         body = signed.body

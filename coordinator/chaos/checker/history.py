@@ -22,6 +22,10 @@ class Status(NamedTuple):
     policy_revision: int
 
 
+COMPACTED = Status(None, "deleted", 0, None, 0)
+"""All that a cell says about a sandbox that was deleted long ago."""
+
+
 @dataclass(slots=True)
 class Call:
     """One call to an SDK, or one lookup in Redis."""
@@ -119,6 +123,8 @@ class History:
     writes: list[FencedWrite] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     log: list[LogRecord] = field(default_factory=list)
+    shared: list[bytes] = field(default_factory=list)
+    """The records on the topics that every tenant may read."""
     final_state: FinalState | None = None
     undisturbed: list[SandboxRef] = field(default_factory=list)
     """Sandboxes that, under this run's faults, must never be interrupted."""

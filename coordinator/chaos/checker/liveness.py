@@ -26,7 +26,9 @@ class Replayed(NamedTuple):
 
 
 def replayed_state(model: LogModel) -> Replayed:
-    sandboxes = {sandbox: state for sandbox, state in model.sandboxes.items() if state.statuses}
+    sandboxes = {
+        ref: one for ref, one in model.sandboxes.items() if one.statuses and not one.compacted
+    }
     held = Counter(state.owner for state in sandboxes.values())
     with_capacity = {
         joined["pool"]

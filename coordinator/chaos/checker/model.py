@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from coordinator.chaos.checker.chain import AcceptedBatch, Fields, key_id
-from coordinator.chaos.checker.history import SandboxRef, Status
+from coordinator.chaos.checker.history import COMPACTED, SandboxRef, Status
 
 _GOALS = {"sandbox_suspended": "suspended", "sandbox_resumed": "pending"}
+_SINCE_LEVEL_2 = {"leases_renewed", "deletions_compacted", "wall_ms", "spent"}
+"""The kinds of event, and the fields of events and requests, that level 1 cannot hold."""
 
 
 class Violation(NamedTuple):
@@ -28,6 +30,7 @@ class SandboxModel:
     policy_revision: int = 0
     auth_epoch: int = 0
     deleted_at: float = float("inf")
+    compacted: bool = False
     retired: dict[str, float] = field(default_factory=dict)
     statuses: dict[Status, float] = field(default_factory=dict)
     """Every status that it has had, and when the log first held it."""
@@ -51,7 +54,7 @@ class LogModel:
         """When each key, replica and workspace ended."""
         self.answers: defaultdict[tuple[str, str], list[tuple[float, bool]]] = defaultdict(list)
         """By sender and command id: when it was decided, and whether it was accepted."""
-        self.grace_s = 0.0
+        self.grace_s, self.level = 0.0, 1
         self.violations: list[Violation] = []
         self.counts: Counter[str] = Counter()
         self._canaries: dict[str, str | None] = {}
@@ -61,6 +64,7 @@ class LogModel:
         self._batch = batch
         for decision in batch.decisions:
             if asked := decision.get("asked"):
+                self._require_readable(asked)
                 self._apply_request(asked, decision)
             for event in decision["events"]:
                 cause = event.get("cause") or event.get("standing")
@@ -69,6 +73,9 @@ class LogModel:
                     self._apply_sandbox_event(event["kind"], event)
                 else:
                     self._apply_cell_event(event["kind"], event)
+                self._require_readable(event)
+        stated = f"its frame states level {batch.level}, and the log is at {self.level}"
+        self._require(batch.level == self.level, 7, stated)
 
     def may_command(self, key: str, workspace: str) -> bool:
         authority = self.workspaces.get(workspace, {}).get("authority")
@@ -77,6 +84,10 @@ class LogModel:
     def _require(self, holds: object, guarantee: int, otherwise: str) -> None:
         if not holds:
             self.violations.append(Violation(guarantee, f"batch {self._batch.seq}: {otherwise}"))
+
+    def _require_readable(self, fields: Fields) -> None:
+        if self._batch.level < 2 and (newer := _SINCE_LEVEL_2 & {fields["kind"], *fields}):
+            self._require(False, 7, f"a reader of level 1 cannot read {min(newer)}")
 
     def _apply_request(self, asked: Fields, decision: Fields) -> None:
         key, kind, refusal = asked["key"], asked["kind"], decision.get("refusal")
@@ -109,6 +120,18 @@ class LogModel:
             self.grace_s = max(self.grace_s, event["terms"]["outage_grace_ms"] / 1000)
         elif kind == "workspace_declared":
             self.workspaces[event["workspace"]] = event["terms"]
+        elif kind == "level_raised":
+            self._require(event["level"] > self.level, 5, "the format level did not rise")
+            self.level = event["level"]
+        elif kind == "deletions_compacted":
+            for name in event["sandboxes"]:
+                state = self.sandboxes[SandboxRef(event["workspace"], name)]
+                self._require(state.status.phase == "deleted", 7, f"{name} was compacted in use")
+                state.compacted = True
+                state.statuses.setdefault(COMPACTED, landed)
+        elif kind == "leases_renewed":
+            for start in (f"{renewal[0]:08x}" for renewal in event["renewals"]):
+                self._require_live(next((r for r in self.replicas if r.startswith(start)), start))
         elif kind == "canary_set":
             self._canaries[event["workspace"]] = event.get("pool")
         elif kind == "workspace_ended" and event["cause"] == "workspace_deleted":

@@ -5,13 +5,29 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import TypeVar
 
-from coordinator.chaos.checker.history import Call, FencedWrite, History, SandboxRef, Span
+import msgpack
+
+from coordinator.chaos.checker.history import (
+    COMPACTED,
+    Call,
+    FencedWrite,
+    History,
+    SandboxRef,
+    Span,
+)
 from coordinator.chaos.checker.model import LogModel
 
 T = TypeVar("T", Call, Span, FencedWrite)
 
 NEVER = float("inf")
-_NOT_FINAL = ("expired", "rate_limited", "key_revoked", "unknown_key", "command_id_reused")
+_NOT_FINAL: tuple[str, ...] = (
+    "expired",
+    "rate_limited",
+    "key_revoked",
+    "unknown_key",
+    "command_id_reused",
+)
+_NOT_FINAL += ("unknown_format",)
 """These refusals apply to one copy of a command, so a retry with its id may still succeed."""
 _ENDS = {"evict": "replica", "attest_death": "replica", "revoke_key": "key"}
 _ENDS |= {"delete_workspace": "workspace"}
@@ -70,7 +86,9 @@ def durable_before_visible(history: History, model: LogModel) -> Iterator[str]:
         final = call.outcome == "ok" or call.reason not in (None, *_NOT_FINAL)
         if call.command_id and final:
             earlier = first.setdefault(_command(call, model), call)
-            if (earlier.status, earlier.reason) != (call.status, call.reason):
+            # A repeated revocation is answered with the sandbox's present status.
+            same_status = earlier.status == call.status or call.kind == "revoke"
+            if not same_status or earlier.reason != call.reason:
                 yield f"{_what(call)} got another outcome when it was repeated"
             answers = model.answers[_command(call, model)]
             if call.outcome == "refused" and any(accepted for _, accepted in answers):
@@ -116,6 +134,9 @@ def scope(history: History, model: LogModel) -> Iterator[str]:
         signed = call.outcome == "ok" and call.kind != "lookup"
         if signed and call.sandbox and not model.may_command(call.key, call.sandbox.workspace):
             yield f"{_what(call)} was answered for another workspace's key"
+    for frame in map(msgpack.unpackb, history.shared):
+        if frame["v"] >= 2 and "ciphertext" not in msgpack.unpackb(frame["body"]):
+            yield f"a {frame['purpose']} message was left readable on a topic that tenants share"
 
 
 def revocations(history: History) -> Iterator[tuple[Call, Span]]:
@@ -151,7 +172,10 @@ def _ends(call: Call, span: Span) -> bool:
 def _logged_at(call: Call, model: LogModel) -> float:
     if call.command_id is not None:
         answers = model.answers[_command(call, model)]
-        return min((at for at, accepted in answers if accepted), default=NEVER)
+        logged_at = min((at for at, accepted in answers if accepted), default=NEVER)
+        if call.sandbox is not None and call.kind == "revoke":  # a deletion makes it needless
+            return min(logged_at, model.sandboxes[call.sandbox].deleted_at)
+        return logged_at
     if call.kind in _ENDS:
         return model.ended.get((_ENDS[call.kind], call.target or ""), NEVER)
     if call.sandbox is not None and call.kind in ("revoke", "delete"):
@@ -176,7 +200,7 @@ def _regressions(
     moments += [(began, 0, call) for call, began in _first_tries(history) if call.kind != "lookup"]
     highest: dict[SandboxRef | None, tuple[int, Call]] = {}
     for _, answered, call in sorted(moments, key=lambda moment: moment[:2]):
-        if (seen := value(call)) is None:
+        if (seen := value(call)) is None or call.status == COMPACTED:
             continue
         top, holder = highest.get(call.sandbox, (-1, call))
         if answered and seen > top:

@@ -10,7 +10,8 @@ from coordinator.chaos.real.fault_proxy import FaultProxy, LoopThread
 from coordinator.config import KafkaSettings
 from coordinator.dev.local import servers
 from coordinator.dev.local.processes import HOST, ProcessGroup, free_ports, until
-from coordinator.transport.kafka.bus import admin, topic_name
+from coordinator.transport.kafka.bus import admin
+from coordinator.transport.kafka.topics import topic_name
 from coordinator.transport.ports import Topic
 
 

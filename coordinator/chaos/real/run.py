@@ -54,18 +54,12 @@ class ScenarioRun:
             exits.callback(self._lab._close)
             clients = await self._set_up(exits, timing)
             history, mixed = clients.history, self._scenario == MIXED
-            history.began, boot_s = clients.clock.now(), unix_offset_s(clients.clock)
+            history.began = clients.clock.now()
             async with background(self._workload.run(disruptive=mixed)):
                 nemeses = (self._nemesis(clients, n, seconds, on_fault) for n in range(1 + mixed))
                 await asyncio.gather(*nemeses)
             await await_recovery(clients, lambda: self._read_spans(history))
-            connection = clients.connection
-            _, end = await until(lambda: connection.bus.bounds(Topic.LOG, 0), "the log's end")
-            # Brokers stamp records by the wall clock. If it was adjusted, favour the cell.
-            boot_s = max(boot_s, unix_offset_s(connection.clock)) + STAMP_ERROR_S
-            async for record in records(connection, Topic.LOG, 0, end):
-                landed = record.at_ms / 1000 - boot_s
-                history.log.append(LogRecord(record.offset, record.value, landed))
+            await self._read_log(clients)
             history.failures += self._failures()
             return history
 
@@ -145,6 +139,16 @@ class ScenarioRun:
             history.caveats.append(str(error))
         history.faults += faults
         return faults
+
+    async def _read_log(self, clients: Clients) -> None:
+        """Add the log's new records to the history."""
+        connection, history = clients.connection, clients.history
+        _, end = await until(lambda: connection.bus.bounds(Topic.LOG, 0), "the log's end")
+        # Brokers stamp records by the wall clock. If it was adjusted, favour the cell.
+        boot_s = max(history.unix_offset_s, unix_offset_s(connection.clock)) + STAMP_ERROR_S
+        start = history.log[-1].offset + 1 if history.log else 0
+        async for record in records(connection, Topic.LOG, start, end):
+            history.log.append(LogRecord(record.offset, record.value, record.at_ms / 1000 - boot_s))
 
     def _read_spans(self, history: History) -> None:
         history.spans = self._spans.read(self._workload.dead)

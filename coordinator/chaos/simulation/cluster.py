@@ -21,6 +21,7 @@ from coordinator.chaos.workload import Workload
 from coordinator.engine.log.genesis import Keyring, genesis
 from coordinator.errors import Dismissed, Unavailable
 from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.levels import FIRST_LEVEL, LATEST_LEVEL
 from coordinator.protocol.timing import Timing
 from coordinator.sdk.replica.replica import DRAIN_S, JOIN_TIMEOUT_S, Replica
 from coordinator.transport.connection import Connection
@@ -29,9 +30,9 @@ from coordinator.worker.context import WorkerContext
 from coordinator.worker.runner import CellRunner
 
 CELL = "default"
-_TIGHTEST = Timing(lease_ms=7_500, heartbeat_ms=1_500)
+_TIGHTEST = Timing(lease_ms=7_500, heartbeat_ms=1_500, deleted_ms=2_000)
 _LIMITED = Timing(lease_ms=7_500, heartbeat_ms=1_500, recovery_ms=24_000)
-TIMINGS = (Timing(), _TIGHTEST, _TIGHTEST, _LIMITED)
+TIMINGS = (Timing(deleted_ms=10_000), _TIGHTEST, _TIGHTEST, _LIMITED)
 """The fewest heartbeats to a lease leave the least slack, and cost the least to simulate."""
 CAPACITY = 16
 GROUP_SESSION_S = 6.0
@@ -69,7 +70,9 @@ class SimCluster:
         operator = self.keys.operator
         self.clients = Clients(self.connection, self.tenants, operator, self.history, self.clock)
         self.workload = Workload(self.clients, self.runtimes, random, PACE_S)
-        first = genesis(self.keys, CELL, 0, workspace=CELL, pool=CELL, receipts=True)
+        level = random.randint(FIRST_LEVEL, LATEST_LEVEL)
+        first = genesis(self.keys, CELL, 0, workspace=CELL, pool=CELL, receipts=True, level=level)
+        self.history.shared = self.network.shared
         self.network.append(Message(Topic.LOG, 0, first))
 
     async def run_worker(self) -> None:

@@ -14,7 +14,7 @@ from coordinator.chaos.simulation.process import SimProcess, VirtualClock
 from coordinator.errors import Fenced, Unavailable
 from coordinator.testing.servers import Partition
 from coordinator.testing.store import MemoryStore
-from coordinator.transport.ports import Message, Topic
+from coordinator.transport.ports import SHARED_TOPICS, AnyTopic, Message, PoolTopic, Topic, kind_of
 
 T = TypeVar("T")
 Direction = Literal["up", "down"]
@@ -45,11 +45,13 @@ class NetworkFault:
 class Network:
     def __init__(self, loop: VirtualLoop, random: Random) -> None:
         self.loop, self.random = loop, random
-        self.topics: defaultdict[tuple[Topic, int], Partition] = defaultdict(Partition)
+        self.topics: defaultdict[tuple[AnyTopic, int], Partition] = defaultdict(Partition)
+        self.pool_topics: dict[PoolTopic, None] = {}
         self.clock = VirtualClock(loop)
         """The brokers' clock, which stamps each record."""
         self.store = MemoryStore()
         self.log: list[LogRecord] = []
+        self.shared: list[bytes] = []
         self.faults: list[NetworkFault] = []
         self.quiet_at = 0.0
         """When the last message that is under way will have arrived."""
@@ -61,17 +63,19 @@ class Network:
         offset = partition.append(message.value, message.key, self.clock.wall_ms())
         if message.topic is Topic.LOG:
             self.log.append(LogRecord(offset, message.value, self.loop.time()))
+        elif message.topic in SHARED_TOPICS:
+            self.shared.append(message.value)
         return offset
 
     def faults_on(
-        self, process: SimProcess, server: str, topic: Topic | None, direction: Direction
+        self, process: SimProcess, server: str, topic: AnyTopic | None, direction: Direction
     ) -> list[NetworkFault]:
         return [
             net_fault
             for net_fault in self.faults
             if net_fault.process in (None, process)
             and (not net_fault.servers or server in net_fault.servers)
-            and (not net_fault.topics or topic in net_fault.topics)
+            and (not net_fault.topics or (topic and kind_of(topic) in net_fault.topics))
             and (not net_fault.directions or direction in net_fault.directions)
         ]
 
@@ -87,7 +91,7 @@ class Network:
         return seconds
 
     async def exchange(
-        self, process: SimProcess, server: str, topic: Topic | None, effect: Callable[[], T]
+        self, process: SimProcess, server: str, topic: AnyTopic | None, effect: Callable[[], T]
     ) -> T:
         """Deliver a request and its answer. The request lands even if its sender has died."""
         ups, downs = (self.faults_on(process, server, topic, way) for way in _BOTH)

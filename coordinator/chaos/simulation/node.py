@@ -8,12 +8,12 @@ from coordinator.chaos.runtimes import RecordingRuntimes
 from coordinator.chaos.simulation.network import NEVER, Network
 from coordinator.chaos.simulation.process import SimProcess
 from coordinator.errors import Fenced, Unavailable
-from coordinator.protocol.codec import decode
+from coordinator.protocol.codec import decode, peek
 from coordinator.protocol.directives import Notice
 from coordinator.protocol.frames import Frame
-from coordinator.testing.servers import SHARED_PARTITIONS
+from coordinator.testing.servers import partitions_of
 from coordinator.testing.store import MemoryStore, StoreClient, T
-from coordinator.transport.ports import SHARED_TOPICS, Message, Record, Topic
+from coordinator.transport.ports import AnyTopic, InPool, Message, PoolTopic, Record, Topic, kind_of
 
 FETCH_AGAIN_S = 0.5
 
@@ -26,7 +26,7 @@ class SimNode(StoreClient):
 
     @asynccontextmanager
     async def reader(
-        self, topic: Topic, partition: int, offset: int
+        self, topic: AnyTopic, partition: int, offset: int
     ) -> AsyncIterator["_SimReader"]:
         yield _SimReader(self, topic, partition, offset)
 
@@ -46,19 +46,25 @@ class SimNode(StoreClient):
         append = self.network.append
         return await self._effect("kafka", messages[0].topic, lambda: [*map(append, messages)])
 
-    async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:
+    async def bounds(self, topic: AnyTopic, partition: int) -> tuple[int, int]:
         held = self.network.topics[topic, partition]
         exchange = self.network.exchange
         return await exchange(self.process, "kafka", topic, lambda: (held.first, held.end))
 
-    async def partitions(self, topic: Topic) -> int:
-        return SHARED_PARTITIONS if topic in SHARED_TOPICS else 1
+    async def partitions(self, topic: AnyTopic) -> int:
+        return partitions_of(topic, self.network.pool_topics)
 
-    async def trim(self, topic: Topic, partition: int, before: int) -> None:
+    async def pool_topics(self, cell: str) -> list[PoolTopic]:
+        return list(self.network.pool_topics)
+
+    async def create(self, topic: PoolTopic) -> None:
+        await self._effect("kafka", topic, lambda: self.network.pool_topics.setdefault(topic))
+
+    async def trim(self, topic: AnyTopic, partition: int, before: int) -> None:
         held = self.network.topics[topic, partition]
         await self._effect("kafka", topic, lambda: held.trim(before))
 
-    async def notices(self, replica: str, applied: int) -> list[bytes]:
+    async def notices(self, replica: InPool[str], applied: int) -> list[bytes]:
         return [data for data in await super().notices(replica, applied) if self.passes(data)]
 
     async def call(self, runtimes: RecordingRuntimes, *message: Any) -> Any:
@@ -68,7 +74,9 @@ class SimNode(StoreClient):
             raise Fenced(str(error)) from None
 
     def passes(self, data: bytes) -> bool:
-        return self.loses is None or not self.loses(decode(Frame, data).read(Notice))
+        if self.loses is None or peek((frame := decode(Frame, data)).body, "cipher"):
+            return True
+        return not self.loses(frame.read(Notice))
 
     async def _call(self, operation: Callable[[MemoryStore], T], writes: bool = False) -> T:
         network = self.network
@@ -76,7 +84,7 @@ class SimNode(StoreClient):
             return await self._effect("redis", None, lambda: operation(network.store))
         return await network.exchange(self.process, "redis", None, lambda: operation(network.store))
 
-    async def _effect(self, server: str, topic: Topic | None, effect: Callable[[], T]) -> T:
+    async def _effect(self, server: str, topic: AnyTopic | None, effect: Callable[[], T]) -> T:
         await self.process.fault_point()
         result = await self.network.exchange(self.process, server, topic, effect)
         await self.process.fault_point()
@@ -84,7 +92,7 @@ class SimNode(StoreClient):
 
 
 class _SimReader:
-    def __init__(self, node: SimNode, topic: Topic, partition: int, offset: int) -> None:
+    def __init__(self, node: SimNode, topic: AnyTopic, partition: int, offset: int) -> None:
         self._new_node, self._topic = node, topic
         self._partition = node.network.topics[topic, partition]
         self._fetch: tuple[float, int] | None = None
@@ -111,6 +119,6 @@ class _SimReader:
         (_, end), self._fetch = self._fetch, None
         found = partition.read(self.position, end)
         self.position += len(found)
-        if self._topic is Topic.OWNERSHIP:
+        if kind_of(self._topic) is Topic.OWNERSHIP:
             return [record for record in found if node.passes(record.value)]
         return found

@@ -63,9 +63,8 @@ async def _run(cluster: SimCluster, nemesis: Nemesis) -> None:
             await clock.sleep(1)
             history.began = clock.now()
             cluster.longest_downtime_s = history.lease_s
-            async with background(
-                cluster.workload.run(disruptive=True, may_delete_a_workspace=True)
-            ):
+            workload = cluster.workload.run(disruptive=True, may_delete_a_workspace=True)
+            async with background(workload, _finalize_during_faults(cluster)):
                 await clock.sleep(random.uniform(0, history.lease_s / 2))
                 await nemesis(cluster, clock.now() + FAULT_LEASES * history.lease_s)
             cluster.longest_downtime_s = 1.0
@@ -78,6 +77,14 @@ async def _run(cluster: SimCluster, nemesis: Nemesis) -> None:
             # Copies, since shutting down closes the periods of ownership and may add to the log.
             history.spans, history.log = [*map(replace, history.spans)], list(cluster.network.log)
     await cluster.shut_down()
+
+
+async def _finalize_during_faults(cluster: SimCluster) -> None:
+    """Raise the level at a random moment, which in some runs comes too late."""
+    clock, lease_s = cluster.clock, cluster.history.lease_s
+    await clock.sleep(cluster.random.uniform(0, 1.5 * FAULT_LEASES * lease_s))
+    while (await cluster.clients.operate("finalize_upgrade")).outcome != "ok":
+        await clock.sleep(1)
 
 
 async def _final_fault(cluster: SimCluster) -> None:

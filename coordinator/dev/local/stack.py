@@ -119,13 +119,13 @@ class Stack:
             answers = self._redis_answers if role == "redis" else self._kafka_answers
             await self._until(self._last(role), answers)
 
-    async def start_worker(self, config: Path) -> Process:
+    async def start_worker(self, config: Path, *options: str) -> Process:
         """Start one more worker, and wait until it has joined the workers' group."""
         number = sum(1 for _ in self._logs.glob("worker-*.log")) + 1
         ready = self._logs / f"worker-{number}.ready"
         ready.unlink(missing_ok=True)
         serve = python("coordinator", "serve", "--config", str(config), "--ready-file", str(ready))
-        worker = self._start("worker", serve, None, f"worker-{number}")
+        worker = self._start("worker", [*serve, *options], None, f"worker-{number}")
 
         async def joined() -> bool:
             return ready.exists()

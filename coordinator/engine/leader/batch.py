@@ -1,12 +1,13 @@
 """The batch that is collecting results, and the one that is on its way to the log."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from coordinator.engine.leader.directive_outbox import ReplicaUpdate
 from coordinator.engine.leader.results import ExtraNotice, ReplyAddress, Results, TracedCommand
+from coordinator.engine.rules.evolve import renewals
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.state import State, Tables, Touched
 from coordinator.engine.rules.status import replica_status
@@ -14,6 +15,8 @@ from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.events import Event, LeaseRenewed, ReplicaEnded
 from coordinator.protocol.records import BatchTime, Decision, Position
 from coordinator.protocol.replies import ReplicaStatus, Reply
+from coordinator.protocol.values import SandboxKey
+from coordinator.transport.ports import InPool, scope_of
 
 
 class OpenBatch:
@@ -63,6 +66,15 @@ class OpenBatch:
             self._unrequested = []
         return self._decisions
 
+    def for_the_log(self) -> Iterator[Decision]:
+        """Yield the decisions as they are written, which from level 2 has shorter renewals."""
+        shorten = self.renewals and self._state.level >= 2
+        for decision in self.decisions():
+            if shorten and decision.asked is None:
+                yield Decision(events=tuple(renewals.shorten(self._state, decision.events)))
+            else:
+                yield decision
+
     def _note(self, events: Sequence[Event]) -> None:
         for event in events:
             if isinstance(event, LeaseRenewed):
@@ -70,7 +82,8 @@ class OpenBatch:
                 continue
             self.urgent = True
             if isinstance(event, ReplicaEnded):
-                notice = ExtraNotice(self._state.replicas[event.replica].ownership_partition)
+                row = self._state.replicas[event.replica]
+                notice = ExtraNotice(row.key, row.pool, row.ownership_partition)
                 self.notices.setdefault(event.replica, notice).ended = event.standing
 
 
@@ -78,24 +91,35 @@ class ChangedRows(NamedTuple):
     """The rows that a batch wrote, as it left them. None marks a row that is gone."""
 
     version: int
-    sandboxes: list[Sandbox]
+    sandboxes: dict[SandboxKey, Sandbox | None]
     population: dict[str, int]
+    horizons: dict[str, int]
+    """The horizons of those of the workspaces in `population` that have one."""
     replicas: dict[str, ReplicaStatus | None]
-    policies: dict[bytes, bytes | None]
+    policies: dict[InPool[bytes], bytes | None]
     read: tuple[int, ...]
     """The next offset of each `Lane`."""
 
     @classmethod
     def of(cls, state: State, touched: Touched) -> "ChangedRows":
         rows = {name: state.replicas.get(name) for name in touched.replicas}
+        population = {k.workspace: state.population[k.workspace] for k in touched.sandboxes}
+        horizons = state.tombstones.horizons
+        policies: dict[InPool[bytes], bytes | None] = {}
+        for pool, digest in touched.policies:
+            used = state.level < 2 or (pool, digest) in state.policy_users.in_pool
+            policies[scope_of(pool, state.level), digest] = (
+                state.policies.get(digest) if used else None
+            )
         return cls(
             version=state.version,
-            sandboxes=[state.sandboxes[key] for key in touched.sandboxes],
-            population={k.workspace: state.population[k.workspace] for k in touched.sandboxes},
+            sandboxes={key: state.sandboxes.get(key) for key in touched.sandboxes},
+            population=population,
+            horizons={name: horizons[name] for name in population if name in horizons},
             replicas={
                 k: row and replica_status(row, len(state.held[k])) for k, row in rows.items()
             },
-            policies={digest: state.policies.get(digest) for digest in touched.policies},
+            policies=policies,
             read=tuple(at.offset if (at := state.inputs.get(lane)) else 0 for lane in Lane),
         )
 
@@ -108,6 +132,7 @@ class InFlightBatch:
     hash: bytes
     writers: frozenset[bytes]
     floor: int
+    level: int
     closed_ms: int
     time: BatchTime
     contents: OpenBatch

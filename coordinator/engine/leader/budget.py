@@ -17,6 +17,7 @@ class BatchBudget:
     def __init__(self) -> None:
         self.messages: Counter[Lane] = Counter()
         self.timer_events_left = TIMER_EVENTS
+        self.has_compacted = False
         self._policies: dict[tuple[str, bytes], int] = {}
         self._bytes: Counter[Lane] = Counter()
         self._unknown_senders, self._configured = 0, False

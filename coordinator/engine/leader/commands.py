@@ -1,9 +1,9 @@
 """Decide an envelope from the commands or revocations lane, applying each command at most once.
 
 A command's outcome is remembered until the command expires, and an expired one is refused, so a
-retry can never apply twice. Removals and reads are not remembered, because repeating them changes
-nothing. A command over its workspace's rate is only counted, so that a flood uses neither log nor
-memory.
+retry can never apply twice. Removals and reads need no outcome, because repeating them changes
+nothing; `rules.removals` has the exception. A command over its workspace's rate is only counted, so
+that a flood uses neither log nor memory.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,8 @@ from typing import NamedTuple
 from coordinator.engine.leader.budget import BatchBudget
 from coordinator.engine.leader.rate_limits import RateLimits
 from coordinator.engine.leader.results import ReplyAddress, Results, TracedCommand
-from coordinator.engine.rules import placement
+from coordinator.engine.leader.senders import Senders
+from coordinator.engine.rules import placement, removals, upgrades
 from coordinator.engine.rules.context import RuleContext, refuse
 from coordinator.engine.rules.decide import Answer, decide
 from coordinator.engine.rules.rows import Key, Outcome
@@ -19,8 +20,10 @@ from coordinator.engine.rules.sandboxes import in_scope
 from coordinator.engine.rules.status import cell_status, replica_status, sandbox_status
 from coordinator.errors import InvalidInput
 from coordinator.protocol import commands as c
+from coordinator.protocol.codec import decode
 from coordinator.protocol.enums import Lane, Reason, Role
 from coordinator.protocol.frames import Frame
+from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.records import Decision, RequestInfo
 from coordinator.protocol.replies import Refusal, Reply
 from coordinator.protocol.values import MAX_COMMAND_LIFE_MS, MAX_ENVELOPE_BYTES, AboutSandbox
@@ -45,7 +48,7 @@ class _Incoming(NamedTuple):
 
 
 def decide_envelope(
-    context: RuleContext, budget: BatchBudget, limits: RateLimits, frame: Frame, size: int
+    context: RuleContext, budget: BatchBudget, senders: Senders, frame: Frame, size: int
 ) -> Results:
     signer, lane, results = frame.signer.id, Lane(frame.purpose), Results(context.state)
     refusal = _not_a_sender(context, signer)
@@ -55,19 +58,26 @@ def decide_envelope(
             return results
     whole_envelope = RequestInfo(key=signer, kind="envelope")
     try:
-        envelope = frame.read(c.Requests)
+        newer = frame.v > LATEST_LEVEL
+        envelope = (
+            decode(c.AnyRequests, frame.body).known_part() if newer else frame.read(c.Requests)
+        )
     except InvalidInput as error:
         if refusal is None:
             budget.charge(lane, 1, size)
             results.log_refusal(whole_envelope, refuse(Reason.MALFORMED, str(error)))
         return results
-    replies = results.replies[ReplyAddress(signer, envelope.client, envelope.reply_partition)] = []
+    address = ReplyAddress(frame.signer, envelope.client, envelope.reply_partition)
+    replies = results.replies[address] = []
     if refusal is None:
         budget.charge(lane, len(envelope.requests), size)
         # Even an answer that changes nothing waits for a batch, to prove that this worker leads.
         results.urgent = True
         if size > MAX_ENVELOPE_BYTES:
             refusal = refuse(Reason.OVERSIZED, f"an envelope is at most {MAX_ENVELOPE_BYTES} bytes")
+        elif newer:
+            refusal = upgrades.worker_too_old(frame.v)
+        if refusal is not None:
             results.log_refusal(whole_envelope, refusal)
     for request in envelope.requests:
         sender = refusal or sender_of(context, signer, request)
@@ -76,7 +86,7 @@ def decide_envelope(
             continue
         via, command = None if sender == signer else signer, _decode(request, lane)
         incoming = _Incoming(sender, via, lane, request, request.digest(), command)
-        replies.append(reply := _decide_once(context, budget, limits, results, incoming))
+        replies.append(reply := _decide_once(context, budget, senders, results, incoming))
         if request.trace is not None and not isinstance(command, Refusal):
             about = command.key if isinstance(command, AboutSandbox) else None
             reason = reply.refusal.reason if reply.refusal else None
@@ -131,7 +141,7 @@ def _decode(request: c.Request, lane: Lane) -> c.Command | Refusal:
 def _decide_once(
     context: RuleContext,
     budget: BatchBudget,
-    limits: RateLimits,
+    senders: Senders,
     results: Results,
     incoming: _Incoming,
 ) -> Reply:
@@ -150,11 +160,11 @@ def _decide_once(
             return _refused(request, reused)
         if until_ms is not None and until_ms > first.until_ms:
             results.record(Decision(asked=_request_info(incoming, until_ms, kind="repeat")))
-        return _reply(context, incoming, first)
+        return _reply(context, senders, incoming, first)
     mistimed = _check_expiry(context, request.expires_ms) if lane is Lane.COMMANDS else None
     limited = _too_many_outcomes(context, key) if until_ms else None
     if lane is Lane.COMMANDS and not mistimed:
-        limited = limited or _over_rate(context, limits, incoming)
+        limited = limited or _over_rate(context, senders.rate_limits, incoming)
     if limited:
         results.set_aside.append(Reason.RATE_LIMITED)
         return _refused(request, limited)
@@ -162,12 +172,15 @@ def _decide_once(
     if isinstance(command, c.Configure) and not budget.may_configure():
         return _refused(request, refuse(Reason.RATE_LIMITED, "send one declaration at a time"))
 
-    result, changes = Answer(mistimed) if mistimed else decide(context, incoming.sender, command)
+    (result, changes), spent = (
+        (Answer(mistimed), False) if mistimed else _answer(context, incoming, command)
+    )
     if isinstance(result, Refusal):
-        if until_ms is None:
-            results.log_refusal(_request_info(incoming), result)
+        asked = _request_info(incoming, until_ms, spent=spent)
+        if until_ms or spent:
+            results.record(Decision(asked=asked, refusal=result))
         else:
-            results.record(Decision(asked=_request_info(incoming, until_ms), refusal=result))
+            results.log_refusal(asked, result)
         return _refused(request, result)
     results.apply(result)
     sandbox = None
@@ -175,13 +188,24 @@ def _decide_once(
         placed = placement.at_once(context, command.key) if result else []
         results.apply(placed)
         result += placed
-        sandbox = context.state.sandboxes[command.key]
-    if result or until_ms:
+        sandbox = context.state.find(command.key)
+    if result or until_ms or spent:
         made = changes and tuple(change for change in changes if change.action != "keep")
-        results.record(
-            Decision(asked=_request_info(incoming, until_ms), events=tuple(result), changes=made)
-        )
-    return _reply(context, incoming, Outcome(incoming.digest, 0, None, sandbox, changes))
+        asked = _request_info(incoming, until_ms, spent=spent)
+        results.record(Decision(asked=asked, events=tuple(result), changes=made))
+    return _reply(context, senders, incoming, Outcome(incoming.digest, 0, None, sandbox, changes))
+
+
+def _answer(context: RuleContext, incoming: _Incoming, command: c.Command) -> tuple[Answer, bool]:
+    """Return a command's answer, and whether it is a removal that must now be marked as spent."""
+    answer, state = decide(context, incoming.sender, command), context.state
+    if not (isinstance(command, c.Removal) and removals.is_conditional(command)):
+        return answer, False
+    if isinstance(answer.result, Refusal) and answer.result.reason == Reason.OUT_OF_SCOPE:
+        return answer, False
+    if (first := removals.first_result(state, command, incoming.digest)) is not None:
+        return Answer(first), False
+    return answer, removals.must_be_spent(context, command, answer.result)
 
 
 def _check_expiry(context: RuleContext, expires_ms: int | None) -> Refusal | None:
@@ -233,7 +257,7 @@ def _over_rate(context: RuleContext, limits: RateLimits, incoming: _Incoming) ->
 
 
 def _request_info(
-    incoming: _Incoming, until_ms: int | None = None, kind: str | None = None
+    incoming: _Incoming, until_ms: int | None = None, kind: str | None = None, spent: bool = False
 ) -> RequestInfo:
     command = incoming.command
     return RequestInfo(
@@ -246,6 +270,7 @@ def _request_info(
         command_id=incoming.request.id,
         digest=incoming.digest,
         remember_until_ms=until_ms,
+        spent=spent or None,
     )
 
 
@@ -256,7 +281,7 @@ def _refused(request: c.Request, refusal: Refusal) -> Reply:
     )
 
 
-def _reply(context: RuleContext, incoming: _Incoming, outcome: Outcome) -> Reply:
+def _reply(context: RuleContext, senders: Senders, incoming: _Incoming, outcome: Outcome) -> Reply:
     state, command = context.state, incoming.command
     if outcome.refusal is not None:
         return _refused(incoming.request, outcome.refusal)
@@ -268,5 +293,10 @@ def _reply(context: RuleContext, incoming: _Incoming, outcome: Outcome) -> Reply
     if isinstance(command, c.AboutReplica) and (replica := state.replicas.get(command.replica)):
         sessions = len(state.held[replica.id])
         return Reply(digest=incoming.digest, replica=replica_status(replica, sessions))
-    cell = cell_status(state) if isinstance(command, c.Describe) else None
-    return Reply(digest=incoming.digest, cell=cell, changes=outcome.changes)
+    if isinstance(command, c.Describe):
+        cell, following = cell_status(state, command.after)
+        return Reply(digest=incoming.digest, cell=cell, next=following)
+    if isinstance(command, c.DescribeUpgrade | c.RaiseLevel):
+        upgrade = senders.upgrade_status(state, context.now.cell_ms)
+        return Reply(digest=incoming.digest, upgrade=upgrade)
+    return Reply(digest=incoming.digest, changes=outcome.changes)

@@ -17,22 +17,25 @@ from coordinator.engine.leader.batch import ChangedRows, InFlightBatch, OpenBatc
 from coordinator.engine.leader.budget import BatchBudget
 from coordinator.engine.leader.connectivity import Connectivity
 from coordinator.engine.leader.directive_outbox import DirectiveOutbox
-from coordinator.engine.leader.inputs import Gap, Input, ReadThrough, open_envelope, open_reports
-from coordinator.engine.leader.rate_limits import RateLimits
+from coordinator.engine.leader.inputs import Gap, Input, ReadThrough, open_envelope
 from coordinator.engine.leader.results import Results
+from coordinator.engine.leader.senders import Senders
 from coordinator.engine.leader.signer import Publication, Signer, Traces
 from coordinator.engine.leader.wall_clock import WallClockFilter
 from coordinator.engine.log.chain import Chain, open_head, writers_of
-from coordinator.engine.rules import keys, timers
+from coordinator.engine.rules import compaction, keys, timers
 from coordinator.engine.rules.context import RuleContext
 from coordinator.engine.rules.evolve import finish_batch
+from coordinator.errors import InvalidInput
 from coordinator.protocol.codec import encode
 from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.events import InputGapFound
 from coordinator.protocol.frames import Purpose, sign
 from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.records import Batch, BatchTime, Head, Position
+from coordinator.protocol.reports import Reports
 from coordinator.protocol.timing import Timing
+from coordinator.protocol.values import MAX_ENVELOPE_BYTES
 from coordinator.transport.ports import Record
 
 BYTES_PER_STEP = 512 * 1024
@@ -40,8 +43,6 @@ BYTES_PER_STEP = 512 * 1024
 BYTES_PER_SIGNATURE = 2048
 """Checking a record's signature counts as reading this many more bytes."""
 OWN_HEADS_KEPT = 4096
-RENEWAL_BATCHES_PER_HEARTBEAT = 32
-"""An upper limit. Without it, a thousand idle replicas would keep the log as busy as it can be."""
 
 
 class Deposed(Exception):
@@ -74,7 +75,7 @@ class Leader:
         self._key, self._timing = key, timing
         certificate = self.state.keys[key.public.id].certificate or ""
         self._signer = Signer(chain.cell, key, certificate, timing)
-        self._rate_limits, self._outbox = RateLimits(), DirectiveOutbox(self.state)
+        self._senders, self._outbox = Senders(), DirectiveOutbox(self.state)
         self._connectivity = Connectivity(timing, disconnected_since_ms)
         self._cell_offset_ms = self.state.time.cell_ms - last_batch_ms
         self._read_ms = self.state.time.read_ms
@@ -119,6 +120,10 @@ class Leader:
         events = timers.run_due(context, connected, budget.timer_events_left)
         budget.timer_events_left -= len(events)
         self._batch.add_events(events)
+        if not budget.has_compacted and (events := compaction.due(context)):
+            budget.has_compacted, results = True, Results(self.state)
+            results.emit(events)
+            self._batch.add(results)
 
     def due(self, now_ms: int) -> bool:
         if self._in_flight is not None:
@@ -141,6 +146,7 @@ class Leader:
         if self._in_flight is not None:
             raise RuntimeError("one batch is in flight at a time")
         state, contents, tip = self.state, self._batch, self.chain.end
+        decisions = tuple(contents.for_the_log())
         finish_batch(state, self._now, contents.inputs)
         batch = Batch(
             incarnation=state.incarnation,
@@ -150,16 +156,18 @@ class Leader:
             previous=tip.hash,
             time=self._now,
             inputs=contents.inputs,
-            decisions=tuple(contents.decisions()),
+            decisions=decisions,
             set_aside=dict(contents.set_aside) or None,
             resigned=resign or None,
         )
-        frame, touched = sign(self._key, Purpose.BATCH, state.cell, batch), state.take_touched()
+        frame = sign(self._key, Purpose.BATCH, state.cell, batch, state.level)
+        touched = state.take_touched()
         self._in_flight = InFlightBatch(
             record=encode(frame),
             hash=frame.digest,
             writers=writers_of(state),
             floor=keys.floor(state),
+            level=state.level,
             closed_ms=now_ms,
             time=self._now,
             contents=contents,
@@ -194,7 +202,7 @@ class Leader:
         batch = self._batch
         match item:
             case Record():
-                results = self._decide(context, lane, item.value)
+                results = self._decide(context, lane, item)
                 if isinstance(results, Reason):
                     batch.set_aside[results] += 1
                 else:
@@ -216,19 +224,22 @@ class Leader:
             case _:
                 assert_never(item)
 
-    def _decide(self, context: RuleContext, lane: Lane, data: bytes) -> Results | Reason:
-        frame = open_envelope(data, lane, self.state.cell)
+    def _decide(self, context: RuleContext, lane: Lane, record: Record) -> Results | Reason:
+        frame, size = open_envelope(record.value, lane, self.state.cell), len(record.value)
         if isinstance(frame, Reason):
             return frame
+        self._senders.note(self.state, frame.signer.id, record.key, context.now.cell_ms)
         if lane is not Lane.REPORTS:
-            limits = self._rate_limits
-            return commands.decide_envelope(context, self._budget, limits, frame, len(data))
-        envelope = open_reports(frame, len(data))
-        if isinstance(envelope, Reason):
-            return envelope
+            return commands.decide_envelope(context, self._budget, self._senders, frame, size)
+        if size > MAX_ENVELOPE_BYTES:
+            return Reason.OVERSIZED
+        try:
+            envelope = frame.read(Reports)
+        except InvalidInput as error:
+            return reports.refuse_unreadable(context, self._budget, frame, error)
         if (head := envelope.latest_head()) and head not in self._own_heads:
             self.check_head(head)
-        return reports.decide_envelope(context, self._budget, frame.signer, envelope, len(data))
+        return reports.decide_envelope(context, self._budget, frame.signer, envelope, size)
 
     def _advance_clocks(self, now_ms: int, wall_ms: int) -> RuleContext:
         connected_ms = now_ms - self._stepped_ms if self._connectivity.connected(now_ms) else 0
@@ -249,8 +260,8 @@ class Leader:
 
     def _regular_ms(self) -> int:
         """Return when a batch that is not urgent is due."""
-        parts = RENEWAL_BATCHES_PER_HEARTBEAT if self._batch.renewals else 1
-        return self._closed_ms + self._timing.heartbeat_ms // parts
+        timing = self._timing
+        return self._closed_ms + (timing.gather_ms if self._batch.renewals else timing.heartbeat_ms)
 
     def _worth_logging(self) -> bool:
         # Cell time is logged while any timer runs, or repeated restarts could hold it still.

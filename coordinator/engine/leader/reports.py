@@ -1,14 +1,28 @@
 """Decide an envelope from the reports lane. Its sender is the replica whose key signed it."""
 
+from contextlib import suppress
+
 from coordinator.engine.leader.budget import BatchBudget
 from coordinator.engine.leader.results import ExtraNotice, Results
-from coordinator.engine.rules import replicas, sessions
+from coordinator.engine.rules import replicas, sessions, upgrades
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
+from coordinator.errors import InvalidInput
+from coordinator.protocol.codec import decode
 from coordinator.protocol.enums import Cause, Lane, Reason
+from coordinator.protocol.frames import Frame
 from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.records import RequestInfo
 from coordinator.protocol.replies import Refusal
-from coordinator.protocol.reports import Activate, FetchPolicy, Join, Report, Reports
+from coordinator.protocol.reports import (
+    Activate,
+    AnyReports,
+    FetchPolicy,
+    Heartbeat,
+    Join,
+    Report,
+    Reports,
+)
 from coordinator.protocol.values import AboutSession
 
 
@@ -18,7 +32,9 @@ def decide_envelope(
     state, sender, results = context.state, signer.id, Results(context.state)
 
     def notice() -> ExtraNotice:
-        return results.notices.setdefault(sender, ExtraNotice(envelope.ownership_partition))
+        pool = row.pool if (row := state.replicas.get(sender)) else None
+        extra = ExtraNotice(signer.raw, pool, envelope.ownership_partition)
+        return results.notices.setdefault(sender, extra)
 
     if sender not in state.replicas and sender not in state.ended:
         result = _join(context, signer, envelope)
@@ -34,7 +50,12 @@ def decide_envelope(
             notice().ended = ended
             result = refuse(Reason.REPLICA_ENDED, f"it has ended: {ended}")
         else:
-            result = replicas.decide_report(context, state.replicas[sender], report)
+            replica = state.replicas[sender]
+            result = replicas.decide_report(context, replica, report)
+            if result and isinstance(report, Heartbeat):
+                # A renewal is routine, and may wait, unless the replica needs more than that.
+                missing = state.latest_directive(replica) > report.applied
+                results.urgent |= missing or not (report.leased and replica.responsive)
         if isinstance(result, Refusal):
             _log_refusal(results, sender, report, result)
             if isinstance(report, Activate) and result.reason == Reason.BAD_RECEIPT:
@@ -47,6 +68,22 @@ def decide_envelope(
                 notice().policies[digest], results.urgent = state.policies[digest], True
         else:
             results.emit(result)
+    return results
+
+
+def refuse_unreadable(
+    context: RuleContext, budget: BatchBudget, frame: Frame, error: InvalidInput
+) -> Results:
+    """Count an envelope that cannot be read. If it may be a join, tell its sender why."""
+    state, results, sender = context.state, Results(context.state), frame.signer.id
+    malformed = refuse(Reason.MALFORMED, str(error))
+    refusal = upgrades.worker_too_old(frame.v) if frame.v > LATEST_LEVEL else malformed
+    results.set_aside.append(Reason(refusal.reason))
+    joined = sender in state.replicas or sender in state.ended
+    if not joined and budget.may_answer_unknown_sender():
+        with suppress(InvalidInput):
+            partition = decode(AnyReports, frame.body).ownership_partition
+            results.notices[sender] = ExtraNotice(frame.key, None, partition, refusal=refusal)
     return results
 
 

@@ -7,6 +7,7 @@ from coordinator.engine.rules.evolve import evolve, remember
 from coordinator.engine.rules.state import State
 from coordinator.protocol.enums import Reason, ReplicaState
 from coordinator.protocol.events import Event
+from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.records import Decision, RequestInfo
 from coordinator.protocol.replies import Refusal, Reply
 from coordinator.protocol.values import SandboxKey
@@ -15,7 +16,7 @@ REFUSALS_LOGGED_PER_ENVELOPE = 16
 
 
 class ReplyAddress(NamedTuple):
-    key: str
+    key: PublicKey
     client: bytes
     partition: int
 
@@ -34,6 +35,9 @@ class TracedCommand(NamedTuple):
 class ExtraNotice:
     """What one replica is told besides its lease and its directives."""
 
+    key: bytes
+    pool: str | None
+    """None unless the cell has a row for the replica."""
     partition: int
     ended: ReplicaState | None = None
     refusal: Refusal | None = None

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, assert_never
 
+from msgspec.structs import replace
+
 from coordinator.engine.leader.batch import ChangedRows, InFlightBatch
 from coordinator.engine.leader.directive_outbox import ReplicaUpdate
 from coordinator.engine.leader.results import ExtraNotice, ReplyAddress
@@ -10,15 +12,20 @@ from coordinator.engine.log.chain import Tip
 from coordinator.engine.rules import sessions
 from coordinator.engine.rules.rows import PendingDirective, Replica, Sandbox
 from coordinator.engine.rules.state import Tables
+from coordinator.errors import InvalidInput
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Activation, Claims, Grant, Lease
+from coordinator.protocol.codec import Encodable, encode
 from coordinator.protocol.directives import Apply, Begin, Directive, Drop, Notice, Purge, Take
+from coordinator.protocol.encryption import NONCE_BYTES, Cipher, Encrypted
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.levels import FIRST_LEVEL
 from coordinator.protocol.records import Head
 from coordinator.protocol.replies import Replies, Reply
 from coordinator.protocol.timing import Timing
 from coordinator.protocol.values import SandboxKey
+from coordinator.transport.ports import scope_of
 
 DIRECTIVES_PER_NOTICE = 64
 REPLIES_PER_RECORD = 256
@@ -30,6 +37,8 @@ Traces = Mapping[SandboxKey, str]
 class SignedNotice(NamedTuple):
     """A signed notice for one replica."""
 
+    pool: str | None
+    """The pool whose topic and Redis keys carry it, or None for those that all pools share."""
     replica: str
     partition: int
     data: bytes
@@ -50,12 +59,15 @@ class Publication(NamedTuple):
     state_copy: Tables | None
     """The whole state as of this batch, if `Leader.request_state_copy` was called."""
     wall_ms: int
+    level: int
 
 
 class Signer:
     def __init__(self, cell: str, key: SigningKey, certificate: str, timing: Timing) -> None:
         self._cell, self._key, self._certificate, self._timing = cell, key, certificate, timing
-        self._floor = 0
+        self._cipher = Cipher(key)
+        self._floor, self._level = 0, FIRST_LEVEL
+        self._nonce = 0
 
     def publish(
         self, batch: InFlightBatch, tip: Tip, incarnation: int, traces: Traces
@@ -63,13 +75,35 @@ class Signer:
         """Sign the messages of a batch that the log holds at `tip`."""
         self._floor, contents, wall_ms = batch.floor, batch.contents, batch.time.wall_ms
         body = Head(incarnation=incarnation, seq=tip.seq, hash=tip.hash)
-        head = signed_bytes(self._key, Purpose.HEAD, self._cell, body)
+        self._level = batch.level
+        # No two batches have the same hash, so no nonce is used twice.
+        self._nonce = int.from_bytes(tip.hash[: NONCE_BYTES - 4]) << 32
+        head = self._signed(Purpose.HEAD, body)
         notices = [n for one in batch.updates for n in self._update(one, head, wall_ms, traces)]
         notices += [n for to, extra in contents.notices.items() for n in self._extra(to, extra)]
         replies = [
             (to, r) for to, some in contents.replies.items() for r in self._replies(to, some)
         ]
-        return Publication(tip, head, replies, notices, batch.changes, batch.state_copy, wall_ms)
+        rows = batch.changes, batch.state_copy
+        return Publication(tip, head, replies, notices, *rows, wall_ms, batch.level)
+
+    def _signed(self, purpose: Purpose, body: Encodable) -> bytes:
+        return signed_bytes(self._key, purpose, self._cell, body, self._level)
+
+    def _for_shared_topic(self, purpose: Purpose, to: bytes, body: Replies | Notice) -> list[bytes]:
+        """Sign a body that, from level 2, only `to` can read. A bad key gets no message."""
+        if self._level < 2:
+            return [self._signed(purpose, body)]
+        self._nonce += 1
+        nonce, plain = self._nonce.to_bytes(NONCE_BYTES), encode(replace(body, certificate=""))
+        try:
+            ciphertext = self._cipher.encrypt(to, nonce, plain)
+        except InvalidInput:
+            return []
+        encrypted = Encrypted(
+            certificate=self._certificate, cipher="crypto_box", nonce=nonce, ciphertext=ciphertext
+        )
+        return [self._signed(purpose, encrypted)]
 
     def _replies(self, caller: ReplyAddress, replies: list[Reply]) -> Iterator[bytes]:
         for start in range(0, len(replies), REPLIES_PER_RECORD):
@@ -77,24 +111,24 @@ class Signer:
             body = Replies(
                 certificate=self._certificate,
                 floor=self._floor,
-                to=caller.key,
+                to=caller.key.id,
                 client=caller.client,
                 replies=some,
             )
-            yield signed_bytes(self._key, Purpose.REPLIES, self._cell, body)
+            yield from self._for_shared_topic(Purpose.REPLIES, caller.key.raw, body)
 
     def _update(
         self, update: ReplicaUpdate, head: bytes, wall_ms: int, traces: Traces
     ) -> Iterator[SignedNotice]:
         replica, expires_s = update.replica, (wall_ms + self._timing.token_ms) // 1000
-        to = replica.id, replica.ownership_partition
+        to = scope_of(replica.pool, self._level), replica.id, replica.ownership_partition
         for start in range(0, len(update.directives), DIRECTIVES_PER_NOTICE):
             some = update.directives[start : start + DIRECTIVES_PER_NOTICE]
             directives = tuple(
                 self._directive(number, pending, replica, expires_s, traces)
                 for number, pending in enumerate(some, update.first + start)
             )
-            data = self._notice(replica.id, directives=directives)
+            data = self._signed(Purpose.NOTICE, self._notice(replica.id, directives=directives))
             yield SignedNotice(
                 *to, data, last_directive=directives[-1].number, applied=replica.applied
             )
@@ -110,21 +144,26 @@ class Signer:
                 heartbeat_ms=self._timing.heartbeat_ms,
                 head=head,
             )
-            data = self._notice(replica.id, lease=self._token(lease))
+            data = self._signed(Purpose.NOTICE, self._notice(replica.id, lease=self._token(lease)))
             yield SignedNotice(*to, data, applied=replica.applied, replaces_lease=True)
 
     def _extra(self, replica: str, extra: ExtraNotice) -> Iterator[SignedNotice]:
+        pool = scope_of(extra.pool, self._level)
+        bodies = [self._notice(replica, policy=policy) for policy in extra.policies.values()]
         if extra.ended or extra.refusal:
-            data = self._notice(replica, ended=extra.ended, refusal=extra.refusal)
-            yield SignedNotice(replica, extra.partition, data, replaces_lease=True)
-        for policy in extra.policies.values():
-            yield SignedNotice(replica, extra.partition, self._notice(replica, policy=policy))
+            bodies.insert(0, self._notice(replica, ended=extra.ended, refusal=extra.refusal))
+        for body in bodies:
+            if pool is None:
+                signed = self._for_shared_topic(Purpose.NOTICE, extra.key, body)
+            else:
+                signed = [self._signed(Purpose.NOTICE, body)]
+            # From level 2 no replica reads Redis outside its pool.
+            stored = body.policy is None and (pool is not None or self._level < 2)
+            for data in signed:
+                yield SignedNotice(pool, replica, extra.partition, data, replaces_lease=stored)
 
-    def _notice(self, replica: str, **content: Any) -> bytes:
-        notice = Notice(
-            certificate=self._certificate, floor=self._floor, replica=replica, **content
-        )
-        return signed_bytes(self._key, Purpose.NOTICE, self._cell, notice)
+    def _notice(self, replica: str, **content: Any) -> Notice:
+        return Notice(certificate=self._certificate, floor=self._floor, replica=replica, **content)
 
     def _token(self, claims: Claims) -> str:
         return tokens.issue(self._key, claims, crt=self._certificate, floor=self._floor)

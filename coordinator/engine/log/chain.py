@@ -6,7 +6,8 @@
 | Batch under the current claim that extends the head        | accepts              |
 | Fenced term, losing claim, or a repeat                     | skips                |
 | Not signed by a current cell key                           | skips and reports    |
-| Signed, but a gap, a wrong previous hash or unknown format | halts                |
+| Signed, but a gap, a wrong previous hash or a bad body     | halts                |
+| Signed, at a format level that this release lacks          | stops as too old     |
 | A root's seal, or any record of a higher incarnation       | halts                |
 
 A writer acts on its record only once this rule has accepted it. So a worker that was paused or cut
@@ -129,7 +130,7 @@ class Chain:
     def read(
         self, offset: int, data: bytes, replayer: Replayer = _PLAIN
     ) -> Genesis | Claim | Batch | Skipped:
-        """Apply the reader's rule to the next record. Raise `ChainBroken` if it halts the cell."""
+        """Apply the reader's rule to the next record. Raise `ChainBroken` or `TooOld` to stop."""
         self.offset = offset + 1
         try:
             frame = decode(Frame, data)
@@ -166,10 +167,11 @@ class Chain:
         return ChainBroken(self, offset, why)
 
     def _body(self, offset: int, frame: Frame, read: Callable[[Frame], R]) -> R:
+        frame.require_readable()
         try:
             body = read(frame)
         except InvalidInput as error:
-            why = f"the record is in an unknown format ({error}); upgrade this reader"
+            why = f"the record does not fit format level {frame.v} ({error})"
             raise self.halt(offset, why) from None
         if body.incarnation > self.state.incarnation and not isinstance(body, Recovery):
             raise self.halt(offset, f"the start of incarnation {body.incarnation} is missing")

@@ -8,10 +8,17 @@ from coordinator.protocol.claims import Certificate
 from coordinator.protocol.codec import checked
 from coordinator.protocol.declaration import AuthorityTerms, PoolTerms, WorkspaceTerms
 from coordinator.protocol.enums import Role
-from coordinator.protocol.events import AuthorityDeclared, KeyAdded, PoolDeclared, WorkspaceDeclared
+from coordinator.protocol.events import (
+    AuthorityDeclared,
+    KeyAdded,
+    LevelRaised,
+    PoolDeclared,
+    WorkspaceDeclared,
+)
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
-from coordinator.protocol.records import Genesis
+from coordinator.protocol.levels import FIRST_LEVEL, LATEST_LEVEL
+from coordinator.protocol.records import Events, Genesis
 
 FIRST_HOLDER = "default"
 
@@ -27,13 +34,22 @@ class Keyring:
 
 
 def genesis(
-    keys: Keyring, cell: str, partition: int, *, workspace: str, pool: str, receipts: bool
+    keys: Keyring,
+    cell: str,
+    partition: int,
+    *,
+    workspace: str,
+    pool: str,
+    receipts: bool,
+    level: int = LATEST_LEVEL,
 ) -> bytes:
     """Return the first record of a cell with one operator, authority, workspace and pool."""
     claims = checked(Certificate, cell=cell, incarnation=0, key=keys.cell.public.raw)
     certificate = tokens.issue(keys.root, claims)
     terms = checked(WorkspaceTerms, authority=FIRST_HOLDER, namespace_uid=workspace, pool=pool)
-    events = (
+    raised = [LevelRaised(level=level)] if level > FIRST_LEVEL else []
+    events: Events = (
+        *raised,
         AuthorityDeclared(authority=FIRST_HOLDER, terms=AuthorityTerms(http=True)),
         PoolDeclared(pool=pool, terms=PoolTerms(receipts="required" if receipts else "waived")),
         WorkspaceDeclared(workspace=workspace, terms=terms),
@@ -52,4 +68,4 @@ def genesis(
         KeyAdded(key=keys.enrolment.public.raw, role=Role.ENROLMENT, holder=pool),
     )
     first = Genesis(incarnation=0, partition=partition, events=events)
-    return signed_bytes(keys.root, Purpose.GENESIS, cell, first)
+    return signed_bytes(keys.root, Purpose.GENESIS, cell, first, level)

@@ -33,22 +33,18 @@ def beginning(
     for chunk in filter(None, snapshot.chunks(tables)):
         digests.append(digest_of(chunk))
         part = Recovery(incarnation=tables.incarnation, expires_ms=now_ms + LIFE_MS, chunk=chunk)
-        yield signed_bytes(root, Purpose.RECOVERY, tables.cell, part)
+        yield signed_bytes(root, Purpose.RECOVERY, tables.cell, part, tables.level)
     salvage = Salvage(cause=cause, sealed_ms=now_ms, survivor=survivor, chunks=tuple(digests))
     first = Genesis(incarnation=tables.incarnation, partition=partition, events=(), salvage=salvage)
-    yield signed_bytes(root, Purpose.GENESIS, tables.cell, first)
+    yield signed_bytes(root, Purpose.GENESIS, tables.cell, first, tables.level)
 
 
 class IncarnationScanner:
     """Scans the records after a broken chain for the start of the next incarnation."""
 
     def __init__(self, blank: Chain, after: ChainBroken) -> None:
-        self._cell, self._partition, self._blank, self._after = (
-            blank.cell,
-            blank.partition,
-            blank,
-            after,
-        )
+        self._cell, self._partition = blank.cell, blank.partition
+        self._blank, self._after = blank, after
         self.sealed = after.incarnation
         """The highest incarnation that a root has named."""
         self._chunks: dict[bytes, bytes] = {}
@@ -61,6 +57,7 @@ class IncarnationScanner:
                 return None
             if frame.purpose == Purpose.RECOVERY:
                 frame.require(Purpose.RECOVERY, self._cell)
+                frame.require_readable()
                 self._keep(frame.read(Recovery))
                 return None
             frame.require(Purpose.GENESIS, self._cell)

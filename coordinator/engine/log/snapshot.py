@@ -6,7 +6,7 @@ is never found. Both directions work a page at a time, so that other tasks can r
 """
 
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,7 +22,7 @@ from coordinator.errors import InvalidInput
 from coordinator.protocol.codec import Codec, decode, pack
 from coordinator.protocol.frames import Frame, Purpose, signed_bytes
 from coordinator.protocol.keys import PublicKey, SigningKey
-from coordinator.protocol.values import Digest, Incarnation, Model, digest_of
+from coordinator.protocol.values import Digest, Incarnation, Model, SandboxKey, digest_of
 
 T = TypeVar("T")
 
@@ -44,6 +44,9 @@ class Page(Model):
     orders: tuple[tuple[str, PendingDirective], ...] = ()
     sandboxes: tuple[Sandbox, ...] = ()
     outcomes: tuple[tuple[CommandKey, Outcome], ...] = ()
+    deleted: tuple[tuple[SandboxKey, int], ...] = ()
+    digests: tuple[tuple[str, bytes], ...] = ()
+    """A workspace, and the next bucket of its set."""
 
 
 # A cell's state has no bound on its values, and a chunk is read only if a trusted key names it.
@@ -63,7 +66,7 @@ def write(tables: Tables, tip: Tip, key: SigningKey) -> Iterator[bytes | None]:
             digests.append(digest_of(chunk))
         yield chunk
     manifest = Manifest(incarnation=tables.incarnation, tip=tip, chunks=tuple(digests))
-    yield signed_bytes(key, Purpose.SNAPSHOT, tables.cell, manifest)
+    yield signed_bytes(key, Purpose.SNAPSHOT, tables.cell, manifest, tables.level)
 
 
 def chunks(tables: Tables) -> Iterator[bytes | None]:
@@ -81,7 +84,9 @@ def chunks(tables: Tables) -> Iterator[bytes | None]:
 
 
 def _pages(tables: Tables) -> Iterator[bytes]:
-    yield TABLES.encode(replace(tables, policies={}, directives={}, sandboxes={}, outcomes={}))
+    tombstones = replace(tables.tombstones, recent=OrderedDict(), digests={})
+    small = replace(tables, policies={}, directives={}, sandboxes={}, outcomes={})
+    yield TABLES.encode(replace(small, tombstones=tombstones))
     for policies in _groups(tables.policies.items(), PAGE_POLICIES):
         yield pack({"policies": policies})
     orders = ((replica, order) for replica, queue in tables.directives.items() for order in queue)
@@ -91,6 +96,11 @@ def _pages(tables: Tables) -> Iterator[bytes]:
         yield pack({"sandboxes": sandboxes})
     for outcomes in _groups(tables.outcomes.items(), PAGE_ROWS):
         yield pack({"outcomes": outcomes})
+    for deleted in _groups(tables.tombstones.recent.items(), PAGE_ROWS):
+        yield pack({"deleted": deleted})
+    sets = tables.tombstones.digests.items()
+    for buckets in _groups(((name, one) for name, each in sets for one in each), PAGE_ROWS):
+        yield pack({"digests": buckets})
 
 
 def _groups(rows: Iterable[T], size: int) -> Iterator[tuple[T, ...]]:
@@ -100,11 +110,14 @@ def _groups(rows: Iterable[T], size: int) -> Iterator[tuple[T, ...]]:
 
 
 def open_manifest(data: bytes, cell: str, signers: Collection[PublicKey]) -> Manifest | None:
-    """Return the manifest, or None for a chunk, another key's manifest or a newer format."""
+    """Return the manifest, or None for a chunk or another key's manifest. It may raise `TooOld`."""
     try:
         frame = decode(Frame, data)
         frame.require(Purpose.SNAPSHOT, cell)
-        return frame.read(Manifest) if frame.signer in signers else None
+        if frame.signer not in signers:
+            return None
+        frame.require_readable()
+        return frame.read(Manifest)
     except InvalidInput:
         return None
 
@@ -166,3 +179,7 @@ def load_page(state: State, data: bytes) -> None:
         state.load_sandbox(sandbox.compact())
     for command, outcome in page.outcomes:
         state.remember(command, outcome)
+    for key, deleted_ms in page.deleted:
+        state.tombstones.recent[state.sandboxes[key].key] = deleted_ms
+    for workspace, bucket in page.digests:
+        state.tombstones.digests.setdefault(workspace, []).append(bucket)

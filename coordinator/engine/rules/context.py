@@ -20,6 +20,8 @@ class RuleContext(NamedTuple):
     timing: Timing
     signer: str
     """The id of the cell key that will sign this batch."""
+    recovering: bool = False
+    """`coordinator recover` is deciding again what the log has lost."""
 
 
 class Emitter:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, assert_never
 
-from coordinator.engine.rules import declare, keys, replicas, sandboxes, tenants
+from coordinator.engine.rules import declare, keys, replicas, sandboxes, tenants, upgrades
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.protocol import commands as c
 from coordinator.protocol.enums import Reason, Role
@@ -20,6 +20,8 @@ def decide(context: RuleContext, sender: str, command: c.Command) -> Answer:
     needed = Role.AUTHORITY if isinstance(command, c.SandboxCommand) else Role.OPERATOR
     if key.role is not needed:
         return Answer(refuse(Reason.OUT_OF_SCOPE, f"{command.kind} needs an {needed} key"))
+    if refusal := upgrades.above_the_level(context.state, command):
+        return Answer(refusal)
     if isinstance(command, c.SandboxCommand):
         return Answer(sandboxes.decide(context, key.holder, command))
     if isinstance(command, c.ReplicaCommand):
@@ -30,8 +32,10 @@ def decide(context: RuleContext, sender: str, command: c.Command) -> Answer:
             if isinstance(plan, Refusal):
                 return Answer(plan)
             return Answer([] if command.dry_run else plan.events, tuple(plan.changes))
-        case c.Describe():
+        case c.Describe() | c.DescribeUpgrade():
             return Answer([])
+        case c.RaiseLevel():
+            return Answer(upgrades.raise_level(context, command))
         case c.AddCertifiedKey():
             return Answer(keys.add_certified(context, command.certificate))
         case c.SetCanary():

@@ -6,12 +6,13 @@ Root and cell keys are not declared: they need a root's certificate.
 """
 
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from coordinator.engine.rules import tenants
+from coordinator.engine.rules import tenants, upgrades
 from coordinator.engine.rules.context import RuleContext
 from coordinator.engine.rules.rows import Workspace
 from coordinator.engine.rules.scopes import first_out_of_scope
@@ -20,6 +21,7 @@ from coordinator.protocol import events as e
 from coordinator.protocol.codec import decode, encode
 from coordinator.protocol.commands import Configure
 from coordinator.protocol.declaration import (
+    DEFAULTED_LIMITS,
     MAX_DECLARATION_BYTES,
     AuthorityTerms,
     Declaration,
@@ -35,6 +37,8 @@ from coordinator.protocol.replies import Change, Refusal
 API_HOLDER = "api"
 MAX_PLAN_BYTES = 3 * 1024 * 1024
 """A plan goes in one batch, which must fit in one Kafka record."""
+MAX_KEPT_LISTED = 1000
+"""Of each kind. A reply lists what the declaration omits, and must fit in one record too."""
 
 
 class Plan(NamedTuple):
@@ -81,6 +85,7 @@ class _Planner:
         self._context, self._state, self._wanted = context, context.state, wanted
         self._prune, self._sender = prune, sender
         self._plan, self._logged_bytes = Plan([], []), 0
+        self._kept: Counter[str] = Counter()
         self._authorities = dict(context.state.authorities)
         self._pools = {name: pool.terms for name, pool in context.state.pools.items()}
         self._workspaces = context.state.live_workspaces()
@@ -95,6 +100,10 @@ class _Planner:
         self._remove_the_rest(self._declare_keys())
         if problem := first_out_of_scope(state, self._pools, self._authorities, self._workspaces):
             raise _BadDeclaration(problem[1], "workspaces", problem[0], "pool")
+        for kind, count in self._kept.items():
+            if count > MAX_KEPT_LISTED:
+                rest = f"and {count - MAX_KEPT_LISTED} more"
+                self._plan.changes.append(Change(action="keep", kind=kind, name="", detail=rest))
         return self._plan
 
     def _set(
@@ -111,6 +120,10 @@ class _Planner:
             self._note("change" if old else "add", kind, name, ", ".join(parts), [event])
 
     def _note(self, action: str, kind: str, name: str, detail: str, events: list[e.Event]) -> None:
+        if action == "keep":
+            self._kept[kind] += 1
+            if self._kept[kind] > MAX_KEPT_LISTED:
+                return
         change = Change(action=action, kind=kind, name=name, detail=detail)
         self._plan.changes.append(change)
         self._plan.events.extend(events)
@@ -164,11 +177,14 @@ class _Planner:
             self._workspaces[name] = old.redeclared(terms) if old else Workspace(terms)
 
     def _quota(self, workspace: str, old: Quota, declared: DeclaredQuota) -> Quota:
+        if refusal := upgrades.above_the_level(self._state, declared):
+            raise _BadDeclaration(refusal.detail, "workspaces", workspace, "quota")
         limits = {}
         for name, limit in declared:
             if limit is None and not self._prune and (limit := getattr(old, name)) is not None:
                 self._note("keep", "quota", workspace, f"{name}: {limit}", [])
-            limits[name] = None if limit == "unlimited" else limit
+            # For a limit that has no default, None means unlimited.
+            limits[name] = None if limit == "unlimited" and name not in DEFAULTED_LIMITS else limit
         return Quota(**limits)
 
     def _require_authority(self, name: str, *path: str) -> None:

@@ -136,6 +136,9 @@ class Index:
         self._count_owner(tenant, new, old.session if old else None, new.session)
         self.schedule(new)
 
+    def remove_deleted(self, sandbox: Sandbox) -> None:
+        self._count_phase(self.tenants[sandbox.key.workspace], sandbox, -1)
+
     def schedule(self, sandbox: Sandbox) -> None:
         """Set a sandbox's timers, which also depend on its owner's row."""
         release_ms = deadline_ms = None

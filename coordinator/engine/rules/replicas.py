@@ -7,7 +7,7 @@ ends first. An ended replica never returns: its id comes from its key, and the i
 
 from typing import assert_never
 
-from coordinator.engine.rules import sessions
+from coordinator.engine.rules import sessions, upgrades
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.engine.rules.queues import ANY_PROTOCOL, PlacementClass
 from coordinator.engine.rules.rows import Drain, Replica
@@ -48,7 +48,8 @@ def join(
     if len(context.state.directives) >= MAX_LIVE_REPLICAS:
         return refuse(Reason.LIMIT_REACHED, f"a cell has at most {MAX_LIVE_REPLICAS} replicas")
     placement = context.state.pools[enrolment.pool].terms.placement
-    if refusal := _misplaced(context, enrolment.pool, report):
+    refusal = upgrades.above_the_level(context.state, report)
+    if refusal := refusal or _misplaced(context, enrolment.pool, report):
         return refusal
     joined = e.ReplicaJoined(
         replica=key.id,

@@ -201,6 +201,11 @@ class SandboxChanges(TypedDict, total=False):
     retired: tuple[str, ...]
 
 
+def short_id(replica: str) -> int:
+    """Return the first eight hex digits of a replica's id, as a number."""
+    return int(replica[:8], 16)
+
+
 class Drain(NamedTuple):
     batch: int
     force_at_ms: int | None

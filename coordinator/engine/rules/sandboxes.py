@@ -1,15 +1,14 @@
 """The rules for an authority's commands about a sandbox.
 
 An authority acts only in its own workspaces, and the workspace chooses the pool. A deleted id, a
-retired generation and an older revision never return. Revoke and Delete are recorded even for a
-sandbox that the cell has not seen, because they can overtake its admission. Asking for what is
-already so succeeds, and changes nothing.
+retired generation and an older revision never return. Asking for what is already so succeeds, and
+changes nothing.
 """
 
 from dataclasses import replace
 from typing import TypedDict, assert_never
 
-from coordinator.engine.rules import bindings, sessions
+from coordinator.engine.rules import bindings, quotas, removals, sessions
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.engine.rules.evolve.sandboxes import MAX_GENERATIONS
 from coordinator.engine.rules.rows import Sandbox
@@ -43,7 +42,7 @@ def decide(context: RuleContext, authority: str, command: c.SandboxCommand) -> R
     if not in_scope(context.state, authority, command.workspace):
         # One answer for every case, so that a tenant cannot learn which workspaces exist.
         return refuse(Reason.OUT_OF_SCOPE, "no live workspace of this authority has that id")
-    sandbox = context.state.sandboxes.get(command.key)
+    sandbox = context.state.find(command.key)
     if sandbox is not None and sandbox.goal is Phase.DELETED:
         if isinstance(command, c.Inspect | c.Revoke | c.Delete):
             return []
@@ -52,10 +51,9 @@ def decide(context: RuleContext, authority: str, command: c.SandboxCommand) -> R
         case c.Admit():
             return _admit(context, sandbox, command)
         case c.Revoke():
-            return _revoke(context, sandbox, command)
+            return removals.revoke(context, sandbox, command)
         case c.Delete():
-            ending = sessions.end(context, sandbox, Cause.DELETED) if sandbox else []
-            return [*ending, e.SandboxDeleted(**_names(command))]
+            return removals.delete(context, sandbox, command)
         case c.Inspect():
             return [] if sandbox else _UNKNOWN
     # The remaining commands need a sandbox that was admitted.
@@ -100,10 +98,18 @@ def _too_many_generations() -> Refusal:
     return refuse(Reason.LIMIT_REACHED, f"a sandbox has at most {MAX_GENERATIONS} generations")
 
 
-def _store(context: RuleContext, policy: bytes | None, digest: bytes | None) -> list[e.Event]:
-    if policy is None or digest in context.state.policies:
+def _store(
+    context: RuleContext,
+    workspace: str,
+    policy: bytes | None,
+    digest: bytes | None,
+    replaced: bytes | None,
+) -> RuleResult:
+    if policy is None or digest is None:
         return []
-    return [e.PolicyStored(document=policy)]
+    if refusal := quotas.no_room_for_policy(context, workspace, len(policy), digest, replaced):
+        return refusal
+    return [] if digest in context.state.policies else [e.PolicyStored(document=policy)]
 
 
 def _admit(context: RuleContext, sandbox: Sandbox | None, command: c.Admit) -> RuleResult:
@@ -138,6 +144,9 @@ def _admit(context: RuleContext, sandbox: Sandbox | None, command: c.Admit) -> R
         return binding
     if refusal := bindings.no_room_to_admit(context, command.workspace, binding):
         return refusal
+    stored = _store(context, command.workspace, command.policy, revision.policy_digest, None)
+    if isinstance(stored, Refusal):
+        return stored
     admitted = e.SandboxAdmitted(
         **_names(command),
         generation=command.generation,
@@ -146,21 +155,7 @@ def _admit(context: RuleContext, sandbox: Sandbox | None, command: c.Admit) -> R
         runtime_key=command.runtime_key,
         pins=command.pins,
     )
-    return [*_store(context, command.policy, revision.policy_digest), admitted]
-
-
-def _revoke(context: RuleContext, sandbox: Sandbox | None, command: c.Revoke) -> RuleResult:
-    ending: list[e.Event] = []
-    if sandbox is not None:
-        if command.generation in sandbox.retired:
-            return []
-        if command.generation == sandbox.generation:
-            ending = sessions.end(context, sandbox, Cause.REVOKED)
-    generation = command.generation
-    return [
-        *ending,
-        e.GenerationStopped(**_names(command), generation=generation, cause=Cause.REVOKED),
-    ]
+    return [*stored, admitted]
 
 
 def _restart(context: RuleContext, sandbox: Sandbox, command: c.Restart | c.Migrate) -> RuleResult:
@@ -205,6 +200,11 @@ def _revise(context: RuleContext, sandbox: Sandbox, command: c.Revise) -> RuleRe
         return new
     if new == old:
         return []
+    stored = _store(
+        context, command.workspace, command.policy, new.policy_digest, old.policy_digest
+    )
+    if isinstance(stored, Refusal):
+        return stored
     # A grant names its revision, so a reservation is withdrawn and made again with a new grant.
     reserved = sandbox.phase is Phase.RESERVED
     revised = e.SandboxRevised(
@@ -214,7 +214,7 @@ def _revise(context: RuleContext, sandbox: Sandbox, command: c.Revise) -> RuleRe
     )
     return [
         *(sessions.end(context, sandbox, Cause.REVISED) if reserved else []),
-        *_store(context, command.policy, new.policy_digest),
+        *stored,
         revised,
     ]
 

@@ -4,11 +4,12 @@ import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated, Self, Unpack
+from typing import Annotated, Any, Self, Unpack
 
 from pydantic import Field
 
 from coordinator.engine.rules.index import Index
+from coordinator.engine.rules.policy_users import PolicyUsers
 from coordinator.engine.rules.rows import (
     DirectiveKind,
     Key,
@@ -19,10 +20,13 @@ from coordinator.engine.rules.rows import (
     Sandbox,
     SandboxChanges,
     Workspace,
+    short_id,
 )
 from coordinator.engine.rules.tallies import Counts, add_to, counts
+from coordinator.engine.rules.tombstones import Tombstones
 from coordinator.protocol.declaration import AuthorityTerms
-from coordinator.protocol.enums import Cause, Lane, ReplicaState, Role
+from coordinator.protocol.enums import Cause, Lane, Phase, ReplicaState, Role
+from coordinator.protocol.levels import FIRST_LEVEL
 from coordinator.protocol.records import BatchTime, Position
 from coordinator.protocol.values import SandboxKey
 
@@ -31,6 +35,11 @@ ENDED_REPLICAS_LISTED = 256
 
 CommandKey = tuple[Role, str, str]
 """The sender's role and name, and the command id. It survives a rotation of the sender's key."""
+
+
+def _left_out_if(unset: object) -> Any:
+    """Keep a table that a later level added out of snapshots, until it holds something."""
+    return Field(exclude_if=lambda value: value == unset)
 
 
 @dataclass
@@ -58,6 +67,10 @@ class Tables:
     """For each live replica, the directives after the last one that it applied."""
     sandboxes: dict[SandboxKey, Sandbox] = field(default_factory=dict)
     outcomes: dict[CommandKey, Outcome] = field(default_factory=dict)
+    level: Annotated[int, _left_out_if(FIRST_LEVEL)] = FIRST_LEVEL
+    tombstones: Annotated[Tombstones, _left_out_if(Tombstones())] = field(
+        default_factory=Tombstones
+    )
 
 
 @dataclass
@@ -66,7 +79,8 @@ class Touched:
 
     sandboxes: dict[SandboxKey, None] = field(default_factory=dict)
     replicas: dict[str, None] = field(default_factory=dict)
-    policies: dict[bytes, None] = field(default_factory=dict)
+    policies: dict[tuple[str, bytes], None] = field(default_factory=dict)
+    """A pool and a digest, where the pool began or ceased to use that document."""
 
 
 class State(Tables):
@@ -81,10 +95,11 @@ class State(Tables):
         self.index = Index(self.replicas, self.pools, self.workspaces, self.held)
         self.indexed = True
         self.population: Counter[str] = Counter()
-        """The number of sandbox rows in each workspace, deleted ones included."""
+        """The number of sandbox rows in each workspace, deleted ones included until compacted."""
         self.outcomes_by_sender: Counts[tuple[Role, str]] = counts()
         self._touched = Touched()
-        self._policy_users: Counter[bytes] = Counter()
+        self.policy_users = PolicyUsers()
+        self.by_short_id: dict[int, list[str]] = {}
         self._expiring: dict[int, list[CommandKey]] = {}
         self._expiries: list[int] = []
         """A heap of the keys of `_expiring`, which are far fewer than the commands."""
@@ -128,6 +143,7 @@ class State(Tables):
         tables.directives = {
             replica: directives.copy() for replica, directives in self.directives.items()
         }
+        tables.tombstones = self.tombstones.copy()
         return tables
 
     def take_touched(self) -> Touched:
@@ -136,6 +152,14 @@ class State(Tables):
 
     def live_workspaces(self) -> dict[str, Workspace]:
         return {k: row for k, row in self.workspaces.items() if k not in self.ended_workspaces}
+
+    def find(self, key: SandboxKey) -> Sandbox | None:
+        """Return a sandbox's row. For a compacted one, it says only that it was deleted."""
+        row = self.sandboxes.get(key)
+        if row is None and self.tombstones.is_compacted(key):
+            version = self.tombstones.horizons[key.workspace]
+            return Sandbox(key, Phase.DELETED, cause=Cause.DELETED, version=version)
+        return row
 
     def latest_directive(self, replica: Replica) -> int:
         return replica.applied + len(self.directives.get(replica.id, ()))
@@ -156,8 +180,9 @@ class State(Tables):
         self.sandboxes[key] = sandbox
         if old is None:
             self.population[key.workspace] += 1
-        if old is None or old.revision is not sandbox.revision:
-            self._count_policy(old.revision.policy_digest if old else None, sandbox)
+        if not (old and old.revision is sandbox.revision and old.admission is sandbox.admission):
+            self._count_policy(sandbox, 1)
+            self._count_policy(old, -1)
         before = old.session if old else None
         if session and not before:
             self.held[session.replica][key] = None
@@ -167,6 +192,20 @@ class State(Tables):
             add_to(self.holders[key.workspace], before.replica, -1)
         if self.indexed:
             self.index.update_sandbox(old, sandbox)
+
+    def compact(self, key: SandboxKey) -> None:
+        """Drop a deleted sandbox's row, and keep what is needed to refuse its id."""
+        row, tombstones = self.sandboxes.pop(key), self.tombstones
+        del tombstones.recent[key]
+        if self.ended_workspaces.get(key.workspace) is not Cause.WORKSPACE_DELETED:
+            tombstones.add_compacted(key)
+        horizon = tombstones.horizons.get(key.workspace, 0)
+        tombstones.horizons[key.workspace] = max(horizon, row.version)
+        tombstones.compacted_at = self.version = self.version + 1
+        self.population[key.workspace] -= 1
+        self._touched.sandboxes[key] = None
+        if self.indexed:
+            self.index.remove_deleted(row)
 
     def put_pool(self, name: str, pool: Pool) -> None:
         self.pools[name] = pool
@@ -187,7 +226,8 @@ class State(Tables):
     def reschedule(self, keys: Iterable[SandboxKey]) -> None:
         """Set these sandboxes' timers again, after a change to their owner's row."""
         for key in keys if self.indexed else ():
-            self.index.schedule(self.sandboxes[key])
+            if row := self.sandboxes.get(key):  # a directive can outlast a deleted row
+                self.index.schedule(row)
 
     def note_stalled(self, replica: str, stalled: bool) -> None:
         if self.indexed:
@@ -195,7 +235,9 @@ class State(Tables):
 
     def put_replica(self, replica: Replica) -> None:
         self.replicas[replica.id] = replica
-        self.held.setdefault(replica.id, {})
+        if replica.id not in self.held:
+            self.held[replica.id] = {}
+            self.by_short_id.setdefault(short_id(replica.id), []).append(replica.id)
         if self.indexed:
             self.index.update_replica(replica)
         self._touched.replicas[replica.id] = None
@@ -206,10 +248,6 @@ class State(Tables):
         self.ended[replica.id] = standing
         self.directives.pop(replica.id, None)
         self.put_replica(replica._replace(ended=standing))
-
-    def put_policy(self, digest: bytes, document: bytes) -> None:
-        self.policies[digest] = document
-        self._touched.policies[digest] = None
 
     def add_directive(self, replica: str, kind: DirectiveKind, sandbox: Sandbox) -> None:
         directives = self.directives.get(replica)
@@ -238,18 +276,18 @@ class State(Tables):
         while len(self._listed) > ENDED_REPLICAS_LISTED and not self.held[self._listed[0]]:
             replica = self._listed.popleft()
             del self.replicas[replica], self.held[replica]
+            self.by_short_id[short := short_id(replica)].remove(replica)
+            if not self.by_short_id[short]:
+                del self.by_short_id[short]
             if self.indexed:
                 del self.index.loads[replica]
             self._touched.replicas[replica] = None
 
-    def _count_policy(self, before: bytes | None, sandbox: Sandbox) -> None:
-        after = sandbox.revision.policy_digest
-        if before == after:
+    def _count_policy(self, sandbox: Sandbox | None, sign: int) -> None:
+        if sandbox is None or (digest := sandbox.revision.policy_digest) is None:
             return
-        if after is not None:
-            self._policy_users[after] += 1
-        if before is not None:
-            self._policy_users[before] -= 1
-            if not self._policy_users[before]:
-                del self._policy_users[before], self.policies[before]
-                self._touched.policies[before] = None
+        pool, size = sandbox.admitted.pool, len(self.policies[digest])
+        if self.policy_users.change(digest, size, pool, sandbox.key.workspace, sign):
+            self._touched.policies[pool, digest] = None
+        if digest not in self.policy_users.in_cell:
+            del self.policies[digest]

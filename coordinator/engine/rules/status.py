@@ -1,5 +1,8 @@
 """Convert rows to the statuses that users see."""
 
+from collections.abc import Iterable
+from heapq import nsmallest
+
 from coordinator.engine.rules.capacity import spare
 from coordinator.engine.rules.rows import Replica, Sandbox
 from coordinator.engine.rules.state import State
@@ -14,6 +17,8 @@ from coordinator.protocol.replies import (
     SandboxStatus,
     WorkspaceStatus,
 )
+
+ENTRIES_PER_PAGE = 1000
 
 
 def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
@@ -101,15 +106,27 @@ def workspace_status(state: State, name: str) -> WorkspaceStatus:
     )
 
 
-def cell_status(state: State) -> CellStatus:
-    keys = (
-        KeyStatus(
-            id=name, role=k.role.value, holder=k.holder, key=str(PublicKey(k.raw)), serial=k.serial
-        )
-        for name, k in state.keys.items()
+def key_status(state: State, name: str) -> KeyStatus:
+    key = state.keys[name]
+    text = str(PublicKey(key.raw))
+    return KeyStatus(id=name, role=key.role.value, holder=key.holder, key=text, serial=key.serial)
+
+
+def cell_status(
+    state: State, after: tuple[str, str] | None = None
+) -> tuple[CellStatus, tuple[str, str] | None]:
+    """Return the page of keys, pools and workspaces after `after`, and where the next begins.
+
+    At level 1 there is one page, because a client of that level would not ask for another.
+    """
+    tables: dict[str, Iterable[str]]
+    tables = {"key": state.keys, "pool": state.pools, "workspace": state.workspaces}
+    start = after or ("", "")
+    later = [(kind, name) for kind in tables for name in tables[kind] if (kind, name) > start]
+    page = nsmallest(ENTRIES_PER_PAGE if state.level >= 2 else len(later), later)
+    status = CellStatus(
+        pools=tuple(pool_status(state, name) for kind, name in page if kind == "pool"),
+        workspaces=tuple(workspace_status(state, n) for kind, n in page if kind == "workspace"),
+        keys=tuple(key_status(state, name) for kind, name in page if kind == "key"),
     )
-    return CellStatus(
-        pools=tuple(pool_status(state, name) for name in sorted(state.pools)),
-        workspaces=tuple(workspace_status(state, name) for name in sorted(state.workspaces)),
-        keys=tuple(keys),
-    )
+    return status, page[-1] if len(page) < len(later) else None

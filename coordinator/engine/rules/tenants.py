@@ -7,7 +7,7 @@ however many sessions it has. Its sandboxes' rows are updated afterwards, a batc
 from collections import Counter
 from itertools import islice
 
-from coordinator.engine.rules import capacity, sessions
+from coordinator.engine.rules import capacity, removals, sessions
 from coordinator.engine.rules.context import Emitter, RuleContext, RuleResult, refuse
 from coordinator.engine.rules.rows import Workspace
 from coordinator.engine.rules.scopes import first_out_of_scope
@@ -53,7 +53,7 @@ def stop_sandboxes(context: RuleContext, out: Emitter) -> None:
             while left:
                 for key in list(islice(left, STOPPED_AT_ONCE)):
                     sandbox = state.sandboxes[key]
-                    gone = e.SandboxDeleted(workspace=workspace, sandbox=key.id, cause=cause)
+                    gone = removals.deleted(context, key, cause)
                     final = gone if deleted else sessions.stopped(sandbox, cause)
                     out.emit([*sessions.end(context, sandbox, cause), final])
                     if not out.has_room:

@@ -16,7 +16,15 @@ from coordinator.protocol.codec import decode, encode
 from coordinator.protocol.replies import ReplicaStatus, SandboxStatus
 from coordinator.protocol.values import SandboxKey
 from coordinator.transport.connection import Connection
-from coordinator.transport.ports import Checkpoint, Projection, Write, WriteResult
+from coordinator.transport.ports import (
+    HORIZON,
+    Checkpoint,
+    InPool,
+    Projection,
+    Write,
+    WriteResult,
+    scope_of,
+)
 
 PAGE = 1000
 POLL_S = 0.05
@@ -44,7 +52,7 @@ async def differences(
         found.append(Difference("redis", "mark", "it is behind the log"))
     state, replicas = scan.state, _replicas(scan.state)
     policies = {
-        d for d, doc in list(state.policies.items()) if await connection.projection.policy(d) != doc
+        at for at, doc in _policies(state).items() if await connection.projection.policy(at) != doc
     }
     rows = {key: problem async for key, problem in _sandboxes(connection, state)}
     stored = set((await connection.projection.replicas())[1])
@@ -53,9 +61,13 @@ async def differences(
     scan.finish()
     state, now = scan.state, _replicas(scan.state)
     for key, problem in rows.items():
-        if key not in state.sandboxes or state.sandboxes[key].version <= version:
+        if row := state.sandboxes.get(key):
+            unchanged = row.version <= version
+        else:
+            unchanged = state.tombstones.compacted_at <= version
+        if unchanged:
             found.append(Difference("sandbox", "/".join(key), problem))
-    for digest in policies & {*state.policies}:
+    for _, digest in policies & {*_policies(state)}:
         found.append(Difference("policy", digest.hex(), "missing or altered"))
     listed = {status.id: status for status in filter(None, map(_read_replica, stored))}
     for name in {*replicas, *listed}:
@@ -89,15 +101,22 @@ async def repair(
 
 
 def _writes(state: State) -> Iterator[Write]:
-    yield Write(clear=list(state.workspaces), restart=True)
-    policies, rows = iter(state.policies.items()), iter(state.sandboxes.values())
+    yield Write(clear=list(state.workspaces), restart=list(state.pools))
+    policies, rows = iter(_policies(state).items()), iter(state.sandboxes.values())
     while documents := list(islice(policies, POLICIES_PER_WRITE)):
         yield Write(policies=dict(documents))
     while some := list(islice(rows, PAGE)):
         yield Write(sandboxes=[(*r.key, r.version, encode(sandbox_status(r))) for r in some])
     replicas = {name: encode(status) for name, status in _replicas(state).items()}
-    population = {workspace: state.population[workspace] for workspace in state.workspaces}
-    yield Write(replicas=dict(replicas), population=population)
+    horizons = state.tombstones.horizons
+    markers = [(workspace, HORIZON, version, b"") for workspace, version in horizons.items()]
+    population = {name: state.population[name] + (name in horizons) for name in state.workspaces}
+    yield Write(sandboxes=markers, replicas=dict(replicas), population=population)
+
+
+def _policies(state: State) -> dict[InPool[bytes], bytes]:
+    used = state.policy_users.in_pool
+    return {(scope_of(pool, state.level), d): state.policies[d] for pool, d in used}
 
 
 async def _sandboxes(connection: Connection, state: State) -> AsyncIterator[tuple[SandboxKey, str]]:
@@ -111,7 +130,9 @@ async def _sandboxes(connection: Connection, state: State) -> AsyncIterator[tupl
             after = page[-1][1]
         names = await connection.projection.ids(workspace) | {*versions}
         names.update(logged[workspace])
-        remaining = iter(sorted(names))
+        if versions.get(HORIZON) != state.tombstones.horizons.get(workspace):
+            yield SandboxKey(workspace, HORIZON), "the version of its last compacted row is wrong"
+        remaining = iter(sorted(names - {HORIZON}))
         while some := list(islice(remaining, PAGE)):
             _, stored = await connection.projection.sandboxes(workspace, some)
             for name, data in zip(some, stored, strict=True):

@@ -15,9 +15,10 @@ from coordinator.protocol.records import Batch, Claim, Decision, Genesis, Reques
 from coordinator.protocol.values import SandboxKey, digest_of, first_count
 
 REFUSED, SET_ASIDE, CLAIMED, RECOVERED = "refused", "set_aside", "term_claimed", "log_recovered"
-ROUTINE = frozenset(["lease_renewed", "directives_applied"])
+ROUTINE = frozenset(["lease_renewed", "directives_applied", "deletions_compacted"])
 KINDS = (
-    *(event.kind for event in get_args(e.Event)),
+    # A scan reports each of `LeasesRenewed` as the renewal that it stands for.
+    *(event.kind for event in get_args(e.Event) if event is not e.LeasesRenewed),
     *(REFUSED, SET_ASIDE, CLAIMED, RECOVERED),
 )
 SHORTEST_PREFIX = 6

@@ -29,7 +29,7 @@ class OwnerTracker:
 
     def describe(self, state: State, seq: int, at_ms: int | None) -> dict[str, Any] | None:
         """Describe the sandbox at `at_ms`, given the state after the last batch up to then."""
-        row = state.sandboxes.get(self._key)
+        row = state.find(self._key)
         if row is None:
             return None
         at_ms = state.time.wall_ms if at_ms is None else at_ms

@@ -6,11 +6,11 @@ from coordinator.config import Config
 from coordinator.engine.log.incarnation import seal_record
 from coordinator.errors import CoordinatorError, InvalidInput
 from coordinator.ops.audit.source import LogSource, OnProgress
-from coordinator.ops.provision.topics import SHARED_PARTITIONS, create_topics, workers_group
+from coordinator.ops.provision.topics import SHARED_PARTITIONS, create_topics
+from coordinator.ops.provision.workers import running_workers
 from coordinator.protocol.keys import SigningKey
 from coordinator.replay.log_reader import records
 from coordinator.transport.connection import Connection
-from coordinator.transport.kafka.bus import about_groups, admin
 from coordinator.transport.ports import Message, Topic
 
 
@@ -40,10 +40,7 @@ async def restore(
 
     # A worker cannot start without the snapshots topic, so none can lead a half-restored log.
     await create(Topic.LOG)
-    async with admin(config.kafka) as client:
-        groups = [workers_group(config.kafka)]
-        [described] = await about_groups(lambda: client.describe_consumer_groups(groups))
-    if any(members for *_, members in described.groups):
+    if await running_workers(config.kafka):
         raise CoordinatorError("workers are running, and would lead a half-restored log; stop them")
 
     first, end = await archives.extent()

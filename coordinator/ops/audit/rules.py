@@ -89,13 +89,13 @@ def check_event(state: State, event: e.Event, decision: Decision, now_ms: int) -
         case (
             (e.SandboxAdmitted() | e.SandboxResumed() | e.SandboxRevised() | e.SandboxRestarted())
             | (e.KeyAdded() | e.PoolDeclared() | e.AuthorityDeclared() | e.WorkspaceDeclared())
-            | e.CanarySet()
+            | (e.CanarySet() | e.LevelRaised())
         ):
             require(decision.asked, f"nobody asked for {event.kind}")
         case (
             (e.SandboxBlocked() | e.GenerationStopped() | e.SandboxDeleted() | e.ReplicaEvent())
             | (e.KeyRevoked() | e.AuthorityRevoked() | e.WorkspaceEnded() | e.PoolRebalanced())
-            | (e.PolicyStored() | e.InputGapFound())
+            | (e.PolicyStored() | e.InputGapFound() | e.DeletionsCompacted() | e.LeasesRenewed())
         ):
             pass  # these give nobody any authority
         case _:

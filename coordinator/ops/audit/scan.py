@@ -1,17 +1,17 @@
 """Replay a log for an audit, through any recoveries, and note what is wrong with it. No I/O."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 from coordinator.engine.log.chain import Chain, ChainBroken, Replayer, Skipped
 from coordinator.engine.log.incarnation import IncarnationScanner
-from coordinator.engine.rules.evolve import evolve, remember
+from coordinator.engine.rules.evolve import evolve, remember, renewals
 from coordinator.engine.rules.state import State
 from coordinator.errors import Damaged, InvalidInput
 from coordinator.ops.audit.rules import check_command, check_event, note_command
 from coordinator.protocol.codec import decode
-from coordinator.protocol.events import Event
+from coordinator.protocol.events import Event, LeasesRenewed
 from coordinator.protocol.frames import Frame, Purpose
 from coordinator.protocol.records import Batch, Claim, Decision, Genesis, Head, decode_batch_fast
 from coordinator.transport.ports import Record
@@ -34,6 +34,14 @@ class ScanListener(Protocol):
 
 class _LimitReached(Exception):
     pass
+
+
+def _expanded(state: State, events: Iterable[Event]) -> Iterator[Event]:
+    for event in events:
+        if isinstance(event, LeasesRenewed):
+            yield from renewals.expand(state, event)
+        else:
+            yield event
 
 
 class LogScan(Replayer):
@@ -158,16 +166,16 @@ class LogScan(Replayer):
                 check_command(state, asked, decision)
             elif listener is not None and decision.refusal is not None:
                 listener.on_event(decision, None)
-            for event in happened:
+            for event in _expanded(state, happened):
                 check_event(state, event, decision, now_ms)
                 evolve(state, event)
+                events += 1
                 if listener is not None:
                     listener.on_event(decision, event)
             if asked is not None and self.keeps_outcomes:
                 remember(state, decision)
             elif asked is not None:
                 note_command(state, asked)
-            events += len(happened)
         self.counts["events"] += events
 
     def _break(self, broken: ChainBroken) -> tuple[Anomaly, IncarnationScanner]:

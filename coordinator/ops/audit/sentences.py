@@ -37,6 +37,8 @@ _SENTENCES = {
     "workspace_declared": "workspace {workspace} was declared",
     "workspace_ended": "workspace {workspace} ended",
     "canary_set": "{percent}% of workspace {workspace} was bound to a canary pool",
+    "level_raised": "the format level was raised to {level}",
+    "deletions_compacted": "deleted sandboxes of workspace {workspace} lost their statuses",
     "policy_stored": "policy {digest} was stored",
     "input_gap_found": "messages on the {lane} lane may have been lost",
     "refused": "refused to {command}",

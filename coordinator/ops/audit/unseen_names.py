@@ -7,6 +7,7 @@ from coordinator.protocol.codec import printable
 from coordinator.protocol.enums import Reason
 from coordinator.protocol.events import Event, PoolDeclared, ReplicaJoined, WorkspaceDeclared
 from coordinator.protocol.records import Batch, Claim, Decision, Genesis
+from coordinator.protocol.values import SandboxKey
 
 _FIELDS = ("workspace", "sandbox", "pool", "replica")
 
@@ -27,8 +28,8 @@ class UnseenNames:
             self.fields.discard("pool")
         if any(wanted.matches_replica(row.id, row.name) for row in state.replicas.values()):
             self.fields.discard("replica")
-        workspaces = state.population if wanted.workspace is None else [wanted.workspace]
-        if any((workspace, wanted.sandbox) in state.sandboxes for workspace in workspaces):
+        workspaces = state.workspaces if wanted.workspace is None else [wanted.workspace]
+        if any(state.find(SandboxKey(name, wanted.sandbox or "")) for name in workspaces):
             self.fields.discard("sandbox")
 
     def on_record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:

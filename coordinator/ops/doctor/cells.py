@@ -79,5 +79,6 @@ async def _latest(connection: Connection) -> LatestBatch | None:
     async for record in records(connection, Topic.LOG, max(first, end - RECORDS_SEARCHED), end):
         with suppress(InvalidInput):
             if (frame := decode(Frame, record.value)).purpose == Purpose.BATCH:
+                frame.require_readable()
                 found.append(LatestBatch(frame.read(Batch), record.at_ms))
     return max(found, key=lambda each: (each.batch.term, each.batch.seq), default=None)

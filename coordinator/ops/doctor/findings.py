@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import Literal, NamedTuple
 
-from coordinator.errors import InvalidInput, Unavailable
+from coordinator.errors import InvalidInput, TooOld, Unavailable
 from coordinator.transport.ports import OutOfRange
 
 Status = Literal["ok", "warn", "fail", "unknown"]
@@ -32,6 +32,8 @@ async def collect(check: str, findings: AsyncIterator[Finding]) -> list[Finding]
             found.append(finding)
     except (Unavailable, InvalidInput) as error:
         found.append(Finding(check, "fail", str(error), _IF_UNREACHABLE))
+    except TooOld as error:
+        found.append(Finding(check, "fail", str(error), "run the cell's own release"))
     except OutOfRange:
         found.append(Finding(check, "unknown", "the log changed as it was read", "run this again"))
     return found

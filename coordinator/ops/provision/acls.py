@@ -1,5 +1,6 @@
 """List the minimum Kafka and Redis permissions that each role needs."""
 
+import hashlib
 import re
 import shlex
 from collections.abc import Collection, Iterator, Sequence
@@ -7,7 +8,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from coordinator.config import Config
-from coordinator.transport.ports import Topic
+from coordinator.engine.log.genesis import FIRST_HOLDER
+from coordinator.transport.ports import SHARED_TOPICS, PoolTopic, Topic
 from coordinator.transport.redis.reader import RedisKeys
 
 
@@ -17,7 +19,7 @@ class RoleRights(NamedTuple):
     topics: dict[str, Sequence[Topic]]
     """The topics for each Kafka operation."""
     keys: Sequence[str]
-    """The Redis keys that it reads, by their names in `RedisKeys`."""
+    """The Redis keys that it reads, as named in `_key_patterns`."""
     commands: str
     group: str | None = None
     writes_redis: bool = False
@@ -29,16 +31,29 @@ class KafkaAcl(NamedTuple):
     operation: str
     type: str
     name: str
+    pattern: str = "literal"
+    """`prefixed` if it covers every name that starts with `name`."""
+
+
+class Scope(NamedTuple):
+    """What one tenant's accounts may read."""
+
+    pools: tuple[str, ...] = ()
+    workspaces: tuple[str, ...] = ()
 
 
 _LANES = Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS
 _LOG_AND_SNAPSHOTS = Topic.LOG, Topic.SNAPSHOTS
 _USED_BY_WORKERS = [topic for topic in Topic if topic is not Topic.OCSF]
-_STATUSES = "checkpoint", "sandboxes", "changes", "replicas"
+_STATUSES = "checkpoint", "every status"
 _LOOKUPS = "hgetall hmget hvals zrangebyscore multi exec"
 _SCRIPT = "evalsha script|load hgetall hmget hset hdel hlen set pexpire unlink"
 _SCRIPT += " zadd zcard zremrangebyscore"
 _AUDITS = f"{_LOOKUPS} hscan hget"
+_SENDS_COMMANDS: dict[str, Sequence[Topic]] = {
+    "Read": (Topic.REPLIES,),
+    "Write": (Topic.COMMANDS, Topic.REVOCATIONS),
+}
 
 ROLES = {
     "worker": RoleRights(
@@ -53,19 +68,17 @@ ROLES = {
         group="workers",
         writes_redis=True,
     ),
-    "authority": RoleRights(
-        {"Read": (Topic.REPLIES,), "Write": (Topic.COMMANDS, Topic.REVOCATIONS)},
-        keys=_STATUSES,
-        commands=_LOOKUPS,
-    ),
+    "authority": RoleRights(_SENDS_COMMANDS, ("checkpoint", "own statuses"), _LOOKUPS),
+    # `upgrade finalize` empties the shared topics.
+    "operator": RoleRights({**_SENDS_COMMANDS, "Delete": SHARED_TOPICS}, _STATUSES, _LOOKUPS),
     "replica": RoleRights(
         {"Read": (Topic.OWNERSHIP,), "Write": (Topic.REPORTS,)},
-        keys=("lease", "directives", "policies"),
+        keys=("own pools",),
         commands="get hget zrangebyscore",
     ),
     # Heartbeats carry signed heads, which show a cut tail.
     "auditor": RoleRights(
-        {"Read": (*_LOG_AND_SNAPSHOTS, Topic.REPORTS)}, (*_STATUSES, "policies"), _AUDITS
+        {"Read": (*_LOG_AND_SNAPSHOTS, Topic.REPORTS)}, (*_STATUSES, "every policy"), _AUDITS
     ),
     "siem": RoleRights({"Read": _LOG_AND_SNAPSHOTS, "Write": (Topic.OCSF,)}, (), "", "ocsf"),
     "doctor": RoleRights(
@@ -81,43 +94,56 @@ ROLES = {
 SENTINEL_RULES = "resetkeys resetchannels -@all +sentinel|masters +sentinel|slaves"
 
 
-def user_of(config: Config, name: str) -> str:
-    """Return a role's default user name.
+def user_of(config: Config, name: str, tenant: str = FIRST_HOLDER) -> str:
+    """Return a role's default user name, for one pool or authority.
 
-    A role that reads one cell's keys has a user for each cell, and the cell on partition 0 uses the
-    bare name.
+    A role that reads one cell's keys has a user for each cell. The cell on partition 0, and the
+    pool or authority named `default`, add nothing to the name.
     """
     role = ROLES[name]
     shared = role.every_cell or not role.keys
-    return name if shared or config.cells[config.cell] == 0 else f"{name}-{config.cell}"
+    user = name if shared or config.cells[config.cell] == 0 else f"{name}-{config.cell}"
+    if not re.fullmatch(r"[\w.-]{1,63}", tenant, re.ASCII):
+        tenant = hashlib.sha256(tenant.encode()).hexdigest()[:16]
+    return user if tenant == FIRST_HOLDER else f"{user}.{tenant}"
 
 
-def kafka_acls(config: Config, roles: Collection[str]) -> list[KafkaAcl]:
-    return sorted({acl for role in roles for acl in _kafka_acls(config.kafka.prefix, role)})
+def kafka_acls(config: Config, roles: Collection[str], scope: Scope) -> list[KafkaAcl]:
+    acls = {acl for role in roles for acl in _kafka_acls(config, role, scope)}
+    return sorted(acls, key=lambda acl: (acl.operation, acl.type, acl.pattern, acl.name))
 
 
-def _kafka_acls(prefix: str, name: str) -> Iterator[KafkaAcl]:
-    role = ROLES[name]
+def _kafka_acls(config: Config, name: str, scope: Scope) -> Iterator[KafkaAcl]:
+    role, prefix = ROLES[name], config.kafka.prefix
     for operation, topics in role.topics.items():
         yield from (KafkaAcl(operation, "topic", f"{prefix}.{topic}") for topic in topics)
+    for pool in scope.pools if name == "replica" else ():
+        yield KafkaAcl("Read", "topic", f"{prefix}.{PoolTopic(config.cell, pool)}")
+    for operation in {"worker": ("Create", "Write"), "admin": ("All",)}.get(name, ()):
+        yield KafkaAcl(operation, "topic", f"{prefix}.{Topic.OWNERSHIP}.", "prefixed")
     if role.group:
-        yield KafkaAcl("Read", "group", f"{prefix}.{role.group}")
+        yield KafkaAcl(
+            "Read", "group", f"{prefix}.{role.group}", "prefixed" if name == "worker" else "literal"
+        )
     if name in ("doctor", "admin"):
         yield KafkaAcl("DescribeConfigs", "cluster", "kafka-cluster")
-    if name == "admin":  # a trim waits for the SIEM agent, and a restore for the workers to stop
-        yield from (KafkaAcl("Describe", "group", f"{prefix}.{g}") for g in ("workers", "ocsf"))
+    if name in ("operator", "admin"):  # an upgrade and a restore both look at the workers
+        yield KafkaAcl("Describe", "group", f"{prefix}.workers", "prefixed")
+    if name == "admin":  # a trim waits for the SIEM agent
+        yield KafkaAcl("Describe", "group", f"{prefix}.ocsf")
 
 
 def kafka_commands(config: Config, principal: str, acls: Sequence[KafkaAcl]) -> Iterator[str]:
     connect = ["--bootstrap-server", config.kafka.bootstrap, "--command-config", "admin.properties"]
-    for (operation, kind), group in groupby(acls, key=lambda acl: acl[:2]):
+    for (operation, kind, pattern), group in groupby(acls, key=lambda a: (*a[:2], a.pattern)):
         named = [word for acl in group for word in (f"--{kind}", acl.name)]
         resources = ["--cluster"] if kind == "cluster" else named
+        resources += ["--resource-pattern-type", pattern] if pattern != "literal" else []
         grant = ["--add", "--allow-principal", f"User:{principal}", "--operation", operation]
         yield shlex.join(["kafka-acls.sh", *connect, *grant, *resources])
 
 
-def redis_rules(config: Config, roles: Collection[str]) -> str:
+def redis_rules(config: Config, roles: Collection[str], scope: Scope) -> str:
     """Return `ACL SETUSER` rules that replace all of a user's rights, and keep its passwords."""
     patterns, commands = set[str](), {"select"}
     for role in map(ROLES.__getitem__, roles):
@@ -125,7 +151,19 @@ def redis_rules(config: Config, roles: Collection[str]) -> str:
         if role.writes_redis:
             patterns.add(f"~{config.redis.prefix}:*")
         for cell in config.cells if role.every_cell else [config.cell]:
-            keys = RedisKeys(config.redis.prefix, cell)
-            patterns.update(re.sub(":$", ":*", f"%R~{getattr(keys, key)}") for key in role.keys)
+            named = _key_patterns(RedisKeys(config.redis.prefix, cell), scope)
+            patterns.update(f"%R~{pattern}" for name in role.keys for pattern in named[name])
     allowed = [*sorted(patterns), "-@all", *(f"+{command}" for command in sorted(commands))]
     return " ".join(["on", "resetkeys", "resetchannels", "clearselectors", *allowed])
+
+
+def _key_patterns(keys: RedisKeys, scope: Scope) -> dict[str, list[str]]:
+    # A workspace's id may hold the characters that are special in a pattern.
+    own = [re.sub(r"[][*?\\]", r"\\\g<0>", workspace) for workspace in scope.workspaces]
+    return {
+        "checkpoint": [keys.checkpoint],
+        "own statuses": [table + name for table in (keys.sandboxes, keys.changes) for name in own],
+        "every status": [f"{keys.sandboxes}*", f"{keys.changes}*", keys.replicas],
+        "own pools": [f"{keys.of_pool(pool)}*" for pool in scope.pools],
+        "every policy": [keys.policies(None), keys.policies("*")],
+    }

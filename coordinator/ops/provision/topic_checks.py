@@ -10,9 +10,10 @@ from aiokafka.errors import UnknownTopicOrPartitionError, for_code
 
 from coordinator.config import KafkaSettings
 from coordinator.errors import CoordinatorError, Unavailable
-from coordinator.ops.provision.topics import LEAST_RECORD_LIMIT, SAFE_REPLICATION, topic_settings
+from coordinator.ops.provision.topics import SAFE_REPLICATION
 from coordinator.protocol.codec import printable
-from coordinator.transport.kafka.bus import admin, topic_name
+from coordinator.transport.kafka.bus import admin
+from coordinator.transport.kafka.topics import LEAST_RECORD_LIMIT, topic_name, topic_settings
 from coordinator.transport.ports import Topic
 
 _RISKS = {

@@ -123,6 +123,7 @@ class RecoveryProcedure:
             raise InvalidInput("nothing survives of the cell, so give its cell.yaml with --file")
         salvager, inputs = Salvager(chain.state, incarnation, self.timing), chain.state.inputs
         wait_ms = salvager.longest_hold_ms(surveyed.longest_lease_ms)
+        salvager.raise_level(surveyed.level)
         salvager.trust(self.root.public, Role.ROOT)
         if self.cell_key is not None:
             salvager.trust(self.cell_key, Role.CELL)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from coordinator.engine.leader import commands
 from coordinator.engine.leader.budget import BatchBudget
 from coordinator.engine.leader.inputs import open_envelope
-from coordinator.engine.leader.rate_limits import RateLimits
+from coordinator.engine.leader.senders import Senders
 from coordinator.engine.rules import declare, sandboxes, sessions
 from coordinator.engine.rules.context import RuleContext
 from coordinator.engine.rules.evolve import evolve
@@ -36,7 +36,7 @@ from coordinator.transport.ports import Record
 class Salvager:
     def __init__(self, state: State, incarnation: int, timing: Timing) -> None:
         self.state, self._timing = state, timing
-        self._context = RuleContext(state, state.time, timing, signer="")
+        self._context = RuleContext(state, state.time, timing, signer="", recovering=True)
         self._reapplied: set[CommandKey] = set()
         self._started: list[tuple[str, c.Revoke]] = []
         self.counts: Counter[str] = Counter()
@@ -49,6 +49,11 @@ class Salvager:
         grace_ms = max((pool.terms.outage_grace_ms for pool in state.pools.values()), default=0)
         hold_ms = max(max([timing.lease_ms, *left_ms]) + grace_ms, seen_ms)
         return hold_ms + hold_ms * timing.drift_ms // timing.lease_ms
+
+    def raise_level(self, level: int) -> None:
+        """Return to a level that the lost records had reached."""
+        if level > self.state.level:
+            self._apply(e.LevelRaised(level=level, wall_ms=self.state.time.wall_ms))
 
     def declare(self, declaration: Declaration) -> Refusal | None:
         command = c.Configure(declaration=zlib.compress(encode(declaration)))
@@ -95,7 +100,7 @@ class Salvager:
         state = self.state
         frame = open_envelope(record.value, Lane.REVOCATIONS, state.cell)
         if not isinstance(frame, Reason):
-            limits = BatchBudget(), RateLimits()
+            limits = BatchBudget(), Senders()
             results = commands.decide_envelope(self._context, *limits, frame, len(record.value))
             refusals = [d.refusal.reason for d in results.decisions if d.refusal]
             self.counts["removals"] += sum(bool(d.events) for d in results.decisions)

@@ -15,12 +15,13 @@ from coordinator.protocol.directives import Notice
 from coordinator.protocol.enums import Lane
 from coordinator.protocol.frames import Purpose
 from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.levels import FIRST_LEVEL, LATEST_LEVEL
 from coordinator.protocol.records import Position
 from coordinator.protocol.trust import TrustStore
 from coordinator.replay import log_reader, snapshots
 from coordinator.replay.incarnations import IncarnationFinder
 from coordinator.transport.connection import Connection
-from coordinator.transport.ports import Record, Topic
+from coordinator.transport.ports import AnyTopic, Record, Topic
 
 NOTICES_SEARCHED = 500
 
@@ -31,7 +32,15 @@ class Survey(NamedTuple):
     damage: str | None
     highest_incarnation: int
     longest_lease_ms: int = 0
-    """The longest lease, with its outage grace, that is still on the ownership topic."""
+    """The longest lease, with its outage grace, that is still on an ownership topic."""
+    level: int = FIRST_LEVEL
+    """The highest format level that the cell is known to have reached."""
+
+
+class _SeenLease(NamedTuple):
+    incarnation: int
+    length_ms: int
+    level: int
 
 
 async def survey(connection: Connection, cell_keys: Collection[PublicKey]) -> Survey:
@@ -47,17 +56,21 @@ async def survey(connection: Connection, cell_keys: Collection[PublicKey]) -> Su
         unaided = await _read_from(connection, log_reader.empty_chain(connection))
         if unaided.chain.tip is not None and unaided.chain.end.seq > surveyed.chain.end.seq:
             surveyed = unaided._replace(damage=surveyed.damage)
-    chain, damage, highest, _ = surveyed
+    chain, damage, highest, *_ = surveyed
     trusted = chain.writers | {key.raw for key in cell_keys}
-    heads = [each.head for each in (*redis.heads, *heartbeats.heads) if each.signer in trusted]
+    signed = [each for each in (*redis.heads, *heartbeats.heads) if each.signer in trusted]
+    heads = [each.head for each in signed]
     if lacking := [head.seq for head in heads if chain.lacks(head)]:
         damage = damage or f"a signed head names batch {max(lacking)}, which the log lacks"
     if chain.tip is None:
         damage = damage or "the log has no first record signed by root_key"
     leases = await _recent_leases(connection, chain)
-    named = [head.incarnation for head in heads] + [incarnation for incarnation, _ in leases]
-    longest_ms = max((lease.length_ms + lease.grace_ms for _, lease in leases), default=0)
-    return Survey(chain, damage, max([highest, *named]), longest_ms)
+    named = [head.incarnation for head in heads] + [each.incarnation for each in leases]
+    longest_ms = max((each.length_ms for each in leases), default=0)
+    levels = [each.level for each in signed] + [each.level for each in leases]
+    # With no trace of the cell, it starts again as a new one would.
+    level = max([*levels, *([chain.state.level] if chain.tip else [])], default=LATEST_LEVEL)
+    return Survey(chain, damage, max([highest, *named]), longest_ms, level)
 
 
 async def unread(
@@ -90,17 +103,28 @@ async def _read_from(connection: Connection, chain: Chain) -> Survey:
             return Survey(chain, None, chain.state.incarnation)
 
 
-async def _recent_leases(connection: Connection, chain: Chain) -> list[tuple[int, Lease]]:
-    """Return recent leases with their incarnations, from any cell key that a root certified."""
+async def _recent_leases(connection: Connection, chain: Chain) -> list[_SeenLease]:
+    """Return recent leases from any cell key that a root certified, each with its outage grace."""
     leases = []
-    for partition in range(await connection.bus.partitions(Topic.OWNERSHIP)):
-        first, end = await connection.bus.bounds(Topic.OWNERSHIP, partition)
-        there, start = replace(connection, partition=partition), max(first, end - NOTICES_SEARCHED)
-        async for record in log_reader.records(there, Topic.OWNERSHIP, start, end):
-            # A new store each time, as one that has seen a newer certificate refuses older ones.
-            trust = TrustStore(map(PublicKey, chain.roots), connection.cell)
-            with suppress(InvalidInput):
-                notice = trust.open(Notice, Purpose.NOTICE, record.value)
-                incarnation = tokens.unverified(Certificate, notice.certificate)[1].incarnation
-                leases.append((incarnation, trust.token(Lease, notice.lease or "")))
+    async for record in _recent_notices(connection):
+        # A new store each time, as one that has seen a newer certificate refuses older ones.
+        trust = TrustStore(map(PublicKey, chain.roots), connection.cell)
+        with suppress(InvalidInput):
+            notice = trust.open(Notice, Purpose.NOTICE, record.value)
+            incarnation = tokens.unverified(Certificate, notice.certificate)[1].incarnation
+            lease = trust.token(Lease, notice.lease or "")
+            level = trust.level or FIRST_LEVEL
+            leases.append(_SeenLease(incarnation, lease.length_ms + lease.grace_ms, level))
     return leases
+
+
+async def _recent_notices(connection: Connection) -> AsyncGenerator[Record, None]:
+    bus = connection.bus
+    topics: list[AnyTopic] = [Topic.OWNERSHIP, *await bus.pool_topics(connection.cell)]
+    for topic in topics:
+        for partition in range(await bus.partitions(topic)):
+            first, end = await bus.bounds(topic, partition)
+            there = replace(connection, partition=partition)
+            start = max(first, end - NOTICES_SEARCHED)
+            async for record in log_reader.records(there, topic, start, end):
+                yield record

@@ -18,8 +18,8 @@ ASK_AGAIN_S = 0.25
 class PolicyCache:
     """Keeps each document under the hash of its own bytes, so no source needs to be trusted."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, redis_scope: Callable[[], str | None]) -> None:
+        self._connection, self._redis_scope = connection, redis_scope
         self._documents: FIFOCache[bytes, bytes] = FIFOCache(CACHE_BYTES, getsizeof=len)
         self._arrivals: dict[bytes, asyncio.Event] = {}
 
@@ -39,7 +39,9 @@ class PolicyCache:
         try:
             with suppress(Unavailable, TimeoutError):
                 async with self._connection.clock.timeout(REDIS_PATIENCE_S):
-                    document = await self._connection.projection.policy(digest)
+                    document = await self._connection.projection.policy(
+                        (self._redis_scope(), digest)
+                    )
                 if document is not None and digest_of(document) == digest:
                     self.add(document)
             if not arrival.is_set():

@@ -9,11 +9,13 @@ from typing import Any, Self
 from cachetools import FIFOCache
 
 from coordinator.config import Config, ConfigSource
-from coordinator.errors import Dismissed, InvalidInput, Refused, Unavailable
+from coordinator.errors import Dismissed, InvalidInput, Refused, TooOld, Unavailable
 from coordinator.protocol.directives import Notice
+from coordinator.protocol.encryption import Cipher
 from coordinator.protocol.enums import Reason, ReplicaState
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.levels import LATEST_LEVEL, Software
 from coordinator.protocol.reports import Reports
 from coordinator.protocol.values import digest_of
 from coordinator.sdk.replica.envelopes import next_envelope
@@ -25,7 +27,7 @@ from coordinator.sdk.replica.sigterm import on_sigterm
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.inbox import RETRY_S, Inbox
-from coordinator.transport.ports import Message, Topic
+from coordinator.transport.ports import Message, PoolTopic, Topic, scope_of
 
 JOIN_TIMEOUT_S = 20.0
 LEAVE_S = 3.0
@@ -57,7 +59,8 @@ class Replica:
         self._leaving = self._draining = False
         self._table = self._new_table()
         self._inbox = Inbox(connection, Topic.OWNERSHIP)
-        self._policies = PolicyCache(connection)
+        self._pool_inbox: Inbox | None = None
+        self._policies = PolicyCache(connection, self._redis_scope)
         self._handlers = HandlerTasks(connection.clock)
         self._seen: FIFOCache[bytes, None] = FIFOCache(NOTICES_REMEMBERED)
         self._failure: Exception | None = None
@@ -146,7 +149,7 @@ class Replica:
         """Run `handler` for each session, and cancel it when ownership ends.
 
         A handler that returns or raises gives its session back. This runs until it is cancelled,
-        which leaves the pool, or raises `Dismissed`.
+        which leaves the pool, or raises `Dismissed` or `TooOld`.
         """
         self._handlers.serve_with(handler)
         try:
@@ -161,8 +164,14 @@ class Replica:
         clock = self._connection.clock
         give_up = clock.now() + timeout
         await self._open_inbox(timeout)
+        # From level 2 the shared topic carries only what the cell cannot address to a pool.
+        topic = PoolTopic(self._connection.cell, self.pool)
+        pool_inbox = self._pool_inbox = Inbox(self._connection, topic, self._inbox.partition)
+        with suppress(Unavailable):  # the leader creates it for the pool's first replica
+            await pool_inbox.open()
         loops = (
             self._inbox.follow(self._on_record),
+            pool_inbox.follow(self._on_record),
             self._poll(),
             self._run_timers(),
             self._send_all(),
@@ -206,7 +215,7 @@ class Replica:
     def _new_table(self) -> SessionTable:
         key = SigningKey.from_seed(self._connection.entropy(32))
         table = SessionTable(self._trust, key, self._enrolment_key, self.pool, **self._join_fields)
-        table.load, table.draining = self._load, self._draining
+        table.load, table.draining, self._cipher = self._load, self._draining, Cipher(key)
         return table
 
     def _leave(self) -> None:
@@ -266,7 +275,13 @@ class Replica:
             return
         self._seen[digest] = None
         try:
-            notice = self._trust.open(Notice, Purpose.NOTICE, data)
+            notice = self._trust.open(Notice, Purpose.NOTICE, data, self._cipher)
+        except TooOld as error:
+            self._failure = error
+            self._leave()
+            self._joined.set()
+            self._stopped.set()
+            return
         except InvalidInput as error:
             why = f"a notice does not verify against root_key ({error})"
             self._last_error = Unavailable("worker", why)
@@ -280,14 +295,20 @@ class Replica:
             self._timers_changed.set()
         self._apply_changes()
 
+    def _redis_scope(self) -> str | None:
+        return scope_of(self.pool, self._trust.level or LATEST_LEVEL)
+
     async def _poll(self) -> None:
+        projection = self._connection.projection
         while not self._stopped.is_set():
             applied = self._table.applied
-            with suppress(Unavailable):  # the ownership topic alone is enough
-                for data in await self._connection.projection.notices(self.id, applied):
-                    self._receive(data)
-                if self._table.applied > applied:
-                    continue
+            # At level 1 both places are read, as the level may rise at any moment.
+            for scope in dict.fromkeys([self._redis_scope(), self.pool]):
+                with suppress(Unavailable):  # the ownership topic alone is enough
+                    for data in await projection.notices((scope, self.id), applied):
+                        self._receive(data)
+            if self._table.applied > applied:
+                continue
             await self._connection.clock.sleep(self._table.heartbeat_s / POLLS_PER_HEARTBEAT)
 
     async def _run_timers(self) -> None:
@@ -318,8 +339,12 @@ class Replica:
                 partition = self._inbox.partition
                 body = Reports(ownership_partition=partition, reports=tuple(reports.values()))
                 data = signed_bytes(table.key, Purpose.REPORTS, connection.cell, body)
+                moved = self._pool_inbox is not None and self._pool_inbox.is_open
+                software = Software(reads_pool_topic=moved).encode()
                 try:
-                    await writer.send([Message(Topic.REPORTS, connection.partition, data)])
+                    await writer.send(
+                        [Message(Topic.REPORTS, connection.partition, data, software)]
+                    )
                 except Unavailable as error:
                     if self._last_error is None:
                         log.warning("%s; retrying", error)

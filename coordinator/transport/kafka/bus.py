@@ -1,7 +1,7 @@
 """`Bus` on aiokafka's connections, requests and record batches.
 
-Its consumer and producer are not used. They cost several times as much for each round trip, go on
-trusting a leader that has been cut off, and can hang as they stop.
+Its consumer and producer are not used. They cost more CPU for a batch of records, go on trusting a
+leader that has been cut off, and can hang as they stop.
 """
 
 import asyncio
@@ -35,7 +35,16 @@ from coordinator.transport.kafka.compression import uncompressed
 from coordinator.transport.kafka.leader_connections import LeaderConnections, LeaderFetchRequest
 from coordinator.transport.kafka.metadata import ASK_AGAIN_S, UNCOMMITTED, Brokers
 from coordinator.transport.kafka.options import connection_options
-from coordinator.transport.ports import Message, OutOfRange, Record, Topic
+from coordinator.transport.kafka.topics import create, topic_name
+from coordinator.transport.ports import (
+    AnyTopic,
+    Message,
+    OutOfRange,
+    PoolTopic,
+    Record,
+    Topic,
+    kind_of,
+)
 
 LONG_POLL_MS = 1000
 FETCH_BYTES = 1024 * 1024
@@ -53,10 +62,6 @@ Batches = dict[TopicPartition, tuple[bytes, int]]
 """For each partition, a record batch and the number of its records."""
 Appended = dict[TopicPartition, tuple[int, int]]
 """For each partition, the first offset and the number of records."""
-
-
-def topic_name(settings: KafkaSettings, topic: Topic) -> str:
-    return f"{settings.prefix}.{topic}"
 
 
 @asynccontextmanager
@@ -101,11 +106,11 @@ async def about_groups(ask: Callable[[], Awaitable[T]]) -> T:
 class KafkaReader:
     """Reads one partition through outages and changes of leader, and never skips a record."""
 
-    def __init__(self, bus: "KafkaBus", topic: Topic, at: TopicPartition, offset: int) -> None:
+    def __init__(self, bus: "KafkaBus", topic: AnyTopic, at: TopicPartition, offset: int) -> None:
         self._bus, self._topic, self._at, self.position = bus, topic, at, offset
         self._leaders = LeaderConnections(bus.brokers)
         self._poll_ms = min(LONG_POLL_MS, bus.settings.timeout_ms // 2)
-        self._inflate_limit = MAX_RECORD_BYTES if topic in _LARGE_RECORDS else FETCH_BYTES
+        self._inflate_limit = MAX_RECORD_BYTES if kind_of(topic) in _LARGE_RECORDS else FETCH_BYTES
         self._fetching: asyncio.Task[tuple[list[Record], int]] | None = None
 
     async def read(self, wait_s: float) -> list[Record]:
@@ -248,7 +253,9 @@ class KafkaBus:
         self.brokers = Brokers(settings.bootstrap.split(","), connection_options(settings))
 
     @asynccontextmanager
-    async def reader(self, topic: Topic, partition: int, offset: int) -> AsyncIterator[KafkaReader]:
+    async def reader(
+        self, topic: AnyTopic, partition: int, offset: int
+    ) -> AsyncIterator[KafkaReader]:
         at = self.place(topic, partition)
         async with deadline(self.settings):
             await self.brokers.agreed(*at)
@@ -260,7 +267,7 @@ class KafkaBus:
         with closing(KafkaWriter(self)) as writer:
             yield writer
 
-    async def bounds(self, topic: Topic, partition: int) -> tuple[int, int]:
+    async def bounds(self, topic: AnyTopic, partition: int) -> tuple[int, int]:
         at = self.place(topic, partition)
         async with deadline(self.settings):
             found = await self.brokers.bounds(*at)
@@ -269,7 +276,7 @@ class KafkaBus:
             raise self._missing(f"partition {partition} of topic {at.topic}")
         return found
 
-    async def partitions(self, topic: Topic) -> int:
+    async def partitions(self, topic: AnyTopic) -> int:
         name = topic_name(self.settings, topic)
         async with deadline(self.settings):
             count = (await self.brokers.agreed(name, 0)).partitions
@@ -277,14 +284,26 @@ class KafkaBus:
             raise self._missing(f"topic {name}")
         return count
 
-    async def trim(self, topic: Topic, partition: int, before: int) -> None:
+    async def pool_topics(self, cell: str) -> list[PoolTopic]:
+        start = topic_name(self.settings, PoolTopic(cell, ""))
+        async with admin(self.settings) as client:
+            names = sorted(await client.list_topics())
+        return [PoolTopic(cell, n.removeprefix(start)) for n in names if n.startswith(start)]
+
+    async def create(self, topic: PoolTopic) -> None:
+        async with admin(self.settings) as client:
+            shared = await self.brokers.agreed(topic_name(self.settings, Topic.OWNERSHIP), 0)
+            partitions = min(self.settings.pool_partitions, shared.partitions)
+            await create(client, self.settings, {topic: partitions}, len(shared.replicas))
+
+    async def trim(self, topic: AnyTopic, partition: int, before: int) -> None:
         async with admin(self.settings) as client:
             await client.delete_records({self.place(topic, partition): RecordsToDelete(before)})
 
     async def aclose(self) -> None:
         await self.brokers.aclose()
 
-    def place(self, topic: Topic, partition: int) -> TopicPartition:
+    def place(self, topic: AnyTopic, partition: int) -> TopicPartition:
         return TopicPartition(topic_name(self.settings, topic), partition)
 
     def _missing(self, what: str) -> Unavailable:

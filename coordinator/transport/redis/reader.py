@@ -12,7 +12,7 @@ from coordinator.config import RedisSettings
 from coordinator.errors import Unavailable
 from coordinator.protocol.codec import printable
 from coordinator.tasks import cancellable
-from coordinator.transport.ports import Checkpoint
+from coordinator.transport.ports import Checkpoint, InPool
 from coordinator.transport.redis.clients import clients, why_not
 
 FORMAT = 1
@@ -28,11 +28,22 @@ class RedisKeys:
         base = f"{prefix}:v{FORMAT}:{{{cell}}}:"
         self.checkpoint = base + "mark"
         self.replicas = base + "replicas"
-        self.policies = base + "policies"
         self.sandboxes = base + "sandboxes:"
         self.changes = base + "changes:"
-        self.lease = base + "lease:"
-        self.directives = base + "directives:"
+        self._base = base
+
+    def of_pool(self, pool: str | None) -> str:
+        """Return what the keys that a pool's replicas read start with."""
+        return self._base if pool is None else f"{self._base}pool:{pool}:"
+
+    def policies(self, pool: str | None) -> str:
+        return f"{self.of_pool(pool)}policies"
+
+    def lease(self, replica: InPool[str]) -> str:
+        return f"{self.of_pool(replica[0])}lease:{replica[1]}"
+
+    def directives(self, replica: InPool[str]) -> str:
+        return f"{self.of_pool(replica[0])}directives:{replica[1]}"
 
 
 class RedisProjectionReader:
@@ -87,16 +98,18 @@ class RedisProjectionReader:
     async def replicas(self) -> tuple[Checkpoint, list[bytes]]:
         return await self._with_checkpoint("hvals", self.keys.replicas)
 
-    async def notices(self, replica: str, applied: int) -> list[bytes]:
+    async def notices(self, replica: InPool[str], applied: int) -> list[bytes]:
         async with self.deadline(), self.client.pipeline(transaction=False) as pipe:
-            key = self.keys.directives + replica
+            key = self.keys.directives(replica)
             pipe.zrangebyscore(key, f"({applied}", "+inf", start=0, num=NOTICES_PER_READ)
-            directives, lease = await pipe.get(self.keys.lease + replica).execute()
+            directives, lease = await pipe.get(self.keys.lease(replica)).execute()
         return [*directives, lease] if lease else list(directives)
 
-    async def policy(self, digest: bytes) -> bytes | None:
+    async def policy(self, digest: InPool[bytes]) -> bytes | None:
         async with self.deadline():
-            document: bytes | None = await self.client.hget(self.keys.policies, digest)
+            document: bytes | None = await self.client.hget(
+                self.keys.policies(digest[0]), digest[1]
+            )
         return document
 
     async def addresses(self) -> set[tuple[str, int]]:

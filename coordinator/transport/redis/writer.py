@@ -113,9 +113,10 @@ class RedisProjection(RedisProjectionReader):
         for workspace in write.clear or ():
             plan.call("UNLINK", keys.sandboxes + workspace)
             plan.call("UNLINK", keys.changes + workspace)
-        if write.restart:
+        if write.restart is not None:
             plan.call("UNLINK", keys.replicas)
-            plan.call("UNLINK", keys.policies)
+            for pool in (None, *write.restart):
+                plan.call("UNLINK", keys.policies(pool))
         rows: defaultdict[str, list[Argument]] = defaultdict(list)
         versions: defaultdict[str, list[Argument]] = defaultdict(list)
         for workspace, sandbox, version, status in write.sandboxes:
@@ -125,12 +126,19 @@ class RedisProjection(RedisProjectionReader):
             plan.call("HSET", keys.sandboxes + workspace, *rows[workspace])
             plan.call("ZADD", keys.changes + workspace, *versions[workspace])
         plan.update(keys.replicas, write.replicas)
-        plan.update(keys.policies, write.policies)
+        compacted: defaultdict[str, list[str]] = defaultdict(list)
+        for workspace, sandbox in write.compacted:
+            compacted[workspace].append(sandbox)
+        for workspace, ids in compacted.items():
+            plan.call("HDEL", keys.sandboxes + workspace, *ids)
+            plan.call("ZREM", keys.changes + workspace, *ids)
+        for (pool, digest), document in write.policies.items():
+            plan.update(keys.policies(pool), {digest: document})
         for replica, notice in write.leases.items():
-            plan.call("SET", keys.lease + replica, notice, "PX", NOTICE_LIFE_MS)
+            plan.call("SET", keys.lease(replica), notice, "PX", NOTICE_LIFE_MS)
         for replica, last, notice in write.directives:
-            plan.call("ZADD", keys.directives + replica, last, notice)
-            plan.call("PEXPIRE", keys.directives + replica, NOTICE_LIFE_MS)
+            plan.call("ZADD", keys.directives(replica), last, notice)
+            plan.call("PEXPIRE", keys.directives(replica), NOTICE_LIFE_MS)
         for replica, applied in write.applied.items():
-            plan.call("ZREMRANGEBYSCORE", keys.directives + replica, 0, applied)
+            plan.call("ZREMRANGEBYSCORE", keys.directives(replica), 0, applied)
         return plan

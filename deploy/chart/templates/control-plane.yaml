@@ -8,6 +8,9 @@
 }}
 {{- range $part := $parts }}
 {{- $_ := set (set (set $part "root" $) "role" $part.name) "spec" (get $.Values $part.name) }}
+{{- range $part.spec.cells }}
+{{- $_ := set $part "args" (append $part.args (printf "--cell=%s" .)) }}
+{{- end }}
 {{- if $part.spec.enabled }}
 {{- include "coordinator.belongings" $part }}
 {{- include "coordinator.deployment" $part }}

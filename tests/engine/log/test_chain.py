@@ -7,7 +7,6 @@ from coordinator.engine.leader.leader import Deposed
 from coordinator.engine.log.chain import Chain, Skipped, open_head
 from coordinator.errors import Halted
 from coordinator.protocol import events as e
-from coordinator.protocol import frames
 from coordinator.protocol.codec import decode
 from coordinator.protocol.frames import Frame, Purpose, signed_bytes
 from coordinator.protocol.records import Batch, BatchTime, Claim, Decision, Head
@@ -95,12 +94,9 @@ def test_a_signed_break_in_the_chain_halts_and_names_the_offset(chain, changes, 
         append(chain, batch(chain, **changes))
 
 
-def test_a_signed_record_in_an_unknown_format_halts(chain, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(frames, "VERSION", 2)
-        data = batch(chain)
-    with pytest.raises(Halted, match="unknown format"):
-        append(chain, data)
+def test_a_signed_record_that_does_not_fit_its_level_halts(chain):
+    with pytest.raises(Halted, match="does not fit format level 2"):
+        append(chain, signed_bytes(KEYS.cell, Purpose.BATCH, "default", {"seq": "x"}, 2))
 
 
 def test_a_signed_second_owner_halts(cell, chain):

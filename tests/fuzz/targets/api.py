@@ -28,8 +28,8 @@ _routes = cache(lambda: routes(None))  # slow to build, and only the open paths 
 @asynccontextmanager
 async def _api():
     connection, _ = connect(prototype().log)
-    service = ApiService(connection, KEYS.api, timeout=1)
-    async with background(service.follower.run()):
+    service = ApiService([connection], KEYS.api, timeout=1)
+    async with background(service.home.follower.run()):
         yield AuthMiddleware(_routes(), service)
 
 

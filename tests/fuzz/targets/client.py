@@ -1,15 +1,20 @@
 """The replies that an authority and an operator wait for."""
 
 import asyncio
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from coordinator.errors import InvalidInput, OutcomeUnknown, Refused
+import msgpack
+
+from coordinator.errors import InvalidInput, OutcomeUnknown, Refused, TooOld
 from coordinator.protocol.commands import Request
+from coordinator.protocol.encryption import Cipher
 from coordinator.protocol.frames import Purpose
 from coordinator.sdk.authority import Authority
 from coordinator.sdk.operator import Operator
 from coordinator.transport.ports import Topic
+from tests.contract.history import history
 from tests.fuzz import corpus
 from tests.fuzz.connection import connect
 from tests.fuzz.harness import target
@@ -18,6 +23,7 @@ from tests.fuzz.signing import body_of, sign_frame
 from tests.story import KEYS
 
 CELL_FILE = f"version: 1\napi_keys: ['{KEYS.api.public}']\npools: {{default: {{}}}}\n"
+CIPHER = Cipher(KEYS.cell)
 MISTAKE = {"reason": "bad_declaration", "detail": "no", "path": ["api_keys", "0"]}
 
 
@@ -37,8 +43,22 @@ async def deliver(servers, data):
     await servers.clock.settle()
 
 
+@cache
+def _readable_replies():
+    frames = [data for data in history(level=1).frames if b"replies" in data[:32]]
+    return list(map(body_of, frames))
+
+
+def encrypted(data, key):
+    """Return the same frame as level 2 sends it."""
+    frame, nonce = msgpack.unpackb(data), bytes(24)
+    body = {"certificate": corpus.recorded_history().tokens["certificate"], "cipher": "crypto_box"}
+    body |= {"nonce": nonce, "ciphertext": CIPHER.encrypt(key.public.raw, nonce, frame["body"])}
+    return pack(sign_frame(KEYS.cell, Purpose.REPLIES, pack(body), v=2))
+
+
 def _sample_reply(field):
-    replies = (reply for data in corpus.frames("replies") for reply in body_of(data)["replies"])
+    replies = (reply for body in _readable_replies() for reply in body["replies"])
     return {field: next(reply[field] for reply in replies if field in reply)}
 
 
@@ -46,7 +66,7 @@ def _sample_reply(field):
 async def replies(fuzz):
     connection, servers = connect(entropy=fuzz.random.randbytes)
     key = KEYS.operator  # no worker is there to mind its role
-    authority, operator = Authority(connection, key, "default", 1), Operator(connection, key, 1)
+    authority, operator = Authority([connection], key, "default", 1), Operator(connection, key, 1)
     with TemporaryDirectory() as directory:
         (file := Path(directory) / "cell.yaml").write_text(CELL_FILE)
         calls = (
@@ -57,15 +77,18 @@ async def replies(fuzz):
             (lambda: operator.apply(file), _sample_reply("changes")),
             (lambda: operator.apply(file), {"refusal": MISTAKE}),
         )
-        async with authority._channel.open(), operator._channel.open():
+        async with authority._cells.open(), operator._channel.open():
             for call, answer in calls * 2:
                 task = asyncio.create_task(call())
                 await connection.clock.settle()
                 sample = reply_to(servers, key, **answer)
+                sample = encrypted(sample, key) if fuzz.random.random() < 0.3 else sample
                 given = fuzz.frame(sample, KEYS.cell)
                 await deliver(servers, given.data)
                 fuzz.record(given, task.done())
                 if not task.done():
                     await deliver(servers, sample)
+                if isinstance(task.exception(), TooOld):  # the cell's own key has said so
+                    return
                 if not isinstance(task.exception(), Refused | InvalidInput | OutcomeUnknown):
                     task.result()

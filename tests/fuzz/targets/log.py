@@ -9,7 +9,7 @@ from coordinator.engine.log.chain import Chain, Skipped
 from coordinator.engine.log.incarnation import IncarnationScanner, beginning, seal_record
 from coordinator.engine.rules.state import State
 from coordinator.engine.rules.status import cell_status, sandbox_status
-from coordinator.errors import Halted
+from coordinator.errors import Halted, TooOld
 from coordinator.protocol.frames import Purpose
 from coordinator.protocol.values import digest_of
 from coordinator.replay import snapshots
@@ -56,11 +56,11 @@ def records(fuzz):
         given = fuzz.frame(sample, KEYS.root if purpose == "genesis" else KEYS.cell)
         try:
             entry = chain.read(offset, given.data)
-        except Halted as error:
+        except (Halted, TooOld) as error:
             entry = error
-        if isinstance(entry, Halted):
+        if isinstance(entry, Halted | TooOld):
             assert not given.forged, "a forgery halted the reader"
-            assert f"offset {offset}:" in str(entry)
+            assert isinstance(entry, TooOld) or f"offset {offset}:" in str(entry)
         elif isinstance(entry, Skipped):
             assert entry.foreign or not given.forged
             assert (chain.state.copy(), chain.tip) == (tables, tip)
@@ -68,7 +68,7 @@ def records(fuzz):
         else:
             assert isinstance(chain.read(offset + 1, given.data), Skipped), "it applied twice"
             _show(chain.state)
-        fuzz.record(given, not isinstance(entry, Halted | Skipped))
+        fuzz.record(given, not isinstance(entry, Halted | TooOld | Skipped))
 
 
 @cache
@@ -90,7 +90,7 @@ def recoveries(fuzz):
         given = fuzz.frame(samples[at], KEYS.root)
         try:
             assert isinstance(chain.read(tip.offset + 1, given.data), Skipped)
-        except Halted:
+        except (Halted, TooOld):
             assert not given.forged, "a forgery halted the reader"
         scanner = IncarnationScanner(_chain_at(None, None), chain.halt(0, "lost"))
         records = [*samples[:at], given.data, *samples[at + 1 :]]
@@ -127,7 +127,7 @@ async def manifests(fuzz):
         given = fuzz.frame(manifest, KEYS.cell)
         try:
             tables = await _load(chunk, given.data)
-        except Halted:  # it names a batch that the log lacks
+        except (Halted, TooOld):  # it names a batch that the log lacks
             tables = None
             assert not given.forged, "a forgery halted the reader"
         assert tables in (None, prototype().state.copy())

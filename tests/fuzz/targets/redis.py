@@ -11,7 +11,7 @@ from coordinator.engine.log.chain import open_head
 from coordinator.errors import Unavailable
 from coordinator.protocol.codec import encode
 from coordinator.protocol.frames import Purpose
-from coordinator.sdk.status_reader import StatusReader
+from coordinator.sdk.status_reader import Cursor, StatusReader
 from coordinator.transport.redis.reader import RedisProjectionReader
 from tests.fuzz import corpus
 from tests.fuzz.connection import connect
@@ -118,13 +118,14 @@ async def rows(fuzz):
 @target(rounds=4)
 async def changes(fuzz):
     async def list_all(reader):
-        found, after = [], 0
+        found, cursor = [], Cursor()
         for _ in range(MAX_PAGES):
-            statuses, last, more = await reader.changes("default", after)
-            assert last > after or not (more or statuses), "the cursor does not move"
-            found, after = found + statuses, last
+            before = cursor.after
+            statuses, more = await reader.changes("default", cursor)
+            assert cursor.after > before or not (more or statuses), "the cursor does not move"
+            found += statuses
             if not more:
-                assert await reader.changes("default", after) == ([], after, False)
+                assert await reader.changes("default", cursor) == ([], False)
                 return found
         raise AssertionError("the list does not end")
 

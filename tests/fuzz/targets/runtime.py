@@ -96,7 +96,7 @@ async def verifier_proofs(fuzz):
         current=AsyncMock(return_value=cell.reader),
         cell_time_ms=AsyncMock(return_value=cell.state.time.cell_ms),
     )
-    verifier, key = Verifier(follower, "default", 1), cell.replicas["a"].table.key
+    verifier, key = Verifier([follower], "default", 1), cell.replicas["a"].table.key
     for _ in range(INPUTS):
         given = fuzz.token(_proof(key, "", "live"), key)
         try:

@@ -35,7 +35,8 @@ def verify(audit, tmp_path):
 def test_an_intact_log_passes_and_counts_its_events(audit, story):
     found = audit("verify")
     assert (found["ok"], found["skipped"], found["records"]) == (True, 0, len(story.log))
-    assert found["events"] == sum(len(d.events) for d in story.cell.decisions()) + 9
+    events = [event for decision in story.cell.decisions() for event in decision.events]
+    assert found["events"] == sum(len(getattr(e, "renewals", [e])) for e in events) + 10
     assert "A cut tail would not show" in audit("verify", text=True)
 
 
@@ -250,11 +251,18 @@ def test_the_fast_reader_gives_the_same_state_without_falling_back(monkeypatch):
     assert (scan.state.copy(), scan.chain.end) == (cell.state.copy(), cell.leader.chain.end)
 
 
-def test_a_signed_record_from_a_newer_release_is_not_passed(verify, story):
+def test_an_auditor_that_is_too_old_says_so_and_reports_no_damage(audit, story, tmp_path):
+    newer = signed_bytes(KEYS.cell, Purpose.BATCH, "default", {"new": "layout"}, 3)
+    archive = write_archive(tmp_path / "newer", [*story.log, newer])
+    found = audit("verify", archives=[archive], code=1)
+    assert (found["error"], "first_bad_offset" in found) == ("too_old", False)
+
+
+def test_a_signed_record_with_a_field_that_its_level_lacks_is_not_passed(verify, story):
     frame = decode(Frame, story.log[-1])
     frame = frame.model_copy(
         update={"body": msgpack.packb({**msgpack.unpackb(frame.body), "new": 1})}
     )
     frame = Frame(**{name: getattr(frame, name) for name in Frame.model_fields})
     signed = encode(frame.model_copy(update={"signature": KEYS.cell.native.sign(frame.digest)}))
-    assert "unknown format" in verify([*story.log[:-1], signed])["problem"]
+    assert "does not fit format level 2" in verify([*story.log[:-1], signed])["problem"]

@@ -5,7 +5,7 @@ Nothing here makes a choice or reads the time. An event that would break a guara
 Every change to a session becomes a numbered directive to its owner here, so none can be left out.
 """
 
-from coordinator.engine.rules.evolve import cell, replicas, sandboxes, sessions
+from coordinator.engine.rules.evolve import cell, renewals, replicas, sandboxes, sessions
 from coordinator.engine.rules.evolve.invariants import require
 from coordinator.engine.rules.rows import Outcome
 from coordinator.engine.rules.state import State
@@ -23,6 +23,9 @@ def evolve(state: State, event: e.Event) -> None:
             replicas.apply(state, event)
         case e.SandboxEvent():
             sandboxes.apply(state, event)
+        case e.LeasesRenewed():
+            for renewal in renewals.expand(state, event):
+                replicas.apply(state, renewal)
         case _:
             cell.apply(state, event)
 
@@ -30,6 +33,11 @@ def evolve(state: State, event: e.Event) -> None:
 def remember(state: State, decision: Decision) -> None:
     """Store a command's outcome, once its events are applied. A retry only extends its life."""
     asked, refusal = decision.asked, decision.refusal
+    if asked and asked.spent and asked.workspace and asked.digest:
+        reason = refusal.reason if refusal else None
+        state.tombstones.add_spent(asked.workspace, asked.digest, reason)
+        if not decision.events:
+            state.tombstones.count_unseen(asked.workspace)
     if not (asked and asked.remember_until_ms and asked.command_id and asked.digest):
         return
     sender = state.keys[asked.key]

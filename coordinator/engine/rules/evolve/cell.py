@@ -1,4 +1,4 @@
-"""Apply the events about keys, pools, authorities, workspaces and policies."""
+"""Apply the events about keys, pools, authorities, workspaces, policies and the level."""
 
 from typing import assert_never
 
@@ -8,6 +8,7 @@ from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Cause, Phase
 from coordinator.protocol.keys import key_id
+from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.values import SandboxKey, digest_of
 
 
@@ -50,6 +51,8 @@ def apply(state: State, event: e.AnyCellEvent) -> None:
         case e.WorkspaceEnded():
             row = state.workspaces.get(event.workspace)
             state.put_workspace(event.workspace, Workspace(row.terms) if row else None, event.cause)
+            if event.cause is Cause.WORKSPACE_DELETED:  # its own tombstone covers its sandboxes
+                state.tombstones.digests.pop(event.workspace, None)
             # A directive needs a sandbox row, so a purge gets one with just a workspace and cause.
             row_of_purge = Sandbox(
                 SandboxKey(event.workspace, "*"), Phase.STOPPED, cause=event.cause
@@ -59,7 +62,21 @@ def apply(state: State, event: e.AnyCellEvent) -> None:
                 # Mark the replica as changed, so that this batch sends its directive.
                 state.put_replica(state.replicas[replica])
         case e.PolicyStored():
-            state.put_policy(digest_of(event.document), event.document)
+            state.policies[digest_of(event.document)] = event.document
+        case e.LevelRaised():
+            require(state.level < event.level <= LATEST_LEVEL, "the level did not rise")
+            if state.level < 2:
+                deleted = (key for key, row in state.sandboxes.items() if row.goal is Phase.DELETED)
+                state.tombstones.recent.update(dict.fromkeys(deleted, event.wall_ms or 0))
+            state.level = event.level
+        case e.DeletionsCompacted():
+            for name in event.sandboxes:
+                key = SandboxKey(event.workspace, name)
+                finished = key in state.tombstones.recent and not state.sandboxes[key].session
+                require(finished, "a sandbox was compacted before it was deleted and released")
+                state.compact(key)
+            if event.refreshed is not None:
+                state.put_sandbox(state.sandboxes[SandboxKey(event.workspace, event.refreshed)])
         case e.InputGapFound():
             pass  # only the audit needs it: the batch itself carries the new position
         case _:

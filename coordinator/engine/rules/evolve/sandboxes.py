@@ -82,7 +82,10 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
         case e.GenerationStopped():
             sandbox = _not_deleted(state, event.key)
             retired = _retire(sandbox, event.generation)
-            if sandbox.admission is not None and event.generation != sandbox.generation:
+            current = sandbox.admission is not None and event.generation == sandbox.generation
+            if state.level >= 2 and not current:
+                state.tombstones.count_unseen(event.workspace)
+            if sandbox.admission is not None and not current:
                 state.put_sandbox(sandbox, retired=retired)
                 return
             state.put_sandbox(
@@ -95,6 +98,10 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
             )
         case e.SandboxDeleted():
             sandbox = _not_deleted(state, event.key)
+            if state.level >= 2:
+                state.tombstones.recent[sandbox.key] = event.wall_ms or 0
+                if event.key not in state.sandboxes:
+                    state.tombstones.count_unseen(event.workspace)
             state.put_sandbox(
                 sandbox,
                 goal=Phase.DELETED,
@@ -113,9 +120,10 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
 
 def _not_deleted(state: State, key: SandboxKey) -> Sandbox:
     """Return the row for `key`, or a blank one, because a removal may overtake its admission."""
-    sandbox = state.sandboxes.get(key)
+    sandbox = state.find(key)
     if sandbox is None:
         workspace, name = key
+        require(workspace not in state.ended_workspaces, "an ended workspace got a sandbox")
         return Sandbox(SandboxKey(interned(workspace), name), Phase.STOPPED)
     require(sandbox.goal is not Phase.DELETED, "a deleted sandbox returned")
     return sandbox

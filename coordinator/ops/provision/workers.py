@@ -1,0 +1,52 @@
+"""Find the running workers through their consumer groups."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from aiokafka.errors import for_code
+
+from coordinator.config import KafkaSettings
+from coordinator.errors import Unavailable
+from coordinator.protocol.levels import Software
+from coordinator.protocol.values import digest_of
+from coordinator.transport.kafka.bus import about_groups, admin
+
+_CLIENT_ID = "coordinator_"
+
+
+class GroupMember(NamedTuple):
+    host: str
+    software: Software
+
+
+def workers_group(kafka: KafkaSettings, only: Collection[str] = ()) -> str:
+    """Name the group of the workers that serve every cell, or else exactly these."""
+    subset = digest_of(" ".join(sorted(only)).encode()).hex()[:12]
+    return f"{kafka.prefix}.workers" + (f".{subset}" if only else "")
+
+
+def client_id() -> str:
+    """Return the name by which a member of a group shows its release."""
+    return _CLIENT_ID + Software().encode().decode().replace(" ", "_")
+
+
+async def running_workers(kafka: KafkaSettings) -> list[GroupMember]:
+    """Return the workers that have joined a group. One that is still loading has not."""
+    async with admin(kafka) as client:
+        start = f"{workers_group(kafka)}."
+        subsets = [
+            name for name, *_ in await client.list_consumer_groups() if name.startswith(start)
+        ]
+        groups = [workers_group(kafka), *subsets]
+        answers = await about_groups(lambda: client.describe_consumer_groups(groups))
+    found = []
+    for code, *_, members in (group for answer in answers for group in answer.groups):
+        if code:
+            why = f"{for_code(code).__name__}; see `coordinator acl`"
+            raise Unavailable("kafka", f"Kafka does not show the workers' group ({why})")
+        for _, name, host, *_ in members:
+            ours = name.removeprefix(_CLIENT_ID) if name.startswith(_CLIENT_ID) else ""
+            found.append(
+                GroupMember(host.lstrip("/"), Software.parse(ours.replace("_", " ").encode()))
+            )
+    return found
