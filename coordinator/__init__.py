@@ -41,6 +41,7 @@ __all__ = [
     "SandboxStatus",
     "Session",
     "SigningKey",
+    "Subscriber",
     "Terms",
     "TooOld",
     "Unavailable",
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from coordinator.sdk.operator import Operator
     from coordinator.sdk.replica.replica import Replica
     from coordinator.sdk.replica.session import Session, Terms
+    from coordinator.sdk.subscriber import Subscriber
     from coordinator.sdk.verifier import Verifier
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
     _MODULES = {
@@ -79,6 +81,7 @@ else:  # hidden from type checkers, which would otherwise accept any misspelt na
         "sdk.operator": "Operator",
         "sdk.replica.replica": "Replica",
         "sdk.replica.session": "Session Terms",
+        "sdk.subscriber": "Subscriber",
         "sdk.verifier": "Verifier",
     }
 

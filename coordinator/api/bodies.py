@@ -6,14 +6,17 @@ from pydantic import ConfigDict, Field, Strict, WithJsonSchema, model_validator
 
 from coordinator.protocol.codec import MAX_FIELDS
 from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.labels import LabelChanges, Labels, SelectorText
 from coordinator.protocol.replies import PoolStatus, ReplicaStatus, SandboxStatus
 from coordinator.protocol.values import (
     MAX_POLICY_BYTES,
     U64,
+    Address,
     Count,
     Generation,
     Id,
     KeyText,
+    Line,
     Model,
     Pins,
     PolicyHash,
@@ -23,6 +26,7 @@ from coordinator.protocol.values import (
 )
 
 PolicyText = Annotated[str, Strict(), Field(max_length=MAX_POLICY_BYTES)]
+Guard = Annotated[Generation | None, Field(description="Refuse unless this is the current one.")]
 LargeInteger = Annotated[
     U64,
     WithJsonSchema(
@@ -62,7 +66,16 @@ class Body(Model):
         return given
 
 
-class TermsBody(Body):
+class ChangeBody(Body):
+    actor: Line | None = Field(None, description="Who asked. The log keeps it as your word.")
+    reason: Line | None = Field(None, description="Why. The log keeps it as your word.")
+
+
+class SelectedBody(ChangeBody):
+    selector: SelectorText | None = Field(None, description="Refuse unless its labels match.")
+
+
+class TermsBody(ChangeBody):
     policy: PolicyText | None = None
     policy_revision: PolicyRevision | None = None
     policy_hash: PolicyHash | None = None
@@ -71,33 +84,39 @@ class TermsBody(Body):
     auth_epoch: LargeInteger | None = None
 
 
-class RunBody(Body):
+class RunBody(ChangeBody):
     generation: Generation
     runtime_key: KeyText | None = None
     node: Id | None = None
     protocol: Protocol | None = None
+    runtime_address: Address | None = None
 
 
 class AdmitBody(RunBody, TermsBody):
     id: Id
     pins: Pins | None = None
+    labels: Labels | None = None
 
 
-class GuardBody(Body):
-    generation: Generation | None = Field(
-        None, description="Refuse unless this is the current one."
-    )
+class GuardBody(SelectedBody):
+    generation: Guard = None
 
 
-class ResumeBody(GuardBody):
+class ResumeBody(ChangeBody):
+    generation: Guard = None
     node: Id | None = None
+    runtime_address: Address | None = None
+    runtime_key: KeyText | None = Field(None, description="It retires the one before.")
 
 
 class ReviseBody(GuardBody, TermsBody):
-    pass
+    labels: LabelChanges | None = Field(None, description="Merged in. A null removes one.")
+    if_changed: Literal[True] | None = Field(
+        None, description="A policy that it already has does not take the next revision."
+    )
 
 
-class RevokeBody(Body):
+class RevokeBody(SelectedBody):
     generation: Generation | None = None
     current: Literal[True] | None = Field(None, description="In place of `generation`.")
 
@@ -106,6 +125,11 @@ class VerifyBody(Body):
     epoch: Count
     challenge: Id
     proof: Token
+
+
+class PolicyView(Model):
+    policy: str | None = Field(description="The document, or null if it has none.")
+    policy_revision: int
 
 
 class Verdict(Model):
@@ -140,6 +164,9 @@ class EventView(Model):
     replica_name: str | None = None
     pool: str | None = None
     cause: str | None = None
+    message: str | None = None
+    actor: str | None = None
+    actor_reason: str | None = None
 
 
 class EventPage(Model):

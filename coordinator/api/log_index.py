@@ -11,7 +11,7 @@ from coordinator.api.bodies import EventView
 from coordinator.engine.log.chain import Chain
 from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e
-from coordinator.protocol.records import Batch
+from coordinator.protocol.records import Batch, RequestInfo
 from coordinator.protocol.values import SandboxKey
 
 EVENTS_KEPT = 100_000
@@ -27,16 +27,23 @@ class RecentEvent(NamedTuple):
     """Made of the batch's number and the event's position, so every API process agrees on it."""
     time_ms: int
     event: e.Event
+    actor: str | None = None
+    actor_reason: str | None = None
 
     def view(self, state: State) -> EventView:
-        named = ("workspace", "sandbox", "generation", "epoch", "replica", "pool")
+        named = ("workspace", "sandbox", "generation", "epoch", "replica", "pool", "message")
         fields = {name: getattr(self.event, name, None) for name in named}
         replica = state.replicas.get(fields["replica"] or "")
         cause = getattr(self.event, "cause", None) or getattr(self.event, "standing", None)
         return EventView.model_validate(
             {"id": str(self.id), "time_ms": self.time_ms, "kind": self.event.kind, **fields}
             | {"replica_name": replica and replica.name, "cause": cause and str(cause)}
+            | {"actor": self.actor, "actor_reason": self.actor_reason}
         )
+
+
+def _said(asked: RequestInfo | None) -> tuple[str | None, str | None]:
+    return (asked.actor, asked.reason) if asked else (None, None)
 
 
 def cursor_after(seq: int) -> int:
@@ -54,10 +61,10 @@ class LogIndex:
         self._reset_after_recovery(chain.state)
         if self._oldest_cursor is None:
             self._oldest_cursor = cursor_after(batch.seq - 1)
-        events = (event for decision in batch.decisions for event in decision.events)
+        events = ((event, each.asked) for each in batch.decisions for event in each.events)
         self._entries += [
-            RecentEvent(batch.seq * _PER_BATCH + place, batch.time.wall_ms, event)
-            for place, event in enumerate(events)
+            RecentEvent(batch.seq * _PER_BATCH + place, batch.time.wall_ms, event, *_said(asked))
+            for place, (event, asked) in enumerate(events)
             if not isinstance(event, _OMITTED)
         ]
         if len(self._entries) > EVENTS_KEPT * 1.25:

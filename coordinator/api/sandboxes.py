@@ -8,11 +8,13 @@ from fastapi import APIRouter, Depends, Header, Query
 from coordinator.api import bodies
 from coordinator.api.log_index import cursor_after
 from coordinator.api.service import Authenticated, Caller, decode_segment
+from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.status import sandbox_status
 from coordinator.errors import Fenced, Refused
 from coordinator.protocol import commands as c
 from coordinator.protocol.codec import checked
 from coordinator.protocol.enums import Phase, Reason
+from coordinator.protocol.labels import MAX_SELECTOR_CHARS, parse_selector
 from coordinator.protocol.replies import SandboxStatus
 from coordinator.protocol.values import AboutSandbox, SandboxKey
 
@@ -48,10 +50,7 @@ IdempotencyKey = Annotated[
 
 async def _send(caller: Caller, kind: Any, command_id: str | None, **fields: Any) -> SandboxStatus:
     command = checked(kind, **fields)
-    reply = await caller.cell.commands.call(command, command_id, on_behalf_of=caller.key)
-    if reply.sandbox is None:
-        raise RuntimeError("the cell accepted a sandbox command and sent no status")
-    return reply.sandbox
+    return (await caller.cell.commands.call(command, command_id, on_behalf_of=caller.key)).status
 
 
 @router.post("")
@@ -68,15 +67,16 @@ async def list_sandboxes(
     name: Workspace,
     after: Annotated[str, Query(max_length=256)] = "",
     phase: Phase | None = None,
+    selector: Annotated[str | None, Query(max_length=MAX_SELECTOR_CHARS)] = None,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
 ) -> bodies.SandboxPage:
-    """By id, with recently deleted ones. With `phase`, a page may be short and have a next."""
-    start = SandboxKey(name, after)
+    """By id, with recently deleted ones. With a filter, a page may be short and have a next."""
+    start, wanted = SandboxKey(name, after), None if selector is None else parse_selector(selector)
     keys = caller.cell.log_index.keys_from(caller.state, start, inclusive=False)
     found: list[SandboxStatus] = []
     for key in islice(keys, ROWS_SCANNED_PER_PAGE):
         row, after = caller.state.sandboxes[key], key.id
-        if phase in (None, row.phase):
+        if phase in (None, row.phase) and (wanted is None or wanted.matches(dict(row.labels))):
             found.append(sandbox_status(row))
             if len(found) == limit:
                 break
@@ -88,15 +88,35 @@ async def list_sandboxes(
 @router.get("/{sandbox}")
 async def show(caller: Authenticated, target: Target) -> SandboxStatus:
     """Its phase, owner and epoch, with every command that was acknowledged before this request."""
+    return sandbox_status(_row(caller, target))
+
+
+@router.get("/{sandbox}/policy")
+async def policy(caller: Authenticated, target: Target) -> bodies.PolicyView:
+    """Its current policy. A byte that is not UTF-8 is shown as U+FFFD."""
+    document = caller.state.policy_of(row := _row(caller, target))
+    text = None if document is None else document.decode(errors="replace")
+    return bodies.PolicyView(policy=text, policy_revision=row.revision.policy_revision)
+
+
+def _row(caller: Caller, target: AboutSandbox) -> Sandbox:
     if (row := caller.state.find(target.key)) is None:
         raise Refused(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
-    return sandbox_status(row)
+    return row
 
 
 @router.delete("/{sandbox}")
-async def delete(caller: Authenticated, target: Target) -> SandboxStatus:
+async def delete(
+    caller: Authenticated,
+    target: Target,
+    actor: str | None = None,
+    reason: str | None = None,
+    selector: str | None = None,
+) -> SandboxStatus:
     """End the id for good, even if it has not been admitted yet. Safe to repeat."""
-    return await _send(caller, c.Delete, None, **dict(target))
+    return await _send(
+        caller, c.Delete, None, **dict(target), actor=actor, reason=reason, selector=selector
+    )
 
 
 def _add_route(

@@ -45,11 +45,12 @@ async def read_final_state(clients: Clients) -> FinalState | None:
         return None
     statuses = {sandbox: to_status(status) for sandbox, status in found.items()}
     reasons = {sandbox: status.reason for sandbox, status in found.items()}
-    return FinalState(clients.clock.now(), after.head, statuses, reasons)
+    rejected = frozenset(sandbox for sandbox, status in found.items() if status.rejected)
+    return FinalState(clients.clock.now(), after.head, statuses, reasons, rejected)
 
 
 def _settled(history: History, final_state: FinalState) -> bool:
-    statuses = final_state.statuses
+    statuses = {k: one for k, one in final_state.statuses.items() if k not in final_state.rejected}
     active = {(ref, status.epoch) for ref, status in statuses.items() if status.phase == "active"}
     passing = {(span.sandbox, span.epoch) for span in history.spans if not span.closed}
     return active == passing and not any(status.phase in _MOVING for status in statuses.values())

@@ -7,9 +7,12 @@ from coordinator.chaos.checker.history import FencedWrite, SandboxRef
 from coordinator.clock import Clock
 from coordinator.dev.local.rpc import FENCE_CALLS
 from coordinator.errors import Fenced
-from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.keys import PublicKey, SigningKey
 from coordinator.sdk.fence import Fence
 from coordinator.transport.connection import Connection
+
+RuntimeRef = tuple[SandboxRef, str]
+"""A sandbox and a generation."""
 
 
 class RecordingRuntimes:
@@ -22,14 +25,19 @@ class RecordingRuntimes:
         now: Callable[[], float],
     ) -> None:
         """`clock` is the runtimes' own, and `now` timestamps the history."""
-        self._connection, self._key, self._clock = connection, key, clock
+        self._connection, self._clock = connection, clock
+        self._keys = {key.public.id: key}
         self._writes, self._now = writes, now
-        self.fences: dict[tuple[SandboxRef, str], Fence] = {}
+        self.fences: dict[RuntimeRef, Fence] = {}
+        self._booted: dict[RuntimeRef, tuple[str, int]] = {}
+        """Each runtime's key, and the highest epoch that has dialled it."""
         self.stale_writes = 0
 
     def answer(self, workspace: str, name: str, generation: str, verb: str, *given: Any) -> Any:
-        sandbox = SandboxRef(workspace, name)
-        fence = self.fences.get((sandbox, generation)) or self.boot(sandbox, generation)
+        run = sandbox, _ = SandboxRef(workspace, name), generation
+        if verb == "dial":
+            return self._dial(run, *given)
+        fence = self.fences[run]
         if verb in FENCE_CALLS:
             return getattr(fence, verb)(*given)
         epoch, replica = given
@@ -40,6 +48,20 @@ class RecordingRuntimes:
             raise
         return self._writes.append(FencedWrite(sandbox, generation, epoch, replica, self._now()))
 
+    def new_key(self) -> PublicKey:
+        key = SigningKey.from_seed(self._connection.entropy(32))
+        self._keys[key.public.id] = key
+        return key.public
+
+    def _dial(self, run: RuntimeRef, key_id: str, epoch: int) -> None:
+        """Start the runtime that a session names. A later session's key replaces the runtime."""
+        known_key, since_epoch = self._booted.get(run, (None, 0))
+        if key_id != known_key and epoch < since_epoch:
+            raise Fenced("no runtime holds that key any more")
+        self._booted[run] = key_id, max(epoch, since_epoch)
+        if key_id != known_key:
+            self.boot(*run)
+
     def boot(self, sandbox: SandboxRef, generation: str) -> Fence:
         """Start a runtime, or start it again with all memory of epochs lost."""
         connection = self._connection
@@ -48,7 +70,7 @@ class RecordingRuntimes:
             _entropy = staticmethod(connection.entropy)
 
         fence = self.fences[sandbox, generation] = Seeded(
-            self._key,
+            self._keys[self._booted[sandbox, generation][0]],
             root=connection.root,
             cell=connection.cell,
             workspace=sandbox.workspace,

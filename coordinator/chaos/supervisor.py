@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from coordinator.chaos.checker.history import SandboxRef, Span
+from coordinator.chaos.checker.history import BAD_POLICY, SandboxRef, Span
 from coordinator.clock import Clock
 from coordinator.errors import Fenced
 from coordinator.sdk.replica.replica import Replica
-from coordinator.sdk.replica.session import Session
+from coordinator.sdk.replica.session import Session, Terms
 from coordinator.tasks import background
 
 
@@ -76,6 +76,12 @@ class ChaosSupervisor:
         run = session.workspace, session.sandbox, session.generation
         watched = self.recorder.add(session, self.replica)
         try:
+            if not _accepts(session, session.terms):
+                return
+            session.explain("dialling its runtime")
+            await self.call(
+                *run, "dial", session.runtime_key and session.runtime_key.id, session.epoch
+            )
             proof = session.prove(await self.call(*run, "challenge"))
             receipt = await self.call(*run, "accept", session.grant, proof)
             activation = await session.activate(receipt)
@@ -92,8 +98,16 @@ class ChaosSupervisor:
     async def _acknowledge(self, session: Session) -> None:
         async for terms in session.revisions():
             self.recorder.poll()
+            if not _accepts(session, terms):
+                return
             session.acknowledge(terms)
             self.recorder.poll()
+
+
+def _accepts(session: Session, terms: Terms) -> bool:
+    if terms.policy == BAD_POLICY:
+        session.reject("it is not a policy")
+    return terms.policy != BAD_POLICY
 
 
 def check_passes(session: Session) -> bool:

@@ -7,12 +7,12 @@ from itertools import count
 from random import Random
 from typing import Any, NamedTuple
 
-from coordinator.chaos.checker.history import Call, SandboxRef, Status
+from coordinator.chaos.checker.history import BAD_POLICY, Call, SandboxRef, Status
 from coordinator.chaos.clients import Clients
 from coordinator.chaos.runtimes import RecordingRuntimes
 from coordinator.chaos.tenants import WORKSPACES
 from coordinator.errors import Unavailable
-from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.keys import PublicKey, SigningKey
 
 CALLERS = 3
 RETRIES = 2
@@ -22,6 +22,7 @@ _NEXT = {
     "stopped": {"restart": 8, "delete": 1},
 }
 _ANY_TIME = {"lookup": 2, "inspect": 1, "repeat": 1, "revive": 2, "out of scope": 1}
+_ANY_TIME |= {"relocate": 2, "relabel": 1, "bad policy": 1}
 _FIRST_ACTIONS = ("suspend", "resume", "revise", "out of scope", "revoke", "revive", "restart")
 
 
@@ -43,6 +44,7 @@ class Workload:
         self._known: dict[SandboxRef, Status] = {}
         self._retired: defaultdict[SandboxRef, list[str]] = defaultdict(list)
         self._deleted: list[SandboxRef] = []
+        self._runtime_keys: defaultdict[SandboxRef, list[PublicKey]] = defaultdict(list)
         self._last: Sent | None = None
         self._revocations: dict[SandboxRef, Sent] = {}
         self.bystanders: list[SandboxRef] = []
@@ -90,6 +92,8 @@ class Workload:
                 self._known[sandbox] = call.status._replace(phase="suspended")
         elif action == "revise":
             await self._send(action, sandbox, policy=f"policy {random.randrange(4)}".encode())
+        elif action in ("relocate", "relabel", "bad policy"):
+            await self._act_at_level_2(sandbox, action)
         elif action == "rotate":
             await self._send("revise", sandbox, auth_epoch=next(self._numbers))
         elif action == "restart":
@@ -118,6 +122,25 @@ class Workload:
             kind = random.choice(["suspend", "delete", "inspect"])
             await self._clients.ask(stranger, kind, sandbox)
 
+    async def _act_at_level_2(self, sandbox: SandboxRef, action: str) -> None:
+        """Send commands that a cell at level 1 must refuse."""
+        random, keys = self._random, self._runtime_keys[sandbox]
+        if action == "relocate":  # sometimes with a key that may be retired
+            keys.append(
+                random.choice(keys) if keys and random.random() < 0.3 else self._runtimes.new_key()
+            )
+            address = f"pod-{next(self._numbers)}:7443"
+            await self._send("resume", sandbox, runtime_key=keys[-1], runtime_address=address)
+            return
+        labels = {"team": random.choice(["a", "b", None])}
+        call = await self._send("revise", sandbox, labels=labels, actor="chaos", reason=action)
+        if action == "relabel":
+            await self._send("revise", sandbox, policy=b"policy a", selector="team=a")
+        elif call.outcome == "ok":
+            await self._send("revise", sandbox, policy=BAD_POLICY)
+            if random.random() < 0.8:  # it races the owner's rejection
+                await self._send("revise", sandbox, policy=b"policy 0")
+
     async def _replace(self, slot: int) -> None:
         """Delete a sandbox, and admit another. Sometimes a removal races that admission."""
         old, new = self._sandboxes[slot], self._new_sandbox()
@@ -142,7 +165,8 @@ class Workload:
             await self._send("inspect", sandbox)
 
     async def _start(self, kind: str, sandbox: SandboxRef, generation: str, **fields: Any) -> Call:
-        key = self._clients.tenants.runtime.public
+        first = self._clients.tenants.runtime.public
+        key = self._runtimes.new_key() if self._runtime_keys[sandbox] else first
         return await self._send(kind, sandbox, generation=generation, runtime_key=key, **fields)
 
     async def _send(self, kind: str, sandbox: SandboxRef, **fields: Any) -> Call:

@@ -7,7 +7,7 @@ import click
 
 from coordinator import Change, Operator
 from coordinator.cli import output
-from coordinator.cli.base import Command
+from coordinator.cli.base import Command, attribution_options
 from coordinator.cli.execution import as_operator, timeout_option
 from coordinator.errors import NotConfirmed
 from coordinator.protocol.codec import printable
@@ -21,6 +21,7 @@ _SIGNS = {"add": "+", "change": "~", "remove": "-", "keep": "?"}
 @click.option("--dry-run", is_flag=True, help="Show the difference, and change nothing.")
 @click.option("--prune", is_flag=True, help="Revoke and delete, for good, what the file omits.")
 @click.option("--yes", is_flag=True, help="Prune without asking for confirmation.")
+@attribution_options
 @timeout_option
 def apply(file: Path, dry_run: bool, prune: bool, yes: bool, timeout: float) -> None:
     """Declare authorities, keys, pools, workspaces and quotas.

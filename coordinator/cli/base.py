@@ -62,6 +62,15 @@ cells_option = click.option(
 )
 
 
+def attribution_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Add --actor and --reason, which `execution.attribution` reads."""
+    stored: dict[str, Any] = {"expose_value": False, "callback": _store_in_context}
+    return combine(
+        click.option("--actor", help="Who asked, for the audit.", **stored),
+        click.option("--reason", help="Why, for the audit.", **stored),
+    )(function)
+
+
 def combine(*decorators: Decorator) -> Decorator:
     """Return one decorator that applies these as if they were stacked in this order."""
 

@@ -11,10 +11,9 @@ import click
 
 from coordinator.cli.base import Seconds
 from coordinator.config import CONFIG_VARIABLE, Config
-from coordinator.errors import InvalidInput, Refused
+from coordinator.errors import InvalidInput
 from coordinator.protocol.codec import printable
-from coordinator.protocol.enums import Reason
-from coordinator.sdk.authority import DEFAULT_TIMEOUT_S, Authority
+from coordinator.sdk.authority import DEFAULT_TIMEOUT_S, Attribution
 from coordinator.sdk.cells import require_one_cell
 from coordinator.sdk.command_client import MAX_TIMEOUT_S
 from coordinator.sdk.operator import Operator
@@ -32,6 +31,13 @@ timeout_option = click.option(
 
 def load_config() -> Config:
     return Config.load(click.get_current_context().meta.get("coordinator.--config"))
+
+
+def attribution() -> Attribution:
+    given = click.get_current_context().meta
+    return Attribution(
+        actor=given.get("coordinator.--actor"), reason=given.get("coordinator.--reason")
+    )
 
 
 def require_cells(config: Config, cells: Iterable[str]) -> None:
@@ -92,19 +98,10 @@ def as_operator(
 ) -> T:
     """Connect with the operator key, and return the result of `work`."""
 
-    settings = config or load_config()
+    settings, by = config or load_config(), attribution()
 
     async def connected() -> T:
-        async with Operator.connect(settings, timeout=timeout) as operator:
+        async with Operator.connect(settings, timeout=timeout, **by) as operator:
             return await work(operator)
 
     return run_async(connected())
-
-
-async def require_workspace(authority: Authority, workspace: str | None = None) -> None:
-    """Raise `Refused` unless the workspace is live and is this authority's."""
-    try:
-        await authority.inspect("?", workspace=workspace)
-    except Refused as refusal:
-        if refusal.reason != Reason.UNKNOWN_SANDBOX:
-            raise

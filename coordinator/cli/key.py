@@ -7,7 +7,7 @@ import click
 
 from coordinator import InvalidInput, Operator, PublicKey, Reason, Refused, SigningKey
 from coordinator.cli import output
-from coordinator.cli.base import FILE, UNSEEN_HINT, Group, unseen_option
+from coordinator.cli.base import FILE, UNSEEN_HINT, Group, attribution_options, unseen_option
 from coordinator.cli.execution import as_operator, load_config, timeout_option
 from coordinator.config import read_key
 from coordinator.files import write_durably
@@ -50,6 +50,7 @@ def list_keys(timeout: float) -> None:
 @key.command()
 @click.argument("public_key", metavar="KEY")
 @click.option("--role", type=click.Choice(["cell", "root"]), default="cell", help="What it is.")
+@attribution_options
 @timeout_option
 def certify(public_key: str, role: Literal["cell", "root"], timeout: float) -> None:
     """Add a cell key or a root key, with a certificate signed by keys.root.
@@ -65,6 +66,7 @@ def certify(public_key: str, role: Literal["cell", "root"], timeout: float) -> N
 @click.argument("name", metavar="KEY")
 @click.option("--evict", is_flag=True, help="Also evict the replicas that joined with it.")
 @unseen_option
+@attribution_options
 @timeout_option
 def revoke(name: str, evict: bool, unseen: bool, timeout: float) -> None:
     """Revoke a key for good. KEY is its id or its public key."""

@@ -2,16 +2,30 @@
 
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from coordinator import Authority, SandboxStatus
 from coordinator.cli import output
 from coordinator.cli.base import DIRECTORY, Group, Seconds
 from coordinator.cli.execution import run_async
-from coordinator.config import CONFIG_VARIABLE
+from coordinator.cli.sandbox import label_option, read_policy
+from coordinator.config import CONFIG_VARIABLE, read_config
 from coordinator.dev.local.stack import Stack
 from coordinator.errors import InvalidInput
+from coordinator.protocol.codec import printable
 from coordinator.protocol.timing import MAX_LEASE_MS, MIN_LEASE_MS
+
+if TYPE_CHECKING:
+    from coordinator.dev.local.proxy import LocalProxy
+
+ACTIVE_WITHIN_S = 60.0
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
+_CA_VARIABLES = (
+    *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"),
+    *("GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
+)
 
 directory_option = click.option(
     "--dir",
@@ -35,17 +49,63 @@ def local() -> None:
     type=Seconds(MIN_LEASE_MS / 1000, MAX_LEASE_MS / 1000),
     help="The other timings follow it. A change restarts the workers.  [default: 14, or as before]",
 )
-def up(directory: Path, workers: int | None, lease: float | None) -> None:
+@click.option("--proxy", is_flag=True, help="Add a CA, a credential service and two supervisors.")
+def up(directory: Path, workers: int | None, lease: float | None, proxy: bool) -> None:
     """Start whatever is not running, and return when it is ready.
 
-    A new stack has workspace `default` and pool `default`, which waives receipts.
+    A new stack has workspace `default` and pool `default`, which waives receipts unless it is made
+    with --proxy.
     """
     stack = _stack(directory, must_exist=False)
-    before = stack.running("worker")
-    run_async(stack.up(workers=workers, lease_ms=None if lease is None else round(lease * 1000)))
+    before, lease_ms = stack.running("worker"), None if lease is None else round(lease * 1000)
+    added = _proxy_of(stack) if proxy or stack.proxy_folder.is_dir() else None
+    if added:
+        added.create()
+    run_async(stack.up(workers=workers, lease_ms=lease_ms, receipts=added is not None))
+    if added and stack.running("worker"):
+        run_async(added.up())
     if before and not any(worker.find() for worker in before):
         output.note("The workers were restarted, because their settings changed.")
     _show(stack)
+
+
+@local.command()
+@click.argument("sandbox_id", metavar="ID")
+@directory_option
+@click.option(
+    "--policy",
+    required=True,
+    type=click.Path(path_type=Path),
+    callback=read_policy,
+    help="Its policy.",
+)
+@label_option
+def sandbox(sandbox_id: str, directory: Path, policy: bytes, labels: dict[str, str]) -> None:
+    """Start a sandbox's runtime, admit it, and print the variables for its agent.
+
+    Run it again to change the policy, or after `local down`. Nothing stops an agent on this machine
+    from going around the proxy.
+    """
+    stack = _stack(directory)
+    if not (stack.proxy_folder.is_dir() and stack.running("supervisor")):
+        raise InvalidInput(f"{directory} has no supervisor running; see `local up --proxy`")
+    proxy = _proxy_of(stack)
+
+    async def govern() -> tuple[SandboxStatus, str]:
+        config = read_config(stack.config, {})
+        async with Authority.connect(config, timeout=ACTIVE_WITHIN_S) as authority:
+            return await proxy.govern(authority, sandbox_id, policy, labels)
+
+    active, address = run_async(govern())
+    variables = dict.fromkeys(_PROXY_VARIABLES, f"http://{address}")
+    variables |= dict.fromkeys(_CA_VARIABLES, str(proxy.bundle))
+    if output.wants_json():
+        about = {"proxy": f"http://{address}", "ca": str(proxy.bundle), "variables": variables}
+        return output.print_json({"sandbox": active.model_dump(mode="json"), **about})
+    output.note(printable(f"{sandbox_id} is active on {active.owner}. Give its agent these:"))
+    for name, value in variables.items():
+        click.echo(f"export {name}={shlex.quote(value)}")
+    return None
 
 
 @local.command()
@@ -69,6 +129,15 @@ def down(directory: Path) -> None:
     if running:
         output.note(f"Stopped {running} processes.")
     _show(stack)
+
+
+def _proxy_of(stack: Stack) -> "LocalProxy":
+    from coordinator.cli.proxy import require_proxy_extra
+
+    require_proxy_extra()
+    from coordinator.dev.local.proxy import LocalProxy
+
+    return LocalProxy(stack)
 
 
 def _stack(directory: Path, must_exist: bool = True) -> Stack:

@@ -12,18 +12,17 @@ import click
 
 from coordinator import Authority, CoordinatorError, Operator, Phase, Reason, Refused, SandboxStatus
 from coordinator.cli import output
-from coordinator.cli.base import Command, combine
+from coordinator.cli.base import Command, attribution_options, combine
 from coordinator.cli.execution import (
+    attribution,
     config_for_workspace,
-    require_workspace,
     run_async,
     timeout_option,
 )
+from coordinator.cli.per_sandbox import within_the_rate
 from coordinator.config import Config
 from coordinator.engine.rules.rows import bucket_of
 from coordinator.errors import InvalidInput
-
-RATE_LIMIT_PAUSE_S = 0.25
 
 migration_options = combine(
     click.argument("name", metavar="ID"),
@@ -34,6 +33,7 @@ migration_options = combine(
         is_flag=True,
         help="The gateway watches for new generations and restarts their runtimes.",
     ),
+    attribution_options,
     timeout_option,
 )
 
@@ -75,13 +75,13 @@ async def _rebind(
     timeout: float,
 ) -> int:
     config = config.model_copy(update={"workspace": name})
-    async with Operator.connect(config, timeout=timeout) as operator:
+    async with Operator.connect(config, timeout=timeout, **attribution()) as operator:
         if bind_only:
             await operator.set_canary(name, canary, percent)
             output.done(f"Workspace {name} is bound. Its gateway moves each sandbox.", moved=0)
             return 0
-        async with Authority.connect(config, timeout=timeout) as authority:
-            await require_workspace(authority)  # before anything is changed
+        async with Authority.connect(config, timeout=timeout, **attribution()) as authority:
+            await authority._cells.require(name)  # before anything is changed
             fenced = (s for s in await authority.sandboxes() if s.owner and not s.receipts_waived)
             if not runtimes_follow and next(fenced, None):
                 raise InvalidInput(
@@ -125,15 +125,11 @@ async def _move_all(authority: Authority, misplaced: list[SandboxStatus], batch:
 
 async def _move(authority: Authority, before: SandboxStatus) -> None:
     generation = secrets.token_hex(6)
-    while True:
-        try:
-            status = await authority.migrate(before.id, generation=generation)
-            break
-        except Refused as refusal:
-            if refusal.reason in (Reason.GENERATION_RETIRED, Reason.SANDBOX_DELETED):
-                return  # it has ended since it was listed
-            if refusal.reason != Reason.RATE_LIMITED:
-                raise
-        await asyncio.sleep(RATE_LIMIT_PAUSE_S)
+    try:
+        status = await within_the_rate(lambda: authority.migrate(before.id, generation=generation))
+    except Refused as refusal:
+        if refusal.reason in (Reason.GENERATION_RETIRED, Reason.SANDBOX_DELETED):
+            return  # it has ended since it was listed
+        raise
     if before.phase is Phase.ACTIVE and status.phase is not Phase.SUSPENDED:
         await authority.wait_for(before.id, Phase.ACTIVE)

@@ -8,20 +8,25 @@ from typing import Any
 
 import click
 
-from coordinator import Authority, Config, Phase, SandboxStatus
+from coordinator import Authority, Config, Phase, Reason, Refused, SandboxStatus
 from coordinator.cli import output
-from coordinator.cli.execution import load_config, run_async
+from coordinator.cli.execution import attribution, load_config, run_async
 from coordinator.errors import CoordinatorError, InvalidInput, Unavailable
 from coordinator.protocol.codec import checked, printable
 from coordinator.protocol.values import AboutSandbox
 
 COLUMNS = ("id", "workspace", "generation", "phase", "owner", "epoch", "policy_revision")
+RATE_LIMIT_PAUSE_S = 0.25
 _NOT_RUNNING = (Phase.SUSPENDED, Phase.STOPPED, Phase.DELETED)
+_AGE_UNITS = (("d", 86_400), ("h", 3600), ("m", 60))
+
+Act = Callable[..., Awaitable[SandboxStatus]]
+Result = SandboxStatus | CoordinatorError
 
 
 def run_for_each(
     ids: Sequence[str],
-    act: Callable[..., Awaitable[SandboxStatus]],
+    act: Act,
     goal: Phase | None,
     *,
     timeout: float,
@@ -44,41 +49,65 @@ def run_for_each(
         except InvalidInput as error:
             raise InvalidInput(f"{printable(name[:300])!r}: {error}") from None
 
-    async def run_one(authority: Authority, name: str) -> SandboxStatus | CoordinatorError:
-        accepted = False
-        try:
-            status, accepted = await act(authority, name, **given), True
-            if wait and goal and status.phase not in _NOT_RUNNING:
-                status = await authority.wait_for(name, goal, workspace=workspace)
-        except Unavailable as error:
-            later = Unavailable(error.service, f"it was accepted, but the wait failed: {error}")
-            return later if accepted else error
-        except CoordinatorError as error:
-            return error
-        warn_if_stale(authority, config, [] if goal else [status])
-        return status
+    async def run_all() -> list[Result]:
+        async with Authority.connect(config, timeout=timeout, **attribution()) as authority:
+            awaited = goal if wait else None
+            results = await asyncio.gather(
+                *(run_one(authority, act, name, given, awaited) for name in ids)
+            )
+            read = [] if goal else [each for each in results if isinstance(each, SandboxStatus)]
+            warn_if_stale(authority, config, read)
+            return results
 
-    async def run_all() -> list[SandboxStatus | CoordinatorError]:
-        async with Authority.connect(config, timeout=timeout) as authority:
-            return await asyncio.gather(*(run_one(authority, name) for name in ids))
-
-    rows, failures = [], {}
-    with _traced(config):
+    with traced(config):
         results = run_async(run_all())
     for name, result in zip(ids, results, strict=True):
-        if isinstance(result, SandboxStatus):
-            rows.append(result.model_dump(mode="json"))
-            if result.pool is None and options.get("unseen"):
-                output.note(
-                    f"{printable(name)} is not an admitted sandbox. The removal is recorded."
-                )
-        elif len(ids) == 1 or isinstance(result, InvalidInput):
-            raise result
-        else:
-            failures[name] = result
-            rows.append({"id": name, "workspace": workspace, **output.describe(result)})
+        if isinstance(result, CoordinatorError):
+            if len(ids) == 1 or isinstance(result, InvalidInput):
+                raise result
+        elif result.pool is None and options.get("unseen"):
+            output.note(f"{printable(name)} is not an admitted sandbox. The removal is recorded.")
+    return print_results(workspace, list(zip(ids, results, strict=True)), as_list=len(ids) > 1)
+
+
+async def run_one(
+    authority: Authority, act: Act, name: str, given: dict[str, Any], awaited: Phase | None
+) -> Result:
+    accepted = False
+    try:
+        status, accepted = await act(authority, name, **given), True
+        if awaited and status.phase not in _NOT_RUNNING:
+            status = await authority.wait_for(name, awaited, workspace=given["workspace"])
+    except Unavailable as error:
+        later = Unavailable(error.service, f"it was accepted, but the wait failed: {error}")
+        return later if accepted else error
+    except CoordinatorError as error:
+        return error
+    return status
+
+
+async def within_the_rate(send: Callable[[], Awaitable[SandboxStatus]]) -> SandboxStatus:
+    """Send a command, and again for as long as it is over its workspace's rate."""
+    while True:
+        try:
+            return await send()
+        except Refused as refusal:
+            if refusal.reason != Reason.RATE_LIMITED:
+                raise
+        await asyncio.sleep(RATE_LIMIT_PAUSE_S)
+
+
+def print_results(workspace: str, results: list[tuple[str, Result]], as_list: bool) -> int:
+    """Print the statuses and the failures, and return the exit code."""
+    failures = {name: each for name, each in results if isinstance(each, CoordinatorError)}
+    rows = [
+        each.model_dump(mode="json")
+        if isinstance(each, SandboxStatus)
+        else {"id": name, "workspace": workspace, **output.describe(each)}
+        for name, each in results
+    ]
     output.note_failures(failures)
-    print_statuses(rows, as_list=len(ids) > 1)
+    print_statuses(rows, as_list)
     return max(map(output.exit_code, failures.values()), default=0)
 
 
@@ -103,11 +132,21 @@ def print_statuses(rows: list[dict[str, Any]], as_list: bool) -> None:
         row["receipts"] = row["pool"] and ("waived" if row["receipts_waived"] else "required")
         if row["recovering"]:
             row["reason"] = f"recovering: {row['reason']}" if row["reason"] else "recovering"
+        row["age"] = row["since_ms"] and _age(time.time() - row["since_ms"] / 1000)
+        row["labels"] = ",".join(map("=".join, row["labels"].items())) or None
+    rare = [name for name in ("labels", "message") if any(row[name] for row in shown)]
     if shown or not rows:
-        output.print_table([*COLUMNS, "pool", "receipts", "reason"], shown)
+        output.print_table([*COLUMNS, "pool", "receipts", "age", "reason", *rare], shown)
 
 
-def _traced(config: Config) -> AbstractContextManager[None]:
+def _age(seconds: float) -> str:
+    for unit, length_s in _AGE_UNITS:
+        if seconds >= 2 * length_s:
+            return f"{seconds // length_s:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"
+
+
+def traced(config: Config) -> AbstractContextManager[None]:
     if config.telemetry.otlp_endpoint is None:
         return nullcontext()  # the exporters are slow to import
     from coordinator.telemetry.export import exporting

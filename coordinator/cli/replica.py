@@ -13,7 +13,7 @@ import click
 
 from coordinator import Config, Operator, Reason, Refused, Replica, ReplicaStatus, Session
 from coordinator.cli import output
-from coordinator.cli.base import Group, Seconds, combine
+from coordinator.cli.base import Group, Seconds, attribution_options, combine
 from coordinator.cli.execution import as_operator, load_config, run_async, timeout_option
 from coordinator.errors import InvalidInput, WaitTimedOut
 from coordinator.protocol.enums import ReplicaState
@@ -27,7 +27,9 @@ POLL_S = 0.1
 _ENDED = (ReplicaState.EVICTED, ReplicaState.EXPIRED, ReplicaState.DEAD, ReplicaState.LEFT)
 
 log = logging.getLogger("coordinator.replica")
-target_options = combine(click.argument("replica_id", metavar="ID"), timeout_option)
+target_options = combine(
+    click.argument("replica_id", metavar="ID"), attribution_options, timeout_option
+)
 replica_options = combine(
     click.option(
         "--name", required=True, help="A label. Each start is a new replica with a new id."
@@ -38,6 +40,7 @@ replica_options = combine(
     ),
     click.option("--domain", help="Its failure domain, such as a zone."),
     click.option("--node", help="Its node, for a per-node pool."),
+    click.option("--address", metavar="HOST:PORT", help="Where routers can reach it."),
     click.option("--sandbox", help="Its one sandbox, for a dedicated pool."),
     click.option("--workspace", help="That sandbox's workspace.  [default: the configuration's]"),
     click.option(

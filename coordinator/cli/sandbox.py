@@ -6,17 +6,19 @@ from typing import Any
 
 import click
 
-from coordinator import Authority, Phase, PublicKey, Reason, Refused, SandboxStatus
-from coordinator.cli import removals
-from coordinator.cli.base import Group, combine, unseen_option
-from coordinator.cli.execution import load_config, require_workspace, run_async, timeout_option
-from coordinator.cli.per_sandbox import print_statuses, run_for_each, warn_if_stale
+from coordinator import Authority, Phase, PublicKey, SandboxStatus
+from coordinator.cli import output, removals
+from coordinator.cli import sandbox_queries as queries
+from coordinator.cli.base import Group, attribution_options, combine, unseen_option
+from coordinator.cli.per_sandbox import Act, run_for_each
+from coordinator.cli.selection import run_for_selected
 from coordinator.files import read_limited
+from coordinator.protocol.codec import printable
 from coordinator.protocol.values import MAX_POLICY_BYTES, digest_of
 from coordinator.sdk.authority import FIRST_GENERATION
 
 
-def _policy(_context: object, _option: object, path: Path | None) -> bytes | None:
+def read_policy(_context: object, _option: object, path: Path | None) -> bytes | None:
     return None if path is None else read_limited(path, MAX_POLICY_BYTES, "the policy")
 
 
@@ -24,19 +26,36 @@ def _parse_key(_context: object, _option: object, text: str | None) -> PublicKey
     return None if text is None else PublicKey.parse(text)
 
 
-def _pins(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, str]:
-    pins = {name: value for name, equals, value in (t.partition("=") for t in texts) if equals}
-    if len(pins) < len(texts):
+def parse_pairs(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, str]:
+    pairs = {name: value for name, equals, value in (t.partition("=") for t in texts) if equals}
+    if len(pairs) < len(texts):
         raise click.BadParameter("each must be NAME=VALUE, with a name of its own.")
-    return pins
+    return pairs
 
 
 ids_argument = click.argument("ids", metavar="ID...", nargs=-1, required=True)
 node_option = click.option("--node", help="Where it runs, for a per-node pool.")
 protocol_option = click.option("--protocol", type=int, help="The version that its runtime speaks.")
-scope = combine(click.option("--workspace", help="[default: the configuration's]"), timeout_option)
+targets = combine(
+    click.argument("ids", metavar="[ID]...", nargs=-1),
+    queries.selector_option,
+    click.option("--dry-run", is_flag=True, help="List the sandboxes, and change nothing."),
+)
+label_option = click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    callback=parse_pairs,
+    metavar="KEY=VALUE",
+    help="May be repeated.",
+)
+address_option = click.option(
+    "--runtime-address", metavar="HOST:PORT", help="Where its owner dials its runtime."
+)
 change = combine(
-    scope, click.option("--wait", is_flag=True, help="Wait until it has taken effect.")
+    queries.scope,
+    attribution_options,
+    click.option("--wait", is_flag=True, help="Wait until it has taken effect."),
 )
 command_id = click.option("--command-id", help="Repeat with the same id to get the first outcome.")
 guard_option = click.option("--generation", help="Refuse unless this is the current generation.")
@@ -45,7 +64,10 @@ key_option = click.option(
 )
 terms_options = combine(
     click.option(
-        "--policy", type=click.Path(path_type=Path), callback=_policy, help="The policy document."
+        "--policy",
+        type=click.Path(path_type=Path),
+        callback=read_policy,
+        help="The policy document.",
     ),
     click.option("--policy-revision", type=int, help="[default: the next]"),
     click.option("--policy-hash", help="An opaque hash of the policy, in 64 hex digits."),
@@ -55,6 +77,26 @@ terms_options = combine(
 )
 
 
+_ENDED = (Phase.STOPPED, Phase.DELETED)
+
+
+def _run(
+    ids: tuple[str, ...], act: Act, goal: Phase, left_alone: tuple[Phase, ...], **options: Any
+) -> int:
+    """Act on the ids, or on the selector's matches whose phase is not in `left_alone`."""
+    if bool(ids) == (options["selector"] is not None):
+        raise click.UsageError("Give either IDs or --selector.")
+    if not ids:
+        if named := [name for name in ("command_id", "unseen") if options.pop(name, None)]:
+            raise click.UsageError(f"--{named[0].replace('_', '-')} takes an ID, not --selector.")
+        return run_for_selected(act, goal, left_alone, **options)
+    if options.pop("dry_run"):
+        output.note("Nothing is changed.")
+        scope = {name: options[name] for name in ("workspace", "timeout")}
+        return run_for_each(ids, queries.look_up, None, **scope)
+    return run_for_each(ids, act, goal, **options)
+
+
 @click.group(cls=Group)
 def sandbox() -> None:
     """Admit, change and look up sandboxes. With several ids, --json prints a list."""
@@ -62,8 +104,10 @@ def sandbox() -> None:
 
 @sandbox.command()
 @click.option("--generation", default=FIRST_GENERATION, help="Names this run of the sandbox.")
-@combine(ids_argument, key_option, node_option, protocol_option)
-@click.option("--pin", "pins", multiple=True, callback=_pins, metavar="NAME=VALUE", help="Opaque.")
+@combine(ids_argument, key_option, address_option, node_option, protocol_option, label_option)
+@click.option(
+    "--pin", "pins", multiple=True, callback=parse_pairs, metavar="NAME=VALUE", help="Opaque."
+)
 @combine(terms_options, change, command_id)
 def admit(ids: tuple[str, ...], **options: Any) -> int:
     """Start sandboxes."""
@@ -71,94 +115,92 @@ def admit(ids: tuple[str, ...], **options: Any) -> int:
 
 
 @sandbox.command()
-@combine(ids_argument, guard_option, change, command_id)
+@combine(targets, guard_option, change, command_id)
 def suspend(ids: tuple[str, ...], **options: Any) -> int:
     """Release a sandbox's session, and keep its terms."""
-    return run_for_each(ids, Authority.suspend, Phase.SUSPENDED, **options)
+    return _run(ids, Authority.suspend, Phase.SUSPENDED, _ENDED, **options)
 
 
 @sandbox.command()
-@combine(ids_argument, guard_option, node_option, change, command_id)
+@combine(ids_argument, guard_option, key_option, address_option, node_option, change, command_id)
 def resume(ids: tuple[str, ...], **options: Any) -> int:
-    """Give a suspended sandbox a new session."""
+    """Give a suspended sandbox a new session.
+
+    It may wake at another address, and with another key, which retires the old one. Either also
+    gives a running sandbox a new session.
+    """
     return run_for_each(ids, Authority.resume, Phase.ACTIVE, **options)
 
 
 @sandbox.command()
-@combine(ids_argument, terms_options, guard_option, change, command_id)
-def revise(ids: tuple[str, ...], **options: Any) -> int:
-    """Change a sandbox's policy or credentials.
+@combine(targets, terms_options, label_option)
+@click.option("--remove-label", "removed", multiple=True, metavar="KEY", help="May be repeated.")
+@combine(guard_option, change, command_id)
+def revise(
+    ids: tuple[str, ...], labels: dict[str, str], removed: tuple[str, ...], **options: Any
+) -> int:
+    """Change a sandbox's policy, credentials or labels.
 
-    With no options, it publishes the same policy under the next revision.
+    With no options, it publishes the same policy under the next revision. With --selector, a
+    sandbox that already has the given policy is left as it is, so the command can be run again.
     """
-    return run_for_each(ids, Authority.revise, Phase.ACTIVE, **options)
+    if both := labels.keys() & removed:
+        raise click.UsageError(f"Label {min(both)!r} is both set and removed.")
+    options["labels"] = {**labels, **dict.fromkeys(removed)} or None
+    options["if_changed"] = not ids and bool(
+        options["policy"] is not None or options["policy_hash"]
+    )
+    return _run(ids, Authority.revise, Phase.ACTIVE, (Phase.DELETED,), **options)
 
 
 @sandbox.command()
-@combine(ids_argument, click.option("--generation", help="[default: the current one]"), change)
+@combine(targets, click.option("--generation", help="[default: the current one]"), change)
 @combine(command_id, unseen_option)
 def revoke(ids: tuple[str, ...], **options: Any) -> int:
     """Stop a generation for good.
 
     With --unseen it may be one that has not been admitted yet, which then never can be.
     """
-    return run_for_each(ids, removals.revoke, Phase.STOPPED, **options)
+    if options["selector"] is not None and options["generation"] is not None:
+        raise click.UsageError("--selector revokes each current generation, and takes no other.")
+    return _run(ids, removals.revoke if ids else Authority.revoke, Phase.STOPPED, _ENDED, **options)
 
 
 @sandbox.command()
 @combine(ids_argument, click.option("--generation", help="[default: a new one]"), key_option)
-@combine(node_option, protocol_option, change, command_id)
+@combine(address_option, node_option, protocol_option, change, command_id)
 def restart(ids: tuple[str, ...], generation: str | None, **options: Any) -> int:
-    """Retire the current generation and start another."""
-    if generation is None:  # a repeated command id must come with the same generation
-        seed = options["command_id"] or secrets.token_hex()
-        generation = digest_of(seed.encode(errors="replace")).hex()[:12]
-    return run_for_each(ids, Authority.restart, Phase.ACTIVE, generation=generation, **options)
+    """Retire the current generation and start another.
+
+    A runtime accepts only the generation that it was started as, so give both the same one.
+    """
+    if generation is not None:
+        return run_for_each(ids, Authority.restart, Phase.ACTIVE, generation=generation, **options)
+    seed = options["command_id"] or secrets.token_hex()  # a repeat must have the same generation
+    chosen = digest_of(seed.encode(errors="replace")).hex()[:12]
+
+    async def restart_and_say(authority: Authority, name: str, **given: Any) -> SandboxStatus:
+        status = await authority.restart(name, generation=chosen, **given)
+        if not status.receipts_waived:
+            output.note(
+                f"Warning: {printable(name)} is now generation {chosen}, which a running runtime "
+                f"refuses. Start its runtime with --generation {chosen}."
+            )
+        return status
+
+    return run_for_each(ids, restart_and_say, Phase.ACTIVE, **options)
 
 
 @sandbox.command()
-@combine(ids_argument, change, unseen_option)
+@combine(targets, change, unseen_option)
 def delete(ids: tuple[str, ...], **options: Any) -> int:
     """End a sandbox. Its id can never be used again.
 
     With --unseen it may be one that has not been admitted yet, which then never can be.
     """
-    return run_for_each(ids, removals.delete, Phase.DELETED, **options)
+    act: Act = removals.delete if ids else Authority.delete
+    return _run(ids, act, Phase.DELETED, (Phase.DELETED,), **options)
 
 
-@sandbox.command()
-@combine(click.argument("sandbox_id", metavar="ID"), scope)
-@click.option("--from-log", is_flag=True, help="Ask the worker, and not Redis.")
-def show(sandbox_id: str, from_log: bool, **options: Any) -> int:
-    """Show a sandbox's phase, owner and epoch."""
-
-    async def look_up(authority: Authority, name: str, **given: Any) -> SandboxStatus:
-        if (status := await authority.lookup(name, **given)) is None:
-            detail = "no sandbox with this id has been admitted, or it was deleted long ago"
-            raise Refused(Reason.UNKNOWN_SANDBOX, f"{detail}; --from-log tells which")
-        return status
-
-    return run_for_each([sandbox_id], Authority.inspect if from_log else look_up, None, **options)
-
-
-@sandbox.command("list")
-@scope
-@click.option("--phase", type=click.Choice([phase.value for phase in Phase]), help="Only these.")
-@click.option("--all", "everything", is_flag=True, help="Include recently deleted ids.")
-def list_sandboxes(
-    workspace: str | None, timeout: float, phase: str | None, everything: bool
-) -> None:
-    """List a workspace's sandboxes."""
-    config = load_config()
-
-    async def fetch() -> list[SandboxStatus]:
-        async with Authority.connect(config, timeout=timeout) as authority:
-            statuses = await authority.sandboxes(workspace=workspace)
-            if not statuses and workspace is not None:  # a misspelt workspace must not look empty
-                await require_workspace(authority, workspace)
-            warn_if_stale(authority, config, statuses)
-            return statuses
-
-    hidden = None if everything or phase else Phase.DELETED
-    statuses = [s for s in run_async(fetch()) if s.phase != hidden and phase in (None, s.phase)]
-    print_statuses([status.model_dump(mode="json") for status in statuses], as_list=True)
+for query in (queries.show, queries.list_sandboxes, queries.policy, queries.watch):
+    sandbox.add_command(query)

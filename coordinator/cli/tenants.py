@@ -4,11 +4,13 @@ import click
 
 from coordinator import Operator, Reason, Refused
 from coordinator.cli import output
-from coordinator.cli.base import UNSEEN_HINT, Group, combine, unseen_option
+from coordinator.cli.base import UNSEEN_HINT, Group, attribution_options, combine, unseen_option
 from coordinator.cli.execution import as_operator, config_for_workspace, timeout_option
 from coordinator.cli.migrate import migrate, rollback
 
-removal_options = combine(click.argument("name", metavar="ID"), unseen_option, timeout_option)
+removal_options = combine(
+    click.argument("name", metavar="ID"), unseen_option, attribution_options, timeout_option
+)
 
 
 @click.group(cls=Group)

@@ -94,8 +94,11 @@ class Codec(Generic[T]):
     def json(self) -> SchemaSerializer:
         return SchemaSerializer(self.adapter.core_schema, {"ser_json_bytes": "base64"})
 
+    def to_plain(self, value: T) -> Any:
+        return self.adapter.serializer.to_python(value, exclude_none=True, by_alias=True)
+
     def encode(self, value: T) -> bytes:
-        return pack(self.adapter.serializer.to_python(value, exclude_none=True, by_alias=True))
+        return pack(self.to_plain(value))
 
     def decode(self, data: bytes) -> T:
         try:

@@ -6,18 +6,21 @@ from pydantic import Field, model_validator
 
 from coordinator.protocol.codec import Codec
 from coordinator.protocol.enums import Lane
+from coordinator.protocol.labels import LabelChanges, Labels, SelectorText
 from coordinator.protocol.levels import LEVEL_2
 from coordinator.protocol.values import (
     MAX_ENVELOPE_MESSAGES,
     MAX_KEEP_MS,
     U64,
     AboutSandbox,
+    Address,
     Bytes,
     Count,
     Generation,
     Id,
     Incoming,
     KeyId,
+    Line,
     Model,
     Name,
     Nonce,
@@ -36,7 +39,23 @@ from coordinator.protocol.values import (
 )
 
 
-class Admit(AboutSandbox):
+class Attributed(Model):
+    """The sender's word on who asked for a command, and why. The cell logs it, unchecked."""
+
+    actor: Annotated[Line | None, LEVEL_2] = None
+    reason: Annotated[Line | None, LEVEL_2] = None
+
+
+class SandboxChange(AboutSandbox, Attributed):
+    pass
+
+
+class Selected(SandboxChange):
+    selector: Annotated[SelectorText | None, LEVEL_2] = None
+    """When given, the command is refused unless the sandbox's labels match."""
+
+
+class Admit(SandboxChange):
     kind: Literal["admit"] = "admit"
     generation: Generation
     runtime_key: RawKey | None = None
@@ -49,23 +68,29 @@ class Admit(AboutSandbox):
     provider_revision: U64 = 0
     config_revision: U64 = 0
     auth_epoch: U64 = 0
+    runtime_address: Annotated[Address | None, LEVEL_2] = None
+    labels: Annotated[Labels | None, LEVEL_2] = None
 
 
-class AboutRun(AboutSandbox):
+class AboutRun(SandboxChange):
     generation: Generation | None = None
     """When given, the command is refused unless this is the current generation."""
 
 
-class Suspend(AboutRun):
+class Suspend(AboutRun, Selected):
     kind: Literal["suspend"] = "suspend"
 
 
 class Resume(AboutRun):
+    """Wake a sandbox. A running one gets a new session only if its runtime has changed."""
+
     kind: Literal["resume"] = "resume"
     node: Id | None = None
+    runtime_address: Annotated[Address | None, LEVEL_2] = None
+    runtime_key: Annotated[RawKey | None, LEVEL_2] = None
 
 
-class Revise(AboutRun):
+class Revise(AboutRun, Selected):
     """Change the fields that are present. With none, publish the next policy revision."""
 
     kind: Literal["revise"] = "revise"
@@ -75,9 +100,12 @@ class Revise(AboutRun):
     provider_revision: U64 | None = None
     config_revision: U64 | None = None
     auth_epoch: U64 | None = None
+    labels: Annotated[LabelChanges | None, LEVEL_2] = None
+    if_changed: Annotated[Literal[True] | None, LEVEL_2] = None
+    """A policy that the sandbox already has does not take the next revision."""
 
 
-class Restart(AboutSandbox):
+class Restart(SandboxChange):
     """Retire the current generation and start this one."""
 
     kind: Literal["restart"] = "restart"
@@ -85,9 +113,10 @@ class Restart(AboutSandbox):
     runtime_key: RawKey | None = None
     node: Id | None = None
     protocol: Protocol | None = None
+    runtime_address: Annotated[Address | None, LEVEL_2] = None
 
 
-class Migrate(AboutSandbox):
+class Migrate(SandboxChange):
     """Move the sandbox to the pool that its workspace now chooses, if that is another and has room.
 
     It starts a new generation. Omitted fields keep their values, and a suspended sandbox stays
@@ -99,15 +128,17 @@ class Migrate(AboutSandbox):
     runtime_key: RawKey | None = None
     node: Id | None = None
     protocol: Protocol | None = None
+    runtime_address: Annotated[Address | None, LEVEL_2] = None
 
 
 class Inspect(AboutSandbox):
     """Read a sandbox through the log, in order with every other command."""
 
     kind: Literal["inspect"] = "inspect"
+    with_policy: Annotated[Literal[True] | None, LEVEL_2] = None
 
 
-class Removal(AboutSandbox):
+class Removal(Selected):
     if_admitted: Annotated[Literal[True] | None, LEVEL_2] = None
     """Refuse it if what it names has not been admitted, in place of recording it for later."""
 
@@ -129,7 +160,7 @@ class Delete(Removal):
     kind: Literal["delete"] = "delete"
 
 
-class AboutReplica(Model):
+class AboutReplica(Attributed):
     replica: KeyId
 
 
@@ -162,7 +193,7 @@ class AttestDeath(AboutReplica):
     kind: Literal["attest_death"] = "attest_death"
 
 
-class Configure(Model):
+class Configure(Attributed):
     """Apply all of a declaration, or none of it."""
 
     kind: Literal["configure"] = "configure"
@@ -191,14 +222,14 @@ class RaiseLevel(Model):
     level: Count
 
 
-class AddCertifiedKey(Model):
+class AddCertifiedKey(Attributed):
     """Add a cell key or a root key that a current root key has certified."""
 
     kind: Literal["add_certified_key"] = "add_certified_key"
     certificate: Token
 
 
-class SetCanary(Model):
+class SetCanary(Attributed):
     """Send a percentage of a workspace's sandboxes to another pool. With no pool, undo that."""
 
     kind: Literal["set_canary"] = "set_canary"
@@ -207,19 +238,19 @@ class SetCanary(Model):
     percent: Percent = 0
 
 
-class RevokeKey(Model):
+class RevokeKey(Attributed):
     kind: Literal["revoke_key"] = "revoke_key"
     key: KeyId
     evict: bool = False
     """For an enrolment key: also evict the replicas that joined with it."""
 
 
-class RevokeAuthority(Model):
+class RevokeAuthority(Attributed):
     kind: Literal["revoke_authority"] = "revoke_authority"
     authority: Id
 
 
-class DeleteWorkspace(Model):
+class DeleteWorkspace(Attributed):
     kind: Literal["delete_workspace"] = "delete_workspace"
     workspace: Id
 

@@ -8,6 +8,7 @@ from coordinator.protocol.enums import ReplicaState
 from coordinator.protocol.fast_structs import OpenStruct, written
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.values import (
+    Address,
     Count,
     Generation,
     Id,
@@ -46,6 +47,7 @@ class Take(SessionDirective):
     trace: str | None = None
     grant: Token | None = None
     """Absent where the pool waives receipts, as are the other tokens."""
+    runtime_address: Address | None = None
 
 
 class Begin(SessionDirective):

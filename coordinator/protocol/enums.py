@@ -65,6 +65,7 @@ class Cause(StrEnum):
     REVISION_TIMED_OUT = "revision_timed_out"
     RECEIPT_REFUSED = "receipt_refused"
     HANDED_BACK = "handed_back"
+    POLICY_REJECTED = "policy_rejected"
     RUNTIME_GONE = "runtime_gone"
     RECOVERY_FAILED = "recovery_failed"
     LOG_LOST = "log_lost"
@@ -108,3 +109,5 @@ class Reason(StrEnum):
     RATE_LIMITED = "rate_limited"
     NO_CAPACITY = "no_capacity"
     WRONG_PLACEMENT = "wrong_placement"
+    NOT_SELECTED = "not_selected"
+    POLICY_REJECTED = "policy_rejected"

@@ -7,13 +7,16 @@
 from coordinator.protocol.declaration import AuthorityTerms, PoolTerms, WorkspaceTerms
 from coordinator.protocol.enums import Cause, Lane, ReplicaState, Role
 from coordinator.protocol.fast_structs import FastStruct, written
+from coordinator.protocol.labels import Labels
 from coordinator.protocol.values import (
     AboutSandbox,
+    Address,
     Capacity,
     Count,
     Generation,
     Id,
     KeyId,
+    Line,
     Name,
     Nonce,
     Partition,
@@ -95,8 +98,6 @@ class CanarySet(FastStruct):
 class LevelRaised(FastStruct):
     kind = "level_raised"
     level: Count
-    wall_ms: Count | None = None
-    """Sandboxes that were deleted earlier are kept as if they were deleted at this time."""
 
 
 class DeletionsCompacted(FastStruct):
@@ -141,6 +142,8 @@ class SandboxAdmitted(SandboxEvent):
     revision: Revision
     runtime_key: RawKey | None = None
     pins: Pins | None = None
+    runtime_address: Address | None = None
+    labels: Labels | None = None
 
 
 class SandboxSuspended(SandboxEvent):
@@ -148,8 +151,12 @@ class SandboxSuspended(SandboxEvent):
 
 
 class SandboxResumed(SandboxEvent):
+    """It has only what changed. A new runtime key retires the one before."""
+
     kind = "sandbox_resumed"
     node: Id | None = None
+    runtime_address: Address | None = None
+    runtime_key: RawKey | None = None
 
 
 class SandboxBlocked(SandboxEvent):
@@ -163,6 +170,8 @@ class SandboxRevised(SandboxEvent):
     kind = "sandbox_revised"
     revision: Revision
     acknowledge_by_ms: Count
+    labels: Labels | None = None
+    """All of its labels, if they have changed."""
 
 
 class SandboxRestarted(SandboxEvent):
@@ -171,6 +180,7 @@ class SandboxRestarted(SandboxEvent):
     binding: Binding
     cause: Cause
     runtime_key: RawKey | None = None
+    runtime_address: Address | None = None
 
 
 class GenerationStopped(SandboxEvent):
@@ -184,8 +194,6 @@ class GenerationStopped(SandboxEvent):
 class SandboxDeleted(SandboxEvent):
     kind = "sandbox_deleted"
     cause: Cause = written(Cause.DELETED)
-    wall_ms: Count | None = None
-    """From level 2: when the retention of its row begins."""
 
 
 class SessionEvent(SandboxEvent):
@@ -202,6 +210,14 @@ class SessionActivated(SessionEvent):
     kind = "session_activated"
     activated_at_ms: Count
     nonce: Nonce | None = None
+    message: Line | None = None
+
+
+class SessionExplained(SessionEvent):
+    """From level 2: the owner says what is wrong, or with no message that nothing is any more."""
+
+    kind = "session_explained"
+    message: Line | None = None
 
 
 class RevisionAcknowledged(SessionEvent):
@@ -228,6 +244,10 @@ class SessionReleased(SessionEvent):
     """Present if the sandbox was running. It is `NO_DEADLINE` unless `recovery_ms` is set."""
     handed_back: bool | None = None
     """The owner released it before confirming the directive, so no lease had to run out."""
+    message: Line | None = None
+    """What an owner last said was wrong, if the session failed."""
+    rejected: bool | None = None
+    """The message says why the owner cannot enforce the current revision."""
 
 
 class ReplicaEvent(FastStruct):
@@ -248,6 +268,7 @@ class ReplicaJoined(ReplicaEvent):
     domain: Id | None = None
     node: Id | None = None
     serves: AboutSandbox | None = None
+    address: Address | None = None
 
 
 class LeaseRenewed(ReplicaEvent):
@@ -320,8 +341,8 @@ AnyCellEvent = (
 AnySandboxEvent = (SandboxAdmitted | SandboxSuspended | SandboxResumed | SandboxBlocked) | (
     SandboxRevised | SandboxRestarted | GenerationStopped | SandboxDeleted
 )
-AnySessionEvent = (
-    SessionReserved | SessionActivated | RevisionAcknowledged | ReleaseOrdered | SessionReleased
+AnySessionEvent = (SessionReserved | SessionActivated | RevisionAcknowledged) | (
+    SessionExplained | ReleaseOrdered | SessionReleased
 )
 AnyReplicaEvent = (ReplicaJoined | LeaseRenewed | DirectivesApplied | ReplicaFellSilent) | (
     ReplicaCordoned | ReplicaUncordoned | DrainStarted | ReplicaEnded

@@ -20,6 +20,7 @@ from coordinator.protocol.values import (
     Id,
     Incarnation,
     KeyId,
+    Line,
     Model,
     Nonce,
     Partition,
@@ -110,6 +111,8 @@ class RequestInfo(FastStruct):
     remember_until_ms: Count | None = None
     spent: bool | None = None
     """From level 2: it is a conditional removal, and no copy of it may be decided again."""
+    actor: Line | None = None
+    reason: Line | None = None
 
 
 class Decision(FastStruct):
@@ -135,6 +138,8 @@ class Batch(FastStruct):
     reason."""
     resigned: bool | None = None
     """The writer is shutting down, so a standby need not wait for silence."""
+    began_ms: Count | None = None
+    """From level 2: the Unix time of its first change, with which the rows it writes are dated."""
 
 
 def _to_model(model: type[Model], value: object) -> Model:

@@ -1,8 +1,10 @@
 """The statuses and replies that a cell gives to authorities and operators."""
 
+from pydantic import Field
+
 from coordinator.protocol.enums import Phase
 from coordinator.protocol.fast_structs import OpenStruct, written
-from coordinator.protocol.values import Count, Digest, KeyId, Nonce, OpenModel, Token
+from coordinator.protocol.values import Count, Digest, KeyId, Nonce, OpenModel, Policy, Token
 
 
 class Refusal(OpenModel):
@@ -38,6 +40,16 @@ class SandboxStatus(OpenModel):
     """Whether the owner has acknowledged every revision, of any kind."""
     version: Count
     """Rises with every change in the cell, so it orders statuses and resumes a watch."""
+    message: str | None = None
+    """What its owner, or the last one that failed, says is wrong."""
+    rejected: bool = False
+    """`message` says why an owner cannot enforce the current policy."""
+    since_ms: Count | None = None
+    """The Unix time at which its phase began. `pending` and `reserved` count as one wait."""
+    owner_address: str | None = None
+    """The address that its owner advertises."""
+    runtime_address: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
 
 
 class ReplicaStatus(OpenModel):
@@ -51,6 +63,7 @@ class ReplicaStatus(OpenModel):
     """In percent, as the replica last reported it."""
     domain: str | None = None
     node: str | None = None
+    address: str | None = None
 
 
 class PoolStatus(OpenModel):
@@ -136,6 +149,13 @@ class Reply(OpenStruct):
     """`cell` is one page, and this is the `after` that asks for the next."""
     upgrade: UpgradeStatus | None = None
     changes: tuple[Change, ...] | None = None
+    policy: Policy | None = None
+
+    @property
+    def status(self) -> SandboxStatus:
+        if self.sandbox is None:
+            raise RuntimeError("the cell accepted a sandbox command and sent no status")
+        return self.sandbox
 
 
 class Replies(OpenStruct):

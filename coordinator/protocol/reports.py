@@ -4,15 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from coordinator.protocol.levels import LEVEL_2
 from coordinator.protocol.values import (
     MAX_ENVELOPE_MESSAGES,
     AboutSandbox,
     AboutSession,
+    Address,
     Bytes,
     Capacity,
     Count,
     Id,
     Incoming,
+    Line,
     Model,
     Name,
     OpenModel,
@@ -42,6 +45,8 @@ class Join(Model):
     node: Id | None = None
     serves: AboutSandbox | None = None
     """In a dedicated pool, its one sandbox."""
+    address: Annotated[Address | None, LEVEL_2] = None
+    """Where a router can reach it."""
 
 
 class Heartbeat(Model):
@@ -68,6 +73,14 @@ class Activate(AboutSession):
 
     kind: Literal["activate"] = "activate"
     receipt: Token | None = None
+    message: Annotated[Line | None, LEVEL_2] = None
+
+
+class Explain(AboutSession):
+    """Say what is wrong with a session that the replica keeps, or that nothing is any more."""
+
+    kind: Literal["explain"] = "explain"
+    message: Annotated[Line | None, LEVEL_2] = None
 
 
 class Acknowledge(AboutSession):
@@ -80,6 +93,9 @@ class Release(AboutSession):
 
     kind: Literal["release"] = "release"
     runtime_gone: bool = False
+    message: Annotated[Line | None, LEVEL_2] = None
+    rejected: Annotated[Count | None, LEVEL_2] = None
+    """The number of the revision that it cannot enforce."""
 
 
 class FetchPolicy(AboutSession):
@@ -94,7 +110,9 @@ class Leave(Model):
     kind: Literal["leave"] = "leave"
 
 
-Report = Join | Heartbeat | Applied | Activate | Acknowledge | Release | FetchPolicy | Leave
+Report = (Join | Heartbeat | Applied | Leave) | (
+    Activate | Explain | Acknowledge | Release | FetchPolicy
+)
 
 
 class Reports(Incoming):

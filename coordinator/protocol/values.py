@@ -22,6 +22,7 @@ MAX_EXAMINED_BYTES = 1024 * 1024
 MAX_ENVELOPE_MESSAGES = 256
 MAX_RECORD_BYTES = 16 * 1024 * 1024
 MAX_TOKEN_CHARS = 16 * 1024
+MAX_MESSAGE_CHARS = 512
 MAX_CAPACITY = 1_000_000
 MAX_POLICY_REVISION = 2**32 - 1
 MAX_COMMAND_LIFE_MS = 10 * 60 * 1000
@@ -63,6 +64,12 @@ HASH_PATTERN = r"^[0-9a-fA-F]{64}$"
 KEY_ID_PATTERN = r"^[0-9a-f]{32}$"
 KEY_PATTERN = r"^ed25519:[A-Za-z0-9_-]{43}$"
 URL_PATTERN = r"^https?://[^\s/@]+(/\S*)?$"
+_HOST = r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])"
+_PORT = r"([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
+ADDRESS_PATTERN = f"^{_HOST}:{_PORT}$"
+LINE_PATTERN = r"^[^\x00-\x1f\x7f-\x9f]+$"
+LABEL_KEY_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9._/-]*[A-Za-z0-9])?$"
+LABEL_VALUE_PATTERN = r"^([A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?)?$"
 TRACE_PATTERN = r"^00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$"
 
 PATTERNS_IN_WORDS = {
@@ -73,6 +80,10 @@ PATTERNS_IN_WORDS = {
     KEY_ID_PATTERN: "must be 32 lower-case hex digits",
     URL_PATTERN: "must be an http or https URL with no password",
     KEY_PATTERN: "must be a public key: 'ed25519:' and 43 base64url characters",
+    ADDRESS_PATTERN: "must be HOST:PORT, with a port from 1 to 65535 and any IPv6 host in brackets",
+    LINE_PATTERN: "must be one line, with no control characters",
+    LABEL_KEY_PATTERN: "must be ASCII letters and digits, with any of - _ . / between them",
+    LABEL_VALUE_PATTERN: "must be ASCII letters and digits, with any of - _ . between them",
 }
 
 Id = Annotated[str, Strict(), Field(min_length=1, max_length=256, pattern=ID_PATTERN)]
@@ -84,6 +95,10 @@ PolicyHash = Annotated[str, Strict(), Field(pattern=HASH_PATTERN)]
 KeyId = Annotated[str, Strict(), Field(pattern=KEY_ID_PATTERN)]
 KeyText = Annotated[str, Strict(), Field(pattern=KEY_PATTERN)]
 TraceParent = Annotated[str, Strict(), Field(pattern=TRACE_PATTERN)]
+Address = Annotated[str, Strict(), Field(max_length=259, pattern=ADDRESS_PATTERN)]
+Line = Annotated[
+    str, Strict(), Field(min_length=1, max_length=MAX_MESSAGE_CHARS, pattern=LINE_PATTERN)
+]
 Token = Annotated[str, Strict(), Field(max_length=MAX_TOKEN_CHARS)]
 
 Count = Annotated[int, Strict(), Field(ge=0, lt=2**53)]

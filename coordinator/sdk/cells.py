@@ -13,10 +13,10 @@ from cachetools import LRUCache
 
 from coordinator.errors import InvalidInput, Refused, Unavailable
 from coordinator.protocol.codec import printable
-from coordinator.protocol.commands import Inspect, SandboxCommand
+from coordinator.protocol.commands import Attributed, Inspect, SandboxCommand
 from coordinator.protocol.enums import Reason
 from coordinator.protocol.keys import SigningKey
-from coordinator.protocol.replies import SandboxStatus
+from coordinator.protocol.replies import Reply
 from coordinator.sdk.command_client import CommandClient
 from coordinator.sdk.status_reader import StatusReader
 from coordinator.transport.connection import Connection
@@ -26,17 +26,17 @@ _NOT_HERE = (Reason.OUT_OF_SCOPE, Reason.UNKNOWN_KEY, Reason.KEY_REVOKED)
 
 
 class CellClient:
-    def __init__(self, connection: Connection, key: SigningKey, timeout: float) -> None:
+    def __init__(
+        self, connection: Connection, key: SigningKey, timeout: float, by: Attributed | None
+    ) -> None:
         self.cell, self._projection = connection.cell, connection.projection
-        self.commands = CommandClient(connection, key, timeout)
+        self.commands = CommandClient(connection, key, timeout, by)
         self.statuses = StatusReader(connection, timeout)
 
-    async def call(self, command: SandboxCommand, command_id: str | None = None) -> SandboxStatus:
-        status = (await self.commands.call(command, command_id)).sandbox
-        if status is None:
-            raise RuntimeError("the cell accepted a sandbox command and sent no status")
-        self.statuses.seen = max(self.statuses.seen, status.version)
-        return status
+    async def call(self, command: SandboxCommand, command_id: str | None = None) -> Reply:
+        reply = await self.commands.call(command, command_id)
+        self.statuses.seen = max(self.statuses.seen, reply.status.version)
+        return reply
 
     async def has_rows(self, workspace: str) -> bool:
         """Say whether Redis has a row of the workspace. It is a hint that needs no worker."""
@@ -56,9 +56,15 @@ class CellClient:
 
 
 class Cells:
-    def __init__(self, connections: Sequence[Connection], key: SigningKey, timeout: float) -> None:
+    def __init__(
+        self,
+        connections: Sequence[Connection],
+        key: SigningKey,
+        timeout: float,
+        by: Attributed | None = None,
+    ) -> None:
         """The first connection is to the configured cell."""
-        self.all = [CellClient(connection, key, timeout) for connection in connections]
+        self.all = [CellClient(connection, key, timeout, by) for connection in connections]
         self.home, *self._others = self.all
         self._found: LRUCache[str, CellClient] = LRUCache(WORKSPACES_REMEMBERED)
 
@@ -69,14 +75,14 @@ class Cells:
                 await exits.enter_async_context(client.commands.open())
             yield
 
-    async def call(self, command: SandboxCommand, command_id: str | None) -> SandboxStatus:
+    async def call(self, command: SandboxCommand, command_id: str | None) -> Reply:
         if not self._others:
             return await self.home.call(command, command_id)
         workspace, refused = command.workspace, dict[CellClient, Refused]()
         client: CellClient | None = self._found.get(workspace, self.home)
         while client is not None:
             try:
-                status = await client.call(command, command_id)
+                reply = await client.call(command, command_id)
             except Refused as refusal:
                 if refusal.reason not in _NOT_HERE:
                     raise
@@ -84,9 +90,17 @@ class Cells:
                 client = await self._next(workspace, refused)
             else:
                 self._found[workspace] = client
-                return status
+                return reply
         self._found.pop(workspace, None)
         raise refused[self.home]
+
+    async def require(self, workspace: str) -> None:
+        """Raise `Refused` unless the workspace is live and is this authority's."""
+        try:
+            await self.call(Inspect(workspace=workspace, sandbox="?"), None)
+        except Refused as refusal:
+            if refusal.reason != Reason.UNKNOWN_SANDBOX:
+                raise
 
     async def statuses(self, workspace: str) -> StatusReader:
         """Return the reader of the workspace's cell, or the configured cell's if none has it."""

@@ -12,6 +12,7 @@ from coordinator.errors import InvalidInput, OutcomeUnknown, Refused, TooOld, Un
 from coordinator.protocol.codec import checked
 from coordinator.protocol.commands import (
     COMMANDS,
+    Attributed,
     Command,
     Describe,
     DescribeUpgrade,
@@ -95,10 +96,14 @@ class _SendQueue:
 
 
 class CommandClient:
-    def __init__(self, connection: Connection, key: SigningKey, timeout: float) -> None:
+    def __init__(
+        self, connection: Connection, key: SigningKey, timeout: float, by: Attributed | None = None
+    ) -> None:
+        """`by` is the actor and reason of each command that gives none of its own."""
         if not 0 < timeout <= MAX_TIMEOUT_S:
             raise InvalidInput(f"timeout: must be above 0 and at most {MAX_TIMEOUT_S:g} seconds")
         self._connection, self._key, self._timeout = connection, key, timeout
+        self._by = by.model_dump(exclude_none=True) if by else {}
         self._trust, self._cipher = connection.trust(), Cipher(key)
         self._client = connection.entropy(16)
         self._inbox = Inbox(connection, Topic.REPLIES)
@@ -121,6 +126,9 @@ class CommandClient:
 
         Raise `Refused`, `OutcomeUnknown`, or `Unavailable` if it was never sent.
         """
+        if self._by and isinstance(command, Attributed):
+            unset = {name: said for name, said in self._by.items() if not getattr(command, name)}
+            command = command.model_copy(update=unset)
         if not tracing():
             return await self._call(command, command_id, on_behalf_of, None)
         with tracer.start_as_current_span(command.kind, kind=SpanKind.PRODUCER) as span:

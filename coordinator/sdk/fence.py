@@ -146,8 +146,13 @@ class Fence:
 
     def _open(self, kind: type[C], token: str) -> C:
         claims = _fenced_if_invalid(lambda: self._trust.token(kind, token))
-        if claims.session()[:4] != self._run:
-            raise Fenced("the token is for another workspace, sandbox or generation")
+        if claims.session()[:3] != self._run[:3]:
+            raise Fenced("the token is for another workspace or sandbox")
+        if claims.generation != self._run[3]:
+            raise Fenced(
+                f"the token is for another generation, {claims.generation}, and this runtime was "
+                f"started as generation {self._run[3]}"
+            )
         return claims
 
     def _check_proof(self, claims: Grant, grant: str, token: str) -> None:

@@ -41,20 +41,32 @@ class Operator:
     ago to be listed.
     """
 
-    def __init__(self, connection: Connection, key: SigningKey, timeout: float) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        key: SigningKey,
+        timeout: float,
+        by: c.Attributed | None = None,
+    ) -> None:
         """Use `Operator.connect` instead."""
         self._cell = connection.cell
-        self._channel = CommandClient(connection, key, timeout)
+        self._channel = CommandClient(connection, key, timeout, by)
         self._statuses = StatusReader(connection, timeout)
 
     @classmethod
     @asynccontextmanager
     async def connect(
-        cls, config: ConfigSource = None, *, timeout: float = DEFAULT_TIMEOUT_S
+        cls,
+        config: ConfigSource = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT_S,
+        actor: str | None = None,
+        reason: str | None = None,
     ) -> AsyncIterator[Self]:
-        settings = Config.load(config)
+        """The log keeps `actor` and `reason` with each change that this client makes."""
+        settings, by = Config.load(config), checked(c.Attributed, actor=actor, reason=reason)
         async with connect(settings) as connection:
-            operator = cls(connection, settings.key("operator"), timeout)
+            operator = cls(connection, settings.key("operator"), timeout, by)
             async with operator._channel.open():
                 yield operator
 

@@ -1,6 +1,6 @@
 """Read statuses from Redis. They are routing hints, and never a reason to grant anything."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -20,6 +20,11 @@ LONGEST_POLL_S = 0.1
 
 
 CURSOR_GONE = "cursor_gone"
+
+
+def deletions_missed(after: int) -> Refused:
+    detail = f"deletions since version {after} are no longer held; list the sandboxes again"
+    return Refused(CURSOR_GONE, detail)
 
 
 @dataclass
@@ -53,6 +58,35 @@ class StatusReader:
             for r in await self._when_current(self._connection.projection.replicas)
         ]
 
+    async def sandboxes(self, workspace: str) -> list[SandboxStatus]:
+        cursor, more, found = Cursor(), True, dict[str, SandboxStatus]()
+        while more:
+            try:
+                page, more = await self.changes(workspace, cursor)
+            except Refused as refusal:
+                if refusal.reason != CURSOR_GONE:
+                    raise
+                page, cursor, found = [], Cursor(), {}
+            found.update((status.id, status) for status in page)
+        return [found[sandbox] for sandbox in sorted(found)]
+
+    async def watch(self, workspace: str, after: int) -> AsyncGenerator[list[SandboxStatus], None]:
+        """Yield each page that is read, empty ones too, and ride out outages within the timeout."""
+        clock = self._connection.clock
+        answered, cursor = clock.now(), Cursor(after)
+        while True:
+            try:
+                page, more = await self.changes(workspace, cursor)
+            except Unavailable:
+                if clock.now() - answered >= self._timeout:
+                    raise
+                more = False
+            else:
+                yield page
+                answered = clock.now()
+            if not more:
+                await clock.sleep(LONGEST_POLL_S / 2)
+
     async def changes(self, workspace: str, cursor: Cursor) -> tuple[list[SandboxStatus], bool]:
         """Return the next page of statuses and whether more follow, and move the cursor past it.
 
@@ -64,8 +98,7 @@ class StatusReader:
             cursor.listed_from = self._complete_through
         versions = dict(changed)
         if versions.pop(HORIZON, 0) > (cursor.listed_from or 0):
-            detail = f"deletions since version {after} are no longer held; list the sandboxes again"
-            raise Refused(CURSOR_GONE, detail)
+            raise deletions_missed(after)
         statuses = []
         if versions:
             rows = await self._when_current(lambda: projection.sandboxes(workspace, list(versions)))

@@ -87,15 +87,14 @@ class Verifier:
         return sandbox_status(row)
 
     def policy(self, sandbox: str, *, workspace: str | None = None) -> bytes | None:
-        """Return a sandbox's policy as far as the log has been read. Call it right after
-        `verify`."""
+        """Return a sandbox's policy as far as the log has been read. Call it after `verify`."""
         workspace = self._workspace if workspace is None else workspace
         states = (follower.chain.state for follower in self._followers if follower.has_state)
         state = next(
             (s for s in states if workspace in s.workspaces), self._followers[0].chain.state
         )
         row = state.sandboxes.get(checked(AboutSandbox, workspace=workspace, sandbox=sandbox).key)
-        return state.policies.get(row.revision.policy_digest or b"") if row else None
+        return state.policy_of(row) if row else None
 
 
 def _active(state: State, row: Sandbox | None, epoch: int) -> Sandbox:

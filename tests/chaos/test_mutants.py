@@ -10,7 +10,15 @@ from coordinator.chaos.checker.check import check_history
 from coordinator.chaos.simulation.run import simulate
 from coordinator.engine.leader.signer import Signer
 from coordinator.engine.leader.wall_clock import WallClockFilter
-from coordinator.engine.rules import placement, removals, replicas, sandboxes, timers, upgrades
+from coordinator.engine.rules import (
+    placement,
+    removals,
+    replicas,
+    sandboxes,
+    sessions,
+    timers,
+    upgrades,
+)
 from coordinator.engine.rules.evolve import sandboxes as evolve_sandboxes
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.tombstones import Tombstones
@@ -24,6 +32,9 @@ from coordinator.worker.term import Term
 MOST_SEEDS = 150
 LAST_CAUGHT_BY = {
     "no_fencing": 56,
+    "no_retired_keys": 0,
+    "session_outlives_its_key": 0,
+    "rejection_of_any_revision": 0,
     "publish_before_accept": 0,
     "count_from_arrival": 52,
     "no_directive_number": 12,
@@ -162,6 +173,30 @@ def no_gate(patch):
     patch.setattr(upgrades, "above_the_level", lambda state, message: None)
 
 
+def no_retired_keys(patch):
+    patch.setattr(Sandbox, "has_retired", lambda sandbox, key: False)
+
+
+def session_outlives_its_key(patch):
+    suspended = sandboxes._suspended
+
+    def without_a_release(context, sandbox, command):
+        events = suspended(context, sandbox, command)
+        return events[-1:] if isinstance(command, c.Resume) else events
+
+    patch.setattr(sandboxes, "_suspended", without_a_release)
+
+
+def rejection_of_any_revision(patch):
+    release = sessions.release
+
+    def of_the_current(context, sandbox, report):
+        number = report.rejected and sandbox.revision.number
+        return release(context, sandbox, report.model_copy(update={"rejected": number}))
+
+    patch.setattr(sessions, "release", of_the_current)
+
+
 def no_encryption(patch):
     def in_the_clear(signer, purpose, to, body):
         return [signer._signed(purpose, body)]
@@ -186,6 +221,9 @@ def no_encryption(patch):
         (no_digest_after_compaction, 5, "deleted"),
         (no_memory_of_a_revocation, 3, "applied twice"),
         (no_gate, 7, "a reader of level 1 cannot read"),
+        (no_retired_keys, 5, "a retired runtime key"),
+        (session_outlives_its_key, 5, "kept its session"),
+        (rejection_of_any_revision, 8, "recorded as rejected"),
         (no_encryption, 6, "left readable"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

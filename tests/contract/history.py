@@ -18,13 +18,24 @@ from tests.story import KEYS, Cell
 RUNTIME = SigningKey.from_seed(bytes([6]) * 32)
 
 
+def _use_what_level_2_adds(cell, owner):
+    start = {"runtime_key": bytes(range(1, 33)), "runtime_address": "pod-1:7443"}
+    cell.admit("moves", **start, labels={"team": "a"}, actor="gateway", reason="a new task")
+    cell.do(c.Resume, "moves", runtime_key=bytes(range(2, 34)), runtime_address="pod-2:7443")
+    cell.do(c.Revise, "moves", labels={"team": None, "tier": "gold"}, selector="team=a")
+    owner.table.explain(owner.handler_runs["moves"], "cannot reach its runtime")
+    cell.run()
+    owner.table.hand_back(owner.handler_runs["moves"], owner.now, message="not YAML", rejected=2)
+    cell.run().do(c.Suspend, "moves")
+
+
 def history(level=LATEST_LEVEL):
     """It begins at level 1, and is raised to `level`."""
     cell = Cell(receipts=True, level=1, timing=Timing(deleted_ms=4000))
     cell.do(c.Delete, "before")
     for command in (c.DescribeUpgrade(), c.RaiseLevel(level=level)):
         cell.send(command, KEYS.operator)
-    owner = cell.join("a")
+    owner = cell.join("a", address="a.example:443" if level >= 2 else None)
     owner.activates = False
     terms = {"policy": b"version: 1\n", "policy_hash": "ab" * 32, "provider_revision": 2**64 - 1}
     cell.admit("box", runtime_key=RUNTIME.public.raw, pins={"svid": "pin"}, **terms)
@@ -52,6 +63,8 @@ def history(level=LATEST_LEVEL):
     for kind in (c.Inspect, c.Suspend, c.Resume):
         cell.do(kind, "box")
     owner.table.hand_back(owner.handler_runs["box"], owner.now)
+    if level >= 2:
+        _use_what_level_2_adds(cell.run(), owner)
     cell.run().do(c.Restart, "box", generation="2", runtime_key=RUNTIME.public.raw)
     cell.do(c.Revoke, "box", generation="2")
     cell.do(c.Resume, "box")

@@ -12,6 +12,7 @@ import re
 from enum import Enum
 from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import click
 from opentelemetry.metrics import Counter
@@ -47,6 +48,9 @@ def _signature(function):
     yield _requires(needed)
     yield "awaited" if inspect.iscoroutinefunction(function) else "called"
     for place, each in enumerate(given):
+        if each.kind is each.VAR_KEYWORD and get_args(each.annotation):  # an unpacked TypedDict
+            yield from get_args(each.annotation)[0].__annotations__
+            continue
         name = f"{place}:{each.name}" if each.kind is each.POSITIONAL_OR_KEYWORD else each.name
         yield name if each.default is each.empty else f"{name}={each.default!r}".replace(" ", "")
 

@@ -44,7 +44,8 @@ def test_the_log_and_the_snapshot_give_the_recorded_state(level):
     assert not any(isinstance(entry, Skipped) for entry in entries)
     groups = [d for entry in entries if isinstance(entry, Batch) for d in entry.decisions]
     groups += [entry for entry in entries if isinstance(entry, Genesis)]
-    later = {"level_raised", "deletions_compacted", "leases_renewed"} if level < 2 else set()
+    later = {"level_raised", "deletions_compacted", "leases_renewed", "session_explained"}
+    later = later if level < 2 else set()
     assert {event.kind for group in groups for event in group.events} == kinds(Event) - later
     assert chain.state.level == level
 

@@ -6,6 +6,10 @@ from typing import Literal, NamedTuple
 Outcome = Literal["ok", "refused", "unknown", "unsent"]
 
 
+BAD_POLICY = b"not a policy"
+"""The one document that a run's supervisors reject."""
+
+
 class SandboxRef(NamedTuple):
     workspace: str
     id: str
@@ -103,6 +107,7 @@ class FinalState(NamedTuple):
     head: bytes
     statuses: dict[SandboxRef, Status]
     reasons: dict[SandboxRef, str | None]
+    rejected: frozenset[SandboxRef] = frozenset()
 
 
 @dataclass

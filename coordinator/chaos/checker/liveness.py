@@ -23,6 +23,7 @@ class Replayed(NamedTuple):
     statuses: dict[SandboxRef, Status]
     without_capacity: set[SandboxRef]
     """The sandboxes whose pool has no replica with room."""
+    with_bad_policy: frozenset[SandboxRef] = frozenset()
 
 
 def replayed_state(model: LogModel) -> Replayed:
@@ -39,7 +40,8 @@ def replayed_state(model: LogModel) -> Replayed:
     }
     statuses = {sandbox: state.status for sandbox, state in sandboxes.items()}
     stuck = {sandbox for sandbox, state in sandboxes.items() if state.pool not in with_capacity}
-    return Replayed(statuses, stuck)
+    bad = frozenset(sandbox for sandbox, state in sandboxes.items() if state.has_bad_policy)
+    return Replayed(statuses, stuck, bad)
 
 
 def replay(final_state: FinalState, replayed: Replayed) -> Iterator[str]:
@@ -77,8 +79,10 @@ def recovery(history: History, final_state: FinalState, replayed: Replayed) -> I
         elif status.phase in ("pending", "reserved", "releasing"):
             no_capacity = reason in _NO_CAPACITY and sandbox in replayed.without_capacity
             excused = status.phase == "pending" and no_capacity
-            if not excused:
+            if not excused and sandbox not in final_state.rejected:
                 yield f"{sandbox}: {late}, it is {status.phase} ({reason})"
+    for sandbox in sorted(final_state.rejected - replayed.with_bad_policy):
+        yield f"{sandbox}: {late}, it is shown as rejected, and its policy is good"
     for sandbox in history.survivors:
         if (found := final_state.statuses.get(sandbox)) and found.phase != "active":
             why = final_state.reasons[sandbox]

@@ -2,13 +2,18 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import NamedTuple
 
 from coordinator.chaos.checker.chain import AcceptedBatch, Fields, key_id
-from coordinator.chaos.checker.history import COMPACTED, SandboxRef, Status
+from coordinator.chaos.checker.history import BAD_POLICY, COMPACTED, SandboxRef, Status
 
+RETIRED_KEYS_REFUSED = 8
 _GOALS = {"sandbox_suspended": "suspended", "sandbox_resumed": "pending"}
-_SINCE_LEVEL_2 = {"leases_renewed", "deletions_compacted", "wall_ms", "spent"}
+_SINCE_LEVEL_2 = {
+    *("leases_renewed", "deletions_compacted", "session_explained", "spent", "actor", "reason"),
+    *("runtime_address", "labels", "message", "rejected", "address"),
+}
 """The kinds of event, and the fields of events and requests, that level 1 cannot hold."""
 
 
@@ -31,6 +36,9 @@ class SandboxModel:
     auth_epoch: int = 0
     deleted_at: float = float("inf")
     compacted: bool = False
+    has_bad_policy: bool = False
+    runtime_key: bytes | None = None
+    retired_keys: list[bytes] = field(default_factory=list)
     retired: dict[str, float] = field(default_factory=dict)
     statuses: dict[Status, float] = field(default_factory=dict)
     """Every status that it has had, and when the log first held it."""
@@ -158,11 +166,15 @@ class LogModel:
             self._require(not gone, 5, f"deleted {sandbox} returned by {kind}")
         if kind in ("sandbox_admitted", "sandbox_restarted"):
             self._new_generation(sandbox, state, event)
+        if "runtime_key" in event:
+            self._new_runtime_key(sandbox, state, event)
         if kind in ("sandbox_admitted", "sandbox_revised"):
             new = event["revision"]["policy_revision"], event["revision"]["auth_epoch"]
             rises = new[0] >= state.policy_revision and new[1] >= state.auth_epoch
             self._require(rises, 5, f"an older revision of {sandbox} returned")
             state.policy_revision, state.auth_epoch = new
+            digest = event["revision"].get("policy_digest")
+            state.has_bad_policy = digest == sha256(BAD_POLICY).digest()
         elif kind in _GOALS:
             state.goal = _GOALS[kind]
         elif kind == "sandbox_deleted":
@@ -176,6 +188,16 @@ class LogModel:
         if state.pool is None:
             self.counts["removal before its admission"] += 1
         state.statuses.setdefault(state.status, self._batch.landed)
+
+    def _new_runtime_key(self, sandbox: SandboxRef, state: SandboxModel, event: Fields) -> None:
+        returned = event["runtime_key"] in state.retired_keys[-RETIRED_KEYS_REFUSED:]
+        self._require(not returned, 5, f"a retired runtime key of {sandbox} returned")
+        if event["kind"] == "sandbox_resumed" and state.runtime_key is not None:
+            self._require(self._batch.level >= 2, 7, "a reader of level 1 cannot read a new key")
+            attached = state.session_phase in ("reserved", "active")
+            self._require(not attached, 5, f"{sandbox} kept its session with a retired runtime key")
+            state.retired_keys.append(state.runtime_key)
+        state.runtime_key = event["runtime_key"]
 
     def _new_generation(self, sandbox: SandboxRef, state: SandboxModel, event: Fields) -> None:
         if state.generation is not None:
@@ -209,4 +231,6 @@ class LogModel:
         elif kind == "release_ordered":
             state.session_phase = "releasing"
         elif kind == "session_released":
+            blamed = event.get("rejected") and not state.has_bad_policy
+            self._require(not blamed, 8, f"a good policy of {sandbox} was recorded as rejected")
             state.owner = state.session_phase = None

@@ -102,6 +102,8 @@ def print_entries(
                 named = entry.sandbox and not wanted.sandbox
                 about = printable(f"{entry.workspace}/{entry.sandbox} ") if named else ""
                 print(f"{format_time(entry.time_ms)}  {about}{sentence(entry)}")
+                for line in (entry.detail or {}).get("diff", ()):
+                    print(f"    {printable(line)}")
 
         with_bar = as_json or not sys.stdout.isatty()
         _emit_entries(origin, wanted, until, follow, lambda _: show, with_bar)

@@ -52,12 +52,13 @@ def replay(until: LogPoint | None, workspace: str | None, **origin: Any) -> None
 
 @click.command(cls=Command)
 @click.argument("sandbox")
+@click.option("--diff", is_flag=True, help="Show what each revision changed, in its policy too.")
 @params.workspace_option
 @params.log_options
-def history(sandbox: str, workspace: str | None, **origin: Any) -> None:
+def history(sandbox: str, diff: bool, workspace: str | None, **origin: Any) -> None:
     """List one sandbox's changes, each with its reason and who asked, and what was refused."""
     key = LogOptions(**origin).sandbox_key(workspace, sandbox)
-    wanted, mentioned = Filter(*key), False
+    wanted, mentioned = Filter(*key, with_diffs=diff), False
 
     def after_first_mention(entry: AuditEntry) -> bool:
         nonlocal mentioned

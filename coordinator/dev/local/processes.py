@@ -64,8 +64,8 @@ class Process(Model):
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
-    def output(self) -> str:
-        return Path(self.log).read_text(errors="replace")
+    def output(self, after_byte: int = 0) -> str:
+        return Path(self.log).read_bytes()[after_byte:].decode(errors="replace")
 
     def log_tail(self) -> str:
         return "\n".join(self.output().splitlines()[-15:])

@@ -49,6 +49,8 @@ class Stack:
         """Unless it `dies_with_parent`, a stack runs until `down`."""
         self.directory = directory.expanduser().absolute()
         self.config = self.directory / CONFIG_NAME
+        self.proxy_folder = self.directory / "proxy"
+        """Only a stack with a proxy has it."""
         self._file = self.directory / "stack.json"
         self._logs = self.directory / "logs"
         self._dies_with_parent = dies_with_parent
@@ -58,11 +60,15 @@ class Stack:
     def exists(self) -> bool:
         return self._file.exists()
 
+    def lock(self) -> AsyncFileLock:
+        return AsyncFileLock(self.directory / ".lock")
+
     def running(self, role: str | None = None) -> list[Process]:
         return [p for p in self._state().processes if role in (None, p.role) and p.find()]
 
     def problems(self) -> list[str]:
         wanted = {"kafka": 1, "redis": 1, "worker": self._state().workers}
+        wanted |= {"credentials": 1, "supervisor": 2} if self.proxy_folder.is_dir() else {}
         missing = [role for role, count in wanted.items() if len(self.running(role)) < count]
         restarts = [f"a {role} process is missing; `local up` starts it" for role in missing]
         return self._paused() + restarts
@@ -72,7 +78,13 @@ class Stack:
         return [f"{p.role} is paused; `kill -CONT {p.pid}` resumes it" for p in paused]
 
     def address(self, server: str) -> str:
-        return f"{HOST}:{self._state().ports[server]}"
+        return f"{HOST}:{self.last_port(server)}"
+
+    def last_port(self, name: str) -> int:
+        return self._state().ports[name]
+
+    def log_of(self, name: str) -> Path:
+        return self._logs / f"{name}.log"
 
     async def up(
         self, *, workers: int | None = None, lease_ms: int | None = None, receipts: bool = False
@@ -85,7 +97,7 @@ class Stack:
         if paused := self._paused():
             raise Unavailable("local", "; ".join(paused))
         self._logs.mkdir(parents=True, exist_ok=True)
-        async with AsyncFileLock(self.directory / ".lock"):
+        async with self.lock():
             if workers is not None:
                 self._save(workers=workers)
             await self.start_servers()
@@ -108,16 +120,16 @@ class Stack:
         self._logs.mkdir(parents=True, exist_ok=True)
         needed = [role for role in only or ("redis", "kafka") if not self.running(role)]
         if "redis" in needed:
-            command = await servers.redis_command(self.directory / "redis", self._port("redis"))
-            self._start("redis", command, self.address("redis"))
+            command = await servers.redis_command(self.directory / "redis", self.port("redis"))
+            self.start("redis", command, self.address("redis"))
         if "kafka" in needed:
             quick = [servers.QUICK_START] if self._dies_with_parent else []
-            ports = self._port("kafka"), self._port("controller")
+            ports = self.port("kafka"), self.port("controller")
             command = await servers.kafka_command(self.directory / "kafka", *ports, jvm=quick)
-            self._start("kafka", command, self.address("kafka"))
+            self.start("kafka", command, self.address("kafka"))
         for role in only or ("redis", "kafka"):
             answers = self._redis_answers if role == "redis" else self._kafka_answers
-            await self._until(self._last(role), answers)
+            await self.until(self._last(role), answers)
 
     async def start_worker(self, config: Path, *options: str) -> Process:
         """Start one more worker, and wait until it has joined the workers' group."""
@@ -125,25 +137,26 @@ class Stack:
         ready = self._logs / f"worker-{number}.ready"
         ready.unlink(missing_ok=True)
         serve = python("coordinator", "serve", "--config", str(config), "--ready-file", str(ready))
-        worker = self._start("worker", [*serve, *options], None, f"worker-{number}")
+        worker = self.start("worker", [*serve, *options], None, f"worker-{number}")
 
         async def joined() -> bool:
             return ready.exists()
 
-        await self._until(worker, joined)
+        await self.until(worker, joined)
         return worker
 
     def down(self, grace_s: float = GRACE_S) -> None:
-        """Stop everything, and keep the data. Workers stop first, so that they can resign."""
+        """Stop everything, and keep the data. Clients stop first, so that they can hand over."""
+        terminate(self.running("supervisor"), grace_s)
         terminate(self.running("worker"), grace_s)
         terminate(self.running(), grace_s)
         for child in self._children:
             child.poll()
 
-    def _start(
+    def start(
         self, role: str, command: Sequence[str], address: str | None, name: str = ""
     ) -> Process:
-        log = self._logs / f"{name or role}.log"
+        log = self.log_of(name or role)
 
         def record(process: Process) -> None:
             self._save(processes=(*self.running(), process))
@@ -165,7 +178,7 @@ class Stack:
                 return process
         raise Unavailable(role, f"{role} did not start; see {self._logs / role}.log")
 
-    def _port(self, name: str) -> int:
+    def port(self, name: str) -> int:
         """Return the same port as last time, unless something else has taken it."""
         ports = self._state().ports
         if name not in ports or not is_free(ports[name]):
@@ -182,9 +195,10 @@ class Stack:
         values["timing"] = plan.timing or values.get("timing", {})
         if (after := tomli_w.dumps(values)) != before:
             write_durably(self.config, after.encode())
-            terminate(self.running("worker"), GRACE_S)  # they read it only when they start
+            for role in ("supervisor", "credentials", "worker"):  # they read it only at the start
+                terminate(self.running(role), GRACE_S)
 
-    async def _until(self, process: Process, ready: Callable[[], Awaitable[bool]]) -> None:
+    async def until(self, process: Process, ready: Callable[[], Awaitable[bool]]) -> None:
         give_up = asyncio.get_running_loop().time() + READY_S
         while True:
             with suppress(Unavailable):
@@ -216,7 +230,7 @@ class Stack:
                 written = checkpoint.ready and checkpoint.stamp != first.stamp
                 return written or bool(checkpoint.halted)
 
-            await self._until(self._last("worker"), settled)
+            await self.until(self._last("worker"), settled)
             if halted := (await projection.checkpoint()).halted:
                 raise Unavailable("worker", halted)
 

@@ -36,6 +36,8 @@ class OpenBatch:
         self.traced: list[TracedCommand] = []
         self.urgent = False
         """Someone is waiting for it. Otherwise it may wait to collect more renewals."""
+        self.has_changes = False
+        """It holds an event that is not a renewal."""
 
     def add(self, results: Results) -> None:
         for decision in results.decisions:
@@ -80,7 +82,7 @@ class OpenBatch:
             if isinstance(event, LeaseRenewed):
                 self.renewals[event.replica] = event.heartbeat
                 continue
-            self.urgent = True
+            self.urgent = self.has_changes = True
             if isinstance(event, ReplicaEnded):
                 row = self._state.replicas[event.replica]
                 notice = ExtraNotice(row.key, row.pool, row.ownership_partition)

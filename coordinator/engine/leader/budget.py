@@ -11,6 +11,8 @@ TIMER_EVENTS = 512
 UNKNOWN_SENDERS_ANSWERED = 16
 POLICY_BYTES = 4 * 1024 * 1024
 """Of policy documents sent to replicas with one batch. Beyond it, a replica has to ask again."""
+POLICY_READS = 8
+"""How many policy documents the replies of one batch may carry."""
 
 
 class BatchBudget:
@@ -20,7 +22,7 @@ class BatchBudget:
         self.has_compacted = False
         self._policies: dict[tuple[str, bytes], int] = {}
         self._bytes: Counter[Lane] = Counter()
-        self._unknown_senders, self._configured = 0, False
+        self._unknown_senders, self._policy_reads, self._configured = 0, 0, False
 
     @property
     def any_used_up(self) -> bool:
@@ -43,6 +45,10 @@ class BatchBudget:
             return False
         self._policies[replica, digest] = size
         return True
+
+    def may_read_policy(self) -> bool:
+        self._policy_reads += 1
+        return self._policy_reads <= POLICY_READS
 
     def may_configure(self) -> bool:
         """Allow one declaration, and give it the lane's whole share: it can inflate many times."""

@@ -149,17 +149,19 @@ def _decide_once(
     lane = incoming.lane
     request, command, key = incoming.request, incoming.command, context.state.keys[incoming.sender]
     if isinstance(command, Refusal):
-        results.log_refusal(_request_info(incoming), command)
+        results.log_refusal(_request_info(context, incoming), command)
         return _refused(request, command)
     once = lane is Lane.COMMANDS and not c.only_reads(command)
     until_ms = _keep_until_ms(context, request) if once else None
     if once and (first := context.state.outcomes.get((key.role, key.holder, request.id))):
         if first.digest != incoming.digest:
             reused = refuse(Reason.COMMAND_ID_REUSED, "this id was used for another command")
-            results.log_refusal(_request_info(incoming), reused)
+            results.log_refusal(_request_info(context, incoming), reused)
             return _refused(request, reused)
         if until_ms is not None and until_ms > first.until_ms:
-            results.record(Decision(asked=_request_info(incoming, until_ms, kind="repeat")))
+            results.record(
+                Decision(asked=_request_info(context, incoming, until_ms, kind="repeat"))
+            )
         return _reply(context, senders, incoming, first)
     mistimed = _check_expiry(context, request.expires_ms) if lane is Lane.COMMANDS else None
     limited = _too_many_outcomes(context, key) if until_ms else None
@@ -171,12 +173,14 @@ def _decide_once(
 
     if isinstance(command, c.Configure) and not budget.may_configure():
         return _refused(request, refuse(Reason.RATE_LIMITED, "send one declaration at a time"))
+    if _reads_policy(command) and not budget.may_read_policy():
+        return _refused(request, refuse(Reason.RATE_LIMITED, "read fewer policies at a time"))
 
     (result, changes), spent = (
         (Answer(mistimed), False) if mistimed else _answer(context, incoming, command)
     )
     if isinstance(result, Refusal):
-        asked = _request_info(incoming, until_ms, spent=spent)
+        asked = _request_info(context, incoming, until_ms, spent=spent)
         if until_ms or spent:
             results.record(Decision(asked=asked, refusal=result))
         else:
@@ -191,9 +195,13 @@ def _decide_once(
         sandbox = context.state.find(command.key)
     if result or until_ms or spent:
         made = changes and tuple(change for change in changes if change.action != "keep")
-        asked = _request_info(incoming, until_ms, spent=spent)
+        asked = _request_info(context, incoming, until_ms, spent=spent)
         results.record(Decision(asked=asked, events=tuple(result), changes=made))
     return _reply(context, senders, incoming, Outcome(incoming.digest, 0, None, sandbox, changes))
+
+
+def _reads_policy(command: c.Command | Refusal) -> bool:
+    return isinstance(command, c.Inspect) and bool(command.with_policy)
 
 
 def _answer(context: RuleContext, incoming: _Incoming, command: c.Command) -> tuple[Answer, bool]:
@@ -257,9 +265,15 @@ def _over_rate(context: RuleContext, limits: RateLimits, incoming: _Incoming) ->
 
 
 def _request_info(
-    incoming: _Incoming, until_ms: int | None = None, kind: str | None = None, spent: bool = False
+    context: RuleContext,
+    incoming: _Incoming,
+    until_ms: int | None = None,
+    kind: str | None = None,
+    spent: bool = False,
 ) -> RequestInfo:
     command = incoming.command
+    # Even a refusal is logged, and level 1 has no place for these.
+    said = command if isinstance(command, c.Attributed) and context.state.level >= 2 else None
     return RequestInfo(
         key=incoming.sender,
         via=incoming.via,
@@ -271,6 +285,8 @@ def _request_info(
         digest=incoming.digest,
         remember_until_ms=until_ms,
         spent=spent or None,
+        actor=said.actor if said else None,
+        reason=said.reason if said else None,
     )
 
 
@@ -286,9 +302,11 @@ def _reply(context: RuleContext, senders: Senders, incoming: _Incoming, outcome:
     if outcome.refusal is not None:
         return _refused(incoming.request, outcome.refusal)
     if outcome.sandbox is not None:
-        status = sandbox_status(outcome.sandbox)
         return Reply(
-            digest=incoming.digest, on_behalf_of=incoming.request.on_behalf_of, sandbox=status
+            digest=incoming.digest,
+            on_behalf_of=incoming.request.on_behalf_of,
+            sandbox=sandbox_status(outcome.sandbox),
+            policy=state.policy_of(outcome.sandbox) if _reads_policy(command) else None,
         )
     if isinstance(command, c.AboutReplica) and (replica := state.replicas.get(command.replica)):
         sessions = len(state.held[replica.id])

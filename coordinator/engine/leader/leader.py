@@ -108,6 +108,8 @@ class Leader:
     def step(self, inputs: Mapping[Lane, deque[Input]], now_ms: int, wall_ms: int) -> None:
         """Decide what fits in the open batch. `now_ms` must be read after `inputs` arrived."""
         context, budget = self._advance_clocks(now_ms, wall_ms), self._budget
+        if not self._batch.has_changes:
+            self.state.began_ms = context.now.wall_ms
         for lane in Lane:
             waiting, bytes_left = inputs[lane], BYTES_PER_STEP
             while waiting and bytes_left > 0 and self.has_room(lane):
@@ -159,6 +161,7 @@ class Leader:
             decisions=decisions,
             set_aside=dict(contents.set_aside) or None,
             resigned=resign or None,
+            began_ms=state.began_ms if contents.has_changes and state.level >= 2 else None,
         )
         frame = sign(self._key, Purpose.BATCH, state.cell, batch, state.level)
         touched = state.take_touched()

@@ -191,6 +191,7 @@ class Signer:
                     revision=sandbox.revision,
                     runtime_key=sandbox.runtime_key,
                     pins=admission.pins,
+                    runtime_address=sandbox.runtime_address,
                     protocol=admission.protocol,
                     trace=traces.get(sandbox.key),
                     grant=self._grant(sandbox, replica, expires_s),

@@ -221,6 +221,7 @@ class Chain:
             raise self.halt(offset, f"batch {batch.seq} follows batch {tip.seq}")
         if batch.previous != tip.hash:
             raise self.halt(offset, f"batch {batch.seq} does not follow the batch before it")
+        state.began_ms = batch.began_ms
         replayer.apply(state, batch)
         finish_batch(state, batch.time, batch.inputs)
         self.touched = state.take_touched()

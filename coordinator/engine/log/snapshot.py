@@ -11,12 +11,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgpack
 
 from coordinator.engine.log.chain import Tip
-from coordinator.engine.rules.rows import Outcome, PendingDirective, Sandbox
+from coordinator.engine.rules.rows import Outcome, PendingDirective, Replica, Sandbox, Session
 from coordinator.engine.rules.state import CommandKey, State, Tables
 from coordinator.errors import InvalidInput
 from coordinator.protocol.codec import Codec, decode, pack
@@ -31,6 +31,8 @@ PAGE_ROWS = 500
 PAGE_POLICIES = 8
 MAX_PAGE_BYTES = 1024 * 1024 * 1024
 INFLATE_STEP_BYTES = 4 * 1024 * 1024
+_LEVEL_1_COLUMNS: dict[type, int] = {Sandbox: 13, Session: 9, Replica: 21}
+_NESTING = frozenset([tuple, Outcome, PendingDirective, *_LEVEL_1_COLUMNS])
 
 
 class Manifest(Model):
@@ -86,21 +88,33 @@ def chunks(tables: Tables) -> Iterator[bytes | None]:
 def _pages(tables: Tables) -> Iterator[bytes]:
     tombstones = replace(tables.tombstones, recent=OrderedDict(), digests={})
     small = replace(tables, policies={}, directives={}, sandboxes={}, outcomes={})
-    yield TABLES.encode(replace(small, tombstones=tombstones))
+    stored = _at_level_1 if tables.level < 2 else lambda rows: rows
+    plain = TABLES.to_plain(replace(small, tombstones=tombstones))
+    if tables.level < 2:
+        plain["replicas"] = {
+            k: row[: _LEVEL_1_COLUMNS[Replica]] for k, row in plain["replicas"].items()
+        }
+    yield pack(plain)
     for policies in _groups(tables.policies.items(), PAGE_POLICIES):
         yield pack({"policies": policies})
     orders = ((replica, order) for replica, queue in tables.directives.items() for order in queue)
     for some_orders in _groups(orders, PAGE_ROWS):
-        yield pack({"orders": some_orders})
+        yield pack({"orders": stored(some_orders)})
     for sandboxes in _groups(tables.sandboxes.values(), PAGE_ROWS):
-        yield pack({"sandboxes": sandboxes})
+        yield pack({"sandboxes": stored(sandboxes)})
     for outcomes in _groups(tables.outcomes.items(), PAGE_ROWS):
-        yield pack({"outcomes": outcomes})
+        yield pack({"outcomes": stored(outcomes)})
     for deleted in _groups(tables.tombstones.recent.items(), PAGE_ROWS):
         yield pack({"deleted": deleted})
     sets = tables.tombstones.digests.items()
     for buckets in _groups(((name, one) for name, each in sets for one in each), PAGE_ROWS):
         yield pack({"digests": buckets})
+
+
+def _at_level_1(row: tuple[Any, ...]) -> Any:
+    """Return a row, and the rows within it, without the columns that level 2 added."""
+    kept = row[: _LEVEL_1_COLUMNS.get(type(row))]
+    return tuple([_at_level_1(each) if type(each) in _NESTING else each for each in kept])
 
 
 def _groups(rows: Iterable[T], size: int) -> Iterator[tuple[T, ...]]:

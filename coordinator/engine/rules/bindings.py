@@ -11,6 +11,8 @@ from coordinator.protocol.keys import key_id
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.values import SandboxKey
 
+KEY_REVOKED = refuse(Reason.KEY_REVOKED, "that runtime key was revoked")
+
 
 def pool_for(state: State, key: SandboxKey) -> str:
     return state.workspaces[key.workspace].pool_of(bucket_of(key.id))
@@ -29,7 +31,7 @@ def bind(
         detail = f"pool {name} requires receipts, so give the runtime's public key"
         return refuse(Reason.RUNTIME_KEY_REQUIRED, detail)
     if runtime_key is not None and key_id(runtime_key) in context.state.revoked_keys:
-        return refuse(Reason.KEY_REVOKED, "that runtime key was revoked")
+        return KEY_REVOKED
     if pool.placement is Placement.NODE and node is None:
         return refuse(
             Reason.WRONG_PLACEMENT, f"pool {name} is per node, so give the sandbox's node"

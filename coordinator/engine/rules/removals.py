@@ -16,7 +16,7 @@ from coordinator.protocol.enums import Cause, Phase, Reason
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.values import SandboxKey
 
-_CONDITION_FAILED = (Reason.UNKNOWN_SANDBOX, Reason.WRONG_GENERATION)
+_CONDITION_FAILED = (Reason.UNKNOWN_SANDBOX, Reason.WRONG_GENERATION, Reason.NOT_SELECTED)
 _NEVER_ADMITTED = refuse(
     Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted, so nothing was changed"
 )
@@ -46,19 +46,19 @@ def revoke(context: RuleContext, sandbox: Sandbox | None, command: c.Revoke) -> 
 def delete(context: RuleContext, sandbox: Sandbox | None, command: c.Delete) -> RuleResult:
     if command.if_admitted and not (sandbox and sandbox.admission):
         return _NEVER_ADMITTED
-    event = deleted(context, command.key, Cause.DELETED)
+    event = deleted(command.key, Cause.DELETED)
     if sandbox is not None:
         return [*sessions.end(context, sandbox, Cause.DELETED), event]
     return quotas.no_room_for_unseen(context, command.workspace) or [event]
 
 
-def deleted(context: RuleContext, key: SandboxKey, cause: Cause) -> e.SandboxDeleted:
-    wall_ms = context.now.wall_ms if context.state.level >= 2 else None
-    return e.SandboxDeleted(workspace=key.workspace, sandbox=key.id, cause=cause, wall_ms=wall_ms)
+def deleted(key: SandboxKey, cause: Cause) -> e.SandboxDeleted:
+    return e.SandboxDeleted(workspace=key.workspace, sandbox=key.id, cause=cause)
 
 
 def is_conditional(command: c.Removal) -> bool:
-    return bool(command.if_admitted or (isinstance(command, c.Revoke) and command.current))
+    of_the_current = isinstance(command, c.Revoke) and command.current
+    return bool(command.if_admitted or command.selector or of_the_current)
 
 
 def first_result(state: State, command: c.Removal, request: bytes) -> RuleResult | None:

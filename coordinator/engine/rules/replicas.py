@@ -65,6 +65,7 @@ def join(
         domain=report.domain,
         node=report.node,
         serves=report.serves,
+        address=report.address,
     )
     return [joined]
 
@@ -104,7 +105,11 @@ def decide_report(context: RuleContext, replica: Replica, report: r.Report) -> R
     sandbox = sessions.held(context, replica, report)
     if isinstance(sandbox, Refusal):
         return sandbox
+    if refusal := upgrades.above_the_level(context.state, report):
+        return refusal
     match report:
+        case r.Explain():
+            return sessions.explain(sandbox, report)
         case r.Activate():
             return sessions.activate(context, sandbox, report)
         case r.Acknowledge():

@@ -1,17 +1,19 @@
 """The rows of a cell's state.
 
 They are immutable, so a shallow copy of a table is consistent and can be written out later.
-Snapshots store them by position: add fields only at the end, with a default.
+Snapshots store them by position: add fields only at the end, with a default, and leave them out
+of a lower level's snapshots in `log.snapshot`.
 """
 
 import zlib
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 from coordinator.protocol.declaration import PoolTerms, WorkspaceTerms
 from coordinator.protocol.enums import Cause, Phase, ReplicaState, Role
 from coordinator.protocol.replies import Change, Refusal
-from coordinator.protocol.values import Revision, SandboxKey
+from coordinator.protocol.values import Revision, SandboxKey, digest_of
 
 T = TypeVar("T")
 
@@ -19,6 +21,8 @@ VALUES_SHARED = 16_384
 PRIORITY_ATTEMPTS = 4
 """After this many failed attempts to find it a new owner, a sandbox loses its priority. Its runtime
 may be gone for good, and must not keep other sandboxes waiting or hold up a drain."""
+RETIRED_KEYS_KEPT = 8
+KEY_MARK_BYTES = 8
 
 
 @lru_cache(VALUES_SHARED, typed=True)
@@ -99,6 +103,24 @@ class Session(NamedTuple):
     """The number of the last revision that the owner has loaded."""
     drop_directive: int = 0
     drop_deadline_ms: int = 0
+    replica_address: str | None = None
+
+
+class OwnerMessage(NamedTuple):
+    text: str
+    rejected: bool = False
+    """It says why the owner cannot enforce the current revision."""
+
+
+LabelPairs = tuple[tuple[str, str], ...]
+
+
+def label_pairs(labels: Mapping[str, str] | None) -> LabelPairs:
+    return interned(tuple(sorted(labels.items()))) if labels else ()
+
+
+def _mark(runtime_key: bytes) -> bytes:
+    return digest_of(runtime_key)[:KEY_MARK_BYTES]
 
 
 class Attempts(NamedTuple):
@@ -131,12 +153,20 @@ class Sandbox(NamedTuple):
     cause: Cause | None = None
     retired: tuple[str, ...] = ()
     version: int = 0
+    since_ms: int | None = None
+    message: OwnerMessage | None = None
+    labels: LabelPairs = ()
+    runtime_address: str | None = None
+    retired_keys: bytes = b""
+    """Short hashes of the last runtime keys that wakes have replaced. Its size is bounded, because
+    a sandbox may wake any number of times. Only the current key ever signs a valid receipt."""
 
     def compact(self) -> "Sandbox":
         """Return an equal row whose common values are shared with other rows, to save memory."""
         if session := self.session:
             replica, name = interned(session.replica), interned(session.replica_name)
-            session = session._replace(replica=replica, replica_name=name)
+            address = interned(session.replica_address)
+            session = session._replace(replica=replica, replica_name=name, replica_address=address)
         return self._replace(
             key=SandboxKey(interned(self.key.workspace), self.key.id),
             admission=self.admission and self.admission.compact(),
@@ -144,7 +174,18 @@ class Sandbox(NamedTuple):
             revision=interned(self.revision),
             session=session,
             attempts=interned(self.attempts),
+            since_ms=self.since_ms and interned(self.since_ms),
+            labels=self.labels and interned(self.labels),
         )
+
+    def has_retired(self, runtime_key: bytes) -> bool:
+        starts = range(0, len(self.retired_keys), KEY_MARK_BYTES)
+        return any(self.retired_keys.startswith(_mark(runtime_key), at) for at in starts)
+
+    def retiring_its_key(self) -> bytes:
+        """Return `retired_keys` with the current key added."""
+        marks = self.retired_keys + (_mark(self.runtime_key) if self.runtime_key else b"")
+        return marks[-RETIRED_KEYS_KEPT * KEY_MARK_BYTES :]
 
     def without_history(self) -> "Sandbox":
         """Return the row without its retired generations, to be kept beside the current row.
@@ -157,6 +198,10 @@ class Sandbox(NamedTuple):
     @property
     def recovering(self) -> bool:
         return self.attempts.recover_by_ms is not None
+
+    @property
+    def rejected(self) -> bool:
+        return self.message is not None and self.message.rejected
 
     @property
     def has_priority(self) -> bool:
@@ -199,6 +244,11 @@ class SandboxChanges(TypedDict, total=False):
     attempts: Attempts
     cause: Cause | None
     retired: tuple[str, ...]
+    since_ms: int | None
+    message: OwnerMessage | None
+    labels: LabelPairs
+    runtime_address: str | None
+    retired_keys: bytes
 
 
 def short_id(replica: str) -> int:
@@ -239,6 +289,7 @@ class Replica(NamedTuple):
     cordoned: bool = False
     drain: Drain | None = None
     ended: ReplicaState | None = None
+    address: str | None = None
 
     @property
     def responsive(self) -> bool:

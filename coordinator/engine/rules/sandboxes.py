@@ -5,10 +5,9 @@ retired generation and an older revision never return. Asking for what is alread
 changes nothing.
 """
 
-from dataclasses import replace
 from typing import TypedDict, assert_never
 
-from coordinator.engine.rules import bindings, quotas, removals, sessions
+from coordinator.engine.rules import bindings, removals, revisions, sessions
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.engine.rules.evolve.sandboxes import MAX_GENERATIONS
 from coordinator.engine.rules.rows import Sandbox
@@ -16,10 +15,13 @@ from coordinator.engine.rules.state import State
 from coordinator.protocol import commands as c
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Cause, Phase, Reason
+from coordinator.protocol.keys import key_id
+from coordinator.protocol.labels import TOO_MANY, parse_selector, within_limits
 from coordinator.protocol.replies import Refusal
-from coordinator.protocol.values import MAX_POLICY_REVISION, AboutSandbox, Revision, digest_of
+from coordinator.protocol.values import AboutSandbox, Revision, digest_of
 
 _UNKNOWN = refuse(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
+_KEY_RETIRED = refuse(Reason.KEY_REVOKED, "an earlier resume retired that runtime key")
 
 
 class _Names(TypedDict):
@@ -47,6 +49,11 @@ def decide(context: RuleContext, authority: str, command: c.SandboxCommand) -> R
         if isinstance(command, c.Inspect | c.Revoke | c.Delete):
             return []
         return refuse(Reason.SANDBOX_DELETED, "a deleted id never returns; use a new one")
+    if isinstance(command, c.Selected) and command.selector is not None:
+        if sandbox is None or sandbox.admission is None:
+            return _UNKNOWN
+        if not parse_selector(command.selector).matches(dict(sandbox.labels)):
+            return refuse(Reason.NOT_SELECTED, "its labels do not match the selector")
     match command:
         case c.Admit():
             return _admit(context, sandbox, command)
@@ -65,9 +72,9 @@ def decide(context: RuleContext, authority: str, command: c.SandboxCommand) -> R
         case c.Suspend():
             return _suspend(context, sandbox, command)
         case c.Resume():
-            return _resume(sandbox, command)
+            return _resume(context, sandbox, command)
         case c.Revise():
-            return _revise(context, sandbox, command)
+            return revisions.revise(context, sandbox, command)
         case c.Restart() | c.Migrate():
             return _restart(context, sandbox, command)
         case _:
@@ -77,16 +84,30 @@ def decide(context: RuleContext, authority: str, command: c.SandboxCommand) -> R
 def _suspend(context: RuleContext, sandbox: Sandbox, command: c.Suspend) -> RuleResult:
     if sandbox.goal is Phase.STOPPED:
         return _retired(sandbox.generation)
-    if sandbox.goal is Phase.SUSPENDED:
-        return []
-    return [*sessions.end(context, sandbox, Cause.SUSPENDED), e.SandboxSuspended(**_names(command))]
+    return [] if sandbox.goal is Phase.SUSPENDED else _suspended(context, sandbox, command)
 
 
-def _resume(sandbox: Sandbox, command: c.Resume) -> RuleResult:
+def _resume(context: RuleContext, sandbox: Sandbox, command: c.Resume) -> RuleResult:
     if sandbox.goal is Phase.STOPPED:
         return _retired(sandbox.generation)
-    resumed = e.SandboxResumed(**_names(command), node=command.node)
-    return [resumed] if sandbox.goal is Phase.SUSPENDED else []
+    key, address = command.runtime_key, command.runtime_address
+    key = None if key == sandbox.runtime_key else key
+    address = None if address == sandbox.runtime_address else address
+    if key is not None and sandbox.has_retired(key):
+        return _KEY_RETIRED
+    if key is not None and key_id(key) in context.state.revoked_keys:
+        return bindings.KEY_REVOKED
+    resumed = e.SandboxResumed(
+        **_names(command), node=command.node, runtime_address=address, runtime_key=key
+    )
+    if sandbox.goal is Phase.SUSPENDED:
+        return [resumed]
+    # Any session that it has is with the runtime that is being replaced.
+    return [*_suspended(context, sandbox, command), resumed] if key or address else []
+
+
+def _suspended(context: RuleContext, sandbox: Sandbox, command: AboutSandbox) -> list[e.Event]:
+    return [*sessions.end(context, sandbox, Cause.SUSPENDED), e.SandboxSuspended(**_names(command))]
 
 
 def _retired(generation: str | None) -> Refusal:
@@ -96,20 +117,6 @@ def _retired(generation: str | None) -> Refusal:
 
 def _too_many_generations() -> Refusal:
     return refuse(Reason.LIMIT_REACHED, f"a sandbox has at most {MAX_GENERATIONS} generations")
-
-
-def _store(
-    context: RuleContext,
-    workspace: str,
-    policy: bytes | None,
-    digest: bytes | None,
-    replaced: bytes | None,
-) -> RuleResult:
-    if policy is None or digest is None:
-        return []
-    if refusal := quotas.no_room_for_policy(context, workspace, len(policy), digest, replaced):
-        return refusal
-    return [] if digest in context.state.policies else [e.PolicyStored(document=policy)]
 
 
 def _admit(context: RuleContext, sandbox: Sandbox | None, command: c.Admit) -> RuleResult:
@@ -127,16 +134,17 @@ def _admit(context: RuleContext, sandbox: Sandbox | None, command: c.Admit) -> R
             return _retired(command.generation)
         if sandbox.admission is not None:
             now = sandbox.generation, sandbox.runtime_key, sandbox.admission.pins, sandbox.revision
-            same = (sandbox.admission.node, sandbox.admission.protocol) == (
-                command.node,
-                command.protocol,
-            )
+            place = sandbox.admission.node, sandbox.admission.protocol, sandbox.runtime_address
+            same = place == (command.node, command.protocol, command.runtime_address)
+            same = same and dict(sandbox.labels) == (command.labels or {})
             if same and now == (command.generation, command.runtime_key, command.pins, revision):
                 return []
             detail = "it was admitted on other terms; revise or restart it"
             return refuse(Reason.ALREADY_ADMITTED, detail)
         if len(sandbox.retired) >= MAX_GENERATIONS:
             return _too_many_generations()
+    if command.labels and not within_limits(command.labels):
+        return refuse(Reason.LIMIT_REACHED, TOO_MANY)
     binding = bindings.bind(
         context, command.key, command.runtime_key, command.node, command.protocol
     )
@@ -144,7 +152,9 @@ def _admit(context: RuleContext, sandbox: Sandbox | None, command: c.Admit) -> R
         return binding
     if refusal := bindings.no_room_to_admit(context, command.workspace, binding):
         return refusal
-    stored = _store(context, command.workspace, command.policy, revision.policy_digest, None)
+    stored = revisions.store_policy(
+        context, command.workspace, command.policy, revision.policy_digest, None
+    )
     if isinstance(stored, Refusal):
         return stored
     admitted = e.SandboxAdmitted(
@@ -154,6 +164,8 @@ def _admit(context: RuleContext, sandbox: Sandbox | None, command: c.Admit) -> R
         revision=revision,
         runtime_key=command.runtime_key,
         pins=command.pins,
+        runtime_address=command.runtime_address,
+        labels=command.labels or None,
     )
     return [*stored, admitted]
 
@@ -171,9 +183,13 @@ def _restart(context: RuleContext, sandbox: Sandbox, command: c.Restart | c.Migr
     if command.generation in sandbox.retired:
         return _retired(command.generation)
     if command.generation == sandbox.generation:
-        if command.runtime_key == sandbox.runtime_key:
+        same_address = command.runtime_address in (None, sandbox.runtime_address)
+        if same_address and command.runtime_key == sandbox.runtime_key:
             return []
-        return refuse(Reason.ALREADY_ADMITTED, "that generation has another runtime key")
+        detail = "that generation has another runtime key or address; `resume` changes them"
+        return refuse(Reason.ALREADY_ADMITTED, detail)
+    if runtime_key is not None and sandbox.has_retired(runtime_key):
+        return _KEY_RETIRED
     if len(sandbox.retired) >= MAX_GENERATIONS:
         return _too_many_generations()
     node, protocol = command.node or old.node, command.protocol or old.protocol
@@ -189,55 +205,6 @@ def _restart(context: RuleContext, sandbox: Sandbox, command: c.Restart | c.Migr
         binding=binding,
         cause=cause,
         runtime_key=runtime_key,
+        runtime_address=command.runtime_address,
     )
     return [*sessions.end(context, sandbox, cause), restarted]
-
-
-def _revise(context: RuleContext, sandbox: Sandbox, command: c.Revise) -> RuleResult:
-    old = sandbox.revision
-    new = _revised(old, command)
-    if isinstance(new, Refusal):
-        return new
-    if new == old:
-        return []
-    stored = _store(
-        context, command.workspace, command.policy, new.policy_digest, old.policy_digest
-    )
-    if isinstance(stored, Refusal):
-        return stored
-    # A grant names its revision, so a reservation is withdrawn and made again with a new grant.
-    reserved = sandbox.phase is Phase.RESERVED
-    revised = e.SandboxRevised(
-        **_names(command),
-        revision=replace(new, number=old.number + 1),
-        acknowledge_by_ms=context.now.connected_ms + context.timing.lease_ms,
-    )
-    return [
-        *(sessions.end(context, sandbox, Cause.REVISED) if reserved else []),
-        *stored,
-        revised,
-    ]
-
-
-def _revised(old: Revision, command: c.Revise) -> Revision | Refusal:
-    others = {"provider_revision", "config_revision", "auth_epoch"}
-    changes = command.model_dump(include=others, exclude_none=True)
-    number = command.policy_revision
-    if (command.policy, command.policy_hash, number) != (None, None, None) or not changes:
-        digest = old.policy_digest if command.policy is None else digest_of(command.policy)
-        # The hash describes one document, so it is dropped when the document changes.
-        kept_hash = old.policy_hash if digest == old.policy_digest else None
-        policy_hash = command.policy_hash or kept_hash
-        same = (digest, policy_hash) == (old.policy_digest, old.policy_hash)
-        if number is None:
-            number = old.policy_revision + 1
-        if number > MAX_POLICY_REVISION:
-            return refuse(Reason.LIMIT_REACHED, "the policy revision is at its 32-bit limit")
-        if number < old.policy_revision or (number == old.policy_revision and not same):
-            detail = f"a new policy needs a revision above {old.policy_revision}"
-            return refuse(Reason.STALE_REVISION, detail)
-        changes.update(policy_revision=number, policy_digest=digest, policy_hash=policy_hash)
-    new = replace(old, **changes)
-    if new.auth_epoch < old.auth_epoch:
-        return refuse(Reason.STALE_REVISION, f"the auth epoch is already {old.auth_epoch}")
-    return new

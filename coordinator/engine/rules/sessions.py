@@ -14,7 +14,7 @@ from typing import TypedDict
 from msgspec.structs import replace
 
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
-from coordinator.engine.rules.rows import Replica, Sandbox
+from coordinator.engine.rules.rows import OwnerMessage, Replica, Sandbox
 from coordinator.errors import InvalidInput
 from coordinator.protocol import reports as r
 from coordinator.protocol import tokens
@@ -27,6 +27,7 @@ from coordinator.protocol.events import (
     ReleaseOrdered,
     RevisionAcknowledged,
     SessionActivated,
+    SessionExplained,
     SessionReleased,
 )
 from coordinator.protocol.keys import PublicKey
@@ -52,6 +53,7 @@ _FAILURES = {
     Cause.REVISION_TIMED_OUT,
     Cause.RECEIPT_REFUSED,
     Cause.HANDED_BACK,
+    Cause.POLICY_REJECTED,
 }
 
 
@@ -79,10 +81,12 @@ def end(context: RuleContext, sandbox: Sandbox, cause: Cause) -> list[Event]:
     return []
 
 
-def released(context: RuleContext, sandbox: Sandbox, cause: Cause) -> SessionReleased:
+def released(
+    context: RuleContext, sandbox: Sandbox, cause: Cause, said: OwnerMessage | None = None
+) -> SessionReleased:
     """Release a session whose owner can no longer act, with the back-off for the next attempt."""
     if cause in _NOTHING_TO_RECOVER:
-        return SessionReleased(**names(sandbox), cause=cause)
+        return SessionReleased(**names(sandbox), cause=cause, message=said.text if said else None)
     session, attempts, connected_ms = sandbox.owned, sandbox.attempts, context.now.connected_ms
     failures, recover_by_ms = attempts.failures, attempts.recover_by_ms
     if session.activated_at_ms is not None:
@@ -91,7 +95,7 @@ def released(context: RuleContext, sandbox: Sandbox, cause: Cause) -> SessionRel
             failures = 0
     retry_at_ms = None
     if cause in _FAILURES:
-        failures += 1
+        failures, said = failures + 1, said or sandbox.message
         if failures > 1:  # or a handler that always fails would flood the log
             limited = context.timing.recovery_ms and recover_by_ms not in (None, NO_DEADLINE)
             longest_ms = context.timing.activation_ms if limited else MAX_RETRY_MS
@@ -102,6 +106,8 @@ def released(context: RuleContext, sandbox: Sandbox, cause: Cause) -> SessionRel
         failures=failures,
         retry_at_ms=retry_at_ms,
         recover_by_ms=recover_by_ms,
+        message=said.text if said else None,
+        rejected=True if said and said.rejected else None,
     )
 
 
@@ -138,9 +144,20 @@ def activate(context: RuleContext, sandbox: Sandbox, report: r.Activate) -> Rule
             nonce = _receipt(context, sandbox, report.receipt).nonce
         except InvalidInput as error:
             return refuse(Reason.BAD_RECEIPT, str(error))
-    return [
-        SessionActivated(**names(sandbox), activated_at_ms=context.now.connected_ms, nonce=nonce)
-    ]
+    activated = SessionActivated(
+        **names(sandbox),
+        activated_at_ms=context.now.connected_ms,
+        nonce=nonce,
+        message=report.message,
+    )
+    return [activated]
+
+
+def explain(sandbox: Sandbox, report: r.Explain) -> RuleResult:
+    same = report.message == (sandbox.message.text if sandbox.message else None)
+    if same or sandbox.phase is Phase.RELEASING:
+        return []
+    return [SessionExplained(**names(sandbox), message=report.message)]
 
 
 def _receipt(context: RuleContext, sandbox: Sandbox, token: str | None) -> Receipt:
@@ -185,9 +202,12 @@ def release(context: RuleContext, sandbox: Sandbox, report: r.Release) -> RuleRe
     if sandbox.phase is Phase.RELEASING:
         ordered = released(context, sandbox, sandbox.cause or Cause.HANDED_BACK)
         return [replace(ordered, handed_back=True)]
+    said = None if report.message is None else OwnerMessage(report.message)
     if report.runtime_gone:
-        return [
-            released(context, sandbox, Cause.RUNTIME_GONE),
-            stopped(sandbox, Cause.RUNTIME_GONE),
-        ]
-    return [released(context, sandbox, Cause.HANDED_BACK)]
+        gone = Cause.RUNTIME_GONE
+        return [released(context, sandbox, gone, said), stopped(sandbox, gone)]
+    if said is None or report.rejected is None:
+        return [released(context, sandbox, Cause.HANDED_BACK, said)]
+    if report.rejected != sandbox.revision.number:  # a newer revision has replaced that one
+        return [released(context, sandbox, Cause.HANDED_BACK)]
+    return [released(context, sandbox, Cause.POLICY_REJECTED, said._replace(rejected=True))]

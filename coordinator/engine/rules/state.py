@@ -33,6 +33,8 @@ from coordinator.protocol.values import SandboxKey
 ENDED_REPLICAS_LISTED = 256
 """How many ended replicas keep their rows. Of older ones, only the id is kept."""
 
+_WAITING = (Phase.PENDING, Phase.RESERVED)
+
 CommandKey = tuple[Role, str, str]
 """The sender's role and name, and the command id. It survives a rotation of the sender's key."""
 
@@ -83,6 +85,13 @@ class Touched:
     """A pool and a digest, where the pool began or ceased to use that document."""
 
 
+def _keeps_its_age(old: Sandbox, changes: SandboxChanges) -> bool:
+    """Say whether the phase stays the same. Attempts to find an owner are parts of one wait."""
+    session = changes.get("session", old.session)
+    before, after = old.phase, session.phase if session else changes.get("goal", old.goal)
+    return before is after or (before in _WAITING and after in _WAITING)
+
+
 class State(Tables):
     """The tables, with everything that is derived from them."""
 
@@ -94,6 +103,8 @@ class State(Tables):
         """How many of each workspace's sessions each replica has."""
         self.index = Index(self.replicas, self.pools, self.workspaces, self.held)
         self.indexed = True
+        self.began_ms: int | None = None
+        """The `began_ms` of the batch that is being applied."""
         self.population: Counter[str] = Counter()
         """The number of sandbox rows in each workspace, deleted ones included until compacted."""
         self.outcomes_by_sender: Counts[tuple[Role, str]] = counts()
@@ -161,12 +172,18 @@ class State(Tables):
             return Sandbox(key, Phase.DELETED, cause=Cause.DELETED, version=version)
         return row
 
+    def policy_of(self, sandbox: Sandbox) -> bytes | None:
+        digest = sandbox.revision.policy_digest
+        return None if digest is None else self.policies[digest]
+
     def latest_directive(self, replica: Replica) -> int:
         return replica.applied + len(self.directives.get(replica.id, ()))
 
     def put_sandbox(self, old: Sandbox, **changes: Unpack[SandboxChanges]) -> Sandbox:
         """Store `old` with these changes under the next version, and return the new row."""
         self.version += 1
+        if self.level >= 2 and not (old.version and _keeps_its_age(old, changes)):
+            changes["since_ms"] = self.began_ms
         self.load_sandbox(sandbox := old._replace(**changes, version=self.version))
         self._touched.sandboxes[old.key] = None
         if either := sandbox.session or old.session:

@@ -26,7 +26,7 @@ def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
 
 
 def encode_status(sandbox: Sandbox) -> bytes:
-    """Return `encode(sandbox_status(sandbox))`, without the cost of building the model."""
+    """Encode `sandbox_status(sandbox)`, without the cost of building the model."""
     return pack({k: value for k, value in _status_fields(sandbox).items() if value is not None})
 
 
@@ -50,6 +50,13 @@ def _status_fields(sandbox: Sandbox) -> dict[str, object]:
         "recovering": sandbox.recovering,
         "acknowledged": active is not None and active.acknowledged == sandbox.revision.number,
         "version": sandbox.version,
+        "message": sandbox.message and sandbox.message.text,
+        "since_ms": sandbox.since_ms,
+        "owner_address": session and session.replica_address,
+        "runtime_address": sandbox.runtime_address,
+        # Left out while unset, so that a row is the same as the first release writes.
+        **({"rejected": True} if sandbox.rejected else {}),
+        **({"labels": dict(sandbox.labels)} if sandbox.labels else {}),
     }
 
 
@@ -72,6 +79,7 @@ def replica_status(replica: Replica, sessions: int) -> ReplicaStatus:
         load=replica.load,
         domain=replica.domain,
         node=replica.node,
+        address=replica.address,
     )
 
 

@@ -53,7 +53,7 @@ def stop_sandboxes(context: RuleContext, out: Emitter) -> None:
             while left:
                 for key in list(islice(left, STOPPED_AT_ONCE)):
                     sandbox = state.sandboxes[key]
-                    gone = removals.deleted(context, key, cause)
+                    gone = removals.deleted(key, cause)
                     final = gone if deleted else sessions.stopped(sandbox, cause)
                     out.emit([*sessions.end(context, sandbox, cause), final])
                     if not out.has_room:

@@ -32,4 +32,4 @@ def raise_level(context: RuleContext, command: RaiseLevel) -> RuleResult:
         return worker_too_old(command.level)
     if command.level <= context.state.level:
         return []
-    return [LevelRaised(level=command.level, wall_ms=context.now.wall_ms)]
+    return [LevelRaised(level=command.level)]

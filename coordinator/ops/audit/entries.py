@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
 from coordinator.engine.rules.state import State
+from coordinator.ops.audit.revision_diffs import RevisionDiffs
 from coordinator.ops.audit.times import LogPoint, format_time
 from coordinator.protocol import events as e
 from coordinator.protocol.codec import as_json, encode
@@ -51,6 +52,8 @@ class AuditEntry(NamedTuple):
     key: str | None = None
     via: str | None = None
     detail: dict[str, Any] | None = None
+    actor: str | None = None
+    actor_reason: str | None = None
 
     def document(self) -> dict[str, Any]:
         return {"id": self.id, "time": format_time(self.time_ms), **self._asdict()}
@@ -67,6 +70,8 @@ class Filter:
     since: LogPoint | None = None
     one_tenant: bool = False
     """Leave out whatever could tell one tenant about another."""
+    with_diffs: bool = False
+    """Add to the entries of one sandbox what each of its revisions changed."""
 
     def matches_replica(self, replica: str | None, name: str | None) -> bool:
         wanted = self.replica
@@ -81,6 +86,8 @@ class EntryListener:
     def __init__(self, wanted: Filter, emit: Callable[[AuditEntry], object]) -> None:
         self._wanted, self._emit = wanted, emit
         self.muted = False
+        key = SandboxKey(wanted.workspace or "", wanted.sandbox or "")
+        self._diffs = RevisionDiffs(key) if wanted.with_diffs else None
         self._state = State("")
         self._at = 0, 0, 0
         self._seed, self._event_index, self._skipping = b"", 0, False
@@ -124,6 +131,8 @@ class EntryListener:
         if event is not None:
             cause = getattr(event, "cause", None) or getattr(event, "standing", None)
             fields |= {"reason": cause and str(cause), "detail": _detail(event)}
+            if self._diffs and (lines := self._diffs.after(self._state, event)) is not None:
+                fields["detail"]["diff"] = lines
         elif decision.refusal is not None:
             fields |= {"reason": decision.refusal.reason}
             # A refusal that is not about a sandbox may name other tenants.
@@ -191,6 +200,7 @@ class EntryListener:
         if role == Role.AUTHORITY and not own and self._wanted.one_tenant:
             return {"command": asked.kind, "role": role}  # omit the other tenant's identity
         who = {"role": role, "holder": holder, "key": asked.key, "via": asked.via}
+        who |= {"actor": asked.actor, "actor_reason": asked.reason}
         return {"command": asked.kind, "command_id": asked.command_id, **who}
 
 

@@ -30,7 +30,7 @@ _SEVERITIES = {REFUSED: (2, "Low"), SET_ASIDE: (2, "Low"), RECOVERED: (4, "High"
 _SEVERITIES["input_gap_found"] = 3, "Medium"
 _OWN_FIELDS = (
     *("seq", "offset", "generation", "epoch", "phase", "policy_revision", "pool"),
-    *("replica", "replica_name", "command", "via", "detail"),
+    *("replica", "replica_name", "command", "via", "detail", "actor", "actor_reason"),
 )
 
 

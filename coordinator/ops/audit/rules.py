@@ -10,7 +10,7 @@ from coordinator.protocol import events as e
 from coordinator.protocol.enums import Cause, Phase, ReplicaState, Role
 from coordinator.protocol.records import Decision, RequestInfo
 
-_REPORTED_BY_OWNER = (Cause.HANDED_BACK, Cause.RUNTIME_GONE)
+_REPORTED_BY_OWNER = (Cause.HANDED_BACK, Cause.POLICY_REJECTED, Cause.RUNTIME_GONE)
 
 
 def note_command(state: State, asked: RequestInfo) -> None:

@@ -1,8 +1,10 @@
 """Describe an audit entry in one sentence."""
 
+import json
 from collections import defaultdict
+from collections.abc import Iterator
 
-from coordinator.ops.audit.entries import REFUSED, AuditEntry
+from coordinator.ops.audit.entries import AuditEntry
 from coordinator.protocol.codec import printable
 
 _SENTENCES = {
@@ -17,6 +19,7 @@ _SENTENCES = {
     "sandbox_deleted": "deleted",
     "session_reserved": "offered to {owner} at epoch {epoch}",
     "session_activated": "active on {owner} at epoch {epoch}",
+    "session_explained": "{owner} reported on epoch {epoch}",
     "revision_acknowledged": "{owner} acknowledged a revision",
     "release_ordered": "{owner} was told to release epoch {epoch}",
     "session_released": "{owner} no longer holds epoch {epoch}",
@@ -56,12 +59,28 @@ def sentence(entry: AuditEntry) -> str:
     text = _SENTENCES[entry.kind].format_map(defaultdict(str, values))
     if entry.reason and entry.reason not in text:
         text += f": {entry.reason}"
-    if entry.kind == REFUSED and "message" in detail:
+    if "message" in detail:
         text += f" ({detail['message']})"
+    elif entry.kind == "session_explained":
+        text += " (nothing is wrong any more)"
+    text += "".join(f", {words}" for words in _new_values(entry))
     if entry.key is not None:
         relayed = " over the HTTP API" if entry.via else ""
         text += f", asked by {entry.role or 'a revoked key'} {entry.holder or ''}".rstrip()
         text += f" with key {entry.key}{relayed}"
     elif entry.command is not None:
         text += ", asked by another tenant"
+    for name, said in (("actor", entry.actor), ("reason", entry.actor_reason)):
+        text += f"; {name} {json.dumps(said, ensure_ascii=False)}" if said else ""
     return printable(text)
+
+
+def _new_values(entry: AuditEntry) -> Iterator[str]:
+    detail = entry.detail or {}
+    if address := detail.get("runtime_address"):
+        yield f"with its runtime at {address}"
+    if entry.kind == "sandbox_resumed" and "runtime_key" in detail:
+        yield "with a new runtime key"
+    if "labels" in detail:
+        pairs = ",".join(f"{key}={value}" for key, value in sorted(detail["labels"].items()))
+        yield f"with labels {pairs}" if pairs else "with no labels"

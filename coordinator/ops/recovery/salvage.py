@@ -41,6 +41,7 @@ class Salvager:
         self._started: list[tuple[str, c.Revoke]] = []
         self.counts: Counter[str] = Counter()
         state.incarnation, state.version = incarnation, first_count(incarnation)
+        state.began_ms = state.time.wall_ms
 
     def longest_hold_ms(self, seen_ms: int) -> int:
         """Return how long a replica may act on a lease that was issued just now."""
@@ -53,7 +54,7 @@ class Salvager:
     def raise_level(self, level: int) -> None:
         """Return to a level that the lost records had reached."""
         if level > self.state.level:
-            self._apply(e.LevelRaised(level=level, wall_ms=self.state.time.wall_ms))
+            self._apply(e.LevelRaised(level=level))
 
     def declare(self, declaration: Declaration) -> Refusal | None:
         command = c.Configure(declaration=zlib.compress(encode(declaration)))

@@ -55,7 +55,7 @@ class TimelineBuilder:
                 self._stop_waiting(key, at)
             case e.SandboxAdmitted() | e.SandboxBlocked():
                 pass  # nothing is drawn until it has an owner
-            case e.RevisionAcknowledged() | e.ReleaseOrdered():
+            case e.RevisionAcknowledged() | e.SessionExplained() | e.ReleaseOrdered():
                 pass  # the owner's bar continues
             case _:
                 assert_never(event)

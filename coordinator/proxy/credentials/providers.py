@@ -1,5 +1,6 @@
 """`credentials.yaml`: which sandbox may have which secret, and where it may be sent."""
 
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -105,7 +106,8 @@ class TokenExchange(FileModel):
 
 class Provider(FileModel):
     workspace: str
-    sandboxes: Annotated[Items[Pattern], Field(min_length=1)]
+    sandboxes: Annotated[Items[Pattern], Field(min_length=1)] = ()
+    labels: Entries[Pattern, Pattern] = Field(default_factory=dict)
     key: Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "a name such as API_TOKEN")]
     endpoints: Annotated[Items[ProviderEndpoint], Field(min_length=1)]
     placeholder_in: PlaceholderIn = PlaceholderIn()
@@ -116,7 +118,14 @@ class Provider(FileModel):
     def _has_one_source(self) -> Self:
         if (self.file is None) == (self.exchange is None):
             raise ValueError("file: give either file or exchange")
+        if not (self.sandboxes or self.labels):
+            raise ValueError("sandboxes: give this, or labels, or both")
         return self
+
+    def serves(self, workspace: str, sandbox: str, labels: Mapping[str, str]) -> bool:
+        named = any(fnmatchcase(sandbox, pattern) for pattern in self.sandboxes or ["*"])
+        labelled = self.labels.items() <= labels.items()
+        return workspace == self.workspace and named and labelled
 
 
 class Spiffe(FileModel):
@@ -149,13 +158,13 @@ class Providers(FileModel):
         destination: Destination,
         tls: bool,
         target: Target,
+        labels: Mapping[str, str] | None = None,
     ) -> tuple[str, ProviderEndpoint]:
         """Return the name and endpoint of the one provider that matches, or raise `ProxyError`."""
         candidates = {
             name: provider
             for name, provider in self.providers.items()
-            if (provider.workspace, provider.key) == (workspace, key)
-            and any(fnmatchcase(sandbox, pattern) for pattern in provider.sandboxes)
+            if provider.key == key and provider.serves(workspace, sandbox, labels or {})
         }
         if not candidates:
             raise ProxyError("credential_unavailable", f"this sandbox has no provider of {key}")

@@ -21,7 +21,15 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-from coordinator import Fenced, InvalidInput, PublicKey, SigningKey, Unavailable, Verifier
+from coordinator import (
+    Fenced,
+    InvalidInput,
+    PublicKey,
+    SandboxStatus,
+    SigningKey,
+    Unavailable,
+    Verifier,
+)
 from coordinator.files import read_text
 from coordinator.proxy import certificates
 from coordinator.proxy.credentials.providers import Providers, fill
@@ -79,7 +87,7 @@ class CredentialService:
         self, request: m.SecretRequest | m.IntermediateRequest, peer: PublicKey
     ) -> m.ProxyMessage:
         workspace = request.owner.workspace
-        await self._authorize(request.owner, peer)
+        status = await self._authorize(request.owner, peer)
         if self._in_flight[workspace] >= MAX_IN_FLIGHT_PER_WORKSPACE:
             why = "the workspace has too many credential requests waiting"
             raise ProxyError("limit_reached", why)
@@ -87,7 +95,7 @@ class CredentialService:
         try:
             match request:
                 case m.SecretRequest():
-                    return await self._secret(request, peer)
+                    return await self._secret(request, peer, status.labels)
                 case m.IntermediateRequest():
                     return await self._intermediate(request, peer)
                 case _:
@@ -95,7 +103,7 @@ class CredentialService:
         finally:
             self._in_flight[workspace] -= 1
 
-    async def _authorize(self, owner: m.OwnerProof, peer: PublicKey) -> None:
+    async def _authorize(self, owner: m.OwnerProof, peer: PublicKey) -> SandboxStatus:
         try:
             status = await self._verifier.verify(
                 owner.sandbox,
@@ -110,8 +118,11 @@ class CredentialService:
             raise ProxyError("credential_unavailable", f"not the current owner: {error}") from None
         except Unavailable:
             raise ProxyError("credential_unavailable", "the owner cannot be verified now") from None
+        return status
 
-    async def _secret(self, request: m.SecretRequest, peer: PublicKey) -> m.SecretResponse:
+    async def _secret(
+        self, request: m.SecretRequest, peer: PublicKey, labels: dict[str, str]
+    ) -> m.SecretResponse:
         providers, folder = self._providers(), self._file.parent
         who = request.owner.workspace, request.owner.sandbox
         try:
@@ -119,13 +130,17 @@ class CredentialService:
         except ValueError:
             why = "the destination or the path is malformed"
             raise ProxyError("malformed_request", why) from None
-        name, endpoint = providers.choose(*who, request.key, destination, request.tls, target)
+        name, endpoint = providers.choose(
+            *who, request.key, destination, request.tls, target, labels
+        )
         provider, life_s = providers.providers[name], providers.life_seconds
         if provider.exchange is not None and providers.spiffe is not None:
             svid = check_svid(request.svid, providers.spiffe, folder, *who)
             token = await exchange(svid, provider.exchange, folder)
             secret, life_s = token.access_token, min(life_s, (token.expires_in or life_s) * 0.9)
-            await self._authorize(request.owner, peer)  # The owner may have changed meanwhile.
+            # The owner or the labels may have changed meanwhile.
+            if not provider.serves(*who, (await self._authorize(request.owner, peer)).labels):
+                raise ProxyError("credential_unavailable", "the sandbox's labels have changed")
         else:
             file = folder / fill(provider.file or "", *who)
             secret = read_text(file, m.MAX_TOKEN_CHARS, "the secret").strip()

@@ -8,6 +8,7 @@ from coordinator import Fenced, Session, Terms
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.supervisor.connection import AgentConnection
 from coordinator.proxy.supervisor.context import SandboxContext
+from coordinator.proxy.supervisor.service_probe import ServiceProbe
 from coordinator.proxy.supervisor.throttle import Throttle
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.channel import Channel, Stream
@@ -19,13 +20,21 @@ MakeContext = Callable[[Terms, Callable[[], str | None]], Awaitable[SandboxConte
 DETACH_S = 0.5
 REVISION_S = 5.0
 """How long a new connection waits for a revision to be loaded."""
+LONGEST_PING_S = 4.0
+PINGS_UNANSWERED = 3
+"""After this many, the runtime counts as lost."""
 
 
 class Attachment:
     def __init__(
-        self, session: Session, channel: Channel, throttle: Throttle, make_context: MakeContext
+        self,
+        session: Session,
+        channel: Channel,
+        throttle: Throttle,
+        make_context: MakeContext,
+        service: ServiceProbe,
     ) -> None:
-        self._session, self._channel = session, channel
+        self._session, self._channel, self._service = session, channel, service
         self._throttle, self._make_context = throttle, make_context
         self._control: asyncio.Future[Stream] = asyncio.get_running_loop().create_future()
         self._context: SandboxContext | None = None
@@ -61,7 +70,7 @@ class Attachment:
         await messages.send(m.Attach(grant=session.grant or "", proof=proof))
         attached = m.expect(m.Attached, await messages.receive())
         self._svid = attached.svid
-        activation = await session.activate(attached.receipt)
+        activation = await session.activate(attached.receipt, message=self._problem(context))
         self._use(context)
         await messages.send(m.ActivateFence(activation=activation or ""))
         async with background(self._ping(hello.ping_s), self._receive_svids(messages)):
@@ -69,6 +78,7 @@ class Attachment:
                 self._context = None
                 self._connections.cancel()
                 context = await self._make_context(terms, lambda: self._svid)
+                session.explain(self._problem(context))
                 session.acknowledge(terms)
                 self._use(context)
 
@@ -77,14 +87,21 @@ class Attachment:
         self._loaded.set()
         self._loaded.clear()
 
+    def _problem(self, context: SandboxContext) -> str | None:
+        problem = self._service.problem
+        return problem if problem and context.needs_credential_service else None
+
     async def _ping(self, every_s: float) -> None:
         while True:
-            await asyncio.sleep(every_s)
+            await asyncio.sleep(min(every_s, LONGEST_PING_S))
+            if self._channel.pings_unanswered >= PINGS_UNANSWERED:
+                raise ConnectionError(f"it has not answered {PINGS_UNANSWERED} pings")
             with suppress(Fenced):
                 self._session.check()
                 self._channel.ping()
             if self._context is not None:
                 self._context.credentials.forget_expired()
+                self._session.explain(self._problem(self._context))
 
     async def _receive_svids(self, messages: MessageStream) -> None:
         while True:

@@ -9,6 +9,7 @@ the secrets that were sent is kept, so that responses are still masked.
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from anyio.abc import ByteStream
 from cachetools import TTLCache
@@ -32,8 +33,8 @@ NAMES_KEPT = 64
 class SandboxContext:
     session: Session
     terms: Terms
-    policy: Policy | str
-    """The policy, or else the reason why there is none, in which case everything is denied."""
+    policy: Policy | None
+    """With none, everything is denied."""
     throttle: Throttle
     credentials: CredentialCache
     sent_secrets: SentSecrets
@@ -50,9 +51,13 @@ class SandboxContext:
         if self.session.terms is not self.terms:
             raise Fenced("the terms have been revised")
 
+    @cached_property
+    def needs_credential_service(self) -> bool:
+        return self.policy is not None and bool(self.policy.intercepted())
+
     async def route(self, destination: Destination) -> Route:
-        if isinstance(self.policy, str):
-            raise ProxyError("policy_denied", self.policy)
+        if self.policy is None:
+            raise ProxyError("policy_denied", "the sandbox has no policy")
         async with self.throttle.deciding():
             return self.policy.route(destination)
 

@@ -19,6 +19,7 @@ from coordinator.proxy.policy.globs import StepBudget
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.patterns import scope_of
 from coordinator.proxy.policy.targets import Target
+from coordinator.proxy.supervisor.service_probe import UNREACHABLE
 from coordinator.proxy.supervisor.settings import ServiceAddress
 from coordinator.proxy.supervisor.throttle import Throttle
 from coordinator.proxy.wire import messages as m
@@ -58,8 +59,7 @@ async def call_service(
     except STREAM_ERRORS as error:
         # The agent is not shown the error, which may name the service's address.
         log.warning("no answer from the credential service at %s: %r", address, error)
-        why = "the credential service does not answer"
-        raise ProxyError("credential_unavailable", why) from None
+        raise ProxyError("credential_unavailable", UNREACHABLE) from None
     if isinstance(answer, m.Declined):
         raise ProxyError(answer.code, answer.detail)
     return answer

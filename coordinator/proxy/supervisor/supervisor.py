@@ -1,6 +1,7 @@
 """The handler that a replica runs for each session, and the state that its sessions share."""
 
 import asyncio
+import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -20,6 +21,7 @@ from coordinator.proxy.supervisor.credential_cache import CredentialCache
 from coordinator.proxy.supervisor.decision_log import DecisionLog
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.scheduler import FairScheduler
+from coordinator.proxy.supervisor.service_probe import ServiceProbe
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.supervisor.throttle import Budget, Throttle
 from coordinator.proxy.wire.channel import Channel
@@ -27,10 +29,13 @@ from coordinator.proxy.wire.streams import STREAM_ERRORS, log
 from coordinator.proxy.wire.tls import identity_of
 from coordinator.tasks import background
 
-RUNTIME_PIN = "runtime"
 REDIAL_S = 0.25
 POLICIES_KEPT = 32
 LOAD_EVERY_S = 2.0
+
+
+class _Rejected(Exception):
+    """The sandbox's policy is invalid, or has a rule that this supervisor cannot enforce."""
 
 
 class Supervisor:
@@ -39,11 +44,14 @@ class Supervisor:
         self._log, self._scheduler = DecisionLog(settings.decision_log), FairScheduler()
         self._workspaces = WeakValueDictionary[str, Budget]()
         self._policies = ParserPool(partial(_parse, settings.ignore_binaries), POLICIES_KEPT)
+        self._service = ServiceProbe(settings.credentials)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._dialer.learn_own_servers()
-        async with background(self._log.run(), self._dialer.refresh_own_servers()):
+        async with background(
+            self._log.run(), self._dialer.refresh_own_servers(), self._service.run()
+        ):
             yield
 
     async def serve(self, replica: Replica) -> None:
@@ -59,20 +67,32 @@ class Supervisor:
     async def _supervise(self, session: Session) -> None:
         """Serve one session. Losing the channel gives it back, to be assigned at a new epoch."""
         try:
-            address = Destination.parse(session.pins.get(RUNTIME_PIN, ""))
+            address = Destination.parse(session.runtime_address or "")
         except ValueError:
-            return log.error("%r needs a pin %s=HOST:PORT", session, RUNTIME_PIN)
+            return _hand_back(session, "it has no runtime address; `resume` can give it one")
         if session.grant is None or session.runtime_key is None:
-            return log.error("%r has no grant or no runtime key", session)
+            return _hand_back(session, "it has no grant or no runtime key")
         workspace, limits = session.workspace, self._settings.limits
         shared = self._workspaces.setdefault(workspace, Budget("workspace", limits.workspace))
         throttle = Throttle(self._scheduler, workspace, Budget("sandbox", limits.sandbox), shared)
         make_context = partial(self._context, session, throttle, SentSecrets())
         try:
+            await self._policy(session, session.terms)  # a bad one is named even with no runtime
             async with await _dial_runtime(session, address, session.runtime_key, throttle) as tls:
-                await Attachment(session, Channel(tls, opens=False), throttle, make_context).run()
+                channel = Channel(tls, opens=False)
+                await Attachment(session, channel, throttle, make_context, self._service).run()
+        except _Rejected as why:
+            log.warning("%r is given back: %r", session, str(why))
+            session.reject(str(why))
         except STREAM_ERRORS as error:
-            log.warning("%r lost its runtime: %s", session, str(error) or "it hung up")
+            _hand_back(session, f"lost its runtime at {address}: {_in_words(error)}")
+
+    async def _policy(self, session: Session, terms: Terms) -> Policy | None:
+        if terms.policy is None:
+            return None
+        if isinstance(policy := await self._policies.load(session.workspace, terms.policy), str):
+            raise _Rejected(policy)
+        return policy
 
     async def _context(
         self,
@@ -82,19 +102,27 @@ class Supervisor:
         terms: Terms,
         svid: Callable[[], str | None],
     ) -> SandboxContext:
-        policy: Policy | str = "the sandbox has no policy"
-        if terms.policy is not None:
-            policy = await self._policies.load(session.workspace, terms.policy)
-        if isinstance(policy, str):
-            log.warning("%r denies everything: %r", session, policy)
         return SandboxContext(
-            *(session, terms, policy, throttle),
+            *(session, terms, await self._policy(session, terms), throttle),
             credentials=CredentialCache(session, self._settings.credentials, throttle, svid),
             sent_secrets=sent_secrets,
             dialer=self._dialer,
             log=self._log,
             idle_s=self._settings.idle_seconds,
         )
+
+
+def _hand_back(session: Session, why: str) -> None:
+    log.warning("%r is given back: %r", session, why)
+    session.release(message=why)
+
+
+def _in_words(error: BaseException) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return "what answers there does not hold the sandbox's runtime key"
+    if isinstance(error.__cause__, ConnectionRefusedError):
+        return "the connection was refused"
+    return str(error) or ("it does not answer" if isinstance(error, TimeoutError) else "it hung up")
 
 
 def _parse(ignore_binaries: bool, document: bytes) -> Policy | str:
@@ -119,6 +147,7 @@ async def _dial_runtime(
             if not warned:
                 log.warning("%r cannot reach its runtime at %s yet: %s", session, address, error)
             warned = True
+            session.explain(f"cannot reach its runtime at {address}: {_in_words(error)}")
         await asyncio.sleep(REDIAL_S)
 
 

@@ -121,6 +121,9 @@ class Channel:
         self._unsent, self._ack_bytes = bytearray(), 0
         self._to_send, self._sent = asyncio.Event(), asyncio.Event()
         self._closed = False
+        self.pings_unanswered = 0
+        """How many were sent while it waited to read, and has read nothing since."""
+        self._waiting_to_read = False
 
     def open(self) -> Stream:
         try:
@@ -131,6 +134,7 @@ class Channel:
         return self._add(number)
 
     def ping(self) -> None:
+        self.pings_unanswered += self._waiting_to_read
         with suppress(H2Error):
             self.h2.ping(bytes(8))
         self.flush_soon()
@@ -158,7 +162,7 @@ class Channel:
         try:
             self.flush_soon()
             async with background(self._write()):
-                while data := await self._transport.receive():
+                while data := await self._receive():
                     if before_reading is not None:
                         await before_reading()
                     self.last_read_at = asyncio.get_running_loop().time()
@@ -172,6 +176,12 @@ class Channel:
             self._sent.set()
             for stream in list(self.streams.values()):
                 stream.was_reset()
+
+    async def _receive(self) -> bytes:
+        self._waiting_to_read = True
+        data = await self._transport.receive()
+        self._waiting_to_read, self.pings_unanswered = False, 0
+        return data
 
     def _read(self, data: bytes) -> list[Stream]:
         """Process received bytes, and return the streams that the peer has opened."""

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from coordinator.protocol.reports import Activate, Report
+from coordinator.protocol.reports import Activate, Explain, Release, Report
 from coordinator.protocol.values import MAX_ENVELOPE_MESSAGES, AboutSession
 
 ENVELOPE_BYTES = 128 * 1024
@@ -20,6 +20,8 @@ def next_envelope(outbox: dict[object, Report]) -> dict[object, Report]:
             size += len(report.workspace.encode()) + len(report.sandbox.encode())
         if isinstance(report, Activate):
             size += len((report.receipt or "").encode())
+        if isinstance(report, Activate | Explain | Release):
+            size += len((report.message or "").encode())
         if size > ENVELOPE_BYTES:
             break
     return chosen

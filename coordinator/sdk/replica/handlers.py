@@ -73,5 +73,8 @@ async def _run_handler(handler: Handler, session: Session) -> None:
             error = error.exceptions[0]
         if isinstance(error, Fenced):
             log.debug("%r stopped: %s", session, error)
+            session.release(message=str(error))
         else:
             log.exception("the handler of %r failed, so the session is given back", session)
+            # The error's own text could hold a secret.
+            session.release(message=f"the handler failed with {type(error).__name__}")

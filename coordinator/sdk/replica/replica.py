@@ -82,12 +82,14 @@ class Replica:
         node: str | None = None,
         sandbox: str | None = None,
         workspace: str | None = None,
+        address: str | None = None,
         timeout: float = JOIN_TIMEOUT_S,
     ) -> AsyncIterator[Self]:
         """Enter once the pool has accepted this replica. `name` defaults to the host's.
 
         `protocols` are the versions that it can speak to a runtime, and `domain` is its failure
-        domain. A per-node pool needs its `node`, and a dedicated pool its one `sandbox`.
+        domain. A per-node pool needs its `node`, and a dedicated pool its one `sandbox`. Routers
+        see `address`, a HOST:PORT, in the statuses of its sandboxes.
         """
         settings = Config.load(config)
         name = socket.gethostname() if name is None else name
@@ -100,6 +102,7 @@ class Replica:
                 protocols=protocols,
                 domain=domain,
                 node=node,
+                address=address,
                 serves=None if sandbox is None else serves,
             )
             async with replica._membership(timeout), on_sigterm(replica._drain_and_leave):

@@ -17,6 +17,9 @@ from coordinator.sdk.replica.policies import PolicyCache
 from coordinator.sdk.replica.session_table import LAPSED, HandlerRun, SessionTable
 from coordinator.telemetry.instrumentation import fenced_attempts, parent, tracer, tracing
 
+RUNTIME_PIN = "runtime"
+"""Holds the address of a sandbox that was admitted at level 1, until it is given another."""
+
 
 @dataclass(frozen=True)
 class Terms:
@@ -56,6 +59,9 @@ class Session:
             self._activating = tracer.start_span("activate", parent(take.trace))
             self._activating.set_attribute("coordinator.epoch", take.epoch)
         self.pins: Mapping[str, str] = MappingProxyType(take.pins or {})
+        self.runtime_address: str | None = take.runtime_address or self.pins.get(RUNTIME_PIN)
+        self._last_given = 0
+        """The number of the last revision that the handler was given."""
 
     def __repr__(self) -> str:
         return f"Session({self.workspace!r}, {self.sandbox!r}, epoch={self.epoch})"
@@ -81,7 +87,7 @@ class Session:
 
     @property
     def runtime_key(self) -> PublicKey | None:
-        """The runtime's public key, as the authority gave it for this generation."""
+        """The runtime's public key, as the authority last gave it."""
         raw = self._run.assignment.take.runtime_key
         return None if raw is None else PublicKey(raw)
 
@@ -105,10 +111,13 @@ class Session:
         )
         return tokens.issue(table.key, proof)
 
-    async def activate(self, receipt: str | None = None) -> str | None:
+    async def activate(
+        self, receipt: str | None = None, *, message: str | None = None
+    ) -> str | None:
         """Acknowledge `terms`, and wait until the cell accepts the runtime's receipt.
 
         Returns the activation JWT that thaws the runtime, or None where receipts are waived.
+        `message` replaces whatever `explain` has said.
         """
         self._require_open()
         assignment = self._run.assignment
@@ -116,14 +125,16 @@ class Session:
             raise InvalidInput("this pool requires the runtime's receipt")
         nonce = tokens.unverified(Receipt, receipt)[1].nonce if receipt and self.grant else None
         if assignment.begin is None:
-            self._table.request_activation(self._run, receipt)
-            self._apply_changes()
+            self._table.request_activation(self._run, receipt, message)
+        else:
+            self._table.explain(self._run, message)
+        self._apply_changes()
         while assignment.begin is None:
             await self._next_change()
         activation = assignment.begin.activation
         if activation is not None and tokens.unverified(Activation, activation)[1].nonce != nonce:
             # The runtime was restarted or restored since this epoch began, and needs a new one.
-            self.release()
+            self.release(message="the runtime was restarted or restored, and needs a new epoch")
         self._table.tick(self._now())
         self._require_open()
         self._table.attach(self._run)
@@ -137,7 +148,7 @@ class Session:
             self._require_open()
             if self._run.assignment.revision.number > seen:
                 terms = await self._latest_terms()
-                seen = terms.revision.number
+                seen = self._last_given = terms.revision.number
                 yield terms
             else:
                 await self._next_change()
@@ -151,12 +162,26 @@ class Session:
             self._table.acknowledge(self._run, terms.revision.number)
             self._apply_changes()
 
-    def release(self, *, runtime_gone: bool = False) -> None:
-        """Give the session back, as returning from the handler does.
+    def explain(self, message: str | None) -> None:
+        """Show in the sandbox's status what is wrong, or with None that nothing is any more.
+
+        The log keeps each message, cut to 512 characters, so it must hold no secret.
+        """
+        self._table.explain(self._run, message)
+        self._apply_changes()
+
+    def reject(self, message: str) -> None:
+        """Give the session back, because the last terms that the handler got cannot be enforced."""
+        rejected = max(self._last_given, self.terms.revision.number)
+        self._table.hand_back(self._run, self._now(), message=message, rejected=rejected)
+        self._apply_changes()
+
+    def release(self, *, runtime_gone: bool = False, message: str | None = None) -> None:
+        """Give the session back, as returning from the handler does. The status shows `message`.
 
         With `runtime_gone` the generation stops for good, so say it only when that is certain.
         """
-        self._table.hand_back(self._run, self._now(), runtime_gone=runtime_gone)
+        self._table.hand_back(self._run, self._now(), runtime_gone=runtime_gone, message=message)
         self._apply_changes()
 
     async def _load(self) -> None:

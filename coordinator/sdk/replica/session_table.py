@@ -8,12 +8,12 @@ lease starts new runs at the same epochs.
 """
 
 from dataclasses import dataclass
-from typing import Any, TypedDict, assert_never
+from typing import Any, TypedDict, Unpack, assert_never
 
 from coordinator.errors import InvalidInput
 from coordinator.protocol import reports as r
 from coordinator.protocol.claims import Lease
-from coordinator.protocol.codec import checked
+from coordinator.protocol.codec import checked, printable
 from coordinator.protocol.directives import Apply, Begin, Directive, Drop, Notice, Purge, Take
 from coordinator.protocol.enums import Reason, ReplicaState
 from coordinator.protocol.frames import Purpose, signed_bytes
@@ -21,7 +21,7 @@ from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.timing import MIN_HEARTBEAT_MS
 from coordinator.protocol.trust import TrustStore
-from coordinator.protocol.values import Revision, SandboxKey
+from coordinator.protocol.values import MAX_MESSAGE_CHARS, Revision, SandboxKey
 from coordinator.sdk.replica.lease import LeaseTimer
 
 FIRST_HEARTBEAT_S = 0.25
@@ -29,6 +29,7 @@ FIRST_HEARTBEAT_S = 0.25
 MAX_DIRECTIVES_AHEAD = 100_000
 
 LAPSED = "the replica's lease ran out"
+LATE = "the handler did not attach in time"
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +42,8 @@ class Assignment:
     acknowledged: int
     begin: Begin | None = None
     run: "HandlerRun | None" = None
+    message: str | None = None
+    """The last one that was sent about it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +57,12 @@ class HandlerRun:
     """The cell's cause, if a directive ended the run."""
     usable: bool = False
     """Every condition holds but the lease, which `Session.check` compares with the clock."""
+
+
+class ReleaseDetails(TypedDict, total=False):
+    runtime_gone: bool
+    message: str | None
+    rejected: int
 
 
 class _SessionNames(TypedDict):
@@ -134,7 +143,7 @@ class SessionTable:
                     self._close(assignment, LAPSED)
         # To the cell a restarted run is still active, so only this deadline can free its session.
         while self._attach_by and next(iter(self._attach_by.values())) <= now:
-            self._give_back(next(iter(self._attach_by)), "the handler did not attach in time")
+            self._give_back(next(iter(self._attach_by)), LATE, message=LATE)
 
     @property
     def leased(self) -> bool:
@@ -174,9 +183,19 @@ class SessionTable:
                     self._attach_by[run] = now + self._lease_s
             self.send_heartbeat(now)
 
-    def request_activation(self, run: HandlerRun, receipt: str | None) -> None:
-        take = run.assignment.take
-        self.outbox["activate", take.key] = checked(r.Activate, **_names(take), receipt=receipt)
+    def request_activation(
+        self, run: HandlerRun, receipt: str | None, message: str | None = None
+    ) -> None:
+        take, line = run.assignment.take, self._as_line(message)
+        report = checked(r.Activate, **_names(take), receipt=receipt, message=line)
+        self.outbox.pop(("explain", take.key), None)  # so that any later one follows this report
+        self.outbox["activate", take.key], run.assignment.message = report, line
+
+    def explain(self, run: HandlerRun, message: str | None) -> None:
+        take, line = run.assignment.take, self._as_line(message)
+        if run.ended is None and line != run.assignment.message:
+            run.assignment.message = line
+            self.outbox["explain", take.key] = r.Explain(**_names(take), message=line)
 
     def attach(self, run: HandlerRun) -> None:
         """Note that the handler has reached the runtime that the activation is for."""
@@ -192,16 +211,26 @@ class SessionTable:
         take = run.assignment.take
         self.outbox["policy", take.key] = r.FetchPolicy(**_names(take))
 
-    def hand_back(self, run: HandlerRun, now: float, *, runtime_gone: bool = False) -> None:
+    def hand_back(self, run: HandlerRun, now: float, **details: Unpack[ReleaseDetails]) -> None:
         self.tick(now)  # a handler that stopped because the lease lapsed keeps its session
         if run.ended is None:
-            self._give_back(run, "the handler gave the session back", runtime_gone)
+            self._give_back(run, "the handler gave the session back", **details)
 
-    def _give_back(self, run: HandlerRun, why: str, runtime_gone: bool = False) -> None:
-        take = run.assignment.take
+    def _give_back(self, run: HandlerRun, why: str, **details: Unpack[ReleaseDetails]) -> None:
+        take, line = run.assignment.take, self._as_line(details.get("message"))
         self._close(self._assignments.pop(take.key), why)
-        release = r.Release(**_names(take), runtime_gone=runtime_gone)
-        self.outbox["release", take.key] = self._handed_back[take.key] = release
+        self.outbox["release", take.key] = self._handed_back[take.key] = r.Release(
+            **_names(take),
+            runtime_gone=details.get("runtime_gone", False),
+            message=line,
+            rejected=details.get("rejected") if line else None,
+        )
+
+    def _as_line(self, message: str | None) -> str | None:
+        """Make a message one short line. A cell at level 1 takes none."""
+        if not message or (self.trust.level or 1) < 2:
+            return None
+        return printable(message[:MAX_MESSAGE_CHARS])[:MAX_MESSAGE_CHARS]
 
     def leave(self, now: float) -> None:
         self._leaving = True

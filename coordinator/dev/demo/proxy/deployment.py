@@ -88,7 +88,7 @@ class ProxyDeployment:
         self.start(workspace, "runtime", SANDBOX, "--key", f"{workspace}.pem", *where, *options)
         await self.wait_for_log(workspace, "listening on")
         await self.authority.admit(
-            SANDBOX, workspace=workspace, runtime_key=key, pins={"runtime": address}, policy=policy
+            SANDBOX, workspace=workspace, runtime_key=key, runtime_address=address, policy=policy
         )
         self.agents[workspace] = agent
         return agent

@@ -67,7 +67,7 @@ def apply(state: State, event: e.AnyCellEvent) -> None:
             require(state.level < event.level <= LATEST_LEVEL, "the level did not rise")
             if state.level < 2:
                 deleted = (key for key, row in state.sandboxes.items() if row.goal is Phase.DELETED)
-                state.tombstones.recent.update(dict.fromkeys(deleted, event.wall_ms or 0))
+                state.tombstones.recent.update(dict.fromkeys(deleted, state.began_ms or 0))
             state.level = event.level
         case e.DeletionsCompacted():
             for name in event.sandboxes:

@@ -60,6 +60,7 @@ def apply(state: State, event: e.AnyReplicaEvent) -> None:
                     domain=event.domain,
                     node=event.node,
                     serves=event.serves.key if event.serves else None,
+                    address=event.address,
                 )
             )
         case e.ReplicaFellSilent():

@@ -4,7 +4,15 @@ from dataclasses import replace
 from typing import assert_never
 
 from coordinator.engine.rules.evolve.invariants import require
-from coordinator.engine.rules.rows import NO_ATTEMPTS, NO_REVISION, Admission, Sandbox, interned
+from coordinator.engine.rules.rows import (
+    NO_ATTEMPTS,
+    NO_REVISION,
+    Admission,
+    Sandbox,
+    SandboxChanges,
+    interned,
+    label_pairs,
+)
 from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Cause, Phase
@@ -28,43 +36,28 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
                 runtime_key=event.runtime_key,
                 revision=interned(event.revision),
                 cause=None,
+                runtime_address=event.runtime_address,
+                labels=label_pairs(event.labels),
             )
         case e.SandboxSuspended():
             sandbox = state.sandboxes[event.key]
             require(sandbox.goal is Phase.PENDING, "a sandbox that was not running was suspended")
             state.put_sandbox(
-                sandbox, goal=Phase.SUSPENDED, cause=Cause.SUSPENDED, attempts=NO_ATTEMPTS
+                sandbox,
+                goal=Phase.SUSPENDED,
+                cause=Cause.SUSPENDED,
+                attempts=NO_ATTEMPTS,
+                message=None,
             )
         case e.SandboxResumed():
-            sandbox = state.sandboxes[event.key]
-            require(sandbox.goal is Phase.SUSPENDED, "a sandbox that was not suspended was resumed")
-            admission = sandbox.admission
-            if event.node:
-                admission = sandbox.admitted._replace(node=event.node).compact()
-            state.put_sandbox(sandbox, goal=Phase.PENDING, admission=admission)
+            _resume(state, state.sandboxes[event.key], event)
         case e.SandboxBlocked():
             sandbox = state.sandboxes[event.key]
             state.put_sandbox(
                 sandbox, attempts=sandbox.attempts._replace(retry_at_ms=None, blocked=event.cause)
             )
         case e.SandboxRevised():
-            sandbox, new = _not_deleted(state, event.key), event.revision
-            old, session = sandbox.revision, sandbox.session
-            require(
-                new.number > old.number
-                and new.policy_revision >= old.policy_revision
-                and new.auth_epoch >= old.auth_epoch,
-                "an older revision returned",
-            )
-            require(sandbox.phase is not Phase.RESERVED, "a grant was left with an older revision")
-            if session is not None and session.phase is Phase.ACTIVE:
-                session = session._replace(
-                    answer_by_ms=session.answer_by_ms or event.acknowledge_by_ms
-                )
-                sandbox = state.put_sandbox(sandbox, revision=new, session=session)
-                state.add_directive(session.replica, "apply", sandbox)
-            else:
-                state.put_sandbox(sandbox, revision=new)
+            _revise(state, _not_deleted(state, event.key), event)
         case e.SandboxRestarted():
             sandbox = _not_deleted(state, event.key)
             retired = _retire(sandbox, sandbox.generation)
@@ -75,9 +68,11 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
                 admission=_admission(event.binding, sandbox.admitted.pins),
                 generation=event.generation,
                 runtime_key=event.runtime_key,
+                runtime_address=event.runtime_address or sandbox.runtime_address,
                 retired=retired,
                 cause=event.cause,
                 attempts=NO_ATTEMPTS,
+                message=None,
             )
         case e.GenerationStopped():
             sandbox = _not_deleted(state, event.key)
@@ -95,11 +90,12 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
                 retired=retired,
                 cause=event.cause,
                 attempts=NO_ATTEMPTS,
+                message=None,
             )
         case e.SandboxDeleted():
             sandbox = _not_deleted(state, event.key)
             if state.level >= 2:
-                state.tombstones.recent[sandbox.key] = event.wall_ms or 0
+                state.tombstones.recent[sandbox.key] = state.began_ms or 0
                 if event.key not in state.sandboxes:
                     state.tombstones.count_unseen(event.workspace)
             state.put_sandbox(
@@ -111,11 +107,52 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
                     replace(NO_REVISION, policy_revision=sandbox.revision.policy_revision)
                 ),
                 retired=(),
+                labels=(),
+                runtime_address=None,
+                retired_keys=b"",
                 cause=event.cause,
                 attempts=NO_ATTEMPTS,
+                message=None,
             )
         case _:
             assert_never(event)
+
+
+def _resume(state: State, sandbox: Sandbox, event: e.SandboxResumed) -> None:
+    require(sandbox.goal is Phase.SUSPENDED, "a sandbox that was not suspended was resumed")
+    changes = SandboxChanges(goal=Phase.PENDING)
+    if event.node:
+        changes["admission"] = sandbox.admitted._replace(node=event.node).compact()
+    if event.runtime_address:
+        changes["runtime_address"] = event.runtime_address
+    if event.runtime_key:
+        require(not sandbox.has_retired(event.runtime_key), "a retired runtime key returned")
+        changes["runtime_key"] = event.runtime_key
+        changes["retired_keys"] = sandbox.retiring_its_key()
+    state.put_sandbox(sandbox, **changes)
+
+
+def _revise(state: State, sandbox: Sandbox, event: e.SandboxRevised) -> None:
+    old, new, session = sandbox.revision, event.revision, sandbox.session
+    require(
+        new.number > old.number
+        and new.policy_revision >= old.policy_revision
+        and new.auth_epoch >= old.auth_epoch,
+        "an older revision returned",
+    )
+    require(sandbox.phase is not Phase.RESERVED, "a grant was left with an older revision")
+    changes = SandboxChanges(revision=new)
+    if event.labels is not None:
+        changes["labels"] = label_pairs(event.labels)
+    if sandbox.rejected:  # the new revision may be good, so it is tried with no back-off
+        changes["attempts"] = sandbox.attempts._replace(failures=0, retry_at_ms=None)
+        changes["message"] = None
+    if session is not None and session.phase is Phase.ACTIVE:
+        answer_by_ms = session.answer_by_ms or event.acknowledge_by_ms
+        changes["session"] = session._replace(answer_by_ms=answer_by_ms)
+        state.add_directive(session.replica, "apply", state.put_sandbox(sandbox, **changes))
+    else:
+        state.put_sandbox(sandbox, **changes)
 
 
 def _not_deleted(state: State, key: SandboxKey) -> Sandbox:

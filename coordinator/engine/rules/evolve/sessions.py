@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from coordinator.engine.rules.evolve.invariants import BrokenInvariant, require
-from coordinator.engine.rules.rows import NO_ATTEMPTS, Attempts, Sandbox, Session
+from coordinator.engine.rules.rows import NO_ATTEMPTS, Attempts, OwnerMessage, Sandbox, Session
 from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Phase
@@ -23,7 +23,13 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
             require(
                 event.workspace not in state.ended_workspaces, "an ended workspace got a session"
             )
-            session = Session(replica.id, replica.name, Phase.RESERVED, event.activate_by_ms)
+            session = Session(
+                replica.id,
+                replica.name,
+                Phase.RESERVED,
+                event.activate_by_ms,
+                replica_address=replica.address,
+            )
             sandbox = state.put_sandbox(sandbox, epoch=event.epoch, session=session, cause=None)
             state.add_directive(replica.id, "take", sandbox)
         case e.SessionActivated():
@@ -41,9 +47,11 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
                     activated_at_ms=event.activated_at_ms,
                     nonce=event.nonce,
                     acknowledged=sandbox.revision.number,
+                    replica_address=session.replica_address,
                 ),
                 applied_policy_revision=sandbox.revision.policy_revision,
                 attempts=Attempts(failures) if failures else NO_ATTEMPTS,
+                message=_message(event.message),
             )
             state.note_stalled(session.replica, False)
             state.add_directive(session.replica, "begin", sandbox)
@@ -55,6 +63,8 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
             )
             applied = event.policy_revision or sandbox.applied_policy_revision
             state.put_sandbox(sandbox, session=session, applied_policy_revision=applied)
+        case e.SessionExplained():
+            state.put_sandbox(_session_of(state, event)[0], message=_message(event.message))
         case e.ReleaseOrdered():
             sandbox, session = _session_of(state, event)
             owner = state.replicas[session.replica]
@@ -69,6 +79,7 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
                 acknowledged=session.acknowledged,
                 drop_directive=state.latest_directive(owner) + 1,
                 drop_deadline_ms=event.deadline_ms,
+                replica_address=session.replica_address,
             )
             state.add_directive(
                 owner.id, "drop", state.put_sandbox(sandbox, session=session, cause=event.cause)
@@ -80,13 +91,21 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
                 attempts = Attempts(
                     event.failures, session.replica, event.retry_at_ms, event.recover_by_ms
                 )
-            sandbox = state.put_sandbox(sandbox, session=None, attempts=attempts, cause=event.cause)
-            if session.phase is Phase.RESERVED and event.failures > failures:
+            message = _message(event.message, bool(event.rejected))
+            sandbox = state.put_sandbox(
+                sandbox, session=None, attempts=attempts, cause=event.cause, message=message
+            )
+            # A bad policy is the tenant's fault, and says nothing about the replica.
+            if session.phase is Phase.RESERVED and event.failures > failures and not event.rejected:
                 state.note_stalled(session.replica, True)
             if session.phase is not Phase.RELEASING:
                 state.add_directive(session.replica, "drop", sandbox)
         case _:
             assert_never(event)
+
+
+def _message(text: str | None, rejected: bool = False) -> OwnerMessage | None:
+    return None if text is None else OwnerMessage(text, rejected)
 
 
 def _session_of(state: State, event: e.SessionEvent) -> tuple[Sandbox, Session]:
