@@ -73,7 +73,9 @@ class _Parser:
     def parse(self) -> dict[str, Any]:
         self._next_event()  # the stream's start
         started = isinstance(self._next_event(), yaml.DocumentStartEvent)
-        if not (started and isinstance(first := self._next_event(), yaml.MappingStartEvent)):
+        if not started:
+            raise InvalidInput(f"{self._name}:1: it is empty; expected a mapping with `version: 1`")
+        if not isinstance(first := self._next_event(), yaml.MappingStartEvent):
             raise InvalidInput(f"{self._name}:1: expected a mapping that starts with `version: 1`")
         content: dict[str, Any] = self._value(first, 0)
         self._next_event()  # the document's end

@@ -1,5 +1,5 @@
 # One sandbox, as a gateway would create it. Once the pod has an address, the gateway admits it with
-# the runtime's public key and the pin runtime=POD_IP:7443.
+# the runtime's public key and the runtime address POD_IP:7443.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -31,7 +31,7 @@ async def _admit(bed: Testbed, specs: dict[str, RuntimeSpec], name: str) -> None
         name,
         workspace=TENANT,
         runtime_key=spec.key.public,
-        pins={"runtime": str(spec.listen)},
+        runtime_address=str(spec.listen),
         policy=bed.deployment.policy("GET /**", f"GET /{name}"),  # no two share a parsed policy
     )
     await authority.wait_for(name, workspace=TENANT)

@@ -93,7 +93,7 @@ services:
     entrypoint: [sh, -c]
     command:
       - >-
-        coordinator sandbox admit box --runtime-key "$$(cat runtime.pub)" --pin runtime=runtime:7443
+        coordinator sandbox admit box --runtime-key "$$(cat runtime.pub)" --runtime-address runtime:7443
         --policy policy.yaml --wait --timeout 60
     depends_on: [supervisor, runtime]
     restart: "no"

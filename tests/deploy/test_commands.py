@@ -220,7 +220,7 @@ async def test_the_charts_pods_serve_the_example_sandbox_in_every_placement(secu
                     workspace=name,
                     node="node-1",
                     runtime_key=key.public,
-                    pins={"runtime": f"{address}:7443"},
+                    runtime_address=f"{address}:7443",
                     policy=policy.encode(),
                 )
                 await until(lambda agent=agent: flows(agent))

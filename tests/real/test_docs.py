@@ -71,8 +71,15 @@ async def test_the_pools_and_security_guides_commands_run(deploy):
     assert ("990" in printed, "SETUSER api " in printed) == (True, True)
 
 
+async def test_the_gateway_guides_session_runs(deploy):
+    async with deploy() as cell:
+        await cell.start_replica("a")
+        printed = run_session("".join(blocks("docs/gateways.md", "sh")), cell.directory, cell.path)
+    assert ("+# reviewed" in printed, 'reason "ticket 4711"' in printed) == (True, True)
+
+
 async def test_the_proxy_guides_session_runs(deploy):
-    [script] = blocks("docs/proxy.md", "sh")
+    _, script = blocks("docs/proxy.md", "sh")
     for port in ("8443", "7443", "3128"):
         script = script.replace(port, str(free_port()))
     async with deploy(receipts=True) as cell:

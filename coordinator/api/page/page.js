@@ -124,6 +124,7 @@ async function refreshSandbox() {
   terms("sandbox", s instanceof Error ? { Problem: s.message } : {
     Workspace: s.workspace, Phase: state(s.phase), Reason: words(s.reason), Owner: s.owner,
     Epoch: s.epoch, Generation: s.generation, Pool: s.pool, "Policy revision": s.policy_revision,
+    ...(s.message && { Message: s.message }),
   });
   events("history", history);
 }
