@@ -125,12 +125,12 @@ class Workload:
     async def _act_at_level_2(self, sandbox: SandboxRef, action: str) -> None:
         """Send commands that a cell at level 1 must refuse."""
         random, keys = self._random, self._runtime_keys[sandbox]
-        if action == "relocate":  # sometimes with a key that may be retired
-            keys.append(
-                random.choice(keys) if keys and random.random() < 0.3 else self._runtimes.new_key()
-            )
-            address = f"pod-{next(self._numbers)}:7443"
-            await self._send("resume", sandbox, runtime_key=keys[-1], runtime_address=address)
+        if action == "relocate":
+            keys.append(self._runtimes.new_key())
+            earlier = random.choice([self._clients.tenants.runtime.public, *keys])
+            for key in keys[-1], *([earlier] if random.random() < 0.4 else []):  # it may be retired
+                address = f"pod-{next(self._numbers)}:7443"
+                await self._send("resume", sandbox, runtime_key=key, runtime_address=address)
             return
         labels = {"team": random.choice(["a", "b", None])}
         call = await self._send("revise", sandbox, labels=labels, actor="chaos", reason=action)
