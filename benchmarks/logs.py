@@ -149,7 +149,10 @@ class LogGenerator:
 
     def _batch(self, decisions: list[Fields], **replaced: object) -> bytes:
         self._seq, self._now_ms = self._seq + 1, self._now_ms + BATCH_MS
-        events = (event for decision in decisions for event in decision["events"])
+        events = [event for decision in decisions for event in decision["events"]]
+        has_changes = any(
+            event["kind"] not in ("lease_renewed", "leases_renewed") for event in events
+        )
         self.events += sum(len(event.get("renewals", [event])) for event in events)
         now_ms, wall_ms = self._now_ms, START_MS + self._now_ms
         batch = {
@@ -161,6 +164,7 @@ class LogGenerator:
             "time": {"cell_ms": now_ms, "heard_ms": now_ms, "wall_ms": wall_ms, "read_ms": wall_ms},
             "inputs": {"reports": {"offset": self._seq, "checksum": self._random.getrandbits(32)}},
             "decisions": decisions,
+            **({"began_ms": wall_ms} if has_changes else {}),
             **replaced,
         }
         key = self._keys.cell

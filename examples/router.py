@@ -12,23 +12,20 @@ from coordinator import Phase, Refused, Subscriber, Unavailable
 
 
 async def follow(subscriber: Subscriber, owners: dict[str, str]) -> None:
-    """Keep `owners` current. A router that stores its table stores `cursor` with it."""
-    cursor = 0
     while True:
         try:
-            async for status in subscriber.watch(after=cursor):
+            async for status in subscriber.watch():
                 if status.phase is Phase.ACTIVE and status.owner_address:
                     owners[status.id] = status.owner_address
                 else:
                     owners.pop(status.id, None)
-                cursor = status.version
         except Unavailable:
-            await asyncio.sleep(0.5)
+            pass
         except Refused as refusal:
             if refusal.reason != "cursor_gone":
                 raise
-            owners.clear()
-            cursor = 0
+        owners.clear()  # a router that stores its table goes on with `after=status.version`
+        await asyncio.sleep(0.5)
 
 
 async def main(port: int) -> None:

@@ -56,7 +56,7 @@ class Body(Model):
 
     def fields(self) -> dict[str, Any]:
         """Return the body's values under the names and types that its command takes."""
-        given = {name: value for name, value in self if value is not None}
+        given = {name: value for name, value in self if value is not None and value is not False}
         if "policy" in given:
             given["policy"] = given["policy"].encode()
         if "runtime_key" in given:
@@ -111,7 +111,7 @@ class ResumeBody(ChangeBody):
 
 class ReviseBody(GuardBody, TermsBody):
     labels: LabelChanges | None = Field(None, description="Merged in. A null removes one.")
-    if_changed: Literal[True] | None = Field(
+    if_changed: Annotated[bool, Strict()] | None = Field(
         None, description="A policy that it already has does not take the next revision."
     )
 

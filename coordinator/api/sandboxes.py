@@ -3,16 +3,16 @@
 from itertools import islice
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, Query
+from fastapi import APIRouter, Depends, Header, Query, Request
 
 from coordinator.api import bodies
 from coordinator.api.log_index import cursor_after
 from coordinator.api.service import Authenticated, Caller, decode_segment
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.status import sandbox_status
-from coordinator.errors import Fenced, Refused
+from coordinator.errors import Fenced, InvalidInput, Refused
 from coordinator.protocol import commands as c
-from coordinator.protocol.codec import checked
+from coordinator.protocol.codec import checked, printable
 from coordinator.protocol.enums import Phase, Reason
 from coordinator.protocol.labels import MAX_SELECTOR_CHARS, parse_selector
 from coordinator.protocol.replies import SandboxStatus
@@ -48,12 +48,24 @@ IdempotencyKey = Annotated[
 ]
 
 
+def _query_of(*names: str) -> list[Any]:
+    """Refuse any other parameter, or a repeat, since ignoring a guard would widen a command."""
+
+    async def check(request: Request) -> None:
+        given = [name for name, _ in request.query_params.multi_items()]
+        for name in given:
+            if name not in names or given.count(name) > 1:
+                raise InvalidInput(f"query parameter {printable(name[:80])} is unknown or repeated")
+
+    return [Depends(check)]
+
+
 async def _send(caller: Caller, kind: Any, command_id: str | None, **fields: Any) -> SandboxStatus:
     command = checked(kind, **fields)
     return (await caller.cell.commands.call(command, command_id, on_behalf_of=caller.key)).status
 
 
-@router.post("")
+@router.post("", dependencies=_query_of())
 async def admit(
     caller: Authenticated, name: Workspace, body: bodies.AdmitBody, key: IdempotencyKey = None
 ) -> SandboxStatus:
@@ -91,7 +103,7 @@ async def show(caller: Authenticated, target: Target) -> SandboxStatus:
     return sandbox_status(_row(caller, target))
 
 
-@router.get("/{sandbox}/policy")
+@router.get("/{sandbox}/policy", dependencies=_query_of())
 async def policy(caller: Authenticated, target: Target) -> bodies.PolicyView:
     """Its current policy. A byte that is not UTF-8 is shown as U+FFFD."""
     document = caller.state.policy_of(row := _row(caller, target))
@@ -105,18 +117,18 @@ def _row(caller: Caller, target: AboutSandbox) -> Sandbox:
     return row
 
 
-@router.delete("/{sandbox}")
+@router.delete("/{sandbox}", dependencies=_query_of(*bodies.SelectedBody.model_fields))
 async def delete(
     caller: Authenticated,
     target: Target,
-    actor: str | None = None,
-    reason: str | None = None,
-    selector: str | None = None,
+    query: Annotated[bodies.SelectedBody, Query()],
+    body: bodies.SelectedBody | None = None,
 ) -> SandboxStatus:
     """End the id for good, even if it has not been admitted yet. Safe to repeat."""
-    return await _send(
-        caller, c.Delete, None, **dict(target), actor=actor, reason=reason, selector=selector
-    )
+    in_query, in_body = query.fields(), body.fields() if body else {}
+    if both := in_query.keys() & in_body.keys():
+        raise InvalidInput(f"{min(both)}: give it in the query or in the body, not in both")
+    return await _send(caller, c.Delete, None, **dict(target), **in_query, **in_body)
 
 
 def _add_route(
@@ -131,7 +143,9 @@ def _add_route(
         return await _send(caller, kind, key, **dict(target), **body.fields())
 
     send.__annotations__["body"] = body_type  # FastAPI validates and documents the body from this
-    router.post(f"/{{sandbox}}/{name}", name=name, description=description)(send)
+    router.post(
+        f"/{{sandbox}}/{name}", name=name, description=description, dependencies=_query_of()
+    )(send)
 
 
 _add_route(c.Suspend, bodies.GuardBody, "Release its session.")
@@ -149,7 +163,7 @@ _add_route(
 )
 
 
-@router.post("/{sandbox}/revoke")
+@router.post("/{sandbox}/revoke", dependencies=_query_of())
 async def revoke(
     caller: Authenticated, target: Target, body: bodies.RevokeBody, key: IdempotencyKey = None
 ) -> SandboxStatus:

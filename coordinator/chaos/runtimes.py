@@ -1,5 +1,6 @@
 """Run a real fence for every generation, and record each write that it lets through."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,7 @@ class RecordingRuntimes:
         self._keys = {key.public.id: key}
         self._writes, self._now = writes, now
         self.fences: dict[RuntimeRef, Fence] = {}
-        self._booted: dict[RuntimeRef, tuple[str, int]] = {}
+        self._booted = defaultdict[RuntimeRef, tuple[str, int]](lambda: (key.public.id, 0))
         """Each runtime's key, and the highest epoch that has dialled it."""
         self.stale_writes = 0
 
@@ -37,7 +38,7 @@ class RecordingRuntimes:
         run = sandbox, _ = SandboxRef(workspace, name), generation
         if verb == "dial":
             return self._dial(run, *given)
-        fence = self.fences[run]
+        fence = self.fences.get(run) or self.boot(*run)
         if verb in FENCE_CALLS:
             return getattr(fence, verb)(*given)
         epoch, replica = given
@@ -54,8 +55,8 @@ class RecordingRuntimes:
         return key.public
 
     def _dial(self, run: RuntimeRef, key_id: str, epoch: int) -> None:
-        """Start the runtime that a session names. A later session's key replaces the runtime."""
-        known_key, since_epoch = self._booted.get(run, (None, 0))
+        """Replace the runtime if a later session names another key than the one that it has."""
+        known_key, since_epoch = self._booted[run]
         if key_id != known_key and epoch < since_epoch:
             raise Fenced("no runtime holds that key any more")
         self._booted[run] = key_id, max(epoch, since_epoch)

@@ -126,11 +126,12 @@ class Workload:
         """Send commands that a cell at level 1 must refuse."""
         random, keys = self._random, self._runtime_keys[sandbox]
         if action == "relocate":
-            keys.append(self._runtimes.new_key())
-            earlier = random.choice([self._clients.tenants.runtime.public, *keys])
-            for key in keys[-1], *([earlier] if random.random() < 0.4 else []):  # it may be retired
+            new, earlier = self._runtimes.new_key(), [self._clients.tenants.runtime.public, *keys]
+            for key in new, *([random.choice(earlier)] if random.random() < 0.4 else []):
                 address = f"pod-{next(self._numbers)}:7443"
-                await self._send("resume", sandbox, runtime_key=key, runtime_address=address)
+                call = await self._send("resume", sandbox, runtime_key=key, runtime_address=address)
+                if call.outcome == "ok":
+                    keys.append(key)
             return
         labels = {"team": random.choice(["a", "b", None])}
         call = await self._send("revise", sandbox, labels=labels, actor="chaos", reason=action)

@@ -8,8 +8,8 @@ import click
 
 from coordinator import Authority, SandboxStatus
 from coordinator.cli import output
-from coordinator.cli.base import DIRECTORY, Group, Seconds
-from coordinator.cli.execution import run_async
+from coordinator.cli.base import DIRECTORY, Group, Seconds, attribution_options
+from coordinator.cli.execution import attribution, run_async
 from coordinator.cli.sandbox import label_option, read_policy
 from coordinator.config import CONFIG_VARIABLE, read_config
 from coordinator.dev.local.stack import Stack
@@ -80,6 +80,7 @@ def up(directory: Path, workers: int | None, lease: float | None, proxy: bool) -
     help="Its policy.",
 )
 @label_option
+@attribution_options
 def sandbox(sandbox_id: str, directory: Path, policy: bytes, labels: dict[str, str]) -> None:
     """Start a sandbox's runtime, admit it, and print the variables for its agent.
 
@@ -93,7 +94,7 @@ def sandbox(sandbox_id: str, directory: Path, policy: bytes, labels: dict[str, s
 
     async def govern() -> tuple[SandboxStatus, str]:
         config = read_config(stack.config, {})
-        async with Authority.connect(config, timeout=ACTIVE_WITHIN_S) as authority:
+        async with Authority.connect(config, timeout=ACTIVE_WITHIN_S, **attribution()) as authority:
             return await proxy.govern(authority, sandbox_id, policy, labels)
 
     active, address = run_async(govern())

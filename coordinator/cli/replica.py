@@ -20,7 +20,7 @@ from coordinator.protocol.enums import ReplicaState
 from coordinator.protocol.values import KEY_ID_PATTERN, MAX_CAPACITY
 from coordinator.tasks import background
 
-COLUMNS = ("id", "name", "pool", "state", "sessions", "capacity", "load", "domain")
+COLUMNS = ("id", "name", "pool", "state", "sessions", "capacity", "load", "domain", "address")
 SHORTEST_PREFIX = 6
 POLL_S = 0.1
 

@@ -13,7 +13,8 @@ from coordinator.cli.base import Group, attribution_options, combine, unseen_opt
 from coordinator.cli.per_sandbox import Act, run_for_each
 from coordinator.cli.selection import run_for_selected
 from coordinator.files import read_limited
-from coordinator.protocol.codec import printable
+from coordinator.protocol.codec import checked, printable
+from coordinator.protocol.commands import Revise
 from coordinator.protocol.values import MAX_POLICY_BYTES, digest_of
 from coordinator.sdk.authority import FIRST_GENERATION
 
@@ -61,6 +62,10 @@ command_id = click.option("--command-id", help="Repeat with the same id to get t
 guard_option = click.option("--generation", help="Refuse unless this is the current generation.")
 key_option = click.option(
     "--runtime-key", metavar="KEY", callback=_parse_key, help="The runtime's ed25519:... key."
+)
+new_run_options = combine(
+    *(ids_argument, click.option("--generation", help="[default: a new one]")),
+    *(key_option, address_option, node_option, protocol_option, change),
 )
 terms_options = combine(
     click.option(
@@ -147,6 +152,7 @@ def revise(
     if both := labels.keys() & removed:
         raise click.UsageError(f"Label {min(both)!r} is both set and removed.")
     options["labels"] = {**labels, **dict.fromkeys(removed)} or None
+    checked(Revise, workspace="any", sandbox="any", labels=options["labels"])  # for --dry-run too
     options["if_changed"] = not ids and bool(
         options["policy"] is not None or options["policy_hash"]
     )
@@ -167,28 +173,40 @@ def revoke(ids: tuple[str, ...], **options: Any) -> int:
 
 
 @sandbox.command()
-@combine(ids_argument, click.option("--generation", help="[default: a new one]"), key_option)
-@combine(address_option, node_option, protocol_option, change, command_id)
-def restart(ids: tuple[str, ...], generation: str | None, **options: Any) -> int:
+@combine(new_run_options, command_id)
+def restart(ids: tuple[str, ...], **options: Any) -> int:
     """Retire the current generation and start another.
 
     A runtime accepts only the generation that it was started as, so give both the same one.
     """
-    if generation is not None:
-        return run_for_each(ids, Authority.restart, Phase.ACTIVE, generation=generation, **options)
-    seed = options["command_id"] or secrets.token_hex()  # a repeat must have the same generation
-    chosen = digest_of(seed.encode(errors="replace")).hex()[:12]
+    return _start_generation(ids, Authority.restart, **options)
 
-    async def restart_and_say(authority: Authority, name: str, **given: Any) -> SandboxStatus:
-        status = await authority.restart(name, generation=chosen, **given)
-        if not status.receipts_waived:
+
+@sandbox.command()
+@new_run_options
+def migrate(ids: tuple[str, ...], **options: Any) -> int:
+    """Start a new generation in another pool, if `workspace migrate` has bound it to one."""
+    return _start_generation(ids, Authority.migrate, **options)
+
+
+def _start_generation(
+    ids: tuple[str, ...], act: Act, generation: str | None, **options: Any
+) -> int:
+    # A repeated command id must come with the same generation.
+    seed = options.get("command_id") or secrets.token_hex()
+    made_up = digest_of(seed.encode(errors="replace")).hex()[:12]
+
+    async def act_and_warn(authority: Authority, name: str, **given: Any) -> SandboxStatus:
+        status = await act(authority, name, **given)
+        if status.generation == made_up and not status.receipts_waived:
             output.note(
-                f"Warning: {printable(name)} is now generation {chosen}, which a running runtime "
-                f"refuses. Start its runtime with --generation {chosen}."
+                f"Warning: {printable(name)} is now generation {made_up}, which a running runtime "
+                f"refuses. Start its runtime with --generation {made_up}."
             )
         return status
 
-    return run_for_each(ids, restart_and_say, Phase.ACTIVE, **options)
+    generation = made_up if generation is None else generation
+    return run_for_each(ids, act_and_warn, Phase.ACTIVE, generation=generation, **options)
 
 
 @sandbox.command()

@@ -20,7 +20,11 @@ from coordinator.protocol.codec import printable
 id_argument = click.argument("sandbox_id", metavar="ID")
 scope = combine(click.option("--workspace", help="[default: the configuration's]"), timeout_option)
 selector_option = click.option(
-    "-l", "--selector", help="By label: KEY=VALUE, KEY!=VALUE, KEY or !KEY, with commas between."
+    "-l",
+    "--selector",
+    multiple=True,
+    callback=lambda _, __, each: ",".join(each) if each else None,
+    help="By label: KEY=VALUE, KEY!=VALUE, KEY or !KEY, with commas between. All must match.",
 )
 _WATCHED = ("version", "id", "phase", "epoch", "owner", "owner_address", "reason", "message")
 

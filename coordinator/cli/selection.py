@@ -18,6 +18,7 @@ from coordinator import (
     Refused,
     SandboxStatus,
     Unavailable,
+    WaitTimedOut,
 )
 from coordinator.cli import output
 from coordinator.cli.execution import attribution, load_config, run_async
@@ -82,7 +83,7 @@ def run_for_selected(
         done = sum(isinstance(each, SandboxStatus) for _, each in kept)
         output.note(f"Done for {done:,} of the {total:,} sandboxes that match.")
     if len(results) < total:
-        output.note(f"It stopped at that failure, with {total - len(results):,} not tried.")
+        output.note(f"It stopped early, with {total - len(results):,} not tried.")
     return code
 
 
@@ -93,7 +94,10 @@ async def _run_all(
     given: dict[str, Any],
     goal: Phase | None,
 ) -> dict[str, Result]:
-    """Stop at a failure that the rest would meet too, so that a bad policy reaches only a few."""
+    """Stop at a failure that the rest would meet too, so that a bad policy reaches only a few.
+
+    A wait that times out keeps its place among those at once, for the same reason.
+    """
     results: dict[str, Result] = {}
     waiting, stopped = iter(names), asyncio.Event()
 
@@ -107,10 +111,18 @@ async def _run_all(
             if refused or isinstance(result, Unavailable | InvalidInput):
                 stopped.set()
             update(len(results))
+            if isinstance(result, WaitTimedOut):  # its owner may yet reject the policy
+                return
 
     at_once = min(MOST_AT_ONCE, POLICY_BYTES_AT_ONCE // (len(given.get("policy", b"")) or 1))
     with output.progress("Sandboxes", len(names)) as update:
-        await asyncio.gather(*(work() for _ in range(at_once)))
+        try:
+            await asyncio.gather(*(work() for _ in range(at_once)))
+        except asyncio.CancelledError:
+            output.note(
+                f"{len(results):,} of {len(names):,} were answered. Run it again for the rest."
+            )
+            raise
     if invalid := next((each for each in results.values() if isinstance(each, InvalidInput)), None):
         raise invalid
     return results

@@ -109,5 +109,6 @@ class Reason(StrEnum):
     RATE_LIMITED = "rate_limited"
     NO_CAPACITY = "no_capacity"
     WRONG_PLACEMENT = "wrong_placement"
+    KEY_RETIRED = "key_retired"
     NOT_SELECTED = "not_selected"
     POLICY_REJECTED = "policy_rejected"

@@ -82,6 +82,16 @@ class Follower:
                     return self._chain
         raise self._last_error
 
+    async def caught_up(self, timeout: float) -> Chain:
+        """Do as `current` does, but wait on for as long as a long log is still being read."""
+        while True:
+            before = self._position
+            try:
+                return await self.current(timeout)
+            except Unavailable as error:
+                if str(error) != BEHIND or (self._chain is not None and self._position == before):
+                    raise
+
     async def cell_time_ms(self, timeout: float) -> int:
         """Estimate the leader's cell time now, from the last batch that was read as it arrived."""
         with suppress(TimeoutError):

@@ -86,7 +86,7 @@ class Subscriber:
         """Yield each sandbox's status if its `version` is above `after`, and whenever it changes.
 
         Versions rise, so the last one is the cursor to store and go on from. Changes in quick
-        succession may arrive as one. It raises `Unavailable` if the log cannot be read to its end
+        succession may arrive as one. It raises `Unavailable` if reading the log makes no progress
         within the timeout, and `Refused` for an unknown workspace. For `cursor_gone`, forget every
         status and start again from 0.
         """
@@ -101,7 +101,7 @@ class Subscriber:
                 if not rows:
                     await follower.moved(WAIT_S)
                 if not follower.following:
-                    await follower.current(self._timeout)
+                    await follower.caught_up(self._timeout)
                 if follower.chain.state is not changes.state:
                     raise _other_log(after)
         finally:
@@ -112,7 +112,7 @@ class Subscriber:
         return checked(AboutSandbox, workspace=workspace, sandbox=sandbox).key
 
     async def _state_with(self, workspace: str) -> State:
-        state = (await self._follower.current(self._timeout)).state
+        state = (await self._follower.caught_up(self._timeout)).state
         if workspace not in state.workspaces:
             detail = f"cell {state.cell} has no workspace {printable(workspace)}"
             raise Refused(Reason.UNKNOWN_NAME, detail)

@@ -89,4 +89,7 @@ def test_an_encrypted_reply_opens_as_the_protocol_page_says_with_none_of_our_cod
 def test_the_first_levels_vectors_are_still_read():
     for vector in json.loads((SCHEMAS / "v1/vectors/frames.json").read_text()).values():
         frame = decode(Frame, bytes.fromhex(vector["frame"]))
-        assert as_json(frame.read(BODIES[frame.purpose])) == vector["body"]
+        body = as_json(frame.read(BODIES[frame.purpose]))
+        for status in (reply["sandbox"] for reply in body.get("replies", ()) if "sandbox" in reply):
+            assert (status.pop("rejected"), status.pop("labels")) == (False, {})
+        assert body == vector["body"]

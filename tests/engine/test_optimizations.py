@@ -10,8 +10,9 @@ import pytest
 from coordinator.engine.log import snapshot
 from coordinator.engine.rules.status import encode_status, sandbox_status
 from coordinator.protocol import commands as c
-from coordinator.protocol.codec import encode
+from coordinator.protocol.codec import decode
 from coordinator.protocol.enums import Lane
+from coordinator.protocol.replies import SandboxStatus
 from coordinator.protocol.values import digest_of
 from coordinator.replay import snapshots
 from coordinator.testing import MemoryCell
@@ -21,14 +22,14 @@ from coordinator.transport.ports import Topic
 from tests.story import WALL_MS, Cell
 
 
-def test_a_status_for_redis_is_encoded_as_its_model_is():
+def test_a_status_for_redis_decodes_to_its_model():
     cell = Cell()
-    cell.admit("waiting")
+    cell.admit("waiting", labels={"a": "b"})
     cell.do(c.Delete, "never-admitted")
     rows = list(cell.state.sandboxes.values())
     cell.join("a")
     for row in [*rows, cell.row("waiting")]:
-        assert encode_status(row) == encode(sandbox_status(row))
+        assert decode(SandboxStatus, encode_status(row)) == sandbox_status(row)
 
 
 def test_rows_share_what_they_have_in_common_after_a_snapshot_too():

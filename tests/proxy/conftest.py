@@ -138,7 +138,7 @@ class ProxyFixture:
         self.decisions.append(json.loads(line))
 
     async def verify(self, sandbox, **_):
-        return SimpleNamespace(owner_id=self.replica.public.id)
+        return SimpleNamespace(owner_id=self.replica.public.id, labels={})
 
     def policy(self, sandbox, **_):
         return self._policy

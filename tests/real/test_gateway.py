@@ -52,8 +52,16 @@ async def test_one_command_changes_every_match_and_can_be_run_again(deploy, tmp_
             assert [row["phase"] for row in changed] == [phase] * 100
         assert await cell.cli("sandbox", "delete", "-l", "team!=a") == []
         assert len(await cell.cli("sandbox", "list", "-l", "team")) == 300
+        assert await cell.cli("sandbox", "delete", "-l", "other", "-l", "team") == []
         for mistake in (["-l", ""], [], ["s1", "-l", "team=a"], ["-l", "team", "--unseen"]):
             await cell.cli("sandbox", "delete", *mistake, code=2)
+
+
+async def test_a_policy_that_no_owner_confirms_reaches_only_a_few(deploy):
+    async with deploy() as cell:
+        await asyncio.gather(*(cell.authority.admit(f"s{n}", labels={"a": ""}) for n in range(300)))
+        await cell.cli("sandbox", "revise", "-l", "a", "--wait", "--timeout", "3", code=1)
+        assert sum(s.policy_revision == 2 for s in await cell.authority.sandboxes()) == 256
 
 
 async def test_the_audit_says_who_asked_why_and_what_changed(deploy, tmp_path):
@@ -77,6 +85,10 @@ async def test_the_audit_says_who_asked_why_and_what_changed(deploy, tmp_path):
                 assert len(page.json()["sandboxes"]) == count
             assert (await http.get(box, params={"selector": ""})).status_code in (400, 422)
             assert (await http.get(f"{box}/box/policy")).json()["policy"] == file.read_text()
+            guarded = await http.request("DELETE", f"{box}/box", json={"selector": "x=z"})
+            assert guarded.json()["error"] == "not_selected"
+            for query in ("selector=x%3Dz", "selecter=x", "selector=z&selector=x"):
+                assert (await http.delete(f"{box}/box?{query}")).status_code in (400, 409, 422)
             events = (await http.get("/v1/events")).json()["events"]
             assert {"gateway", "on call", "portal"} <= {event["actor"] for event in events}
 

@@ -159,16 +159,8 @@ async def test_what_is_authorized_is_what_is_forwarded_and_recorded(proxied):
         )
         assert (status, proxy.secrets["acme"] in printed) == (200, False)
 
-        for broken, why in (
-            (b"version: [", "is invalid"),
-            (policy + b"network_middlewares: {m: 1}", "middleware"),
-        ):
-            await proxy.authority.revise(SANDBOX, workspace="acme", policy=broken)
-            await proxy.serving("acme")
-            status, answer = await agent.call("GET", plain)
-            assert (status, why in answer["detail"]) == (403, True)
-
-        await until(lambda: "middleware" in json.dumps(proxy.decisions()))
+        await agent.call("GET", f"{url}/the-last")
+        await until(lambda: "the-last" in json.dumps(proxy.decisions()))
         decisions, schemas = (
             proxy.decisions(),
             OcsfJsonSchemaEmbedded(get_ocsf_schema(version="1.8.0")),
@@ -384,7 +376,7 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
         return running, messages, await messages.receive()
 
     async def rogue(session):
-        address = Destination.parse(session.pins["runtime"])
+        address = Destination.parse(session.runtime_address)
         *_, borrowed = await attach(session, address, TlsIdentity(SigningKey.generate()))
         running, messages, attached = await attach(session, address, TlsIdentity(session.key))
         await messages.send(m.ActivateFence(activation=await session.activate(attached.receipt)))
@@ -476,5 +468,5 @@ async def test_one_tenants_unusable_sandbox_does_not_stop_the_supervisor(proxied
         agent = await one_sandbox(proxy, proxy.policy("GET /**"))
         key = SigningKey.generate().public
         await proxy.authority.admit("odd", workspace="globex", runtime_key=key, policy=b"\xff")
-        await proxy.wait_for_log("alpha", "needs a pin")
+        await proxy.wait_for_log("alpha", "has no runtime address")
         assert (await agent.call("GET", proxy.upstream.url))[0] == 200

@@ -3,10 +3,12 @@
 import asyncio
 import json
 import signal
+import socket
 import subprocess
 
 import yaml
 
+from coordinator import SigningKey
 from coordinator.dev.demo.proxy.agent import Agent
 from coordinator.dev.demo.proxy.deployment import SANDBOX
 from coordinator.dev.demo.proxy.upstream import NAME
@@ -48,7 +50,7 @@ async def test_a_sandbox_wakes_at_another_address_with_another_key(proxied):
         assert (await new.call("GET", url))[0] == 200
         assert (await old.call("GET", url))[0] == 503
         refused = await cli("sandbox", "resume", *BOX, "--runtime-key", old_key, code=1)
-        assert refused["error"] == "key_revoked"
+        assert refused["error"] == "key_retired"
 
         restart = "sandbox", "restart", *BOX, "--runtime-key", key
         warned = await asyncio.to_thread(test_proxy.coordinator, *restart, config=proxy.config)
@@ -67,6 +69,7 @@ async def test_each_bad_policy_fails_the_wait_with_its_cause(proxied, tmp_path):
             (b"{not: [yaml", "the policy is invalid"),
             (b"", "empty"),
             (good.replace(b"network_policies", b"network_polices"), "network_polices"),
+            (good + b"network_middlewares: {m: 1}", "middleware"),
             (yaml.safe_dump(with_binaries).encode(), "binaries"),
         ):
             file.write_bytes(document)
@@ -92,6 +95,10 @@ async def test_a_status_names_a_lost_credential_service_and_a_dead_runtime(proxi
         assert (await says(proxy, "has not answered 3 pings")).phase != "active"
         proxy.processes.kill("acme")
         assert (await says(proxy, "the connection was refused")).phase != "active"
+        with socket.create_server((HOST, 0)) as silent:
+            address = f"{HOST}:{silent.getsockname()[1]}"
+            await proxy.authority.resume(SANDBOX, workspace="acme", runtime_address=address)
+            await says(proxy, f"{address}: it does not answer")
 
 
 async def test_a_secret_follows_a_label(proxied):
@@ -132,6 +139,10 @@ def test_three_commands_and_a_policy_govern_a_sandbox(tmp_path):
         denied = subprocess.run([*curl, "https://api.example.com/items"], capture_output=True)
         assert json.loads(denied.stdout)["error"] == "policy_denied"
         assert coordinator_json(*govern) == started
+        elsewhere = "--runtime-key", str(SigningKey.generate().public)
+        coordinator_json("sandbox", "resume", "box", *elsewhere, config=Stack(folder).config)
+        assert coordinator_json(*govern)["sandbox"]["phase"] == "active"
+        assert len(Stack(folder).running("runtime")) == 1
         policy.write_text("network_polices: {}")
         assert coordinator_json(*govern, code=1)["error"] == "policy_rejected"
     finally:

@@ -172,7 +172,7 @@ async def test_only_the_cells_grant_for_this_run_is_accepted(cell, handler):
             fence.accept(grant, proof(fence, session, grant))
     fence.check(1)
     for other in (cell.fence(KEY, "other"), cell.fence(KEY, "box", generation="2")):
-        with pytest.raises(Fenced, match="another workspace, sandbox or generation"):
+        with pytest.raises(Fenced, match=r"for another (workspace or sandbox|generation)"):
             present(other, session)
 
 

@@ -9,21 +9,26 @@ from itertools import count
 from random import Random
 from typing import Any
 
-from coordinator.chaos.clients import Clients
+from coordinator.chaos.checker.history import Call, SandboxRef
+from coordinator.chaos.clients import Clients, to_status
 from coordinator.chaos.runtimes import RecordingRuntimes
 from coordinator.chaos.simulation.loop import VirtualLoop
 from coordinator.chaos.simulation.network import Network
 from coordinator.chaos.simulation.node import SimNode
 from coordinator.chaos.simulation.process import SimProcess, VirtualClock
 from coordinator.chaos.supervisor import ChaosSupervisor, SpanRecorder
-from coordinator.chaos.tenants import POOL, Tenants, empty_history
+from coordinator.chaos.tenants import POOL, WORKSPACES, Tenants, empty_history
 from coordinator.chaos.workload import Workload
 from coordinator.engine.log.genesis import Keyring, genesis
-from coordinator.errors import Dismissed, Unavailable
+from coordinator.errors import Dismissed, Refused, Unavailable
 from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.levels import FIRST_LEVEL, LATEST_LEVEL
+from coordinator.protocol.replies import SandboxStatus
 from coordinator.protocol.timing import Timing
+from coordinator.sdk.authority import DEFAULT_TIMEOUT_S
 from coordinator.sdk.replica.replica import DRAIN_S, JOIN_TIMEOUT_S, Replica
+from coordinator.sdk.subscriber import Subscriber
+from coordinator.tasks import background
 from coordinator.transport.connection import Connection
 from coordinator.transport.ports import Message, Topic
 from coordinator.worker.context import WorkerContext
@@ -71,6 +76,7 @@ class SimCluster:
         self.clients = Clients(self.connection, self.tenants, operator, self.history, self.clock)
         self.workload = Workload(self.clients, self.runtimes, random, PACE_S)
         level = random.randint(FIRST_LEVEL, LATEST_LEVEL)
+        self._began_at_level_2 = level >= 2
         first = genesis(self.keys, CELL, 0, workspace=CELL, pool=CELL, receipts=True, level=level)
         self.history.shared = self.network.shared
         self.network.append(Message(Topic.LOG, 0, first))
@@ -88,6 +94,30 @@ class SimCluster:
             if runners and not any(runner.control.assigned for runner in runners):
                 self.random.choice(runners).control.assign(True)
             await self.clock.sleep(GROUP_SESSION_S if runners else 0.1)
+
+    async def run_router(self) -> None:
+        """Record each status that a `Subscriber` gives, going on from its cursor after an error."""
+        subscriber, cursor = Subscriber(self.connection, WORKSPACES[0], DEFAULT_TIMEOUT_S), 0
+        async with background(subscriber._follower.run()):
+            while True:
+                try:
+                    async for status in subscriber.watch(after=cursor):
+                        self._record_route(status, cursor)
+                        cursor = status.version
+                except Refused:
+                    cursor = 0
+                except Unavailable:
+                    pass
+                await self.clock.sleep(1)
+
+    def _record_route(self, status: SandboxStatus, cursor: int) -> None:
+        now, sandbox = self.clock.now(), SandboxRef(status.workspace, status.id)
+        self.history.calls.append(
+            Call("lookup", "router", now, now, "ok", sandbox, status=to_status(status))
+        )
+        address = f"{status.owner}:443" if status.owner and self._began_at_level_2 else None
+        if status.version <= cursor or status.owner_address != address:
+            self.history.failures.append(f"a router was given {status!r} after version {cursor}")
 
     async def poll_sessions(self) -> None:
         while True:
@@ -155,7 +185,9 @@ class SimCluster:
     async def _supervise(self, node: SimNode) -> None:
         name, clock = node.process.name, node.process.clock
         connection = self._connect(node)
-        replica = Replica(connection, self.tenants.enrolment, POOL, name=name, capacity=CAPACITY)
+        about = {"name": name, "capacity": CAPACITY}
+        about |= {"address": f"{name}:443"} if self._began_at_level_2 else {}
+        replica = Replica(connection, self.tenants.enrolment, POOL, **about)
         call, every_s = partial(node.call, self.runtimes), self.timing.heartbeat_ms / 1000
         self.replicas[node] = replica
         try:

@@ -58,7 +58,8 @@ async def _run(cluster: SimCluster, nemesis: Nemesis) -> None:
         grace_ms = cluster.timing.lease_ms if random.random() < 0.1 else 0
         await cluster.tenants.declare(cluster.connection, cluster.keys.operator, grace_ms)
         replicas = [cluster.run_replica() for _ in range(random.choice([2, 2, 3]))]
-        async with background(*replicas, cluster.poll_sessions()):
+        routers = [cluster.run_router()] if random.random() < 0.25 else []
+        async with background(*replicas, *routers, cluster.poll_sessions()):
             await cluster.workload.populate(BUSY, BYSTANDERS)
             await clock.sleep(1)
             history.began = clock.now()

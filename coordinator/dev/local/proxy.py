@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -75,25 +76,44 @@ class LocalProxy:
                 raise
             known = None
         generation = (known and known.generation) or FIRST_GENERATION
-        unique = digest_of(f"{sandbox} {generation}".encode()).hex()[:8]
+        unique = digest_of(sandbox.encode()).hex()[:8]
         name = f"runtime-{re.sub('[^A-Za-z0-9-]', '_', sandbox)[:64]}-{unique}"
         async with self._stack.lock():
-            key, running = self._key(name), self._find(name)
-            port = self._stack.port if running is None else self._stack.last_port
-            address, proxy = f"{HOST}:{port(name)}", f"{HOST}:{port(f'{name}-agent')}"
-            if known is None:
-                await authority.admit(
-                    sandbox, runtime_key=key, runtime_address=address, policy=policy, labels=labels
-                )
-            else:
-                await authority.resume(sandbox, runtime_key=key, runtime_address=address)
+            runtime = self._find(name)
+            if known is not None:
                 await authority.revise(sandbox, policy=policy, labels=labels, if_changed=True)
-            options = "--key", str(self.folder / f"{name}.pem"), "--generation", generation
-            command = "runtime", *options, "--listen", address, "--proxy", proxy, "--", sandbox
-            runtime = running or await self._start(name, proxy, command, "listening on")
+            if not (runtime and known and await self._still_serves(authority, runtime, known)):
+                terminate([runtime] if runtime else [], GRACE_S)
+                (file := self.folder / f"{name}.pem").unlink(missing_ok=True)
+                key, address = self._key(name), f"{HOST}:{self._stack.port(name)}"
+                start = partial(authority.admit, policy=policy, labels=labels)
+                await (authority.resume if known else start)(
+                    sandbox, runtime_key=key, runtime_address=address
+                )
+                proxy = f"{HOST}:{self._stack.port(f'{name}-agent')}"
+                options = "--key", str(file), f"--generation={generation}", "--listen", address
+                command = "runtime", *options, "--proxy", proxy, "--", sandbox
+                runtime = await self._start(name, proxy, command, "listening on")
         status = await authority.wait_for(sandbox)
         await self._until_it_says(runtime, f"thawed at epoch {status.epoch},", 0)
-        return status, proxy
+        return status, runtime.address or ""
+
+    async def _still_serves(
+        self, authority: Authority, runtime: Process, known: SandboxStatus
+    ) -> bool:
+        """Resume the sandbox on a running runtime, unless its generation or key is retired."""
+        name, process = Path(runtime.log).stem, runtime.find()
+        if process is None or f"--generation={known.generation}" not in process.cmdline():
+            return False
+        try:
+            await authority.resume(
+                known.id, runtime_key=self._key(name), runtime_address=self._stack.address(name)
+            )
+        except Refused as refusal:
+            if refusal.reason != Reason.KEY_RETIRED:
+                raise
+            return False
+        return True
 
     def _start_service(self) -> "asyncio.Task[Process]":
         providers, key = self.folder / "credentials.yaml", self._key("credentials")

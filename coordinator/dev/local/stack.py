@@ -78,10 +78,7 @@ class Stack:
         return [f"{p.role} is paused; `kill -CONT {p.pid}` resumes it" for p in paused]
 
     def address(self, server: str) -> str:
-        return f"{HOST}:{self.last_port(server)}"
-
-    def last_port(self, name: str) -> int:
-        return self._state().ports[name]
+        return f"{HOST}:{self._state().ports[server]}"
 
     def log_of(self, name: str) -> Path:
         return self._logs / f"{name}.log"

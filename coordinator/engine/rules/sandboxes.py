@@ -21,7 +21,7 @@ from coordinator.protocol.replies import Refusal
 from coordinator.protocol.values import AboutSandbox, Revision, digest_of
 
 _UNKNOWN = refuse(Reason.UNKNOWN_SANDBOX, "no sandbox with this id has been admitted")
-_KEY_RETIRED = refuse(Reason.KEY_REVOKED, "an earlier resume retired that runtime key")
+_KEY_RETIRED = refuse(Reason.KEY_RETIRED, "an earlier resume retired that runtime key")
 
 
 class _Names(TypedDict):

@@ -30,6 +30,7 @@ from coordinator.proxy.wire.tls import identity_of
 from coordinator.tasks import background
 
 REDIAL_S = 0.25
+SLOW_DIAL_S = 1.5
 POLICIES_KEPT = 32
 LOAD_EVERY_S = 2.0
 
@@ -118,7 +119,7 @@ def _hand_back(session: Session, why: str) -> None:
 
 
 def _in_words(error: BaseException) -> str:
-    if isinstance(error, ssl.SSLCertVerificationError):
+    if isinstance(error, ssl.SSLError):
         return "what answers there does not hold the sandbox's runtime key"
     if isinstance(error.__cause__, ConnectionRefusedError):
         return "the connection was refused"
@@ -138,16 +139,21 @@ async def _dial_runtime(
     session: Session, address: Destination, key: PublicKey, throttle: Throttle
 ) -> ByteStream:
     """Retry until the runtime answers, since it may be starting. The cell sets the time limit."""
-    warned = False
+    unreachable, warned = f"cannot reach its runtime at {address}", False
     while True:
         await throttle.wait_turn()
+        # The cell may withdraw the session before a dial that gets no answer has timed out.
+        silent = f"{unreachable}: {_in_words(TimeoutError())}"
+        slow = asyncio.get_running_loop().call_later(SLOW_DIAL_S, session.explain, silent)
         try:
             return await identity_of(session.key).dial(address, key)
         except STREAM_ERRORS as error:
             if not warned:
-                log.warning("%r cannot reach its runtime at %s yet: %s", session, address, error)
+                log.warning("%r %s yet: %s", session, unreachable, error)
             warned = True
-            session.explain(f"cannot reach its runtime at {address}: {_in_words(error)}")
+            session.explain(f"{unreachable}: {_in_words(error)}")
+        finally:
+            slow.cancel()
         await asyncio.sleep(REDIAL_S)
 
 

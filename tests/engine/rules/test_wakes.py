@@ -43,9 +43,9 @@ def test_the_next_owner_gets_the_new_runtime_in_the_same_generation(cell, suspen
 def test_a_retired_or_revoked_key_is_refused_and_changes_nothing(cell):
     cell.do(c.Resume, "box", runtime_key=key(2))
     cell.send(c.RevokeKey(key=key_id(key(3))), KEYS.operator)
-    assert cell.do(c.Resume, "box", runtime_key=key(1)) == "key_revoked"
+    assert cell.do(c.Resume, "box", runtime_key=key(1)) == "key_retired"
     assert cell.do(c.Resume, "box", runtime_key=key(3)) == "key_revoked"
-    assert cell.do(c.Restart, "box", generation="2", runtime_key=key(1)) == "key_revoked"
+    assert cell.do(c.Restart, "box", generation="2", runtime_key=key(1)) == "key_retired"
     assert (cell.where("box"), take(cell).runtime_key) == (("active", "a", 2), key(2))
 
 
@@ -79,4 +79,4 @@ def test_twenty_thousand_wakes_do_not_grow_the_row():
 
     assert size_after(range(1, 101)) == size_after(range(101, 20_001))
     assert (cell.row("box").runtime_key, cell.row("box").generation) == (key(20_000), "1")
-    assert cell.do(c.Resume, "box", runtime_key=key(20_000 - RETIRED_KEYS_KEPT)) == "key_revoked"
+    assert cell.do(c.Resume, "box", runtime_key=key(20_000 - RETIRED_KEYS_KEPT)) == "key_retired"

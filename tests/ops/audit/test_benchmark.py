@@ -14,7 +14,7 @@ def field_sets(log):
     batches = [msgpack.unpackb(msgpack.unpackb(record)["body"]) for record in log[2:]]
     decisions = [decision for batch in batches for decision in batch["decisions"]]
     parts = [part for d in decisions for part in (*d["events"], *filter(None, [d.get("asked")]))]
-    return {(part["kind"], frozenset(part)) for part in parts} | set(map(frozenset, batches))
+    return {(part["kind"], frozenset(part)) for part in parts} | {frozenset().union(*batches)}
 
 
 def test_it_verifies_and_has_the_same_events_with_the_same_fields(audit, tmp_path):
