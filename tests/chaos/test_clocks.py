@@ -52,7 +52,7 @@ def test_never_two_owners_and_whatever_is_refused_names_the_clock(
         clock.wall_error_ms = 0
 
     monkeypatch.setattr(Fence, "accept", noting_refusals)
-    history, _ = simulate(1, nemesis)
+    history, _ = simulate(2, nemesis)
     verdict = check_history(history)
     assert (verdict.violations, verdict.counts["replica_ended: expired"] > 0) == ([], True)
     by_the_cell = {call.reason for call in history.calls} & {"expired", "clock_ahead"}

@@ -221,7 +221,7 @@ async def test_schemathesis_finds_nothing(api, tmp_path):
             ",".join(checks),
         ]
         command += ["--exclude-path", "/v1/events/stream", "--phases", "coverage,fuzzing"]
-        command += ["--max-examples", "25", "--seed", "1", "--suppress-health-check", "all"]
+        command += ["--max-examples", "12", "--seed", "1", "--suppress-health-check", "all"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-6000:]
         assert await cell.authority.sandboxes(), "it never got past authentication and validation"

@@ -134,8 +134,13 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
             ("admin", "trim", *archive, "--yes"),
         ):
             await cli(user, "audit", *arguments)
-        heads = (await cli("auditor", "audit", "verify", *archive, "--live"))["heads"]
-        assert [head["status"] for head in heads] == ["matched"] * 3
+
+        async def checked_heads():  # a source that is slow to answer is only `unchecked`
+            heads = (await cli("auditor", "audit", "verify", *archive, "--live"))["heads"]
+            print(heads)
+            return all(head["status"] != "unchecked" for head in heads) and heads
+
+        assert [head["status"] for head in await until(checked_heads)] == ["matched"] * 3
         assert ("kept", 1) in handler.usable()
         assert not (denied := await secured.denials()), denied
 

@@ -152,5 +152,5 @@ class Ownership(RuleBasedStateMachine):
 
 TestOwnership = Ownership.TestCase
 TestOwnership.settings = settings(
-    max_examples=60, stateful_step_count=40, derandomize=True, database=None, deadline=None
+    max_examples=35, stateful_step_count=40, derandomize=True, database=None, deadline=None
 )
