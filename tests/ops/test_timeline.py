@@ -42,10 +42,14 @@ async def opened(path):
 
 
 async def test_a_chaos_report_zooms_filters_and_names_what_is_under_the_pointer(tmp_path):
-    history, met = simulate(4)
-    report = Report.of(history, "again", met)
-    (path := tmp_path / "report.html").write_text(render(report.page("Seed 4", history)))
-    boxes = {span.box for span in history.spans}
+    # It needs a session that is still running, and whose name is not a part of another's.
+    for history, met in map(simulate, range(20)):
+        report, boxes = Report.of(history, "again", met), {span.sandbox for span in history.spans}
+        running = (span for span in history.spans if not span.closed)
+        last = next((s for s in running if sum(str(s.sandbox) in str(b) for b in boxes) == 1), None)
+        if last and report.verdict == "passed":
+            break
+    (path := tmp_path / "report.html").write_text(render(report.page("A seed", history)))
     async with opened(path) as page:
         showing = page.locator("#showing")
         await expect(page.locator("#summary")).to_contain_text("Passed: 0 violations")
@@ -59,7 +63,6 @@ async def test_a_chaos_report_zooms_filters_and_names_what_is_under_the_pointer(
         await page.click("#whole")
         await expect(showing).to_have_text(whole)
 
-        last = max(history.spans, key=lambda span: (span.until, -span.since))
         await page.select_option("#lanes", "replica")
         await page.screenshot(path=SHOTS / "chaos-report-by-replica.png")
         await page.select_option("#lanes", "sandbox")
@@ -67,7 +70,7 @@ async def test_a_chaos_report_zooms_filters_and_names_what_is_under_the_pointer(
         await expect(showing).to_contain_text("1 lane,")
         size = await page.locator("#chart").bounding_box()
         await page.hover("#chart", position={"x": size["width"] - 8, "y": size["height"] - 10})
-        named = f"{last.box}: active on {last.replica_name} at epoch {last.epoch}"
+        named = f"{last.sandbox}: active on {last.replica_name} at epoch {last.epoch}"
         await expect(page.locator("#detail")).to_contain_text(named)
 
 
