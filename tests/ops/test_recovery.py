@@ -68,6 +68,20 @@ async def truncated(cell, owner):
     assert "or see `recover`" in cell._worker.halted
 
 
+@pytest.mark.parametrize("condition", [{"if_admitted": True}, {"selector": "team=a"}])
+async def test_a_lost_deletion_holds_though_what_it_depended_on_is_lost_too(cell, owner, condition):
+    await cell.advance(1)
+    kept = log_of(cell).end
+    await cell.authority.admit("gone", labels={"team": "a"})
+    await cell.authority.delete("gone", **condition)
+    await cell.advance(1)
+    del log_of(cell).records[kept:]
+    await cell._clock.advance(3)
+    await recover(cell)
+    with pytest.raises(Refused, match="sandbox_deleted"):
+        await cell.authority.admit("gone", generation="2")
+
+
 async def test_a_recovery_stops_everything_and_continues_at_higher_epochs(
     cell, handler, owner, truncated
 ):

@@ -49,6 +49,9 @@ def decide(context: RuleContext, authority: str, command: c.SandboxCommand) -> R
         if isinstance(command, c.Inspect | c.Revoke | c.Delete):
             return []
         return refuse(Reason.SANDBOX_DELETED, "a deleted id never returns; use a new one")
+    if context.recovering and isinstance(command, c.Delete):
+        # It may have been acknowledged on a condition that was met only in the lost records.
+        command = command.model_copy(update={"selector": None, "if_admitted": None})
     if isinstance(command, c.Selected) and command.selector is not None:
         if sandbox is None or sandbox.admission is None:
             return _UNKNOWN
