@@ -18,6 +18,8 @@ class Inbox:
         self._choice = int.from_bytes(connection.entropy(4)) if choice is None else choice
         self._offset: int | None = None
         self.partition = 0
+        self.error: Unavailable | None = None
+        """Why `follow` cannot read the topic at present."""
 
     @property
     def is_open(self) -> bool:
@@ -39,7 +41,8 @@ class Inbox:
         while not self.is_open:
             try:
                 await self.open(from_start=True)
-            except Unavailable:
+            except Unavailable as error:
+                self.error = error
                 await clock.sleep(pause_s := min(1.25 * pause_s, LONGEST_RETRY_S))
         offset = self._offset
         while True:
@@ -47,11 +50,13 @@ class Inbox:
                 if offset is None:
                     offset, _ = await bus.bounds(self._topic, self.partition)
                 async with bus.reader(self._topic, self.partition, offset) as reader:
+                    self.error = None
                     while True:
                         for record in await reader.read(WAIT_S):
                             receive(record.key, record.value)
                         offset = reader.position
             except OutOfRange:
                 offset = None  # repeats are harmless, and lost messages are sent again
-            except Unavailable:
+            except Unavailable as error:
+                self.error = error
                 await clock.sleep(RETRY_S)

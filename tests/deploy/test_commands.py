@@ -21,7 +21,7 @@ from coordinator.dev.demo.proxy.upstream import NAME, Upstream
 from coordinator.dev.local.processes import HOST, ProcessGroup, free_port, python, spawn
 from coordinator.proxy.credentials import roots
 from tests.deploy.tools import DEPLOY, render, run, sandbox_example
-from tests.real.conftest import answers, until
+from tests.real.conftest import answers, coordinator_json, until
 from tests.real.test_security import secured  # noqa: F401
 
 pytestmark = [
@@ -201,6 +201,11 @@ async def test_the_charts_pods_serve_the_example_sandbox_in_every_placement(secu
             await start("cell-credentials", address="127.88.1.1")
             await start("cell-api", address="127.88.1.2")
             await operator.apply(tmp_path / "cell.yaml")
+            pools = [f"--pool={name}" for name in PLACEMENTS]
+            asking = "acl", "replica", "--user=replica", *pools
+            await secured.grant(
+                "replica", *coordinator_json(*asking, config=secured.paths["admin"])
+            )
             await start(*(name for name in pods if "pool" in name))
             agents = {}
             for name in PLACEMENTS:

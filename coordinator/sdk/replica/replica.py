@@ -187,6 +187,8 @@ class Replica:
                     nobody = (
                         f"no worker of cell {self._connection.cell} answered within {timeout:g} s"
                     )
+                    if pool_inbox.error is not None:
+                        nobody += f", and the pool's topic cannot be read: {pool_inbox.error}"
                     raise self._last_error or Unavailable("worker", nobody)
                 if self._failure is not None:
                     raise self._failure
