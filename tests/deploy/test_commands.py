@@ -186,10 +186,9 @@ async def test_the_charts_pods_serve_the_example_sandbox_in_every_placement(secu
 
     async def flows(agent):
         _, echoed = await agent.call("GET", upstream.url)
-        return (
-            echoed
-            and echoed.get("headers", {}).get("authorization") == f"Bearer of-{agent.workspace}"
-        )
+        answered = echoed and "headers" in echoed  # the echo of the secret itself is masked
+        sent = answered and upstream.seen[-1]["headers"].get("authorization")
+        return sent == f"Bearer of-{agent.workspace}"
 
     try:
         async with (

@@ -1,7 +1,7 @@
 """Find the running workers through their consumer groups."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aiokafka.errors import for_code
 
@@ -32,15 +32,21 @@ def client_id() -> str:
 
 async def running_workers(kafka: KafkaSettings) -> list[GroupMember]:
     """Return the workers that have joined a group. One that is still loading has not."""
+    start = f"{workers_group(kafka)}."
+
+    async def describe() -> list[Any]:
+        names = [name for name, *_ in await client.list_consumer_groups() if name.startswith(start)]
+        answers = await client.describe_consumer_groups([workers_group(kafka), *names])
+        groups = [group for answer in answers for group in answer.groups]
+        for code, *_ in groups:
+            if code and for_code(code).retriable:  # as when a broker has just started
+                raise for_code(code)
+        return groups
+
     async with admin(kafka) as client:
-        start = f"{workers_group(kafka)}."
-        subsets = [
-            name for name, *_ in await client.list_consumer_groups() if name.startswith(start)
-        ]
-        groups = [workers_group(kafka), *subsets]
-        answers = await about_groups(lambda: client.describe_consumer_groups(groups))
+        groups = await about_groups(describe)
     found = []
-    for code, *_, members in (group for answer in answers for group in answer.groups):
+    for code, *_, members in groups:
         if code:
             why = f"{for_code(code).__name__}; see `coordinator acl`"
             raise Unavailable("kafka", f"Kafka does not show the workers' group ({why})")
