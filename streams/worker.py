@@ -23,6 +23,7 @@ from coordinator.protocol.keys import PublicKey
 from coordinator.tasks import background
 from coordinator.transport.kafka.bus import KafkaBus
 from coordinator.transport.ports import Topic
+from coordinator.transport.redis.pubsub import RedisPubSub
 from coordinator.transport.redis.writer import RedisProjection
 from coordinator.worker.context import WorkerContext
 from coordinator.worker.runner import CellRunner
@@ -74,6 +75,10 @@ async def serve(
         return {}
     async with AsyncExitStack() as stack:
         bus = await stack.enter_async_context(aclosing(KafkaBus(config.kafka)))
+        projections = {
+            cell: await stack.enter_async_context(aclosing(RedisProjection(config.redis, cell)))
+            for cell in cells
+        }
         runners = [
             CellRunner(
                 WorkerContext(
@@ -81,9 +86,8 @@ async def serve(
                     partition=partition,
                     root=config.root,
                     bus=bus,
-                    projection=await stack.enter_async_context(
-                        aclosing(RedisProjection(config.redis, cell))
-                    ),
+                    projection=projections[cell],
+                    pubsub=RedisPubSub(config.redis, projections[cell]),
                     clock=SystemClock(),
                     roots=config.roots,
                     snapshot_keys=tuple(map(PublicKey.parse, config.snapshot_keys)),

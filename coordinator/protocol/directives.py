@@ -13,6 +13,7 @@ from coordinator.protocol.values import (
     Generation,
     Id,
     KeyId,
+    Nonce,
     Pins,
     Policy,
     RawKey,
@@ -92,3 +93,5 @@ class Notice(OpenStruct):
     ended: ReplicaState | None = None
     refusal: Refusal | None = None
     """Why its join failed."""
+    ticket: Nonce | None = None
+    """With it, this replica may push envelopes to the leader."""

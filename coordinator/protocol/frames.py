@@ -27,6 +27,7 @@ class Purpose(StrEnum):
     COMMANDS = "commands"
     REVOCATIONS = "revocations"
     REPORTS = "reports"
+    PUSH = "push"
     ENROLMENT = "enrolment"
     REPLIES = "replies"
     NOTICE = "notice"

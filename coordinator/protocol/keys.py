@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import hmac
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -79,6 +80,10 @@ class SigningKey:
         if not isinstance(native, Ed25519PrivateKey):
             raise InvalidInput("not an unencrypted Ed25519 private key in PEM form")
         return cls(native)
+
+    def secret_for(self, context: bytes) -> bytes:
+        """Return bytes that only a holder of this key can work out."""
+        return hmac.digest(self.native.private_bytes_raw(), context, "sha256")
 
     def to_pem(self) -> bytes:
         return self.native.private_bytes(

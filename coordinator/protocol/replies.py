@@ -167,3 +167,5 @@ class Replies(OpenStruct):
     to: KeyId
     client: Nonce
     replies: tuple[Reply, ...]
+    ticket: Nonce | None = None
+    """With it, this client may push envelopes to the leader."""

@@ -27,14 +27,16 @@ from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.levels import Software
+from coordinator.protocol.pushes import PUSHED_COMMANDS
 from coordinator.protocol.replies import Replies, Reply
 from coordinator.protocol.values import MAX_ENVELOPE_MESSAGES
+from coordinator.sdk.push_sender import PATIENCE_S, PushSender
 from coordinator.tasks import background
 from coordinator.telemetry.instrumentation import traceparent, tracer, tracing
 from coordinator.transport.connection import Connection
 from coordinator.transport.inbox import RETRY_S, Inbox
 from coordinator.transport.linger import AdaptiveLinger
-from coordinator.transport.ports import Message, Topic
+from coordinator.transport.ports import Channel, Message, Topic
 
 COMMAND_LIFE_S = 60.0
 """How long a command lives past its timeout. The sender's clock may be this far behind."""
@@ -108,6 +110,7 @@ class CommandClient:
         self._client = connection.entropy(16)
         self._inbox = Inbox(connection, Topic.REPLIES)
         self._queues = {Lane.COMMANDS: _SendQueue(), Lane.REVOCATIONS: _SendQueue()}
+        self._pusher, self._to_push = PushSender(connection), _SendQueue()
         self._waiting: dict[bytes, list[_Call]] = {}
         self._needed, self._listening = asyncio.Event(), asyncio.Event()
         self._last_error: Unavailable | None = None
@@ -116,7 +119,7 @@ class CommandClient:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        async with background(self._listen(), *map(self._send_all, self._queues)):
+        async with background(self._listen(), self._push_all(), *map(self._send_all, self._queues)):
             yield
 
     async def call(
@@ -156,7 +159,7 @@ class CommandClient:
             ):
                 await queue.places.acquire()
             try:
-                await self._repeat(call, queue, give_up)
+                await self._repeat(call, queue, give_up, isinstance(command, PUSHED_COMMANDS))
             finally:
                 queue.places.release()
         if call.reply is None and self._too_old:
@@ -173,11 +176,13 @@ class CommandClient:
             raise OutcomeUnknown("worker", refusal.detail, request.id)
         raise Refused(refusal.reason, refusal.detail, refusal.path or ())
 
-    async def _repeat(self, call: _Call, queue: _SendQueue, give_up: float) -> None:
+    async def _repeat(self, call: _Call, queue: _SendQueue, give_up: float, may_push: bool) -> None:
         clock, digest, wait_s = self._connection.clock, call.request.digest(), FIRST_RESEND_S
         self._waiting.setdefault(digest, []).append(call)
         self._needed.set()
         try:
+            if may_push and self._pusher.ticket is not None:
+                await self._push(call, min(PATIENCE_S, (give_up - clock.now()) / 2))
             while not (call.reply or self._too_old) and (left_s := give_up - clock.now()) > 0:
                 queue.calls[call] = None
                 queue.ready.set()
@@ -191,6 +196,41 @@ class CommandClient:
             self._waiting[digest].remove(call)
             if not self._waiting[digest]:
                 del self._waiting[digest]
+
+    async def _push(self, call: _Call, patience_s: float) -> None:
+        self._to_push.ready.set()
+        if not self._pusher.is_usable:
+            return
+        self._to_push.calls[call] = None
+        try:
+            await self._connection.clock.sleep_until_set(call.woken, patience_s)
+        finally:
+            self._to_push.calls.pop(call, None)
+        if call.reply is None:
+            self._pusher.missed()
+
+    async def _push_all(self) -> None:
+        queue, link = self._to_push, self._pusher.link
+        await queue.ready.wait()  # a client that sends one command never subscribes
+        async with background(link.run(lambda: Channel(client=self._client), self._on_push)):
+            while True:
+                while calls := queue.next_envelope():
+                    self._pusher.send(self._key, self._envelope(calls))
+                    for call in calls:
+                        del queue.calls[call]
+                queue.ready.clear()
+                await queue.ready.wait()
+
+    def _on_push(self, data: bytes) -> None:
+        if self._waiting and self._receive(data) is not None:
+            self._pusher.link.drop()
+
+    def _envelope(self, calls: list[_Call]) -> Requests:
+        for call in calls:
+            call.attempts += 1
+        requests = tuple([call.request for call in calls])
+        partition = self._inbox.partition
+        return Requests(client=self._client, reply_partition=partition, requests=requests)
 
     async def _diagnose(self, call: _Call) -> Unavailable:
         waited = f"within {self._timeout:g} s"
@@ -217,27 +257,31 @@ class CommandClient:
             except Unavailable as error:
                 self._last_error = error
                 await self._connection.clock.sleep(RETRY_S)
-        await self._inbox.follow(self._receive)
+        await self._inbox.follow(self._on_record)
 
-    def _receive(self, recipient: bytes | None, data: bytes) -> None:
-        if recipient != self._client:
-            return
+    def _on_record(self, recipient: bytes | None, data: bytes) -> None:
+        if recipient == self._client:
+            self._unverified = self._receive(data) or self._unverified
+
+    def _receive(self, data: bytes) -> InvalidInput | None:
+        """Wake the calls that the replies are for, or return why they cannot be trusted."""
         try:
             body = self._trust.open(Replies, Purpose.REPLIES, data, self._cipher)
         except TooOld as error:
             self._too_old = str(error)
             for call in chain.from_iterable(self._waiting.values()):
                 call.woken.set()
-            return
+            return None
         except InvalidInput as error:
-            self._unverified = error
-            return
+            return error
         if (body.to, body.client) == (self._key.public.id, self._client):
+            self._pusher.ticket = body.ticket
             for reply in body.replies:
                 for call in self._waiting.get(reply.digest, ()):
                     if call.is_answered_by(reply):
                         call.reply = call.reply or reply
                         call.woken.set()
+        return None
 
     async def _send_all(self, lane: Lane) -> None:
         connection, queue = self._connection, self._queues[lane]
@@ -251,14 +295,8 @@ class CommandClient:
                     queue.ready.clear()
                     await queue.ready.wait()
                     continue
-                body = Requests(
-                    client=self._client,
-                    reply_partition=self._inbox.partition,
-                    requests=tuple(call.request for call in calls),
-                )
+                body = self._envelope(calls)
                 data = signed_bytes(self._key, Purpose(lane), connection.cell, body)
-                for call in calls:
-                    call.attempts += 1
                 try:
                     with linger:
                         await writer.send(

@@ -14,7 +14,8 @@ from coordinator.protocol.codec import printable
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.trust import TrustStore
 from coordinator.transport.kafka.bus import KafkaBus
-from coordinator.transport.ports import Bus, ProjectionReader, Topic
+from coordinator.transport.ports import Bus, ProjectionReader, PubSub, Topic
+from coordinator.transport.redis.pubsub import RedisPubSub
 from coordinator.transport.redis.reader import RedisProjectionReader
 
 
@@ -29,6 +30,7 @@ class Connection:
     entropy: Callable[[int], bytes] = secrets.token_bytes
     roots: tuple[PublicKey, ...] = ()
     snapshot_keys: tuple[PublicKey, ...] = ()
+    pubsub: PubSub | None = None
 
     @cached_property
     def log(self) -> CellLog:
@@ -70,5 +72,8 @@ async def connect_cells(config: Config, cells: Collection[str]) -> AsyncIterator
                 aclosing(RedisProjectionReader(config.redis, cell))
             )
             servers = cell, config.cells[cell], config.root, bus, redis, SystemClock()
-            opened.append(Connection(*servers, roots=config.roots, snapshot_keys=keys))
+            pubsub = RedisPubSub(config.redis, redis)
+            opened.append(
+                Connection(*servers, roots=config.roots, snapshot_keys=keys, pubsub=pubsub)
+            )
         yield opened

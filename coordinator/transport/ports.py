@@ -109,6 +109,31 @@ class Bus(Protocol):
     async def trim(self, topic: AnyTopic, partition: int, before: int) -> None: ...
 
 
+class Channel(NamedTuple):
+    """Where a cell's pushed messages go: to its leader, to one client, or to one replica."""
+
+    client: bytes | None = None
+    replica: tuple[str, str] | None = None
+    """Its pool and its id."""
+
+
+LEADER = Channel()
+
+
+class Subscription(Protocol):
+    """A connection for messages that may be lost, repeated, reordered or forged."""
+
+    async def receive(self) -> bytes:
+        """Return the next message, however long that takes, or raise `Unavailable`."""
+
+    def publish(self, channel: Channel, data: bytes) -> None:
+        """Send without waiting. The message is dropped if the server is not keeping up."""
+
+
+class PubSub(Protocol):
+    def subscribe(self, channel: Channel) -> AbstractAsyncContextManager[Subscription]: ...
+
+
 class Checkpoint(NamedTuple):
     """How much of the log the projection in Redis holds."""
 

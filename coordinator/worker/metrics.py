@@ -32,6 +32,7 @@ _LOSSES = {Cause.REPLICA_EXPIRED, Cause.REPLICA_DEAD, Cause.REPLICA_EVICTED}
 _CALLED_OFF = (e.SandboxSuspended, e.SandboxRestarted, e.SandboxDeleted)
 
 refusals = meter.create_counter("coordinator.refusals", description="Messages refused, by reason")
+pushes = meter.create_counter("coordinator.pushes", description="Pushes received, by outcome")
 recoveries = meter.create_counter("coordinator.recoveries", description="Recoveries, by outcome")
 revocation_lag = meter.create_histogram(
     "coordinator.revocation_lag",
@@ -72,6 +73,8 @@ class LeaderMetrics:
         self._state, self._labels = state, {"cell": state.cell}
         self.traces: FIFOCache[SandboxKey, str] = FIFOCache(MAX_REMEMBERED)
         """For each sandbox, the worker's span of the last command that may give it an owner."""
+        self.pushes: Counter[str] = Counter()
+        """The outcomes since the last `measure`."""
         self._ordered_ms: FIFOCache[SandboxKey, int] = FIFOCache(MAX_REMEMBERED)
         self._frozen_ms: FIFOCache[SandboxKey, int] = FIFOCache(MAX_REMEMBERED)
 
@@ -123,6 +126,9 @@ class LeaderMetrics:
             for phase, number in tally.phases.items():
                 put("pool_sandboxes", number, pool=name, phase=phase.value)
         _readings[self._state.cell] = readings
+        for outcome, number in self.pushes.items():
+            pushes.add(number, {**self._labels, "outcome": outcome})
+        self.pushes.clear()
 
     def close(self) -> None:
         _readings.pop(self._state.cell, None)

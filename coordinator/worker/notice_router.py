@@ -1,12 +1,14 @@
-"""Send each notice to its pool's own topic, which the leader creates when it is first needed."""
+"""Push each notice, and write it to its pool's topic, which the leader creates when needed."""
 
 import asyncio
 from collections import deque
 from collections.abc import Iterable
 
+from coordinator.engine.leader.pushes import Pushes
 from coordinator.engine.leader.signer import SignedNotice
 from coordinator.errors import Unavailable
-from coordinator.transport.ports import Message, PoolTopic, Topic
+from coordinator.transport.ports import Channel, Message, PoolTopic, Topic
+from coordinator.transport.push_link import PushLink
 from coordinator.worker.context import RETRY_S, WorkerContext
 from coordinator.worker.publisher import Publisher
 
@@ -18,8 +20,8 @@ LONGEST_PAUSE_S = 5.0
 class NoticeRouter:
     """Holds a pool's notices until its topic is ready, so that one pool never delays another."""
 
-    def __init__(self, context: WorkerContext) -> None:
-        self._context = context
+    def __init__(self, context: WorkerContext, link: PushLink, pushes: Pushes) -> None:
+        self._context, self._link, self._pushes = context, link, pushes
         self.publisher = Publisher(context, Topic.OWNERSHIP, on_failure=self._forget_topics)
         self._partitions: dict[str, int] = {}
         self._held: dict[str, deque[SignedNotice]] = {}
@@ -34,16 +36,22 @@ class NoticeRouter:
                 self._held[pool] = deque(maxlen=MAX_HELD_PER_POOL)
                 self._wanted.put_nowait(pool)
 
-    def publish(self, notices: Iterable[SignedNotice]) -> None:
+    def publish(self, notices: list[SignedNotice]) -> None:
+        for notice in notices:
+            if notice.pool is not None:
+                self._link.send(Channel(replica=(notice.pool, notice.replica)), notice.data)
+        self._write(notices)
+
+    def _write(self, notices: Iterable[SignedNotice]) -> None:
         for notice in notices:
             pool, key = notice.pool, notice.replica.encode()
             if pool is None:
                 self.publisher.publish(Message(Topic.OWNERSHIP, notice.partition, notice.data, key))
             elif partitions := self._partitions.get(pool):
                 topic = PoolTopic(self._context.cell, pool)
-                self.publisher.publish(
-                    Message(topic, notice.partition % partitions, notice.data, key)
-                )
+                message = Message(topic, notice.partition % partitions, notice.data, key)
+                pushed = self._link.is_up and self._pushes.is_used_by(notice.key)
+                self.publisher.publish(message, may_wait=pushed)
             else:
                 self.prepare([pool])
                 self._held[pool].append(notice)
@@ -75,7 +83,7 @@ class NoticeRouter:
             pause_s = min(1.5 * pause_s, LONGEST_PAUSE_S if pool in self._failing else 1)
         self._failing.discard(pool)
         self._partitions[pool] = partitions
-        self.publish(self._held.pop(pool))
+        self._write(self._held.pop(pool))
 
     async def _usable_partitions(self, topic: PoolTopic) -> int | None:
         try:

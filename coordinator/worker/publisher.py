@@ -11,6 +11,8 @@ from coordinator.worker.context import RETRY_S, WorkerContext
 MAX_QUEUED = 16_384
 MAX_PER_SEND = 1024
 PARTITIONS_FRESH_S = 1.0
+GATHER_S = 0.05
+"""How long a message that has also been pushed may wait for others to share its append."""
 
 
 class Publisher:
@@ -21,14 +23,16 @@ class Publisher:
     ) -> None:
         self._context, self._topic, self._on_failure = context, topic, on_failure
         self._queue: deque[Message] = deque(maxlen=MAX_QUEUED)
-        self._wake = asyncio.Event()
+        self._wake, self._urgent = asyncio.Event(), asyncio.Event()
         self._partitions, self._counted_at = 0, float("-inf")
         self.idle = asyncio.Event()
         self.idle.set()
         self.failing = False
 
-    def publish(self, message: Message) -> None:
+    def publish(self, message: Message, may_wait: bool = False) -> None:
         self._queue.append(message)
+        if not may_wait:
+            self._urgent.set()
         self.idle.clear()
         self._wake.set()
 
@@ -36,6 +40,10 @@ class Publisher:
         async with self._context.bus.writer() as writer:
             while True:
                 await self._wake.wait()
+                if not self._urgent.is_set():
+                    await self._context.clock.sleep_until_set(self._urgent, GATHER_S)
+                if len(self._queue) <= MAX_PER_SEND:
+                    self._urgent.clear()
                 some = [self._queue.popleft() for _ in range(min(len(self._queue), MAX_PER_SEND))]
                 try:
                     await writer.send(await self._deliverable(some))

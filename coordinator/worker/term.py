@@ -12,7 +12,8 @@ from coordinator.protocol.records import Position
 from coordinator.replay import log_reader, snapshots
 from coordinator.tasks import background
 from coordinator.transport.linger import AdaptiveLinger
-from coordinator.transport.ports import Message, OutOfRange, Topic, Writer
+from coordinator.transport.ports import LEADER, Channel, Message, OutOfRange, Topic, Writer
+from coordinator.transport.push_link import PushLink
 from coordinator.worker.context import WorkerContext
 from coordinator.worker.control import RunnerControl
 from coordinator.worker.lanes import LaneReader
@@ -36,7 +37,8 @@ class Term:
             for lane in Lane
         }
         self._replies = Publisher(context, Topic.REPLIES)
-        self._notices = NoticeRouter(context)
+        self._link = PushLink(context)
+        self._notices = NoticeRouter(context, self._link, leader.pushes)
         self._copier = StateCopier(leader, self._wake)
         self._projector = Projector(context, leader, self._copier.take)
         self._closed: asyncio.Queue[InFlightBatch] = asyncio.Queue()
@@ -57,6 +59,7 @@ class Term:
         async with background(
             *(lane.run() for lane in self._lanes.values()),
             *(lane.poll_end(self._replicas_reachable) for lane in self._lanes.values()),
+            self._link.run(lambda: LEADER, self._on_push),
             self._watch(),
             self._report_clock_errors(),
             self._append_all(),
@@ -103,6 +106,12 @@ class Term:
                 context.log.warning(message, round(error_ms / 1000))
             reported = wrong
 
+    def _on_push(self, data: bytes) -> None:
+        outcome = self._leader.pushes.receive(data)
+        self._metrics.pushes[outcome] += 1
+        if outcome == "queued":
+            self._wake.set()
+
     def _replicas_reachable(self) -> bool:
         return not (self._notices.publisher.failing and self._projector.failing)
 
@@ -119,7 +128,7 @@ class Term:
             for reader in self._lanes.values():
                 if not reader.queue:
                     reader.drained.set()
-            if any(queue and leader.has_room(lane) for lane, queue in queues.items()):
+            if leader.can_take_more(queues):
                 await asyncio.sleep(0)
             else:
                 await clock.sleep_until_set(
@@ -156,9 +165,9 @@ class Term:
                     self._appending_since_ms = now_ms
                 self._appended_ms = now_ms
                 self._metrics.trace(batch.contents)
-                publication = self._leader.accept(offset, self._metrics.traces)
-                self._metrics.count(batch.contents, batch.time)
+                publication = self._leader.accept(offset, self._metrics.traces, self._link.is_up)
                 self._publish(publication)
+                self._metrics.count(batch.contents, batch.time)
                 self._closed.task_done()
                 self._wake.set()
                 # Changed rows and batches both add to the cost of a replay.
@@ -201,7 +210,10 @@ class Term:
     def _publish(self, publication: Publication) -> None:
         self._notices.publish(publication.notices)
         for to, data in publication.replies:
-            self._replies.publish(Message(Topic.REPLIES, to.partition, data, to.client))
+            if to.pushed:
+                self._link.send(Channel(client=to.client), data)
+            else:
+                self._replies.publish(Message(Topic.REPLIES, to.partition, data, to.client))
         self._projector.publish(publication)
         self._copier.accepted(publication)
 

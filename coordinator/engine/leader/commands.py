@@ -24,6 +24,7 @@ from coordinator.protocol.codec import decode
 from coordinator.protocol.enums import Lane, Reason, Role
 from coordinator.protocol.frames import Frame
 from coordinator.protocol.levels import LATEST_LEVEL
+from coordinator.protocol.pushes import PUSHED_COMMANDS
 from coordinator.protocol.records import Decision, RequestInfo
 from coordinator.protocol.replies import Refusal, Reply
 from coordinator.protocol.values import MAX_COMMAND_LIFE_MS, MAX_ENVELOPE_BYTES, AboutSandbox
@@ -48,7 +49,12 @@ class _Incoming(NamedTuple):
 
 
 def decide_envelope(
-    context: RuleContext, budget: BatchBudget, senders: Senders, frame: Frame, size: int
+    context: RuleContext,
+    budget: BatchBudget,
+    senders: Senders,
+    frame: Frame,
+    size: int,
+    pushed: bool = False,
 ) -> Results:
     signer, lane, results = frame.signer.id, Lane(frame.purpose), Results(context.state)
     refusal = _not_a_sender(context, signer)
@@ -67,7 +73,7 @@ def decide_envelope(
             budget.charge(lane, 1, size)
             results.log_refusal(whole_envelope, refuse(Reason.MALFORMED, str(error)))
         return results
-    address = ReplyAddress(frame.signer, envelope.client, envelope.reply_partition)
+    address = ReplyAddress(frame.signer, envelope.client, envelope.reply_partition, pushed)
     replies = results.replies[address] = []
     if refusal is None:
         budget.charge(lane, len(envelope.requests), size)
@@ -84,7 +90,7 @@ def decide_envelope(
         if isinstance(sender, Refusal):
             replies.append(_refused(request, sender))
             continue
-        via, command = None if sender == signer else signer, _decode(request, lane)
+        via, command = None if sender == signer else signer, _decode(request, lane, pushed)
         incoming = _Incoming(sender, via, lane, request, request.digest(), command)
         replies.append(reply := _decide_once(context, budget, senders, results, incoming))
         if request.trace is not None and not isinstance(command, Refusal):
@@ -126,12 +132,12 @@ def sender_of(context: RuleContext, signer: str, request: c.Request) -> str | Re
     return principal
 
 
-def _decode(request: c.Request, lane: Lane) -> c.Command | Refusal:
+def _decode(request: c.Request, lane: Lane, pushed: bool) -> c.Command | Refusal:
     try:
         command = c.COMMANDS.decode(request.command)
     except InvalidInput as error:
         return refuse(Reason.MALFORMED, str(error))
-    if c.lane_of(command) is not lane:
+    if c.lane_of(command) is not lane or (pushed and not isinstance(command, PUSHED_COMMANDS)):
         return refuse(Reason.MISDIRECTED, f"{command.kind} goes on the {c.lane_of(command)} lane")
     if lane is Lane.COMMANDS and request.expires_ms is None:
         return refuse(Reason.MALFORMED, "expires_ms: a command needs an expiry")

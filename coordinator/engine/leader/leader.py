@@ -18,6 +18,7 @@ from coordinator.engine.leader.budget import BatchBudget
 from coordinator.engine.leader.connectivity import Connectivity
 from coordinator.engine.leader.directive_outbox import DirectiveOutbox
 from coordinator.engine.leader.inputs import Gap, Input, ReadThrough, open_envelope
+from coordinator.engine.leader.pushes import Pushes
 from coordinator.engine.leader.results import Results
 from coordinator.engine.leader.senders import Senders
 from coordinator.engine.leader.signer import Publication, Signer, Traces
@@ -30,8 +31,9 @@ from coordinator.errors import InvalidInput
 from coordinator.protocol.codec import encode
 from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.events import InputGapFound
-from coordinator.protocol.frames import Purpose, sign
-from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.frames import Frame, Purpose, sign
+from coordinator.protocol.keys import SigningKey, key_id
+from coordinator.protocol.pushes import PUSHED_REPORTS
 from coordinator.protocol.records import Batch, BatchTime, Head, Position
 from coordinator.protocol.reports import Reports
 from coordinator.protocol.timing import Timing
@@ -75,6 +77,7 @@ class Leader:
         self._key, self._timing = key, timing
         certificate = self.state.keys[key.public.id].certificate or ""
         self._signer = Signer(chain.cell, key, certificate, timing)
+        self.pushes = Pushes(chain.cell, key.secret_for(chain.end.claim))
         self._senders, self._outbox = Senders(), DirectiveOutbox(self.state)
         self._connectivity = Connectivity(timing, disconnected_since_ms)
         self._cell_offset_ms = self.state.time.cell_ms - last_batch_ms
@@ -102,6 +105,10 @@ class Leader:
             return False
         return self._budget.has_room(lane)
 
+    def can_take_more(self, inputs: Mapping[Lane, deque[Input]]) -> bool:
+        pushed = self.pushes.queues
+        return any((inputs[lane] or pushed[lane]) and self.has_room(lane) for lane in inputs)
+
     def request_state_copy(self) -> None:
         self._copy_requested = self._batch.urgent = True
 
@@ -117,6 +124,11 @@ class Leader:
                 self._take_input(context, lane, item, now_ms)
                 size = len(item.value) if isinstance(item, Record) else 0
                 bytes_left -= BYTES_PER_SIGNATURE + size
+            # The lane goes first, so that no number of pushes can keep it waiting.
+            while self.pushes.queues[lane] and bytes_left > 0 and self.has_room(lane):
+                frame = self.pushes.take(lane)
+                self._add(self._decide(context, lane, frame, len(frame.body), pushed=True))
+                bytes_left -= BYTES_PER_SIGNATURE + len(frame.body)
             self._batch.urgent |= not budget.has_room(lane)
         connected = self._connectivity.connected(now_ms)
         events = timers.run_due(context, connected, budget.timer_events_left)
@@ -182,14 +194,15 @@ class Leader:
         self._closed_ms, self._copy_requested = now_ms, False
         return self._in_flight
 
-    def accept(self, offset: int, traces: Traces) -> Publication:
+    def accept(self, offset: int, traces: Traces, takes_pushes: bool = False) -> Publication:
         """Return the messages of the batch in flight, which the reader's rule took at `offset`."""
         batch, self._in_flight = self._in_flight, None
         if batch is None:
             raise RuntimeError("no batch is in flight")
         tip = self.chain.end._replace(seq=self.chain.end.seq + 1, hash=batch.hash, offset=offset)
         self.chain.advance(tip, batch.writers)
-        publication = self._signer.publish(batch, tip, self.state.incarnation, traces)
+        tickets = self._ticket_for if takes_pushes and batch.level >= 2 else lambda *_: None
+        publication = self._signer.publish(batch, tip, self.state.incarnation, traces, tickets)
         if batch.contents.renewals:
             self._own_heads[publication.head] = None
         return publication
@@ -201,15 +214,20 @@ class Leader:
             raise Deposed(head)
         return head
 
+    def _ticket_for(self, key: bytes, client: bytes | None) -> bytes | None:
+        known = client is None or key_id(key) in self.state.keys
+        return self.pushes.ticket_for((key, client)) if known else None
+
     def _take_input(self, context: RuleContext, lane: Lane, item: Input, now_ms: int) -> None:
         batch = self._batch
         match item:
             case Record():
-                results = self._decide(context, lane, item)
-                if isinstance(results, Reason):
-                    batch.set_aside[results] += 1
+                frame = open_envelope(item.value, lane, self.state.cell)
+                if isinstance(frame, Reason):
+                    self._add(frame)
                 else:
-                    batch.add(results)
+                    self._senders.note(self.state, frame.signer.id, item.key, context.now.cell_ms)
+                    self._add(self._decide(context, lane, frame, len(item.value), pushed=False))
                 batch.inputs[lane] = Position(
                     offset=item.offset + 1, checksum=zlib.crc32(item.value)
                 )
@@ -227,22 +245,32 @@ class Leader:
             case _:
                 assert_never(item)
 
-    def _decide(self, context: RuleContext, lane: Lane, record: Record) -> Results | Reason:
-        frame, size = open_envelope(record.value, lane, self.state.cell), len(record.value)
-        if isinstance(frame, Reason):
-            return frame
-        self._senders.note(self.state, frame.signer.id, record.key, context.now.cell_ms)
+    def _add(self, results: Results | Reason) -> None:
+        if isinstance(results, Reason):
+            self._batch.set_aside[results] += 1
+        else:
+            self._batch.add(results)
+
+    def _decide(
+        self, context: RuleContext, lane: Lane, frame: Frame, size: int, pushed: bool
+    ) -> Results | Reason:
+        budget = self._budget
         if lane is not Lane.REPORTS:
-            return commands.decide_envelope(context, self._budget, self._senders, frame, size)
+            return commands.decide_envelope(context, budget, self._senders, frame, size, pushed)
         if size > MAX_ENVELOPE_BYTES:
             return Reason.OVERSIZED
         try:
             envelope = frame.read(Reports)
         except InvalidInput as error:
-            return reports.refuse_unreadable(context, self._budget, frame, error)
+            return reports.refuse_unreadable(context, budget, frame, error)
+        pushable = [isinstance(report, PUSHED_REPORTS) for report in envelope.reports]
+        if pushed and not all(pushable):
+            return Reason.MISDIRECTED
+        if not pushed and any(pushable):
+            self.pushes.note_unused_by(frame.key)
         if (head := envelope.latest_head()) and head not in self._own_heads:
             self.check_head(head)
-        return reports.decide_envelope(context, self._budget, frame.signer, envelope, size)
+        return reports.decide_envelope(context, budget, frame.signer, envelope, size)
 
     def _advance_clocks(self, now_ms: int, wall_ms: int) -> RuleContext:
         connected_ms = now_ms - self._stepped_ms if self._connectivity.connected(now_ms) else 0

@@ -19,6 +19,8 @@ class ReplyAddress(NamedTuple):
     key: PublicKey
     client: bytes
     partition: int
+    pushed: bool = False
+    """The request was pushed, and so its reply is."""
 
 
 class TracedCommand(NamedTuple):

@@ -1,6 +1,6 @@
 """Sign replies, leases, directives and grants, for batches that the log has accepted."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, assert_never
 
 from msgspec.structs import replace
@@ -32,6 +32,8 @@ REPLIES_PER_RECORD = 256
 
 Traces = Mapping[SandboxKey, str]
 """The trace context that a sandbox's next owner should continue."""
+Tickets = Callable[[bytes, bytes | None], bytes | None]
+"""Gives the ticket, if any, of a client or a replica: see `pushes.Holder`."""
 
 
 class SignedNotice(NamedTuple):
@@ -40,6 +42,7 @@ class SignedNotice(NamedTuple):
     pool: str | None
     """The pool whose topic and Redis keys carry it, or None for those that all pools share."""
     replica: str
+    key: bytes
     partition: int
     data: bytes
     last_directive: int | None = None
@@ -70,7 +73,7 @@ class Signer:
         self._nonce = 0
 
     def publish(
-        self, batch: InFlightBatch, tip: Tip, incarnation: int, traces: Traces
+        self, batch: InFlightBatch, tip: Tip, incarnation: int, traces: Traces, tickets: Tickets
     ) -> Publication:
         """Sign the messages of a batch that the log holds at `tip`."""
         self._floor, contents, wall_ms = batch.floor, batch.contents, batch.time.wall_ms
@@ -79,10 +82,16 @@ class Signer:
         # No two batches have the same hash, so no nonce is used twice.
         self._nonce = int.from_bytes(tip.hash[: NONCE_BYTES - 4]) << 32
         head = self._signed(Purpose.HEAD, body)
-        notices = [n for one in batch.updates for n in self._update(one, head, wall_ms, traces)]
+        notices = [
+            notice
+            for update in batch.updates
+            for notice in self._update(update, head, wall_ms, traces, tickets)
+        ]
         notices += [n for to, extra in contents.notices.items() for n in self._extra(to, extra)]
         replies = [
-            (to, r) for to, some in contents.replies.items() for r in self._replies(to, some)
+            (to, record)
+            for to, some in contents.replies.items()
+            for record in self._replies(to, some, tickets(to.key.raw, to.client))
         ]
         rows = batch.changes, batch.state_copy
         return Publication(tip, head, replies, notices, *rows, wall_ms, batch.level)
@@ -105,7 +114,9 @@ class Signer:
         )
         return [self._signed(purpose, encrypted)]
 
-    def _replies(self, caller: ReplyAddress, replies: list[Reply]) -> Iterator[bytes]:
+    def _replies(
+        self, caller: ReplyAddress, replies: list[Reply], ticket: bytes | None
+    ) -> Iterator[bytes]:
         for start in range(0, len(replies), REPLIES_PER_RECORD):
             some = tuple(replies[start : start + REPLIES_PER_RECORD])
             body = Replies(
@@ -114,21 +125,29 @@ class Signer:
                 to=caller.key.id,
                 client=caller.client,
                 replies=some,
+                ticket=ticket,
             )
             yield from self._for_shared_topic(Purpose.REPLIES, caller.key.raw, body)
 
     def _update(
-        self, update: ReplicaUpdate, head: bytes, wall_ms: int, traces: Traces
+        self, update: ReplicaUpdate, head: bytes, wall_ms: int, traces: Traces, tickets: Tickets
     ) -> Iterator[SignedNotice]:
         replica, expires_s = update.replica, (wall_ms + self._timing.token_ms) // 1000
-        to = scope_of(replica.pool, self._level), replica.id, replica.ownership_partition
+        to = (
+            scope_of(replica.pool, self._level),
+            replica.id,
+            replica.key,
+            replica.ownership_partition,
+        )
+        ticket = tickets(replica.key, None) if update.directives else None
         for start in range(0, len(update.directives), DIRECTIVES_PER_NOTICE):
             some = update.directives[start : start + DIRECTIVES_PER_NOTICE]
             directives = tuple(
                 self._directive(number, pending, replica, expires_s, traces)
                 for number, pending in enumerate(some, update.first + start)
             )
-            data = self._signed(Purpose.NOTICE, self._notice(replica.id, directives=directives))
+            notice = self._notice(replica.id, directives=directives, ticket=ticket)
+            data = self._signed(Purpose.NOTICE, notice)
             yield SignedNotice(
                 *to, data, last_directive=directives[-1].number, applied=replica.applied
             )
@@ -160,7 +179,9 @@ class Signer:
             # From level 2 no replica reads Redis outside its pool.
             stored = body.policy is None and (pool is not None or self._level < 2)
             for data in signed:
-                yield SignedNotice(pool, replica, extra.partition, data, replaces_lease=stored)
+                yield SignedNotice(
+                    pool, replica, extra.key, extra.partition, data, replaces_lease=stored
+                )
 
     def _notice(self, replica: str, **content: Any) -> Notice:
         return Notice(certificate=self._certificate, floor=self._floor, replica=replica, **content)

@@ -18,6 +18,7 @@ from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.levels import LATEST_LEVEL, Software
 from coordinator.protocol.reports import Reports
 from coordinator.protocol.values import digest_of
+from coordinator.sdk.push_sender import PushSender
 from coordinator.sdk.replica.envelopes import next_envelope
 from coordinator.sdk.replica.handlers import Handler, HandlerTasks, log
 from coordinator.sdk.replica.policies import PolicyCache
@@ -27,7 +28,7 @@ from coordinator.sdk.replica.sigterm import on_sigterm
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.inbox import RETRY_S, Inbox
-from coordinator.transport.ports import Message, PoolTopic, Topic, scope_of
+from coordinator.transport.ports import Channel, Message, PoolTopic, Topic, scope_of
 
 JOIN_TIMEOUT_S = 20.0
 LEAVE_S = 3.0
@@ -66,6 +67,7 @@ class Replica:
         self._failure: Exception | None = None
         self._last_error: Unavailable | None = None
         self._to_send, self._timers_changed = asyncio.Event(), asyncio.Event()
+        self._pusher, self._to_push = PushSender(connection), asyncio.Event()
         self._joined, self._stopped = asyncio.Event(), asyncio.Event()
 
     @classmethod
@@ -175,9 +177,11 @@ class Replica:
         loops = (
             self._inbox.follow(self._on_record),
             pool_inbox.follow(self._on_record),
+            self._pusher.link.run(lambda: Channel(replica=(self.pool, self.id)), self._on_push),
             self._poll(),
             self._run_timers(),
             self._send_all(),
+            self._push_all(),
         )
         async with background(*loops):
             try:
@@ -237,6 +241,8 @@ class Replica:
             self._handlers.update(run, self._session)
         if table.outbox:
             self._to_send.set()
+        if table.push_outbox.waiting:
+            self._to_push.set()
         if table.leased != self._was_leased and self._joined.is_set() and not self._leaving:
             log.warning("replica %s %s its lease", table.id, "holds" if table.leased else "lost")
         self._was_leased = table.leased
@@ -253,6 +259,7 @@ class Replica:
             self._failure = Dismissed(f"an operator ended replica {table.id}: {table.ended}")
         elif not self._leaving:
             self._table = self._new_table()
+            self._pusher.link.drop()  # its channel is named after its id
             log.warning(
                 "replica %s has expired; joining as %s",
                 table.id,
@@ -274,7 +281,10 @@ class Replica:
         if recipient == self.id.encode():
             self._receive(data)
 
-    def _receive(self, data: bytes) -> None:
+    def _on_push(self, data: bytes) -> None:
+        self._receive(data, pushed=True)
+
+    def _receive(self, data: bytes, pushed: bool = False) -> None:
         digest = digest_of(data)
         if digest in self._seen:  # most notices come through both Kafka and Redis
             return
@@ -289,8 +299,14 @@ class Replica:
             return
         except InvalidInput as error:
             why = f"a notice does not verify against root_key ({error})"
-            self._last_error = Unavailable("worker", why)
+            if pushed:
+                self._pusher.link.drop()
+            else:
+                self._last_error = Unavailable("worker", why)
             return
+        if notice.directives:  # they are answered by the route that brought them first
+            self._pusher.ticket = notice.ticket
+            self._table.push_outbox.enabled = pushed and self._pusher.is_usable
         if notice.policy is not None:
             self._policies.add(notice.policy)
         lease = self._table.lease
@@ -331,6 +347,23 @@ class Replica:
                 wake_at = min(wake_at, deadline) if now < deadline else wake_at
             self._timers_changed.clear()
             await clock.sleep_until_set(self._timers_changed, wake_at - now)
+
+    async def _push_all(self) -> None:
+        clock = self._connection.clock
+        while True:
+            table, outbox, now = self._table, self._table.push_outbox, clock.now()
+            while reports := outbox.take(now):
+                body = Reports(ownership_partition=self._inbox.partition, reports=reports)
+                self._pusher.send(table.key, body)
+            self._to_push.clear()
+            if (due_at := outbox.due_at) is None:
+                await self._to_push.wait()
+            elif now < due_at:
+                await clock.sleep_until_set(self._to_push, due_at - now)
+            else:
+                self._pusher.missed()
+                table.outbox.update(outbox.give_up())
+                self._apply_changes()
 
     async def _send_all(self) -> None:
         connection = self._connection

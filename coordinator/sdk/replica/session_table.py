@@ -23,6 +23,7 @@ from coordinator.protocol.timing import MIN_HEARTBEAT_MS
 from coordinator.protocol.trust import TrustStore
 from coordinator.protocol.values import MAX_MESSAGE_CHARS, Revision, SandboxKey
 from coordinator.sdk.replica.lease import LeaseTimer
+from coordinator.sdk.replica.push_outbox import PushOutbox
 
 FIRST_HEARTBEAT_S = 0.25
 """The interval between heartbeats until a lease gives the cell's own."""
@@ -44,6 +45,8 @@ class Assignment:
     run: "HandlerRun | None" = None
     message: str | None = None
     """The last one that was sent about it."""
+    explained: bool = False
+    """A message about it may be on its way through Kafka, and no push may overtake that."""
 
 
 @dataclass(eq=False, slots=True)
@@ -101,6 +104,7 @@ class SessionTable:
         self.refusal: Refusal | None = None
         self.outbox: dict[object, r.Report] = {}
         """Reports to send. A newer one replaces an older one about the same thing."""
+        self.push_outbox = PushOutbox()
         self.changed: dict[HandlerRun, None] = {}
         self._leased = self._running = self._leaving = False
         self._lease_s = 0.0
@@ -168,6 +172,9 @@ class SessionTable:
         for directive in notice.directives:
             if self.applied < directive.number <= self.applied + MAX_DIRECTIVES_AHEAD:
                 self._out_of_order[directive.number] = directive
+            elif isinstance(directive, Drop) and directive.number <= self.applied:
+                # A new leader repeats it, if the confirmation was pushed to the old one.
+                self.outbox["applied"] = r.Applied(number=self.applied)
         while following := self._out_of_order.pop(self.applied + 1, None):
             self.applied += 1
             self._apply(following)
@@ -189,12 +196,15 @@ class SessionTable:
         take, line = run.assignment.take, self._as_line(message)
         report = checked(r.Activate, **_names(take), receipt=receipt, message=line)
         self.outbox.pop(("explain", take.key), None)  # so that any later one follows this report
-        self.outbox["activate", take.key], run.assignment.message = report, line
+        outbox = self.outbox if run.assignment.explained else self._fastest_outbox()
+        outbox["activate", take.key], run.assignment.message = report, line
 
     def explain(self, run: HandlerRun, message: str | None) -> None:
         take, line = run.assignment.take, self._as_line(message)
         if run.ended is None and line != run.assignment.message:
-            run.assignment.message = line
+            run.assignment.message, run.assignment.explained = line, True
+            if activation := self.push_outbox.withdraw(("activate", take.key)):
+                self.outbox["activate", take.key] = activation
             self.outbox["explain", take.key] = r.Explain(**_names(take), message=line)
 
     def attach(self, run: HandlerRun) -> None:
@@ -260,6 +270,7 @@ class SessionTable:
             case Begin():
                 if assignment := self._assignments.get(directive.key):
                     assignment.begin = directive
+                    self.push_outbox.withdraw(("activate", directive.key))
                     self._refresh(assignment.run)
             case Apply():
                 if assignment := self._assignments.get(directive.key):
@@ -268,12 +279,15 @@ class SessionTable:
             case Drop():
                 self._handed_back.pop(directive.key, None)
                 self._drop(directive.key, directive.cause)
-                self.outbox["applied"] = r.Applied(number=self.applied)
+                self._fastest_outbox()["applied"] = r.Applied(number=self.applied)
             case Purge(workspace=workspace):
                 for key in [key for key in self._assignments if key.workspace == workspace]:
                     self._drop(key, directive.cause)
             case _:
                 assert_never(directive)
+
+    def _fastest_outbox(self) -> dict[object, r.Report]:
+        return self.push_outbox.waiting if self.push_outbox.enabled else self.outbox
 
     def _drop(self, key: SandboxKey, cause: str) -> None:
         if assignment := self._assignments.pop(key, None):
@@ -300,8 +314,10 @@ class SessionTable:
 
     def _close(self, assignment: Assignment, why: str) -> None:
         run, assignment.run = assignment.run, None
+        key = assignment.take.key
         for kind in ("activate", "policy"):
-            self.outbox.pop((kind, assignment.take.key), None)
+            self.outbox.pop((kind, key), None)
+        self.push_outbox.withdraw(("activate", key))
         if run is not None:
             run.usable, run.ended = False, why
             self._attach_by.pop(run, None)

@@ -24,6 +24,7 @@ from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.maint_notifications import MaintNotificationsConfig
 
 from coordinator.config import RedisSettings
+from coordinator.errors import Unavailable
 from coordinator.protocol.codec import printable
 from coordinator.transport.redis.primary import PrimaryOnly
 from coordinator.transport.security import client_context, password
@@ -98,6 +99,12 @@ def _connection_classes(settings: RedisSettings) -> tuple[type, type]:
         pass
 
     return Direct, Managed
+
+
+def unavailable(error: BaseException, settings: RedisSettings) -> Unavailable:
+    url = urlsplit(settings.url.get_secret_value())
+    address = url.netloc.rpartition("@")[2] or url.path  # without the password
+    return Unavailable("redis", f"Redis at {address} is unavailable ({why_not(error, settings)})")
 
 
 def why_not(error: BaseException, settings: RedisSettings) -> str:

@@ -12,8 +12,8 @@ from coordinator.config import RedisSettings
 from coordinator.errors import Unavailable
 from coordinator.protocol.codec import printable
 from coordinator.tasks import cancellable
-from coordinator.transport.ports import Checkpoint, InPool
-from coordinator.transport.redis.clients import clients, why_not
+from coordinator.transport.ports import Channel, Checkpoint, InPool
+from coordinator.transport.redis.clients import clients, unavailable
 
 FORMAT = 1
 MAX_CONNECTIONS = 16
@@ -45,6 +45,11 @@ class RedisKeys:
     def directives(self, replica: InPool[str]) -> str:
         return f"{self.of_pool(replica[0])}directives:{replica[1]}"
 
+    def channel(self, to: Channel) -> str:
+        if to.replica is not None:
+            return f"{self.of_pool(to.replica[0])}push:{to.replica[1]}"
+        return f"{self._base}push:{'leader' if to.client is None else f'client:{to.client.hex()}'}"
+
 
 class RedisProjectionReader:
     def __init__(self, settings: RedisSettings, cell: str) -> None:
@@ -60,10 +65,7 @@ class RedisProjectionReader:
                 with cancellable():
                     yield
         except (TimeoutError, RedisError, OSError) as error:
-            url = urlsplit(self._settings.url.get_secret_value())
-            address = url.netloc.rpartition("@")[2] or url.path  # without the password
-            cause = why_not(error, self._settings)
-            raise Unavailable("redis", f"Redis at {address} is unavailable ({cause})") from error
+            raise unavailable(error, self._settings) from error
 
     async def checkpoint(self) -> Checkpoint:
         async with self.deadline():
