@@ -11,7 +11,6 @@ from coordinator.protocol.claims import (
     Grant,
     Proof,
     Receipt,
-    SessionClaims,
 )
 from coordinator.protocol.values import digest_of
 
@@ -47,8 +46,7 @@ class TokenIssuer:
 
     def activation(self, receipt: str, runtime: PublicKey) -> str:
         claims = tokens.verify(Receipt, receipt, runtime)
-        session = claims.model_dump(include=set(SessionClaims.model_fields))
-        activation = Activation(**session, nonce=claims.nonce)
+        activation = Activation(**claims.session_fields(), nonce=claims.nonce)
         return tokens.issue(self._key, activation, crt=self._certificate, floor=0)
 
 

@@ -1,6 +1,6 @@
 """The claims of each JWT. Every kind has its own `typ` header and audience."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from coordinator.protocol.values import (
     U64,
@@ -17,6 +17,8 @@ from coordinator.protocol.values import (
     PolicyRevision,
     RawKey,
 )
+
+_SESSION_FIELDS = ("cell", "workspace", "sandbox", "generation", "epoch", "replica")
 
 
 class Claims(OpenModel):
@@ -77,6 +79,9 @@ class SessionClaims(Claims):
 
     def session(self) -> tuple[str, str, str, str, int, str]:
         return self.cell, self.workspace, self.sandbox, self.generation, self.epoch, self.replica
+
+    def session_fields(self) -> dict[str, Any]:
+        return dict(zip(_SESSION_FIELDS, self.session(), strict=True))
 
 
 class Grant(SessionClaims):

@@ -136,6 +136,11 @@ def decode(model: type[M], data: bytes) -> M:
     return value
 
 
+def fast_decoder(model: type[T]) -> msgspec.msgpack.Decoder[T]:
+    """Return a decoder for what a trusted key has signed. It checks types, but not ranges."""
+    return msgspec.msgpack.Decoder(model, dec_hook=lambda kind, value: kind.model_validate(value))
+
+
 def as_json(value: Encodable) -> dict[str, Any]:
     """Convert a message to the JSON form that its schema describes, without its null fields."""
     fields: dict[str, Any] = _codec(type(value)).json.to_python(

@@ -1,6 +1,6 @@
 """The commands that authorities and operators send to a cell."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -270,16 +270,19 @@ CellCommand = (
 )
 Command = SandboxCommand | ReplicaCommand | CellCommand
 _REMOVALS = (Revoke, Delete, Evict, AttestDeath, RevokeKey, RevokeAuthority, DeleteWorkspace)
+_LANES = {
+    kind: Lane.REVOCATIONS if kind in _REMOVALS else Lane.COMMANDS for kind in get_args(Command)
+}
 COMMANDS: Codec[Command] = Codec(Annotated[Command, Field(discriminator="kind")], incoming=True)
 
 
 def lane_of(command: Command) -> Lane:
-    return Lane.REVOCATIONS if isinstance(command, _REMOVALS) else Lane.COMMANDS
+    return _LANES[type(command)]
 
 
 def only_reads(command: Command) -> bool:
-    dry_run = isinstance(command, Configure) and command.dry_run
-    return dry_run or isinstance(command, Inspect | Describe | DescribeUpgrade)
+    dry_run = type(command) is Configure and command.dry_run
+    return dry_run or type(command) in (Inspect, Describe, DescribeUpgrade)
 
 
 class Request(Model):

@@ -20,6 +20,7 @@ from coordinator.protocol.values import (
     Revision,
     SandboxKey,
     Token,
+    key_of,
 )
 
 
@@ -31,7 +32,7 @@ class SessionDirective(OpenStruct):
 
     @property
     def key(self) -> SandboxKey:
-        return SandboxKey(self.workspace, self.sandbox)
+        return key_of((self.workspace, self.sandbox))
 
 
 class Take(SessionDirective):

@@ -28,6 +28,7 @@ from coordinator.protocol.values import (
     Revision,
     SandboxKey,
     Token,
+    key_of,
 )
 
 NO_DEADLINE = 2**53 - 1
@@ -132,7 +133,7 @@ class SandboxEvent(FastStruct):
 
     @property
     def key(self) -> SandboxKey:
-        return SandboxKey(self.workspace, self.sandbox)
+        return key_of((self.workspace, self.sandbox))
 
 
 class SandboxAdmitted(SandboxEvent):

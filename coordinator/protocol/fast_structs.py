@@ -6,6 +6,7 @@ one with `codec.decode` checks it in full, because pydantic reads the same annot
 """
 
 import inspect
+from collections import namedtuple
 from typing import Any, TypeVar, dataclass_transform, get_type_hints
 
 import msgspec
@@ -80,3 +81,26 @@ class FastStruct(msgspec.Struct, metaclass=_Meta, frozen=True, forbid_unknown_fi
 
 class OpenStruct(FastStruct, forbid_unknown_fields=False):
     """A message to a client, which ignores unknown fields so that it can follow a newer worker."""
+
+
+class Row(msgspec.Struct, array_like=True, frozen=True, gc=False, forbid_unknown_fields=True):
+    """An immutable row that is stored as an array. Copying one is far cheaper than a named tuple.
+
+    The garbage collector never visits it, so nothing in it may lead back to it.
+    """
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, _source: object, handler: GetCoreSchemaHandler
+    ) -> core_schema.CoreSchema:
+        shape: Any = namedtuple(cls.__name__, cls.__struct_fields__)  # type: ignore[misc]
+        shape.__annotations__, shape.__doc__ = get_type_hints(cls, include_extras=True), cls.__doc__
+        shape.__module__ = cls.__module__
+        fields = msgspec.structs.fields(cls)
+        shape._field_defaults = {f.name: f.default for f in fields if not f.required}
+        as_tuple = handler.generate_schema(shape)
+        return core_schema.no_info_after_validator_function(
+            lambda values: cls(*values),
+            as_tuple,
+            serialization=core_schema.plain_serializer_function_ser_schema(msgspec.structs.astuple),
+        )

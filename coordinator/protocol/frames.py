@@ -11,7 +11,7 @@ from typing import Annotated, TypeVar
 from pydantic import Field, Strict
 
 from coordinator.errors import InvalidInput, TooOld
-from coordinator.protocol.codec import Encodable, decode, encode
+from coordinator.protocol.codec import Encodable, decode, encode, pack
 from coordinator.protocol.keys import PublicKey, SigningKey
 from coordinator.protocol.levels import FIRST_LEVEL, LATEST_LEVEL, too_old
 from coordinator.protocol.values import Bytes, Count, Incoming, Name, RawKey, digest_of
@@ -39,6 +39,9 @@ class Purpose(StrEnum):
     SNAPSHOT = "snapshot"
 
 
+_FOR_THE_LOG = frozenset(["genesis", "recovery", "claim", "batch", "head", "snapshot"])
+
+
 def _digest(version: int, purpose: str, cell: str, key: bytes, body: bytes) -> bytes:
     return digest_of(f"sandbox-coordinator\0{version}\0{purpose}\0{cell}\0".encode() + key + body)
 
@@ -62,6 +65,8 @@ class Frame(Incoming):
         return _public_key(self.key)
 
     def authentic(self) -> bool:
+        if self.purpose in _FOR_THE_LOG:
+            return self.signer.verifies_for_the_log(self.signature, self.digest)
         return self.signer.verifies(self.signature, self.digest)
 
     def read(self, model: type[M]) -> M:
@@ -82,17 +87,23 @@ class Frame(Incoming):
             raise InvalidInput("the signature does not match")
 
 
-def sign(
+def signed(
     key: SigningKey, purpose: Purpose, cell: str, body: Encodable, level: int = FIRST_LEVEL
-) -> Frame:
-    data = encode(body)
-    signature = key.native.sign(_digest(level, purpose, cell, key.public.raw, data))
-    return Frame(
-        v=level, purpose=purpose, cell=cell, key=key.public.raw, body=data, signature=signature
-    )
+) -> tuple[bytes, bytes]:
+    """Return the encoded frame, and its digest."""
+    data, raw = encode(body), key.public.raw
+    digest = _digest(level, purpose, cell, raw, data)
+    fields = {"v": level, "purpose": purpose, "cell": cell, "key": raw, "body": data}
+    return pack({**fields, "signature": key.sign(digest)}), digest
 
 
 def signed_bytes(
     key: SigningKey, purpose: Purpose, cell: str, body: Encodable, level: int = FIRST_LEVEL
 ) -> bytes:
-    return encode(sign(key, purpose, cell, body, level))
+    return signed(key, purpose, cell, body, level)[0]
+
+
+def sign(
+    key: SigningKey, purpose: Purpose, cell: str, body: Encodable, level: int = FIRST_LEVEL
+) -> Frame:
+    return decode(Frame, signed_bytes(key, purpose, cell, body, level))

@@ -1,4 +1,9 @@
-"""Ed25519 keys and their ids."""
+"""Ed25519 keys and their ids.
+
+libsodium signs and verifies in half the time of OpenSSL, and signs with the same bytes. The two
+differ on signatures that a signer has built from points of small order. Readers of the log must
+never differ, so whatever they all check stays with OpenSSL, which every release has used.
+"""
 
 import base64
 import hashlib
@@ -11,10 +16,13 @@ from typing import Self
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from nacl import bindings as sodium
+from nacl.exceptions import BadSignatureError
 
 from coordinator.errors import InvalidInput
 
 _PREFIX = "ed25519:"
+SIGNATURE_BYTES = 64
 
 
 def key_id(raw: bytes) -> str:
@@ -46,6 +54,13 @@ class PublicKey:
         return Ed25519PublicKey.from_public_bytes(self.raw)
 
     def verifies(self, signature: bytes, message: bytes) -> bool:
+        """Check a signature that one process alone acts on."""
+        try:
+            return sodium.crypto_sign_open(signature + message, self.raw) == message
+        except BadSignatureError:
+            return False
+
+    def verifies_for_the_log(self, signature: bytes, message: bytes) -> bool:
         try:
             self.native.verify(signature, message)
         except InvalidSignature:
@@ -59,6 +74,7 @@ class SigningKey:
     def __init__(self, native: Ed25519PrivateKey) -> None:
         self.native = native
         self.public = PublicKey(native.public_key().public_bytes_raw())
+        self._secret = native.private_bytes_raw() + self.public.raw
 
     @classmethod
     def generate(cls) -> Self:
@@ -81,9 +97,12 @@ class SigningKey:
             raise InvalidInput("not an unencrypted Ed25519 private key in PEM form")
         return cls(native)
 
+    def sign(self, message: bytes) -> bytes:
+        return sodium.crypto_sign(message, self._secret)[:SIGNATURE_BYTES]
+
     def secret_for(self, context: bytes) -> bytes:
         """Return bytes that only a holder of this key can work out."""
-        return hmac.digest(self.native.private_bytes_raw(), context, "sha256")
+        return hmac.digest(self._secret, context, "sha256")
 
     def to_pem(self) -> bytes:
         return self.native.private_bytes(

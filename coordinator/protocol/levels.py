@@ -36,7 +36,7 @@ def _marked_fields(model: type[BaseModel]) -> list[tuple[int, str]]:
 
 def field_above(level: int, message: BaseModel) -> tuple[int, str] | None:
     """Return the level and name of a field that `message` sets, and that `level` lacks."""
-    for needed, name in _marked_fields(type(message)) if level < LATEST_LEVEL else ():
+    for needed, name in _marked_fields(type(message)):
         if needed > level and getattr(message, name) is not None:
             return needed, name
     return None

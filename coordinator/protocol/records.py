@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 from pydantic import Field
 
+from coordinator.protocol.codec import fast_decoder
 from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.events import Event
 from coordinator.protocol.fast_structs import FastStruct, written
@@ -142,11 +143,7 @@ class Batch(FastStruct):
     """From level 2: the Unix time of its first change, with which the rows it writes are dated."""
 
 
-def _to_model(model: type[Model], value: object) -> Model:
-    return model.model_validate(value)
-
-
-_BATCH_DECODER = msgspec.msgpack.Decoder(Batch, dec_hook=_to_model)
+_BATCH_DECODER = fast_decoder(Batch)
 
 
 def decode_batch_fast(frame: Frame) -> Batch:

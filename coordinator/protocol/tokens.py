@@ -1,47 +1,104 @@
-"""Sign and verify EdDSA JWTs. The caller checks expiry, because it has the clock."""
+"""Sign and verify EdDSA JWTs. The caller checks expiry, because it has the clock.
 
-from typing import Any, TypeVar
+They have one algorithm and no extension, so the compact form is read here. A general JWT library
+takes longer over each token than its signature does.
+"""
 
-import jwt
+import json
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from coordinator.errors import InvalidInput
-from coordinator.protocol.claims import Claims
+from coordinator.protocol.claims import Certificate, Claims
 from coordinator.protocol.codec import explain
 from coordinator.protocol.keys import PublicKey, SigningKey
 from coordinator.protocol.values import MAX_TOKEN_CHARS
 
 C = TypeVar("C", bound=Claims)
 
-# PyJWT parses a token's JSON before it checks the signature, and the parser recurses.
-_BROKEN = (jwt.PyJWTError, ValueError, TypeError, RecursionError)
+ALGORITHM = "EdDSA"
+HEADERS_CACHED = 256
 
 
-def issue(key: SigningKey, claims: Claims, **headers: object) -> str:
-    header = {"typ": claims.TYPE, "kid": key.public.id, **headers}
-    payload = claims.model_dump_json().encode()
-    return jwt.api_jws.encode(payload, key.native, algorithm="EdDSA", headers=header)
+class _Parts(NamedTuple):
+    header: Mapping[str, Any]
+    payload: bytes
+    signature: bytes
+
+
+def issue(key: SigningKey, claims: Claims, **headers: str | int) -> str:
+    header = _encoded_header(typ=claims.TYPE, kid=key.public.id, **headers)
+    signed = header + b"." + _to_base64(claims.__pydantic_serializer__.to_json(claims))
+    return (signed + b"." + _to_base64(key.sign(signed))).decode()
 
 
 def verify(kind: type[C], token: str, key: PublicKey) -> C:
-    _check_size(kind, token)
-    try:
-        parts = jwt.api_jws.decode_complete(token, key.native, algorithms=["EdDSA"])
-    except _BROKEN:
-        raise InvalidInput(f"the {_noun(kind)} is not a JWT signed by key {key.id}") from None
-    if parts["header"].get("typ") != kind.TYPE:
+    parts = _split(kind, token)
+    # Each reader of the log checks the certificates in it.
+    verifies = key.verifies_for_the_log if kind is Certificate else key.verifies
+    if (
+        parts is None
+        or parts.header.get("alg") != ALGORITHM
+        or not verifies(parts.signature, token.rpartition(".")[0].encode())
+    ):
+        raise InvalidInput(f"the {_noun(kind)} is not a JWT signed by key {key.id}")
+    if parts.header.get("typ") != kind.TYPE:
         raise InvalidInput(f"the token is not of type {kind.TYPE}")
-    return _claims(kind, parts["payload"])
+    return _claims(kind, parts.payload)
 
 
-def unverified(kind: type[C], token: str) -> tuple[dict[str, Any], C]:
+def unverified(kind: type[C], token: str) -> tuple[Mapping[str, Any], C]:
     """Return a token's header and claims without checking its signature, to choose a key."""
+    if (parts := _split(kind, token)) is None:
+        raise InvalidInput(f"the {_noun(kind)} is not a JWT")
+    return parts.header, _claims(kind, parts.payload)
+
+
+def unverified_header(kind: type[Claims], token: str) -> Mapping[str, Any]:
     _check_size(kind, token)
     try:
-        parts = jwt.api_jws.decode_complete(token, options={"verify_signature": False})
-    except _BROKEN:
+        return _header(token.partition(".")[0])
+    except ValueError:
         raise InvalidInput(f"the {_noun(kind)} is not a JWT") from None
-    return parts["header"], _claims(kind, parts["payload"])
+
+
+def _split(kind: type[Claims], token: str) -> _Parts | None:
+    _check_size(kind, token)
+    try:
+        header, payload, signature = token.split(".")
+        return _Parts(_header(header), _from_base64(payload), _from_base64(signature))
+    except ValueError:
+        return None
+
+
+@lru_cache(HEADERS_CACHED)
+def _encoded_header(**fields: str | int) -> bytes:
+    text = json.dumps({"alg": ALGORITHM, **fields}, separators=(",", ":"), sort_keys=True)
+    return _to_base64(text.encode())
+
+
+@lru_cache(HEADERS_CACHED)
+def _header(part: str) -> Mapping[str, Any]:
+    fields = from_json(_from_base64(part))
+    if not isinstance(fields, dict) or "crit" in fields or "b64" in fields:
+        raise ValueError("it is not an object, or it asks for an extension")
+    return fields
+
+
+def _to_base64(data: bytes) -> bytes:
+    return urlsafe_b64encode(data).rstrip(b"=")
+
+
+def _from_base64(part: str) -> bytes:
+    text = part.encode().rstrip(b"=")
+    if _to_base64(data := urlsafe_b64decode(text + b"==")) != text:
+        raise ValueError("it is not canonical base64url")
+    return data
 
 
 def _claims(kind: type[C], payload: bytes) -> C:
@@ -51,7 +108,7 @@ def _claims(kind: type[C], payload: bytes) -> C:
         raise InvalidInput(f"the {_noun(kind)} is malformed: {explain(error)}") from None
 
 
-def _check_size(kind: type[C], token: object) -> None:
+def _check_size(kind: type[Claims], token: object) -> None:
     if not isinstance(token, str) or len(token) > MAX_TOKEN_CHARS:
         raise InvalidInput(f"the {_noun(kind)} is not text of at most {MAX_TOKEN_CHARS} characters")
 

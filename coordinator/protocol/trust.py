@@ -59,7 +59,7 @@ class TrustStore:
         return body
 
     def token(self, kind: type[C], token: str) -> C:
-        header, _ = tokens.unverified(kind, token)
+        header = tokens.unverified_header(kind, token)
         key, serial = self._cell_key(header.get("crt"))
         claims = tokens.verify(kind, token, key)
         self._require_cell(claims)
@@ -71,7 +71,9 @@ class TrustStore:
         if not isinstance(certificate, str):
             raise InvalidInput("there is no certificate for the signing key")
         if certificate not in self._certified:
-            root = self._roots.get(str(tokens.unverified(Certificate, certificate)[0].get("kid")))
+            root = self._roots.get(
+                str(tokens.unverified_header(Certificate, certificate).get("kid"))
+            )
             if root is None:
                 raise InvalidInput("no trusted root key signed the certificate")
             claims = tokens.verify(Certificate, certificate, root)

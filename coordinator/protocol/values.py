@@ -1,6 +1,8 @@
 """The types and limits of the values that messages are made of."""
 
 import hashlib
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, NamedTuple
 
 from pydantic import (
@@ -169,13 +171,17 @@ class SandboxKey(NamedTuple):
     id: str
 
 
+key_of: Callable[[tuple[str, str]], SandboxKey] = partial(tuple.__new__, SandboxKey)
+"""Makes a `SandboxKey` in half the time that its constructor takes."""
+
+
 class AboutSandbox(Model):
     workspace: Id
     sandbox: Id
 
     @property
     def key(self) -> SandboxKey:
-        return SandboxKey(self.workspace, self.sandbox)
+        return key_of((self.workspace, self.sandbox))
 
 
 class AboutSession(AboutSandbox):

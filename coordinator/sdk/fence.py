@@ -17,7 +17,7 @@ from cachetools import FIFOCache
 from coordinator.clock import Clock, SystemClock
 from coordinator.errors import Fenced, InvalidInput
 from coordinator.protocol import tokens
-from coordinator.protocol.claims import Activation, Grant, Proof, Receipt, SessionClaims
+from coordinator.protocol.claims import Activation, Grant, Proof, Receipt
 from coordinator.protocol.keys import PublicKey, SigningKey
 from coordinator.protocol.trust import TrustStore
 from coordinator.protocol.values import digest_of
@@ -107,8 +107,7 @@ class Fence:
             if self._file is not None:
                 self._file.save(claims.epoch)  # it must be on disk before the receipt is signed
         self._holder = claims
-        session = claims.model_dump(include=set(SessionClaims.model_fields))
-        return tokens.issue(self._key, Receipt(**session, nonce=self._nonce))
+        return tokens.issue(self._key, Receipt(**claims.session_fields(), nonce=self._nonce))
 
     def activate(self, activation: str) -> None:
         """Thaw, if `activation` shows that the cell accepted this fence's latest receipt."""

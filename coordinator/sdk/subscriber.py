@@ -78,7 +78,7 @@ class Subscriber:
         """Return a status that reflects every decision acknowledged before the call, or None."""
         key = self._key(workspace, sandbox)
         row = (await self._state_with(key.workspace)).find(key)
-        return row and sandbox_status(row)
+        return None if row is None else sandbox_status(row)
 
     async def watch(
         self, *, after: int = 0, workspace: str | None = None

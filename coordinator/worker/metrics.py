@@ -30,6 +30,13 @@ _SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 20, 30,
 _REMOVALS = {Cause.REVOKED, Cause.DELETED, Cause.WORKSPACE_DELETED, Cause.AUTHORITY_REVOKED}
 _LOSSES = {Cause.REPLICA_EXPIRED, Cause.REPLICA_DEAD, Cause.REPLICA_EVICTED}
 _CALLED_OFF = (e.SandboxSuspended, e.SandboxRestarted, e.SandboxDeleted)
+_TIMED = {
+    e.ReleaseOrdered,
+    e.SessionReleased,
+    e.SessionActivated,
+    e.GenerationStopped,
+    *_CALLED_OFF,
+}
 
 refusals = meter.create_counter("coordinator.refusals", description="Messages refused, by reason")
 pushes = meter.create_counter("coordinator.pushes", description="Pushes received, by outcome")
@@ -75,7 +82,7 @@ class LeaderMetrics:
         """For each sandbox, the worker's span of the last command that may give it an owner."""
         self.pushes: Counter[str] = Counter()
         """The outcomes since the last `measure`."""
-        self._ordered_ms: FIFOCache[SandboxKey, int] = FIFOCache(MAX_REMEMBERED)
+        self._ordered_ms: dict[SandboxKey, int] = {}
         self._frozen_ms: FIFOCache[SandboxKey, int] = FIFOCache(MAX_REMEMBERED)
 
     def trace(self, contents: OpenBatch) -> None:
@@ -101,7 +108,8 @@ class LeaderMetrics:
                 if decision.refusal.reason in (Reason.STALE_EPOCH, Reason.REPLICA_ENDED):
                     fenced_attempts.add(1, {**self._labels, "by": "cell"})
             for event in decision.events:
-                self._time(event, time.connected_ms, time.cell_ms)
+                if type(event) in _TIMED:
+                    self._time(event, time.connected_ms, time.cell_ms)
         # Some messages are both set aside and answered, and must not count twice.
         for reason, number in (
             Counter(reasons) | Counter(map(str, contents.set_aside.elements()))
@@ -146,6 +154,8 @@ class LeaderMetrics:
                     began_ms = cell_ms - (connected_ms - owner.renewed_at_ms)
                 self._frozen_ms[event.key] = began_ms
         elif isinstance(event, e.SessionActivated):
+            if not (self.traces or self._frozen_ms):
+                return
             self.traces.pop(event.key, None)
             if (frozen_ms := self._frozen_ms.pop(event.key, None)) is not None:
                 freeze_time.record((cell_ms - frozen_ms) / 1000, self._labels)

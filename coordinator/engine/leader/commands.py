@@ -6,7 +6,9 @@ nothing; `rules.removals` has the exception. A command over its workspace's rate
 that a flood uses neither log nor memory.
 """
 
-from typing import NamedTuple
+from typing import cast
+
+from msgspec import Struct
 
 from coordinator.engine.leader.budget import BatchBudget
 from coordinator.engine.leader.rate_limits import RateLimits
@@ -17,7 +19,7 @@ from coordinator.engine.rules.context import RuleContext, refuse
 from coordinator.engine.rules.decide import Answer, decide
 from coordinator.engine.rules.rows import Key, Outcome
 from coordinator.engine.rules.sandboxes import in_scope
-from coordinator.engine.rules.status import cell_status, replica_status, sandbox_status
+from coordinator.engine.rules.status import cell_status, replica_status, status_fields
 from coordinator.errors import InvalidInput
 from coordinator.protocol import commands as c
 from coordinator.protocol.codec import decode
@@ -26,7 +28,7 @@ from coordinator.protocol.frames import Frame
 from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.pushes import PUSHED_COMMANDS
 from coordinator.protocol.records import Decision, RequestInfo
-from coordinator.protocol.replies import Refusal, Reply
+from coordinator.protocol.replies import Refusal, Reply, SandboxStatus
 from coordinator.protocol.values import MAX_COMMAND_LIFE_MS, MAX_ENVELOPE_BYTES, AboutSandbox
 
 MAX_OUTCOMES = 2_000_000
@@ -37,9 +39,10 @@ MAX_OUTCOMES_FOR_FAST_CLOCKS = 100_000
 FASTEST_CLOCK_MS = 25 * 60 * 60 * 1000
 
 _SENDERS = (Role.AUTHORITY, Role.OPERATOR, Role.API)
+_COMMANDS, _AUTHORITY, _API = Lane.COMMANDS, Role.AUTHORITY, Role.API
 
 
-class _Incoming(NamedTuple):
+class _Incoming(Struct, gc=False):
     sender: str
     via: str | None
     lane: Lane
@@ -122,7 +125,7 @@ def sender_of(context: RuleContext, signer: str, request: c.Request) -> str | Re
         principal and _not_a_sender(context, principal)
     ):
         return refusal
-    if (state.keys[signer].role is Role.API) != (principal is not None):
+    if (state.keys[signer].role is _API) != (principal is not None):
         return refuse(Reason.OUT_OF_SCOPE, "an API key, and no other, speaks on another's behalf")
     if principal is None:
         return signer
@@ -139,7 +142,7 @@ def _decode(request: c.Request, lane: Lane, pushed: bool) -> c.Command | Refusal
         return refuse(Reason.MALFORMED, str(error))
     if c.lane_of(command) is not lane or (pushed and not isinstance(command, PUSHED_COMMANDS)):
         return refuse(Reason.MISDIRECTED, f"{command.kind} goes on the {c.lane_of(command)} lane")
-    if lane is Lane.COMMANDS and request.expires_ms is None:
+    if lane is _COMMANDS and request.expires_ms is None:
         return refuse(Reason.MALFORMED, "expires_ms: a command needs an expiry")
     return command
 
@@ -157,7 +160,7 @@ def _decide_once(
     if isinstance(command, Refusal):
         results.log_refusal(_request_info(context, incoming), command)
         return _refused(request, command)
-    once = lane is Lane.COMMANDS and not c.only_reads(command)
+    once = lane is _COMMANDS and not c.only_reads(command)
     until_ms = _keep_until_ms(context, request) if once else None
     if once and (first := context.state.outcomes.get((key.role, key.holder, request.id))):
         if first.digest != incoming.digest:
@@ -169,9 +172,9 @@ def _decide_once(
                 Decision(asked=_request_info(context, incoming, until_ms, kind="repeat"))
             )
         return _reply(context, senders, incoming, first)
-    mistimed = _check_expiry(context, request.expires_ms) if lane is Lane.COMMANDS else None
+    mistimed = _check_expiry(context, request.expires_ms) if lane is _COMMANDS else None
     limited = _too_many_outcomes(context, key) if until_ms else None
-    if lane is Lane.COMMANDS and not mistimed:
+    if lane is _COMMANDS and not mistimed:
         limited = limited or _over_rate(context, senders.rate_limits, incoming)
     if limited:
         results.set_aside.append(Reason.RATE_LIMITED)
@@ -195,10 +198,11 @@ def _decide_once(
     results.apply(result)
     sandbox = None
     if isinstance(command, AboutSandbox):
-        placed = placement.at_once(context, command.key) if result else []
-        results.apply(placed)
-        result += placed
-        sandbox = context.state.find(command.key)
+        about = command.key
+        if result and (placed := placement.at_once(context, about)):
+            results.apply(placed)
+            result += placed
+        sandbox = context.state.find(about)
     if result or until_ms or spent:
         made = changes and tuple(change for change in changes if change.action != "keep")
         asked = _request_info(context, incoming, until_ms, spent=spent)
@@ -259,7 +263,7 @@ def _too_many_outcomes(context: RuleContext, sender: Key) -> Refusal | None:
 
 def _over_rate(context: RuleContext, limits: RateLimits, incoming: _Incoming) -> Refusal | None:
     command, key = incoming.command, context.state.keys[incoming.sender]
-    if key.role is not Role.AUTHORITY or not isinstance(command, AboutSandbox):
+    if key.role is not _AUTHORITY or not isinstance(command, AboutSandbox):
         return None
     # an authority must not use up another's rate
     if not in_scope(context.state, key.holder, command.workspace):
@@ -278,21 +282,22 @@ def _request_info(
     spent: bool = False,
 ) -> RequestInfo:
     command = incoming.command
+    fields = {} if isinstance(command, Refusal) else vars(command)
     # Even a refusal is logged, and level 1 has no place for these.
-    said = command if isinstance(command, c.Attributed) and context.state.level >= 2 else None
+    said = fields if context.state.level >= 2 else {}
     return RequestInfo(
         key=incoming.sender,
         via=incoming.via,
-        kind=kind or ("malformed" if isinstance(command, Refusal) else command.kind),
-        workspace=getattr(command, "workspace", None),
-        sandbox=getattr(command, "sandbox", None),
-        replica=getattr(command, "replica", None),
+        kind=kind or fields.get("kind", "malformed"),
+        workspace=fields.get("workspace"),
+        sandbox=fields.get("sandbox"),
+        replica=fields.get("replica"),
         command_id=incoming.request.id,
         digest=incoming.digest,
         remember_until_ms=until_ms,
         spent=spent or None,
-        actor=said.actor if said else None,
-        reason=said.reason if said else None,
+        actor=said.get("actor"),
+        reason=said.get("reason"),
     )
 
 
@@ -311,7 +316,7 @@ def _reply(context: RuleContext, senders: Senders, incoming: _Incoming, outcome:
         return Reply(
             digest=incoming.digest,
             on_behalf_of=incoming.request.on_behalf_of,
-            sandbox=sandbox_status(outcome.sandbox),
+            sandbox=cast(SandboxStatus, status_fields(outcome.sandbox)),  # it is only encoded
             policy=state.policy_of(outcome.sandbox) if _reads_policy(command) else None,
         )
     if isinstance(command, c.AboutReplica) and (replica := state.replicas.get(command.replica)):

@@ -28,10 +28,9 @@ from coordinator.engine.rules import compaction, keys, timers
 from coordinator.engine.rules.context import RuleContext
 from coordinator.engine.rules.evolve import finish_batch
 from coordinator.errors import InvalidInput
-from coordinator.protocol.codec import encode
 from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.events import InputGapFound
-from coordinator.protocol.frames import Frame, Purpose, sign
+from coordinator.protocol.frames import Frame, Purpose, signed
 from coordinator.protocol.keys import SigningKey, key_id
 from coordinator.protocol.pushes import PUSHED_REPORTS
 from coordinator.protocol.records import Batch, BatchTime, Head, Position
@@ -175,11 +174,11 @@ class Leader:
             resigned=resign or None,
             began_ms=state.began_ms if contents.has_changes and state.level >= 2 else None,
         )
-        frame = sign(self._key, Purpose.BATCH, state.cell, batch, state.level)
+        record, digest = signed(self._key, Purpose.BATCH, state.cell, batch, state.level)
         touched = state.take_touched()
         self._in_flight = InFlightBatch(
-            record=encode(frame),
-            hash=frame.digest,
+            record=record,
+            hash=digest,
             writers=writers_of(state),
             floor=keys.floor(state),
             level=state.level,

@@ -14,14 +14,17 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import msgpack
+import msgspec
 
 from coordinator.engine.log.chain import Tip
 from coordinator.engine.rules.rows import Outcome, PendingDirective, Replica, Sandbox, Session
 from coordinator.engine.rules.state import CommandKey, State, Tables
 from coordinator.errors import InvalidInput
-from coordinator.protocol.codec import Codec, decode, pack
+from coordinator.protocol.codec import Codec, decode, fast_decoder, pack
+from coordinator.protocol.fast_structs import FastStruct, Row, written
 from coordinator.protocol.frames import Frame, Purpose, signed_bytes
 from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.limits import require_complete
 from coordinator.protocol.values import Digest, Incarnation, Model, SandboxKey, digest_of
 
 T = TypeVar("T")
@@ -41,21 +44,21 @@ class Manifest(Model):
     chunks: tuple[Digest, ...]
 
 
-class Page(Model):
-    policies: tuple[tuple[bytes, bytes], ...] = ()
-    orders: tuple[tuple[str, PendingDirective], ...] = ()
-    sandboxes: tuple[Sandbox, ...] = ()
-    outcomes: tuple[tuple[CommandKey, Outcome], ...] = ()
-    deleted: tuple[tuple[SandboxKey, int], ...] = ()
-    digests: tuple[tuple[str, bytes], ...] = ()
+class Page(FastStruct):
+    policies: tuple[tuple[bytes, bytes], ...] = written(())
+    orders: tuple[tuple[str, PendingDirective], ...] = written(())
+    sandboxes: tuple[Sandbox, ...] = written(())
+    outcomes: tuple[tuple[CommandKey, Outcome], ...] = written(())
+    deleted: tuple[tuple[SandboxKey, int], ...] = written(())
+    digests: tuple[tuple[str, bytes], ...] = written(())
     """A workspace, and the next bucket of its set."""
 
 
 # A cell's state has no bound on its values, and a chunk is read only if a trusted key names it.
 TABLES: Codec[Tables] = Codec(Tables, limits=None)
-_PAGES: Codec[Page] = Codec(Page, limits=None)
+_PAGES = fast_decoder(Page)
 _UNREADABLE = (
-    *(zlib.error, msgpack.UnpackException, ValueError, TypeError),
+    *(zlib.error, msgpack.UnpackException, msgspec.MsgspecError, ValueError, TypeError),
     *(LookupError, ArithmeticError, RuntimeError),  # from rows that do not fit together
 )
 
@@ -111,9 +114,10 @@ def _pages(tables: Tables) -> Iterator[bytes]:
         yield pack({"digests": buckets})
 
 
-def _at_level_1(row: tuple[Any, ...]) -> Any:
+def _at_level_1(row: tuple[Any, ...] | Row) -> Any:
     """Return a row, and the rows within it, without the columns that level 2 added."""
-    kept = row[: _LEVEL_1_COLUMNS.get(type(row))]
+    columns = msgspec.structs.astuple(row) if isinstance(row, Row) else row
+    kept = columns[: _LEVEL_1_COLUMNS.get(type(row))]
     return tuple([_at_level_1(each) if type(each) in _NESTING else each for each in kept])
 
 
@@ -185,10 +189,11 @@ def _inflate(decompressor: "zlib._Decompress", parts: Iterable[bytes]) -> Iterat
 
 @_as_invalid_input()
 def load_page(state: State, data: bytes) -> None:
+    require_complete(data)
     page = _PAGES.decode(data)
     state.policies.update(page.policies)
     for replica, order in page.orders:
-        state.add_directive(replica, *order)
+        state.add_directive(replica, order.kind, order.sandbox)
     for sandbox in page.sandboxes:
         state.load_sandbox(sandbox.compact())
     for command, outcome in page.outcomes:

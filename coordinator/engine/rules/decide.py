@@ -7,6 +7,9 @@ from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.protocol import commands as c
 from coordinator.protocol.enums import Reason, Role
 from coordinator.protocol.replies import Change, Refusal
+from coordinator.protocol.values import AboutSandbox
+
+_AUTHORITY = Role.AUTHORITY
 
 
 class Answer(NamedTuple):
@@ -17,12 +20,12 @@ class Answer(NamedTuple):
 def decide(context: RuleContext, sender: str, command: c.Command) -> Answer:
     """Answer a command from `sender`, which is the id of a current key."""
     key = context.state.keys[sender]
-    needed = Role.AUTHORITY if isinstance(command, c.SandboxCommand) else Role.OPERATOR
+    needed = _AUTHORITY if isinstance(command, AboutSandbox) else Role.OPERATOR
     if key.role is not needed:
         return Answer(refuse(Reason.OUT_OF_SCOPE, f"{command.kind} needs an {needed} key"))
     if refusal := upgrades.above_the_level(context.state, command):
         return Answer(refusal)
-    if isinstance(command, c.SandboxCommand):
+    if isinstance(command, AboutSandbox):
         return Answer(sandboxes.decide(context, key.holder, command))
     if isinstance(command, c.ReplicaCommand):
         return Answer(replicas.decide(context, command))

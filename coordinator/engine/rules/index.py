@@ -34,6 +34,7 @@ _STOPPED, _DELETED = Phase.STOPPED, Phase.DELETED
 _DEDICATED, _PER_NODE = Placement.DEDICATED, Placement.NODE
 _PLANNED_MOVES = (Cause.DRAINED, Cause.REBALANCED, Cause.MIGRATED)
 _NO_REPLICA = (Cause.NO_REPLICAS, Cause.NO_LOCAL_REPLICA, Cause.NO_COMPATIBLE_REPLICA)
+_SESSION_QUOTA = Cause.SESSION_QUOTA
 _FINISHED = (Phase.STOPPED, Phase.DELETED)
 
 Candidates = SortedIndex[str, tuple[float, float, int]]
@@ -50,6 +51,7 @@ class Index:
     ) -> None:
         self._held = held
         self._replicas, self._pools, self._workspaces = replicas, pools, workspaces
+        self._placements: dict[str, Placement] = {}
         self.loads: dict[str, ReplicaTally] = {}
         self.pools: defaultdict[str, PoolTally] = defaultdict(PoolTally)
         self.tenants: defaultdict[str, WorkspaceTally] = defaultdict(WorkspaceTally)
@@ -75,15 +77,16 @@ class Index:
     def placement_class(
         self, pool: str, key: SandboxKey, node: str | None, protocol: int
     ) -> PlacementClass:
-        placement = self._pools[pool].terms.placement
+        placement = self._placements[pool]
         place = key if placement is _DEDICATED else node if placement is _PER_NODE else None
-        return PlacementClass(pool, place, protocol)
+        return tuple.__new__(PlacementClass, (pool, place, protocol))
 
     def class_of(self, sandbox: Sandbox) -> PlacementClass:
         admission = sandbox.admitted
         return self.placement_class(admission.pool, sandbox.key, admission.node, admission.protocol)
 
     def update_pool(self, name: str) -> None:
+        self._placements[name] = self._pools[name].terms.placement
         _include(self.rebalancing, name, self._pools[name].terms.rebalance_per_minute > 0)
         self.queues.mark_pool_dirty(name)
 
@@ -111,36 +114,39 @@ class Index:
         self._rank(replica)
 
     def update_sandbox(self, old: Sandbox | None, new: Sandbox) -> None:
-        tenant, arrival = self.tenants[new.key.workspace], None
-        sessions = tenant.sessions
-        if old is None or old.goal is not new.goal or old.admission is not new.admission:
-            if old is not None:
-                self._count_goal(tenant, old, -1)
-            self._count_goal(tenant, new, 1)
-            _include(tenant.unfinished, new.key, new.goal not in _FINISHED)
-            _include(tenant.stopped, new.key, new.goal is _STOPPED)
+        key, goal, session = new.key, new.goal, new.session
+        tenant, arrival = self.tenants[key[0]], None
+        sessions, before = tenant.sessions, old.session if old else None
+        if old is None or old.goal is not goal or old.admission is not new.admission:
+            self._count_goal(tenant, old, new)
         if old is not None:
             self._count_phase(tenant, old, -1)
-            if old.goal is _PENDING and old.session is None:
+            if before is None and old.goal is _PENDING:
                 arrival = self.queues.remove(self.class_of(old), old)
         self._count_phase(tenant, new, 1)
-        if new.goal is _PENDING and new.session is None:
+        if session is None and goal is _PENDING:
             if new.attempts.retry_at_ms is not None:
-                self.queues.retries.set(new.key, new.attempts.retry_at_ms)
+                self.queues.retries.set(key, new.attempts.retry_at_ms)
             else:
                 self.queues.add(self.class_of(new), new, arrival)
         if tenant.sessions != sessions:
-            quota = self._workspaces[new.key.workspace].terms.quota.sessions
+            quota = self._workspaces[key[0]].terms.quota.sessions
             if quota is not None and (tenant.sessions >= quota) != (sessions >= quota):
-                self._mark_workspace_dirty(new.key.workspace)
-        self._count_owner(tenant, new, old.session if old else None, new.session)
-        self.schedule(new)
+                self._mark_workspace_dirty(key[0])
+        if session is not before:
+            self._count_owner(tenant, new, before, session)
+            self.schedule(new)
+        recover_by_ms = new.attempts.recover_by_ms
+        if recover_by_ms != (old and old.attempts.recover_by_ms):
+            self.recovery_deadlines.set(
+                key, None if recover_by_ms == NO_DEADLINE else recover_by_ms
+            )
 
     def remove_deleted(self, sandbox: Sandbox) -> None:
         self._count_phase(self.tenants[sandbox.key.workspace], sandbox, -1)
 
     def schedule(self, sandbox: Sandbox) -> None:
-        """Set a sandbox's timers, which also depend on its owner's row."""
+        """Set a session's timers, which also depend on its owner's row."""
         release_ms = deadline_ms = None
         if session := sandbox.session:
             owner = self._replicas[session.replica]
@@ -153,17 +159,23 @@ class Index:
                 deadline_ms = session.answer_by_ms
         self.releases.set(sandbox.key, release_ms)
         self.deadlines.set(sandbox.key, deadline_ms)
-        recover_by_ms = sandbox.attempts.recover_by_ms
-        limit_ms = None if recover_by_ms == NO_DEADLINE else recover_by_ms
-        self.recovery_deadlines.set(sandbox.key, limit_ms)
 
-    def _count_goal(self, tenant: WorkspaceTally, sandbox: Sandbox, sign: int) -> None:
-        if sandbox.admission is None or sandbox.goal is _DELETED:
-            return
-        tenant.sandboxes += sign
-        if sandbox.goal is _PENDING:
-            self.pools[sandbox.admission.pool].running += sign
-            tenant.running[sandbox.admission.pool, bucket_of(sandbox.key.id)] += sign
+    def _count_goal(self, tenant: WorkspaceTally, old: Sandbox | None, new: Sandbox) -> None:
+        key, goal = new.key, new.goal
+        if goal in _FINISHED:
+            tenant.unfinished.pop(key, None)
+        else:
+            tenant.unfinished[key] = None
+        if goal is _STOPPED:
+            tenant.stopped[key] = None
+        elif old is not None and old.goal is _STOPPED:
+            del tenant.stopped[key]
+        for row, sign in ((old, -1), (new, 1)):
+            if row is not None and row.admission is not None and row.goal is not _DELETED:
+                tenant.sandboxes += sign
+                if row.goal is _PENDING:
+                    self.pools[row.admission.pool].running += sign
+                    tenant.running[row.admission.pool, bucket_of(key[1])] += sign
 
     def _count_phase(self, tenant: WorkspaceTally, sandbox: Sandbox, sign: int) -> None:
         session, admission = sandbox.session, sandbox.admission
@@ -173,14 +185,9 @@ class Index:
             return
         pool = self.pools[admission.pool]
         pool.phases[phase] += sign
-        unserved = phase is _PENDING and sandbox.reason in _NO_REPLICA
-        pool.unserved += sign * unserved
-        if recovering := sandbox.attempts.recover_by_ms is not None:
-            pool.recovering += sign * (sandbox.has_priority and not unserved)
-        if session or recovering:
-            tenant.sessions += sign
-        if phase not in _FINISHED:
+        if phase is not _STOPPED and phase is not _DELETED:
             tenant.by_pool[admission.pool] += sign
+        unserved = False
         if session:
             load = self.loads[session.replica]
             load.phases[phase] += sign
@@ -191,8 +198,14 @@ class Index:
                 self.queues.mark_pool_dirty(admission.pool)
         elif phase is _PENDING:
             tenant.waiting[reason := sandbox.reason] += sign
-            pool.over_quota += sign * (reason is Cause.SESSION_QUOTA)
+            pool.over_quota += sign * (reason is _SESSION_QUOTA)
+            pool.unserved += sign * (unserved := reason in _NO_REPLICA)
             add_to(tenant.classes, self.class_of(sandbox), sign)
+        if sandbox.attempts.recover_by_ms is not None:
+            pool.recovering += sign * (sandbox.has_priority and not unserved)
+            tenant.sessions += sign
+        elif session:
+            tenant.sessions += sign
 
     def _count_owner(
         self,

@@ -55,14 +55,18 @@ def place_recoveries(context: RuleContext, out: Emitter) -> None:
 def at_once(context: RuleContext, key: SandboxKey) -> list[Event]:
     """Place this sandbox if nothing is ahead of it, so that its command's reply names its owner."""
     sandbox, index = context.state.sandboxes[key], context.state.index
-    if sandbox.phase is not Phase.PENDING or sandbox.attempts.retry_at_ms is not None:
+    if (
+        sandbox.session
+        or sandbox.goal is not Phase.PENDING
+        or sandbox.attempts.retry_at_ms is not None
+    ):
         return []
     placement_class = index.class_of(sandbox)
     found = _attempt(context, placement_class, sandbox)
     if isinstance(found, Cause):
         return [] if found is sandbox.reason else [_blocked(key, found)]
     queues = index.queues.classes[placement_class]
-    alone = len(queues) == 1 and index.queues.length(placement_class) == 1
+    alone = len(queues) == 1 and len(next(iter(queues.values())).order) == 1
     return [found] if found and alone and not index.pools[placement_class.pool].recovering else []
 
 
@@ -109,7 +113,7 @@ def _attempt(
     if quota is not None and tenant.sessions >= quota and not sandbox.recovering:
         return Cause.SESSION_QUOTA
     acceptable = acceptable_classes(state, placement_class)
-    if not any(each in state.index.candidates for each in acceptable):
+    if state.index.candidates.keys().isdisjoint(acceptable):
         return _why_not(state, acceptable[-1])
     if (
         state.index.moving

@@ -74,9 +74,6 @@ class Queues:
     def mark_pool_dirty(self, pool: str) -> None:
         self.dirty.update(self.by_pool[pool])
 
-    def length(self, placement_class: PlacementClass) -> int:
-        return sum(len(queue.order) for queue in self.classes.get(placement_class, {}).values())
-
 
 def _queue_name(sandbox: Sandbox) -> str:
     if not sandbox.recovering:

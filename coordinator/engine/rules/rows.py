@@ -10,10 +10,13 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
+from msgspec.structs import replace
+
 from coordinator.protocol.declaration import PoolTerms, WorkspaceTerms
 from coordinator.protocol.enums import Cause, Phase, ReplicaState, Role
+from coordinator.protocol.fast_structs import Row
 from coordinator.protocol.replies import Change, Refusal
-from coordinator.protocol.values import Revision, SandboxKey, digest_of
+from coordinator.protocol.values import Revision, SandboxKey, digest_of, key_of
 
 T = TypeVar("T")
 
@@ -23,6 +26,7 @@ PRIORITY_ATTEMPTS = 4
 may be gone for good, and must not keep other sandboxes waiting or hold up a drain."""
 RETIRED_KEYS_KEPT = 8
 KEY_MARK_BYTES = 8
+_PENDING = Phase.PENDING
 
 
 @lru_cache(VALUES_SHARED, typed=True)
@@ -69,7 +73,7 @@ class Workspace(NamedTuple):
         return Workspace(terms) if terms.pool == self.canary_pool else self._replace(terms=terms)
 
 
-class Admission(NamedTuple):
+class Admission(Row, frozen=True):
     """How a sandbox was admitted.
 
     The pins never change. `node`, the machine that it runs on, may change on a resume, and the rest
@@ -88,10 +92,10 @@ class Admission(NamedTuple):
     def compact(self) -> "Admission":
         if self.pins is None:
             return interned(self)
-        return interned(self._replace(pins=None))._replace(pins=self.pins)
+        return replace(interned(replace(self, pins=None)), pins=self.pins)
 
 
-class Session(NamedTuple):
+class Session(Row, frozen=True):
     replica: str
     replica_name: str
     phase: Phase
@@ -123,7 +127,7 @@ def _mark(runtime_key: bytes) -> bytes:
     return digest_of(runtime_key)[:KEY_MARK_BYTES]
 
 
-class Attempts(NamedTuple):
+class Attempts(Row, frozen=True):
     """The attempts so far to find a sandbox an owner."""
 
     failures: int = 0
@@ -137,7 +141,7 @@ NO_ATTEMPTS = Attempts()
 NO_REVISION = Revision(number=0, policy_revision=0)
 
 
-class Sandbox(NamedTuple):
+class Sandbox(Row, frozen=True):
     key: SandboxKey
     goal: Phase
     """Its phase whenever it has no session: pending, suspended, stopped or deleted."""
@@ -166,9 +170,10 @@ class Sandbox(NamedTuple):
         if session := self.session:
             replica, name = interned(session.replica), interned(session.replica_name)
             address = interned(session.replica_address)
-            session = session._replace(replica=replica, replica_name=name, replica_address=address)
-        return self._replace(
-            key=SandboxKey(interned(self.key.workspace), self.key.id),
+            session = replace(session, replica=replica, replica_name=name, replica_address=address)
+        return replace(
+            self,
+            key=key_of((interned(self.key.workspace), self.key.id)),
             admission=self.admission and self.admission.compact(),
             generation=interned(self.generation),
             revision=interned(self.revision),
@@ -193,7 +198,7 @@ class Sandbox(NamedTuple):
         Each command and directive keeps a copy, so with `retired` in them, memory would grow with
         the square of a sandbox's restarts.
         """
-        return self._replace(retired=()) if self.retired else self
+        return replace(self, retired=()) if self.retired else self
 
     @property
     def recovering(self) -> bool:
@@ -213,7 +218,7 @@ class Sandbox(NamedTuple):
 
     @property
     def reason(self) -> Cause | None:
-        if self.phase is Phase.PENDING and self.attempts.retry_at_ms is None:
+        if self.goal is _PENDING and self.session is None and self.attempts.retry_at_ms is None:
             return self.attempts.blocked or Cause.WAITING_FOR_CAPACITY
         return self.cause
 
@@ -303,14 +308,14 @@ class Replica(NamedTuple):
 DirectiveKind = Literal["take", "begin", "apply", "drop", "purge"]
 
 
-class PendingDirective(NamedTuple):
+class PendingDirective(Row, frozen=True):
     """A directive that its replica has not confirmed, with the sandbox's row when it was made."""
 
     kind: DirectiveKind
     sandbox: Sandbox
 
 
-class Outcome(NamedTuple):
+class Outcome(Row, frozen=True):
     """The answer to a command, kept so that a retry gets the same one."""
 
     digest: bytes

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self, Unpack
 
+from msgspec.structs import replace
 from pydantic import Field
 
 from coordinator.engine.rules.index import Index
@@ -88,7 +89,8 @@ class Touched:
 def _keeps_its_age(old: Sandbox, changes: SandboxChanges) -> bool:
     """Say whether the phase stays the same. Attempts to find an owner are parts of one wait."""
     session = changes.get("session", old.session)
-    before, after = old.phase, session.phase if session else changes.get("goal", old.goal)
+    before = old.session.phase if old.session else old.goal
+    after = session.phase if session else changes.get("goal", old.goal)
     return before is after or (before in _WAITING and after in _WAITING)
 
 
@@ -184,7 +186,7 @@ class State(Tables):
         self.version += 1
         if self.level >= 2 and not (old.version and _keeps_its_age(old, changes)):
             changes["since_ms"] = self.began_ms
-        self.load_sandbox(sandbox := old._replace(**changes, version=self.version))
+        self.load_sandbox(sandbox := replace(old, **changes, version=self.version))
         self._touched.sandboxes[old.key] = None
         if either := sandbox.session or old.session:
             self._touched.replicas[either.replica] = None
@@ -197,7 +199,9 @@ class State(Tables):
         self.sandboxes[key] = sandbox
         if old is None:
             self.population[key.workspace] += 1
-        if not (old and old.revision is sandbox.revision and old.admission is sandbox.admission):
+            if sandbox.revision.policy_digest is not None:
+                self._count_policy(sandbox, 1)
+        elif old.revision is not sandbox.revision or old.admission is not sandbox.admission:
             self._count_policy(sandbox, 1)
             self._count_policy(old, -1)
         before = old.session if old else None
@@ -274,9 +278,10 @@ class State(Tables):
 
     def remember(self, command: CommandKey, outcome: Outcome) -> None:
         if outcome.sandbox is not None and outcome.sandbox.retired:
-            outcome = outcome._replace(sandbox=outcome.sandbox.without_history())
-        self.outcomes_by_sender[command[:2]] += command not in self.outcomes
+            outcome = replace(outcome, sandbox=outcome.sandbox.without_history())
+        count = len(self.outcomes)
         self.outcomes[command] = outcome
+        self.outcomes_by_sender[command[:2]] += len(self.outcomes) - count
         if (same_time := self._expiring.get(outcome.until_ms)) is None:
             same_time = self._expiring[outcome.until_ms] = []
             heapq.heappush(self._expiries, outcome.until_ms)

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from heapq import nsmallest
 
+from msgspec import Struct
+
 from coordinator.engine.rules.capacity import spare
 from coordinator.engine.rules.rows import Replica, Sandbox
 from coordinator.engine.rules.state import State
-from coordinator.protocol.codec import pack
-from coordinator.protocol.enums import Phase, ReplicaState
+from coordinator.protocol.codec import decode, pack
+from coordinator.protocol.enums import Cause, Phase, ReplicaState
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.replies import (
     CellStatus,
@@ -19,45 +21,71 @@ from coordinator.protocol.replies import (
 )
 
 ENTRIES_PER_PAGE = 1000
+_ACTIVE = Phase.ACTIVE
+
+
+class StatusFields(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """A `SandboxStatus` to be encoded, which is built in a tenth of the model's time."""
+
+    id: str
+    workspace: str
+    generation: str | None = None
+    phase: Phase
+    owner: str | None = None
+    epoch: int
+    policy_revision: int
+    reason: Cause | None = None
+    owner_id: str | None = None
+    pool: str | None = None
+    receipts_waived: bool
+    applied_policy_revision: int | None = None
+    recovering: bool
+    acknowledged: bool
+    version: int
+    message: str | None = None
+    since_ms: int | None = None
+    owner_address: str | None = None
+    runtime_address: str | None = None
+    rejected: bool = False
+    labels: dict[str, str] | None = None
 
 
 def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
-    return SandboxStatus.model_validate(_status_fields(sandbox))
+    return decode(SandboxStatus, encode_status(sandbox))
 
 
 def encode_status(sandbox: Sandbox) -> bytes:
-    """Encode `sandbox_status(sandbox)`, without the cost of building the model."""
-    return pack({k: value for k, value in _status_fields(sandbox).items() if value is not None})
+    return pack(status_fields(sandbox))
 
 
-def _status_fields(sandbox: Sandbox) -> dict[str, object]:
-    session, admission, phase = sandbox.session, sandbox.admission, sandbox.phase
-    reason = sandbox.reason
-    active = session if phase is Phase.ACTIVE else None
-    return {
-        "id": sandbox.key.id,
-        "workspace": sandbox.key.workspace,
-        "generation": sandbox.generation,
-        "phase": phase,
-        "owner": session and session.replica_name,
-        "epoch": sandbox.epoch,
-        "policy_revision": sandbox.revision.policy_revision,
-        "reason": reason and str(reason),
-        "owner_id": session and session.replica,
-        "pool": admission and admission.pool,
-        "receipts_waived": admission is not None and not admission.receipts,
-        "applied_policy_revision": sandbox.applied_policy_revision,
-        "recovering": sandbox.recovering,
-        "acknowledged": active is not None and active.acknowledged == sandbox.revision.number,
-        "version": sandbox.version,
-        "message": sandbox.message and sandbox.message.text,
-        "since_ms": sandbox.since_ms,
-        "owner_address": session and session.replica_address,
-        "runtime_address": sandbox.runtime_address,
-        # Left out while unset, so that a row is the same as the first release writes.
-        **({"rejected": True} if sandbox.rejected else {}),
-        **({"labels": dict(sandbox.labels)} if sandbox.labels else {}),
-    }
+def status_fields(sandbox: Sandbox) -> StatusFields:
+    (workspace, name), admission, revision = sandbox.key, sandbox.admission, sandbox.revision
+    status = StatusFields(
+        id=name,
+        workspace=workspace,
+        generation=sandbox.generation,
+        phase=sandbox.goal,
+        epoch=sandbox.epoch,
+        policy_revision=revision.policy_revision,
+        reason=sandbox.reason,
+        pool=admission.pool if admission else None,
+        receipts_waived=admission is not None and not admission.receipts,
+        applied_policy_revision=sandbox.applied_policy_revision,
+        recovering=sandbox.attempts.recover_by_ms is not None,
+        acknowledged=False,
+        version=sandbox.version,
+        since_ms=sandbox.since_ms,
+        runtime_address=sandbox.runtime_address,
+    )
+    if session := sandbox.session:
+        status.phase, status.owner_address = session.phase, session.replica_address
+        status.owner, status.owner_id = session.replica_name, session.replica
+        status.acknowledged = session.phase is _ACTIVE and session.acknowledged == revision.number
+    if sandbox.message:
+        status.message, status.rejected = sandbox.message
+    if sandbox.labels:
+        status.labels = dict(sandbox.labels)
+    return status
 
 
 def replica_status(replica: Replica, sessions: int) -> ReplicaStatus:

@@ -13,7 +13,7 @@ from coordinator.protocol.replies import Refusal
 
 def above_the_level(state: State, message: BaseModel) -> Refusal | None:
     """Refuse a message that sets a field which the cell's level lacks. This is the only gate."""
-    if (found := field_above(state.level, message)) is None:
+    if state.level == LATEST_LEVEL or (found := field_above(state.level, message)) is None:
         return None
     level, name = found
     return refuse(

@@ -2,6 +2,7 @@ import os
 import zlib
 
 import pytest
+from msgspec.structs import replace
 
 from coordinator import SigningKey
 from coordinator.engine.log import snapshot
@@ -92,8 +93,8 @@ def test_copies_of_retired_generations_in_a_stored_snapshot_are_dropped_as_it_is
     cell = restarted(20)
     tables, retired = cell.state.copy(), cell.row("box").retired
     for command, outcome in tables.outcomes.items():
-        row = outcome.sandbox._replace(retired=retired)
-        tables.outcomes[command] = outcome._replace(sandbox=row)
+        row = replace(outcome.sandbox, retired=retired)
+        tables.outcomes[command] = replace(outcome, sandbox=row)
     chunks = {digest_of(chunk): chunk for chunk in snapshot.chunks(tables) if chunk}
     state = snapshot.read(chunks, chunks)
     assert state.copy() == cell.state.copy() != tables

@@ -1,6 +1,7 @@
 """A sandbox that wakes at another address, or with another runtime key."""
 
 import pytest
+from msgspec.structs import replace
 
 from coordinator.engine.rules.rows import RETIRED_KEYS_KEPT
 from coordinator.protocol import commands as c
@@ -75,7 +76,7 @@ def test_twenty_thousand_wakes_do_not_grow_the_row():
                 commands += [c.Suspend(**BOX), c.Resume(**BOX, **runtime)]
             cell.put(Lane.COMMANDS, cell.envelope(map(cell.request, commands)))
             cell.run()
-        return len(pack(cell.row("box")._replace(version=0)))
+        return len(pack(replace(cell.row("box"), version=0)))
 
     assert size_after(range(1, 101)) == size_after(range(101, 20_001))
     assert (cell.row("box").runtime_key, cell.row("box").generation) == (key(20_000), "1")

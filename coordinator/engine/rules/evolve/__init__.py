@@ -5,6 +5,8 @@ Nothing here makes a choice or reads the time. An event that would break a guara
 Every change to a session becomes a numbered directive to its owner here, so none can be left out.
 """
 
+from msgspec.structs import replace
+
 from coordinator.engine.rules.evolve import cell, renewals, replicas, sandboxes, sessions
 from coordinator.engine.rules.evolve.invariants import require
 from coordinator.engine.rules.rows import Outcome
@@ -12,7 +14,7 @@ from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Lane
 from coordinator.protocol.records import BatchTime, Decision, Position
-from coordinator.protocol.values import SandboxKey
+from coordinator.protocol.values import key_of
 
 
 def evolve(state: State, event: e.Event) -> None:
@@ -43,11 +45,11 @@ def remember(state: State, decision: Decision) -> None:
     sender = state.keys[asked.key]
     command = (sender.role, sender.holder, asked.command_id)
     if first := state.outcomes.get(command):
-        state.remember(command, first._replace(until_ms=asked.remember_until_ms))
+        state.remember(command, replace(first, until_ms=asked.remember_until_ms))
         return
     sandbox = None
     if refusal is None and asked.workspace is not None and asked.sandbox is not None:
-        sandbox = state.sandboxes[SandboxKey(asked.workspace, asked.sandbox)]
+        sandbox = state.sandboxes[key_of((asked.workspace, asked.sandbox))]
     outcome = Outcome(asked.digest, asked.remember_until_ms, refusal, sandbox, decision.changes)
     state.remember(command, outcome)
 

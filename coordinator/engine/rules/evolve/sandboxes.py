@@ -1,7 +1,9 @@
 """Apply the events that change a sandbox's generation, revision or intended phase."""
 
-from dataclasses import replace
+import dataclasses
 from typing import assert_never
+
+from msgspec.structs import replace
 
 from coordinator.engine.rules.evolve.invariants import require
 from coordinator.engine.rules.rows import (
@@ -54,7 +56,7 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
         case e.SandboxBlocked():
             sandbox = state.sandboxes[event.key]
             state.put_sandbox(
-                sandbox, attempts=sandbox.attempts._replace(retry_at_ms=None, blocked=event.cause)
+                sandbox, attempts=replace(sandbox.attempts, retry_at_ms=None, blocked=event.cause)
             )
         case e.SandboxRevised():
             _revise(state, _not_deleted(state, event.key), event)
@@ -101,10 +103,12 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
             state.put_sandbox(
                 sandbox,
                 goal=Phase.DELETED,
-                admission=sandbox.admission and sandbox.admission._replace(pins=None).compact(),
+                admission=sandbox.admission and replace(sandbox.admission, pins=None).compact(),
                 runtime_key=None,
                 revision=interned(
-                    replace(NO_REVISION, policy_revision=sandbox.revision.policy_revision)
+                    dataclasses.replace(
+                        NO_REVISION, policy_revision=sandbox.revision.policy_revision
+                    )
                 ),
                 retired=(),
                 labels=(),
@@ -122,7 +126,7 @@ def _resume(state: State, sandbox: Sandbox, event: e.SandboxResumed) -> None:
     require(sandbox.goal is Phase.SUSPENDED, "a sandbox that was not suspended was resumed")
     changes = SandboxChanges(goal=Phase.PENDING)
     if event.node:
-        changes["admission"] = sandbox.admitted._replace(node=event.node).compact()
+        changes["admission"] = replace(sandbox.admitted, node=event.node).compact()
     if event.runtime_address:
         changes["runtime_address"] = event.runtime_address
     if event.runtime_key:
@@ -145,11 +149,11 @@ def _revise(state: State, sandbox: Sandbox, event: e.SandboxRevised) -> None:
     if event.labels is not None:
         changes["labels"] = label_pairs(event.labels)
     if sandbox.rejected:  # the new revision may be good, so it is tried with no back-off
-        changes["attempts"] = sandbox.attempts._replace(failures=0, retry_at_ms=None)
+        changes["attempts"] = replace(sandbox.attempts, failures=0, retry_at_ms=None)
         changes["message"] = None
     if session is not None and session.phase is Phase.ACTIVE:
         answer_by_ms = session.answer_by_ms or event.acknowledge_by_ms
-        changes["session"] = session._replace(answer_by_ms=answer_by_ms)
+        changes["session"] = replace(session, answer_by_ms=answer_by_ms)
         state.add_directive(session.replica, "apply", state.put_sandbox(sandbox, **changes))
     else:
         state.put_sandbox(sandbox, **changes)

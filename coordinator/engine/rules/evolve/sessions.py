@@ -2,6 +2,8 @@
 
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from coordinator.engine.rules.evolve.invariants import BrokenInvariant, require
 from coordinator.engine.rules.rows import NO_ATTEMPTS, Attempts, OwnerMessage, Sandbox, Session
 from coordinator.engine.rules.state import State
@@ -58,8 +60,8 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
         case e.RevisionAcknowledged():
             sandbox, session = _session_of(state, event)
             require(event.revision > session.acknowledged, "an older revision was acknowledged")
-            session = session._replace(
-                acknowledged=event.revision, answer_by_ms=event.acknowledge_by_ms
+            session = replace(
+                session, acknowledged=event.revision, answer_by_ms=event.acknowledge_by_ms
             )
             applied = event.policy_revision or sandbox.applied_policy_revision
             state.put_sandbox(sandbox, session=session, applied_policy_revision=applied)
