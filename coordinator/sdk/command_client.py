@@ -9,9 +9,8 @@ from itertools import chain
 from opentelemetry.trace import SpanKind
 
 from coordinator.errors import InvalidInput, OutcomeUnknown, Refused, TooOld, Unavailable
-from coordinator.protocol.codec import checked
+from coordinator.protocol.codec import checked, encode
 from coordinator.protocol.commands import (
-    COMMANDS,
     Attributed,
     Command,
     Describe,
@@ -49,6 +48,8 @@ ENVELOPE_BYTES = 128 * 1024
 REQUEST_OVERHEAD_BYTES = 192
 MAX_CALLS = 8192
 """The most calls in progress on each lane. Further callers wait, within their timeout."""
+CALLS_PER_PUSH = 32
+"""The leader decides an envelope without a pause, so large ones would hold up its answers."""
 DIAGNOSIS_S = 0.25
 
 _AT_ONCE = nullcontext()
@@ -84,14 +85,14 @@ class _SendQueue:
         self.ready = asyncio.Event()
         self.places = asyncio.Semaphore(MAX_CALLS)
 
-    def next_envelope(self) -> list[_Call]:
+    def next_envelope(self, most: int = MAX_ENVELOPE_MESSAGES) -> list[_Call]:
         """Return the calls that were queued while the last envelope was being sent."""
         calls: list[_Call] = []
         size = 0
         for call in self.calls:
             size += len(call.request.command) + len(call.request.id.encode())
             size += REQUEST_OVERHEAD_BYTES
-            if calls and (size > ENVELOPE_BYTES or len(calls) == MAX_ENVELOPE_MESSAGES):
+            if calls and (size > ENVELOPE_BYTES or len(calls) == most):
                 break
             calls.append(call)
         return calls
@@ -111,6 +112,7 @@ class CommandClient:
         self._inbox = Inbox(connection, Topic.REPLIES)
         self._queues = {Lane.COMMANDS: _SendQueue(), Lane.REVOCATIONS: _SendQueue()}
         self._pusher, self._to_push = PushSender(connection), _SendQueue()
+        self._pushed_answers = 0
         self._waiting: dict[bytes, list[_Call]] = {}
         self._needed, self._listening = asyncio.Event(), asyncio.Event()
         self._last_error: Unavailable | None = None
@@ -145,7 +147,7 @@ class CommandClient:
         request = checked(
             Request,
             id=connection.entropy(16).hex() if command_id is None else command_id,
-            command=COMMANDS.encode(command),
+            command=encode(command),
             expires_ms=connection.clock.wall_ms() + life_ms if lane is Lane.COMMANDS else None,
             keep_ms=None if command_id is None else KEEP_NAMED_MS,
             on_behalf_of=on_behalf_of,
@@ -182,7 +184,7 @@ class CommandClient:
         self._needed.set()
         try:
             if may_push and self._pusher.ticket is not None:
-                await self._push(call, min(PATIENCE_S, (give_up - clock.now()) / 2))
+                await self._push(call, min(FIRST_RESEND_S, (give_up - clock.now()) / 2))
             while not (call.reply or self._too_old) and (left_s := give_up - clock.now()) > 0:
                 queue.calls[call] = None
                 queue.ready.set()
@@ -197,13 +199,18 @@ class CommandClient:
             if not self._waiting[digest]:
                 del self._waiting[digest]
 
-    async def _push(self, call: _Call, patience_s: float) -> None:
+    async def _push(self, call: _Call, longest_s: float) -> None:
+        """Push a call, and wait for its reply for as long as other pushes are being answered."""
         self._to_push.ready.set()
         if not self._pusher.is_usable:
             return
-        self._to_push.calls[call] = None
+        self._to_push.calls[call], answers = None, -1
         try:
-            await self._connection.clock.sleep_until_set(call.woken, patience_s)
+            while not call.reply and longest_s > 0 and answers != self._pushed_answers:
+                answers = self._pushed_answers
+                call.woken.clear()
+                await self._connection.clock.sleep_until_set(call.woken, min(PATIENCE_S, longest_s))
+                longest_s -= PATIENCE_S
         finally:
             self._to_push.calls.pop(call, None)
         if call.reply is None:
@@ -214,7 +221,7 @@ class CommandClient:
         await queue.ready.wait()  # a client that sends one command never subscribes
         async with background(link.run(lambda: Channel(client=self._client), self._on_push)):
             while True:
-                while calls := queue.next_envelope():
+                while calls := queue.next_envelope(CALLS_PER_PUSH):
                     self._pusher.send(self._key, self._envelope(calls))
                     for call in calls:
                         del queue.calls[call]
@@ -222,6 +229,7 @@ class CommandClient:
                 await queue.ready.wait()
 
     def _on_push(self, data: bytes) -> None:
+        self._pushed_answers += 1
         if self._waiting and self._receive(data) is not None:
             self._pusher.link.drop()
 

@@ -24,6 +24,11 @@ from coordinator.worker.publisher import Publisher
 from coordinator.worker.state_copy import StateCopier
 
 FLUSH_S = 2.0
+TURNS_PER_STEP = 6
+"""Kafka's answer takes several turns of the event loop to arrive. If each waited behind a step,
+batches would be accepted late and together, and the leader would then be idle."""
+BURST_BYTES = 8192
+LINGER_PER_APPEND = 0.5
 CLOCK_ERROR_REPORTED_MS = 30_000
 
 
@@ -45,8 +50,8 @@ class Term:
         self._snapshot_due = asyncio.Event()
         self._metrics = LeaderMetrics(leader.state)
         self._appending_since_ms = self._appended_ms = context.clock.now_ms()
-        self._linger = AdaptiveLinger(context.clock)
-        self._resign = False
+        self._linger = AdaptiveLinger(context.clock, LINGER_PER_APPEND)
+        self._resign = self._lingering = False
 
     @property
     def caught_up_ms(self) -> int:
@@ -109,7 +114,9 @@ class Term:
     def _on_push(self, data: bytes) -> None:
         outcome = self._leader.pushes.receive(data)
         self._metrics.pushes[outcome] += 1
-        if outcome == "queued":
+        # Deciding in bursts costs less, and lets an append end sooner. Its end wakes the loop.
+        waiting = self._leader.has_batch_in_flight or self._lingering
+        if outcome == "queued" and (not waiting or self._leader.pushes.queued_bytes >= BURST_BYTES):
             self._wake.set()
 
     def _replicas_reachable(self) -> bool:
@@ -123,13 +130,15 @@ class Term:
             self._wake.clear()
             leader.step(queues, clock.now_ms(), clock.wall_ms())
             linger_s = 0 if leader.must_not_linger else self._linger.left_s
+            self._lingering = linger_s > 0
             if not linger_s and leader.due(clock.now_ms()):
                 self._close_batch()
             for reader in self._lanes.values():
                 if not reader.queue:
                     reader.drained.set()
             if leader.can_take_more(queues):
-                await asyncio.sleep(0)
+                for _ in range(TURNS_PER_STEP):
+                    await asyncio.sleep(0)
             else:
                 await clock.sleep_until_set(
                     self._wake, linger_s or leader.idle_ms(clock.now_ms()) / 1000

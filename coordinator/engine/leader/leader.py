@@ -43,6 +43,9 @@ BYTES_PER_STEP = 512 * 1024
 """How much of one lane is read before the other lanes get a turn, unknown senders included."""
 BYTES_PER_SIGNATURE = 2048
 """Checking a record's signature counts as reading this many more bytes."""
+MESSAGES_PER_STEP = 32
+"""After this many of one lane's, the caller gets a turn, in which it can accept a batch."""
+EVENTS_PER_STEP = 128
 OWN_HEADS_KEPT = 4096
 
 
@@ -85,7 +88,7 @@ class Leader:
         self._own_heads: FIFOCache[bytes, None] = FIFOCache(OWN_HEADS_KEPT)
         """Heartbeats echo these, and they need no signature check."""
         self._in_flight: InFlightBatch | None = None
-        self._copy_requested = False
+        self._copy_requested = self._more_timers = False
         self._batch, self._budget = OpenBatch(self.state), BatchBudget()
         self._batch.urgent = True
 
@@ -93,6 +96,10 @@ class Leader:
     def ahead_of_the_log(self) -> bool:
         """Whether the state holds decisions that the log has not accepted."""
         return self._in_flight is not None or bool(self._batch.decisions())
+
+    @property
+    def has_batch_in_flight(self) -> bool:
+        return self._in_flight is not None
 
     @property
     def must_not_linger(self) -> bool:
@@ -105,6 +112,8 @@ class Leader:
         return self._budget.has_room(lane)
 
     def can_take_more(self, inputs: Mapping[Lane, deque[Input]]) -> bool:
+        if self._more_timers and self._budget.timer_events_left > 0:
+            return True
         pushed = self.pushes.queues
         return any((inputs[lane] or pushed[lane]) and self.has_room(lane) for lane in inputs)
 
@@ -116,21 +125,12 @@ class Leader:
         context, budget = self._advance_clocks(now_ms, wall_ms), self._budget
         if not self._batch.has_changes:
             self.state.began_ms = context.now.wall_ms
-        for lane in Lane:
-            waiting, bytes_left = inputs[lane], BYTES_PER_STEP
-            while waiting and bytes_left > 0 and self.has_room(lane):
-                item = waiting.popleft()
-                self._take_input(context, lane, item, now_ms)
-                size = len(item.value) if isinstance(item, Record) else 0
-                bytes_left -= BYTES_PER_SIGNATURE + size
-            # The lane goes first, so that no number of pushes can keep it waiting.
-            while self.pushes.queues[lane] and bytes_left > 0 and self.has_room(lane):
-                frame = self.pushes.take(lane)
-                self._add(self._decide(context, lane, frame, len(frame.body), pushed=True))
-                bytes_left -= BYTES_PER_SIGNATURE + len(frame.body)
-            self._batch.urgent |= not budget.has_room(lane)
+        for lane, pushed in self.pushes.queues.items():
+            if inputs[lane] or pushed:
+                self._read_lane(context, lane, inputs[lane], now_ms)
         connected = self._connectivity.connected(now_ms)
-        events = timers.run_due(context, connected, budget.timer_events_left)
+        events = timers.run_due(context, connected, min(budget.timer_events_left, EVENTS_PER_STEP))
+        self._more_timers = len(events) >= EVENTS_PER_STEP
         budget.timer_events_left -= len(events)
         self._batch.add_events(events)
         if not budget.has_compacted and (events := compaction.due(context)):
@@ -212,6 +212,25 @@ class Leader:
         if head is not None and self.chain.lacks(head):
             raise Deposed(head)
         return head
+
+    def _read_lane(
+        self, context: RuleContext, lane: Lane, waiting: deque[Input], now_ms: int
+    ) -> None:
+        messages, bytes_left = self._budget.messages, BYTES_PER_STEP
+        enough = messages[lane] + MESSAGES_PER_STEP
+        while bytes_left > 0 and messages[lane] < enough and self.has_room(lane):
+            if waiting:  # the lane goes first, so that no number of pushes can keep it waiting
+                item = waiting.popleft()
+                self._take_input(context, lane, item, now_ms)
+                size = len(item.value) if isinstance(item, Record) else 0
+            elif self.pushes.queues[lane]:
+                frame = self.pushes.take(lane)
+                size = len(frame.body)
+                self._add(self._decide(context, lane, frame, size, pushed=True))
+            else:
+                break
+            bytes_left -= BYTES_PER_SIGNATURE + size
+        self._batch.urgent |= not self._budget.has_room(lane)
 
     def _ticket_for(self, key: bytes, client: bytes | None) -> bytes | None:
         known = client is None or key_id(key) in self.state.keys

@@ -39,7 +39,7 @@ class Pushes:
         self._cell, self._secret, self._serials = cell, secret, count()
         self._tickets: dict[bytes, _Ticket] = {}
         self._by_holder: OrderedDict[Holder, bytes] = OrderedDict()
-        self._queued_bytes = 0
+        self.queued_bytes = 0
         self.queues: dict[Lane, deque[Frame]] = {lane: deque() for lane in Lane}
         """Each frame is rewritten as the envelope that it carried."""
 
@@ -78,17 +78,17 @@ class Pushes:
             return "repeat"
         lane = Lane.REPORTS if ticket.holder[1] is None else Lane.COMMANDS
         queue = self.queues[lane]
-        if len(queue) == MAX_QUEUED_PUSHES or self._queued_bytes >= MAX_QUEUED_BYTES:
+        if len(queue) == MAX_QUEUED_PUSHES or self.queued_bytes >= MAX_QUEUED_BYTES:
             return "full"
         if not frame.authentic():  # so each further check costs a forger a trip through Kafka
             del self._tickets[push.ticket], self._by_holder[ticket.holder]
             return "bad_signature"
         ticket.number, ticket.in_use = push.number, True
         queue.append(frame.model_copy(update={"purpose": lane.value, "body": push.body}))
-        self._queued_bytes += len(push.body)
+        self.queued_bytes += len(push.body)
         return "queued"
 
     def take(self, lane: Lane) -> Frame:
         frame = self.queues[lane].popleft()
-        self._queued_bytes -= len(frame.body)
+        self.queued_bytes -= len(frame.body)
         return frame

@@ -8,6 +8,7 @@ from collections import defaultdict
 from coordinator.engine.rules.priority_queues import DeadlineHeap, K, SortedIndex
 from coordinator.engine.rules.queues import ANY_PROTOCOL, PlacementClass, Queues
 from coordinator.engine.rules.rows import (
+    Admission,
     Pool,
     Replica,
     Sandbox,
@@ -52,6 +53,9 @@ class Index:
         self._held = held
         self._replicas, self._pools, self._workspaces = replicas, pools, workspaces
         self._placements: dict[str, Placement] = {}
+        self._last_admission: Admission | None = None
+        self._last_class = PlacementClass("", None, ANY_PROTOCOL)
+        """Most sandboxes share an admission, and each change asks for its class several times."""
         self.loads: dict[str, ReplicaTally] = {}
         self.pools: defaultdict[str, PoolTally] = defaultdict(PoolTally)
         self.tenants: defaultdict[str, WorkspaceTally] = defaultdict(WorkspaceTally)
@@ -83,10 +87,13 @@ class Index:
 
     def class_of(self, sandbox: Sandbox) -> PlacementClass:
         admission = sandbox.admitted
-        return self.placement_class(admission.pool, sandbox.key, admission.node, admission.protocol)
+        if admission is not self._last_admission or self._last_class.place is not None:
+            about = admission.pool, sandbox.key, admission.node, admission.protocol
+            self._last_admission, self._last_class = admission, self.placement_class(*about)
+        return self._last_class
 
     def update_pool(self, name: str) -> None:
-        self._placements[name] = self._pools[name].terms.placement
+        self._placements[name], self._last_admission = self._pools[name].terms.placement, None
         _include(self.rebalancing, name, self._pools[name].terms.rebalance_per_minute > 0)
         self.queues.mark_pool_dirty(name)
 

@@ -19,6 +19,7 @@ from coordinator.protocol.timing import Timing
 
 K = TypeVar("K", bound=Hashable)
 
+RELEASES_PER_ROUND = 64
 _CAUSE_OF_ENDING = {
     ReplicaState.EVICTED: Cause.REPLICA_EVICTED,
     ReplicaState.EXPIRED: Cause.REPLICA_EXPIRED,
@@ -38,7 +39,7 @@ def run_due(context: RuleContext, connected: bool, limit: int) -> list[Event]:
         out.emit([ReplicaFellSilent(replica=replica)])
     for count, key in enumerate(_passed(out, index.releases, now.cell_ms), 1):
         out.emit(_release(context, state.sandboxes[key]))
-        if count % placement.MAX_RESERVED == 0:  # new owners attach while the rest are released
+        if count % RELEASES_PER_ROUND == 0:  # new owners attach while the rest are released
             placement.place_recoveries(context, out)
     # a deadline in the log applies only while the limit is set
     if context.timing.recovery_ms is not None:

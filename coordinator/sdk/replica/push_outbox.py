@@ -1,5 +1,7 @@
 """The reports that a replica pushes, kept until a directive shows that they have arrived."""
 
+from collections import OrderedDict
+
 from coordinator.protocol.reports import Activate, Report
 from coordinator.sdk.push_sender import PATIENCE_S
 from coordinator.sdk.replica.envelopes import next_envelope
@@ -11,28 +13,33 @@ class PushOutbox:
     def __init__(self) -> None:
         self.enabled = False
         self.waiting: dict[object, Report] = {}
-        self._unanswered: dict[object, tuple[Report, float]] = {}
+        self._unanswered: OrderedDict[object, Report] = OrderedDict()
+        self._timed: Report | None = None
+        self._due_at = 0.0
 
-    def take(self, now: float) -> tuple[Report, ...]:
+    def take(self) -> tuple[Report, ...]:
         """Return the next envelope's reports."""
         reports = next_envelope(self.waiting)
         for subject, report in reports.items():
             del self.waiting[subject]
             if isinstance(report, Activate):
-                self._unanswered.setdefault(subject, (report, now + PATIENCE_S))
+                self._unanswered[subject] = report
         return tuple(reports.values())
 
     def withdraw(self, subject: object) -> Report | None:
-        sent = self._unanswered.pop(subject, None)
-        return self.waiting.pop(subject, sent and sent[0])
+        return self.waiting.pop(subject, self._unanswered.pop(subject, None))
 
-    @property
-    def due_at(self) -> float | None:
-        """When the oldest unanswered report should have had its answer."""
-        return next((due for _, due in self._unanswered.values()), None)
+    def due_at(self, now: float) -> float | None:
+        """Return when the oldest unanswered report counts as lost.
+
+        Its time starts when it becomes the oldest, so a long queue that is moving is no loss.
+        """
+        if (oldest := next(iter(self._unanswered.values()), None)) is not self._timed:
+            self._timed, self._due_at = oldest, now + PATIENCE_S
+        return None if oldest is None else self._due_at
 
     def give_up(self) -> dict[object, Report]:
         """Return every report that may not have arrived, to be sent through Kafka."""
-        left = {subject: report for subject, (report, _) in self._unanswered.items()} | self.waiting
-        self.enabled, self.waiting, self._unanswered = False, {}, {}
+        left = {**self._unanswered, **self.waiting}
+        self.enabled, self.waiting, self._unanswered = False, {}, OrderedDict()
         return left

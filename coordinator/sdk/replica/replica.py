@@ -352,11 +352,11 @@ class Replica:
         clock = self._connection.clock
         while True:
             table, outbox, now = self._table, self._table.push_outbox, clock.now()
-            while reports := outbox.take(now):
+            while reports := outbox.take():
                 body = Reports(ownership_partition=self._inbox.partition, reports=reports)
                 self._pusher.send(table.key, body)
             self._to_push.clear()
-            if (due_at := outbox.due_at) is None:
+            if (due_at := outbox.due_at(now)) is None:
                 await self._to_push.wait()
             elif now < due_at:
                 await clock.sleep_until_set(self._to_push, due_at - now)
