@@ -17,7 +17,14 @@ import msgpack
 import msgspec
 
 from coordinator.engine.log.chain import Tip
-from coordinator.engine.rules.rows import Outcome, PendingDirective, Replica, Sandbox, Session
+from coordinator.engine.rules.rows import (
+    Outcome,
+    PendingDirective,
+    Replica,
+    Sandbox,
+    Session,
+    share_values,
+)
 from coordinator.engine.rules.state import CommandKey, State, Tables
 from coordinator.errors import InvalidInput
 from coordinator.protocol.codec import Codec, decode, fast_decoder, pack
@@ -194,8 +201,8 @@ def load_page(state: State, data: bytes) -> None:
     state.policies.update(page.policies)
     for replica, order in page.orders:
         state.add_directive(replica, order.kind, order.sandbox)
-    for sandbox in page.sandboxes:
-        state.load_sandbox(sandbox.compact())
+    share_values(page.sandboxes)
+    state.load_sandboxes(page.sandboxes)
     for command, outcome in page.outcomes:
         state.remember(command, outcome)
     for key, deleted_ms in page.deleted:

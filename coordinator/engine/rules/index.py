@@ -149,6 +149,17 @@ class Index:
                 key, None if recover_by_ms == NO_DEADLINE else recover_by_ms
             )
 
+    def add_at_rest(self, rows: list[Sandbox]) -> None:
+        """Add new rows that have no session or timer, and have one workspace, pool and goal."""
+        first = rows[0]
+        tenant = self.tenants[first.key.workspace]
+        self._count_phase(tenant, first, len(rows))
+        if first.goal is not _DELETED:
+            keys = tenant.stopped if first.goal is _STOPPED else tenant.unfinished
+            for row in rows:
+                keys[row.key] = None
+            tenant.sandboxes += len(rows) if first.admission else 0
+
     def remove_deleted(self, sandbox: Sandbox) -> None:
         self._count_phase(self.tenants[sandbox.key.workspace], sandbox, -1)
 

@@ -6,11 +6,11 @@ of a lower level's snapshots in `log.snapshot`.
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from coordinator.protocol.declaration import PoolTerms, WorkspaceTerms
 from coordinator.protocol.enums import Cause, Phase, ReplicaState, Role
@@ -165,24 +165,6 @@ class Sandbox(Row, frozen=True):
     """Short hashes of the last runtime keys that wakes have replaced. Its size is bounded, because
     a sandbox may wake any number of times. Only the current key ever signs a valid receipt."""
 
-    def compact(self) -> "Sandbox":
-        """Return an equal row whose common values are shared with other rows, to save memory."""
-        if session := self.session:
-            replica, name = interned(session.replica), interned(session.replica_name)
-            address = interned(session.replica_address)
-            session = replace(session, replica=replica, replica_name=name, replica_address=address)
-        return replace(
-            self,
-            key=key_of((interned(self.key.workspace), self.key.id)),
-            admission=self.admission and self.admission.compact(),
-            generation=interned(self.generation),
-            revision=interned(self.revision),
-            session=session,
-            attempts=interned(self.attempts),
-            since_ms=self.since_ms and interned(self.since_ms),
-            labels=self.labels and interned(self.labels),
-        )
-
     def has_retired(self, runtime_key: bytes) -> bool:
         starts = range(0, len(self.retired_keys), KEY_MARK_BYTES)
         return any(self.retired_keys.startswith(_mark(runtime_key), at) for at in starts)
@@ -233,6 +215,28 @@ class Sandbox(Row, frozen=True):
         if self.session is None:
             raise RuntimeError(f"{self.key} has no session")
         return self.session
+
+
+def share_values(rows: Iterable[Sandbox]) -> None:
+    """Make rows that were just decoded share their common values, to save memory."""
+    workspace, admission = "", None
+    for row in rows:
+        if row.key[0] != workspace:
+            workspace = interned(row.key[0])
+        if row.admission != admission:
+            admission = row.admission and row.admission.compact()
+        force_setattr(row, "key", key_of((workspace, row.key[1])))
+        force_setattr(row, "admission", admission)
+        force_setattr(row, "generation", recent_value(row.generation))
+        force_setattr(row, "revision", recent_value(row.revision))
+        force_setattr(row, "since_ms", recent_value(row.since_ms))
+        if row.attempts == NO_ATTEMPTS:
+            force_setattr(row, "attempts", NO_ATTEMPTS)
+        if row.labels:
+            force_setattr(row, "labels", recent_value(row.labels))
+        if session := row.session:
+            for name in ("replica", "replica_name", "replica_address"):
+                force_setattr(session, name, recent_value(getattr(session, name)))
 
 
 class SandboxChanges(TypedDict, total=False):

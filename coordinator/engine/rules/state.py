@@ -120,7 +120,7 @@ class State(Tables):
 
     @classmethod
     def restore(cls, tables: Tables) -> Self:
-        """Start from `tables`. Sandboxes may follow later, through `load_sandbox`."""
+        """Start from `tables`. Sandboxes may follow later, through `load_sandboxes`."""
         state = cls(tables.cell)
         for name, table in vars(tables).items():
             if name not in ("pools", "workspaces", "replicas", "sandboxes", "outcomes"):
@@ -132,8 +132,7 @@ class State(Tables):
         for replica in tables.replicas.values():
             state.put_replica(replica)
         state._listed.extend(replica for replica in state.ended if replica in state.replicas)
-        for sandbox in tables.sandboxes.values():
-            state.load_sandbox(sandbox)
+        state.load_sandboxes(tables.sandboxes.values())
         for command, outcome in tables.outcomes.items():
             state.remember(command, outcome)
         return state
@@ -186,14 +185,28 @@ class State(Tables):
         self.version += 1
         if self.level >= 2 and not (old.version and _keeps_its_age(old, changes)):
             changes["since_ms"] = self.began_ms
-        self.load_sandbox(sandbox := replace(old, **changes, version=self.version))
+        self._store(sandbox := replace(old, **changes, version=self.version))
         self._touched.sandboxes[old.key] = None
         if either := sandbox.session or old.session:
             self._touched.replicas[either.replica] = None
         return sandbox
 
-    def load_sandbox(self, sandbox: Sandbox) -> None:
-        """Store a row as it is."""
+    def load_sandboxes(self, rows: Iterable[Sandbox]) -> None:
+        """Store new rows as they are. Most have no session or timer, and are indexed in groups."""
+        alike: defaultdict[object, list[Sandbox]] = defaultdict(list)
+        for row in rows:
+            if row.session or row.goal in _WAITING or row.attempts.recover_by_ms is not None:
+                self._store(row)
+                continue
+            self.sandboxes[row.key] = row
+            alike[row.key[0], row.admission and row.admission.pool, row.goal].append(row)
+            if row.revision.policy_digest is not None:
+                self._count_policy(row, 1)
+        for group in alike.values():
+            self.population[group[0].key.workspace] += len(group)
+            self.index.add_at_rest(group)
+
+    def _store(self, sandbox: Sandbox) -> None:
         key, session = sandbox.key, sandbox.session
         old = self.sandboxes.get(key)
         self.sandboxes[key] = sandbox
