@@ -18,6 +18,7 @@ from coordinator.protocol.enums import Lane
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.levels import LATEST_LEVEL
+from coordinator.protocol.pushes import Push
 from coordinator.protocol.records import Batch, Claim
 from coordinator.protocol.replies import Replies
 from coordinator.protocol.reports import Reports
@@ -233,6 +234,17 @@ class Cell:
         if key.public not in self.ciphers:
             self.ciphers[key.public] = Cipher(key)
         return signed_bytes(key, Purpose(lane), cell, body)
+
+    def push(self, body, number, key=KEYS.authority, client=bytes(16)):
+        """Return an envelope as its sender would push it, with the ticket that it was given."""
+        ticket = self.leader.pushes.ticket_for((key.public.raw, client))
+        push = Push(ticket=ticket, number=number, body=encode(body))
+        self.ciphers.setdefault(key.public, Cipher(key))
+        return signed_bytes(key, Purpose.PUSH, NAME, push)
+
+    def push_commands(self, requests, number, key=KEYS.authority):
+        body = c.Requests(client=bytes(16), reply_partition=0, requests=tuple(requests))
+        return self.push(body, number, key)
 
     def deliver(self, request, lane=Lane.COMMANDS, key=KEYS.authority):
         self.put(lane, self.envelope([request], lane, key))

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 from coordinator.chaos.checker.history import History
 from coordinator.clock import Clock
@@ -30,8 +31,13 @@ class Tenants:
         """A second key of the first authority's, which is revoked during the run."""
 
     async def declare(
-        self, connection: Connection, operator: SigningKey, grace_ms: int = 0
+        self,
+        connection: Connection,
+        operator: SigningKey,
+        grace_ms: int = 0,
+        rate: int | None = None,
     ) -> None:
+        """`rate` limits the second workspace's commands a second."""
         keys = {name: [str(key.public)] for name, key in self.authorities.items()}
         keys[WORKSPACES[0]].append(str(self.spare.public))
         pool = {
@@ -41,12 +47,14 @@ class Tenants:
             "outage_grace_ms": grace_ms,
             "enrolment_keys": [str(self.enrolment.public)],
         }
-        declared = {
+        declared: dict[str, Any] = {
             "version": 1,
             "authorities": {name: {"group": POOL, "keys": keys[name]} for name in keys},
             "pools": {POOL: pool},
             "workspaces": {n: {"authority": n, "namespace_uid": n, "pool": POOL} for n in keys},
         }
+        if rate is not None:
+            declared["workspaces"][WORKSPACES[1]]["quota"] = {"commands_per_second": rate}
         packed = zlib.compress(encode(Declaration.model_validate(declared)))
         async with (channel := CommandClient(connection, operator, timeout=120)).open():
             await channel.call(Configure(declaration=packed))

@@ -14,7 +14,6 @@ from coordinator.chaos.tenants import WORKSPACES
 from coordinator.errors import Unavailable
 from coordinator.protocol.keys import PublicKey, SigningKey
 
-CALLERS = 3
 RETRIES = 2
 _NEXT = {
     "running": {"suspend": 6, "revise": 4, "rotate": 2, "restart": 2, "revoke": 3, "delete": 1},
@@ -22,7 +21,7 @@ _NEXT = {
     "stopped": {"restart": 8, "delete": 1},
 }
 _ANY_TIME = {"lookup": 2, "inspect": 1, "repeat": 1, "revive": 2, "out of scope": 1}
-_ANY_TIME |= {"relocate": 2, "relabel": 1, "bad policy": 1}
+_ANY_TIME |= {"relocate": 2, "relabel": 1, "bad policy": 1, "nap": 3}
 _FIRST_ACTIONS = ("suspend", "resume", "revise", "out of scope", "revoke", "revive", "restart")
 
 
@@ -35,10 +34,16 @@ class Sent(NamedTuple):
 
 class Workload:
     def __init__(
-        self, clients: Clients, runtimes: RecordingRuntimes, random: Random, pace_s: float
+        self,
+        clients: Clients,
+        runtimes: RecordingRuntimes,
+        random: Random,
+        pace_s: float,
+        callers: int = 3,
     ) -> None:
+        """Each caller waits `pace_s` on average between its actions."""
         self._clients, self._runtimes, self._random = clients, runtimes, random
-        self._clock, self._pace_s = clients.clock, pace_s
+        self._clock, self._pace_s, self._callers = clients.clock, pace_s, callers
         self._numbers = count(1)
         self._sandboxes: list[SandboxRef] = []
         self._known: dict[SandboxRef, Status] = {}
@@ -60,7 +65,7 @@ class Workload:
     async def run(self, disruptive: bool, may_delete_a_workspace: bool = False) -> None:
         """Send commands until cancelled. Only a `disruptive` run drains and evicts."""
         async with asyncio.TaskGroup() as group:
-            for caller in range(CALLERS):
+            for caller in range(self._callers):
                 group.create_task(self._call_all(_FIRST_ACTIONS if caller == 0 else ()))
             if disruptive:
                 group.create_task(self._operate_all(may_delete_a_workspace))
@@ -90,6 +95,9 @@ class Workload:
             if call.status and (fence := self._runtimes.fences.get((sandbox, generation or ""))):
                 fence.suspend()
                 self._known[sandbox] = call.status._replace(phase="suspended")
+        elif action == "nap":  # faster than any owner can follow, and than some quotas allow
+            for step in ("suspend", "resume") * random.randint(1, 2):
+                await self._act(slot, step)
         elif action == "revise":
             await self._send(action, sandbox, policy=f"policy {random.randrange(4)}".encode())
         elif action in ("relocate", "relabel", "bad policy"):

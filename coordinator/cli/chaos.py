@@ -23,6 +23,7 @@ from coordinator.protocol.codec import printable
 from coordinator.protocol.timing import DEFAULT_LEASE_MS, MAX_LEASE_MS
 
 SHORTEST_LEASE_S = 3
+DEFAULT_RATE = 150
 SEEDS = click.IntRange(0, 2**53)
 
 report_option = click.option(
@@ -100,8 +101,14 @@ def simulate(seeds: int | None, seed: int | None, jobs: int | None, page: Path) 
     default=DEFAULT_LEASE_MS / 1000,
     help="The other timings, and the faults' lengths, follow it.",
 )
+@click.option(
+    "--rate",
+    type=click.IntRange(1, 1000),
+    default=DEFAULT_RATE,
+    help="How many actions a second the clients attempt.",
+)
 @report_option
-def run(scenario: str, duration: float, seed: int, lease: float, page: Path) -> int:
+def run(scenario: str, duration: float, seed: int, lease: float, rate: int, page: Path) -> int:
     """Inject faults into real processes on a real Kafka and Redis, under a live workload.
 
     It starts servers of its own on loopback, and never touches a configured deployment.
@@ -116,13 +123,14 @@ def run(scenario: str, duration: float, seed: int, lease: float, page: Path) -> 
             output.note("Starting Kafka, Redis, two workers and three replicas...")
             await servers.start()
             timing = {"lease_ms": round(lease * 1000)}
-            return await ScenarioRun(servers, folder, scenario, seed).run(
+            return await ScenarioRun(servers, folder, scenario, seed, rate).run(
                 duration, timing, print_fault
             )
 
     _require_folder(page)
     folder, keep_folder = Path(tempfile.mkdtemp(prefix="coordinator-chaos-")), True
     options = f"--scenario {scenario} --duration {duration:g} --seed {seed} --lease {lease:g}"
+    options += f" --rate {rate}"
     try:
         history = run_async(work())
         report = Report.of(history, f"coordinator chaos run {options}")

@@ -12,7 +12,7 @@ from pydantic import Field, Strict
 
 from coordinator.errors import InvalidInput, TooOld
 from coordinator.protocol.codec import Encodable, decode, encode, pack
-from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.keys import PublicKey, SigningKey, signature_of, verifies_quickly
 from coordinator.protocol.levels import FIRST_LEVEL, LATEST_LEVEL, too_old
 from coordinator.protocol.values import Bytes, Count, Incoming, Name, RawKey, digest_of
 
@@ -42,7 +42,7 @@ class Purpose(StrEnum):
 _FOR_THE_LOG = frozenset(["genesis", "recovery", "claim", "batch", "head", "snapshot"])
 
 
-def _digest(version: int, purpose: str, cell: str, key: bytes, body: bytes) -> bytes:
+def frame_digest(version: int, purpose: str, cell: str, key: bytes, body: bytes) -> bytes:
     return digest_of(f"sandbox-coordinator\0{version}\0{purpose}\0{cell}\0".encode() + key + body)
 
 
@@ -57,7 +57,7 @@ class Frame(Incoming):
     @cached_property
     def digest(self) -> bytes:
         """The digest that is signed. It is also a record's hash in the log's chain."""
-        return _digest(self.v, self.purpose, self.cell, self.key, self.body)
+        return frame_digest(self.v, self.purpose, self.cell, self.key, self.body)
 
     @property
     def signer(self) -> PublicKey:
@@ -66,8 +66,8 @@ class Frame(Incoming):
 
     def authentic(self) -> bool:
         if self.purpose in _FOR_THE_LOG:
-            return self.signer.verifies_for_the_log(self.signature, self.digest)
-        return self.signer.verifies(self.signature, self.digest)
+            return self.signer.verifies(self.signature, self.digest)
+        return verifies_quickly(self.signer, self.signature, self.digest)
 
     def read(self, model: type[M]) -> M:
         if self.v > LATEST_LEVEL:
@@ -92,9 +92,9 @@ def signed(
 ) -> tuple[bytes, bytes]:
     """Return the encoded frame, and its digest."""
     data, raw = encode(body), key.public.raw
-    digest = _digest(level, purpose, cell, raw, data)
+    digest = frame_digest(level, purpose, cell, raw, data)
     fields = {"v": level, "purpose": purpose, "cell": cell, "key": raw, "body": data}
-    return pack({**fields, "signature": key.sign(digest)}), digest
+    return pack({**fields, "signature": signature_of(key, digest)}), digest
 
 
 def signed_bytes(

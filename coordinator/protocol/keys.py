@@ -54,13 +54,6 @@ class PublicKey:
         return Ed25519PublicKey.from_public_bytes(self.raw)
 
     def verifies(self, signature: bytes, message: bytes) -> bool:
-        """Check a signature that one process alone acts on."""
-        try:
-            return sodium.crypto_sign_open(signature + message, self.raw) == message
-        except BadSignatureError:
-            return False
-
-    def verifies_for_the_log(self, signature: bytes, message: bytes) -> bool:
         try:
             self.native.verify(signature, message)
         except InvalidSignature:
@@ -97,13 +90,6 @@ class SigningKey:
             raise InvalidInput("not an unencrypted Ed25519 private key in PEM form")
         return cls(native)
 
-    def sign(self, message: bytes) -> bytes:
-        return sodium.crypto_sign(message, self._secret)[:SIGNATURE_BYTES]
-
-    def secret_for(self, context: bytes) -> bytes:
-        """Return bytes that only a holder of this key can work out."""
-        return hmac.digest(self._secret, context, "sha256")
-
     def to_pem(self) -> bytes:
         return self.native.private_bytes(
             serialization.Encoding.PEM,
@@ -113,3 +99,20 @@ class SigningKey:
 
     def __repr__(self) -> str:
         return f"SigningKey(id={self.public.id})"
+
+
+def signature_of(key: SigningKey, message: bytes) -> bytes:
+    return sodium.crypto_sign(message, key._secret)[:SIGNATURE_BYTES]
+
+
+def secret_of(key: SigningKey, context: bytes) -> bytes:
+    """Return bytes that only a holder of this key can work out."""
+    return hmac.digest(key._secret, context, "sha256")
+
+
+def verifies_quickly(key: PublicKey, signature: bytes, message: bytes) -> bool:
+    """Check a signature that one process alone acts on, and never one in the log."""
+    try:
+        return sodium.crypto_sign_open(signature + message, key.raw) == message
+    except BadSignatureError:
+        return False

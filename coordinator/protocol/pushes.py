@@ -10,6 +10,8 @@ from coordinator.protocol.values import Bytes, Count, Incoming, Nonce
 
 PUSHED_COMMANDS = (c.Suspend, c.Resume, c.Inspect)
 PUSHED_REPORTS = (r.Activate, r.Applied)
+PATIENCE_S = 0.25
+"""When pushes have had no answer for this long, they are sent again through Kafka."""
 
 
 class Push(Incoming):

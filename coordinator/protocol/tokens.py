@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from coordinator.errors import InvalidInput
 from coordinator.protocol.claims import Certificate, Claims
 from coordinator.protocol.codec import explain
-from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.keys import PublicKey, SigningKey, signature_of, verifies_quickly
 from coordinator.protocol.values import MAX_TOKEN_CHARS
 
 C = TypeVar("C", bound=Claims)
@@ -34,17 +34,17 @@ class _Parts(NamedTuple):
 def issue(key: SigningKey, claims: Claims, **headers: str | int) -> str:
     header = _encoded_header(typ=claims.TYPE, kid=key.public.id, **headers)
     signed = header + b"." + _to_base64(claims.__pydantic_serializer__.to_json(claims))
-    return (signed + b"." + _to_base64(key.sign(signed))).decode()
+    return (signed + b"." + _to_base64(signature_of(key, signed))).decode()
 
 
 def verify(kind: type[C], token: str, key: PublicKey) -> C:
     parts = _split(kind, token)
     # Each reader of the log checks the certificates in it.
-    verifies = key.verifies_for_the_log if kind is Certificate else key.verifies
+    verifies = PublicKey.verifies if kind is Certificate else verifies_quickly
     if (
         parts is None
         or parts.header.get("alg") != ALGORITHM
-        or not verifies(parts.signature, token.rpartition(".")[0].encode())
+        or not verifies(key, parts.signature, token.rpartition(".")[0].encode())
     ):
         raise InvalidInput(f"the {_noun(kind)} is not a JWT signed by key {key.id}")
     if parts.header.get("typ") != kind.TYPE:

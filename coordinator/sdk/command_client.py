@@ -26,10 +26,10 @@ from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.levels import Software
-from coordinator.protocol.pushes import PUSHED_COMMANDS
+from coordinator.protocol.pushes import PATIENCE_S, PUSHED_COMMANDS
 from coordinator.protocol.replies import Replies, Reply
 from coordinator.protocol.values import MAX_ENVELOPE_MESSAGES
-from coordinator.sdk.push_sender import PATIENCE_S, PushSender
+from coordinator.sdk.push_sender import PushSender
 from coordinator.tasks import background
 from coordinator.telemetry.instrumentation import traceparent, tracer, tracing
 from coordinator.transport.connection import Connection

@@ -8,8 +8,6 @@ from coordinator.transport.connection import Connection
 from coordinator.transport.ports import LEADER
 from coordinator.transport.push_link import PushLink
 
-PATIENCE_S = 0.25
-"""A push that has no answer after this long is sent again through Kafka."""
 PAUSE_S = 2.0
 
 
@@ -34,7 +32,5 @@ class PushSender:
 
     def missed(self) -> None:
         """Note a push that had no answer. A new leader's ticket ends the pause that follows."""
-        self._missed, self.ticket = (
-            (self.ticket or self._missed[0], self._clock.now() + PAUSE_S),
-            None,
-        )
+        self._missed = self.ticket or self._missed[0], self._clock.now() + PAUSE_S
+        self.ticket = None

@@ -17,6 +17,7 @@ from coordinator.transport.push_link import PushLink
 from coordinator.worker.context import WorkerContext
 from coordinator.worker.control import RunnerControl
 from coordinator.worker.lanes import LaneReader
+from coordinator.worker.memory import release_free_memory
 from coordinator.worker.metrics import LeaderMetrics
 from coordinator.worker.notice_router import NoticeRouter
 from coordinator.worker.projector import Projector
@@ -238,4 +239,5 @@ class Term:
             except Unavailable as error:
                 self._context.log.warning("a snapshot is incomplete: %s", error)
             del publication
+            release_free_memory()
             self._snapshot_due.clear()

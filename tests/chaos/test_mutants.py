@@ -8,6 +8,8 @@ import pytest
 from coordinator import Fence
 from coordinator.chaos.checker.check import check_history
 from coordinator.chaos.simulation.run import simulate
+from coordinator.engine.leader import commands
+from coordinator.engine.leader.pushes import Pushes
 from coordinator.engine.leader.signer import Signer
 from coordinator.engine.leader.wall_clock import WallClockFilter
 from coordinator.engine.rules import (
@@ -24,9 +26,10 @@ from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.tombstones import Tombstones
 from coordinator.protocol import commands as c
 from coordinator.protocol.enums import Cause, Phase
+from coordinator.sdk import command_client
 from coordinator.sdk.replica.lease import LeaseTimer
 from coordinator.sdk.replica.session_table import SessionTable
-from coordinator.transport.ports import Message, Topic
+from coordinator.transport.ports import Channel, Message, Topic
 from coordinator.worker.term import Term
 
 MOST_SEEDS = 150
@@ -49,6 +52,8 @@ LAST_CAUGHT_BY = {
     "no_memory_of_a_revocation": 0,
     "no_gate": 3,
     "no_encryption": 0,
+    "no_push_numbers": 0,
+    "pushing_any_command": 0,
 }
 """Tried first, to save time. Any change to the code may change what each seed does."""
 
@@ -73,6 +78,7 @@ def publish_before_accept(patch):
         publication = leader.accept(chain.offset, {})
         term._notices.publish(publication.notices)
         for to, data in publication.replies:
+            term._link.send(Channel(client=to.client), data)
             term._replies.publish(Message(Topic.REPLIES, to.partition, data, to.client))
         (chain.tip, chain.offset), leader._in_flight = before, turn
         chain._hashes.pop()
@@ -204,6 +210,22 @@ def no_encryption(patch):
     patch.setattr(Signer, "_for_shared_topic", in_the_clear)
 
 
+def no_push_numbers(patch):
+    receive = Pushes.receive
+
+    def forgetting(pushes, data):
+        for ticket in pushes._tickets.values():
+            ticket.number = 0
+        return receive(pushes, data)
+
+    patch.setattr(Pushes, "receive", forgetting)
+
+
+def pushing_any_command(patch):
+    for module in (commands, command_client):
+        patch.setattr(module, "PUSHED_COMMANDS", (c.Suspend, c.Resume, c.Revise))
+
+
 @pytest.mark.parametrize(
     ("mutant", "guarantee", "words"),
     [
@@ -225,6 +247,8 @@ def no_encryption(patch):
         (session_outlives_its_key, 5, "kept its session"),
         (rejection_of_any_revision, 8, "recorded as rejected"),
         (no_encryption, 6, "left readable"),
+        (no_push_numbers, 3, "a replay of its push"),
+        (pushing_any_command, 3, "was on no lane"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -37,6 +37,7 @@ def test_the_fixed_seeds_pass_and_reach_rare_states():
         *("stale write that a fence refused", "session reopened at its epoch", "call unknown"),
         *("replica_ended: expired", "cold start from a snapshot", "repair of Redis"),
         *("asked: raise_level", "deletions_compacted", "leases_renewed"),
+        "push to the leader",
     }
     assert rare - set(total.states) == set()
 

@@ -19,6 +19,7 @@ from coordinator.protocol.directives import Notice
 from coordinator.protocol.encryption import Encrypted
 from coordinator.protocol.frames import Frame, Purpose
 from coordinator.protocol.levels import LATEST_LEVEL
+from coordinator.protocol.pushes import Push
 from coordinator.protocol.records import Batch, Claim, Genesis, Head, Recovery
 from coordinator.protocol.replies import ReplicaStatus, Replies, SandboxStatus
 from coordinator.protocol.reports import Enrolment, Reports
@@ -34,6 +35,7 @@ BODIES = {
     Purpose.COMMANDS: Requests,
     Purpose.REVOCATIONS: Requests,
     Purpose.REPORTS: Reports,
+    Purpose.PUSH: Push,
     Purpose.ENROLMENT: Enrolment,
     Purpose.REPLIES: Replies,
     Purpose.NOTICE: Notice,

@@ -119,6 +119,9 @@ def history(level=LATEST_LEVEL):
         next(data for data in cell.log if b"sandbox_admitted" in data),
         *(owner.table._join.enrolment, cell.publications[-1].head, snapshot[-1]),
     ]
+    if level >= 2:
+        wake = c.Resume(workspace="default", sandbox="box")
+        frames.append(cell.push_commands([cell.request(wake, "pushed")], 1))
     jwts = {
         "certificate": cell.state.keys[KEYS.cell.public.id].certificate,
         "lease": next(notice.lease for notice in notices if notice.lease),

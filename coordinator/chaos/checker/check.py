@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from coordinator.chaos.checker import liveness, safety
+from coordinator.chaos.checker import liveness, routes, safety
 from coordinator.chaos.checker.chain import BrokenLog, ReferenceReader, key_id, open_frame
 from coordinator.chaos.checker.history import History
 from coordinator.chaos.checker.model import LogModel, Violation
@@ -61,6 +61,7 @@ def check_history(history: History) -> CheckResult:
     found += model.violations
     for number, rule in _RULES.items():
         found += [Violation(number, text) for text in rule(history, model)]
+    found += [Violation(3, text) for text in routes.pushes(history, model)]
     if final_state is None:
         found.append(Violation(8, "the cell did not answer again after the faults had stopped"))
     elif replayed is None or head is None or key_id(head.key) not in model.keys:

@@ -130,6 +130,8 @@ class History:
     log: list[LogRecord] = field(default_factory=list)
     shared: list[bytes] = field(default_factory=list)
     """The records on the topics that every tenant may read."""
+    lanes: list[bytes] | None = None
+    """Every record that reached the commands or the revocations lane, if that is known."""
     final_state: FinalState | None = None
     undisturbed: list[SandboxRef] = field(default_factory=list)
     """Sandboxes that, under this run's faults, must never be interrupted."""

@@ -62,6 +62,8 @@ class LogModel:
         """When each key, replica and workspace ended."""
         self.answers: defaultdict[tuple[str, str], list[tuple[float, bool]]] = defaultdict(list)
         """By sender and command id: when it was decided, and whether it was accepted."""
+        self.applied: dict[str, str] = {}
+        """The kind of each command that was accepted, by its id."""
         self.grace_s, self.level = 0.0, 1
         self.violations: list[Violation] = []
         self.counts: Counter[str] = Counter()
@@ -103,6 +105,8 @@ class LogModel:
         if "command_id" in asked and kind != "repeat" and key in self.keys:
             answers = self.answers[self.keys[key][1], asked["command_id"]]
             answers.append((self._batch.landed, not refusal))
+            if not refusal:
+                self.applied[asked["command_id"]] = kind
             twice = not refusal and sum(accepted for _, accepted in answers) > 1
             self._require(not twice, 3, f"command {asked['command_id']} was applied twice")
         if refusal:

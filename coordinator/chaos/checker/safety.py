@@ -84,6 +84,9 @@ def durable_before_visible(history: History, model: LogModel) -> Iterator[str]:
         if call.outcome == "ok" and _logged_at(call, model) > call.ended:
             yield f"{_what(call)} was acknowledged, and the log did not hold it"
         final = call.outcome == "ok" or call.reason not in (None, *_NOT_FINAL)
+        if call.kind == "revoke" and call.reason == "out_of_scope" and call.sandbox:
+            # A revocation has no outcome to repeat, and its workspace may have gone since.
+            final = model.ended.get(("workspace", call.sandbox.workspace), NEVER) > call.ended
         if call.command_id and final:
             earlier = first.setdefault(_command(call, model), call)
             # A repeated revocation is answered with the sandbox's present status.

@@ -9,9 +9,11 @@ from typing import Literal
 from coordinator.chaos.checker.history import Fault
 from coordinator.chaos.real.deployment import LabDeployment, Server
 from coordinator.chaos.real.fault_proxy import FaultProxy, LinkFault, Way
+from coordinator.chaos.real.push_tamperer import PushTamperer
 from coordinator.clock import SystemClock
 from coordinator.dev.local.processes import until
 from coordinator.errors import CoordinatorError, InvalidInput
+from coordinator.tasks import background
 from coordinator.transport.redis.reader import RedisKeys
 
 Direction = Literal["up", "down", "both"]
@@ -133,6 +135,15 @@ class Lab(LabDeployment):
                 await redis.start_node(old, redis.ports[successor])
             fault.proof = f"Sentinel promoted {successor}, which had missed {missed} batches"
         await redis.until_healthy()
+
+    @asynccontextmanager
+    async def tamper_with_pushes(self) -> Block:
+        """Flood the channels with replayed and forged messages, and keep ending subscriptions."""
+        tamperer = PushTamperer(self._servers.redis, self._prefix)
+        with _fault("tampering", "pushes") as fault:
+            async with background(tamperer.run()):
+                yield fault
+            fault.proof = f"{tamperer.delivered} were delivered" if tamperer.delivered else None
 
     @asynccontextmanager
     async def stop_kafka(self) -> Block:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -25,10 +26,11 @@ from coordinator.files import write_durably
 from coordinator.protocol.timing import DEFAULT_LEASE_MS
 from coordinator.replay.log_reader import records
 from coordinator.tasks import background
-from coordinator.transport.connection import connect
+from coordinator.transport.connection import Connection, connect
 from coordinator.transport.ports import Topic
 
-BUSY, BYSTANDERS = 12, 6
+LEAST_BUSY, BYSTANDERS = 12, 6
+LEAST_CALLERS = 3
 PACE_S = 0.5
 SHORTEST_FAULT_S = 1.0
 STAMP_ERROR_S = 0.002
@@ -41,7 +43,12 @@ def servers_for(scenario: str, folder: Path) -> LabServers:
 
 
 class ScenarioRun:
-    def __init__(self, servers: LabServers, folder: Path, scenario: str, seed: int) -> None:
+    def __init__(
+        self, servers: LabServers, folder: Path, scenario: str, seed: int, rate: int = 1
+    ) -> None:
+        """`rate` is how many actions a second its callers attempt. Most send one command."""
+        self._callers = max(round(rate * PACE_S), LEAST_CALLERS)
+        self._busy = max(self._callers, LEAST_BUSY)
         self._lab, self._folder = Lab(servers, folder), folder
         self._scenario, self._seed = scenario, seed
         self._spans = SpanFiles(folder / "logs")
@@ -60,6 +67,7 @@ class ScenarioRun:
                 await asyncio.gather(*nemeses)
             await await_recovery(clients, lambda: self._read_spans(history))
             await self._read_log(clients)
+            history.lanes = await self._read_lanes(clients.connection)
             history.failures += self._failures()
             return history
 
@@ -83,7 +91,7 @@ class ScenarioRun:
                 history.caveats.append(f"Kafka tells {party} of an address that is not its proxy")
         clients = Clients(connection, tenants, config.key("operator"), history, connection.clock)
         await exits.enter_async_context(clients.open())
-        self._workload = Workload(clients, runtimes, Random(self._seed), PACE_S)
+        self._workload = Workload(clients, runtimes, Random(self._seed), PACE_S, self._callers)
 
         async def joined() -> bool:
             replicas = await clients.operator.replicas()
@@ -91,10 +99,10 @@ class ScenarioRun:
 
         async def running() -> bool:
             self._read_spans(history)
-            return sum(not span.closed for span in history.spans) == BUSY + BYSTANDERS
+            return sum(not span.closed for span in history.spans) == self._busy + BYSTANDERS
 
         await until(joined, "the replicas to join")
-        await self._workload.populate(BUSY, BYSTANDERS)
+        await self._workload.populate(self._busy, BYSTANDERS)
         await until(running, "every sandbox to be active")
         if self._scenario != MIXED and config.timing.lease_ms >= DEFAULT_LEASE_MS:
             history.survivors = self._workload.bystanders
@@ -149,6 +157,13 @@ class ScenarioRun:
         start = history.log[-1].offset + 1 if history.log else 0
         async for record in records(connection, Topic.LOG, start, end):
             history.log.append(LogRecord(record.offset, record.value, record.at_ms / 1000 - boot_s))
+
+    async def _read_lanes(self, connection: Connection) -> list[bytes]:
+        found: list[bytes] = []
+        for lane in (Topic.COMMANDS, Topic.REVOCATIONS):
+            first, end = await until(partial(connection.bus.bounds, lane, 0), "a lane's end")
+            found += [record.value async for record in records(connection, lane, first, end)]
+        return found
 
     def _read_spans(self, history: History) -> None:
         history.spans = self._spans.read(self._workload.dead)

@@ -91,6 +91,9 @@ SCENARIOS = {
     "redis-failover": _redis_scenario(
         "Have Sentinel promote a replica that missed writes", "fail_over_redis", "sentinel"
     ),
+    "redis-pushes": _redis_scenario(
+        "Replay, forge, flood and drop the messages that Redis pushes", "tamper_with_pushes"
+    ),
     "redis-outage": _redis_scenario(
         "Kill all of Redis, for the whole run", "stop_redis", once=True
     ),

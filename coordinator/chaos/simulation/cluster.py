@@ -78,7 +78,7 @@ class SimCluster:
         level = random.randint(FIRST_LEVEL, LATEST_LEVEL)
         self._began_at_level_2 = level >= 2
         first = genesis(self.keys, CELL, 0, workspace=CELL, pool=CELL, receipts=True, level=level)
-        self.history.shared = self.network.shared
+        self.history.shared, self.history.lanes = self.network.shared, self.network.lanes
         self.network.append(Message(Topic.LOG, 0, first))
 
     async def run_worker(self) -> None:
@@ -208,4 +208,4 @@ class SimCluster:
 
     def _connect(self, node: SimNode) -> Connection:
         root, clock = self.keys.root.public, node.process.clock
-        return Connection(CELL, 0, root, node, node, clock, self.random.randbytes)
+        return Connection(CELL, 0, root, node, node, clock, self.random.randbytes, pubsub=node)

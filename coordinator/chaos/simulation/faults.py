@@ -6,12 +6,15 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from coordinator.chaos.checker.history import Fault
+from coordinator.chaos.forgeries import forge
 from coordinator.chaos.simulation.cluster import SimCluster
 from coordinator.chaos.simulation.network import Direction, NetworkFault
 from coordinator.chaos.simulation.node import SimNode
+from coordinator.clock import Timer
 from coordinator.protocol.directives import Notice
 from coordinator.testing.store import MemoryStore
 from coordinator.transport.ports import Message, Topic
+from coordinator.transport.push_link import MESSAGES_PER_TURN
 
 Block = Iterator[None]
 
@@ -24,6 +27,7 @@ class FaultKind(NamedTuple):
 
 
 FAULTS: dict[str, FaultKind] = {}
+PUSHES_REPEATED = 12
 HOUR_MS = 3_600_000
 _WAYS: list[list[Direction]] = [["up"], ["down"], ["up", "down"]]
 _LANES = (Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS)
@@ -279,6 +283,59 @@ def replay(cluster: SimCluster, fault: Fault) -> Block:
             network.append(Message(*at, record.value, record.key))
     fault.target, fault.proof, fault.ended = "kafka", "old records were sent again", fault.began
     yield
+
+
+@_fault(2)
+def lost_pushes(cluster: SimCluster, fault: Fault) -> Block:
+    """Drop, delay and reorder pushed messages, while their connections seem well."""
+    random = cluster.random
+    net_fault = NetworkFault(servers={"pushes"}, directions={random.choice(_WAYS)[0]})
+    net_fault.loss, net_fault.jitter_s = random.choice([0, 0.3, 1]), random.choice([0.05, 2, 20])
+    fault.target = "redis"
+    return _with_faults(cluster, fault, net_fault)
+
+
+def _pushing_again(
+    cluster: SimCluster, fault: Fault, change: Callable[[bytes], bytes], copies: int = 1
+) -> Block:
+    """Keep sending recent pushes, mostly to their own channel, and at times elsewhere."""
+    random, network, sent = cluster.random, cluster.network, 0
+    timer: Timer
+
+    def send_some() -> None:
+        nonlocal timer, sent
+        recent = network.pushed[-60:]
+        for channel, data in random.sample(recent, min(len(recent), PUSHES_REPEATED)):
+            if (draw := random.random()) < 0.05:
+                network.append(Message(random.choice(_LANES), 0, data))
+            to = random.choice(recent)[0] if draw > 0.9 else channel
+            sent += copies * network.push(to, change(data), copies)
+        timer = cluster.clock.call_later(random.uniform(0, 3), send_some)
+
+    fault.target, timer = "redis", cluster.clock.call_later(0, send_some)
+    try:
+        yield
+    finally:
+        timer.cancel()
+        fault.proof = f"{sent} messages were pushed" if sent else None
+
+
+@_fault(2)
+def replayed_pushes(cluster: SimCluster, fault: Fault) -> Block:
+    return _pushing_again(cluster, fault, lambda data: data)
+
+
+@_fault(2)
+def forged_pushes(cluster: SimCluster, fault: Fault) -> Block:
+    return _pushing_again(cluster, fault, lambda data: forge(data, cluster.random))
+
+
+@_fault(1)
+def flood_of_pushes(cluster: SimCluster, fault: Fault) -> Block:
+    def either(data: bytes) -> bytes:
+        return cluster.random.choice([data, forge(data, cluster.random)])
+
+    return _pushing_again(cluster, fault, either, copies=MESSAGES_PER_TURN + 1)
 
 
 @_fault(1)

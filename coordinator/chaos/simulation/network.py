@@ -1,10 +1,11 @@
 """The routes between processes and servers, and what can go wrong on them."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Set
 from contextvars import Context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from random import Random
 from typing import Literal, TypeVar
 
@@ -14,7 +15,15 @@ from coordinator.chaos.simulation.process import SimProcess, VirtualClock
 from coordinator.errors import Fenced, Unavailable
 from coordinator.testing.servers import Partition
 from coordinator.testing.store import MemoryStore
-from coordinator.transport.ports import SHARED_TOPICS, AnyTopic, Message, PoolTopic, Topic, kind_of
+from coordinator.transport.ports import (
+    SHARED_TOPICS,
+    AnyTopic,
+    Channel,
+    Message,
+    PoolTopic,
+    Topic,
+    kind_of,
+)
 
 T = TypeVar("T")
 Direction = Literal["up", "down"]
@@ -42,6 +51,19 @@ class NetworkFault:
     hits: int = 0
 
 
+@dataclass(eq=False)
+class Listener:
+    """One process's subscription to a channel."""
+
+    process: SimProcess
+    arrived: deque[bytes] = field(default_factory=deque)
+    grown: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def deliver(self, data: bytes) -> None:
+        self.arrived.append(data)
+        self.grown.set()
+
+
 class Network:
     def __init__(self, loop: VirtualLoop, random: Random) -> None:
         self.loop, self.random = loop, random
@@ -52,6 +74,10 @@ class Network:
         self.store = MemoryStore()
         self.log: list[LogRecord] = []
         self.shared: list[bytes] = []
+        self.lanes: list[bytes] = []
+        self.listeners: defaultdict[Channel, list[Listener]] = defaultdict(list)
+        self.pushed: list[tuple[Channel, bytes]] = []
+        """All that Redis has been given to push, which a fault may send again."""
         self.faults: list[NetworkFault] = []
         self.quiet_at = 0.0
         """When the last message that is under way will have arrived."""
@@ -65,7 +91,29 @@ class Network:
             self.log.append(LogRecord(offset, message.value, self.loop.time()))
         elif message.topic in SHARED_TOPICS:
             self.shared.append(message.value)
+        elif message.topic in (Topic.COMMANDS, Topic.REVOCATIONS):
+            self.lanes.append(message.value)
         return offset
+
+    def publish(self, process: SimProcess, channel: Channel, data: bytes) -> None:
+        def land() -> None:
+            self.pushed.append((channel, data))
+            self.push(channel, data)
+
+        if not process.dead:
+            self._after(self._push_transit_s(process, "up"), land)
+
+    def push(self, channel: Channel, data: bytes, copies: int = 1) -> int:
+        """Send from Redis to the channel's listeners, and return how many it has."""
+        for listener in self.listeners[channel]:
+            transit_s = self._push_transit_s(listener.process, "down")
+            for _ in range(copies):
+                self._after(transit_s, listener.deliver, data)
+        return len(self.listeners[channel])
+
+    def _push_transit_s(self, process: SimProcess, way: Direction) -> float:
+        on_both = (self.faults_on(process, server, None, way) for server in ("redis", "pushes"))
+        return self.transit_s(list(dict.fromkeys(chain(*on_both))))
 
     def faults_on(
         self, process: SimProcess, server: str, topic: AnyTopic | None, direction: Direction

@@ -1,28 +1,38 @@
-"""One simulated process's view of the network, as the `Bus` and `Projection` that it uses."""
+"""One simulated process's view of the network, as its `Bus`, `Projection` and `PubSub`."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from coordinator.chaos.runtimes import RecordingRuntimes
-from coordinator.chaos.simulation.network import NEVER, Network
+from coordinator.chaos.simulation.network import NEVER, Listener, Network
 from coordinator.chaos.simulation.process import SimProcess
-from coordinator.errors import Fenced, Unavailable
+from coordinator.errors import Fenced, InvalidInput, Unavailable
 from coordinator.protocol.codec import decode, peek
 from coordinator.protocol.directives import Notice
 from coordinator.protocol.frames import Frame
 from coordinator.testing.servers import partitions_of
 from coordinator.testing.store import MemoryStore, StoreClient, T
-from coordinator.transport.ports import AnyTopic, InPool, Message, PoolTopic, Record, Topic, kind_of
+from coordinator.transport.ports import (
+    AnyTopic,
+    Channel,
+    InPool,
+    Message,
+    PoolTopic,
+    Record,
+    Topic,
+    kind_of,
+)
 
 FETCH_AGAIN_S = 0.5
+PROBE_S = 4.0
 
 
 class SimNode(StoreClient):
     def __init__(self, network: Network, process: SimProcess) -> None:
         self.network, self.process = network, process
         self.loses: Callable[[Notice], bool] | None = None
-        """Which notices vanish on their way to this process, by either route."""
+        """Which notices vanish on their way to this process, by any route."""
 
     @asynccontextmanager
     async def reader(
@@ -33,6 +43,15 @@ class SimNode(StoreClient):
     @asynccontextmanager
     async def writer(self) -> AsyncIterator["SimNode"]:
         yield self
+
+    @asynccontextmanager
+    async def subscribe(self, channel: Channel) -> AsyncIterator["_SimSubscription"]:
+        await self.checkpoint()
+        self.network.listeners[channel].append(listener := Listener(self.process))
+        try:
+            yield _SimSubscription(self, listener, of_notices=channel.replica is not None)
+        finally:
+            self.network.listeners[channel].remove(listener)
 
     async def send(self, messages: Sequence[Message]) -> list[int]:
         if not messages:
@@ -74,9 +93,10 @@ class SimNode(StoreClient):
             raise Fenced(str(error)) from None
 
     def passes(self, data: bytes) -> bool:
-        if self.loses is None or peek((frame := decode(Frame, data)).body, "cipher"):
-            return True
-        return not self.loses(frame.read(Notice))
+        with suppress(InvalidInput):  # a forgery is for its recipient to refuse
+            if self.loses is not None and not peek((frame := decode(Frame, data)).body, "cipher"):
+                return not self.loses(frame.read(Notice))
+        return True
 
     async def _call(self, operation: Callable[[MemoryStore], T], writes: bool = False) -> T:
         network = self.network
@@ -89,6 +109,26 @@ class SimNode(StoreClient):
         result = await self.network.exchange(self.process, server, topic, effect)
         await self.process.fault_point()
         return result
+
+
+class _SimSubscription:
+    def __init__(self, node: SimNode, listener: Listener, of_notices: bool) -> None:
+        self._node, self._listener, self._of_notices = node, listener, of_notices
+
+    async def receive(self) -> bytes:
+        node, listener = self._node, self._listener
+        while True:
+            while not listener.arrived:
+                listener.grown.clear()
+                await node.process.clock.sleep_until_set(listener.grown, PROBE_S)
+                if not listener.arrived:
+                    await node.checkpoint()  # it raises if Redis cannot be reached
+            data = listener.arrived.popleft()
+            if not self._of_notices or node.passes(data):
+                return data
+
+    def publish(self, channel: Channel, data: bytes) -> None:
+        self._node.network.publish(self._node.process, channel, data)
 
 
 class _SimReader:

@@ -15,6 +15,7 @@ from coordinator.chaos.simulation.faults import FAULTS
 from coordinator.chaos.simulation.loop import Stuck, VirtualLoop
 from coordinator.chaos.simulation.node import SimNode
 from coordinator.tasks import background
+from coordinator.transport.ports import LEADER
 
 Nemesis = Callable[[SimCluster, float], Awaitable[None]]
 """Injects faults until the given deadline."""
@@ -46,6 +47,7 @@ def simulate(seed: int, nemesis: Nemesis | None = None) -> tuple[History, Counte
         except Stuck as error:
             history.failures.append(str(error))
     history.failures += loop.failures
+    counts["push to the leader"] += sum(to == LEADER for to, _ in cluster.network.pushed)
     history.log = history.log or cluster.network.log
     counts["stale write that a fence refused"] += cluster.runtimes.stale_writes
     return history, counts
@@ -56,7 +58,8 @@ async def _run(cluster: SimCluster, nemesis: Nemesis) -> None:
     workers = [cluster.run_worker() for _ in range(random.choice([1, 2, 2, 2, 3]))]
     async with background(*workers, cluster.run_consumer_group()), cluster.clients.open():
         grace_ms = cluster.timing.lease_ms if random.random() < 0.1 else 0
-        await cluster.tenants.declare(cluster.connection, cluster.keys.operator, grace_ms)
+        rate = 2 if random.random() < 0.3 else None
+        await cluster.tenants.declare(cluster.connection, cluster.keys.operator, grace_ms, rate)
         replicas = [cluster.run_replica() for _ in range(random.choice([2, 2, 3]))]
         routers = [cluster.run_router()] if random.random() < 0.25 else []
         async with background(*replicas, *routers, cluster.poll_sessions()):

@@ -31,7 +31,7 @@ from coordinator.errors import InvalidInput
 from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.events import InputGapFound
 from coordinator.protocol.frames import Frame, Purpose, signed
-from coordinator.protocol.keys import SigningKey, key_id
+from coordinator.protocol.keys import SigningKey, key_id, secret_of
 from coordinator.protocol.pushes import PUSHED_REPORTS
 from coordinator.protocol.records import Batch, BatchTime, Head, Position
 from coordinator.protocol.reports import Reports
@@ -79,7 +79,7 @@ class Leader:
         self._key, self._timing = key, timing
         certificate = self.state.keys[key.public.id].certificate or ""
         self._signer = Signer(chain.cell, key, certificate, timing)
-        self.pushes = Pushes(chain.cell, key.secret_for(chain.end.claim))
+        self.pushes = Pushes(chain.cell, secret_of(key, chain.end.claim))
         self._senders, self._outbox = Senders(), DirectiveOutbox(self.state)
         self._connectivity = Connectivity(timing, disconnected_since_ms)
         self._cell_offset_ms = self.state.time.cell_ms - last_batch_ms

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from coordinator.config import Config
 from coordinator.engine.log.genesis import FIRST_HOLDER
-from coordinator.transport.ports import SHARED_TOPICS, PoolTopic, Topic
+from coordinator.transport.ports import LEADER, SHARED_TOPICS, Channel, PoolTopic, Topic
 from coordinator.transport.redis.reader import RedisKeys
 
 
@@ -25,6 +25,8 @@ class RoleRights(NamedTuple):
     writes_redis: bool = False
     every_cell: bool = False
     """Whether it may read every cell's Redis keys, rather than only the configured cell's."""
+    listens: str | None = None
+    """The channels that it subscribes to, as named in `_key_patterns`. It then pushes too."""
 
 
 class KafkaAcl(NamedTuple):
@@ -64,17 +66,22 @@ ROLES = {
             "DescribeConfigs": _USED_BY_WORKERS,
         },
         keys=(),
-        commands=_SCRIPT,
+        commands=f"{_SCRIPT} publish subscribe",
         group="workers",
         writes_redis=True,
     ),
-    "authority": RoleRights(_SENDS_COMMANDS, ("checkpoint", "own statuses"), _LOOKUPS),
+    "authority": RoleRights(
+        _SENDS_COMMANDS, ("checkpoint", "own statuses"), _LOOKUPS, listens="replies"
+    ),
     # `upgrade finalize` empties the shared topics.
-    "operator": RoleRights({**_SENDS_COMMANDS, "Delete": SHARED_TOPICS}, _STATUSES, _LOOKUPS),
+    "operator": RoleRights(
+        {**_SENDS_COMMANDS, "Delete": SHARED_TOPICS}, _STATUSES, _LOOKUPS, listens="replies"
+    ),
     "replica": RoleRights(
         {"Read": (Topic.OWNERSHIP,), "Write": (Topic.REPORTS,)},
         keys=("own pools",),
         commands="get hget zrangebyscore",
+        listens="own notices",
     ),
     # Heartbeats carry signed heads, which show a cut tail.
     "auditor": RoleRights(
@@ -145,16 +152,23 @@ def kafka_commands(config: Config, principal: str, acls: Sequence[KafkaAcl]) -> 
 
 def redis_rules(config: Config, roles: Collection[str], scope: Scope) -> str:
     """Return `ACL SETUSER` rules that replace all of a user's rights, and keep its passwords."""
-    patterns, commands = set[str](), {"select"}
+    patterns, commands, selectors = set[str](), {"select"}, set[str]()
     for role in map(ROLES.__getitem__, roles):
         commands.update(role.commands.split())
         if role.writes_redis:
             patterns.add(f"~{config.redis.prefix}:*")
+        if "subscribe" in role.commands:
+            patterns.add(f"&{config.redis.prefix}:*")
         for cell in config.cells if role.every_cell else [config.cell]:
-            named = _key_patterns(RedisKeys(config.redis.prefix, cell), scope)
+            named = _key_patterns(keys := RedisKeys(config.redis.prefix, cell), scope)
+            if role.listens:  # a selector keeps each channel to one direction
+                selectors.update(f"(+subscribe &{channel})" for channel in named[role.listens])
+                selectors.add(f"(+publish &{keys.channel(LEADER)})")
             patterns.update(f"%R~{pattern}" for name in role.keys for pattern in named[name])
     allowed = [*sorted(patterns), "-@all", *(f"+{command}" for command in sorted(commands))]
-    return " ".join(["on", "resetkeys", "resetchannels", "clearselectors", *allowed])
+    return " ".join(
+        ["on", "resetkeys", "resetchannels", "clearselectors", *allowed, *sorted(selectors)]
+    )
 
 
 def _key_patterns(keys: RedisKeys, scope: Scope) -> dict[str, list[str]]:
@@ -165,5 +179,7 @@ def _key_patterns(keys: RedisKeys, scope: Scope) -> dict[str, list[str]]:
         "own statuses": [table + name for table in (keys.sandboxes, keys.changes) for name in own],
         "every status": [f"{keys.sandboxes}*", f"{keys.changes}*", keys.replicas],
         "own pools": [f"{keys.of_pool(pool)}*" for pool in scope.pools],
+        "replies": [f"{keys.channel(Channel(client=b''))}*"],
+        "own notices": [keys.channel(Channel(replica=(pool, "*"))) for pool in scope.pools],
         "every policy": [keys.policies(None), keys.policies("*")],
     }

@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 
+from coordinator.protocol.pushes import PATIENCE_S
 from coordinator.protocol.reports import Activate, Report
-from coordinator.sdk.push_sender import PATIENCE_S
 from coordinator.sdk.replica.envelopes import next_envelope
 
 

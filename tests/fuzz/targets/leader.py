@@ -73,6 +73,21 @@ def envelopes(fuzz):
     cell.assert_healthy(fuzz.random)
 
 
+@target(Purpose.PUSH, rounds=6)
+def pushes(fuzz):
+    cell = fresh_cell()
+    for number in range(1, INPUTS):
+        command, _, key = _command(fuzz, cell)
+        sample = cell.push_commands([_request(fuzz, cell, pack(command))], number << 20, key)
+        given = fuzz.frame(sample, key)
+        queued = cell.leader.pushes.receive(given.data) == "queued"
+        assert not (queued and given.forged)
+        cell.run()
+        assert fuzz.problems <= MAX_PROBLEMS
+        fuzz.record(given, queued)
+    cell.assert_healthy(fuzz.random)
+
+
 @target(rounds=12)
 def commands(fuzz):
     cell = fresh_cell()
