@@ -12,6 +12,9 @@ PUSHED_COMMANDS = (c.Suspend, c.Resume, c.Inspect)
 PUSHED_REPORTS = (r.Activate, r.Applied)
 PATIENCE_S = 0.25
 """When pushes have had no answer for this long, they are sent again through Kafka."""
+LONGEST_WAIT_S = 0.75
+"""A push is sent again after this long even if others are being answered. It is less than the
+shortest `activation_ms`."""
 
 
 class Push(Incoming):

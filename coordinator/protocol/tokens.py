@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from coordinator.errors import InvalidInput
-from coordinator.protocol.claims import Certificate, Claims
+from coordinator.protocol.claims import Claims
 from coordinator.protocol.codec import explain
 from coordinator.protocol.keys import PublicKey, SigningKey, signature_of, verifies_quickly
 from coordinator.protocol.values import MAX_TOKEN_CHARS
@@ -39,12 +39,10 @@ def issue(key: SigningKey, claims: Claims, **headers: str | int) -> str:
 
 def verify(kind: type[C], token: str, key: PublicKey) -> C:
     parts = _split(kind, token)
-    # Each reader of the log checks the certificates in it.
-    verifies = PublicKey.verifies if kind is Certificate else verifies_quickly
     if (
         parts is None
         or parts.header.get("alg") != ALGORITHM
-        or not verifies(key, parts.signature, token.rpartition(".")[0].encode())
+        or not verifies_quickly(key, parts.signature, token.rpartition(".")[0].encode())
     ):
         raise InvalidInput(f"the {_noun(kind)} is not a JWT signed by key {key.id}")
     if parts.header.get("typ") != kind.TYPE:
@@ -95,8 +93,9 @@ def _to_base64(data: bytes) -> bytes:
 
 
 def _from_base64(part: str) -> bytes:
-    text = part.encode().rstrip(b"=")
-    if _to_base64(data := urlsafe_b64decode(text + b"==")) != text:
+    text = part.encode()
+    padded = urlsafe_b64encode(data := urlsafe_b64decode(text + b"=="))
+    if text not in (padded.rstrip(b"="), padded):
         raise ValueError("it is not canonical base64url")
     return data
 

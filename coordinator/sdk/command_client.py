@@ -26,7 +26,7 @@ from coordinator.protocol.enums import Lane, Reason
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.levels import Software
-from coordinator.protocol.pushes import PATIENCE_S, PUSHED_COMMANDS
+from coordinator.protocol.pushes import LONGEST_WAIT_S, PATIENCE_S, PUSHED_COMMANDS
 from coordinator.protocol.replies import Replies, Reply
 from coordinator.protocol.values import MAX_ENVELOPE_MESSAGES
 from coordinator.sdk.push_sender import PushSender
@@ -184,7 +184,7 @@ class CommandClient:
         self._needed.set()
         try:
             if may_push and self._pusher.ticket is not None:
-                await self._push(call, min(FIRST_RESEND_S, (give_up - clock.now()) / 2))
+                await self._push(call, min(LONGEST_WAIT_S, (give_up - clock.now()) / 2))
             while not (call.reply or self._too_old) and (left_s := give_up - clock.now()) > 0:
                 queue.calls[call] = None
                 queue.ready.set()

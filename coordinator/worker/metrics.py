@@ -80,7 +80,7 @@ class LeaderMetrics:
         self._state, self._labels = state, {"cell": state.cell}
         self.traces: FIFOCache[SandboxKey, str] = FIFOCache(MAX_REMEMBERED)
         """For each sandbox, the worker's span of the last command that may give it an owner."""
-        self.pushes: Counter[str] = Counter()
+        self.pushes = Counter(queued=0)  # so that the metric exists before any push
         """The outcomes since the last `measure`."""
         self._ordered_ms: dict[SandboxKey, int] = {}
         self._frozen_ms: FIFOCache[SandboxKey, int] = FIFOCache(MAX_REMEMBERED)

@@ -31,6 +31,8 @@ batches would be accepted late and together, and the leader would then be idle."
 BURST_BYTES = 8192
 LINGER_PER_APPEND = 0.5
 CLOCK_ERROR_REPORTED_MS = 30_000
+MAX_REFUSED_PUSH_KIB = 256
+"""In one heartbeat, with at least 1 for each push. Refusing more would delay the lanes."""
 
 
 class Term:
@@ -53,6 +55,7 @@ class Term:
         self._appending_since_ms = self._appended_ms = context.clock.now_ms()
         self._linger = AdaptiveLinger(context.clock, LINGER_PER_APPEND)
         self._resign = self._lingering = False
+        self._refused_push_kib = 0
 
     @property
     def caught_up_ms(self) -> int:
@@ -90,6 +93,7 @@ class Term:
                 state = self._leader.state
                 self._notices.prepare(state.replicas[each].pool for each in state.directives)
                 await context.clock.sleep(context.heartbeat_s)
+                self._refused_push_kib = 0
                 disconnected_since_ms = max(self.caught_up_ms, self._appending_since_ms)
                 if self._appended_ms - disconnected_since_ms > silence_ms and not self._resign:
                     context.log.warning(
@@ -115,9 +119,14 @@ class Term:
     def _on_push(self, data: bytes) -> None:
         outcome = self._leader.pushes.receive(data)
         self._metrics.pushes[outcome] += 1
+        if outcome != "queued":
+            self._refused_push_kib += len(data) // 1024 + 1
+            if self._refused_push_kib > MAX_REFUSED_PUSH_KIB:
+                self._link.drop()
+            return
         # Deciding in bursts costs less, and lets an append end sooner. Its end wakes the loop.
         waiting = self._leader.has_batch_in_flight or self._lingering
-        if outcome == "queued" and (not waiting or self._leader.pushes.queued_bytes >= BURST_BYTES):
+        if not waiting or self._leader.pushes.queued_bytes >= BURST_BYTES:
             self._wake.set()
 
     def _replicas_reachable(self) -> bool:

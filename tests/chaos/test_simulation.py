@@ -15,6 +15,7 @@ from coordinator.chaos.simulation.network import NetworkFault
 from coordinator.chaos.simulation.run import simulate
 from coordinator.chaos.simulation.seeds import reports
 from coordinator.cli import coordinator
+from coordinator.transport.ports import LEADER
 from tests.chaos.test_mutants import no_tombstones
 from tests.real.conftest import coordinator_json
 
@@ -51,6 +52,17 @@ def test_an_append_that_lands_after_its_leader_was_replaced_is_fenced():
 
     verdict = check_history(simulate(1, nemesis)[0])
     assert (verdict.violations, verdict.counts["batch of a sealed term"] > 0) == ([], True)
+
+
+def test_a_leader_stops_listening_to_a_flood_of_pushes_and_later_listens_again():
+    listeners = []
+
+    async def nemesis(cluster, end):
+        for copies, wait_s in ((100, 0.2), (600, 0.2), (0, 15), (0, 0)):
+            listeners.append(cluster.network.push(LEADER, b"junk", copies))
+            await cluster.clock.sleep(wait_s)
+
+    assert (check_history(simulate(1, nemesis)[0]).violations, listeners) == ([], [1, 1, 0, 1])
 
 
 def test_waiting_is_excused_when_an_operator_has_cordoned_every_replica():

@@ -5,12 +5,12 @@ import gc
 import weakref
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from coordinator.engine.log import snapshot
-from coordinator.engine.rules.status import encode_status, sandbox_status
+from coordinator.engine.rules.status import StatusFields
 from coordinator.protocol import commands as c
-from coordinator.protocol.codec import decode
 from coordinator.protocol.enums import Lane
 from coordinator.protocol.replies import SandboxStatus
 from coordinator.protocol.values import digest_of
@@ -22,14 +22,12 @@ from coordinator.transport.ports import Topic
 from tests.story import WALL_MS, Cell
 
 
-def test_a_status_for_redis_decodes_to_its_model():
-    cell = Cell()
-    cell.admit("waiting", labels={"a": "b"})
-    cell.do(c.Delete, "never-admitted")
-    rows = list(cell.state.sandboxes.values())
-    cell.join("a")
-    for row in [*rows, cell.row("waiting")]:
-        assert decode(SandboxStatus, encode_status(row)) == sandbox_status(row)
+def test_the_struct_that_encodes_a_status_has_the_fields_and_defaults_of_its_model():
+    struct = {field.name: field for field in msgspec.structs.fields(StatusFields)}
+    assert struct.keys() == SandboxStatus.model_fields.keys()
+    defaults = {name: field.default for name, field in struct.items() if not field.required}
+    assert defaults.pop("labels") is None
+    assert defaults == {name: SandboxStatus.model_fields[name].default for name in defaults}
 
 
 def test_rows_share_what_they_have_in_common_after_a_snapshot_too():

@@ -14,10 +14,10 @@ from random import Random
 from typing import NamedTuple
 from unittest.mock import patch
 
-from jwt.algorithms import OKPAlgorithm
+from nacl import bindings as sodium
 
 from coordinator.protocol import codec
-from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.keys import SIGNATURE_BYTES, PublicKey
 from tests.fuzz import corpus, signing
 from tests.fuzz.mutate import Mutator
 
@@ -71,20 +71,26 @@ class Fuzz:
     @contextmanager
     def watching(self):
         """Note which signatures the product itself finds good, and how much it validates."""
-        of_frame, of_token, explain = PublicKey.verifies, OKPAlgorithm.verify, codec.explain_all
+        by_openssl, by_sodium = PublicKey.verifies, sodium.crypto_sign_open
+        explain = codec.explain_all
 
         def noted(signature, good):
             if good:
                 self._verified.add(signature)
             return good
 
+        def opened(signed, key):
+            message = by_sodium(signed, key)
+            noted(signed[:SIGNATURE_BYTES], True)
+            return message
+
         def counted(problems):
             self.problems = max(self.problems, len(problems))
             return explain(problems)
 
         with (
-            patch.object(PublicKey, "verifies", lambda k, s, m: noted(s, of_frame(k, s, m))),
-            patch.object(OKPAlgorithm, "verify", lambda a, m, k, s: noted(s, of_token(a, m, k, s))),
+            patch.object(PublicKey, "verifies", lambda k, s, m: noted(s, by_openssl(k, s, m))),
+            patch.object(sodium, "crypto_sign_open", opened),
             patch.object(codec, "explain_all", counted),
         ):
             yield

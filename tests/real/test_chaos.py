@@ -34,7 +34,7 @@ async def serving(lab, *sandboxes):
 def test_a_run_from_the_command_line(tmp_path):
     names = [scenario["name"] for scenario in coordinator_json("chaos", "list")]
     assert names == [*SCENARIOS, "mixed"]
-    options = "--scenario", "kill-both", "--duration", 6, "--lease", 4, "--seed", 1
+    options = "--scenario", "kill-both", "--duration", 6, "--lease", 4, "--seed", 1, "--rate", 20
     done = coordinator_json("chaos", "run", *options, cwd=tmp_path)
     assert (done["ok"], done["violations"], done["faults"] >= 2) == (True, 0, True)
     assert "kill: worker-" in (tmp_path / "chaos-report.html").read_text()

@@ -68,7 +68,7 @@ async def test_a_damaged_redis_repairs_itself_and_the_revoked_owner_stays_out(de
         assert handler.usable() == [("other", 1)]
 
 
-async def test_a_replica_issues_no_write_to_redis(deploy):
+async def test_a_replica_writes_no_key_in_redis_and_works_with_no_right_to_a_channel(deploy):
     async with (
         deploy() as cell,
         aclosing(RedisProjectionReader(cell.config.redis, "default")) as projection,
@@ -84,7 +84,7 @@ async def test_a_replica_issues_no_write_to_redis(deploy):
         await cell.authority.admit("box", policy=b"p")
         await cell.active("box")
         assert name in [client["user"] for client in await redis.client_list()]
-        assert await redis.acl_log() == []
+        assert {denial["object"] for denial in await redis.acl_log()} == {"subscribe"}
 
 
 async def test_sessions_stop_without_kafka_and_reopen_where_they_were(deploy):

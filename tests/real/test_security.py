@@ -4,8 +4,9 @@ import asyncio
 import json
 import signal
 import ssl
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
+from itertools import product
 
 import httpx
 import pytest
@@ -37,6 +38,7 @@ async def secured(tmp_path_factory):
     servers = Secured(tmp_path_factory.mktemp("secured"))
     try:
         await servers.start()
+        await servers.ask("redis", "CONFIG", "SET", "acl-pubsub-default", "allchannels")
         template = read_toml(V1 / "coordinator.toml") | {"cell": "default", "cells": {"default": 0}}
         asking = partial(coordinator_json, "acl", config=servers.config("worker", template))
         api, replica = ("authority", "auditor", "--user", "api"), ("replica", "--user", "replica")
@@ -163,7 +165,7 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
 
 
 async def one_tenant_finds_nothing_of_another(secured, cli, authority, replica):
-    """Make a second tenant, and have its two accounts try every topic and every key."""
+    """Make a second tenant, and have its two accounts try every topic, key and channel."""
     folder, rival = secured.folder, "*riva[l]"  # unescaped, its pattern would match others' keys
     key, enrolment = SigningKey.generate(), SigningKey.generate()
     for name, made in (("rival.pem", key), ("rival-pool.pem", enrolment)):
@@ -192,13 +194,51 @@ async def one_tenant_finds_nothing_of_another(secured, cli, authority, replica):
         await theirs.wait_for("their-box", workspace=rival)
         await authority.admit("private-id", pins={"pin": "private pin"}, policy=b"private policy")
         await authority.wait_for("private-id")
+
+        async def pushed():
+            before = await bus.bounds(Topic.COMMANDS, 0)
+            await authority.inspect("private-id")
+            await theirs.inspect("their-box", workspace=rival)
+            return await bus.bounds(Topic.COMMANDS, 0) == before
+
+        async with aclosing(KafkaBus(secured.superuser)) as bus:
+            await until(pushed)
         assert not (denied := await secured.denials()), denied
         seen = b"".join([await secured.everything_readable(each) for each in (gateway, pool)])
+        seen += await everything_overheard(secured, (gateway, pool), authority, their_replica)
     assert b"their-box" in seen
     assert b"their policy" in seen
     ours = Config.load(secured.paths["authority"]).key("authority").public.id
     for private in ("private", "revoked", replica.id, ours):
         assert private.encode() not in seen, private
+
+
+async def everything_overheard(secured, configs, authority, their_replica):
+    """Try every channel in use. Only those of replies open, and what they carry is encrypted."""
+    heard, opened, channels = [], set(), await secured.ask("redis", "PUBSUB", "CHANNELS")
+    async with AsyncExitStack() as exits:
+        for config, channel in product(configs, channels):
+            client = (await exits.enter_async_context(connect(config))).projection.client
+            listener = await exits.enter_async_context(client.pubsub())
+            with pytest.raises(NoPermissionError):
+                await client.execute_command("PSUBSCRIBE", "*")
+            if not channel.endswith(b":push:leader"):
+                with pytest.raises(NoPermissionError):
+                    await client.publish(channel, b"junk")
+            with suppress(NoPermissionError):
+                await listener.subscribe(channel)
+                await listener.get_message(timeout=60)
+                opened.add((channel.decode().partition("}:")[2], listener))
+
+        async def overheard():
+            await authority.inspect("private-id")
+            heard.extend([await listener.get_message() for _, listener in opened])
+            return b"".join(message["data"] for message in heard if message)
+
+        data = await until(overheard)
+    others = {name for name, _ in opened if not name.startswith("push:client:")}
+    assert others == {f"pool:rival:push:{their_replica.id}"}
+    return data
 
 
 async def waiving_receipts(folder):

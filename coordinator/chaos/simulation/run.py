@@ -58,7 +58,7 @@ async def _run(cluster: SimCluster, nemesis: Nemesis) -> None:
     workers = [cluster.run_worker() for _ in range(random.choice([1, 2, 2, 2, 3]))]
     async with background(*workers, cluster.run_consumer_group()), cluster.clients.open():
         grace_ms = cluster.timing.lease_ms if random.random() < 0.1 else 0
-        rate = 2 if random.random() < 0.3 else None
+        rate = 1 if random.random() < 0.3 else None
         await cluster.tenants.declare(cluster.connection, cluster.keys.operator, grace_ms, rate)
         replicas = [cluster.run_replica() for _ in range(random.choice([2, 2, 3]))]
         routers = [cluster.run_router()] if random.random() < 0.25 else []
@@ -68,7 +68,10 @@ async def _run(cluster: SimCluster, nemesis: Nemesis) -> None:
             history.began = clock.now()
             cluster.longest_downtime_s = history.lease_s
             workload = cluster.workload.run(disruptive=True, may_delete_a_workspace=True)
-            async with background(workload, _finalize_during_faults(cluster)):
+            # A replay matters most for a push that was refused for its rate, and those are rare.
+            longest_s = (FAULT_LEASES + 1) * history.lease_s
+            replays = [_inject(cluster, "replayed pushes", longest_s)] if rate else []
+            async with background(workload, _finalize_during_faults(cluster), *replays):
                 await clock.sleep(random.uniform(0, history.lease_s / 2))
                 await nemesis(cluster, clock.now() + FAULT_LEASES * history.lease_s)
             cluster.longest_downtime_s = 1.0
@@ -142,9 +145,11 @@ async def _nemesis(cluster: SimCluster, end: float) -> None:
 async def _inject(cluster: SimCluster, kind: str, seconds: float) -> None:
     fault = Fault(kind, "", cluster.clock.now())
     cluster.history.faults.append(fault)
-    with FAULTS[kind].inject(cluster, fault):
-        await cluster.clock.sleep(seconds)
-    fault.ended = fault.ended or cluster.clock.now()
+    try:
+        with FAULTS[kind].inject(cluster, fault):
+            await cluster.clock.sleep(seconds)
+    finally:
+        fault.ended = fault.ended or cluster.clock.now()
 
 
 @contextmanager

@@ -162,13 +162,18 @@ def redis_rules(config: Config, roles: Collection[str], scope: Scope) -> str:
         for cell in config.cells if role.every_cell else [config.cell]:
             named = _key_patterns(keys := RedisKeys(config.redis.prefix, cell), scope)
             if role.listens:  # a selector keeps each channel to one direction
-                selectors.update(f"(+subscribe &{channel})" for channel in named[role.listens])
-                selectors.add(f"(+publish &{keys.channel(LEADER)})")
+                selectors.update(_selector("subscribe", each) for each in named[role.listens])
+                selectors.add(_selector("publish", keys.channel(LEADER)))
             patterns.update(f"%R~{pattern}" for name in role.keys for pattern in named[name])
     allowed = [*sorted(patterns), "-@all", *(f"+{command}" for command in sorted(commands))]
     return " ".join(
         ["on", "resetkeys", "resetchannels", "clearselectors", *allowed, *sorted(selectors)]
     )
+
+
+def _selector(command: str, channel: str) -> str:
+    """A new selector starts with the server's `acl-pubsub-default`, which may be every channel."""
+    return f"(resetchannels +{command} &{channel})"
 
 
 def _key_patterns(keys: RedisKeys, scope: Scope) -> dict[str, list[str]]:

@@ -352,7 +352,7 @@ class Replica:
         clock = self._connection.clock
         while True:
             table, outbox, now = self._table, self._table.push_outbox, clock.now()
-            while reports := outbox.take():
+            while reports := outbox.take(now):
                 body = Reports(ownership_partition=self._inbox.partition, reports=reports)
                 self._pusher.send(table.key, body)
             self._to_push.clear()

@@ -21,6 +21,7 @@ from redis.asyncio.sentinel import (
 )
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import RedisError
 from redis.maint_notifications import MaintNotificationsConfig
 
 from coordinator.config import RedisSettings
@@ -34,6 +35,9 @@ _QUIET = {
     "maint_notifications_config": MaintNotificationsConfig(enabled=False),
 }
 """By default redis-py sends commands on connecting that a narrow ACL refuses and logs."""
+
+FAILURES = (RedisError, OSError, ValueError, TypeError, LookupError, AttributeError)
+"""What a call may raise. redis-py raises the last four for an answer of the wrong shape."""
 
 
 class _Plain(PrimaryOnly, Connection):

@@ -11,7 +11,7 @@ from redis.exceptions import RedisError
 from coordinator.config import RedisSettings
 from coordinator.tasks import background
 from coordinator.transport.ports import Channel
-from coordinator.transport.redis.clients import unavailable
+from coordinator.transport.redis.clients import FAILURES, unavailable
 from coordinator.transport.redis.primary import NOT_PRIMARY
 from coordinator.transport.redis.reader import RedisKeys, RedisProjectionReader
 
@@ -32,7 +32,7 @@ class RedisSubscription:
         while True:
             try:
                 answer = await self._connection.read_response(push_request=True)
-            except (RedisError, OSError, ValueError) as error:
+            except FAILURES as error:
                 raise unavailable(error, self._settings) from error
             self._heard = True
             match answer:

@@ -6,14 +6,12 @@ from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from redis.exceptions import RedisError
-
 from coordinator.config import RedisSettings
 from coordinator.errors import Unavailable
 from coordinator.protocol.codec import printable
 from coordinator.tasks import cancellable
 from coordinator.transport.ports import Channel, Checkpoint, InPool
-from coordinator.transport.redis.clients import clients, unavailable
+from coordinator.transport.redis.clients import FAILURES, clients, unavailable
 
 FORMAT = 1
 MAX_CONNECTIONS = 16
@@ -64,7 +62,7 @@ class RedisProjectionReader:
             async with asyncio.timeout(self._settings.timeout_ms / 1000), self._places:
                 with cancellable():
                     yield
-        except (TimeoutError, RedisError, OSError) as error:
+        except FAILURES as error:
             raise unavailable(error, self._settings) from error
 
     async def checkpoint(self) -> Checkpoint:
