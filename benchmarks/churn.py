@@ -1,5 +1,7 @@
 """Measure the memory that admitting and deleting sandboxes leaves behind."""
 
+import asyncio
+import time
 from statistics import linear_regression
 
 from redis.asyncio import Redis
@@ -16,6 +18,8 @@ SAMPLES = 100
 CALLERS = 1024
 TIMEOUT_S = 30.0
 """An outcome is kept for a minute longer than this, and memory levels off after that."""
+PER_SECOND = 2000
+"""The outcomes in memory follow the rate, so a rate that varied would hide the slope."""
 BYTES_ALLOWED = 24
 
 
@@ -30,7 +34,9 @@ async def churn(servers: BenchServers, sizes: Sizes) -> list[Figure]:
             await cell.authority.admit(name)
             await cell.authority.delete(name)
 
+        began = time.monotonic()
         while deleted[-1] < sizes.deletions:
+            await asyncio.sleep(began + deleted[-1] / PER_SECOND - time.monotonic())
             deleted.append(deleted[-1] + sizes.deletions // SAMPLES)
             await loads.for_each(map(long_name, range(*deleted[-2:])), admit_and_delete, CALLERS)
             worker_bytes.append(memory_of(cell.workers[0])[0])

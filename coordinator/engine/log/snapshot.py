@@ -39,6 +39,7 @@ T = TypeVar("T")
 CHUNK_BYTES = 512 * 1024
 PAGE_ROWS = 500
 PAGE_POLICIES = 8
+PAGE_BUCKETS = 16
 MAX_PAGE_BYTES = 1024 * 1024 * 1024
 INFLATE_STEP_BYTES = 4 * 1024 * 1024
 _LEVEL_1_COLUMNS: dict[type, int] = {Sandbox: 13, Session: 9, Replica: 21}
@@ -117,7 +118,7 @@ def _pages(tables: Tables) -> Iterator[bytes]:
     for deleted in _groups(tables.tombstones.recent.items(), PAGE_ROWS):
         yield pack({"deleted": deleted})
     sets = tables.tombstones.digests.items()
-    for buckets in _groups(((name, one) for name, each in sets for one in each), PAGE_ROWS):
+    for buckets in _groups(((name, one) for name, each in sets for one in each), PAGE_BUCKETS):
         yield pack({"digests": buckets})
 
 

@@ -8,7 +8,8 @@ immutable, so a copy of the list is a consistent copy of the set.
 from coordinator.protocol.values import digest_of
 
 DIGEST_BYTES = 16
-BUCKET_BYTES = 128 * DIGEST_BYTES
+BUCKET_BYTES = 1024 * DIGEST_BYTES
+"""Buckets of an eighth of this size leave the heap in pieces, which costs 6 bytes a digest."""
 
 DigestSet = list[bytes]
 
