@@ -11,6 +11,7 @@ import uvloop
 
 from benchmarks import comparisons, isolation, report
 from benchmarks.churn import churn
+from benchmarks.cold_start import cold_start
 from benchmarks.figures import Figure
 from benchmarks.handover import handover
 from benchmarks.kafka_client import kafka_client
@@ -33,6 +34,7 @@ BENCHMARKS: dict[str, Callable[[BenchServers, Sizes, float], Awaitable[list[Figu
     "cells": lambda servers, *_: handover(servers),
     "subsets": lambda servers, sizes, _: subsets(servers, sizes),
     "scale": lambda servers, sizes, _: scale(servers, sizes),
+    "cold_start": lambda servers, sizes, _: cold_start(servers, sizes),
     "churn": lambda servers, sizes, _: churn(servers, sizes),
 }
 

@@ -10,22 +10,25 @@ from typing import Any
 import yaml
 
 from benchmarks.loads import for_each
+from benchmarks.logs import LogGenerator
 from benchmarks.servers import BenchServers, until
 from benchmarks.system import REPLICAS, Sandboxes
 from coordinator import Authority, Operator, Replica, Session, SigningKey
-from coordinator.config import read_config
+from coordinator.config import KEY_NAMES, read_config
 from coordinator.dev.local.processes import Process
+from coordinator.engine.log.genesis import Keyring
 from coordinator.engine.rules.rows import short_id
 from coordinator.files import write_durably
 from coordinator.ops.provision.cells import DECLARATION_NAME, ProvisionSpec, provision
-from coordinator.protocol.codec import decode
+from coordinator.protocol.codec import decode, peek
 from coordinator.protocol.events import LeasesRenewed
 from coordinator.protocol.frames import Frame, Purpose
+from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.records import Batch, Claim
 from coordinator.replay.log_reader import records
 from coordinator.tasks import background
 from coordinator.transport.connection import connect
-from coordinator.transport.ports import Record, Topic
+from coordinator.transport.ports import Message, Record, Topic
 
 TIMEOUT_S = 60.0
 CAPACITY = 1_000_000
@@ -66,6 +69,19 @@ class BenchCell:
         )
         await until(ready.exists)
         return self.workers[-1]
+
+    async def fill(self, size: int, snapshot_events: int, level: int = LATEST_LEVEL) -> None:
+        """Write the log of `size` suspended sandboxes, which a worker then replays."""
+        self.path.write_text(f"{self.path.read_text()}\n[worker]\n{snapshot_events = }\n")
+        keys = Keyring(**{name: self.config.key(name) for name in KEY_NAMES})
+        async with connect(self.config) as connection, connection.bus.writer() as writer:
+            for data in LogGenerator(keys, level).at_rest(size):
+                await writer.send([Message(Topic.LOG, connection.partition, data)])
+
+    async def has_a_snapshot(self) -> bool:
+        end = await self.end_of(Topic.SNAPSHOTS)
+        last = await self.read(Topic.SNAPSHOTS, max(end - 1, 0), end)
+        return any(peek(record.value, "purpose") == Purpose.SNAPSHOT for record in last)
 
     async def leader_of(self, cell: str = "default") -> Process | None:
         """Return the worker whose claim is the last in that cell's log."""

@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from statistics import median
 
 from benchmarks import kafka_latency, loads
@@ -16,8 +17,8 @@ from benchmarks.system import REPLICAS, System
 from coordinator.protocol.timing import DEFAULT_LEASE_MS
 
 OURS, ETCD, BATCHED = SIDES = "ours", "etcd", "etcd, batched"
-WAKE_HOPS = 6
-"""The command, its batch, the take, the activation, its batch, and the begin."""
+WAKE_APPENDS = 2
+"""The reservation and the activation, each of which must be durable before anyone sees it."""
 
 Runs = defaultdict[str, list[float]]
 
@@ -84,17 +85,18 @@ async def cycles(servers: BenchServers, sizes: Sizes, receipts: bool) -> list[Fi
         }
         for side in SIDES
     }
-    name, goal = ("fenced_cycles", 1.5) if receipts else ("cycles", 3)
+    name, goal = ("fenced_cycles", 2.5) if receipts else ("cycles", 3)
+    batched = Figure(f"{name}_batched", "cycles/s", rates[OURS], rates[BATCHED], BATCHED)
     return [
         Figure(name, "cycles/s", rates[OURS], rates[ETCD], ETCD, ("at least", goal), profile),
-        Figure(f"{name}_batched", "cycles/s", rates[OURS], rates[BATCHED], BATCHED),
+        replace(batched, target=("at least", 1)) if receipts else batched,
     ]
 
 
 async def wake(servers: BenchServers, sizes: Sizes, per_second: float) -> list[Figure]:
     busy: Runs = defaultdict(list)
     idle: Runs = defaultdict(list)
-    round_trips: defaultdict[int, list[float]] = defaultdict(list)
+    floor: list[float] = []
     async with _all_sides(servers, sizes) as sides:
         for _ in range(sizes.runs):
             for side, (system, names) in sides.items():
@@ -103,16 +105,14 @@ async def wake(servers: BenchServers, sizes: Sizes, per_second: float) -> list[F
                 if side != BATCHED:
                     times = await loads.idle_wakes(system, names[0], sizes.seconds / 2)
                     idle[side].append(percentile_ms(times, 50))
-            for hops in (1, WAKE_HOPS):
-                times = await kafka_latency.round_trips(servers, hops, sizes.seconds / 2)
-                round_trips[hops].append(percentile_ms(times, 50))
-    load, hopping = {"arrivals a second": round(per_second)}, f"{WAKE_HOPS} Kafka round trips"
+            times = await kafka_latency.appends(servers, WAKE_APPENDS, sizes.seconds / 2)
+            floor.append(percentile_ms(times, 50))
+    load = {"arrivals a second": round(per_second)}
     return [
         Figure("wake", "ms, p95", busy[OURS], busy[ETCD], ETCD, ("at most", 1), load),
         Figure("wake_batched", "ms, p95", busy[OURS], busy[BATCHED], BATCHED),
-        Figure("wake_idle", "ms, p50", idle[OURS], round_trips[WAKE_HOPS], hopping, ("at most", 2)),
-        Figure("wake_idle_etcd", "ms, p50", idle[OURS], idle[ETCD], ETCD),
-        Figure("kafka_round_trip", "ms, p50", idle[OURS], round_trips[1], "1 Kafka round trip"),
+        Figure("wake_idle", "ms, p50", idle[OURS], idle[ETCD], ETCD, ("at most", 2)),
+        Figure("wake_idle_floor", "ms, p50", idle[OURS], floor, f"{WAKE_APPENDS} bare appends"),
     ]
 
 
@@ -123,7 +123,7 @@ async def failover(servers: BenchServers, sizes: Sizes) -> list[Figure]:
             async with deployed(servers, side, lease_ms=sizes.failover_lease_ms) as system:
                 times[side].append(await _fail_over(system, sizes.failover_sessions))
     return [
-        Figure("failover", "s", times[OURS], times[ETCD], ETCD, ("at most", 0.5)),
+        Figure("failover", "s", times[OURS], times[ETCD], ETCD, ("at most", 0.33)),
         Figure("failover_batched", "s", times[OURS], times[BATCHED], BATCHED),
     ]
 

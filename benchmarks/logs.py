@@ -47,8 +47,9 @@ def _admitted(provider_revision: int = 0) -> Fields:
 
 
 class LogGenerator:
-    def __init__(self, keys: Keyring) -> None:
-        self._keys, self._random = keys, random.Random(0)
+    def __init__(self, keys: Keyring, level: int = LATEST_LEVEL) -> None:
+        """Only `at_rest` can write a level below the latest."""
+        self._keys, self._level, self._random = keys, level, random.Random(0)
         self._replicas = {key_id(raw): raw for raw in map(self._random.randbytes, [32] * REPLICAS)}
         self._directives = dict.fromkeys(self._replicas, 0)
         self._seq = self._now_ms = self._beats = self._deadline_ms = 0
@@ -92,9 +93,9 @@ class LogGenerator:
 
     def _claim_the_log(self) -> Iterator[bytes]:
         keys = self._keys
-        first = genesis(keys, NAME, 0, workspace=NAME, pool=NAME, receipts=False)
+        first = genesis(keys, NAME, 0, workspace=NAME, pool=NAME, receipts=False, level=self._level)
         term = Claim(incarnation=0, term=1, nonce=bytes(16), worker="benchmark")
-        claim = sign(keys.cell, Purpose.CLAIM, NAME, term, LATEST_LEVEL)
+        claim = sign(keys.cell, Purpose.CLAIM, NAME, term, self._level)
         self._previous, self._claim = decode(Frame, first).digest, claim.digest
         yield from (first, encode(claim))
 
@@ -164,11 +165,11 @@ class LogGenerator:
             "time": {"cell_ms": now_ms, "heard_ms": now_ms, "wall_ms": wall_ms, "read_ms": wall_ms},
             "inputs": {"reports": {"offset": self._seq, "checksum": self._random.getrandbits(32)}},
             "decisions": decisions,
-            **({"began_ms": wall_ms} if has_changes else {}),
+            **({"began_ms": wall_ms} if has_changes and self._level >= 2 else {}),
             **replaced,
         }
         key = self._keys.cell
-        about = {"v": LATEST_LEVEL, "purpose": "batch", "cell": NAME, "key": key.public.raw}
+        about = {"v": self._level, "purpose": "batch", "cell": NAME, "key": key.public.raw}
         frame = Frame(**about, body=msgpack.packb(batch), signature=bytes(64))
         self._previous = frame.digest
         return encode(frame.model_copy(update={"signature": key.native.sign(frame.digest)}))

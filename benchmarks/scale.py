@@ -13,17 +13,12 @@ from redis.asyncio import Redis
 from benchmarks import fleet, loads
 from benchmarks.cell import BenchCell, deployed_cell
 from benchmarks.figures import Figure
-from benchmarks.logs import LogGenerator, long_name
+from benchmarks.logs import long_name
 from benchmarks.servers import BenchServers, memory_of, until
 from benchmarks.sizes import Sizes
 from benchmarks.system import run_and_wait
-from coordinator.config import KEY_NAMES
-from coordinator.engine.log.genesis import Keyring
-from coordinator.protocol.codec import peek
-from coordinator.protocol.frames import Purpose
 from coordinator.protocol.timing import Timing
-from coordinator.transport.connection import connect
-from coordinator.transport.ports import Message, Topic
+from coordinator.transport.ports import Topic
 
 IDLE_WINDOWS = 3
 
@@ -74,7 +69,7 @@ async def _measure_cell(servers: BenchServers, sizes: Sizes, size: int) -> Readi
     async with deployed_cell(servers, workers=0) as cell, Redis.from_url(servers.redis) as redis:
         await redis.flushall()
         # The snapshot falls some changes after the cell is full: under load, and not while idle.
-        await _fill(cell, size, 2 * size + 3 * len(active) + round(sizes.seconds * 5000))
+        await cell.fill(size, 2 * size + 3 * len(active) + round(sizes.seconds * 5000))
         leader = await cell.add_worker()
         await until(partial(cell.authority.lookup, active[0]))
         async with fleet.joined(cell, sizes.fleet) as replicas:
@@ -87,7 +82,7 @@ async def _measure_cell(servers: BenchServers, sizes: Sizes, size: int) -> Readi
             busy = partial(loads.top_rate, cell, active[: loads.CALLERS], sizes.seconds)
 
             start = await cell.end_of(Topic.LOG)
-            while not await _has_a_snapshot(cell):
+            while not await cell.has_a_snapshot():
                 await busy()
             found["snapshot pause"].append(await _longest_gap(cell, start))
             for _ in range(sizes.runs):
@@ -110,15 +105,6 @@ async def _measure_cell(servers: BenchServers, sizes: Sizes, size: int) -> Readi
     return found
 
 
-async def _fill(cell: BenchCell, size: int, snapshot_events: int) -> None:
-    """Write the log of `size` suspended sandboxes, which the worker then replays."""
-    cell.path.write_text(f"{cell.path.read_text()}\n[worker]\n{snapshot_events = }\n")
-    keys = Keyring(**{name: cell.config.key(name) for name in KEY_NAMES})
-    async with connect(cell.config) as connection, connection.bus.writer() as writer:
-        for data in LogGenerator(keys).at_rest(size):
-            await writer.send([Message(Topic.LOG, connection.partition, data)])
-
-
 async def _time(work: Awaitable[object]) -> float:
     began = time.perf_counter()
     await work
@@ -135,12 +121,6 @@ async def _idle(cell: BenchCell, label: str, seconds: float, found: Readings) ->
         size += sum(len(record.value) for record in await cell.read(topic, start, ends[topic]))
     found[f"idle CPU percent, {label}"].append(100 * used_s / seconds)
     found[f"idle bytes a second, {label}"].append(size / seconds)
-
-
-async def _has_a_snapshot(cell: BenchCell) -> bool:
-    end = await cell.end_of(Topic.SNAPSHOTS)
-    last = await cell.read(Topic.SNAPSHOTS, max(end - 1, 0), end)
-    return any(peek(record.value, "purpose") == Purpose.SNAPSHOT for record in last)
 
 
 async def _longest_gap(cell: BenchCell, start: int) -> float:

@@ -44,16 +44,18 @@ class BenchServers:
     def name(self, kind: str) -> str:
         return f"{kind}-{next(self._numbers)}"
 
-    def start(self, role: str, command: Sequence[str]) -> Process:
+    def start(self, role: str, command: Sequence[str], source: Path = CHECKOUT) -> Process:
         log = self.folder / "logs" / f"{self.name(role)}.log"
-        variables = {"PYTHONPATH": str(CHECKOUT)}
+        variables = {"PYTHONPATH": str(source)}
         process, _ = spawn(role, command, log, dies_with_parent=True, variables=variables)
         self._processes.append(process)
         return process
 
     @contextmanager
-    def running(self, role: str, module: str, *arguments: object) -> Iterator[Process]:
-        process = self.start(role, python(module, *map(str, arguments)))
+    def running(
+        self, role: str, module: str, *arguments: object, source: Path = CHECKOUT
+    ) -> Iterator[Process]:
+        process = self.start(role, python(module, *map(str, arguments)), source)
         try:
             yield process
         finally:

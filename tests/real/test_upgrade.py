@@ -1,17 +1,13 @@
 """Upgrade a cell of the released commit under load, roll it back, upgrade again, and finalize."""
 
 import asyncio
-import io
 import signal
-import subprocess
-import sys
-import tarfile
 from contextlib import closing
-from pathlib import Path
 
 import httpx
 import pytest
 
+from benchmarks.released import install
 from coordinator.chaos.checker.check import check_history
 from coordinator.chaos.real.lab import Lab
 from coordinator.chaos.real.run import ScenarioRun
@@ -24,7 +20,6 @@ from coordinator.protocol.claims import Bearer
 from coordinator.transport.ports import Topic
 from tests.real.conftest import answers, coordinator, coordinator_json, until
 
-RELEASED = "5786042fa4bc6e29da2681183f2785b0efcab5da"
 WORKERS = ("worker-1", "worker-2")
 TIMING = {"lease_ms": 10_000, "activation_ms": 20_000, "recovery_ms": 120_000}
 
@@ -32,13 +27,7 @@ TIMING = {"lease_ms": 10_000, "activation_ms": 20_000, "recovery_ms": 120_000}
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     """Install the released commit, and return the variables under which Python runs it."""
-    folder, root = tmp_path_factory.mktemp("released"), Path(__file__).parents[2]
-    archive = subprocess.check_output(["git", "archive", RELEASED], cwd=root)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder / "source", filter="data")
-    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", "site"]
-    subprocess.run([sys.executable, "-m", "pip", *install, "./source"], cwd=folder, check=True)
-    variables = {"PYTHONPATH": str(folder / "site")}
+    variables = {"PYTHONPATH": str(install(tmp_path_factory.mktemp("released")))}
     assert "0.1.0" in coordinator("--version", env=variables).stdout
     return variables
 

@@ -20,6 +20,7 @@ from coordinator.ops.provision.topic_checks import require_safe
 from coordinator.ops.provision.topics import SAFE_REPLICATION, SHARED_PARTITIONS, create_topics
 from coordinator.ops.recovery.survey import survey
 from coordinator.protocol.codec import checked
+from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.replay.log_reader import records
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.ports import Message, Topic
@@ -45,6 +46,7 @@ class ProvisionSpec:
     sentinels: str | None = None
     settings: dict[str, dict[str, object]] = field(default_factory=dict)
     """More of the configuration, by section."""
+    level: int = LATEST_LEVEL
 
 
 async def provision(directory: Path, spec: ProvisionSpec) -> Path:
@@ -125,9 +127,8 @@ def _declaration(keys: Keyring, spec: ProvisionSpec) -> str:
 
 
 def _first_record(keys: Keyring, cell: str, partition: int, spec: ProvisionSpec) -> bytes:
-    return genesis(
-        keys, cell, partition, workspace=spec.workspace, pool=spec.pool, receipts=spec.receipts
-    )
+    names = {"workspace": spec.workspace, "pool": spec.pool}
+    return genesis(keys, cell, partition, **names, receipts=spec.receipts, level=spec.level)
 
 
 async def _write_first_records(config: Config, new: list[str], spec: ProvisionSpec) -> None:
