@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
 
+MAX_TIME_S = 7200
 MAX_STEPS_AT_ONE_INSTANT = 1_000_000
 
 
@@ -101,6 +102,8 @@ class VirtualLoop(_Loop):  # type: ignore[misc]
             at, _, step = heapq.heappop(self._timers)
             if step.callback is not None:
                 self._now = max(self._now, at)
+                if self._now > MAX_TIME_S:
+                    raise Stuck(f"something still runs after {MAX_TIME_S} s")
                 return self._ready.append(step)
         if not main.done():
             raise Stuck("every task waits, and no timer is set")
