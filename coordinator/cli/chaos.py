@@ -23,7 +23,7 @@ from coordinator.protocol.codec import printable
 from coordinator.protocol.timing import DEFAULT_LEASE_MS, MAX_LEASE_MS
 
 SHORTEST_LEASE_S = 3
-DEFAULT_RATE = 200
+DEFAULT_RATE = 150
 SEEDS = click.IntRange(0, 2**53)
 
 report_option = click.option(

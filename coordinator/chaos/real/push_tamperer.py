@@ -12,7 +12,7 @@ from coordinator.chaos.forgeries import forge
 from coordinator.chaos.real.redis import RedisServers
 from coordinator.dev.local.processes import HOST
 from coordinator.errors import Unavailable
-from coordinator.tasks import background
+from coordinator.tasks import background, cancellable
 
 REMEMBERED = 2000
 ROUND_S = 0.1
@@ -30,19 +30,21 @@ class PushTamperer:
 
     async def run(self) -> None:
         while True:
-            with suppress(RedisError, OSError, Unavailable):
+            with cancellable(), suppress(RedisError, OSError, Unavailable):
                 port = self._servers.ports[await self._servers.primary()]
                 async with Redis(host=HOST, port=port) as client, background(self._listen(client)):
                     for forging in (False, False, True):
                         for _ in range(round(FORGING_S / ROUND_S)):
-                            await self._send(client, forging)
+                            with cancellable():
+                                await self._send(client, forging)
                             await asyncio.sleep(ROUND_S)
                     await client.client_kill_filter(_type="pubsub")
             await asyncio.sleep(ROUND_S)
 
     async def _listen(self, client: Redis) -> None:
         async with client.pubsub(ignore_subscribe_messages=True) as channels:
-            await channels.psubscribe(f"{self._prefix}:*")
+            with cancellable():
+                await channels.psubscribe(f"{self._prefix}:*")
             async for message in channels.listen():
                 if message["data"] not in self._sent:
                     self._seen.append((message["channel"], message["data"]))
