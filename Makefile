@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-browser check-deploy model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
+.PHONY: install demo test test-fast test-browser test-clients check-deploy model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
 
 install: .venv/.installed
 
@@ -27,6 +27,9 @@ test-fast: install
 
 test-browser: install
 	$(BIN)/python -m pytest -m browser $(ARGS)
+
+test-clients: install
+	$(BIN)/python -m pytest -m clients tests/clients tests/real/test_benchmarks.py $(ARGS)
 
 check-deploy: install
 	$(BIN)/python -m pytest -m deploy -rP --show-capture=stdout $(ARGS)

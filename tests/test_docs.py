@@ -13,6 +13,7 @@ from coordinator.protocol import declaration as d
 from coordinator.protocol.enums import Cause, Reason
 from coordinator.protocol.timing import Timing
 from coordinator.proxy.credentials.providers import Providers
+from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor.settings import Settings
 
 ROOT = Path(__file__).parents[1]
@@ -93,3 +94,8 @@ def test_a_mistake_in_a_sample_is_told_in_words(tmp_path, right, wrong, told):
     )
     with pytest.raises(ValueError, match=told):
         Providers.read(file)
+
+
+def test_the_sample_of_every_protocol_can_be_enforced():
+    [sample] = blocks("docs/proxy-protocols.md", "yaml")
+    assert Policy(sample.encode(), "sample", ignore_binaries=False).problems == {}

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import psutil
 
-from benchmarks.figures import Figure
 from benchmarks.loads import for_each
+from benchmarks.proxy.rows import Row
 from benchmarks.proxy.runtimes import RuntimeSpec, runtime_specs
 from benchmarks.proxy.testbed import TENANT, Testbed, UpstreamRoute
 from benchmarks.servers import memory_of
@@ -17,6 +17,13 @@ from coordinator import Config, Phase
 from coordinator.dev.local.processes import free_ports, terminate
 
 ADMITTING_AT_ONCE = 32
+SESSIONS_OF_THE_TARGETS = 1000
+IDLE_S = 10.0
+"""Three pings to each runtime."""
+
+
+def _at_most(most: float, medians: Mapping[str, float]) -> bool:
+    return medians["ours"] <= most
 
 
 async def _burst_s(routes: Sequence[UpstreamRoute]) -> float:
@@ -42,7 +49,7 @@ async def _sessions(bed: Testbed) -> set[tuple[str, int]]:
     return {(status.id, status.epoch) for status in listed if status.phase is Phase.ACTIVE}
 
 
-async def measure(bed: Testbed) -> list[Figure]:
+async def measure(bed: Testbed) -> list[Row]:
     deployment, (number, _, runs, run_s), ports = bed.deployment, bed.sizes, free_ports(2)
     specs = {spec.sandbox: spec for spec in runtime_specs(number, ports)}
     root = Config.load(deployment.config).root_key
@@ -50,30 +57,32 @@ async def measure(bed: Testbed) -> list[Figure]:
     await bed.proxied.call()
     alone, _ = memory_of(bed.supervisor)
 
-    def each_kib(name: str, target: bool) -> Figure:
-        kib = [(memory_of(bed.supervisor)[0] - alone) / number / 1024], [alone / 1024]
-        return Figure(name, "KiB", *kib, "a replica process", ("at most", 0.02) if target else None)
+    def each_kib() -> dict[str, list[float]]:
+        return {"ours": [(memory_of(bed.supervisor)[0] - alone) / number / 1024]}
 
     await for_each(specs, partial(_admit, bed, specs), ADMITTING_AT_ONCE)
     (process := psutil.Process(bed.supervisor.pid)).cpu_percent()
-    await asyncio.sleep(run_s)
-    figures = [
-        each_kib("idle_session", True),
-        Figure("idle_cpu", "% of a core", [process.cpu_percent()], [100], "a core"),
+    await asyncio.sleep(IDLE_S if number >= SESSIONS_OF_THE_TARGETS else run_s)
+    profile: dict[str, object] = {"sessions": number, "KiB of a replica process": alone / 1024}
+    rows = [
+        Row("idle_session_kib", each_kib(), profile=profile),
+        Row("idle_cpu_percent", {"ours": [process.cpu_percent()]}),
     ]
+    for row, most in zip(rows, (120, 3), strict=True) if number >= SESSIONS_OF_THE_TARGETS else ():
+        row.target, row.meets = f"At most {most}", partial(_at_most, most)
 
     routes = [replace(bed.proxied, proxy=f"http://{spec.proxy}") for spec in specs.values()]
     before = await _sessions(bed)
     cold = await _burst_s(routes)
     pairs = [(await _burst_s(routes), await _burst_s([bed.direct] * number)) for _ in range(runs)]
     warm, direct = zip(*pairs, strict=True)
-    figures += [
-        Figure("burst_first", "s", [cold], direct, "direct"),
-        Figure("burst", "s", warm, direct, "direct"),
-        each_kib("used_session", False),
+    rows += [
+        Row("burst_first_s", {"ours": [cold], "direct": direct}),
+        Row("burst_s", {"ours": warm, "direct": direct}),
+        Row("used_session_kib", each_kib()),
     ]
     if moved := before - await _sessions(bed):
         raise RuntimeError(f"{len(moved)} sessions did not last through the bursts")
     await for_each(specs, partial(deployment.authority.delete, workspace=TENANT))
     terminate([runtimes], 0)
-    return figures
+    return rows

@@ -1,85 +1,68 @@
-"""Time one sandbox's requests and streams, through the proxy and direct."""
+"""Send the same traffic through each proxy, and directly. The sides take turns."""
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
+from statistics import median, quantiles
 
-import aiohttp
+import psutil
 
-from benchmarks.figures import Figure, percentile_ms
-from benchmarks.loads import at_rate
-from benchmarks.proxy.testbed import EVENT_EVERY_S, Testbed, UpstreamRoute
-from coordinator.proxy.supervisor.settings import MIB
-from coordinator.tasks import background
+from benchmarks.proxy.generator import Way
+from benchmarks.proxy.rows import Row
+from benchmarks.proxy.testbed import TENANT, Testbed
 
+KEPT_CONNECTIONS = 64
 REQUESTS_PER_S = 50
 CONNECTIONS_PER_S = 20
 
-Measure = Callable[[UpstreamRoute, float], Awaitable[list[float]]]
+
+def p99(values: list[float]) -> float:
+    return quantiles(values, n=100, method="inclusive")[98]
 
 
-async def requests(route: UpstreamRoute, seconds: float) -> list[float]:
-    async with route.client() as client:
-        await asyncio.gather(*(route.call(client) for _ in range(8)))  # opens enough connections
-        return await at_rate(REQUESTS_PER_S, seconds, partial(route.call, client))
+def _ahead(times: float, of: Mapping[str, float]) -> bool:
+    return of["ours"] >= times * of["mitmproxy"] and of["ours"] >= of["squid"] / 2
 
 
-async def _connections(route: UpstreamRoute, seconds: float) -> list[float]:
-    return await at_rate(CONNECTIONS_PER_S, seconds, route.call)
+def _below_mitmproxy(of: Mapping[str, float]) -> bool:
+    return of["ours"] < of["mitmproxy"]
 
 
-async def _event_delays(streams: int, route: UpstreamRoute, seconds: float) -> list[float]:
-    delays: list[float] = []
-
-    async def follow(response: aiohttp.ClientResponse) -> None:
-        async for line in response.content:
-            if line.startswith(b"data:") and (sent := float(line[5:])) > began:
-                delays.append(time.monotonic() - sent)
-        raise RuntimeError("a stream was cut")
-
-    async with route.client() as client:
-        responses = [await route.get(client, "/times") for _ in range(streams)]
-        began = time.monotonic() + EVENT_EVERY_S  # older events waited for their reader
-        async with background(*map(follow, responses)):
-            await asyncio.sleep(seconds)
-        for response in responses:
-            response.close()
-    return delays
+def _adds_half(of: Mapping[str, float]) -> bool:
+    return of["ours"] - of["direct"] <= (of["mitmproxy"] - of["direct"]) / 2
 
 
-async def _download(route: UpstreamRoute, seconds: float) -> list[float]:
-    async with route.client() as client, await route.get(client, "/endless") as response:
-        size, began = 0, time.perf_counter()
-        while (took := time.perf_counter() - began) < seconds:
-            size += len(await response.content.readany())
-    return [size / MIB / took]
+async def measure(bed: Testbed, ways: Mapping[str, Way]) -> AsyncIterator[Row]:
+    ours = {"supervisor": bed.supervisor, "runtime": bed.deployment.processes[TENANT]}
 
+    def cpu_s() -> dict[str, float]:
+        return {name: sum(psutil.Process(each.pid).cpu_times()[:2]) for name, each in ours.items()}
 
-async def _proxied_and_direct(bed: Testbed, measure: Measure) -> list[Sequence[list[float]]]:
-    routes, (*_, runs, run_s) = (bed.proxied, bed.direct), bed.sizes
-    pairs = [[await measure(route, run_s) for route in routes] for _ in range(runs)]
-    return list(zip(*pairs, strict=True))
+    async def row(name: str, mode: str, count: int, figure: Callable[[list[float]], float]) -> Row:
+        runs, before = defaultdict[str, list[float]](list), cpu_s()
+        for _ in range(bed.sizes.runs):
+            for side, way in ways.items():
+                runs[side].append(figure(await way.measure(mode, bed.sizes.run_s, count)))
+        seconds = bed.sizes.runs * bed.sizes.run_s
+        shares = {part: round((used - before[part]) / seconds, 2) for part, used in cpu_s().items()}
+        return Row(name, runs, profile={"our share of a core": shares})
 
-
-async def _percentiles(bed: Testbed, name: str, measure: Measure, *percents: int) -> list[Figure]:
-    ours, direct = await _proxied_and_direct(bed, measure)
-
-    def figure(percent: int) -> Figure:
-        a, b = ([percentile_ms(run, percent) for run in side] for side in (ours, direct))
-        return Figure(f"{name}_p{percent}", "ms", a, b, "direct")
-
-    return [figure(percent) for percent in percents]
-
-
-async def latency(bed: Testbed) -> list[Figure]:
-    return [
-        *await _percentiles(bed, "request", requests, 50, 95, 99),
-        *await _percentiles(bed, "connection", _connections, 50, 95, 99),
-    ]
-
-
-async def streams(bed: Testbed) -> list[Figure]:
-    events = await _percentiles(bed, "event", partial(_event_delays, bed.sizes.streams), 50, 99)
-    ours, direct = ([rate for [rate] in side] for side in await _proxied_and_direct(bed, _download))
-    return [*events, Figure("download", "MiB/s", ours, direct, "direct")]
+    times = "{} times mitmproxy, and half of Squid".format
+    for arguments, target, meets in (
+        (("requests_per_second", "rate", KEPT_CONNECTIONS, sum), times(4), partial(_ahead, 4)),
+        (
+            ("request_p50_ms", "requests", REQUESTS_PER_S, median),
+            "Adds half of what mitmproxy adds",
+            _adds_half,
+        ),
+        (
+            ("connect_p50_ms", "connections", CONNECTIONS_PER_S, median),
+            "Below mitmproxy",
+            _below_mitmproxy,
+        ),
+        (("download_mib_per_second", "download", 1, sum), times(2), partial(_ahead, 2)),
+        (("event_p99_ms", "events", bed.sizes.streams, p99), "Below mitmproxy", _below_mitmproxy),
+    ):
+        found = await row(*arguments)
+        found.target, found.meets = target, meets
+        yield found

@@ -1,5 +1,6 @@
 """`coordinator policy`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,16 @@ import click
 from coordinator.cli import output
 from coordinator.cli.base import FILE, Group, combine
 from coordinator.errors import InvalidInput
-from coordinator.files import read_limited
+from coordinator.files import read_limited, read_text
 from coordinator.protocol.codec import printable
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy import ssrf
+from coordinator.proxy.policy.calls import Content
 from coordinator.proxy.policy.hosts import as_ip
+from coordinator.proxy.policy.matchers import MESSAGE_METHOD
 from coordinator.proxy.policy.notes import notes_on
 from coordinator.proxy.policy.rules import MAX_POLICY_BYTES, Policy
+from coordinator.proxy.policy.schema import MAX_INSPECTED_BYTES
 from coordinator.proxy.policy.targets import Target, split_url
 
 policy_file = combine(
@@ -23,6 +27,13 @@ policy_file = combine(
         "--ignore-binaries",
         is_flag=True,
         help="Let every program in the sandbox use every entry, as the supervisor's setting does.",
+    ),
+    click.option(
+        "--middleware",
+        "middlewares",
+        multiple=True,
+        metavar="NAME",
+        help="One that the supervisor's settings register. May be repeated.",
     ),
 )
 
@@ -34,9 +45,9 @@ def policy() -> None:
 
 @policy.command()
 @policy_file
-def check(file: Path, ignore_binaries: bool) -> int:
+def check(file: Path, ignore_binaries: bool, middlewares: tuple[str, ...]) -> int:
     """Exit 0 if the supervisor can enforce all of the network policy, or 1 and name each field."""
-    read = _read(file, ignore_binaries)
+    read = _read(file, ignore_binaries, middlewares)
     notes = notes_on(read)
     if output.wants_json():
         problems = [{"field": field, "message": why} for field, why in read.problems.items()]
@@ -52,12 +63,15 @@ def check(file: Path, ignore_binaries: bool) -> int:
 @policy_file
 @click.argument("method")
 @click.argument("url")
-def explain(file: Path, method: str, url: str, ignore_binaries: bool) -> int:
+@click.option("--body", type=FILE, help="Holds the request's JSON, for GraphQL, JSON-RPC or MCP.")
+def explain(file: Path, method: str, url: str, body: Path | None, **options: Any) -> int:
     """Say which rule decides a request. It exits 1 if the request is denied.
 
-    It looks no name up, so the supervisor may still refuse a name's addresses.
+    A ws:// or wss:// URL asks for a WebSocket, and the method WEBSOCKET_TEXT for a message on it.
+    It looks no name up and runs no middleware, so the supervisor may still refuse a request.
     """
-    found = _explain(_read(file, ignore_binaries), method, url)
+    text = "" if body is None else read_text(body, MAX_INSPECTED_BYTES, "the body")
+    found = _explain(_read(file, **options), method, url, text)
     if output.wants_json():
         output.print_json(found)
     else:
@@ -67,28 +81,35 @@ def explain(file: Path, method: str, url: str, ignore_binaries: bool) -> int:
     return 0 if found["allowed"] else 1
 
 
-def _explain(read: Policy, method: str, url: str) -> dict[str, Any]:
-    if not (method.isascii() and method.replace("-", "").isalpha()):
+def _explain(read: Policy, method: str, url: str, body: str) -> dict[str, Any]:
+    if not (method.isascii() and method.replace("-", "").replace("_", "").isalpha()):
         raise InvalidInput("METHOD must be a word such as GET")
+    url, upgrades = re.subn("^ws", "http", url, flags=re.IGNORECASE)
+    content = Content({b"content-type": b"application/json"}, body.encode(), bool(upgrades))
     try:
         _, destination, rest = split_url(url.partition("#")[0])
     except ValueError as error:
         raise InvalidInput(f"URL: {printable(str(error))}") from None
     found: dict[str, Any] = {"allowed": False, "destination": str(destination), "path": None}
     try:
-        route = read.route(destination)
-        ssrf.check(destination, filter(None, [as_ip(destination.host)]), route.address_rules)
+        addresses = [*filter(None, [as_ip(destination.host)])]
+        route = read.route(destination, addresses)
+        ssrf.check(destination, addresses, route.address_rules)
         if route.relayed:
             rule, violation = route.rule, None
         else:
             target = Target(rest)
             found["path"] = target.path
-            rule, violation = route.decide(method, target)
+            is_message = upgrades and method.upper() == MESSAGE_METHOD
+            rule, violation = route.decide("GET" if is_message else method, target, content)
+            if is_message and (selection := route.select(target)).judges_messages:
+                rule, violation = selection.decide_message(target, body)
     except ProxyError as refusal:
         return found | {"rule": refusal.rule, "error": refusal.code, "reason": refusal.detail}
     reason = f"{violation}, but the endpoint only audits" if violation else "it matches"
     return found | {"allowed": True, "rule": rule, "audited": bool(violation), "reason": reason}
 
 
-def _read(file: Path, ignore_binaries: bool) -> Policy:
-    return Policy(read_limited(file, MAX_POLICY_BYTES, "the policy"), str(file), ignore_binaries)
+def _read(file: Path, ignore_binaries: bool, middlewares: tuple[str, ...]) -> Policy:
+    data = read_limited(file, MAX_POLICY_BYTES, "the policy")
+    return Policy(data, str(file), ignore_binaries, middlewares)

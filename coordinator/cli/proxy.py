@@ -15,10 +15,11 @@ from typing import Any
 import click
 import uvloop
 
-from coordinator import Fence, InvalidInput, PublicKey, Verifier
+from coordinator import Config, Fence, InvalidInput, PublicKey, Verifier
 from coordinator.cli import output
 from coordinator.cli.base import FILE, Command, Decorator, Group, Seconds
 from coordinator.cli.execution import load_config, timeout_option
+from coordinator.cli.processes import fork
 from coordinator.cli.replica import joined_replica, replica_options
 from coordinator.config import ApiSettings, read_key
 from coordinator.protocol.codec import checked
@@ -29,7 +30,7 @@ key_option = click.option("--key", "key_file", type=FILE, required=True, help="I
 
 
 def require_proxy_extra() -> None:
-    if missing := [name for name in ("aiolimiter", "anyio", "h11", "h2") if not find_spec(name)]:
+    if missing := [name for name in ("h2", "wsproto") if not find_spec(name)]:
         raise InvalidInput(f"this needs {missing[0]}: pip install 'sandbox-coordinator[proxy]'")
 
 
@@ -57,7 +58,7 @@ def _hook_option(event: str, text: str) -> Decorator:
     return click.option(f"--on-{event}", event, metavar="COMMAND", callback=_argv, help=text)
 
 
-def _serve(work: Coroutine[Any, Any, None]) -> None:
+def _serve(work: Coroutine[Any, Any, None], quiet: bool = False) -> None:
     """Run a server until SIGTERM or Ctrl-C, which count as success."""
 
     async def until_stopped() -> None:
@@ -72,7 +73,8 @@ def _serve(work: Coroutine[Any, Any, None]) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     uvloop.run(until_stopped())
-    output.done()
+    if not quiet:
+        output.done()
 
 
 @click.command(cls=Command)
@@ -142,8 +144,14 @@ def runtime(
 
 @click.command(cls=Command)
 @click.option("--settings", "file", type=FILE, required=True, help="Its supervisor.yaml.")
+@click.option(
+    "--processes",
+    type=click.IntRange(1, 256),
+    default=1,
+    help="Use this many cores. Each process is a replica of its own, with the same --capacity.",
+)
 @replica_options
-def supervisor(file: Path, **options: Any) -> None:
+def supervisor(file: Path, processes: int, name: str, **options: Any) -> None:
     """Run a replica of the shared egress proxy.
 
     SIGTERM or Ctrl-C hands its sessions over. Its pool must require receipts.
@@ -158,12 +166,31 @@ def supervisor(file: Path, **options: Any) -> None:
     if output.wants_json() and settings.decision_log is None:
         raise InvalidInput("with --json, set decision_log, or the decisions go to standard output")
 
-    async def serve() -> None:
+    if processes > 1 and options["sandbox"] is not None:
+        raise InvalidInput("--processes: a replica for one --sandbox is one process")
+
+    async def serve(number: int) -> None:
+        own_name = name if processes == 1 else f"{name}-{number + 1}"
+        joining = joined_replica(
+            _on_own_port(config, number), "supervisor", name=own_name, **options
+        )
         proxy = Supervisor(settings, Dialer(settings, partial(server_addresses, config)))
-        async with proxy.running(), joined_replica(config, "supervisor", **options) as joined:
+        async with proxy.running(), joining as joined:
             await proxy.serve(joined)
 
-    _serve(serve())
+    if (number := fork(processes)) is None:
+        output.done()
+    else:
+        _serve(serve(number), quiet=processes > 1)
+
+
+def _on_own_port(config: Config, number: int) -> Config:
+    """Give each process's metrics and probes the next port."""
+    if (listen := config.telemetry.listen) is None:
+        return config
+    host, _, port = listen.rpartition(":")
+    telemetry = config.telemetry.model_copy(update={"listen": f"{host}:{int(port) + number}"})
+    return config.model_copy(update={"telemetry": telemetry})
 
 
 @click.group(cls=Group)

@@ -10,6 +10,8 @@ Code = Literal[
     "ssrf_denied",
     "credential_endpoint_mismatch",
     "request_authority_mismatch",
+    "middleware_denied",
+    "middleware_failed",
     "limit_reached",
     "credential_unavailable",
     "upstream_failed",
@@ -34,9 +36,12 @@ class ProxyError(Exception):
         self.code, self.detail, self.rule = code, detail, rule
         self.status = HTTPStatus(_STATUS.get(code, 403))
 
+    def body(self) -> str:
+        return json.dumps({"error": self.code, "detail": self.detail, "rule": self.rule}) + "\n"
+
     def response(self) -> bytes:
-        """Return a complete HTTP response, after which the connection must be closed."""
-        body = json.dumps({"error": self.code, "detail": self.detail, "rule": self.rule}) + "\n"
+        """Return a complete HTTP/1.1 response, after which the connection must be closed."""
+        body = self.body()
         return (
             f"HTTP/1.1 {self.status.value} {self.status.phrase}\r\nConnection: close\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"

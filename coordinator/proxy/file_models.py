@@ -18,7 +18,8 @@ from pydantic import (
 
 from coordinator.documents import Document
 from coordinator.files import read_text
-from coordinator.proxy.policy.hosts import Destination, host_pattern
+from coordinator.proxy.policy.hosts import Destination, as_ip, host_pattern
+from coordinator.proxy.policy.targets import split_url
 
 S = TypeVar("S", bound=BaseModel)
 K = TypeVar("K")
@@ -38,6 +39,13 @@ def count_international(host: str, info: ValidationInfo) -> str:
     return host
 
 
+def _check_service_url(url: str) -> str:
+    scheme, (host, _), _ = split_url(url)
+    if scheme != "https" and not ((address := as_ip(host)) and address.is_loopback):
+        raise ValueError("must be https, unless it is on loopback")
+    return url
+
+
 def _stop_at_first_error(entries: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     if not isinstance(entries, dict):
         return validate(entries)
@@ -52,6 +60,7 @@ Version = Annotated[int, Field(ge=1, le=1)]
 Port = Annotated[int, Field(ge=1, le=65_535)]
 Pattern = Annotated[str, Field(max_length=1024)]
 HostPattern = Annotated[Pattern, AfterValidator(count_international), AfterValidator(host_pattern)]
+ServiceUrl = Annotated[Pattern, AfterValidator(_check_service_url)]
 Address = Annotated[str, AfterValidator(lambda text: str(Destination.parse(text)))]
 
 

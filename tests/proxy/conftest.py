@@ -22,11 +22,13 @@ from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor.connection import AgentConnection
 from coordinator.proxy.supervisor.context import SandboxContext
 from coordinator.proxy.supervisor.credential_cache import CredentialCache
+from coordinator.proxy.supervisor.decision_log import DecisionLog
 from coordinator.proxy.supervisor.dialer import Dialer
+from coordinator.proxy.supervisor.middleware import Middlewares
 from coordinator.proxy.supervisor.scheduler import FairScheduler
 from coordinator.proxy.supervisor.settings import Settings
-from coordinator.proxy.supervisor.throttle import Budget, Throttle
-from coordinator.proxy.wire.streams import listening
+from coordinator.proxy.supervisor.throttle import Budget, Throttle, WorkspaceBudget
+from coordinator.proxy.wire.sockets import listening
 
 NAME = "api.test"
 SECRET = "sk-live/4fT9+xQ2mZ7=pL0aa"
@@ -81,14 +83,15 @@ class ProxyFixture:
         self.folder, self._exits = folder, exits
         self.address, self.service = (Destination(HOST, free_port()) for _ in range(2))
         self.port, self.tls_port, self.bundle = free_port(), free_port(), folder / roots.BUNDLE
-        self.seen, self.decisions, self.svid = [], [], None
+        self.seen, self._decisions, self.svid, self.settings, self.more = [], [], None, {}, {}
+        self.log = DecisionLog(folder / "unwritten")
         self.answer = response()
         """What the upstream sends: bytes, or a coroutine function of the request."""
 
     async def start(self, policy=None, aliases=(), **endpoint):
         key, self.replica = SigningKey.generate(), SigningKey.generate()
         own = {"host": NAME, "ports": [self.port, self.tls_port], **endpoint}
-        usual = {"version": 1, "network_policies": {"api": {"endpoints": [own]}}}
+        usual = {"version": 1, "network_policies": {"api": {"endpoints": [own]}}} | self.more
         self._policy = (policy or yaml.safe_dump(usual)).encode()
         roots.create(self.folder)
         write_durably(self.folder / "secret", SECRET.encode())
@@ -100,8 +103,11 @@ class ProxyFixture:
             credentials={"address": str(self.service), "key": str(key.public)},
             aliases=dict.fromkeys([NAME, *aliases], HOST),
             upstream_roots=self.folder / "upstream.pem",
+            **self.settings,
         )
-        context = self._context(settings)
+        context = self.context = self._context(settings)
+        self._exits.callback(context.close)
+        await self._exits.enter_async_context(context.middlewares.running())
         await self._exits.enter_async_context(service.listening(self.service))
         await self._exits.enter_async_context(
             listening(self.address, lambda stream: AgentConnection(context, stream).serve(), 64)
@@ -122,20 +128,29 @@ class ProxyFixture:
         session = SimpleNamespace(
             **about, key=self.replica, terms=terms, check=lambda: None, prove=str
         )
-        throttle = Throttle(FairScheduler(), "acme", Budget("workspace", settings.limits.workspace))
+        workspace = WorkspaceBudget("acme", settings.limits.workspace)
+        throttle = Throttle(FairScheduler(), Budget(settings.limits.sandbox), workspace)
         return SandboxContext(
-            *(session, terms, Policy(self._policy, "policy", False), throttle),
+            *(
+                session,
+                terms,
+                Policy(self._policy, "policy", False, settings.middlewares),
+                throttle,
+            ),
             credentials=CredentialCache(session, settings.credentials, throttle, lambda: self.svid),
             sent_secrets=SentSecrets(),
             dialer=Dialer(settings, None),
-            log=self,
+            middlewares=Middlewares(settings.middlewares),
+            log=self.log,
             idle_s=60,
         )
 
-    # The fixture stands in for the decision log, and for the service's view of the cell.
+    @property
+    def decisions(self):
+        self._decisions += map(json.loads, self.log.take(0).splitlines())
+        return self._decisions
 
-    async def add(self, line):
-        self.decisions.append(json.loads(line))
+    # The fixture stands in for the service's view of the cell.
 
     async def verify(self, sandbox, **_):
         return SimpleNamespace(owner_id=self.replica.public.id, labels={})
@@ -148,7 +163,7 @@ class ProxyFixture:
         root = certificates.root("upstream", key)
         (self.folder / "upstream.pem").write_bytes(root.public_bytes(certificates.PEM))
         self.upstream_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self.upstream_tls.set_alpn_protocols(["h2", "http/1.1"])
+        self.upstream_tls.set_alpn_protocols(["http/1.1", "h2"])
         self.issuer, self.holder = certificates.Issuer(root.subject, key), holder
         holder.load(self.upstream_tls, certificates.for_host(self.issuer, NAME, holder.public))
         for port, tls in ((self.port, None), (self.tls_port, self.upstream_tls)):
@@ -158,11 +173,15 @@ class ProxyFixture:
     async def _serve_upstream(self, reader, writer):
         self._exits.callback(writer.transport.abort)
         with suppress(h11.RemoteProtocolError, OSError):
-            request = await HttpMessage(reader, writer, h11.Connection(h11.SERVER)).start()
-            if isinstance(request.head, h11.Request):
+            while True:
+                request = await HttpMessage(reader, writer, h11.Connection(h11.SERVER)).start()
+                if not isinstance(request.head, h11.Request):
+                    return
                 self.seen.append(await request.read())
                 answer = self.answer
                 writer.write(answer if isinstance(answer, bytes) else await answer(request) or b"")
+                if b"upgrade" in request.headers:
+                    return
 
     async def connect(self):
         reader, writer = await asyncio.open_connection(*self.address)

@@ -6,7 +6,7 @@ import socket
 import ssl
 import struct
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.policy.hosts import Destination, as_ip
 from coordinator.proxy.policy.rules import Policy
+from coordinator.proxy.supervisor import throttle as throttles
 from coordinator.proxy.supervisor.placeholders import Placeholders
 from coordinator.proxy.supervisor.scheduler import (
     LIGHT_PRIORITY_S,
@@ -32,11 +33,11 @@ from coordinator.proxy.supervisor.scheduler import (
     FairScheduler,
 )
 from coordinator.proxy.supervisor.settings import CONNECTION_BYTES, SandboxLimits, Settings
-from coordinator.proxy.supervisor.throttle import Budget, Throttle
-from coordinator.proxy.wire.channel import STREAM_WINDOW, Channel
+from coordinator.proxy.supervisor.throttle import Budget, Throttle, WorkspaceBudget
+from coordinator.proxy.wire.channel import FIRST_WINDOW, Channel
+from coordinator.proxy.wire.identity import TlsIdentity
 from coordinator.proxy.wire.messages import SecretResponse
-from coordinator.proxy.wire.streams import STREAM_ERRORS, half_close, listening
-from coordinator.proxy.wire.tls import TlsIdentity
+from coordinator.proxy.wire.sockets import listening
 from coordinator.tasks import background
 from tests.proxy.test_policy import document
 
@@ -154,16 +155,15 @@ async def test_each_end_of_a_connection_must_hold_the_key_that_it_is_known_by():
 
     honest, victim = SigningKey.generate(), SigningKey.generate()
     async with server(greet) as (address, key):
-        async with await TlsIdentity(honest).dial(address, key) as stream:
+        with await TlsIdentity(honest).dial(address, key) as stream:
             assert await stream.receive() == honest.public.raw
         with pytest.raises(ssl.SSLCertVerificationError):
             await TlsIdentity(honest).dial(address, victim.public)
-        async with await TlsIdentity(victim).dial(address, key) as stream:
+        with await TlsIdentity(victim).dial(address, key) as stream:
             assert await stream.receive() == victim.public.raw
         honest.public = victim.public  # it claims that key, and signs with its own
-        async with await TlsIdentity(honest).dial(address, key) as stream:
-            with pytest.raises(STREAM_ERRORS):
-                await stream.receive()
+        with await TlsIdentity(honest).dial(address, key) as stream, suppress(OSError):
+            assert await stream.receive() == b""
 
 
 def test_ending_a_socket_that_was_reset_is_no_fault():
@@ -178,9 +178,10 @@ def test_ending_a_socket_that_was_reset_is_no_fault():
             with socket.create_connection(address) as client:
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 stream = await accepted.get()
-            for step in (stream.receive, lambda: half_close(stream)):
-                with pytest.raises(STREAM_ERRORS):
+            for step in (stream.receive, lambda: stream.send(b"x")):
+                with pytest.raises(ConnectionResetError):
                     await step()
+            stream.write_eof()
 
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.run(reset_and_end())
@@ -190,31 +191,36 @@ async def test_a_stream_that_nobody_reads_stops_its_sender_and_no_other_stream()
     opened = asyncio.Queue()
 
     async def accept(transport, _):
-        await Channel(transport, opens=False).run(opened.put)
+        await Channel(transport).run(opened.put)
 
     async with server(accept) as (address, key):
         transport = await TlsIdentity(SigningKey.generate()).dial(address, key)
-        channel = Channel(transport, opens=True)
-        async with transport, background(channel.run()):
+        channel = Channel(transport)
+        async with background(channel.run()):
             stalled, flowing = channel.open(), channel.open()
-            flood = asyncio.create_task(stalled.send(bytes(10 * STREAM_WINDOW)))
+            flood = asyncio.create_task(stalled.send(bytes(10 * FIRST_WINDOW)))
             streams = [await opened.get(), await opened.get()]
             for _ in range(20):
-                await flowing.send(b"x" * 20_000)
+                flowing.write(b"x" * 20_000)
                 received = b""
                 while len(received) < 20_000:
                     received += await streams[1].receive()
-            assert (flood.done(), len(streams[0]._unread)) == (False, STREAM_WINDOW)
-            await streams[0].aclose()
-            with pytest.raises(STREAM_ERRORS):
+            assert (flood.done(), len(streams[0].inbox.data)) == (False, FIRST_WINDOW)
+            streams[0].close()
+            with pytest.raises(ConnectionResetError):
                 await flood
+        transport.close()
+
+
+def turn_of(scheduler, name):
+    return Throttle(scheduler, None, WorkspaceBudget(name, SandboxLimits())).wait_turn()
 
 
 async def test_a_flood_of_work_holds_up_neither_the_loop_nor_another_workspace():
     scheduler, done = FairScheduler(), []
 
     async def work(workspace):
-        await scheduler.take(workspace)
+        await turn_of(scheduler, workspace)
         done.append(workspace)
 
     flood = asyncio.gather(*(work("loud") for _ in range(1000)))
@@ -230,7 +236,7 @@ async def test_a_flood_of_work_holds_up_neither_the_loop_nor_another_workspace()
 
 async def test_a_burst_of_connections_is_finished_a_few_at_a_time():
     throttle, under_way, most = (
-        Throttle(FairScheduler(), "w", Budget("workspace", SandboxLimits())),
+        Throttle(FairScheduler(), Budget(SandboxLimits()), WorkspaceBudget("w", SandboxLimits())),
         set(),
         0,
     )
@@ -248,10 +254,10 @@ async def test_a_burst_of_connections_is_finished_a_few_at_a_time():
     assert most < 30
 
 
-def test_a_workspace_is_heavy_while_it_uses_over_a_third_of_the_loop():
+def test_a_workspace_is_heavy_while_it_uses_over_a_fifth_of_the_loop():
     cpu_s, now = [0], time.monotonic()
     cpu = CpuAccounting(lambda: cpu_s[0])
-    for noisy_s, heavy in ((0.05, {"loud"}), (0.02, set())):
+    for noisy_s, heavy in ((0.05, {"loud"}), (0.015, set())):
         for _ in range(20):
             for workspace, used_s in (("loud", noisy_s), ("quiet", 0.01), (None, 0.04)):
                 cpu.charge(workspace)
@@ -264,17 +270,26 @@ async def test_a_heavy_workspace_gives_way_for_a_moment_and_then_goes_on():
     cpu = CpuAccounting()
     cpu.heavy, cpu.update = {"loud"}, lambda now: None
     scheduler, began = FairScheduler(cpu), time.monotonic()
-    await scheduler.take("quiet")
-    await scheduler.take("loud")
+    await turn_of(scheduler, "quiet")
+    await turn_of(scheduler, "loud")
     assert time.monotonic() - began >= LIGHT_PRIORITY_S
 
 
 @pytest.mark.parametrize("limit", [{"connections": 2}, {"buffer_bytes": 2 * CONNECTION_BYTES}])
-def test_a_workspaces_limit_spans_its_sandboxes_and_is_given_back(limit):
-    workspace = Budget("workspace", SandboxLimits(**limit))
-    one, other = (
-        Throttle(FairScheduler(), "w", Budget("sandbox", SandboxLimits()), workspace) for _ in "12"
-    )
-    for _ in range(2):
-        with one.connection(), other.connection(), pytest.raises(ProxyError, match="the workspace"):
-            other.connection().__enter__()
+async def test_a_workspaces_limit_spans_its_sandboxes_and_a_connection_waits_for_room(
+    limit, monkeypatch
+):
+    workspace = WorkspaceBudget("w", SandboxLimits(**limit))
+    one, other = (Throttle(FairScheduler(), Budget(SandboxLimits()), workspace) for _ in "12")
+    with one.room() as held, other.room() as waiting, other.room() as late:
+        await held.take(CONNECTION_BYTES, 1)
+        with other.room() as brief:
+            await brief.take(CONNECTION_BYTES, 1)
+            taking = asyncio.create_task(waiting.take(CONNECTION_BYTES, 1))
+            await asyncio.sleep(0)
+            assert not taking.done()
+        await taking
+        monkeypatch.setattr(throttles, "WAIT_FOR_ROOM_S", 0)
+        with pytest.raises(ProxyError, match="the workspace"):
+            await late.take(CONNECTION_BYTES, 1)
+    assert (workspace.connections, workspace.buffered, workspace.waiting) == (0, 0, 0)

@@ -10,7 +10,6 @@ from coordinator.proxy import certificates
 from tests.proxy.conftest import BEARER, NAME, PLACEHOLDER, SECRET, chunk, response
 
 FULL = {"protocol": "rest", "access": "full"}
-UPGRADE = "Connection: Upgrade", "Upgrade: websocket"
 CHUNKED = "Transfer-Encoding: chunked"
 
 
@@ -36,7 +35,6 @@ async def test_a_target_arrives_as_it_was_written(proxy, endpoint):
 @pytest.mark.parametrize(
     ("endpoint", "headers", "cause"),
     [
-        (FULL, UPGRADE, "cannot inspect WebSocket messages"),
         ({}, ("Connection: Upgrade", "Upgrade: SPDY/3.1"), "only a WebSocket upgrade"),
         (FULL, ("X_HTTP_Method_Override: DELETE",), "could override"),
         (FULL, ("X-Original-URL: /admin",), "could override"),
@@ -151,6 +149,7 @@ async def test_an_upstream_with_no_key_identifiers_is_reached_and_still_verified
     monkeypatch.setattr(ssl, "create_default_context", as_python_3_13)
     monkeypatch.setattr(certificates, "_ids", lambda *_: [])
     await proxy.start()
+    proxy.answer = response(b"", "Connection: close")
     assert (await proxy.call("GET /", tls=True)).head.status_code == 200
     stranger = proxy.issuer._replace(key=certificates.new_key())
     for issuer, name in ((proxy.issuer, "other.test"), (stranger, NAME)):

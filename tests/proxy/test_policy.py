@@ -295,14 +295,18 @@ def test_no_policy_opens_a_blocked_address(cli, host):
 @pytest.mark.parametrize(
     ("endpoint", "field"),
     [
-        (
-            REST | {"protocol": "graphql", "rules": [{"allow": {"operation_type": "query"}}]},
-            "protocol",
-        ),
+        (REST | {"protocol": "sql", "rules": [{"allow": {"command": "SELECT"}}]}, "protocol"),
         (REST | {"access": "full", "tls": "skip"}, "tls"),
-        (REST | {"access": "full", "credential_signing": "sigv4"}, "credential_signing"),
+        (
+            REST | {"protocol": "tcp", "websocket_credential_rewrite": True},
+            "websocket_credential_rewrite",
+        ),
         ({"host": "a.example", "port": 443, "access": "read-only"}, "access"),
-        ({"allowed_ips": ["10.0.0.0/8"], "port": 443}, "host"),
+        (
+            REST
+            | {"protocol": "mcp", "access": "full", "mcp": {"allow_all_known_mcp_methods": True}},
+            "access",
+        ),
     ],
 )
 def test_what_cannot_be_enforced_is_named_and_then_nothing_is_allowed(cli, endpoint, field):
@@ -387,3 +391,9 @@ def test_a_glob_agrees_with_a_regular_expression(pattern, parts, optional_middle
 def test_a_glob_with_no_separator_agrees_with_fnmatch(tokens, text):
     pattern = "".join(tokens)
     assert Glob(pattern, None).matches(text, StepBudget()) == fnmatch.fnmatchcase(text, pattern)
+
+
+@given(st.text("/aZ.-_~@:=,", max_size=12))
+def test_a_plain_path_is_read_as_the_general_rules_would_read_it(rest):
+    if (target := Target(f"/{rest}"))._is_plain:
+        assert (target.readings, target.spellings) == target._paths

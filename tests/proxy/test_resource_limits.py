@@ -18,7 +18,7 @@ from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.policy.targets import Target
 from coordinator.proxy.supervisor.scheduler import FairScheduler
 from coordinator.proxy.supervisor.settings import SandboxLimits, Settings
-from coordinator.proxy.supervisor.throttle import Budget, Throttle
+from coordinator.proxy.supervisor.throttle import Budget, Throttle, WorkspaceBudget
 from tests.proxy.conftest import NAME
 
 HEAD = "version: 1\nnetwork_policies:\n"
@@ -71,14 +71,17 @@ def test_a_thousand_ordinary_rules_decide_a_long_path_within_the_budget(rule, pa
 async def test_a_workspace_pays_for_a_costly_decision_and_its_neighbour_does_not(monkeypatch):
     scheduler, cpu_s, order = FairScheduler(), [0], []
     noisy, quiet = (
-        Throttle(scheduler, name, Budget("workspace", SandboxLimits())) for name in "ab"
+        Throttle(scheduler, Budget(SandboxLimits()), WorkspaceBudget(name, SandboxLimits()))
+        for name in "ab"
     )
     monkeypatch.setattr(time, "thread_time", lambda: cpu_s[0])
 
     async def decide(throttle, cost_s):
-        async with throttle.deciding():
+        def work():
             cpu_s[0] += cost_s
             order.append(throttle)
+
+        await throttle.decide(work)
 
     flood = asyncio.gather(*(decide(noisy, 100) for _ in range(50)))
     await asyncio.gather(*(decide(quiet, 0) for _ in range(50)))

@@ -11,6 +11,8 @@ from coordinator.proxy.runtime.sidecar import Runtime, RuntimeOptions
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.supervisor.supervisor import Supervisor
+from coordinator.proxy.wire.identity import TlsIdentity
+from coordinator.proxy.wire.sockets import listening
 from coordinator.tasks import background
 from coordinator.testing import MemoryCell
 
@@ -24,7 +26,7 @@ async def test_by_default_a_runtime_waits_for_an_owner_without_a_limit(tmp_path,
     options = RuntimeOptions(*addresses, window_s=given.params["window_s"])
     service = {"address": f"{HOST}:{free_port()}", "key": str(key.public)}
     settings = Settings(version=1, credentials=service, decision_log=tmp_path / "decisions")
-    supervise, listening = Supervisor(settings, Dialer(settings, None))._supervise, asyncio.Event()
+    supervise, ready = Supervisor(settings, Dialer(settings, None))._supervise, asyncio.Event()
 
     async def until_the_agent_gets(status):
         answer = b""
@@ -38,8 +40,8 @@ async def test_by_default_a_runtime_waits_for_an_owner_without_a_limit(tmp_path,
 
     async with MemoryCell(receipts=True) as cell:
         runtime = Runtime(cell.fence(key, "box"), key, options)
-        async with background(runtime.serve(listening.set)):
-            await listening.wait()
+        async with background(runtime.serve(ready.set)):
+            await ready.wait()
             first = await cell.add_replica("first", supervise)
             pins = {"runtime": str(options.listen)}
             await cell.authority.admit("box", runtime_key=key.public, pins=pins)
@@ -52,3 +54,29 @@ async def test_by_default_a_runtime_waits_for_an_owner_without_a_limit(tmp_path,
 
             await cell.add_replica("second", supervise)
             await until_the_agent_gets(b"the sandbox has no policy")
+
+
+async def test_a_runtime_of_another_release_is_refused_by_name(tmp_path):
+    key, address = SigningKey.generate(), Destination(HOST, free_port())
+    service = {"address": f"{HOST}:{free_port()}", "key": str(key.public)}
+    settings = Settings(version=1, credentials=service, decision_log=tmp_path / "decisions")
+    identity = TlsIdentity(key)
+    context_for = identity._context_for
+
+    def with_another_protocol(*arguments):
+        context = context_for(*arguments)
+        context.set_alpn_protocols(["h2"])
+        return context
+
+    async def answer(socket):
+        await (await identity.answer(socket))[0].receive()
+
+    identity._context_for = with_another_protocol
+    async with MemoryCell(receipts=True) as cell, listening(address, answer, 8):
+        await cell.add_replica("first", Supervisor(settings, Dialer(settings, None))._supervise)
+        await cell.authority.admit("box", runtime_key=key.public, runtime_address=str(address))
+        while not (message := (await cell.authority.inspect("box")).message):
+            await cell.settle()
+        assert (
+            message == "its runtime is of another release, and does not speak coordinator-channel/2"
+        )

@@ -35,9 +35,9 @@ async def dialled(addresses, port=443, endpoint=None, servers=("kafka.internal",
     )
     await dialer.learn_own_servers()
     policy = Policy(document({"host": NAME, "port": port} | (endpoint or {})).encode(), "p", False)
-    route = policy.route(Destination(NAME, port))
+    destination = Destination(NAME, port)
     try:
-        await dialer.dial(route, await dialer.resolve(route))
+        await dialer.dial(policy.route(destination, await dialer.resolve(destination)))
     except ProxyError as refusal:
         return calls or refusal.code
     return calls

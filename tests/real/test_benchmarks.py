@@ -27,13 +27,12 @@ async def test_every_counted_cycle_took_a_fence_to_a_new_epoch(stack, tmp_path, 
         assert system.sandboxes.active == set(names[1:])
 
 
-async def test_the_proxys_benchmarks_all_give_a_figure():
-    figures = {figure.name: figure async for figure in measure(ProxySizes(3, 2, 1, 0.5))}
-    assert [name for name, each in figures.items() if each.target] == [
-        "idle_session",
-        "neighbour_p99",
-    ]
-    assert all(figures[name].ours[0] > 0 for name in ("burst", "event_p99", "download"))
+@pytest.mark.clients
+async def test_the_proxys_traffic_reaches_an_upstream_that_requires_the_real_secret():
+    rows = [row.summary() async for row in measure(ProxySizes(0, 2, 1, 0.3), ["traffic"])]
+    assert [(row["ours"] > 0, row["direct"] > 0, row["met"]) for row in rows] == [
+        (True, True, None)
+    ] * 5
 
 
 def test_the_report_has_medians_and_shows_a_miss(tmp_path):

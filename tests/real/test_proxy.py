@@ -13,6 +13,7 @@ from datetime import timedelta
 import httpx
 import jsonschema
 import jwt
+import psutil
 import pytest
 from aiohttp import web
 from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
@@ -31,8 +32,8 @@ from coordinator.proxy.supervisor.credential_cache import call_service
 from coordinator.proxy.supervisor.settings import ServiceAddress
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.channel import Channel
+from coordinator.proxy.wire.identity import TlsIdentity
 from coordinator.proxy.wire.streams import MessageStream
-from coordinator.proxy.wire.tls import TlsIdentity
 from coordinator.tasks import background
 from tests.real.conftest import coordinator, coordinator_json, until
 
@@ -146,7 +147,7 @@ async def test_what_is_authorized_is_what_is_forwarded_and_recorded(proxied):
             assert [error_of(await agent.call("GET", *c)) for c in calls] == [expected] * len(calls)
         status, printed = await agent.curl(f"https://impostor.test:{port}/")
         assert (status, "mismatch" in printed) == (502, True)
-        with pytest.raises(ConnectionResetError):
+        with pytest.raises(ssl.SSLError, match="UNRECOGNIZED_NAME"):
             async with tunnel(agent, f"{NAME}:{port}", sni="impostor.test"):
                 pass
         assert len(seen) == 2
@@ -366,10 +367,10 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
 
     async def attach(session, address, identity, proof=None):
         transport = await identity.dial(address, session.runtime_key)
-        channel, first = Channel(transport, opens=False), asyncio.Queue()
+        channel, first = Channel(transport), asyncio.Queue()
         running = asyncio.create_task(channel.run(first.put))
         running.add_done_callback(lambda task: task.cancelled() or task.exception())
-        proxy.cell.exits.push_async_callback(transport.aclose)
+        proxy.cell.exits.callback(transport.close)
         messages = MessageStream(await first.get())
         challenge = (await messages.receive()).challenge
         await messages.send(m.Attach(grant=session.grant, proof=proof or session.prove(challenge)))
@@ -470,3 +471,26 @@ async def test_one_tenants_unusable_sandbox_does_not_stop_the_supervisor(proxied
         await proxy.authority.admit("odd", workspace="globex", runtime_key=key, policy=b"\xff")
         await proxy.wait_for_log("alpha", "has no runtime address")
         assert (await agent.call("GET", proxy.upstream.url))[0] == 200
+
+
+async def test_each_of_several_processes_is_a_replica_and_they_end_together(proxied):
+    async with proxied() as proxy:
+
+        async def live():
+            return sorted(r.name for r in await proxy.operator.replicas() if r.state == "live")
+
+        async def both_joined():
+            return await live() == ["alpha-1", "alpha-2"]
+
+        async def both_gone():
+            return not await live()
+
+        for code in (0, 1):
+            proxy.start_supervisor("alpha", "--processes", "2")
+            await until(both_joined)
+            parent = proxy.processes.children["alpha"]
+            children = psutil.Process(parent.pid).children()
+            children[0].kill() if code else parent.terminate()
+            assert await asyncio.to_thread(parent.wait, 60) == code
+            assert (len(children), any(child.is_running() for child in children)) == (2, False)
+            assert code or await until(both_gone)

@@ -17,14 +17,15 @@ from coordinator.proxy.file_models import (
     Items,
     Pattern,
     Port,
+    ServiceUrl,
     Version,
     read_file,
 )
 from coordinator.proxy.policy.globs import StepBudget
-from coordinator.proxy.policy.hosts import Destination, as_ip, host_glob
+from coordinator.proxy.policy.hosts import Destination, host_glob
 from coordinator.proxy.policy.patterns import check_path, scope_of
-from coordinator.proxy.policy.targets import Target, split_url
-from coordinator.proxy.wire.messages import DEFAULT_SECRET_HEADERS
+from coordinator.proxy.policy.targets import Target
+from coordinator.proxy.wire.messages import AWS_KEY, DEFAULT_SECRET_HEADERS
 
 MAX_VALUES = 100_000
 MAX_CHARS = 2 * 1024 * 1024
@@ -39,13 +40,6 @@ def fill(template: str, workspace: str, sandbox: str) -> str:
 
     with_workspace = template.replace("{workspace}", escaped(workspace))
     return with_workspace.replace("{sandbox}", escaped(sandbox))
-
-
-def _check_token_url(url: str) -> str:
-    scheme, (host, _), _ = split_url(url)
-    if scheme != "https" and not ((address := as_ip(host)) and address.is_loopback):
-        raise ValueError("must be https, unless it is on loopback")
-    return url
 
 
 def _check_id_template(template: str) -> str:
@@ -85,6 +79,8 @@ class PlaceholderIn(FileModel):
     ] = DEFAULT_SECRET_HEADERS
     path: bool = False
     query: bool = False
+    body: bool = False
+    """Request bodies and WebSocket messages, on endpoints whose policy has them rewritten."""
 
 
 class OAuthClient(FileModel):
@@ -96,7 +92,7 @@ class OAuthClient(FileModel):
 
 
 class TokenExchange(FileModel):
-    url: Annotated[Pattern, AfterValidator(_check_token_url)]
+    url: ServiceUrl
     audience: str | None = None
     scope: str | None = None
     subject_issuer: str | None = None
@@ -108,16 +104,22 @@ class Provider(FileModel):
     workspace: str
     sandboxes: Annotated[Items[Pattern], Field(min_length=1)] = ()
     labels: Entries[Pattern, Pattern] = Field(default_factory=dict)
-    key: Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "a name such as API_TOKEN")]
+    key: Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "a name such as API_TOKEN")] = (
+        AWS_KEY
+    )
     endpoints: Annotated[Items[ProviderEndpoint], Field(min_length=1)]
     placeholder_in: PlaceholderIn = PlaceholderIn()
     file: str | None = None
     exchange: TokenExchange | None = None
+    aws: str | None = None
+    """A file of AWS credentials. They sign requests, and have no placeholder."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if (self.file is None) == (self.exchange is None):
-            raise ValueError("file: give either file or exchange")
+        if [self.file, self.exchange, self.aws].count(None) != 2:
+            raise ValueError("file: give one of file, exchange and aws")
+        if (self.key == AWS_KEY) != (self.aws is not None):
+            raise ValueError("key: is needed with file or exchange, and has no use with aws")
         if not (self.sandboxes or self.labels):
             raise ValueError("sandboxes: give this, or labels, or both")
         return self
@@ -159,15 +161,18 @@ class Providers(FileModel):
         tls: bool,
         target: Target,
         labels: Mapping[str, str] | None = None,
+        only: str | None = None,
     ) -> tuple[str, ProviderEndpoint]:
         """Return the name and endpoint of the one provider that matches, or raise `ProxyError`."""
         candidates = {
             name: provider
             for name, provider in self.providers.items()
             if provider.key == key and provider.serves(workspace, sandbox, labels or {})
+            if only in (None, name)
         }
         if not candidates:
-            raise ProxyError("credential_unavailable", f"this sandbox has no provider of {key}")
+            which = "provider" if only is None else f"provider named {only}"
+            raise ProxyError("credential_unavailable", f"this sandbox has no {which} of {key}")
         bound = {
             name: binding
             for name, provider in candidates.items()

@@ -10,16 +10,16 @@ import asyncio
 import re
 from bisect import bisect_left
 from collections import Counter
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import assert_never
 
-from anyio.abc import ByteStream
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
+from pydantic import ValidationError
 
 from coordinator import (
     Fenced,
@@ -32,17 +32,20 @@ from coordinator import (
 )
 from coordinator.files import read_text
 from coordinator.proxy import certificates
+from coordinator.proxy.aws import AwsCredentials
 from coordinator.proxy.credentials.providers import Providers, fill
 from coordinator.proxy.credentials.roots import Roots
 from coordinator.proxy.credentials.token_exchange import check_svid, exchange
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.parser_pool import ParserPool
-from coordinator.proxy.policy.hosts import MAX_HOST_CHARS, Destination
+from coordinator.proxy.policy.hosts import MAX_HOST_CHARS, Destination, canonical_host
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.policy.targets import Target
 from coordinator.proxy.wire import messages as m
-from coordinator.proxy.wire.streams import MessageStream, listening, log
-from coordinator.proxy.wire.tls import HANDSHAKE_S, TlsIdentity
+from coordinator.proxy.wire.identity import TlsIdentity
+from coordinator.proxy.wire.sockets import listening
+from coordinator.proxy.wire.streams import MessageStream, Stream, log
+from coordinator.proxy.wire.tls import HANDSHAKE_S
 
 MAX_CONNECTIONS = 512
 MAX_IN_FLIGHT_PER_WORKSPACE = 64
@@ -64,7 +67,7 @@ class CredentialService:
     def listening(self, address: Destination) -> AbstractAsyncContextManager[None]:
         return listening(address, self._serve, MAX_CONNECTIONS)
 
-    async def _serve(self, socket: ByteStream) -> None:
+    async def _serve(self, socket: Stream) -> None:
         stream, peer = await self._identity.answer(socket)
         messages = MessageStream(stream)
         async with asyncio.timeout(HANDSHAKE_S):
@@ -131,7 +134,7 @@ class CredentialService:
             why = "the destination or the path is malformed"
             raise ProxyError("malformed_request", why) from None
         name, endpoint = providers.choose(
-            *who, request.key, destination, request.tls, target, labels
+            *who, request.key, destination, request.tls, target, labels, request.provider
         )
         provider, life_s = providers.providers[name], providers.life_seconds
         if provider.exchange is not None and providers.spiffe is not None:
@@ -141,6 +144,8 @@ class CredentialService:
             # The owner or the labels may have changed meanwhile.
             if not provider.serves(*who, (await self._authorize(request.owner, peer)).labels):
                 raise ProxyError("credential_unavailable", "the sandbox's labels have changed")
+        elif provider.aws is not None:
+            secret = _aws_credentials(folder / fill(provider.aws, *who))
         else:
             file = folder / fill(provider.file or "", *who)
             secret = read_text(file, m.MAX_TOKEN_CHARS, "the secret").strip()
@@ -157,6 +162,8 @@ class CredentialService:
             headers=places.headers,
             in_path=places.path,
             in_query=places.query,
+            in_body=places.body,
+            provider=name,
         )
 
     async def _intermediate(
@@ -171,9 +178,9 @@ class CredentialService:
             why = "an intermediate's key must be an elliptic-curve key"
             raise ProxyError("malformed_request", why)
         document = self._verifier.policy(owner.sandbox, workspace=owner.workspace)
-        hosts = await self._hosts.load(owner.workspace, document or b"")
+        hosts, any_host = await self._hosts.load(owner.workspace, document or b"")
         if request.host is not None:
-            hosts = _group_of(request.host, hosts)
+            hosts = _group_of(request.host, hosts, any_host)
         issuer = Roots.read(self._roots).signing(datetime.now(UTC)).issuer()
         made = certificates.intermediate(issuer, f"replica {peer.id}", key, hosts)
         return m.IntermediateResponse(certificate=made.public_bytes(certificates.PEM).decode())
@@ -192,14 +199,26 @@ def _read_providers(file: Path, _version: object) -> Providers:
     return Providers.read(file)
 
 
-def _intercepted(document: bytes) -> list[str]:
-    return sorted(Policy(document, "the sandbox's policy", ignore_binaries=True).intercepted())
+def _aws_credentials(file: Path) -> str:
+    text = read_text(file, m.MAX_TOKEN_CHARS, "the AWS credentials")
+    try:
+        return AwsCredentials.model_validate_json(text).model_dump_json(by_alias=True)
+    except ValidationError:
+        raise InvalidInput(f"{file} must be JSON with AccessKeyId and SecretAccessKey") from None
 
 
-def _group_of(host: str, hosts: list[str]) -> list[str]:
+def _intercepted(document: bytes) -> tuple[list[str], bool]:
+    policy = Policy(document, "the sandbox's policy", ignore_binaries=True)
+    return sorted(policy.intercepted()), policy.intercepts_any_host
+
+
+def _group_of(host: str, hosts: list[str], any_host: bool) -> list[str]:
     """Return the group of a policy's sorted hosts whose intermediate can sign for `host`."""
     for name in certificates.covering(host) if len(host) <= MAX_HOST_CHARS else ():
         if hosts[(at := bisect_left(hosts, name)) : at + 1] == [name]:
             first = at - at % HOSTS_PER_INTERMEDIATE
             return hosts[first : first + HOSTS_PER_INTERMEDIATE]
+    with suppress(ValueError):
+        if any_host:
+            return [canonical_host(host)]
     raise ProxyError("credential_unavailable", f"the sandbox's policy does not intercept {host}")

@@ -1,16 +1,19 @@
 """Decompress a response's body in bounded pieces, so that it can be searched."""
 
 import zlib
+from functools import lru_cache
 
 from coordinator.proxy.errors import ProxyError
 
 READABLE = frozenset((b"gzip", b"x-gzip", b"deflate"))
 PIECE_BYTES = 64 * 1024
 MAX_MEMBERS_PER_READ = 256
+OFFERS_KEPT = 16
 
 _GZIP_MAGIC = 0x1F
 
 
+@lru_cache(OFFERS_KEPT)
 def readable_only(accepted: bytes) -> bytes:
     """Remove from an Accept-Encoding value whatever `Decompressor` cannot read."""
     offers = [offer.strip() for offer in accepted.split(b",")]
@@ -27,11 +30,16 @@ class Decompressor:
         self._unread, self._members, self._has_more = b"", 0, False
 
     def add(self, data: bytes) -> None:
-        self._unread, self._members = self._unread + data, 0
+        if data:
+            self._unread, self._members = self._unread + data, 0
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._unread) or self._has_more
 
     def take(self) -> bytes | None:
         """Return the next piece, or None. Pieces are bounded, whatever the compression ratio."""
-        if not (self._unread or self._has_more):
+        if not self.has_more:
             return None
         if (member := self._member) is None or member.eof:
             self._members += 1

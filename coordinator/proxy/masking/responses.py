@@ -4,149 +4,137 @@ Nothing changes for a host that has never been sent a secret. For one that has, 
 only for what can be searched, and a response that cannot be searched is withheld.
 """
 
-from anyio.abc import ByteStream
+from collections.abc import Iterator
+from itertools import chain
 
 from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.http.messages import Headers, Request, Response, without
 from coordinator.proxy.masking import encodings
 from coordinator.proxy.masking.masker import Masker, SentSecrets
+from coordinator.proxy.masking.messages import MessageMasker, compressed_message, has_messages
 from coordinator.proxy.masking.ranges import WidenedRange, unmaskable_part
 from coordinator.proxy.masking.websocket import FrameMasker
 
-Headers = list[tuple[bytes, bytes]]
-
 PARTIAL_CONTENT = 206
-_WITHOUT_A_BODY = (204, 304)
-_FRAMING = (b"content-length", b"transfer-encoding")
 _LENGTH_AND_DIGESTS = (b"content-length", b"content-md5", b"content-digest")
+_MESSAGE_CODINGS = (b"grpc-encoding", b"connect-content-encoding")
+_OFFERS = (b"sec-websocket-extensions", b"grpc-accept-encoding", b"connect-accept-encoding")
 
 
 class ResponseMasker:
-    """Call `request`, then `head`, then `body` and `more` for each chunk, and then `end`."""
+    """Call `request`, then `head`, and then `body` for each chunk."""
 
     def __init__(self, secrets: SentSecrets, host: str, method: bytes) -> None:
         self._secrets, self._host, self._method = secrets, host, method
         self._masker = Masker(secrets, host)
         self._range: WidenedRange | None = None
         self._decompressor: encodings.Decompressor | None = None
-        self._searchable = True
+        self._messages: MessageMasker | None = None
+        self._frames: FrameMasker | None = None
+        self._searchable, self._has_compressed_messages = True, False
 
-    def request(self, headers: Headers) -> Headers:
-        """Return the request's headers, changed so that the response can be masked."""
+    def request(self, asked: Request, headers: Headers) -> Headers:
+        """Return `headers`, which came from `asked`, changed so that the response can be masked."""
         if not self._secrets.sent_to(self._host):
             return headers
-        headers = _without(headers, b"sec-websocket-extensions")
-        asked = _joined(headers, b"range")
-        if self._method == b"GET" and asked.lower().startswith(b"bytes"):
+        named = asked.named
+        if not named.keys().isdisjoint(_OFFERS):
+            headers = without(headers, *_OFFERS)
+        if self._method == b"GET" and (part := named.get(b"range", b""))[:5].lower() == b"bytes":
             margin = max(pattern.max_bytes for pattern in self._secrets.patterns(self._host))
-            self._range = WidenedRange(asked, margin)
+            self._range = WidenedRange(part, margin)
             changed = [(b"Range", self._range.header), (b"Accept-Encoding", b"identity")]
-            return _without(headers, b"range", b"accept-encoding") + changed
-        return [
-            (name, encodings.readable_only(value) if name.lower() == b"accept-encoding" else value)
-            for name, value in headers
-        ]
+            return without(headers, b"range", b"accept-encoding") + changed
+        accepted = named.get(b"accept-encoding")
+        if accepted is not None and (readable := encodings.readable_only(accepted)) != accepted:
+            return [*without(headers, b"accept-encoding"), (b"Accept-Encoding", readable)]
+        return headers
 
-    def head(self, status: int, headers: Headers) -> tuple[int, Headers]:
-        """Return the status and headers for the agent, or raise `ProxyError`."""
-        asked, self._range = self._range, None
-        if self._method == b"HEAD" or status in _WITHOUT_A_BODY:
-            return status, self.fields(headers)
-        coding = _joined(headers, b"content-encoding").lower()
-        encoded, part = coding not in (b"", b"identity"), _joined(headers, b"content-range")
-        # A range in other units, such as PostgREST's rows, does not split a value.
-        partial = status == PARTIAL_CONTENT and (not part or part.lower().startswith(b"bytes"))
-        if not self._secrets.sent_to(self._host):
-            self._searchable = not (encoded or partial)
-        elif partial:
-            if asked is None or encoded:
-                raise unmaskable_part()
-            self._range, (status, part, length) = asked, asked.narrow(part)
-            headers = _without(headers, b"content-range", *_FRAMING, *_LENGTH_AND_DIGESTS)
-            headers += [(b"Content-Range", part), (b"Content-Length", b"%d" % length)]
-        elif encoded:
-            if coding not in encodings.READABLE:
-                why = "the response has a Content-Encoding other than gzip or deflate"
-                raise ProxyError("response_withheld", f"{why}, so it cannot be masked")
-            self._decompressor = encodings.Decompressor()
-            headers = _without(headers, b"content-encoding", *_LENGTH_AND_DIGESTS)
-        return status, self.fields(headers)
+    def head(self, response: Response) -> Response:
+        """Return the head for the agent, or raise `ProxyError`."""
+        status, headers, named = response.status, response.end_to_end(), response.named
+        if response.has_body(self._method):
+            asked, self._range = self._range, None
+            coding = named.get(b"content-encoding", b"").lower()
+            encoded, part = coding not in (b"", b"identity"), named.get(b"content-range", b"")
+            # A range in other units, such as PostgREST's rows, does not split a value.
+            partial = status == PARTIAL_CONTENT and part[:5].lower() in (b"", b"bytes")
+            if has_messages(kind := named.get(b"content-type", b"")):
+                self._expect_messages(named, readable=not (encoded or b"-text" in kind.lower()))
+            if not self._secrets.sent_to(self._host):
+                self._searchable = not (encoded or partial)
+            elif partial:
+                if asked is None or encoded:
+                    raise unmaskable_part()
+                self._range, self._messages = asked, None
+                status, part, length = asked.narrow(part)
+                headers = without(headers, b"content-range", *_LENGTH_AND_DIGESTS)
+                headers += [(b"Content-Range", part), (b"Content-Length", b"%d" % length)]
+            elif encoded:
+                if coding not in encodings.READABLE:
+                    why = "the response has a Content-Encoding other than gzip or deflate"
+                    raise ProxyError("response_withheld", f"{why}, so it cannot be masked")
+                self._decompressor = encodings.Decompressor()
+                headers = without(headers, b"content-encoding", *_LENGTH_AND_DIGESTS)
+        reason = response.reason if status == response.status else b""
+        (_, reason), *headers = self.fields([(b"", reason), *headers])
+        return Response(status, headers, reason)
 
-    def text(self, value: bytes) -> bytes:
-        """Mask a complete value, such as the reason in a status line."""
-        return self._masker.mask(value)
+    def _expect_messages(self, named: dict[bytes, bytes], readable: bool) -> None:
+        """Where the messages' own flags cannot be read, go by the headers."""
+        if readable:
+            self._messages = MessageMasker(self._masker)
+        elif any(named.get(name, b"identity") != b"identity" for name in _MESSAGE_CODINGS):
+            self._has_compressed_messages = True
 
     def fields(self, headers: Headers) -> Headers:
         """Mask the names and values of headers or trailers."""
-        if not self._secrets.sent_to(self._host):
+        if not (headers and self._secrets.sent_to(self._host)):
             return headers
         # One search serves them all, since neither a field nor a secret holds a line break.
-        texts = iter(self.text(b"\n".join(part for pair in headers for part in pair)).split(b"\n"))
-        masked = zip(headers, zip(texts, texts, strict=False), strict=False)
-        return [given if given[0].lower() in _FRAMING else safe for given, safe in masked]
+        joined = b"\n".join(chain.from_iterable(headers))
+        if (masked := self._masker.mask(joined)) == joined:
+            return headers
+        texts = iter(masked.split(b"\n"))
+        pairs = zip(headers, zip(texts, texts, strict=False), strict=False)
+        return [given if given[0].lower() == b"content-length" else safe for given, safe in pairs]
 
-    def body(self, data: bytes) -> bytes:
-        """Mask the next bytes. If they are compressed, return only the first piece of them."""
+    def body(self, data: bytes, is_last: bool) -> tuple[bytes, bool]:
+        """Mask the next bytes. Return them, and whether to call again before there are more.
+
+        Compressed bytes come out in bounded pieces.
+        """
+        if self._has_compressed_messages and self._secrets.sent_to(self._host):
+            raise compressed_message()
+        if (decompressor := self._decompressor) is not None:
+            decompressor.add(data)
+            data = decompressor.take() or b""
+            if decompressor.has_more:
+                return self._masker.feed(data), True
+            if is_last:
+                decompressor.finish()
+        masked = (self._messages or self._masker).feed(data, final=is_last)
         if not self._searchable and self._secrets.sent_to(self._host):
             raise _began_too_early()
-        if self._decompressor is None:
-            return self._trimmed(self._masker.feed(data))
-        self._decompressor.add(data)
-        return self.more() or b""
+        if self._messages and self._messages.was_compressed and self._secrets.sent_to(self._host):
+            raise compressed_message()
+        return self._range.trim(masked) if self._range else masked, False
 
-    def more(self) -> bytes | None:
-        """Return the next piece of what `body` was given, or None if there is no more."""
-        piece = self._decompressor.take() if self._decompressor else None
-        return None if piece is None else self._trimmed(self._masker.feed(piece))
+    def switch_to_websocket(self, expects_secrets: bool) -> None:
+        if expects_secrets or self._secrets.sent_to(self._host):
+            self._frames = FrameMasker(self._masker)
 
-    def end(self) -> bytes:
-        """Return the bytes that were held back, which have turned out not to begin a secret."""
-        if self._decompressor is not None:
-            self._decompressor.finish()
-        return self._trimmed(self._masker.feed(b"", final=True))
-
-    def websocket(self, upstream: ByteStream) -> ByteStream:
-        """Wrap the upstream's side of a connection that has switched to WebSocket."""
-        frames = FrameMasker(self._masker) if self._secrets.sent_to(self._host) else None
-        return _MaskedWebSocket(upstream, frames, self._secrets, self._host)
-
-    def _trimmed(self, data: bytes) -> bytes:
-        return self._range.trim(data) if self._range else data
-
-
-class _MaskedWebSocket(ByteStream):
-    def __init__(
-        self, stream: ByteStream, frames: FrameMasker | None, secrets: SentSecrets, host: str
-    ) -> None:
-        self._stream, self._frames, self._secrets, self._host = stream, frames, secrets, host
-
-    async def receive(self, max_bytes: int = 65536) -> bytes:
-        if self._frames is None:
-            data = await self._stream.receive(max_bytes)
-            if self._secrets.sent_to(self._host):
-                raise _began_too_early()
-            return data
-        while (frames := self._frames.take()) is None:
-            self._frames.add(await self._stream.receive(max_bytes))
-        return frames
-
-    async def send(self, item: bytes) -> None:
-        await self._stream.send(item)
-
-    async def send_eof(self) -> None:
-        await self._stream.send_eof()
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
+    def websocket(self, data: bytes) -> Iterator[bytes]:
+        """Mask the next bytes from a WebSocket server."""
+        if self._frames is not None:
+            self._frames.add(data)
+            yield from iter(self._frames.take, None)
+        elif self._secrets.sent_to(self._host):
+            raise _began_too_early()
+        else:
+            yield data
 
 
 def _began_too_early() -> ProxyError:
     why = "the response began before its host was first sent a secret, and cannot be masked"
     return ProxyError("response_withheld", why)
-
-
-def _joined(headers: Headers, name: bytes) -> bytes:
-    return b",".join(value for key, value in headers if key.lower() == name)
-
-
-def _without(headers: Headers, *names: bytes) -> Headers:
-    return [(name, value) for name, value in headers if name.lower() not in names]

@@ -29,16 +29,26 @@ _UNFINISHED_ESCAPE = re.compile(
 class SecretPattern:
     """One encoding of a secret, to search for."""
 
-    __slots__ = ("_before_word", "_starts", "_tokens", "_word", "max_bytes")
+    __slots__ = ("_before_word", "_opening", "_starts", "_tokens", "max_bytes", "word")
 
     def __init__(self, text: bytes) -> None:
         tokens: list[bytes] = _TOKEN.findall(text)
         self._tokens, self.max_bytes = tokens, _max_bytes(tokens)
         self._starts = (tokens[0],) if tokens[0].isalnum() else (tokens[0], *_ESCAPE_STARTS)
         # Every match holds the longest word unchanged, and `bytes.find` looks for that quickly.
-        self._word = max((token for token in tokens if token.isalnum()), key=len, default=b"")
-        before = tokens[: tokens.index(self._word)] if self._word else []
+        self.word = max((token for token in tokens if token.isalnum()), key=len, default=b"")
+        before = tokens[: tokens.index(self.word)] if self.word else []
         self._before_word = sum(map(len, before)), _max_bytes(before)
+        self._opening = tokens[0][:2] if tokens[0].isalnum() else b""
+
+    def may_be_in(self, data: bytes) -> bool:
+        """Say quickly whether `search` could find a match, or the start of one."""
+        opening = self._opening
+        return (
+            self.word in data
+            or data.find(opening, -self.max_bytes) >= 0
+            or data.endswith(opening[:1])
+        )
 
     def search(self, data: bytes) -> tuple[list[tuple[int, int]], int]:
         """Return the matches, and the start of the longest suffix that more data could complete."""
@@ -53,9 +63,9 @@ class SecretPattern:
 
     def _candidates(self, data: bytes) -> Iterator[int]:
         size, (least, most), first = len(data), self._before_word, self._tokens[0]
-        windows = [(size - self.max_bytes if self._word else 0, size)]
-        if self._word:
-            windows += [(at - most, at - least) for at in _occurrences(data, self._word, 0, size)]
+        windows = [(size - self.max_bytes if self.word else 0, size)]
+        if self.word:
+            windows += [(at - most, at - least) for at in _occurrences(data, self.word, 0, size)]
         for earliest, latest in windows:
             for text in self._starts:
                 yield from _occurrences(data, text, earliest, latest)

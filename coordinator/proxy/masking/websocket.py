@@ -40,7 +40,7 @@ class FrameMasker:
             if first & _CONTROL:
                 if len(self._unread) < size + length:
                     return None
-                return _frame(first, self._masker.mask(self._consume(size + length)[size:]))
+                return frame_of(first, self._masker.mask(self._consume(size + length)[size:]))
             self._consume(size)
             self._opcode |= first & _OPCODE
             self._left, self._final = length, bool(first & _FINAL)
@@ -50,7 +50,7 @@ class FrameMasker:
         self._left = self._left - len(data) or None
         final = self._final and self._left is None
         payload, opcode, self._opcode = self._masker.feed(data, final=final), self._opcode, 0
-        return _frame(opcode | (_FINAL if final else 0), payload)
+        return frame_of(opcode | (_FINAL if final else 0), payload)
 
     def _header(self) -> tuple[int, int, int] | None:
         """Return the first byte, the header's size and the payload's, once all have arrived."""
@@ -71,7 +71,7 @@ class FrameMasker:
         return data
 
 
-def _frame(first: int, payload: bytes) -> bytes:
+def frame_of(first: int, payload: bytes) -> bytes:
     if (length := len(payload)) <= _MAX_SHORT_LENGTH:
         return bytes((first, length)) + payload
     code = 126 if length < 1 << 16 else 127

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.policy.endpoints import CompiledEndpoint
 from coordinator.proxy.policy.globs import StepBudget
 from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.policy.rules import CompiledEndpoint, Policy
+from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.policy.schema import RUNTIME_SECTIONS
 from coordinator.proxy.policy.targets import Target
 
@@ -35,6 +36,10 @@ def _notes(policy: Policy, budget: StepBudget) -> Iterator[str]:
             yield f"{name} is for the sandbox's runtime, and is not the proxy's to enforce"
     any_inspected = any(each.inspected for each in policy.endpoints)
     for endpoint in policy.endpoints:
+        if not endpoint.host:
+            yield f"{endpoint.name} has no host, so any name that an agent gives is looked up"
+        if endpoint.family != "rest" and not endpoint.spec.path:
+            yield f"{endpoint.name} has no path, so its calls may be sent to any path of the host"
         if endpoint.inspected:
             if not endpoint.enforced:
                 yield f"{endpoint.name} only audits, so it forwards requests that break its rules"

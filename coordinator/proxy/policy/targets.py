@@ -27,6 +27,8 @@ ENCODED_SLASH = "\0"
 
 BAD_ESCAPE = re.compile(r"%(?:[01][0-9a-f]|7f|(?![0-9a-f]{2}))", re.IGNORECASE)
 DOT_SEGMENT = re.compile(r"/\.\.? *(?:/|\Z)")
+_PLAIN_PATH = re.compile(r"(?:/[-A-Za-z0-9_~@:=,.]*[-A-Za-z0-9_~@:=,]){0,100}+/?")
+"""A path that every server reads as it is written, as nearly all are."""
 _PATH_PARAMETERS = re.compile(r";[^/]*")
 _SLASHES = re.compile(r"//+")
 _QUERY_OR_FRAGMENT = re.compile(r"[?#]")
@@ -51,6 +53,14 @@ class Target:
             raise _malformed(f"a target starts with /, has no #, and fits in {MAX_TARGET_CHARS}")
         self.text = text
         self.path, _, self._query = text.partition("?")
+        self._is_plain = _PLAIN_PATH.fullmatch(self.path) is not None
+        if not self._query:
+            self.parameters = {}
+
+    def require_readable(self) -> None:
+        """Raise `ProxyError` if the path is ambiguous."""
+        if not self._is_plain:
+            _ = self._paths
 
     @property
     def has_encoded_slash(self) -> bool:
@@ -59,11 +69,13 @@ class Target:
     @property
     def readings(self) -> list[str]:
         """The decoded path as common servers read it. Raises `ProxyError` if it is ambiguous."""
-        return self._paths[0]
+        return [self.path] if self._is_plain else self._paths[0]
 
     @property
     def spellings(self) -> list[Spelling]:
         """The readings, and every other path that some server takes for the same resource."""
+        if self._is_plain:
+            return [*map(Spelling.of, dict.fromkeys([self.path, self.path.rstrip("/") or "/"]))]
         return self._paths[1]
 
     @cached_property

@@ -12,22 +12,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from anyio import BrokenResourceError
-from anyio.abc import ByteStream
-
 from coordinator import Fence, Fenced, InvalidInput, PublicKey, SigningKey
 from coordinator.files import read_limited
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination, as_ip
 from coordinator.proxy.runtime.hooks import Hooks, RunEnded
 from coordinator.proxy.wire import messages as m
-from coordinator.proxy.wire.channel import MAX_STREAMS, Channel
-from coordinator.proxy.wire.streams import MessageStream, half_close, listening, log
-from coordinator.proxy.wire.tls import HANDSHAKE_S, TlsIdentity
+from coordinator.proxy.wire.channel import MAX_STREAMS, PROTOCOL, Channel
+from coordinator.proxy.wire.identity import TlsIdentity
+from coordinator.proxy.wire.sockets import listening
+from coordinator.proxy.wire.streams import MessageStream, Stream, log
+from coordinator.proxy.wire.tls import HANDSHAKE_S
 from coordinator.tasks import background
 
 MAX_REPLICA_CONNECTIONS = 32
 MAX_AGENT_CONNECTIONS = MAX_STREAMS // 2
+WINDOW = 512 * 1024
 PINGS_PER_SILENCE = 3
 SVID_POLL_S = 1.0
 LINGER_S = 1.0
@@ -120,13 +120,18 @@ class Runtime:
                 self._give_up_at = asyncio.get_running_loop().time() + self._options.window_s
             self._changed.set()
 
-    async def _serve_replica(self, socket: ByteStream) -> None:
+    async def _serve_replica(self, socket: Stream) -> None:
         transport, peer = await self._identity.answer(socket)
-        replica = _ReplicaChannel(Channel(transport, opens=True))
+        if transport.protocol != PROTOCOL:
+            why = "it is of another release, and does not speak"
+            log.warning("refused replica %s: %s %s", peer.id, why, PROTOCOL)
+            return
+        replica = _ReplicaChannel(Channel(transport))
         try:
             async with background(replica.channel.run(), self._watch_silence(replica)):
                 await self._run_protocol(replica, MessageStream(replica.channel.open()), peer)
         finally:
+            replica.channel.flush()
             self._drop_owner(replica)
 
     async def _run_protocol(
@@ -183,27 +188,29 @@ class Runtime:
             if (svid := self._svid()) != sent:
                 await messages.send(m.Svid(svid=(sent := svid)))
 
-    async def _serve_agent(self, agent: ByteStream) -> None:
+    async def _serve_agent(self, agent: Stream) -> None:
         if self._owner is None or not self._thawed:
             await agent.send(_NO_OWNER)
-            await half_close(agent)
+            agent.write_eof()
             async with asyncio.timeout(LINGER_S):
                 await _discard(agent)
             return
         replica, uploaded = self._owner, asyncio.Event()
 
-        async def forward(source: ByteStream, sink: ByteStream) -> None:
-            async for chunk in source:
+        async def forward(source: Stream, sink: Stream) -> None:
+            while data := await source.receive():
                 if replica is not self._owner:
                     raise ConnectionError("the owner has changed")
-                await sink.send(chunk)
-            await half_close(sink)
+                sink.write(data)
+                await sink.drain()
+            sink.write_eof()
+            await sink.drain()
 
         async def upload() -> None:
             try:
                 await forward(agent, stream)
-            except BrokenResourceError:
-                if not stream.closed.is_set():
+            except ConnectionResetError:
+                if not stream.is_closed:
                     raise
                 await _discard(agent)
             uploaded.set()
@@ -212,13 +219,15 @@ class Runtime:
             await replica.lost.wait()
             raise ConnectionError("the owner has gone")
 
-        async with replica.channel.open() as stream, background(upload(), stop_when_lost()):
-            await forward(stream, agent)
-            await stream.closed.wait()
-            async with asyncio.timeout(LINGER_S):
-                await uploaded.wait()
+        with replica.channel.open() as stream:
+            stream.widen(WINDOW)
+            async with background(upload(), stop_when_lost()):
+                await forward(stream, agent)
+                await stream.wait_closed()
+                async with asyncio.timeout(LINGER_S):
+                    await uploaded.wait()
 
 
-async def _discard(stream: ByteStream) -> None:
-    async for _ in stream:
+async def _discard(stream: Stream) -> None:
+    while await stream.receive():
         pass

@@ -11,8 +11,8 @@ from coordinator.proxy.supervisor.context import SandboxContext
 from coordinator.proxy.supervisor.service_probe import ServiceProbe
 from coordinator.proxy.supervisor.throttle import Throttle
 from coordinator.proxy.wire import messages as m
-from coordinator.proxy.wire.channel import Channel, Stream
-from coordinator.proxy.wire.streams import STREAM_ERRORS, ConnectionTasks, MessageStream
+from coordinator.proxy.wire.channel import Channel, ChannelStream
+from coordinator.proxy.wire.streams import ConnectionTasks, MessageStream
 from coordinator.tasks import background
 
 MakeContext = Callable[[Terms, Callable[[], str | None]], Awaitable[SandboxContext]]
@@ -21,6 +21,7 @@ DETACH_S = 0.5
 REVISION_S = 5.0
 """How long a new connection waits for a revision to be loaded."""
 LONGEST_PING_S = 4.0
+PING_TICK_S = 0.25
 PINGS_UNANSWERED = 3
 """After this many, the runtime counts as lost."""
 
@@ -36,24 +37,23 @@ class Attachment:
     ) -> None:
         self._session, self._channel, self._service = session, channel, service
         self._throttle, self._make_context = throttle, make_context
-        self._control: asyncio.Future[Stream] = asyncio.get_running_loop().create_future()
+        self._control: asyncio.Future[ChannelStream] = asyncio.get_running_loop().create_future()
         self._context: SandboxContext | None = None
         self._loaded = asyncio.Event()
         self._connections = ConnectionTasks()
         self._svid: str | None = None
 
     async def run(self) -> None:
-        """Run until the session ends, or the channel fails with one of `STREAM_ERRORS`."""
+        """Run until the session ends, or the channel fails with an `OSError`."""
         # The channel stays open briefly after the session, to tell the runtime why it ended.
         running = asyncio.create_task(self._channel.run(self._on_stream, self._throttle.wait_turn))
         try:
             async with background(_outcome_of(running)):
                 await self._attach(MessageStream(await asyncio.shield(self._control)))
         finally:
-            self._context = None
-            self._connections.cancel()
+            self._drop_context()
             try:
-                with suppress(*STREAM_ERRORS):
+                with suppress(OSError):
                     async with asyncio.timeout(DETACH_S):
                         if self._control.done():
                             detach = m.Detach(cause=self._session.cause)
@@ -75,8 +75,7 @@ class Attachment:
         await messages.send(m.ActivateFence(activation=activation or ""))
         async with background(self._ping(hello.ping_s), self._receive_svids(messages)):
             async for terms in session.revisions():
-                self._context = None
-                self._connections.cancel()
+                self._drop_context()
                 context = await self._make_context(terms, lambda: self._svid)
                 session.explain(self._problem(context))
                 session.acknowledge(terms)
@@ -87,20 +86,28 @@ class Attachment:
         self._loaded.set()
         self._loaded.clear()
 
+    def _drop_context(self) -> None:
+        context, self._context = self._context, None
+        self._connections.cancel()
+        if context is not None:
+            context.close()
+
     def _problem(self, context: SandboxContext) -> str | None:
         problem = self._service.problem
         return problem if problem and context.needs_credential_service else None
 
     async def _ping(self, every_s: float) -> None:
+        loop, every_s = asyncio.get_running_loop(), min(every_s, LONGEST_PING_S)
         while True:
-            await asyncio.sleep(min(every_s, LONGEST_PING_S))
+            # Sessions wake together, which costs a third of what waking for each would.
+            await asyncio.sleep(every_s - (loop.time() + every_s) % min(PING_TICK_S, every_s / 2))
             if self._channel.pings_unanswered >= PINGS_UNANSWERED:
                 raise ConnectionError(f"it has not answered {PINGS_UNANSWERED} pings")
             with suppress(Fenced):
                 self._session.check()
                 self._channel.ping()
             if self._context is not None:
-                self._context.credentials.forget_expired()
+                self._context.forget_expired()
                 self._session.explain(self._problem(self._context))
 
     async def _receive_svids(self, messages: MessageStream) -> None:
@@ -109,7 +116,7 @@ class Attachment:
                 self._svid = message.svid
             await self._throttle.wait_turn()
 
-    async def _on_stream(self, stream: Stream) -> None:
+    async def _on_stream(self, stream: ChannelStream) -> None:
         if not self._control.done():
             self._control.set_result(stream)
             return
@@ -117,14 +124,14 @@ class Attachment:
         await self._throttle.spend("requests")
         stream.on_reset = self._connections.start(self._serve, stream).cancel
 
-    async def _serve(self, stream: Stream) -> None:
+    async def _serve(self, stream: ChannelStream) -> None:
         with suppress(Fenced):
             if context := await self._usable_context():
                 await AgentConnection(context, stream).serve()
             else:
                 error = ProxyError("no_owner", "the supervisor may not act now")
                 await stream.send(error.response())
-                await stream.send_eof()
+                stream.write_eof()
 
     async def _usable_context(self) -> SandboxContext | None:
         with suppress(TimeoutError):

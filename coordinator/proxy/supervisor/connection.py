@@ -1,181 +1,165 @@
-"""Serve one connection from an agent, from its first request to its end.
-
-It has at most one upstream connection, which is never shared and is closed with it.
-"""
+"""Serve one connection from an agent, from its first byte to its end."""
 
 import asyncio
 import ssl
 import time
 from contextlib import suppress
+from functools import partial
 
-import h11
-from anyio.abc import ByteStream
-from anyio.streams.buffered import BufferedByteStream
-from anyio.streams.tls import TLSStream
+from h2.errors import ErrorCodes
 
+from coordinator import Fenced
 from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.http.http1 import Http1
+from coordinator.proxy.http.http2 import PREFACE, Http2, Http2Stream
+from coordinator.proxy.http.messages import Exchange, Malformed, NotProcessed, Request
 from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.policy.rules import Allowed, Route
-from coordinator.proxy.supervisor import requests
-from coordinator.proxy.supervisor.context import GuardedStream, SandboxContext
+from coordinator.proxy.policy.routes import Allowed, Route
+from coordinator.proxy.supervisor.context import SandboxContext
 from coordinator.proxy.supervisor.decision_log import Attempt
-from coordinator.proxy.supervisor.forwarding import forward
-from coordinator.proxy.supervisor.http_peer import HttpPeer
-from coordinator.proxy.wire.streams import STREAM_ERRORS, splice
-from coordinator.proxy.wire.tls import handshake
+from coordinator.proxy.supervisor.exchange import ProxiedRequest, refuse
+from coordinator.proxy.supervisor.guarded import GuardedStream
+from coordinator.proxy.supervisor.relays import Relay, Side
+from coordinator.proxy.supervisor.settings import CONNECTION_BYTES
+from coordinator.proxy.supervisor.uploads import malformed
+from coordinator.proxy.supervisor.upstreams import Dialled, Origin
+from coordinator.proxy.wire.channel import ChannelStream
+from coordinator.proxy.wire.streams import ConnectionTasks, Stream
+from coordinator.proxy.wire.tls import TlsStream
 from coordinator.tasks import background
 
-TLS_HANDSHAKE = 0x16
+TLS_HANDSHAKE = b"\x16"
 REQUESTS_PER_HANDSHAKE = 9
 """What intercepting a connection costs, beyond the one request that opening it does."""
-TLS_SHUTDOWN_S = 0.05
+UPLOAD_WINDOW = 128 * 1024
 
 
 class AgentConnection:
-    def __init__(self, context: SandboxContext, stream: ByteStream) -> None:
-        self._context, self._socket = context, GuardedStream(context, stream)
-        self._agent = HttpPeer(self._socket, h11.SERVER)
-        self._attempt = Attempt()
-        self._tunnel: Destination | None = None
-        self._tls = False
-        self._dialled: BufferedByteStream | None = None
-        self._upstream: tuple[Destination, bool, HttpPeer] | None = None
+    def __init__(self, context: SandboxContext, stream: Stream) -> None:
+        self._context, self._raw = context, stream
+        self._socket = GuardedStream(stream, context.check, context.throttle, "bytes_received")
+        self._stream: Stream = self._socket
+        """The innermost stream, which is TLS once a tunnel has been intercepted."""
+        self._agent = Http1(self._socket)
+        self._attempt = Attempt(context.session, None)
+        self._tunnel: Origin | None = None
+        self._dialled: Dialled | None = None
 
     async def serve(self) -> None:
+        throttle = self._context.throttle
         try:
-            with self._context.throttle.connection():
-                await self._context.throttle.wait_to_start()
+            with throttle.room() as room:
+                await room.take(CONNECTION_BYTES, connections=1)
+                await throttle.wait_to_start()
+                if isinstance(self._raw, ChannelStream):
+                    self._raw.widen(UPLOAD_WINDOW)
                 async with background(self._close_when_idle()):
-                    await self._serve_requests()
+                    await self._serve_http1()
         except ProxyError as error:
-            await self._refuse(error)
-        except h11.RemoteProtocolError:  # whose message would quote the request
-            why = "it is not HTTP/1.1 within the limits"
-            await self._refuse(ProxyError("malformed_request", why))
+            await refuse(self._context, self._agent, self._attempt, error)
         finally:
-            await self._close_upstream()
-        if isinstance(self._agent.stream, TLSStream):
-            with suppress(*STREAM_ERRORS):
-                async with asyncio.timeout(TLS_SHUTDOWN_S):
-                    await self._agent.stream.unwrap()
-        await self._socket.send_eof()
+            self._context.log.ended(self._attempt)
+            if self._dialled is not None:
+                self._dialled.stream.close()
+        self._stream.write_eof()
+        await self._stream.drain()
 
-    async def _serve_requests(self) -> None:
-        while isinstance(request := await self._next_request(), h11.Request):
+    async def _serve_http1(self) -> None:
+        while request := await self._next_request():
             if request.method == b"CONNECT" and self._tunnel is None:
                 if not await self._open_tunnel(request):
                     return
                 continue
-            await self._forward(request)
-            if not (self._agent.reuse() and self._upstream and self._upstream[2].reuse()):
+            await self._context.throttle.spend("requests")
+            await self._forward(self._agent, request)
+            if not self._agent.is_reusable:
                 return
 
-    async def _next_request(self) -> object:
-        async def watch_upstream(upstream: HttpPeer) -> None:
-            """Raise if the idle upstream closes, so that the agent sends nothing more to it."""
-            if not upstream.http.trailing_data[0]:
-                await upstream.stream.receive()
-            raise ConnectionError("the upstream sent data between responses")
+    async def _next_request(self) -> Request | None:
+        try:
+            return await self._agent.request()
+        except Malformed as error:
+            raise malformed(error) from None
 
-        self._attempt = Attempt(self._tunnel)
-        if self._upstream is None:
-            return await self._agent.next()
-        async with background(watch_upstream(self._upstream[2])):
-            return await self._agent.next()
+    async def _forward(self, agent: Exchange, request: Request) -> None:
+        """The first request of a tunnel may use the connection that was dialled for the tunnel."""
+        spare, self._dialled = self._dialled, None
+        await ProxiedRequest(self._context, agent, spare).serve(request, self._tunnel)
 
-    async def _forward(self, request: h11.Request) -> None:
-        context = self._context
-        await context.throttle.spend("requests")
-        parsed = requests.parse(request, self._tunnel, self._tls)
-        self._attempt = parsed.attempt
-        route = await context.route(parsed.destination)
-        decision = await requests.authorize(context, route, parsed)
-        await context.addresses(route)
-        outgoing, masker = await requests.rewrite(context, parsed)
-        await context.log_decision(self._attempt, decision)
-        if self._upstream is None or self._upstream[:2] != (parsed.destination, parsed.tls):
-            if self._upstream is not None:
-                await self._close_upstream()
-            stream = await self._connect_upstream(route, parsed.tls)
-            self._upstream = parsed.destination, parsed.tls, HttpPeer(stream, h11.CLIENT)
-        await forward(self._agent, self._upstream[2], outgoing, masker)
+    async def _serve_http2(self, received: bytes) -> None:
+        context, tasks = self._context, ConnectionTasks()
 
-    async def _open_tunnel(self, request: h11.Request) -> bool:
-        """Handle a CONNECT. Return True if HTTP follows; otherwise relay the bytes to the end."""
+        async def serve(request: Request, stream: Http2Stream) -> None:
+            try:
+                with suppress(Fenced):
+                    await self._forward(stream, request)
+            except NotProcessed:
+                stream.close(ErrorCodes.REFUSED_STREAM)
+
+        async def on_request(stream: Http2Stream, request: Request) -> None:
+            # Nothing is read during this wait, so streams that are reset at once cannot pile up.
+            await context.throttle.spend("requests")
+            stream.on_reset = tasks.start(partial(serve, request), stream).cancel
+
+        try:
+            await Http2(self._stream, client=False).run(context.pace, on_request, received)
+        except Malformed as error:
+            await context.deny(self._attempt, malformed(error))
+        finally:
+            await tasks.finish()
+
+    async def _open_tunnel(self, request: Request) -> bool:
+        """Handle a CONNECT. Return True if HTTP/1.1 follows; otherwise serve it to its end."""
         context = self._context
         try:
-            destination = Destination.parse(request.target.decode("latin-1"))
-            if not isinstance(await self._agent.next(), h11.EndOfMessage):
+            destination = Destination.parse(request.target.decode())
+            if request.has_body:
                 raise ValueError
         except ValueError:
             why = "a CONNECT names host:port, and has no body"
             raise ProxyError("malformed_request", why) from None
-        self._attempt = Attempt(destination)
+        self._attempt.destination = destination
         route = await context.route(destination)
-        await context.addresses(route)
-        await context.log_decision(self._attempt, Allowed(route.rule))
+        if route.relayed:
+            _require_no_middleware(route)
+        await context.allow(self._attempt, Allowed(route.rule))
         # An uninspected server may speak first. Others are dialled once a request is allowed.
-        server = None if route.inspected else await self._dial(route)
+        server = None if route.inspected else await context.dial(route)
+        self._dialled = None if server is None else Dialled(route, server)
         host = destination.host
         server_tls = None if route.relayed else await context.credentials.server_tls_context(host)
-        await self._agent.send(h11.Response(status_code=200, headers=[], reason=b"OK"))
-        client, self._tunnel = self._agent.rest(), destination
-        inner: ByteStream = self._socket
-        first = None if server_tls is None else await _first_byte(client, server)
-        if server_tls is not None and first == TLS_HANDSHAKE:
-            inner = await self._intercept(client, server_tls)
-            client, self._tls = BufferedByteStream(inner), True
-            first = await _first_byte(client, None)
-        if route.inspected or (first is not None and _may_be_http(first)):
-            self._agent = HttpPeer(inner, h11.SERVER)
-            self._agent.http.receive_data(client.buffer)
-            return True
-        await splice(client, await self._connect_upstream(route, self._tls))
-        return False
+        await self._socket.send(b"HTTP/1.1 200 OK\r\n\r\n")
+        self._agent.has_begun, self._tunnel = True, Origin(destination, tls=False)
+        first, greeting = self._agent.unread, b""
+        if server_tls is not None and not first:
+            first, greeting = await _first_bytes(self._socket, server)
+        if server_tls is not None and first.startswith(TLS_HANDSHAKE) and not greeting:
+            self._stream = await self._intercept(server_tls, first)
+            self._tunnel, first = Origin(destination, tls=True), await self._stream.receive()
+        if server and not (server_tls and not greeting and _may_be_http(first)):
+            _require_no_middleware(route)
+            server = await context.upstreams.connect(route, self._tunnel.tls, False, server)
+            sides = Side(self._stream, first), Side(server, greeting)
+            await Relay(*sides, self._attempt, context.throttle).run()
+            return False
+        context.log.ended(self._attempt)
+        self._attempt = Attempt(context.session, destination)
+        if first.startswith(PREFACE):
+            await self._serve_http2(first)
+            return False
+        self._agent = Http1(self._stream, first)
+        return True
 
-    async def _intercept(self, client: ByteStream, server_tls: ssl.SSLContext) -> TLSStream:
+    async def _intercept(self, server_tls: ssl.SSLContext, received: bytes) -> TlsStream:
         await self._context.throttle.spend("requests", REQUESTS_PER_HANDSHAKE)
         try:
-            return await handshake(client, server_tls, None)
+            return await TlsStream.start(self._socket, server_tls, None, received)
         except ssl.SSLError as error:
             if error.reason == "CALLBACK_FAILED":
                 why = "the SNI names another host"
                 raise ProxyError("request_authority_mismatch", why) from None
             why = f"the agent's TLS failed: {error.reason}"
             raise ProxyError("malformed_request", why) from None
-
-    async def _dial(self, route: Route) -> BufferedByteStream:
-        if self._dialled is None:
-            context = self._context
-            addresses = await context.addresses(route)
-            context.check()
-            socket = await context.dialer.dial(route, addresses)
-            self._dialled = BufferedByteStream(GuardedStream(context, socket))
-        return self._dialled
-
-    async def _connect_upstream(self, route: Route, tls: bool) -> ByteStream:
-        socket, (host, _) = await self._dial(route), route.destination
-        if not tls:
-            return socket
-        try:
-            return await handshake(socket, self._context.dialer.tls, host)
-        except STREAM_ERRORS as error:
-            why = getattr(error, "verify_message", None) or "the handshake failed"
-            raise ProxyError("upstream_failed", f"no TLS with {route.destination}: {why}") from None
-
-    async def _close_upstream(self) -> None:
-        dialled, self._dialled, self._upstream = self._dialled, None, None
-        if dialled is not None:
-            await dialled.aclose()
-
-    async def _refuse(self, error: ProxyError) -> None:
-        """Log the error, and send it to the agent unless a response has already begun."""
-        begun = self._agent.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE)
-        if error.code != "upstream_failed":  # not a decision, and the allow is already logged
-            await self._context.log_decision(self._attempt, error)
-        if begun:
-            raise ConnectionError(error.detail)
-        await self._agent.stream.send(error.response())
 
     async def _close_when_idle(self) -> None:
         left_s = self._context.idle_s
@@ -185,26 +169,28 @@ class AgentConnection:
         raise TimeoutError
 
 
-async def _first_byte(client: BufferedByteStream, server: BufferedByteStream | None) -> int | None:
-    """Peek at the client's first byte. Return None if the server sends first."""
-    if client.buffer:
-        return client.buffer[0]
+def _require_no_middleware(route: Route) -> None:
+    for name, middleware in route.middlewares:
+        if middleware.on_error == "fail_closed":
+            why = f"{name} failed: it cannot see into a tunnel that is not HTTP"
+            raise ProxyError("middleware_failed", why, f"network_middlewares.{name}")
 
-    async def peek(stream: BufferedByteStream) -> None:
-        stream.feed_data(await stream.receive())
 
-    peeks = [asyncio.create_task(peek(stream)) for stream in (client, server) if stream is not None]
+async def _first_bytes(client: Stream, server: Stream | None) -> tuple[bytes, bytes]:
+    """Wait until either side sends, and return what each has sent."""
+    if server is None:
+        return await client.receive(), b""
+    reads = [asyncio.create_task(stream.receive()) for stream in (client, server)]
     try:
-        done, _ = await asyncio.wait(peeks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for each in peeks:
+        for each in reads:
             each.cancel()
-        await asyncio.gather(*peeks, return_exceptions=True)
-    for each in done:
-        each.result()
-    return client.buffer[0] if client.buffer and not (server and server.buffer) else None
+        await asyncio.gather(*reads, return_exceptions=True)
+    first, greeting = (b"" if each.cancelled() else each.result() for each in reads)
+    return first, greeting
 
 
-def _may_be_http(first: int) -> bool:
+def _may_be_http(first: bytes) -> bool:
     """Treat any text as HTTP, since a server may accept a request that does not look like one."""
-    return first < 0x7F and (first >= 0x20 or chr(first).isspace())
+    return first[:1].isspace() or b" " <= first[:1] < b"\x7f"

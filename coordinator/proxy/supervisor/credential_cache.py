@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple
 
-from cachetools import LRUCache, TLRUCache
+from cachetools import LRUCache
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import PublicFormat
 
@@ -23,8 +23,8 @@ from coordinator.proxy.supervisor.service_probe import UNREACHABLE
 from coordinator.proxy.supervisor.settings import ServiceAddress
 from coordinator.proxy.supervisor.throttle import Throttle
 from coordinator.proxy.wire import messages as m
-from coordinator.proxy.wire.streams import STREAM_ERRORS, MessageStream, log
-from coordinator.proxy.wire.tls import TlsIdentity, identity_of
+from coordinator.proxy.wire.identity import TlsIdentity, identity_of
+from coordinator.proxy.wire.streams import MessageStream, log
 
 REQUEST_S = 20.0
 SECRETS_KEPT = 64
@@ -52,11 +52,12 @@ async def call_service(
     """Send one request. Raise `ProxyError` if the service declines or cannot be reached."""
     address, key = Destination.parse(service.address), PublicKey.parse(service.key)
     try:
-        async with asyncio.timeout(REQUEST_S), await identity.dial(address, key) as stream:
-            messages = MessageStream(stream)
-            await messages.send(request)
-            answer = await messages.receive()
-    except STREAM_ERRORS as error:
+        async with asyncio.timeout(REQUEST_S):
+            with await identity.dial(address, key) as stream:
+                messages = MessageStream(stream)
+                await messages.send(request)
+                answer = await messages.receive()
+    except OSError as error:
         # The agent is not shown the error, which may name the service's address.
         log.warning("no answer from the credential service at %s: %r", address, error)
         raise ProxyError("credential_unavailable", UNREACHABLE) from None
@@ -74,27 +75,21 @@ class CredentialCache:
         svid: Callable[[], str | None],
     ) -> None:
         self._session, self._service, self._throttle, self._svid = session, service, throttle, svid
-        self._secrets: TLRUCache[tuple[str, Destination, bool], _CachedSecret] = TLRUCache(
-            SECRETS_KEPT, lambda _key, secret, _now: secret.until
-        )
+        self._secrets: dict[tuple[str, Destination, bool, str | None], _CachedSecret] = {}
         self._intermediates: list[_Intermediate] = []
         self._contexts = LRUCache[str, tuple[_Intermediate, ssl.SSLContext]](HOSTS_KEPT)
         self._fetching = asyncio.Lock()
 
     async def secret(
-        self, key: str, destination: Destination, tls: bool, target: Target
+        self, key: str, destination: Destination, tls: bool, target: Target, only: str | None
     ) -> m.SecretResponse:
-        """Return the secret for one request, or raise `ProxyError`."""
-        subject = key, destination, tls
+        """Return the secret for one request, or raise `ProxyError`. `only` names its provider."""
+        subject = key, destination, tls, only
 
-        def cached() -> m.SecretResponse | None:
-            found = self._secrets.get(subject)
-            return found.answer if found and _covers_path(found.answer, target) else None
-
-        if answer := cached():
+        if answer := _usable(self._secrets.get(subject), target):
             return answer
         async with self._fetching:
-            if not (answer := cached()):
+            if not (answer := _usable(self._secrets.get(subject), target)):
                 await self._throttle.spend("credentials")
                 requested_at, where = time.monotonic(), str(destination)
                 request = m.SecretRequest(
@@ -104,8 +99,13 @@ class CredentialCache:
                     tls=tls,
                     path=target.path,
                     svid=self._svid(),
+                    provider=only,
                 )
                 answer = m.expect(m.SecretResponse, await self._call(request))
+                if only not in (None, answer.provider):
+                    raise ProxyError("credential_unavailable", "the credential service is too old")
+                if len(self._secrets) >= SECRETS_KEPT:
+                    del self._secrets[next(iter(self._secrets))]
                 self._secrets[subject] = _CachedSecret(answer, requested_at + answer.life_s)
                 # An older service checks one reading of the path, and the upstream may use another.
                 if not _covers_path(answer, target):
@@ -114,7 +114,9 @@ class CredentialCache:
         return answer
 
     def forget_expired(self) -> None:
-        self._secrets.expire()
+        if self._secrets:
+            now = time.monotonic()
+            self._secrets = {key: each for key, each in self._secrets.items() if now < each.until}
 
     async def server_tls_context(self, host: str) -> ssl.SSLContext:
         """Return a TLS context with a certificate for `host`, which refuses any other SNI."""
@@ -125,9 +127,8 @@ class CredentialCache:
             leaf = certificates.for_host(issuer, host, self._leaf_key.public)
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             self._leaf_key.load(context, leaf, intermediate.certificate)
-            # An agent may shut down its side with no close_notify. HTTP detects a cut request.
-            context.options |= getattr(ssl, "OP_IGNORE_UNEXPECTED_EOF", 0)
-            context.set_alpn_protocols(["http/1.1"])
+            context.num_tickets = 1
+            context.set_alpn_protocols(["h2", "http/1.1"])
             context.sni_callback = lambda _, name, __: _check_sni(host, name)
         self._contexts[host] = intermediate, context
         return context
@@ -181,8 +182,14 @@ class CredentialCache:
         return await call_service(identity_of(self._session.key), self._service, request)
 
 
+def _usable(found: _CachedSecret | None, target: Target) -> m.SecretResponse | None:
+    if found is not None and time.monotonic() < found.until and _covers_path(found.answer, target):
+        return found.answer
+    return None
+
+
 def _covers_path(answer: m.SecretResponse, target: Target) -> bool:
-    return scope_of(answer.path).contains(target, StepBudget())
+    return not answer.path or scope_of(answer.path).contains(target, StepBudget())
 
 
 def _check_sni(host: str, name: str | None) -> int | None:

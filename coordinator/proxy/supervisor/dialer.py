@@ -2,24 +2,26 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from ipaddress import ip_network
-
-import anyio
-from anyio.abc import ByteStream
 
 from coordinator import InvalidInput, Unavailable
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy import ssrf
 from coordinator.proxy.policy.hosts import Destination, Ip, as_ip
-from coordinator.proxy.policy.rules import Route
+from coordinator.proxy.policy.routes import Route
+from coordinator.proxy.policy.targets import split_url
 from coordinator.proxy.supervisor.settings import Settings
+from coordinator.proxy.supervisor.upstream_proxy import ForwardProxy, ProxyRefused
+from coordinator.proxy.wire import sockets
+from coordinator.proxy.wire.streams import Stream
 from coordinator.proxy.wire.tls import verifying_context
 
 Resolve = Callable[[str], Awaitable[Sequence[str]]]
-Connect = Callable[[str, int], Awaitable[ByteStream]]
+Connect = Callable[[str, int], Awaitable[Stream]]
 OwnServers = Callable[[], Awaitable[Collection[tuple[str, int]]]]
 
 RESOLVE_S = 10.0
@@ -48,23 +50,33 @@ class Dialer:
         settings: Settings,
         own_servers: OwnServers,
         resolve: Resolve = system_resolver,
-        connect: Connect = anyio.connect_tcp,
+        connect: Connect = sockets.connect,
     ) -> None:
         self._settings, self._own_servers = settings, own_servers
         self._resolve, self._connect = resolve, connect
         self._deny_list = [ssrf.DenyEntry.parse(text) for text in settings.deny]
+        self.tls = {http2: self._tls_context(http2) for http2 in (False, True)}
+        """By whether it offers HTTP/2."""
+        way_out = settings.upstream_proxy
+        self._proxy = way_out and ForwardProxy(way_out, self.tls[False])
+
+    def _tls_context(self, http2: bool) -> ssl.SSLContext:
+        context, roots = verifying_context(), self._settings.upstream_roots
         try:
-            self.tls = verifying_context()
-            if settings.upstream_roots is not None:
-                self.tls.load_verify_locations(settings.upstream_roots)
+            if roots is not None:
+                context.load_verify_locations(roots)
         except OSError as error:
-            raise InvalidInput(f"upstream_roots: {settings.upstream_roots}: {error}") from None
-        self.tls.set_alpn_protocols(["http/1.1"])
+            raise InvalidInput(f"upstream_roots: {roots}: {error}") from None
+        context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
+        return context
 
     async def learn_own_servers(self) -> None:
-        """Add Kafka, Redis and the credential service to the deny list, permanently."""
-        credentials = Destination.parse(self._settings.credentials.address)
-        for host, port in (credentials, *await self._own_servers()):
+        """Add every server that the supervisor itself uses to the deny list, permanently."""
+        settings = self._settings
+        own = [Destination.parse(settings.credentials.address)]
+        own += [split_url(service.url)[1] for service in settings.middlewares.values()]
+        own += [self._proxy.address] if self._proxy else []
+        for host, port in (*own, *await self._own_servers()):
             try:
                 addresses = await self._addresses(host)
             except ProxyError:
@@ -79,22 +91,43 @@ class Dialer:
             with suppress(Unavailable):
                 await self.learn_own_servers()
 
-    async def resolve(self, route: Route) -> Sequence[Ip]:
-        ssrf.check(route.destination, (), route.address_rules, self._deny_list)
-        host = route.destination.host
+    async def resolve(self, destination: Destination) -> Sequence[Ip]:
+        ssrf.check(destination, (), ssrf.AddressRules(False, ()), self._deny_list)
+        host = destination.host
         return (await self._addresses(self._settings.aliases.get(host, host)))[:ADDRESSES_CHECKED]
 
-    def check(self, route: Route, addresses: Sequence[Ip]) -> None:
+    def check(self, route: Route) -> None:
         aliased = route.destination.host in self._settings.aliases
-        ssrf.check(route.destination, addresses, route.address_rules, self._deny_list, aliased)
+        ssrf.check(
+            route.destination, route.addresses, route.address_rules, self._deny_list, aliased
+        )
 
-    async def dial(self, route: Route, addresses: Sequence[Ip]) -> ByteStream:
-        self.check(route, addresses)
+    async def dial(self, route: Route) -> tuple[Stream, bytes]:
+        """Return a connection, and what has been received on it already."""
+        self.check(route)
+        addresses = route.addresses
+        destination, why = route.destination, f"cannot connect to {route.destination}"
+        proxy = self._proxy if self._proxy and self._proxy.serves(destination, addresses) else None
         for address in addresses[:ADDRESSES_TRIED]:
-            with suppress(OSError):
+            try:
                 async with asyncio.timeout(CONNECT_S):
-                    return await self._connect(str(address), route.destination.port)
-        raise ProxyError("upstream_failed", f"cannot connect to {route.destination}")
+                    if proxy is None:
+                        return await self._connect(str(address), destination.port), b""
+                    return await self._through(proxy, destination, address)
+            except ProxyRefused as refusal:
+                why = str(refusal)
+            except OSError:
+                continue
+        raise ProxyError("upstream_failed", why)
+
+    async def _through(
+        self, proxy: ForwardProxy, destination: Destination, address: Ip
+    ) -> tuple[Stream, bytes]:
+        with ExitStack() as on_failure:
+            socket = on_failure.enter_context(await self._connect(*proxy.address))
+            tunnel = await proxy.tunnel(socket, destination, address)
+            on_failure.pop_all()
+        return tunnel
 
     async def _addresses(self, host: str) -> list[Ip]:
         found: Sequence[str] = ()

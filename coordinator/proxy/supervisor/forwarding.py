@@ -4,119 +4,135 @@ A request is sent once. Whatever goes wrong after its first byte, the agent is t
 decides for itself whether to repeat it.
 """
 
-from contextlib import suppress
-from http import HTTPStatus
-
-import h11
-
 from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.http.http2 import STREAM_WINDOW, Http2Stream
+from coordinator.proxy.http.messages import (
+    WEBSOCKET,
+    Exchange,
+    Malformed,
+    NotProcessed,
+    Request,
+    Response,
+)
 from coordinator.proxy.masking.responses import ResponseMasker
-from coordinator.proxy.supervisor.http_peer import WEBSOCKET, HttpPeer, end_to_end, values
+from coordinator.proxy.supervisor.decision_log import Attempt
 from coordinator.proxy.supervisor.requests import check_trailers
-from coordinator.proxy.wire.streams import STREAM_ERRORS, splice
+from coordinator.proxy.supervisor.throttle import Room, Throttle
+from coordinator.proxy.supervisor.uploads import Upload, malformed
 from coordinator.tasks import background
 
-
-async def forward(
-    agent: HttpPeer, upstream: HttpPeer, request: h11.Request, masker: ResponseMasker
-) -> None:
-    """Raise `ProxyError` if the upstream fails, or if a part of either message may not pass."""
-    try:
-        await upstream.send(request)
-    except STREAM_ERRORS:
-        raise _failed() from None
-    async with background(_upload(agent, upstream)):
-        head = await _final_head(upstream, agent, masker)
-        if head is not None:
-            await _download(head, upstream, agent, masker)
-    if head is None:
-        await splice(agent.rest(), masker.websocket(upstream.rest()))
+SWITCHING_PROTOCOLS = 101
+LARGE_DOWNLOAD_WINDOW = 4 * 1024 * 1024
+"""With a smaller window, a distant HTTP/2 server would mostly be waiting."""
 
 
-async def _upload(agent: HttpPeer, upstream: HttpPeer) -> None:
-    """Stop reading at the request's end: an agent may shut down its side, and still be waiting."""
-    event: h11.Event | None = None
-    while not isinstance(event, h11.EndOfMessage):
-        event = await agent.next()
-        if isinstance(event, h11.EndOfMessage):
-            check_trailers(event)
+class Forwarding:
+    def __init__(
+        self,
+        upload: Upload,
+        upstream: Exchange,
+        masker: ResponseMasker,
+        attempt: Attempt,
+        limits: tuple[Throttle, Room],
+    ) -> None:
+        self._upload, self._agent, self._upstream = upload, upload.agent, upstream
+        self._masker, self._attempt = masker, attempt
+        self._throttle, self._room = limits
+
+    async def run(self, request: Request) -> Response:
+        """Return the upstream's last head, once all of its response has been passed on.
+
+        Raise `ProxyError` if the upstream fails, or if a part of either message may not pass.
+        """
+        self._upstream.start(request)
         try:
-            await upstream.send(event)
-        except (*STREAM_ERRORS, h11.LocalProtocolError):
-            return  # the upstream may have answered early, and that answer is still passed on
+            data = self._upload.take()
+            if self._agent.trailers is not None:
+                await self._send(request, data)
+                return await self._download(request)
+            async with background(self._send_all(request, data)):
+                return await self._download(request)
+        except NotProcessed:
+            if isinstance(self._agent, Http2Stream):
+                raise  # which tells the agent that it may send the request again
+            raise _failed() from None
 
+    async def _send_all(self, request: Request, data: bytes) -> None:
+        """Stop reading at the request's end: an agent may shut down its side, and still wait."""
+        while await self._send(request, data) and self._agent.trailers is None:
+            await self._upload.wait()
+            data = self._upload.take()
 
-async def _final_head(
-    upstream: HttpPeer, agent: HttpPeer, masker: ResponseMasker
-) -> h11.Response | None:
-    """Pass on interim responses. Return the final one's head, or None after a switch."""
-    while not isinstance(head := await _head(upstream), h11.Response):
-        switching = head.status_code == HTTPStatus.SWITCHING_PROTOCOLS
-        headers = masker.fields(end_to_end(head)) + (WEBSOCKET if switching else [])
-        if agent.http.their_http_version != b"1.0":
-            status, reason = head.status_code, masker.text(head.reason)
-            interim = h11.InformationalResponse(status_code=status, headers=headers, reason=reason)
-            await agent.send(interim)
-        if switching:
-            return None
-    return head
+    async def _send(self, request: Request, data: bytes) -> bool:
+        if trailers := self._agent.trailers:
+            in_http2 = isinstance(self._upstream, Http2Stream)
+            check_trailers(trailers, can_be_sent=in_http2 or request.length() is None)
+        self._attempt.bytes_sent += len(data)
+        try:
+            await self._upstream.send(data, trailers)
+        except NotProcessed:
+            raise
+        except Malformed as error:
+            raise malformed(error) from None
+        except OSError:
+            return False  # the upstream may have answered early, and that answer is still passed on
+        return True
 
-
-async def _download(
-    head: h11.Response, upstream: HttpPeer, agent: HttpPeer, masker: ResponseMasker
-) -> None:
-    status, headers = masker.head(head.status_code, end_to_end(head))
-    reason = masker.text(head.reason) if status == head.status_code else b""
-    if _closes(head):
-        headers.append((b"Connection", b"close"))
-    response = h11.Response(status_code=status, headers=headers, reason=reason)
-    events: list[h11.Event] = [response]
-    while True:
-        # What has arrived together is passed on together, and nothing waits for more.
-        data, end = _arrived(upstream)
-        events += _data(masker.body(data))
-        while (piece := masker.more()) is not None:
-            await agent.send(*events)
-            events = _data(piece)
-        if end is not None:
-            break
-        await agent.send(*events)
-        events = []
-        await upstream.read()
-    chunked = values(response, b"transfer-encoding") and agent.http.their_http_version != b"1.0"
-    trailers = masker.fields(end.headers.raw_items()) if chunked else []
-    try:
-        await agent.send(*events, *_data(masker.end()), h11.EndOfMessage(headers=trailers))
-    except h11.LocalProtocolError:
-        raise ProxyError("upstream_failed", "the body is shorter than its Content-Range") from None
-
-
-def _arrived(upstream: HttpPeer) -> tuple[bytes, h11.EndOfMessage | None]:
-    """Return the bytes of the body that have been read, and its end if that has been too."""
-    chunks = []
-    try:
-        while isinstance(event := upstream.http.next_event(), h11.Data):
-            chunks.append(event.data)
-    except h11.RemoteProtocolError:
-        why = "the upstream's body is malformed or cut short"
-        raise ProxyError("upstream_failed", why) from None
-    return b"".join(chunks), event if isinstance(event, h11.EndOfMessage) else None
-
-
-def _data(piece: bytes) -> list[h11.Event]:
-    return [h11.Data(data=piece)] if piece else []  # an empty chunk would end the body
-
-
-async def _head(upstream: HttpPeer) -> h11.Response | h11.InformationalResponse:
-    with suppress(*STREAM_ERRORS, h11.RemoteProtocolError):
-        if isinstance(head := await upstream.next(), h11.Response | h11.InformationalResponse):
+    async def _download(self, request: Request) -> Response:
+        agent, upstream, masker, attempt = self._agent, self._upstream, self._masker, self._attempt
+        head = await self._final_head(request)
+        attempt.status = head.status
+        if head.status == SWITCHING_PROTOCOLS:
             return head
-    raise _failed()
+        agent.start(masker.head(head))
+        narrow = upstream if isinstance(upstream, Http2Stream) else None
+        must_wait = False
+        while True:
+            # What has arrived together is passed on together, and nothing waits for more.
+            try:
+                if must_wait:
+                    await upstream.wait()
+                data, must_wait = upstream.take(), True
+            except OSError:
+                why = "the upstream's body is malformed or cut short"
+                raise ProxyError("upstream_failed", why) from None
+            trailers = upstream.trailers
+            data, has_more = masker.body(data, trailers is not None)
+            while has_more:
+                attempt.bytes_received += len(data)
+                await agent.send(data)
+                await self._throttle.wait_turn()
+                data, has_more = masker.body(b"", trailers is not None)
+            attempt.bytes_received += len(data)
+            await agent.send(data, trailers and masker.fields(trailers))
+            if trailers is not None:
+                return head
+            if narrow and attempt.bytes_received >= STREAM_WINDOW:
+                if self._room.take_if_plenty(LARGE_DOWNLOAD_WINDOW):
+                    narrow.widen(LARGE_DOWNLOAD_WINDOW)
+                narrow = None
 
-
-def _closes(head: h11.Response) -> bool:
-    said = any(name == b"connection" and b"close" in value.lower() for name, value in head.headers)
-    return said or head.http_version == b"1.0"
+    async def _final_head(self, request: Request) -> Response:
+        """Pass on interim responses. Return the final one's head, or that of a switch."""
+        while True:
+            try:
+                head = await self._upstream.response()
+            except NotProcessed:
+                raise
+            except OSError:
+                raise _failed() from None
+            if head.status >= 200:
+                return head
+            interim = self._masker.head(head)
+            if switching := head.status == SWITCHING_PROTOCOLS:
+                if b"upgrade" not in request.named or self._agent.trailers is None:
+                    raise _failed()
+                interim = Response(head.status, interim.headers + WEBSOCKET, interim.reason)
+            self._agent.start(interim)
+            await self._agent.send()
+            if switching:
+                return head
+            await self._throttle.wait_turn()
 
 
 def _failed() -> ProxyError:

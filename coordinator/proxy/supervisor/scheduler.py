@@ -4,10 +4,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from itertools import islice
 
-TURNS_PER_ROUND = 4
-HEAVY_SHARE = 1 / 3
+TURNS_PER_ROUND = 8
+TURNS_WHEN_ALONE = 64
+"""For a heavy workspace with no light one about. Longer rounds share their writes."""
+LIGHT_REMEMBERED_S = 2.0
+HEAVY_SHARE = 1 / 5
 """A workspace that uses more of a core than this is heavy, and waits behind light ones."""
 LIGHT_PRIORITY_S = 0.005
 """How long heavy work waits after a light turn, whose request is likely to need another."""
@@ -27,7 +29,9 @@ class CpuAccounting:
 
     def charge(self, workspace: str | None) -> None:
         """Charge the CPU time from now until the next call to `workspace`."""
-        now_s, before = self._cpu_s(), self._running
+        if (before := self._running) == workspace:
+            return
+        now_s = self._cpu_s()
         if before is not None:
             self._used_s[before] = self._used_s.get(before, 0) + now_s - self._since
         self._running, self._since = workspace, now_s
@@ -49,48 +53,77 @@ class FairScheduler:
 
     The SDK's heartbeats and directives share that loop and need no turn, so however much is
     waiting, only those few turns are ever ahead of them. Waiting workspaces are served round-robin.
+    While there are light ones, a round has at most one turn of a heavy one.
     """
 
     def __init__(self, cpu: CpuAccounting | None = None) -> None:
         self._cpu = cpu or CpuAccounting()
-        self._left: int | None = None
+        self._taken: int | None = None
+        """The turns of this round, if one has begun."""
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
-        self._priority_until = 0.0
+        self._light: dict[str, float] = {}
+        """When each light workspace last took a turn. The latest is last."""
         self._timer: asyncio.TimerHandle | None = None
 
-    async def take(self, workspace: str) -> None:
-        self._begin_round()
-        if light := workspace not in self._cpu.heavy:
-            self._priority_until = time.monotonic() + LIGHT_PRIORITY_S
-        if light and self._left and workspace not in self._waiting:
-            self._left -= 1
+    def try_take(self, workspace: str) -> bool:
+        """Take a turn if that needs no wait."""
+        taken, most = self._begin_round(), TURNS_PER_ROUND
+        if workspace not in self._cpu.heavy:
+            self._light.pop(workspace, None)
+            self._light[workspace] = time.monotonic()
         else:
-            turn = asyncio.get_running_loop().create_future()
-            self._waiting.setdefault(workspace, deque()).append(turn)
-            await turn
+            most = 0 if self._light else TURNS_WHEN_ALONE
+        if taken >= most or workspace in self._waiting:
+            return False
+        self._taken = taken + 1
+        self._cpu.charge(workspace)
+        return True
+
+    async def wait(self, workspace: str) -> None:
+        """Wait for a turn, after `try_take` has failed."""
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(workspace, deque()).append(turn)
+        await turn
         self._cpu.charge(workspace)
 
-    def _begin_round(self, left: int = TURNS_PER_ROUND) -> None:
-        if self._left is None:
-            self._left = left
+    def _begin_round(self) -> int:
+        if self._taken is None:
+            self._taken = 0
             asyncio.get_running_loop().call_soon(self._end_round)
+        return self._taken
 
     def _end_round(self) -> None:
         self._cpu.charge(None)
         self._cpu.update(now := time.monotonic())
-        held = self._cpu.heavy if now < self._priority_until else ()
-        chosen = list(islice((name for name in self._waiting if name not in held), TURNS_PER_ROUND))
-        for workspace in chosen:
-            queue = self._waiting.pop(workspace)
+        self._taken, light = None, self._light
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        for workspace in self._cpu.heavy:
+            light.pop(workspace, None)
+        while light and light[oldest := next(iter(light))] < now - LIGHT_REMEMBERED_S:
+            del light[oldest]
+        if not self._waiting:
+            return
+        held_s = next(reversed(light.values())) + LIGHT_PRIORITY_S - now if light else 0
+        most = TURNS_PER_ROUND if light else TURNS_WHEN_ALONE
+        if given := self._give_turns(most, int(held_s <= 0) if light else most):
+            self._begin_round()
+            self._taken = given
+        else:
+            self._timer = asyncio.get_running_loop().call_later(held_s, self._begin_round)
+
+    def _give_turns(self, most: int, heavy_left: int) -> int:
+        """Wake the waiting workspaces in turn, and return how many turns that gave."""
+        heavy, waiting, given = self._cpu.heavy, self._waiting, 0
+        while given < most:
+            workspace = next((name for name in waiting if heavy_left or name not in heavy), None)
+            if workspace is None:
+                break
+            queue = waiting.pop(workspace)
             if not (turn := queue.popleft()).done():
                 turn.set_result(None)
             if queue:
-                self._waiting[workspace] = queue
-        self._left = None
-        if self._timer is not None:
-            self._timer.cancel()
-        if chosen:
-            self._begin_round(TURNS_PER_ROUND - len(chosen))
-        elif self._waiting:
-            loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(self._priority_until - now, self._begin_round)
+                waiting[workspace] = queue
+            given, heavy_left = given + 1, heavy_left - (workspace in heavy)
+        return given

@@ -5,8 +5,8 @@ import asyncio
 from coordinator import PublicKey, SigningKey
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.supervisor.settings import ServiceAddress
-from coordinator.proxy.wire.streams import STREAM_ERRORS, log
-from coordinator.proxy.wire.tls import TlsIdentity
+from coordinator.proxy.wire.identity import TlsIdentity
+from coordinator.proxy.wire.streams import log
 
 WHILE_UP_S = 2.0
 WHILE_DOWN_S = 0.25
@@ -29,8 +29,8 @@ class ServiceProbe:
     async def _probe(self) -> None:
         try:
             async with asyncio.timeout(HANDSHAKE_S):
-                await (await self._identity.dial(self._address, self._key)).aclose()
-        except STREAM_ERRORS as error:
+                (await self._identity.dial(self._address, self._key)).close()
+        except OSError as error:
             if self.problem is None:
                 log.warning("no answer from the credential service at %s: %r", self._address, error)
             self.problem = UNREACHABLE

@@ -2,37 +2,36 @@
 
 import asyncio
 import ssl
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from weakref import WeakValueDictionary
-
-from anyio.abc import ByteStream
 
 from coordinator import InvalidInput, PublicKey, Replica, Session, Terms
 from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.parser_pool import ParserPool
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Policy
+from coordinator.proxy.supervisor import metrics
 from coordinator.proxy.supervisor.attachment import Attachment
 from coordinator.proxy.supervisor.context import SandboxContext
 from coordinator.proxy.supervisor.credential_cache import CredentialCache
 from coordinator.proxy.supervisor.decision_log import DecisionLog
 from coordinator.proxy.supervisor.dialer import Dialer
+from coordinator.proxy.supervisor.middleware import Middlewares
 from coordinator.proxy.supervisor.scheduler import FairScheduler
 from coordinator.proxy.supervisor.service_probe import ServiceProbe
 from coordinator.proxy.supervisor.settings import Settings
-from coordinator.proxy.supervisor.throttle import Budget, Throttle
-from coordinator.proxy.wire.channel import Channel
-from coordinator.proxy.wire.streams import STREAM_ERRORS, log
-from coordinator.proxy.wire.tls import identity_of
+from coordinator.proxy.supervisor.throttle import Budget, Throttle, WorkspaceBudget
+from coordinator.proxy.wire.channel import PROTOCOL, Channel
+from coordinator.proxy.wire.identity import identity_of
+from coordinator.proxy.wire.streams import log
+from coordinator.proxy.wire.tls import TlsStream
 from coordinator.tasks import background
 
 REDIAL_S = 0.25
 SLOW_DIAL_S = 1.5
 POLICIES_KEPT = 32
-LOAD_EVERY_S = 2.0
 
 
 class _Rejected(Exception):
@@ -43,16 +42,16 @@ class Supervisor:
     def __init__(self, settings: Settings, dialer: Dialer) -> None:
         self._settings, self._dialer = settings, dialer
         self._log, self._scheduler = DecisionLog(settings.decision_log), FairScheduler()
-        self._workspaces = WeakValueDictionary[str, Budget]()
-        self._policies = ParserPool(partial(_parse, settings.ignore_binaries), POLICIES_KEPT)
+        self._workspaces = WeakValueDictionary[str, WorkspaceBudget]()
+        self._policies = ParserPool(partial(_parse, settings), POLICIES_KEPT)
         self._service = ServiceProbe(settings.credentials)
+        self._middlewares = Middlewares(settings.middlewares)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._dialer.learn_own_servers()
-        async with background(
-            self._log.run(), self._dialer.refresh_own_servers(), self._service.run()
-        ):
+        loops = self._log.run, self._dialer.refresh_own_servers, self._service.run
+        async with self._middlewares.running(), background(*(run() for run in loops)):
             yield
 
     async def serve(self, replica: Replica) -> None:
@@ -62,7 +61,9 @@ class Supervisor:
                 f"pool {replica.pool} waives receipts, so no runtime would accept this supervisor; "
                 "join a pool that has `receipts: required`"
             )
-        async with background(_report_load(replica)):
+        metrics.export(self._workspaces, replica.pool)
+        full_at = self._settings.full_at_connections
+        async with background(metrics.report_load(replica, self._workspaces, full_at)):
             await replica.serve(self._supervise)
 
     async def _supervise(self, session: Session) -> None:
@@ -74,19 +75,26 @@ class Supervisor:
         if session.grant is None or session.runtime_key is None:
             return _hand_back(session, "it has no grant or no runtime key")
         workspace, limits = session.workspace, self._settings.limits
-        shared = self._workspaces.setdefault(workspace, Budget("workspace", limits.workspace))
-        throttle = Throttle(self._scheduler, workspace, Budget("sandbox", limits.sandbox), shared)
+        shared = self._workspaces.setdefault(
+            workspace, WorkspaceBudget(workspace, limits.workspace)
+        )
+        throttle = Throttle(self._scheduler, Budget(limits.sandbox), shared)
         make_context = partial(self._context, session, throttle, SentSecrets())
+        shared.sessions += 1
         try:
             await self._policy(session, session.terms)  # a bad one is named even with no runtime
-            async with await _dial_runtime(session, address, session.runtime_key, throttle) as tls:
-                channel = Channel(tls, opens=False)
-                await Attachment(session, channel, throttle, make_context, self._service).run()
+            with await _dial_runtime(session, address, session.runtime_key, throttle) as tls:
+                if tls.protocol != PROTOCOL:
+                    why = f"its runtime is of another release, and does not speak {PROTOCOL}"
+                    return _hand_back(session, why)
+                await Attachment(session, Channel(tls), throttle, make_context, self._service).run()
         except _Rejected as why:
             log.warning("%r is given back: %r", session, str(why))
             session.reject(str(why))
-        except STREAM_ERRORS as error:
+        except OSError as error:
             _hand_back(session, f"lost its runtime at {address}: {_in_words(error)}")
+        finally:
+            shared.sessions -= 1
 
     async def _policy(self, session: Session, terms: Terms) -> Policy | None:
         if terms.policy is None:
@@ -108,6 +116,7 @@ class Supervisor:
             credentials=CredentialCache(session, self._settings.credentials, throttle, svid),
             sent_secrets=sent_secrets,
             dialer=self._dialer,
+            middlewares=self._middlewares,
             log=self._log,
             idle_s=self._settings.idle_seconds,
         )
@@ -121,14 +130,14 @@ def _hand_back(session: Session, why: str) -> None:
 def _in_words(error: BaseException) -> str:
     if isinstance(error, ssl.SSLError):
         return "what answers there does not hold the sandbox's runtime key"
-    if isinstance(error.__cause__, ConnectionRefusedError):
+    if isinstance(error, ConnectionRefusedError):
         return "the connection was refused"
     return str(error) or ("it does not answer" if isinstance(error, TimeoutError) else "it hung up")
 
 
-def _parse(ignore_binaries: bool, document: bytes) -> Policy | str:
+def _parse(settings: Settings, document: bytes) -> Policy | str:
     try:
-        policy = Policy(document, "policy", ignore_binaries)
+        policy = Policy(document, "policy", settings.ignore_binaries, settings.middlewares)
     except InvalidInput as error:
         return f"the policy is invalid: {error}"
     problem = next(iter(policy.problems.values()), None)
@@ -137,7 +146,7 @@ def _parse(ignore_binaries: bool, document: bytes) -> Policy | str:
 
 async def _dial_runtime(
     session: Session, address: Destination, key: PublicKey, throttle: Throttle
-) -> ByteStream:
+) -> TlsStream:
     """Retry until the runtime answers, since it may be starting. The cell sets the time limit."""
     unreachable, warned = f"cannot reach its runtime at {address}", False
     while True:
@@ -147,7 +156,7 @@ async def _dial_runtime(
         slow = asyncio.get_running_loop().call_later(SLOW_DIAL_S, session.explain, silent)
         try:
             return await identity_of(session.key).dial(address, key)
-        except STREAM_ERRORS as error:
+        except OSError as error:
             if not warned:
                 log.warning("%r %s yet: %s", session, unreachable, error)
             warned = True
@@ -155,11 +164,3 @@ async def _dial_runtime(
         finally:
             slow.cancel()
         await asyncio.sleep(REDIAL_S)
-
-
-async def _report_load(replica: Replica) -> None:
-    while True:
-        before = time.process_time()
-        await asyncio.sleep(LOAD_EVERY_S)
-        # Never 1, at which even a recovering sandbox would be turned away.
-        replica.report_load(min((time.process_time() - before) / LOAD_EVERY_S, 0.99))

@@ -1,237 +1,255 @@
-"""Multiplex byte streams over one connection with HTTP/2. The runtime opens the streams.
+"""Multiplex byte streams over the one connection between a runtime and its supervisor.
 
-Each stream has its own window, so one that stalls holds up no other, and what it can make the
-receiver buffer is bounded.
+A frame is a kind in 1 byte, a stream's number in 4 and a value in 4. Only `DATA` has a payload, and
+its value is the payload's length. The runtime opens the streams. Each direction of each stream has
+its own window, so one that stalls holds up no other, and the receiver's buffer is bounded.
 """
 
 import asyncio
+import struct
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-import anyio
-from anyio.abc import ByteStream
-from h2 import events
-from h2.config import H2Configuration
-from h2.connection import H2Connection
-from h2.errors import ErrorCodes
-from h2.exceptions import H2Error
-from h2.settings import SettingCodes
+from coordinator.proxy.wire.streams import BufferedStream, Signal, Stream
 
-from coordinator.tasks import background
-
+PROTOCOL = "coordinator-channel/2"
+"""Its name in ALPN. Release 0.1.0 names none, and speaks HTTP/2."""
 MAX_STREAMS = 4096
-STREAM_WINDOW = 65_535
-MAX_UNSENT_ACK_BYTES = 1024 * 1024
-"""Limits what is queued for a peer that sends and does not read."""
+FIRST_WINDOW = 16 * 1024
+MAX_WINDOW = 1024 * 1024
+FRAMES_PER_TURN = 128
 
-_OPEN = [(":method", "POST"), (":authority", "sandbox"), (":scheme", "https"), (":path", "/v1")]
+OPEN, DATA, END, RESET, CREDIT, PING, PONG = range(7)
+_HEADER = struct.Struct("!BII")
+_NUMBERS = 2**32
+
+Pace = Callable[[], Awaitable[None]]
 
 
-class Stream(ByteStream):
+class ChannelStream(BufferedStream):
     def __init__(self, channel: "Channel", number: int) -> None:
-        self._channel, self._h2, self.number = channel, channel.h2, number
-        self._unread = bytearray()
-        self._peer_ended = self._ended = self._reset = False
-        self._readable, self.writable = asyncio.Event(), asyncio.Event()
-        self.closed = asyncio.Event()
-        """Nothing more can arrive or be sent, though what has arrived may still be unread."""
+        super().__init__()
+        self._channel, self.number = channel, number
+        self._window = self._peer_credit = self._credit = FIRST_WINDOW
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._all_sent: asyncio.Event | None = None
+        self._ending = self._ended = self._reset = False
+        self._on_closed = Signal()
         self.on_reset: Callable[[], object] | None = None
 
-    async def receive(self, max_bytes: int = 65536) -> bytes:
-        while not self._unread:
-            if self._peer_ended or self._reset:
-                raise anyio.EndOfStream if self._peer_ended else anyio.BrokenResourceError
-            self._readable.clear()
-            await self._readable.wait()
-        data = bytes(self._unread[:max_bytes])
-        del self._unread[:max_bytes]
-        self._channel.consumed(self.number, len(data))
+    @property
+    def is_closed(self) -> bool:
+        """Whether nothing more can arrive or be sent. What has arrived may still be unread."""
+        return self._reset or (self._ended and self.inbox.ended)
+
+    @property
+    def is_blocked(self) -> bool:
+        return bool(self._unsent) or self._channel.transport.is_blocked
+
+    async def wait_closed(self) -> None:
+        while not self.is_closed:
+            await self._on_closed.wait()
+
+    def widen(self, window: int) -> None:
+        """Let the peer send this many bytes ahead of the reader."""
+        self._window = window
+        self._grant(window - self._peer_credit - len(self.inbox.data))
+
+    def take(self) -> bytes:
+        data = self.inbox.take()
+        if 2 * self._peer_credit <= self._window:
+            self._grant(self._window - self._peer_credit)
         return data
 
-    async def send(self, item: bytes) -> None:
-        rest = memoryview(item)
-        while rest:
-            if self._ended or self._reset:
-                raise anyio.BrokenResourceError
-            try:
-                while rest and (room := self._h2.local_flow_control_window(self.number)) > 0:
-                    size = min(room, self._h2.max_outbound_frame_size)
-                    self._h2.send_data(self.number, bytes(rest[:size]))
-                    rest = rest[size:]
-            except H2Error:
-                raise anyio.BrokenResourceError from None
-            self.writable.clear()
-            await self._channel.flushed()
-            if rest:
-                await self.writable.wait()
+    def write(self, data: bytes) -> None:
+        if self._reset or self._ending:
+            raise ConnectionResetError("the stream is closed")
+        if len(data) <= self._credit and not self._unsent:
+            self._credit -= len(data)
+            self._channel.put(DATA, self.number, len(data), data)
+        else:
+            self._unsent.append(memoryview(data))
+            self._send_some()
 
-    async def send_eof(self) -> None:
-        if not (self._ended or self._reset):
-            self._ended = True
-            with suppress(H2Error):
-                self._h2.end_stream(self.number)
-            self._channel.flush_soon()
-            self._wake()
+    async def drain(self) -> None:
+        while self._unsent:
+            self._all_sent = self._all_sent or asyncio.Event()
+            await self._all_sent.wait()
+            if self._reset:
+                raise ConnectionResetError("the stream is closed")
+        await self._channel.transport.drain()
 
-    async def aclose(self) -> None:
-        if not self.closed.is_set():
-            with suppress(H2Error):
-                self._h2.reset_stream(self.number, ErrorCodes.CANCEL)
-            self._channel.flush_soon()
-        self._channel.consumed(self.number, len(self._unread))
-        self._unread.clear()
+    def write_eof(self) -> None:
+        self._ending = True
+        self._send_some()
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self._channel.put(RESET, self.number)
         self.on_reset = None
         self.was_reset()
 
     def arrived(self, data: bytes) -> None:
-        self._unread += data
-        self._readable.set()
+        self._peer_credit -= len(data)
+        if self._peer_credit < 0 or self.inbox.ended:
+            raise ConnectionError("the peer sent more than a stream's window")
+        self.inbox.put(data)
+
+    def credited(self, size: int) -> None:
+        self._credit += size
+        if self._credit > MAX_WINDOW:
+            raise ConnectionError("the peer's window is too large")
+        self._send_some()
 
     def peer_ended(self) -> None:
-        self._peer_ended = True
-        self._wake()
+        self.inbox.end()
+        self._forget_if_closed()
 
     def was_reset(self) -> None:
         self._reset = True
-        self._wake()
+        self._unsent.clear()
+        self.inbox.end(ConnectionResetError("the stream is closed"))
+        self._send_some()
         if self.on_reset is not None:
             asyncio.get_running_loop().call_soon(self.on_reset)
 
-    def _wake(self) -> None:
-        self._readable.set()
-        self.writable.set()
-        if self._reset or (self._ended and self._peer_ended):
+    def _grant(self, size: int) -> None:
+        if size > 0 and not self.inbox.ended:
+            self._peer_credit += size
+            self._channel.put(CREDIT, self.number, size)
+
+    def _send_some(self) -> None:
+        while self._unsent and self._credit:
+            data = self._unsent.popleft()
+            if len(data) > self._credit:
+                self._unsent.appendleft(data[self._credit :])
+                data = data[: self._credit]
+            self._credit -= len(data)
+            self._channel.put(DATA, self.number, len(data), data)
+        if self._unsent:
+            return
+        if self._all_sent is not None:
+            self._all_sent.set()
+            self._all_sent = None
+        if self._ending and not (self._ended or self._reset):
+            self._ended = True
+            self._channel.put(END, self.number)
+        self._forget_if_closed()
+
+    def _forget_if_closed(self) -> None:
+        if self.is_closed:
             self._channel.streams.pop(self.number, None)
-            self.closed.set()
+            self._on_closed.wake()
 
 
 class Channel:
-    def __init__(self, transport: ByteStream, *, opens: bool) -> None:
-        self._transport = transport
-        self.h2 = H2Connection(H2Configuration(client_side=opens, header_encoding=None))
-        self.h2.MAX_CLOSED_STREAMS = MAX_STREAMS
-        self.h2.local_settings[SettingCodes.MAX_CONCURRENT_STREAMS] = MAX_STREAMS
-        self.h2.local_settings[SettingCodes.ENABLE_PUSH] = 0
-        self.h2.local_settings.acknowledge()
-        self.h2.initiate_connection()
-        # So large that only the streams' own windows ever fill.
-        self.h2.increment_flow_control_window(4 * MAX_STREAMS * STREAM_WINDOW)
-        self.streams: dict[int, Stream] = {}
-        self.last_read_at = asyncio.get_running_loop().time()
-        self._unsent, self._ack_bytes = bytearray(), 0
-        self._to_send, self._sent = asyncio.Event(), asyncio.Event()
-        self._closed = False
+    def __init__(self, transport: Stream) -> None:
+        self.transport, self._loop = transport, asyncio.get_running_loop()
+        self.streams: dict[int, ChannelStream] = {}
+        self.last_read_at = self._loop.time()
         self.pings_unanswered = 0
-        """How many were sent while it waited to read, and has read nothing since."""
-        self._waiting_to_read = False
+        """How many were sent while it waited for the peer, from which it has read nothing since."""
+        self._unsent: list[bytes | memoryview] = []
+        self._partial_header, self._last_number = b"", 0
+        self._payload_left, self._payload_for = 0, 0
+        self._closed = self._waiting_for_peer = False
 
-    def open(self) -> Stream:
-        try:
-            number = self.h2.get_next_available_stream_id()
-            self.h2.send_headers(number, _OPEN)
-        except H2Error:
-            raise anyio.BrokenResourceError from None
+    def open(self) -> ChannelStream:
+        number = (self._last_number + 1) % _NUMBERS
+        while number in self.streams:
+            number = (number + 1) % _NUMBERS
+        self._last_number = number
+        self.put(OPEN, number)
         return self._add(number)
 
     def ping(self) -> None:
-        self.pings_unanswered += self._waiting_to_read
-        with suppress(H2Error):
-            self.h2.ping(bytes(8))
-        self.flush_soon()
+        self.pings_unanswered += self._waiting_for_peer
+        self.put(PING, 0)
 
-    def consumed(self, number: int, size: int) -> None:
-        if size and not self._closed:
-            self.h2.acknowledge_received_data(size, number)
-            self._collect()
+    def put(self, kind: int, number: int, value: int = 0, data: bytes | memoryview = b"") -> None:
+        """Queue a frame. All that one pass of the event loop queues is written together."""
+        if not self._unsent:
+            self._loop.call_soon(self.flush)
+        self._unsent += _HEADER.pack(kind, number, value), data
 
-    def flush_soon(self) -> None:
-        self._to_send.set()
-
-    async def flushed(self) -> None:
-        if self._closed:
-            raise anyio.BrokenResourceError
-        self._to_send.set()
-        await self._sent.wait()
+    def flush(self) -> None:
+        data, self._unsent = b"".join(self._unsent), []
+        with suppress(OSError):  # `run` reports it
+            self.transport.write(data)
 
     async def run(
         self,
-        on_stream: Callable[[Stream], Awaitable[None]] | None = None,
-        before_reading: Callable[[], Awaitable[None]] | None = None,
+        on_stream: Callable[[ChannelStream], Awaitable[None]] | None = None,
+        pace: Pace | None = None,
     ) -> None:
-        """Run until one of `STREAM_ERRORS` is raised. Nothing is read while a callback waits."""
+        """Read until an `OSError` is raised. The supervisor gives both callbacks.
+
+        It reads nothing while one of them waits, or while the runtime does not read. The runtime
+        always reads, so the two cannot wait for each other.
+        """
         try:
-            self.flush_soon()
-            async with background(self._write()):
-                while data := await self._receive():
-                    if before_reading is not None:
-                        await before_reading()
-                    self.last_read_at = asyncio.get_running_loop().time()
-                    for stream in self._read(data):
-                        if on_stream is not None:
+            while True:
+                self._waiting_for_peer = True
+                if on_stream is not None:
+                    await self.transport.drain()
+                if not (data := await self.transport.receive()):
+                    raise ConnectionResetError("it hung up")
+                self._waiting_for_peer, self.pings_unanswered = False, 0
+                self.last_read_at = self._loop.time()
+                data, at = self._partial_header + data, 0
+                while at >= 0:
+                    at, opened = self._read(data, at, on_stream is not None)
+                    if on_stream is not None:
+                        for stream in opened:
                             await on_stream(stream)
-        except H2Error as error:
-            raise ConnectionError(f"the peer broke HTTP/2 ({type(error).__name__})") from None
+                    if pace is not None and len(data) > _HEADER.size:  # a pong is no tenant's work
+                        await pace()
         finally:
             self._closed = True
-            self._sent.set()
             for stream in list(self.streams.values()):
                 stream.was_reset()
 
-    async def _receive(self) -> bytes:
-        self._waiting_to_read = True
-        data = await self._transport.receive()
-        self._waiting_to_read, self.pings_unanswered = False, 0
-        return data
+    def _read(self, data: bytes, at: int, accepts: bool) -> tuple[int, list[ChannelStream]]:
+        """Read some frames. Return where to go on, or -1 at the end, and the new streams."""
+        opened: list[ChannelStream] = []
+        for _ in range(FRAMES_PER_TURN):
+            if self._payload_left:
+                payload = data[at : at + self._payload_left]
+                at, self._payload_left = at + len(payload), self._payload_left - len(payload)
+                if payload and (stream := self.streams.get(self._payload_for)):
+                    stream.arrived(payload)
+            if len(data) - at < _HEADER.size:
+                self._partial_header = data[at:]
+                return -1, opened
+            kind, number, value = _HEADER.unpack_from(data, at)
+            at += _HEADER.size
+            if kind == DATA:
+                self._payload_left, self._payload_for = value, number
+            elif kind == OPEN:
+                if not accepts or number in self.streams or len(self.streams) >= MAX_STREAMS:
+                    raise ConnectionError("the peer opened a stream that it may not")
+                opened.append(self._add(number))
+            else:
+                self._control(kind, self.streams.get(number), value)
+        return at, opened
 
-    def _read(self, data: bytes) -> list[Stream]:
-        """Process received bytes, and return the streams that the peer has opened."""
-        opened = []
-        self._collect()
-        for event in self.h2.receive_data(data):
-            stream = self.streams.get(getattr(event, "stream_id", 0))
-            if isinstance(event, events.DataReceived):
-                kept = event.data if stream else b""
-                self.consumed(event.stream_id, event.flow_controlled_length - len(kept))
-                if stream:
-                    stream.arrived(kept)
-            elif isinstance(event, events.RequestReceived):
-                opened.append(self._add(event.stream_id))
-                with suppress(H2Error):  # a reset may have come in the same read
-                    self.h2.send_headers(event.stream_id, [(":status", "200")])
-            elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
-                for each in [stream] if stream else self.streams.values():
-                    each.writable.set()
-            elif isinstance(event, events.StreamEnded) and stream:
-                stream.peer_ended()
-            elif isinstance(event, events.StreamReset) and stream:
-                stream.was_reset()
-            elif isinstance(event, events.ConnectionTerminated):
-                raise anyio.EndOfStream
-        self._ack_bytes += self._collect()
-        if self._ack_bytes > MAX_UNSENT_ACK_BYTES:
-            raise ConnectionError("the peer does not read")
-        return opened
+    def _control(self, kind: int, stream: ChannelStream | None, value: int) -> None:
+        if kind > PONG:
+            raise ConnectionError("the peer sent a frame of an unknown kind")
+        if kind == PING and not self.transport.is_blocked:  # otherwise data answers it
+            self.put(PONG, 0)
+        elif stream is None:
+            return
+        elif kind == CREDIT:
+            stream.credited(value)
+        elif kind == END:
+            stream.peer_ended()
+        elif kind == RESET:
+            stream.was_reset()
 
-    def _add(self, number: int) -> Stream:
-        stream = self.streams[number] = Stream(self, number)
+    def _add(self, number: int) -> ChannelStream:
+        stream = self.streams[number] = ChannelStream(self, number)
         if self._closed:
             stream.was_reset()
         return stream
-
-    def _collect(self) -> int:
-        if data := self.h2.data_to_send():
-            self._unsent += data
-            self._to_send.set()
-        return len(data)
-
-    async def _write(self) -> None:
-        while await self._to_send.wait():
-            self._collect()
-            self._to_send.clear()
-            data, self._unsent, self._ack_bytes = bytes(self._unsent), bytearray(), 0
-            sent, self._sent = self._sent, asyncio.Event()
-            try:
-                if data:
-                    await self._transport.send(data)
-            finally:
-                sent.set()

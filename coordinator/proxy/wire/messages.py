@@ -1,6 +1,6 @@
 """The proxy's messages, at version 1. A reader ignores a field that it does not know.
 
-A runtime and its replica share one HTTP/2 connection. Its first stream carries the handshake:
+A runtime and its replica share one channel. Its first stream carries the handshake:
 `Challenge`, `Attach`, `Attached` and `ActivateFence`. Later the runtime may send `Svid`, and the
 replica `Detach`. A connection to the credential service, which holds the secrets and the root CA,
 carries one request and one response.
@@ -14,6 +14,8 @@ from coordinator.proxy.errors import Code
 
 MAX_TOKEN_CHARS = 16 * 1024
 DEFAULT_SECRET_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
+AWS_KEY = "AWS credentials"
+"""The name of what an `aws` provider lends. No placeholder can spell it."""
 
 Text = Annotated[str, Field(max_length=MAX_TOKEN_CHARS)]
 
@@ -87,6 +89,8 @@ class SecretRequest(ProxyMessage):
     tls: bool
     path: Text
     svid: Text | None = None
+    provider: Text | None = None
+    """The only provider that may answer, if the policy names one."""
 
 
 class SecretResponse(ProxyMessage):
@@ -99,6 +103,8 @@ class SecretResponse(ProxyMessage):
     """The headers in which it may be sent."""
     in_path: bool = False
     in_query: bool = False
+    in_body: bool = False
+    provider: Text | None = None
 
 
 class IntermediateRequest(ProxyMessage):
