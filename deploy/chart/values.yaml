@@ -79,9 +79,13 @@ poolDefaults:
   autoscaling:
     enabled: true
     maxReplicas: 20
-    cpuPercent: 100  # of the request. A replica can use one core.
-    # Also keep the pool under this share of its capacity, so that idle sessions are never left with
-    # no room. It needs an adapter that serves coordinator_pool_saturation as an external metric.
+    # The averages to keep each pod under. They need an adapter that serves the sums, for each pod, of
+    # coordinator_proxy_connections and coordinator_proxy_sessions as custom metrics.
+    connections: 2000
+    sessionPercent: 66  # of `capacity`
+    cpuPercent: 0  # Above 0, it also scales on this share of the CPU request.
+    # Above 0, it also counts sandboxes that have no owner yet, and keeps the pool under this share
+    # of its capacity. It needs coordinator_pool_saturation as an external metric.
     maxSaturation: 0
   # For the dedicated placement:
   sandboxes: []  # each is {workspace: ..., sandbox: ...}

@@ -143,8 +143,18 @@ spec:
   minReplicas: {{ .spec.replicas }}
   maxReplicas: {{ max $scaling.maxReplicas .spec.replicas }}
   metrics:
+    - type: Pods
+      pods:
+        metric: {name: coordinator_proxy_connections}
+        target: {type: AverageValue, averageValue: {{ int $scaling.connections | quote }}}
+    - type: Pods
+      pods:
+        metric: {name: coordinator_proxy_sessions}
+        target: {type: AverageValue, averageValue: {{ mul .spec.capacity $scaling.sessionPercent 10 }}m}
+    {{- with $scaling.cpuPercent }}
     - type: Resource
-      resource: {name: cpu, target: {type: Utilization, averageUtilization: {{ $scaling.cpuPercent }}}}
+      resource: {name: cpu, target: {type: Utilization, averageUtilization: {{ . }}}}
+    {{- end }}
     {{- with $scaling.maxSaturation }}
     - type: External
       external:
