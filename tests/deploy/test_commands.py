@@ -193,7 +193,7 @@ async def test_the_charts_pods_serve_the_example_sandbox_in_every_placement(secu
     try:
         async with (
             upstream.running(),
-            Operator.connect(config, timeout=60) as operator,
+            Operator.connect(secured.paths["operator"], timeout=60) as operator,
             Authority.connect(config, timeout=60) as authority,
         ):
             await start("cell-worker")
