@@ -25,6 +25,7 @@ from coordinator.cli import coordinator as root_command
 from coordinator.cli import load_command
 from coordinator.protocol.declaration import Declaration
 from coordinator.proxy.credentials.providers import Providers
+from coordinator.proxy.policy.matchers import RULE_LISTS
 from coordinator.proxy.policy.schema import PolicyFile
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.telemetry.instrumentation import meter
@@ -136,6 +137,10 @@ def _files():
     }
     schemas = {name: model.model_json_schema() for name, model in models.items()}
     schemas["values.yaml"] = json.loads((ROOT / "deploy/chart/values.schema.json").read_text())
+    for protocol, lists in RULE_LISTS.items():  # an endpoint's protocol decides the form of a rule
+        for field, adapter in lists.items():
+            name = f"policy.yaml/network_policies/*/endpoints/*/{field}"
+            schemas[name if protocol == "rest" else f"{name}({protocol})"] = adapter.json_schema()
     for name, schema in schemas.items():
         yield from _keys(name, schema, schema)
 

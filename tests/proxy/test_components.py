@@ -27,7 +27,6 @@ from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor import throttle as throttles
 from coordinator.proxy.supervisor.placeholders import Placeholders
 from coordinator.proxy.supervisor.scheduler import (
-    LIGHT_PRIORITY_S,
     TURNS_PER_ROUND,
     CpuAccounting,
     FairScheduler,
@@ -266,13 +265,17 @@ def test_a_workspace_is_heavy_while_it_uses_over_a_fifth_of_the_loop():
         assert cpu.heavy == heavy
 
 
-async def test_a_heavy_workspace_gives_way_for_a_moment_and_then_goes_on():
+async def test_beside_a_light_workspace_a_heavy_one_gets_one_turn_in_each_round():
     cpu = CpuAccounting()
     cpu.heavy, cpu.update = {"loud"}, lambda now: None
-    scheduler, began = FairScheduler(cpu), time.monotonic()
-    await turn_of(scheduler, "quiet")
-    await turn_of(scheduler, "loud")
-    assert time.monotonic() - began >= LIGHT_PRIORITY_S
+    scheduler = FairScheduler(cpu)
+    assert scheduler.try_take("quiet")
+    turns = [asyncio.create_task(turn_of(scheduler, "loud")) for _ in range(100)]
+    for _ in range(20):
+        await asyncio.sleep(0)
+        assert scheduler.try_take("quiet")
+    assert 15 <= sum(turn.done() for turn in turns) <= 20
+    await asyncio.gather(*turns)
 
 
 @pytest.mark.parametrize("limit", [{"connections": 2}, {"buffer_bytes": 2 * CONNECTION_BYTES}])

@@ -15,7 +15,10 @@ from h2.settings import SettingCodes
 
 from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy.http.http2 import Http2, Http2Stream
+from coordinator.proxy.http.messages import Malformed, Response
+from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.masking.messages import MessageMasker
+from coordinator.proxy.masking.responses import ResponseMasker
 from tests.proxy.conftest import MASKED, NAME, PLACEHOLDER, SECRET, response
 from tests.proxy.test_masking import RAW, in_pieces, masker_of
 
@@ -246,3 +249,45 @@ async def test_a_refused_stream_keeps_none_of_its_body(proxy, monkeypatch):
     agent.h2.ping(bytes(8))
     await agent.next(events.PingAckReceived)
     assert [stream.inbox.data for stream in streams] == [b""]
+
+
+def frame(kind, payload, flags=0, number=0):
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + number.to_bytes(4) + payload
+
+
+async def served(data):
+    transport = SimpleNamespace(write=len, drain=AsyncMock(), receive=AsyncMock(return_value=b""))
+    server = Http2(transport, client=False)
+    await server.run(AsyncMock(), AsyncMock(), Peer(None, None, True).h2.data_to_send() + data)
+    return server.h2
+
+
+async def test_a_peers_settings_cannot_make_a_connection_large():
+    codes = [SettingCodes.HEADER_TABLE_SIZE, *range(100, 2000)]
+    h2 = await served(frame(4, b"".join(code.to_bytes(2) + b"\xff" * 4 for code in codes)))
+    assert (len(h2.remote_settings) < 10, h2.encoder.header_table_size) == (True, 4096)
+    assert b"\\" * 1000 in h2.encoder.encode([("a", "\\" * 1000)])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (2**24 - 1).to_bytes(3) + bytes(6),
+        frame(1, bytes(16_000), number=1) + frame(9, bytes(16_000), number=1) * 4,
+        frame(1, b"\x20" * 3 + b"\x82\x87\x84\x01\x01a", flags=5, number=1),
+    ],
+    ids=["a long frame", "a long block of headers", "many changes of the table's size"],
+)
+async def test_what_would_be_costly_to_read_is_refused_first(data):
+    await served(frame(1, b"\x20" * 2 + b"\x82\x87\x84\x01\x01a", flags=5, number=1))
+    with pytest.raises(Malformed):
+        await served(data)
+
+
+def test_a_large_read_is_masked_a_piece_at_a_time():
+    masker = ResponseMasker(SentSecrets(), NAME, b"POST")
+    masker.head(Response(200, [(b"content-type", b"application/grpc")]))
+    pieces = [masker.body(bytes(100_000), True)]
+    while pieces[-1][1]:
+        pieces.append(masker.body(b"", True))
+    assert [len(data) for data, _ in pieces] == [32_768] * 3 + [1696]

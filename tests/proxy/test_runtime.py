@@ -13,6 +13,7 @@ from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.supervisor.supervisor import Supervisor
 from coordinator.proxy.wire.identity import TlsIdentity
 from coordinator.proxy.wire.sockets import listening
+from coordinator.proxy.wire.tls import HANDSHAKE_S
 from coordinator.tasks import background
 from coordinator.testing import MemoryCell
 
@@ -42,11 +43,16 @@ async def test_by_default_a_runtime_waits_for_an_owner_without_a_limit(tmp_path,
         runtime = Runtime(cell.fence(key, "box"), key, options)
         async with background(runtime.serve(ready.set)):
             await ready.wait()
+            # More strangers wait than it has room for, and its owner still gets in.
+            strangers = [await asyncio.open_connection(*options.listen) for _ in range(200)]
+            assert await asyncio.wait_for(strangers[100][0].read(), HANDSHAKE_S / 2) == b""
             first = await cell.add_replica("first", supervise)
             pins = {"runtime": str(options.listen)}
             await cell.authority.admit("box", runtime_key=key.public, pins=pins)
             await until_the_agent_gets(b"the sandbox has no policy")
 
+            for _, writer in strangers:
+                writer.close()
             await cell.remove_replica(first)
             await until_the_agent_gets(b"no_owner")
             monkeypatch.setattr(loop, "time", lambda: time.monotonic() + A_WEEK_S)

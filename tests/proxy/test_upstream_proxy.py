@@ -2,13 +2,16 @@
 
 import asyncio
 import base64
+from ipaddress import ip_address
 
 import pytest
 
 from coordinator import InvalidInput
 from coordinator.dev.local.processes import HOST, free_port
 from coordinator.files import write_durably
-from coordinator.proxy.supervisor.settings import Settings
+from coordinator.proxy.policy.hosts import Destination
+from coordinator.proxy.supervisor.settings import Settings, UpstreamProxy
+from coordinator.proxy.supervisor.upstream_proxy import ForwardProxy
 from tests.proxy.conftest import BEARER, NAME, SECRET, response
 from tests.proxy.test_ssrf import SERVICE
 
@@ -84,3 +87,10 @@ def test_a_password_in_the_url_is_refused_and_not_repeated(tmp_path):
     with pytest.raises(InvalidInput, match="password_file") as refused:
         Settings.read(file)
     assert "hunter2" not in str(refused.value)
+
+
+def test_a_bypass_needs_every_address_of_a_name():
+    proxy = ForwardProxy(UpstreamProxy(url="http://proxy.test:3128", bypass=["10.0.0.0/8"]), None)
+    inside, outside = map(ip_address, ("10.0.0.1", "93.184.216.34"))
+    asked = [proxy.serves(Destination(NAME, 443), each) for each in ([inside], [outside, inside])]
+    assert asked == [False, True]

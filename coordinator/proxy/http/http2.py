@@ -10,11 +10,11 @@ from typing import Any
 
 from h2 import events
 from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
+from coordinator.proxy.http.h2_connection import BoundedConnection
 from coordinator.proxy.http.messages import (
     MAX_HEAD_BYTES,
     MAX_HEADERS,
@@ -40,23 +40,13 @@ FRAMES_PER_TURN = 16
 SMALL_FRAME_BYTES = 1024
 SMALL_FRAMES_PER_REQUEST = 32
 HEADER_BYTES_PER_REQUEST = 8192
+ENCODED_BYTES_PER_REQUEST = 512
 """Each of these costs about as much time as a request does."""
-CLOSED_STREAMS_KEPT = 1024
 LAST_STREAM = 2**30
 
-_PREFACE_BYTES, _FRAME_HEADER_BYTES, _HEADER_FRAMES = 24, 9, (1, 5, 9)
+_PREFACE_BYTES, _FRAME_HEADER_BYTES = 24, 9
+_HEADERS, _PUSH_PROMISE, _CONTINUATION = 1, 5, 9
 _IS_TOKEN, _IS_TARGET, _IS_VALUE = (re.compile(each).fullmatch for each in (TOKEN, TARGET, VALUE))
-
-
-class _GracefulConnection(H2Connection):
-    """h2 refuses every frame after a GOAWAY, though the streams that it spares must go on."""
-
-    MAX_CLOSED_STREAMS = CLOSED_STREAMS_KEPT
-
-    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        event = events.ConnectionTerminated()
-        event.last_stream_id = frame.last_stream_id
-        return [], [event]
 
 
 class Http2Stream(Exchange):
@@ -180,7 +170,7 @@ class Http2:
         self.stream, self.scheme = stream, b"https" if tls else b"http"
         # The proxy has checked every field that it sends.
         config = H2Configuration(client, header_encoding=None, validate_outbound_headers=False)
-        self.h2 = _GracefulConnection(config)
+        self.h2 = BoundedConnection(config)
         limits = {
             SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEAD_BYTES,
@@ -195,7 +185,8 @@ class Http2:
         """A client's streams, with those that have no number yet."""
         self.idle_since = time.monotonic()
         self._going_away = self._flushing = False
-        self._consumed, self._frame_left = 0, 0 if client else _PREFACE_BYTES
+        self._consumed = self._block_bytes = 0
+        self._frame_left = 0 if client else _PREFACE_BYTES
 
     @property
     def takes_streams(self) -> bool:
@@ -265,15 +256,22 @@ class Http2:
 
         A few bytes of headers can unpack to many, so the number of bytes does not bound the work.
         """
-        small, is_last = 0, False
+        cost, is_last = 0.0, False
         for _ in range(FRAMES_PER_TURN):
             skipped = min(self._frame_left, len(data) - at)
             at, self._frame_left = at + skipped, self._frame_left - skipped
             if is_last or self._frame_left or len(data) - at < _FRAME_HEADER_BYTES:
                 break
-            size, is_last = int.from_bytes(data[at : at + 3]), data[at + 3] in _HEADER_FRAMES
-            self._frame_left, small = _FRAME_HEADER_BYTES + size, small + (size < SMALL_FRAME_BYTES)
-        return at, small / SMALL_FRAMES_PER_REQUEST
+            size, kind = int.from_bytes(data[at : at + 3]), data[at + 3]
+            if is_last := kind in (_HEADERS, _PUSH_PROMISE, _CONTINUATION):
+                self._block_bytes = size + (self._block_bytes if kind == _CONTINUATION else 0)
+                cost += size // ENCODED_BYTES_PER_REQUEST
+            # h2 would gather all of either before it looked at the size.
+            if size > self.h2.max_inbound_frame_size or self._block_bytes > MAX_HEAD_BYTES:
+                raise ValueError
+            self._frame_left = _FRAME_HEADER_BYTES + size
+            cost += (size < SMALL_FRAME_BYTES) / SMALL_FRAMES_PER_REQUEST
+        return at, cost
 
     async def _read(self, data: bytes, on_request: OnRequest | None) -> float:
         """Return the cost of the headers among these frames."""

@@ -16,6 +16,8 @@ from coordinator.proxy.masking.ranges import WidenedRange, unmaskable_part
 from coordinator.proxy.masking.websocket import FrameMasker
 
 PARTIAL_CONTENT = 206
+PIECE_BYTES = 256 * 1024
+MESSAGES_BYTES = 32 * 1024
 _LENGTH_AND_DIGESTS = (b"content-length", b"content-md5", b"content-digest")
 _MESSAGE_CODINGS = (b"grpc-encoding", b"connect-content-encoding")
 _OFFERS = (b"sec-websocket-extensions", b"grpc-accept-encoding", b"connect-accept-encoding")
@@ -31,6 +33,7 @@ class ResponseMasker:
         self._decompressor: encodings.Decompressor | None = None
         self._messages: MessageMasker | None = None
         self._frames: FrameMasker | None = None
+        self._unread: bytes | memoryview = b""
         self._searchable, self._has_compressed_messages = True, False
 
     def request(self, asked: Request, headers: Headers) -> Headers:
@@ -102,23 +105,25 @@ class ResponseMasker:
     def body(self, data: bytes, is_last: bool) -> tuple[bytes, bool]:
         """Mask the next bytes. Return them, and whether to call again before there are more.
 
-        Compressed bytes come out in bounded pieces.
+        Each call does a bounded amount of work, however much has arrived or it inflates to.
         """
-        if self._has_compressed_messages and self._secrets.sent_to(self._host):
-            raise compressed_message()
         if (decompressor := self._decompressor) is not None:
             decompressor.add(data)
-            data = decompressor.take() or b""
-            if decompressor.has_more:
-                return self._masker.feed(data), True
-            if is_last:
+            data, has_more = decompressor.take() or b"", decompressor.has_more
+            if is_last and not has_more:
                 decompressor.finish()
-        masked = (self._messages or self._masker).feed(data, final=is_last)
-        if not self._searchable and self._secrets.sent_to(self._host):
-            raise _began_too_early()
-        if self._messages and self._messages.was_compressed and self._secrets.sent_to(self._host):
-            raise compressed_message()
-        return self._range.trim(masked) if self._range else masked, False
+        else:
+            most, unread = MESSAGES_BYTES if self._messages else PIECE_BYTES, data or self._unread
+            if has_more := len(unread) > most:
+                unread = memoryview(unread)
+            data, self._unread = bytes(unread[:most]), unread[most:]
+        masked = (self._messages or self._masker).feed(data, final=is_last and not has_more)
+        if self._secrets.sent_to(self._host):
+            if not self._searchable:
+                raise _began_too_early()
+            if self._has_compressed_messages or (self._messages and self._messages.was_compressed):
+                raise compressed_message()
+        return self._range.trim(masked) if self._range else masked, has_more
 
     def switch_to_websocket(self, expects_secrets: bool) -> None:
         if expects_secrets or self._secrets.sent_to(self._host):

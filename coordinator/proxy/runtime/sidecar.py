@@ -25,7 +25,8 @@ from coordinator.proxy.wire.streams import MessageStream, Stream, log
 from coordinator.proxy.wire.tls import HANDSHAKE_S
 from coordinator.tasks import background
 
-MAX_REPLICA_CONNECTIONS = 32
+MAX_REPLICA_CONNECTIONS = 128
+MAX_UNPROVEN_CONNECTIONS = 64
 MAX_AGENT_CONNECTIONS = MAX_STREAMS // 2
 WINDOW = 512 * 1024
 PINGS_PER_SILENCE = 3
@@ -49,6 +50,7 @@ class RuntimeOptions:
 @dataclass(eq=False)
 class _ReplicaChannel:
     channel: Channel
+    socket: Stream
     epoch: int = 0
     lost: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -62,6 +64,7 @@ class Runtime:
         self._thawed, self._freezes = False, 0
         self._give_up_at: float | None = None
         self._changed = asyncio.Event()
+        self._unproven: dict[Stream, None] = {}
 
     async def serve(self, ready: Callable[[], object] = lambda: None) -> None:
         """Serve until cancelled. On `RunEnded`, run the `end` hook and raise it."""
@@ -121,12 +124,23 @@ class Runtime:
             self._changed.set()
 
     async def _serve_replica(self, socket: Stream) -> None:
+        """Strangers who connect and wait must not keep an owner out, so the oldest is dropped."""
+        if len(self._unproven) >= MAX_UNPROVEN_CONNECTIONS:
+            del self._unproven[oldest := next(iter(self._unproven))]
+            oldest.close()
+        self._unproven[socket] = None
+        try:
+            await self._serve_channel(socket)
+        finally:
+            self._unproven.pop(socket, None)
+
+    async def _serve_channel(self, socket: Stream) -> None:
         transport, peer = await self._identity.answer(socket)
         if transport.protocol != PROTOCOL:
             why = "it is of another release, and does not speak"
             log.warning("refused replica %s: %s %s", peer.id, why, PROTOCOL)
             return
-        replica = _ReplicaChannel(Channel(transport))
+        replica = _ReplicaChannel(Channel(transport), socket)
         try:
             async with background(replica.channel.run(), self._watch_silence(replica)):
                 await self._run_protocol(replica, MessageStream(replica.channel.open()), peer)
@@ -148,6 +162,7 @@ class Runtime:
                 if fence.frozen and fence.epoch > (self._owner.epoch if self._owner else 0):
                     self._drop_owner(self._owner)  # even if the epoch could not be saved
             self._drop_owner(self._owner)
+            self._unproven.pop(replica.socket, None)
             self._owner, replica.epoch, svid = replica, fence.epoch, self._svid()
             await messages.send(m.Attached(receipt=receipt, svid=svid))
             activation = m.expect(m.ActivateFence, await messages.receive()).activation

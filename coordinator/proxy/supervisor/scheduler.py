@@ -11,8 +11,6 @@ TURNS_WHEN_ALONE = 64
 LIGHT_REMEMBERED_S = 2.0
 HEAVY_SHARE = 1 / 5
 """A workspace that uses more of a core than this is heavy, and waits behind light ones."""
-LIGHT_PRIORITY_S = 0.005
-"""How long heavy work waits after a light turn, whose request is likely to need another."""
 UPDATE_EVERY_S = 0.025
 
 
@@ -63,7 +61,6 @@ class FairScheduler:
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
         self._light: dict[str, float] = {}
         """When each light workspace last took a turn. The latest is last."""
-        self._timer: asyncio.TimerHandle | None = None
 
     def try_take(self, workspace: str) -> bool:
         """Take a turn if that needs no wait."""
@@ -96,22 +93,14 @@ class FairScheduler:
         self._cpu.charge(None)
         self._cpu.update(now := time.monotonic())
         self._taken, light = None, self._light
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
         for workspace in self._cpu.heavy:
             light.pop(workspace, None)
         while light and light[oldest := next(iter(light))] < now - LIGHT_REMEMBERED_S:
             del light[oldest]
-        if not self._waiting:
-            return
-        held_s = next(reversed(light.values())) + LIGHT_PRIORITY_S - now if light else 0
-        most = TURNS_PER_ROUND if light else TURNS_WHEN_ALONE
-        if given := self._give_turns(most, int(held_s <= 0) if light else most):
+        if self._waiting:
             self._begin_round()
-            self._taken = given
-        else:
-            self._timer = asyncio.get_running_loop().call_later(held_s, self._begin_round)
+            most = TURNS_PER_ROUND if light else TURNS_WHEN_ALONE
+            self._taken = self._give_turns(most, 1 if light else most)
 
     def _give_turns(self, most: int, heavy_left: int) -> int:
         """Wake the waiting workspaces in turn, and return how many turns that gave."""

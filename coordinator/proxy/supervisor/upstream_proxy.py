@@ -33,7 +33,12 @@ class ForwardProxy:
             self._login.append((b"Proxy-Authorization", b"Basic " + pair))
 
     def serves(self, destination: Destination, addresses: Sequence[Ip]) -> bool:
-        return not any(e.covers(destination, a) for e in self._bypass for a in (None, *addresses))
+        """A tenant may control a name's addresses, so one of them is not enough for a bypass."""
+
+        def listed(address: Ip | None) -> bool:
+            return any(entry.covers(destination, address) for entry in self._bypass)
+
+        return not (listed(None) or all(map(listed, addresses)))
 
     async def tunnel(
         self, socket: Stream, destination: Destination, address: Ip
