@@ -9,6 +9,7 @@ import time
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import uvloop
@@ -25,6 +26,7 @@ from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.policy.hosts import Destination, as_ip
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor import throttle as throttles
+from coordinator.proxy.supervisor.guarded import GuardedStream
 from coordinator.proxy.supervisor.placeholders import Placeholders
 from coordinator.proxy.supervisor.scheduler import (
     TURNS_PER_ROUND,
@@ -231,6 +233,19 @@ async def test_a_flood_of_work_holds_up_neither_the_loop_nor_another_workspace()
     assert len(done) - before <= 2 * TURNS_PER_ROUND
     await flood
     assert len(done) == 1001
+
+
+async def test_a_new_connection_waits_for_the_bytes_that_a_closed_one_wrote():
+    limits = SandboxLimits(bytes_per_second=1 << 20)
+    throttle = Throttle(FairScheduler(), Budget(limits), WorkspaceBudget("w", limits))
+    sink, began = SimpleNamespace(write=len), time.monotonic()
+    closed, new = (GuardedStream(sink, int, throttle, "bytes_sent", b"next") for _ in "12")
+    closed.write(bytes(5 << 18))  # a quarter of a second beyond the burst
+    paying = asyncio.create_task(closed.drain())
+    await asyncio.sleep(0)
+    paying.cancel()
+    assert await new.receive() == b"next"
+    assert time.monotonic() - began > 0.2
 
 
 async def test_a_burst_of_connections_is_finished_a_few_at_a_time():

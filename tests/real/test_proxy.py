@@ -139,8 +139,15 @@ async def test_what_is_authorized_is_what_is_forwarded_and_recorded(proxied):
             (400, "malformed_request"): [
                 (f"{url}/open/%00",),
                 (f"{url}/open/../closed", "--path-as-is"),
-                (f"{url}/open/a", "-H", "Content-Length: 0", "-H", "Transfer-Encoding: chunked"),
-                (f"{url}/open/a", "-H", "Long: " + "x" * 100_000),
+                (
+                    f"{url}/open/a",
+                    "--http1.1",
+                    "-H",
+                    "Content-Length: 0",
+                    "-H",
+                    "Transfer-Encoding: chunked",
+                ),
+                (f"{url}/open/a", "--http1.1", "-H", "Long: " + "x" * 100_000),
             ],
         }
         for expected, calls in refused.items():

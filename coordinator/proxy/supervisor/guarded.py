@@ -32,6 +32,8 @@ class GuardedStream(Stream):
     async def receive(self) -> bytes:
         # Stored first, so that a caller that is cancelled while it waits loses no data.
         self._unread = self._unread or await self._stream.receive()
+        # Bytes are paid for once they are written, so a new connection must wait for that debt too.
+        await self._throttle.spend("bytes", 0)
         await self._throttle.wait_turn()
         data, self._unread, self.used_at = self._unread, b"", time.monotonic()
         return data
