@@ -1,5 +1,6 @@
 """The schema of one rule, for each protocol."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from http import HTTPMethod
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
@@ -104,9 +105,9 @@ class WebSocketMatcher(Matcher):
 class CallMatcher(FileModel):
     """A rule about the calls in a body. See `calls.Call`."""
 
+    @abstractmethod
     def call_patterns(self) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
         """Return the patterns for a call's kind, its name and its fields."""
-        raise NotImplementedError
 
     def pattern_texts(self) -> Iterator[str]:
         kind, names, fields = self.call_patterns()
