@@ -26,8 +26,8 @@ from coordinator.dev.demo.proxy.deployment import SANDBOX, WORKSPACES
 from coordinator.dev.demo.proxy.upstream import NAME
 from coordinator.dev.local.processes import HOST, free_port, free_ports
 from tests.clients import servers
-from tests.real.conftest import deploy, session_stack, stack, until  # noqa: F401
-from tests.real.test_proxy import proxied, tunnel  # noqa: F401
+from tests.real.conftest import deploy, proxied, session_stack, stack, until  # noqa: F401
+from tests.real.proxied import tunnel
 
 pytestmark = pytest.mark.clients
 HERE = Path(__file__).parent

@@ -1,5 +1,6 @@
 """Secrets in bodies, AWS signatures, and endpoints that name a provider or no host."""
 
+import hashlib
 import json
 import ssl
 from urllib.parse import parse_qs, quote
@@ -63,6 +64,20 @@ async def signing(proxy, service, mode="sigv4"):
     proxy.answer = echo
 
 
+def signed_by_botocore(signer, service, target, sent):
+    """Return the Authorization header for a POST of `hello`, over the headers that `sent` names."""
+    named = sent["authorization"].split("SignedHeaders=")[1].partition(",")[0].split(";")
+    assert {"host", *(name for name in sent if name.startswith("x-amz-"))} <= set(named)
+    url = f"http://{sent['host']}{target}"
+    request = AWSRequest("POST", url, {name: sent[name] for name in named}, b"hello")
+    request.context["timestamp"] = sent["x-amz-date"]
+    theirs = signer(Credentials(*AWS.values()), service, "eu-west-1")
+    text = theirs.string_to_sign(request, theirs.canonical_request(request))
+    names = theirs.signed_headers(theirs.headers_to_sign(request))
+    scope, signature = theirs.scope(request), theirs.signature(text, request)
+    return f"AWS4-HMAC-SHA256 Credential={scope}, SignedHeaders={names}, Signature={signature}"
+
+
 @pytest.mark.parametrize(
     ("service", "signer", "target"),
     [
@@ -77,20 +92,8 @@ async def test_a_request_is_signed_as_botocore_would_sign_it(proxy, service, sig
     assert answer.body == b"hello" + MASKED
     [seen] = proxy.seen
     sent = {name.decode(): value.decode() for name, value in seen.headers.items()}
-    authorization, _ = sent.pop("authorization"), sent.pop("content-length")
-    request = AWSRequest("POST", f"http://{sent['host']}{target}", sent, b"hello")
-    request.context["timestamp"] = sent["x-amz-date"]
-    theirs = signer(Credentials(*AWS.values()), service, "eu-west-1")
-    text = theirs.string_to_sign(request, theirs.canonical_request(request))
-    names = theirs.signed_headers(theirs.headers_to_sign(request))
-    scope, signature = theirs.scope(request), theirs.signature(text, request)
-    assert (
-        authorization
-        == f"AWS4-HMAC-SHA256 Credential={scope}, SignedHeaders={names}, Signature={signature}"
-    )
-    assert sent["x-amz-content-sha256"] == signer.payload(
-        theirs, AWSRequest("POST", "http://a", {}, b"hello")
-    )
+    assert sent["authorization"] == signed_by_botocore(signer, service, target, sent)
+    assert sent["x-amz-content-sha256"] == hashlib.sha256(b"hello").hexdigest()
 
 
 async def test_what_cannot_be_signed_is_refused_and_the_keys_have_no_placeholder(proxy):

@@ -1,17 +1,15 @@
 """`network_middlewares`: the built-in redactor, and a service that the operator registers."""
 
-import base64
 import json
 
 import pytest
 import yaml
-from aiohttp import web
 
 from coordinator import InvalidInput
-from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor.middleware import redact
 from tests.proxy.conftest import BEARER, NAME, PLACEHOLDER, SECRET, chunk
+from tests.proxy.servers import middleware_service
 from tests.proxy.test_credentials import post
 
 KEY = "sk-" + "a" * 20
@@ -23,30 +21,9 @@ def stage(middleware, order=0, **more):
 
 @pytest.fixture
 async def guard(proxy):
-    """A service that does what each stage's `config` says, and the questions that it was asked."""
-    asked = []
-
-    async def judge(request):
-        asked.append(question := await request.json())
-        body, config = base64.b64decode(question["body"]), question["config"]
-        if body == b"crash":
-            return web.Response(status=500)
-        if body == b"deny":
-            return web.json_response({"decision": "deny", "reason": "it says so"})
-        changed = (
-            config["replace"].encode() if "replace" in config else body + config["add"].encode()
-        )
-        return web.json_response({"decision": "allow", "body": base64.b64encode(changed).decode()})
-
-    app = web.Application()
-    app.router.add_post("/", judge)
-    await (runner := web.AppRunner(app, access_log=None)).setup()
-    await web.TCPSite(runner, HOST, port := free_port()).start()
-    proxy.settings = {
-        "middlewares": {"guard": {"url": f"http://{HOST}:{port}/", "max_body_bytes": 100}}
-    }
-    yield asked
-    await runner.cleanup()
+    async with middleware_service() as (registered, asked):
+        proxy.settings = {"middlewares": {"guard": registered}}
+        yield asked
 
 
 async def test_stages_run_in_their_order_after_the_policy_and_before_credentials(proxy, guard):

@@ -1,54 +1,25 @@
 """A company's own forward proxy as the way out."""
 
-import asyncio
-import base64
 from ipaddress import ip_address
 
 import pytest
 
 from coordinator import InvalidInput
-from coordinator.dev.local.processes import HOST, free_port
+from coordinator.dev.local.processes import HOST
 from coordinator.files import write_durably
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.supervisor.settings import Settings, UpstreamProxy
 from coordinator.proxy.supervisor.upstream_proxy import ForwardProxy
-from tests.proxy.conftest import BEARER, NAME, SECRET, response
+from tests.proxy.conftest import BEARER, NAME, SECRET
+from tests.proxy.servers import company_proxy
 from tests.proxy.test_ssrf import SERVICE
-
-LOGIN = b"Basic " + base64.b64encode(b"me:pass word")
 
 
 @pytest.fixture
 async def company(proxy):
-    """A forward proxy that joins each tunnel to its port on loopback, and the tunnels' targets."""
-    targets = []
-
-    async def copy(reader, writer):
-        while data := await reader.read(65536):
-            writer.write(data)
-        writer.close()
-
-    async def serve(reader, writer):
-        head = await reader.readuntil(b"\r\n\r\n")
-        if LOGIN not in head:
-            writer.write(response(status="407 Who"))
-            return writer.close()
-        targets.append(target := head.split()[1].decode())
-        if target.endswith(":25"):
-            writer.write(b"HTTP/1.1 200 OK\r\n\r\n220 hello\r\n")
-            return writer.close()
-        theirs = await asyncio.open_connection(HOST, int(target.rpartition(":")[2]))
-        writer.write(b"HTTP/1.0 200 Connection established\r\n\r\n")
-        return await asyncio.gather(
-            copy(reader, theirs[1]), copy(theirs[0], writer), return_exceptions=True
-        )
-
-    write_durably(file := proxy.folder / "password", b"pass word\r\n")
-    server = await asyncio.start_server(serve, HOST, port := free_port())
-    way_out = {"url": f"http://{HOST}:{port}", "username": "me", "password_file": file}
-    proxy.settings = {"upstream_proxy": way_out}
-    yield targets
-    server.close()
+    async with company_proxy(proxy.folder) as (way_out, targets):
+        proxy.settings = {"upstream_proxy": way_out}
+        yield targets
 
 
 @pytest.mark.parametrize(("by", "named"), [("address", HOST), ("name", NAME)])

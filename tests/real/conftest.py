@@ -17,6 +17,7 @@ import yaml
 
 from coordinator import Authority, Operator, Replica, Unavailable
 from coordinator.config import read_config
+from coordinator.dev.demo.proxy.deployment import ProxyDeployment
 from coordinator.dev.local.processes import free_port, python, spawn, terminate
 from coordinator.dev.local.stack import Stack
 from coordinator.engine.rules.status import sandbox_status
@@ -102,9 +103,9 @@ class RealCell:
     def __init__(self, stack, directory, exits):
         self.stack, self.directory, self.exits = stack, directory, exits
 
-    async def create(self, lease_ms=6000, workers=1, receipts=False, **plan):
+    async def create(self, lease_ms=6000, workers=1, receipts=False, timing=None, **plan):
         # Short leases keep the tests quick. The other deadlines must not fire on a busy machine.
-        timing = {"lease_ms": lease_ms, "activation_ms": 20_000}
+        timing = {"lease_ms": lease_ms, "activation_ms": 20_000, **(timing or {})}
         plan = plan_for(self.stack, receipts=receipts, timing=timing, **plan)
         self.path = await provision(self.directory, plan)
         self.config = read_config(self.path, {})
@@ -226,3 +227,18 @@ async def deploy(stack, tmp_path):
             yield await RealCell(stack, tmp_path, exits).create(**options)
 
     return deployed
+
+
+@pytest.fixture
+def proxied(deploy):
+    @asynccontextmanager
+    async def running(*routes):
+        async with deploy(lease_ms=14_000) as cell:
+            proxy = ProxyDeployment(cell.path, cell.authority, cell.operator)
+            proxy.cell = cell
+            proxy.upstream.app.add_routes(routes)
+            async with proxy.running():
+                yield proxy
+            assert [name for name in proxy.processes if "Traceback" in proxy.log(name)] == []
+
+    return running

@@ -7,10 +7,9 @@ import os
 import signal
 import ssl
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 
-import httpx
 import jsonschema
 import jwt
 import psutil
@@ -20,7 +19,7 @@ from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
 
 from coordinator import Phase, Replica, SigningKey
 from coordinator.dev.demo.proxy.agent import AUTHORIZATION, PLACEHOLDER
-from coordinator.dev.demo.proxy.deployment import POOL, SANDBOX, ProxyDeployment
+from coordinator.dev.demo.proxy.deployment import POOL, SANDBOX
 from coordinator.dev.demo.proxy.steps import STEPS
 from coordinator.dev.demo.proxy.upstream import NAME
 from coordinator.dev.local.processes import HOST, free_port
@@ -36,56 +35,9 @@ from coordinator.proxy.wire.identity import TlsIdentity
 from coordinator.proxy.wire.streams import MessageStream
 from coordinator.tasks import background
 from tests.real.conftest import coordinator, coordinator_json, until
+from tests.real.proxied import client_of, error_of, one_sandbox, tunnel
 
 MIB = 1024 * 1024
-
-
-@pytest.fixture
-def proxied(deploy):
-    @asynccontextmanager
-    async def running(*routes):
-        async with deploy(lease_ms=14_000) as cell:
-            proxy = ProxyDeployment(cell.path, cell.authority, cell.operator)
-            proxy.cell = cell
-            proxy.upstream.app.add_routes(routes)
-            async with proxy.running():
-                yield proxy
-            assert [name for name in proxy.processes if "Traceback" in proxy.log(name)] == []
-
-    return running
-
-
-async def one_sandbox(proxy, policy, *options, **settings):
-    proxy.start_supervisor("alpha", **settings)
-    agent = await proxy.start_sandbox("acme", policy, *options)
-    await proxy.serving("acme")
-    return agent
-
-
-def client_of(agent):
-    trust = ssl.create_default_context(cafile=agent.bundle)
-    trust.verify_flags |= ssl.VERIFY_X509_STRICT  # the default from Python 3.13
-    return httpx.AsyncClient(proxy=agent.proxy, verify=trust, timeout=60, trust_env=False)
-
-
-@asynccontextmanager
-async def tunnel(agent, destination, sni=None):
-    reader, writer = await asyncio.open_connection(HOST, agent.proxy_port)
-    try:
-        writer.write(f"CONNECT {destination} HTTP/1.1\r\nHost: {destination}\r\n\r\n".encode())
-        assert b" 200 " in await reader.readuntil(b"\r\n\r\n")
-        if sni:
-            await writer.start_tls(
-                ssl.create_default_context(cafile=agent.bundle), server_hostname=sni
-            )
-        yield reader, writer
-    finally:
-        writer.transport.abort()
-
-
-def error_of(answer):
-    status, body = answer
-    return status, body and body.get("error")
 
 
 def test_the_demo_passes_every_step():

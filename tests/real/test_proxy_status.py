@@ -14,11 +14,9 @@ from coordinator.dev.demo.proxy.deployment import SANDBOX
 from coordinator.dev.demo.proxy.upstream import NAME
 from coordinator.dev.local.processes import HOST, free_port, terminate
 from coordinator.dev.local.stack import Stack
-from tests.real import test_proxy
-from tests.real.conftest import coordinator_json, until
-from tests.real.test_proxy import error_of, one_sandbox
+from tests.real.conftest import coordinator, coordinator_json, until
+from tests.real.proxied import error_of, one_sandbox
 
-proxied = test_proxy.proxied
 BOX = SANDBOX, "--workspace", "acme"
 WAIT = "--wait", "--timeout", "60"
 
@@ -53,7 +51,7 @@ async def test_a_sandbox_wakes_at_another_address_with_another_key(proxied):
         assert refused["error"] == "key_retired"
 
         restart = "sandbox", "restart", *BOX, "--runtime-key", key
-        warned = await asyncio.to_thread(test_proxy.coordinator, *restart, config=proxy.config)
+        warned = await asyncio.to_thread(coordinator, *restart, config=proxy.config)
         assert "which a running runtime refuses" in warned.stderr
         await says(proxy, "this runtime was started as generation 1")
 
