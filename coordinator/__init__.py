@@ -45,9 +45,11 @@ __all__ = [
     "Terms",
     "TooOld",
     "Unavailable",
+    "Upcoming",
     "UpgradeStatus",
     "Verifier",
     "WaitTimedOut",
+    "run_replicas",
 ]
 
 if TYPE_CHECKING:
@@ -65,8 +67,11 @@ if TYPE_CHECKING:
     from coordinator.sdk.authority import Authority
     from coordinator.sdk.fence import Fence
     from coordinator.sdk.operator import Operator
+    from coordinator.sdk.replica.parent import run_replicas
+    from coordinator.sdk.replica.policies import Terms
+    from coordinator.sdk.replica.preparation import Upcoming
     from coordinator.sdk.replica.replica import Replica
-    from coordinator.sdk.replica.session import Session, Terms
+    from coordinator.sdk.replica.session import Session
     from coordinator.sdk.subscriber import Subscriber
     from coordinator.sdk.verifier import Verifier
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
@@ -79,8 +84,11 @@ else:  # hidden from type checkers, which would otherwise accept any misspelt na
         "sdk.authority": "Authority",
         "sdk.fence": "Fence",
         "sdk.operator": "Operator",
+        "sdk.replica.parent": "run_replicas",
+        "sdk.replica.policies": "Terms",
+        "sdk.replica.preparation": "Upcoming",
         "sdk.replica.replica": "Replica",
-        "sdk.replica.session": "Session Terms",
+        "sdk.replica.session": "Session",
         "sdk.subscriber": "Subscriber",
         "sdk.verifier": "Verifier",
     }

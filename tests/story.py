@@ -43,7 +43,7 @@ class FakeReplica:
             cell.trust, key, enrolment, pool, name=name, capacity=capacity, **about
         )
         self.id, self.cipher = self.table.id, Cipher(key)
-        self.sends = self.receives = self.activates = self.acknowledges = True
+        self.sends = self.receives = self.activates = self.acknowledges = self.prepares = True
         self.rate, self.unreachable, self.software = 1.0, (), None
         self.inbox, self.said, self.handler_runs = [], [], {}
 
@@ -76,6 +76,8 @@ class FakeReplica:
             if not handler_run.ended:
                 self._handle(handler_run)
         table.changed.clear()
+        while self.prepares and table.to_prepare:
+            table.prepared(table.to_prepare.pop(0))
         reports, table.outbox = list(table.outbox.values()), {}
         for start in range(0, len(reports) if self.sends else 0, MAX_ENVELOPE_MESSAGES):
             self.send(*reports[start : start + MAX_ENVELOPE_MESSAGES])

@@ -15,6 +15,7 @@ from coordinator.protocol.values import (
     Count,
     Generation,
     Id,
+    IdleSeconds,
     KeyText,
     Line,
     Model,
@@ -82,6 +83,7 @@ class TermsBody(ChangeBody):
     provider_revision: LargeInteger | None = None
     config_revision: LargeInteger | None = None
     auth_epoch: LargeInteger | None = None
+    suspend_after_idle: IdleSeconds | None = Field(None, description="In seconds. 0 means never.")
 
 
 class RunBody(ChangeBody):
@@ -100,6 +102,12 @@ class AdmitBody(RunBody, TermsBody):
 
 class GuardBody(SelectedBody):
     generation: Guard = None
+
+
+class SuspendBody(GuardBody):
+    if_idle_since: Count | None = Field(
+        None, description="A status's `idle_since_ms`. Refuse if it has had any work since."
+    )
 
 
 class ResumeBody(ChangeBody):

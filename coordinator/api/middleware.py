@@ -23,6 +23,7 @@ from coordinator.errors import (
     Refused,
     TooOld,
     Unavailable,
+    WaitTimedOut,
 )
 from coordinator.protocol.enums import Reason
 from coordinator.telemetry.instrumentation import parent
@@ -36,10 +37,13 @@ _STATUS = {
     Reason.UNKNOWN_KEY: 403,
     Reason.KEY_REVOKED: 403,
     Reason.UNKNOWN_SANDBOX: 404,
+    "port_not_exposed": 403,
     "cursor_gone": 410,
     Reason.OVERSIZED: 413,
     Reason.MALFORMED: 422,
     Reason.RATE_LIMITED: 429,
+    "no_answer": 502,
+    "no_route": 502,
 }
 _HEADERS = [
     (b"cache-control", b"no-store"),
@@ -64,6 +68,8 @@ def response_for(error: CoordinatorError) -> JSONResponse:
         return problem(_STATUS.get(error.reason, 409), error.reason, error.detail)
     if isinstance(error, OutcomeUnknown):
         return problem(504, "outcome_unknown", str(error), command_id=error.command_id)
+    if isinstance(error, WaitTimedOut):
+        return problem(504, "outcome_unknown", str(error))
     if isinstance(error, TooOld):
         return problem(503, "too_old", str(error))
     if isinstance(error, Unavailable):

@@ -1,5 +1,6 @@
 """Routes for a workspace's sandboxes."""
 
+from functools import partial
 from itertools import islice
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from coordinator.protocol.enums import Phase, Reason
 from coordinator.protocol.labels import MAX_SELECTOR_CHARS, parse_selector
 from coordinator.protocol.replies import SandboxStatus
 from coordinator.protocol.values import AboutSandbox, SandboxKey
+from coordinator.sdk.conditional_suspend import owners_answer
 
 MAX_PAGE = 1000
 ROWS_SCANNED_PER_PAGE = 20_000
@@ -62,7 +64,13 @@ def _query_of(*names: str) -> list[Any]:
 
 async def _send(caller: Caller, kind: Any, command_id: str | None, **fields: Any) -> SandboxStatus:
     command = checked(kind, **fields)
-    return (await caller.cell.commands.call(command, command_id, on_behalf_of=caller.key)).status
+    status = (await caller.cell.commands.call(command, command_id, on_behalf_of=caller.key)).status
+    if isinstance(command, c.Suspend) and command.if_idle_since is not None:
+        read = partial(
+            _send, caller, c.Inspect, None, workspace=status.workspace, sandbox=status.id
+        )
+        return await owners_answer(status, read, caller.service.clock, caller.service.timeout)
+    return status
 
 
 @router.post("", dependencies=_query_of())
@@ -148,7 +156,7 @@ def _add_route(
     )(send)
 
 
-_add_route(c.Suspend, bodies.GuardBody, "Release its session.")
+_add_route(c.Suspend, bodies.SuspendBody, "Release its session.")
 _add_route(c.Resume, bodies.ResumeBody, "Give it a new session.")
 _add_route(
     c.Revise,

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from fastapi import Depends, Request
 
 from coordinator.api.log_index import LogIndex
+from coordinator.api.owners import OwnerConnections
 from coordinator.engine.log.chain import Chain
 from coordinator.engine.rules.state import State
 from coordinator.errors import CoordinatorError, InvalidInput, Refused
@@ -49,6 +50,7 @@ class ApiService:
         self.home = self.cells[connections[0].cell]
         self.streams: Counter[tuple[Role, str]] = Counter()
         self.closing = False
+        self.owners = OwnerConnections(key)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

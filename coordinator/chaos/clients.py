@@ -7,7 +7,7 @@ from typing import Any
 from coordinator.chaos.checker.history import Call, History, SandboxRef, Status
 from coordinator.chaos.tenants import WORKSPACES, Tenants
 from coordinator.clock import Clock
-from coordinator.errors import OutcomeUnknown, Refused, Unavailable
+from coordinator.errors import OutcomeUnknown, Refused, Unavailable, WaitTimedOut
 from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.replies import SandboxStatus
 from coordinator.sdk.authority import DEFAULT_TIMEOUT_S, Authority
@@ -59,9 +59,9 @@ class Clients:
             call.target = stopped.generation if stopped else "an earlier generation"
         return call
 
-    async def operate(self, kind: str, *target: str) -> Call:
+    async def operate(self, kind: str, *target: str, **options: Any) -> Call:
         call = Call(kind, self._operator_id, self.clock.now(), target=next(iter(target), None))
-        return await self._record(call, getattr(self.operator, kind)(*target))
+        return await self._record(call, getattr(self.operator, kind)(*target, **options))
 
     async def _record(self, call: Call, answer: Awaitable[object]) -> Call:
         self.history.calls.append(call)  # as unknown, in case it is cancelled
@@ -71,6 +71,8 @@ class Clients:
             call.outcome, call.reason = "refused", refusal.reason
         except Unavailable as error:
             call.outcome = "unknown" if isinstance(error, OutcomeUnknown) else "unsent"
+        except WaitTimedOut:
+            call.outcome = "unknown"
         else:
             call.outcome = "ok"
             call.status = to_status(result) if isinstance(result, SandboxStatus) else None

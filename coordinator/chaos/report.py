@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from coordinator.chaos.checker import measures
-from coordinator.chaos.checker.check import GUARANTEES, check_history
+from coordinator.chaos.checker.check import TITLES, check_history
 from coordinator.chaos.checker.history import History
 from coordinator.ops.timeline import Band, Bar, Marker, Table, Timeline
 
@@ -20,6 +20,7 @@ _MEASURES = {
     "revocation": "Revocation, from its acknowledgement",
     "revocation_from_call": "Revocation, from the call",
     "recovery": "Recovery, from the last fault",
+    "request": "An agent's request, until its answer begins",
 }
 
 
@@ -32,6 +33,8 @@ class Report:
     lacking: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
     operations: int = 0
+    requests: int = 0
+    failed_requests: int = 0
     lost: int = 0
     """Generations stopped by a `recovery_ms` that was set. They are in none of the times."""
     seconds: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -52,6 +55,8 @@ class Report:
             lacking=Counter(result.lacking),
             faults=Counter(fault.kind for fault in history.faults if fault.proof),
             operations=len(history.calls),
+            requests=len(history.requests),
+            failed_requests=sum(each.error is not None for each in history.requests),
             lost=result.counts["generation_stopped: recovery_failed"],
             seconds=defaultdict(list, measures.durations(history)),
             states=Counter({*(result.counts + (counts or Counter())), *_states_reached(history)}),
@@ -62,6 +67,8 @@ class Report:
             getattr(self, name).update(getattr(other, name))
         self.findings += other.findings[: min(3, MAX_LISTED - len(self.findings))]
         self.operations += other.operations
+        self.requests += other.requests
+        self.failed_requests += other.failed_requests
         self.lost += other.lost
         for name, values in other.seconds.items():
             self.seconds[name] += values
@@ -77,6 +84,8 @@ class Report:
             "violations": self.violations.total(),
             "faults": self.faults.total(),
             "operations": self.operations,
+            "requests": self.requests,
+            "failed_requests": self.failed_requests,
             "verdict": self.verdict,
             "runs": dict(self.runs),
             "findings": self.findings,
@@ -89,6 +98,8 @@ class Report:
     def summary(self) -> str:
         counts = self.violations.total(), self.faults.total(), self.operations
         text = "{:,} violations, {:,} faults, {:,} operations".format(*counts)
+        if self.requests:
+            text += f", {self.requests:,} requests, failed_requests: {self.failed_requests}"
         if self.runs.total() > 1:
             text += f" in {self.runs.total():,} runs, {self.runs['inconclusive']:,} inconclusive"
         return f"{self.verdict.capitalize()}: {text}."
@@ -97,6 +108,7 @@ class Report:
         rows = [
             [title, *measures.percentiles(self.seconds[name]).values()]
             for name, title in _MEASURES.items()
+            if name != "request" or self.requests
         ]
         rows.append(["Frozen until its recovery_ms ran out", self.lost, *[None] * 4])
         return Table("Times", ["seconds", "count", "p50", "p95", "p99", "max"], rows)
@@ -105,8 +117,8 @@ class Report:
         """Build the page, with the ownership and the faults of one run."""
         held = "inconclusive" if self.verdict == "inconclusive" else "held"
         verdicts = [
-            [f"{number}. {name}", "violated" if self.violations[number] else held]
-            for number, name in GUARANTEES.items()
+            [rule, "violated" if self.violations[number] else held]
+            for number, rule in TITLES.items()
         ]
         start = history.began
         faults = [

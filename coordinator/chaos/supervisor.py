@@ -3,14 +3,19 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
-from coordinator.chaos.checker.history import BAD_POLICY, SandboxRef, Span
+from coordinator.chaos.checker.history import BAD_POLICY, SandboxRef, Span, Work
 from coordinator.clock import Clock
 from coordinator.errors import Fenced
+from coordinator.sdk.replica.policies import Terms
 from coordinator.sdk.replica.replica import Replica
-from coordinator.sdk.replica.session import Session, Terms
+from coordinator.sdk.replica.session import Session
 from coordinator.tasks import background
+
+RESTS_S = (0.5, 5, 5, 60)
+LONGEST_WORK_S = 3.0
 
 
 @dataclass(slots=True)
@@ -25,7 +30,7 @@ class SpanRecorder:
     """Poll each session until its handler has ended and its `check()` has raised."""
 
     def __init__(self, now: Callable[[], float], opened: Callable[[Span], object]) -> None:
-        self._now, self._opened = now, opened
+        self.now, self._opened = now, opened
         self._sessions: dict[Session, _Watched] = {}
 
     def add(self, session: Session, replica: Replica) -> _Watched:
@@ -40,7 +45,7 @@ class SpanRecorder:
 
     def poll(self) -> None:
         for session, watched in list(self._sessions.items()):
-            before = self._now()
+            before = self.now()
             try:
                 session.check()
             except Fenced:
@@ -55,12 +60,12 @@ class SpanRecorder:
                 continue
             self._close(watched)
             run = SandboxRef(session.workspace, session.sandbox), session.generation, session.epoch
-            watched.span = Span(*run, watched.replica, watched.name, *revision, self._now(), before)
+            watched.span = Span(*run, watched.replica, watched.name, *revision, self.now(), before)
             self._opened(watched.span)
 
     def _close(self, watched: _Watched) -> None:
         if watched.span is not None:
-            watched.span.closed_at, watched.span = self._now(), None
+            watched.span.closed_at, watched.span = self.now(), None
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,11 @@ class ChaosSupervisor:
     call: Callable[..., Awaitable[Any]]
     """Calls `RecordingRuntimes.answer`, wherever that runs."""
     write_every_s: float
+    random: Random
+    note_work: Callable[[Work], object] = lambda _: None
+
+    async def serve(self) -> None:
+        await self.replica.serve(self.supervise, reports_activity=True)
 
     async def supervise(self, session: Session) -> None:
         run = session.workspace, session.sandbox, session.generation
@@ -87,13 +97,30 @@ class ChaosSupervisor:
             activation = await session.activate(receipt)
             self.recorder.poll()
             await self.call(*run, "activate", activation)
-            async with background(self._acknowledge(session)):
+            async with background(self._acknowledge(session), self._work(session)):
                 while True:
                     if check_passes(session):
                         await self.call(*run, "write", session.epoch, watched.replica)
                     await self.clock.sleep(self.write_every_s)
         finally:
             watched.handler_running = False
+
+    async def _work(self, session: Session) -> None:
+        """Be busy now and then. Some sessions mostly rest, and some hardly do."""
+        sandbox, rest_s = (
+            SandboxRef(session.workspace, session.sandbox),
+            self.random.choice(RESTS_S),
+        )
+        while True:
+            await self.clock.sleep(self.random.expovariate(1 / rest_s))
+            if session.move == "imminent":
+                continue
+            with session.busy():
+                self.note_work(work := Work(sandbox, session.epoch, self.recorder.now()))
+                try:
+                    await self.clock.sleep(self.random.uniform(0, LONGEST_WORK_S))
+                finally:
+                    work.until, work.cut_for = self.recorder.now(), session.cause
 
     async def _acknowledge(self, session: Session) -> None:
         async for terms in session.revisions():

@@ -49,7 +49,9 @@ class Tenants:
         }
         declared: dict[str, Any] = {
             "version": 1,
-            "authorities": {name: {"group": POOL, "keys": keys[name]} for name in keys},
+            "authorities": {
+                name: {"group": POOL, "keys": keys[name], "http": True} for name in keys
+            },
             "pools": {POOL: pool},
             "workspaces": {n: {"authority": n, "namespace_uid": n, "pool": POOL} for n in keys},
         }

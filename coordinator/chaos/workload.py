@@ -21,7 +21,7 @@ _NEXT = {
     "stopped": {"restart": 8, "delete": 1},
 }
 _ANY_TIME = {"lookup": 2, "inspect": 1, "repeat": 1, "revive": 2, "out of scope": 1}
-_ANY_TIME |= {"relocate": 2, "relabel": 1, "bad policy": 1, "nap": 3}
+_ANY_TIME |= {"relocate": 2, "relabel": 1, "bad policy": 1, "nap": 3, "doze": 5}
 _FIRST_ACTIONS = ("suspend", "resume", "revise", "out of scope", "revoke", "revive", "restart")
 
 
@@ -90,8 +90,10 @@ class Workload:
         generation = sandbox in self._known and self._known[sandbox].generation
         if action in ("lookup", "inspect", "resume"):
             await self._send(action, sandbox)
-        elif action == "suspend":
-            call = await self._send(action, sandbox)
+        elif action in ("suspend", "doze"):
+            call = await (
+                self._send(action, sandbox) if action == "suspend" else self._doze(sandbox)
+            )
             if call.status and (fence := self._runtimes.fences.get((sandbox, generation or ""))):
                 fence.suspend()
                 self._known[sandbox] = call.status._replace(phase="suspended")
@@ -129,6 +131,20 @@ class Workload:
             stranger = next(key for name, key in keys.items() if name != sandbox.workspace)
             kind = random.choice(["suspend", "delete", "inspect"])
             await self._clients.ask(stranger, kind, sandbox)
+
+    async def _doze(self, sandbox: SandboxRef) -> Call:
+        """Suspend a sandbox if it is idle, after a moment in which it may get work."""
+        key, since_ms = self._clients.tenants.authorities[sandbox.workspace], None
+        with suppress(Unavailable):
+            status = await self._clients.authorities[key].lookup(
+                sandbox.id, workspace=sandbox.workspace
+            )
+            since_ms = status.idle_since_ms if status else None
+        if since_ms is None:
+            limit_s = self._random.choice([0, 1, 4])
+            await self._clients.ask(key, "revise", sandbox, suspend_after_idle=limit_s)
+        await self._clock.sleep(self._random.uniform(0, self._pace_s / 2))
+        return await self._clients.ask(key, "suspend", sandbox, if_idle_since=since_ms or 0)
 
     async def _act_at_level_2(self, sandbox: SandboxRef, action: str) -> None:
         """Send commands that a cell at level 1 must refuse."""
@@ -220,8 +236,13 @@ class Workload:
         elif live:
             replica = self._random.choice(live).id
             if self._random.random() < 0.7:
-                await clients.operate("drain", replica)
+                deadline = self._random.choice([None, 0.5, 2])
+                await clients.operate("drain", replica, deadline=deadline)
                 await self._clock.sleep(self._pace_s)
+                if self._random.random() < 0.3:
+                    undone = await clients.operate("uncordon", replica)
+                    if undone.outcome == "ok":
+                        return
             await clients.operate("evict", replica)
 
     def _new_sandbox(self) -> SandboxRef:

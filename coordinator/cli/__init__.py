@@ -4,6 +4,8 @@ import gc
 import logging
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from pkgutil import resolve_name
 from typing import NoReturn
 
@@ -86,8 +88,15 @@ def main() -> NoReturn:
     # These log every retry, with a traceback. Our own messages name an outage once.
     for library in ("aiokafka", "faust", "mode"):
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+    code = exit_status(partial(coordinator.main, prog_name="coordinator", standalone_mode=False))
+    gc.freeze()  # or the interpreter would take seconds to free a large state on its way out
+    sys.exit(code)
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Run a command, and report any error that a user can cause."""
     try:
-        code = coordinator.main(prog_name="coordinator", standalone_mode=False) or 0
+        code = command() or 0
     except click.ClickException as error:
         error.show()
         code = _report(InvalidInput(error.format_message()), already_shown=True)
@@ -101,8 +110,7 @@ def main() -> NoReturn:
         code = _report(error)
     except OSError as error:
         code = _report(InvalidInput(str(error)))
-    gc.freeze()  # or the interpreter would take seconds to free a large state on its way out
-    sys.exit(code)
+    return code
 
 
 def _report(error: CoordinatorError, already_shown: bool = False) -> int:

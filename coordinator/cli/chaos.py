@@ -8,15 +8,18 @@ from pathlib import Path
 
 import click
 
+from coordinator.chaos.checker.check import TITLES
 from coordinator.chaos.checker.history import Fault, History
-from coordinator.chaos.real.run import ScenarioRun, servers_for
-from coordinator.chaos.real.scenarios import ABOUT_MIXED, MIXED, SCENARIOS
+from coordinator.chaos.real.fault_runs import FaultRun
+from coordinator.chaos.real.run import RealRun, servers_for
+from coordinator.chaos.real.scenarios import ABOUT_MIXED, MIXED, SCENARIOS, WITH_AGENTS
 from coordinator.chaos.report import Report
 from coordinator.chaos.simulation import run as simulation
 from coordinator.chaos.simulation.seeds import reports
 from coordinator.cli import output
 from coordinator.cli.base import Group, Seconds
 from coordinator.cli.execution import run_async
+from coordinator.cli.proxy import require_proxy_extra
 from coordinator.errors import InvalidInput
 from coordinator.ops.timeline import render
 from coordinator.protocol.codec import printable
@@ -47,6 +50,8 @@ def list_scenarios() -> None:
         {"name": name, "seamless": s.seamless, "about": s.about} for name, s in SCENARIOS.items()
     ]
     rows.append({"name": MIXED, "seamless": False, "about": ABOUT_MIXED})
+    for name, about in WITH_AGENTS.items():
+        rows.append({"name": name, "seamless": False, "about": about})
     if output.wants_json():
         output.print_json(rows)
     else:
@@ -86,7 +91,7 @@ def simulate(seeds: int | None, seed: int | None, jobs: int | None, page: Path) 
 @chaos.command()
 @click.option(
     "--scenario",
-    type=click.Choice([*SCENARIOS, MIXED]),
+    type=click.Choice([*SCENARIOS, MIXED, *WITH_AGENTS]),
     default=MIXED,
     metavar="NAME",
     help="One from `chaos list`.",
@@ -123,11 +128,12 @@ def run(scenario: str, duration: float, seed: int, lease: float, rate: int, page
             output.note("Starting Kafka, Redis, two workers and three replicas...")
             await servers.start()
             timing = {"lease_ms": round(lease * 1000)}
-            return await ScenarioRun(servers, folder, scenario, seed, rate).run(
+            return await kind(servers, folder, scenario, seed, rate).run(
                 duration, timing, print_fault
             )
 
     _require_folder(page)
+    kind = _kind_of_run(scenario)
     folder, keep_folder = Path(tempfile.mkdtemp(prefix="coordinator-chaos-")), True
     options = f"--scenario {scenario} --duration {duration:g} --seed {seed} --lease {lease:g}"
     options += f" --rate {rate}"
@@ -147,6 +153,15 @@ def run(scenario: str, duration: float, seed: int, lease: float, rate: int, page
     return _write_report(report, title, history, page)
 
 
+def _kind_of_run(scenario: str) -> type[RealRun]:
+    if scenario not in WITH_AGENTS:
+        return FaultRun
+    require_proxy_extra()
+    from coordinator.chaos.real.agent_runs import RUNS
+
+    return RUNS[scenario]
+
+
 def _require_folder(page: Path) -> None:
     if not (page.parent.is_dir() and os.access(page.parent, os.W_OK)):
         raise InvalidInput(f"--report: cannot write to {page.parent}")
@@ -161,7 +176,7 @@ def _write_report(report: Report, title: str, history: History, page: Path) -> i
         output.print_table(columns, (dict(zip(columns, row, strict=True)) for row in rows))
         click.echo()
         for finding in report.findings:
-            click.echo(printable(f"Guarantee {finding['guarantee']}: {finding['text']}"))
+            click.echo(printable(f"{TITLES[finding['guarantee']]}: {finding['text']}"))
         for repeat in dict.fromkeys(finding["repeat"] for finding in report.findings):
             click.echo(f"Repeat it with: {repeat}")
         for why in report.lacking if report.verdict == "inconclusive" else ():

@@ -134,7 +134,10 @@ def print_statuses(rows: list[dict[str, Any]], as_list: bool) -> None:
             row["reason"] = f"recovering: {row['reason']}" if row["reason"] else "recovering"
         row["age"] = row["since_ms"] and _age(time.time() - row["since_ms"] / 1000)
         row["labels"] = ",".join(map("=".join, row["labels"].items())) or None
-    rare = [name for name in ("labels", "message") if any(row[name] for row in shown)]
+        row["idle"] = row["idle_since_ms"] and _age(time.time() - row["idle_since_ms"] / 1000)
+        if row["suspend_advised"]:
+            row["idle"] += " (suspend advised)"
+    rare = [name for name in ("idle", "labels", "message") if any(row[name] for row in shown)]
     if shown or not rows:
         output.print_table([*COLUMNS, "pool", "receipts", "age", "reason", *rare], shown)
 

@@ -6,7 +6,7 @@ import resource
 import shlex
 import signal
 from collections.abc import Coroutine
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,11 +15,10 @@ from typing import Any
 import click
 import uvloop
 
-from coordinator import Config, Fence, InvalidInput, PublicKey, Verifier
-from coordinator.cli import output
+from coordinator import Fence, InvalidInput, PublicKey, Verifier, run_replicas
+from coordinator.cli import exit_status, output
 from coordinator.cli.base import FILE, Command, Decorator, Group, Seconds
 from coordinator.cli.execution import load_config, timeout_option
-from coordinator.cli.processes import fork
 from coordinator.cli.replica import joined_replica, replica_options
 from coordinator.config import ApiSettings, read_key
 from coordinator.protocol.codec import checked
@@ -34,9 +33,11 @@ def require_proxy_extra() -> None:
         raise InvalidInput(f"this needs {missing[0]}: pip install 'sandbox-coordinator[proxy]'")
 
 
-def _address(_context: object, option: click.Parameter, text: str) -> Any:
+def _address(_context: object, option: click.Parameter, text: str | None) -> Any:
     from coordinator.proxy.policy.hosts import Destination
 
+    if text is None:
+        return None
     try:
         return Destination.parse(checked(ApiSettings, listen=text).listen)
     except ValueError:
@@ -50,7 +51,7 @@ def _argv(_context: object, _option: object, text: str | None) -> list[str]:
         raise click.BadParameter(str(error)) from None
 
 
-def _address_option(name: str, default: str, text: str) -> Decorator:
+def _address_option(name: str, default: str | None, text: str) -> Decorator:
     return click.option(name, default=default, metavar="[HOST:]PORT", callback=_address, help=text)
 
 
@@ -58,13 +59,19 @@ def _hook_option(event: str, text: str) -> Decorator:
     return click.option(f"--on-{event}", event, metavar="COMMAND", callback=_argv, help=text)
 
 
-def _serve(work: Coroutine[Any, Any, None], quiet: bool = False) -> None:
+def _serve(work: Coroutine[Any, Any, None], is_child: bool = False) -> None:
     """Run a server until SIGTERM or Ctrl-C, which count as success."""
 
     async def until_stopped() -> None:
-        task = asyncio.create_task(work)
+        task, stop = asyncio.create_task(work), asyncio.Event()
+
+        def stop_once() -> None:
+            if not (stop.is_set() and is_child):  # a child also gets what its parent passes on
+                task.cancel()
+            stop.set()
+
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            asyncio.get_running_loop().add_signal_handler(number, stop_once)
         with suppress(asyncio.CancelledError):
             await task
 
@@ -73,7 +80,7 @@ def _serve(work: Coroutine[Any, Any, None], quiet: bool = False) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     uvloop.run(until_stopped())
-    if not quiet:
+    if not is_child:
         output.done()
 
 
@@ -97,6 +104,21 @@ def _serve(work: Coroutine[Any, Any, None], quiet: bool = False) -> None:
     type=Seconds(0.5, 3600),
     default=10.0,
     help="Freeze when the owner has been silent for this long.",
+)
+@click.option(
+    "--hold",
+    "hold_s",
+    type=Seconds(0, 600),
+    default=20.0,
+    help="With no owner, hold a new connection this long before it gets a 503.",
+)
+@click.option(
+    "--expose",
+    "exposed",
+    type=click.IntRange(1, 65_535),
+    multiple=True,
+    metavar="PORT",
+    help="Let its authority reach this port on loopback. May be repeated.",
 )
 @click.option(
     "--recovery-window",
@@ -150,13 +172,19 @@ def runtime(
     default=1,
     help="Use this many cores. Each process is a replica of its own, with the same --capacity.",
 )
+@_address_option("--listen", None, "Where the API dials it, to reach ports in its sandboxes.")
 @replica_options
-def supervisor(file: Path, processes: int, name: str, **options: Any) -> None:
+def supervisor(
+    file: Path, processes: int, listen: Any, name: str, address: str | None, **options: Any
+) -> int:
     """Run a replica of the shared egress proxy.
 
-    SIGTERM or Ctrl-C hands its sessions over. Its pool must require receipts.
+    Each replica is a child process. If one is killed, its sessions move at once and another starts.
+    SIGTERM or Ctrl-C hands the sessions over. Its pool must require receipts.
     """
     require_proxy_extra()
+    import coordinator.telemetry.export  # noqa: F401  # so that a new child need not import it
+    from coordinator.proxy.policy.hosts import as_ip
     from coordinator.proxy.supervisor.dialer import Dialer
     from coordinator.proxy.supervisor.settings import Settings
     from coordinator.proxy.supervisor.supervisor import Supervisor
@@ -169,28 +197,36 @@ def supervisor(file: Path, processes: int, name: str, **options: Any) -> None:
     if processes > 1 and options["sandbox"] is not None:
         raise InvalidInput("--processes: a replica for one --sandbox is one process")
 
+    if listen and not address and (ip := as_ip(listen.host)) and ip.is_unspecified:
+        raise InvalidInput(f"--listen {listen} needs the --address at which it can be reached")
+    advertised = address or (listen and str(listen))
+
     async def serve(number: int) -> None:
-        own_name = name if processes == 1 else f"{name}-{number + 1}"
-        joining = joined_replica(
-            _on_own_port(config, number), "supervisor", name=own_name, **options
-        )
+        about = {"name": name if processes == 1 else f"{name}-{number + 1}", **options}
+        about["address"] = _later_port(advertised, number) if listen else address
+        probes = {"listen": _later_port(config.telemetry.listen, number)}
+        own = config.model_copy(update={"telemetry": config.telemetry.model_copy(update=probes)})
         proxy = Supervisor(settings, Dialer(settings, partial(server_addresses, config)))
-        async with proxy.running(), joining as joined:
+        inbound = listen and proxy.listening(listen._replace(port=listen.port + number))
+        async with (
+            proxy.running(),
+            inbound or nullcontext(),
+            joined_replica(own, "supervisor", **about) as joined,
+        ):
             await proxy.serve(joined)
 
-    if (number := fork(processes)) is None:
+    def run_child(number: int) -> int:
+        return exit_status(lambda: _serve(serve(number), is_child=True))
+
+    if not (status := run_replicas(run_child, config, processes=processes)):
         output.done()
-    else:
-        _serve(serve(number), quiet=processes > 1)
+    return status
 
 
-def _on_own_port(config: Config, number: int) -> Config:
-    """Give each process's metrics and probes the next port."""
-    if (listen := config.telemetry.listen) is None:
-        return config
-    host, _, port = listen.rpartition(":")
-    telemetry = config.telemetry.model_copy(update={"listen": f"{host}:{int(port) + number}"})
-    return config.model_copy(update={"telemetry": telemetry})
+def _later_port(address: str | None, number: int) -> str | None:
+    """Give each process the next port."""
+    host, _, port = (address or "").rpartition(":")
+    return f"{host}:{int(port) + number}" if port.isdecimal() else address
 
 
 @click.group(cls=Group)

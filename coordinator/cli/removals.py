@@ -14,8 +14,8 @@ from coordinator.protocol.codec import printable
 from coordinator.sdk.authority import FIRST_GENERATION
 
 LOOKUP_S = 1.0
-_AT_LEVEL_1 = (Reason.UNKNOWN_FORMAT, Reason.MALFORMED)
-"""How this release's leader, and the first release's, refuse a conditional removal."""
+AT_LEVEL_1 = (Reason.UNKNOWN_FORMAT, Reason.MALFORMED)
+"""How this release's leader, and the first release's, refuse a field of level 2."""
 
 
 async def revoke(
@@ -68,7 +68,7 @@ async def _unless_at_level_1(
     try:
         return await removal
     except Refused as refusal:
-        if refusal.reason in _AT_LEVEL_1:
+        if refusal.reason in AT_LEVEL_1:
             return None
         if refusal.reason == Reason.UNKNOWN_SANDBOX:
             raise _never_admitted(workspace) from None

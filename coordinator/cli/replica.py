@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import click
@@ -15,14 +16,18 @@ from coordinator import Config, Operator, Reason, Refused, Replica, ReplicaStatu
 from coordinator.cli import output
 from coordinator.cli.base import Group, Seconds, attribution_options, combine
 from coordinator.cli.execution import as_operator, load_config, run_async, timeout_option
+from coordinator.cli.removals import AT_LEVEL_1
 from coordinator.errors import InvalidInput, WaitTimedOut
 from coordinator.protocol.enums import ReplicaState
 from coordinator.protocol.values import KEY_ID_PATTERN, MAX_CAPACITY
+from coordinator.sdk.replica.parent import has_parent
 from coordinator.tasks import background
 
 COLUMNS = ("id", "name", "pool", "state", "sessions", "capacity", "load", "domain", "address")
 SHORTEST_PREFIX = 6
 POLL_S = 0.1
+LAST_MOVES_S = 2.0
+"""How long after its deadline a drain is given to move the busy sessions."""
 
 _ENDED = (ReplicaState.EVICTED, ReplicaState.EXPIRED, ReplicaState.DEAD, ReplicaState.LEFT)
 
@@ -50,8 +55,8 @@ replica_options = combine(
         "--drain",
         "drain_s",
         type=Seconds(0, 86_400),
-        help="On SIGTERM, wait this long for its sessions to move in batches.  "
-        "[default: while they keep moving, for up to 20 s]",
+        help="On SIGTERM, wait this long for its sessions to move between requests.  "
+        "[default: up to 20 s]",
     ),
     timeout_option,
 )
@@ -67,10 +72,11 @@ async def joined_replica(config: Config, role: str, **options: Any) -> AsyncIter
     async def drain_on_sigterm(joined: Replica, block: "asyncio.Task[Any]") -> None:
         loop.add_signal_handler(signal.SIGTERM, terminated.set)
         await terminated.wait()
-        loop.add_signal_handler(signal.SIGTERM, block.cancel)  # a second one does not wait
+        if not has_parent():  # which counts the signals, since a child may get one twice
+            loop.add_signal_handler(signal.SIGTERM, block.cancel)
         log.info("draining; a second SIGTERM stops at once")
         if not await joined.drain(drain_s):
-            log.warning("not every session found room; the rest will wait for an owner")
+            log.warning("some sessions were busy or found no room, and are handed back now")
         block.cancel()
 
     async with (
@@ -158,23 +164,30 @@ def uncordon(replica_id: str, timeout: float) -> None:
 @click.option(
     "--deadline",
     type=Seconds(0, 86_400),
-    help="Wait this long for it to empty, with a progress bar, and exit 1 if it has not.",
+    help="Wait, with a progress bar. At this time busy sessions move too, and it exits 1 if any "
+    "has nowhere to go.",
 )
 @click.option("--force", is_flag=True, help="At the deadline, release the rest with nowhere to go.")
 def drain(replica_id: str, batch: int, deadline: float | None, force: bool, timeout: float) -> None:
     """Cordon a replica and move its sessions away.
 
-    Sessions move as other replicas have room, whether or not this command waits. ID may be a unique
-    prefix, or a name.
+    Each moves when another replica has room and it has no request in flight, whether or not this
+    command waits. ID may be a unique prefix, or a name.
     """
     if force and deadline is None:
         raise click.UsageError("--force needs --deadline.")
 
     async def start(operator: Operator, chosen: str) -> ReplicaStatus | None:
-        status = await operator.drain(chosen, batch=batch, force_after=deadline if force else None)
+        send = partial(operator.drain, chosen, batch=batch, force_after=deadline if force else None)
+        try:
+            status = await send(deadline=deadline)
+        except Refused as refusal:
+            if refusal.reason not in AT_LEVEL_1:
+                raise
+            status = await send()  # at that level no session waits for a quiet moment
         if status is None or deadline is None:
             return status
-        return await _until_empty(operator, status, deadline + (timeout if force else 0))
+        return await _until_empty(operator, status, deadline + (timeout if force else LAST_MOVES_S))
 
     _command(start, replica_id, timeout, by_name=True)
 

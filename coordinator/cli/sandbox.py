@@ -15,6 +15,7 @@ from coordinator.cli.selection import run_for_selected
 from coordinator.files import read_limited
 from coordinator.protocol.codec import checked, printable
 from coordinator.protocol.commands import Revise
+from coordinator.protocol.declaration import in_seconds
 from coordinator.protocol.values import MAX_POLICY_BYTES, digest_of
 from coordinator.sdk.authority import FIRST_GENERATION
 
@@ -25,6 +26,13 @@ def read_policy(_context: object, _option: object, path: Path | None) -> bytes |
 
 def _parse_key(_context: object, _option: object, text: str | None) -> PublicKey | None:
     return None if text is None else PublicKey.parse(text)
+
+
+def _parse_duration(_context: object, _option: object, text: str | None) -> Any:
+    try:
+        return in_seconds(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
 
 
 def parse_pairs(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, str]:
@@ -52,6 +60,12 @@ label_option = click.option(
 )
 address_option = click.option(
     "--runtime-address", metavar="HOST:PORT", help="Where its owner dials its runtime."
+)
+idle_option = click.option(
+    "--suspend-after-idle",
+    metavar="DURATION",
+    callback=_parse_duration,
+    help="Advise a suspend after this long, such as 90s or 15m. 0 means never.",
 )
 change = combine(
     queries.scope,
@@ -113,7 +127,7 @@ def sandbox() -> None:
 @click.option(
     "--pin", "pins", multiple=True, callback=parse_pairs, metavar="NAME=VALUE", help="Opaque."
 )
-@combine(terms_options, change, command_id)
+@combine(terms_options, idle_option, change, command_id)
 def admit(ids: tuple[str, ...], **options: Any) -> int:
     """Start sandboxes."""
     return run_for_each(ids, Authority.admit, Phase.ACTIVE, **options)
@@ -121,9 +135,16 @@ def admit(ids: tuple[str, ...], **options: Any) -> int:
 
 @sandbox.command()
 @combine(targets, guard_option, change, command_id)
-def suspend(ids: tuple[str, ...], **options: Any) -> int:
+@click.option("--if-idle", is_flag=True, help="Refuse unless it is idle, and cut no request.")
+def suspend(ids: tuple[str, ...], if_idle: bool, **options: Any) -> int:
     """Release a sandbox's session, and keep its terms."""
-    return _run(ids, Authority.suspend, Phase.SUSPENDED, _ENDED, **options)
+    act: Act = _suspend_if_idle if if_idle else Authority.suspend
+    return _run(ids, act, Phase.SUSPENDED, _ENDED, **options)
+
+
+async def _suspend_if_idle(authority: Authority, name: str, **given: Any) -> SandboxStatus:
+    status = await authority.inspect(name, workspace=given["workspace"])
+    return await authority.suspend(name, if_idle_since=status.idle_since_ms or 0, **given)
 
 
 @sandbox.command()
@@ -138,7 +159,7 @@ def resume(ids: tuple[str, ...], **options: Any) -> int:
 
 
 @sandbox.command()
-@combine(targets, terms_options, label_option)
+@combine(targets, terms_options, idle_option, label_option)
 @click.option("--remove-label", "removed", multiple=True, metavar="KEY", help="May be repeated.")
 @combine(guard_option, change, command_id)
 def revise(

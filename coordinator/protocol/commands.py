@@ -18,6 +18,7 @@ from coordinator.protocol.values import (
     Count,
     Generation,
     Id,
+    IdleSeconds,
     Incoming,
     KeyId,
     Line,
@@ -70,6 +71,7 @@ class Admit(SandboxChange):
     auth_epoch: U64 = 0
     runtime_address: Annotated[Address | None, LEVEL_2] = None
     labels: Annotated[Labels | None, LEVEL_2] = None
+    suspend_after_idle: Annotated[IdleSeconds | None, LEVEL_2] = None
 
 
 class AboutRun(SandboxChange):
@@ -79,6 +81,8 @@ class AboutRun(SandboxChange):
 
 class Suspend(AboutRun, Selected):
     kind: Literal["suspend"] = "suspend"
+    if_idle_since: Annotated[Count | None, LEVEL_2] = None
+    """The `idle_since_ms` of a status. Its owner agrees only if it has had no use since."""
 
 
 class Resume(AboutRun):
@@ -103,6 +107,8 @@ class Revise(AboutRun, Selected):
     labels: Annotated[LabelChanges | None, LEVEL_2] = None
     if_changed: Annotated[Literal[True] | None, LEVEL_2] = None
     """A policy that the sandbox already has does not take the next revision."""
+    suspend_after_idle: Annotated[IdleSeconds | None, LEVEL_2] = None
+    """It is not one of the terms, so a change to it alone is no revision."""
 
 
 class Restart(SandboxChange):
@@ -165,14 +171,17 @@ class AboutReplica(Attributed):
 
 
 DRAIN_BATCH = 64
+DrainDelay = Annotated[Count, Field(le=7 * 24 * 60 * 60 * 1000)]
 
 
 class Drain(AboutReplica):
     kind: Literal["drain"] = "drain"
     batch: Annotated[Count, Field(ge=1, le=1024)] = DRAIN_BATCH
     """How many sessions may be between owners at once."""
-    force_after_ms: Annotated[Count, Field(le=7 * 24 * 60 * 60 * 1000)] | None = None
+    force_after_ms: DrainDelay | None = None
     """After this long, sessions are released whether or not another replica has room."""
+    deadline_ms: Annotated[DrainDelay | None, LEVEL_2] = None
+    """After this long, busy sessions are moved too."""
 
 
 class Cordon(AboutReplica):

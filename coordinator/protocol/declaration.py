@@ -4,6 +4,7 @@ Numbers and booleans may be given as text, because a YAML file's scalars are all
 is what keeps an id such as `007` or `no` as it was typed.
 """
 
+import re
 from enum import StrEnum
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -20,7 +21,7 @@ from pydantic import (
 from coordinator.protocol.codec import MAX_FIELDS
 from coordinator.protocol.levels import LEVEL_2
 from coordinator.protocol.limits import Limits
-from coordinator.protocol.values import Id, KeyText, Model, Name
+from coordinator.protocol.values import MAX_IDLE_S, Id, KeyText, Model, Name
 
 MAX_DECLARATION_BYTES = 4 * 1024 * 1024
 MAX_GRACE_MS = 60 * 60 * 1000
@@ -53,6 +54,16 @@ def _number_or_unlimited(given: Any, check: ValidatorFunctionWrapHandler) -> Any
         raise ValueError(f"{error.errors()[0]['msg']}, or `unlimited`") from None
 
 
+def in_seconds(given: Any) -> Any:
+    """Turn a duration such as `90`, `90s`, `15m` or `2h` into a number of seconds."""
+    if not isinstance(given, str):
+        return given
+    if not (found := re.fullmatch(r"([0-9]{1,9}) ?([smhd]?)", given)):
+        raise ValueError("must be whole seconds, or a duration such as 90s, 15m, 2h or 1d")
+    return int(found[1]) * {"m": 60, "h": 3600, "d": 86_400}.get(found[2], 1)
+
+
+IdleLimit = Annotated[int, Field(ge=0, le=MAX_IDLE_S), BeforeValidator(in_seconds)]
 _SECTION = WrapValidator(_until_a_mistake)
 _ONE_ERROR = WrapValidator(_number_or_unlimited)
 _Large = Annotated[Annotated[int, Field(ge=0, le=10**12)] | Unlimited, _ONE_ERROR]
@@ -150,6 +161,7 @@ class WorkspaceTerms(_Declared):
     namespace_uid: Id
     pool: Name
     quota: Quota = Quota()
+    suspend_after_idle: IdleLimit | None = None
 
 
 class DeclaredQuota(_DefaultedQuota):
@@ -165,6 +177,7 @@ class DeclaredWorkspace(_Declared):
     namespace_uid: Id
     pool: Name
     quota: DeclaredQuota = DeclaredQuota()
+    suspend_after_idle: Annotated[IdleLimit | None, LEVEL_2] = None
 
 
 class DeclaredOperator(_Declared):

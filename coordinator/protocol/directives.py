@@ -6,6 +6,7 @@ from pydantic import Field
 
 from coordinator.protocol.enums import ReplicaState
 from coordinator.protocol.fast_structs import OpenStruct, written
+from coordinator.protocol.labels import Labels
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.values import (
     Address,
@@ -50,6 +51,7 @@ class Take(SessionDirective):
     grant: Token | None = None
     """Absent where the pool waives receipts, as are the other tokens."""
     runtime_address: Address | None = None
+    labels: Labels | None = None
 
 
 class Begin(SessionDirective):
@@ -63,6 +65,33 @@ class Apply(SessionDirective):
     kind = "apply"
     revision: Revision
     grant: Token | None = None
+    labels: Labels | None = None
+
+
+class Prepare(SessionDirective):
+    """Get ready to take this sandbox over from its owner at `epoch`. It gives no authority."""
+
+    kind = "prepare"
+    generation: Generation
+    revision: Revision
+    runtime_key: RawKey | None = None
+    runtime_address: Address | None = None
+    labels: Labels | None = None
+
+
+class Vacate(SessionDirective):
+    """Release the session as soon as it has no work in flight."""
+
+    kind = "vacate"
+    cause: str
+    within_ms: Count | None = None
+    """After this long, the release will be ordered."""
+
+
+class Keep(SessionDirective):
+    """Ignore an earlier `Vacate`."""
+
+    kind = "keep"
 
 
 class Drop(SessionDirective):
@@ -79,7 +108,7 @@ class Purge(OpenStruct):
     cause: str
 
 
-Directive = Take | Begin | Apply | Drop | Purge
+Directive = Take | Begin | Apply | Prepare | Vacate | Keep | Drop | Purge
 
 
 class Notice(OpenStruct):

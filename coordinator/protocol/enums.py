@@ -111,4 +111,5 @@ class Reason(StrEnum):
     WRONG_PLACEMENT = "wrong_placement"
     KEY_RETIRED = "key_retired"
     NOT_SELECTED = "not_selected"
+    NOT_IDLE = "not_idle"
     POLICY_REJECTED = "policy_rejected"

@@ -15,6 +15,7 @@ from coordinator.protocol.values import (
     Count,
     Generation,
     Id,
+    IdleSeconds,
     KeyId,
     Line,
     Name,
@@ -175,6 +176,13 @@ class SandboxRevised(SandboxEvent):
     """All of its labels, if they have changed."""
 
 
+class IdleLimitSet(SandboxEvent):
+    """From level 2: the sandbox's own `suspend_after_idle`, which replaces its workspace's."""
+
+    kind = "idle_limit_set"
+    seconds: IdleSeconds
+
+
 class SandboxRestarted(SandboxEvent):
     kind = "sandbox_restarted"
     generation: Generation
@@ -229,6 +237,46 @@ class RevisionAcknowledged(SessionEvent):
     """Given in place of `policy_revision` when a newer revision is already waiting."""
 
 
+class ActivityReported(SessionEvent):
+    """From level 2: the owner says that the sandbox is idle, or with no time that it is in use."""
+
+    kind = "activity_reported"
+    number: Count
+    idle_since_ms: Count | None = None
+    """Unix time."""
+
+
+class SuspendAdvised(SessionEvent):
+    """From level 2: the sandbox has been idle for its limit. With no limit, that is withdrawn."""
+
+    kind = "suspend_advised"
+    seconds: IdleSeconds | None = None
+
+
+class MovePlanned(SessionEvent):
+    """From level 2: another replica is told to prepare for the sandbox, and keeps a slot for it."""
+
+    kind = "move_planned"
+    cause: Cause
+    successor: KeyId
+    prepare_by_ms: Count
+
+
+class ReleaseRequested(SessionEvent):
+    """From level 2: the owner is asked to release the session once it has no work in flight."""
+
+    kind = "release_requested"
+    cause: Cause
+    release_by_ms: Count | None = None
+    """When a drain orders the release, and any other request is cancelled."""
+
+
+class ReleaseCancelled(SessionEvent):
+    """From level 2: a planned move or a requested release will not take place."""
+
+    kind = "release_cancelled"
+
+
 class ReleaseOrdered(SessionEvent):
     kind = "release_ordered"
     cause: Cause
@@ -244,7 +292,8 @@ class SessionReleased(SessionEvent):
     recover_by_ms: Count | None = None
     """Present if the sandbox was running. It is `NO_DEADLINE` unless `recovery_ms` is set."""
     handed_back: bool | None = None
-    """The owner released it before confirming the directive, so no lease had to run out."""
+    """The owner released it on request, or before confirming the order, so no lease had to run
+    out."""
     message: Line | None = None
     """What an owner last said was wrong, if the session failed."""
     rejected: bool | None = None
@@ -307,6 +356,8 @@ class DrainStarted(ReplicaEvent):
     kind = "drain_started"
     batch: Count
     force_at_ms: Count | None = None
+    busy_by_ms: Count | None = None
+    """When busy sessions are moved too."""
 
 
 class ReplicaCordoned(ReplicaEvent):
@@ -322,6 +373,8 @@ class ReplicaEnded(ReplicaEvent):
     standing: ReplicaState
     deadline_ms: Count
     """When its active sessions are free to move."""
+    by_parent: bool | None = None
+    """Its parent process saw it exit, and sent the report that it had signed for that."""
 
 
 class InputGapFound(FastStruct):
@@ -340,10 +393,13 @@ AnyCellEvent = (
     | (LevelRaised | DeletionsCompacted)
 )
 AnySandboxEvent = (SandboxAdmitted | SandboxSuspended | SandboxResumed | SandboxBlocked) | (
-    SandboxRevised | SandboxRestarted | GenerationStopped | SandboxDeleted
+    SandboxRevised | IdleLimitSet | SandboxRestarted | GenerationStopped | SandboxDeleted
 )
-AnySessionEvent = (SessionReserved | SessionActivated | RevisionAcknowledged) | (
-    SessionExplained | ReleaseOrdered | SessionReleased
+AnyPlanEvent = MovePlanned | ReleaseRequested | ReleaseCancelled
+AnySessionEvent = (
+    (SessionReserved | SessionActivated | RevisionAcknowledged | SessionExplained)
+    | (ActivityReported | SuspendAdvised | AnyPlanEvent)
+    | (ReleaseOrdered | SessionReleased)
 )
 AnyReplicaEvent = (ReplicaJoined | LeaseRenewed | DirectivesApplied | ReplicaFellSilent) | (
     ReplicaCordoned | ReplicaUncordoned | DrainStarted | ReplicaEnded

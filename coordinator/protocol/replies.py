@@ -27,7 +27,7 @@ class SandboxStatus(OpenModel):
     epoch: Count
     policy_revision: Count
     reason: str | None = None
-    """Why it waits, is being released or has stopped."""
+    """Why it waits, is being or will soon be released, or has stopped."""
     owner_id: str | None = None
     pool: str | None = None
     """None for an id that was revoked or deleted without ever being admitted."""
@@ -50,6 +50,12 @@ class SandboxStatus(OpenModel):
     """The address that its owner advertises."""
     runtime_address: str | None = None
     labels: dict[str, str] = Field(default_factory=dict)
+    idle_since_ms: Count | None = None
+    """The Unix time since which its owner has had no work for it, if the owner reports that."""
+    suspend_after_idle: Count | None = None
+    """Its own limit in seconds, which replaces its workspace's."""
+    suspend_advised: bool = False
+    """It has been idle for its limit. Its authority decides whether to suspend it."""
 
 
 class ReplicaStatus(OpenModel):

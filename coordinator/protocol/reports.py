@@ -96,6 +96,24 @@ class Release(AboutSession):
     message: Annotated[Line | None, LEVEL_2] = None
     rejected: Annotated[Count | None, LEVEL_2] = None
     """The number of the revision that it cannot enforce."""
+    quiet: Annotated[Count | None, LEVEL_2] = None
+    """It was asked to, and had no work in flight. This is the number of its last `Activity`."""
+
+
+class Activity(AboutSession):
+    """The sandbox has become idle, or is in use again."""
+
+    kind: Literal["activity"] = "activity"
+    number: Annotated[Count, LEVEL_2]
+    """It rises with each report about this session."""
+    idle_ms: Count | None = None
+    """How long it has been idle, if it is."""
+
+
+class Prepared(AboutSession):
+    """The sender is ready to take the sandbox over from the owner at this epoch."""
+
+    kind: Literal["prepared"] = "prepared"
 
 
 class FetchPolicy(AboutSession):
@@ -108,10 +126,12 @@ class Leave(Model):
     """The replica has stopped acting on every session, for good."""
 
     kind: Literal["leave"] = "leave"
+    died: Annotated[Literal[True] | None, LEVEL_2] = None
+    """It signed this in advance, and its parent process has sent it after seeing it exit."""
 
 
 Report = (Join | Heartbeat | Applied | Leave) | (
-    Activate | Explain | Acknowledge | Release | FetchPolicy
+    Activate | Explain | Acknowledge | Release | FetchPolicy | Activity | Prepared
 )
 
 

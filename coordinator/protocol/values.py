@@ -107,6 +107,9 @@ Count = Annotated[int, Strict(), Field(ge=0, lt=2**53)]
 Partition = Annotated[int, Strict(), Field(ge=0, lt=2**31)]
 Capacity = Annotated[int, Strict(), Field(ge=1, le=MAX_CAPACITY)]
 Percent = Annotated[int, Strict(), Field(ge=0, le=100)]
+MAX_IDLE_S = 30 * 24 * 60 * 60
+IdleSeconds = Annotated[int, Strict(), Field(ge=0, le=MAX_IDLE_S)]
+"""How long a sandbox may be idle before its authority is told. 0 means without a limit."""
 Protocol = Annotated[int, Strict(), Field(ge=1, le=65_535)]
 """The version of the protocol between a runtime and its supervisor."""
 Incarnation = Annotated[int, Strict(), Field(ge=0, lt=2 ** (53 - EPOCH_COUNT_BITS))]

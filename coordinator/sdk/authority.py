@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 from coordinator.config import Config, ConfigSource
@@ -14,6 +15,7 @@ from coordinator.protocol.labels import parse_selector
 from coordinator.protocol.replies import SandboxStatus
 from coordinator.protocol.values import AboutSandbox
 from coordinator.sdk.cells import Cells
+from coordinator.sdk.conditional_suspend import owners_answer
 from coordinator.sdk.status_reader import CATCH_UP_S, LONGEST_POLL_S
 from coordinator.transport.connection import Connection, connect_cells
 
@@ -84,6 +86,7 @@ class Authority:
         auth_epoch: int = 0,
         runtime_address: str | None = None,
         labels: Mapping[str, str] | None = None,
+        suspend_after_idle: int | None = None,
         workspace: str | None = None,
         command_id: str | None = None,
         **by: Unpack[Attribution],
@@ -109,6 +112,7 @@ class Authority:
             auth_epoch=auth_epoch,
             runtime_address=runtime_address,
             labels=labels or None,
+            suspend_after_idle=suspend_after_idle,
             **by,
         )
 
@@ -117,16 +121,23 @@ class Authority:
         sandbox: str,
         *,
         generation: str | None = None,
+        if_idle_since: int | None = None,
         selector: str | None = None,
         workspace: str | None = None,
         command_id: str | None = None,
         **by: Unpack[Attribution],
     ) -> SandboxStatus:
-        """Release its session. With `generation`, refuse unless that is the current one."""
-        target = workspace, sandbox, command_id
-        return await self._command(
-            c.Suspend, target, generation=generation, selector=selector, **by
-        )
+        """Release its session. With `generation`, refuse unless that is the current one.
+
+        `if_idle_since` is a status's `idle_since_ms`. The call then returns once the owner has let
+        go, and raises `Refused` as `not_idle` if the sandbox has had any work since that time.
+        """
+        guards = {"generation": generation, "if_idle_since": if_idle_since, "selector": selector}
+        status = await self._command(c.Suspend, (workspace, sandbox, command_id), **guards, **by)
+        if if_idle_since is None:
+            return status
+        read = partial(self.inspect, sandbox, workspace=workspace)
+        return await owners_answer(status, read, self._clock, self._timeout)
 
     async def resume(
         self,
@@ -164,6 +175,7 @@ class Authority:
         generation: str | None = None,
         labels: Mapping[str, str | None] | None = None,
         if_changed: bool = False,
+        suspend_after_idle: int | None = None,
         selector: str | None = None,
         workspace: str | None = None,
         command_id: str | None = None,
@@ -186,6 +198,7 @@ class Authority:
             auth_epoch=auth_epoch,
             labels=labels,
             if_changed=if_changed or None,
+            suspend_after_idle=suspend_after_idle,
             selector=selector,
             **by,
         )

@@ -146,14 +146,22 @@ class Operator:
         return (await self._channel.call(checked(c.Uncordon, replica=replica))).replica
 
     async def drain(
-        self, replica: str, *, batch: int = 64, force_after: float | None = None
+        self,
+        replica: str,
+        *,
+        batch: int = 64,
+        deadline: float | None = None,
+        force_after: float | None = None,
     ) -> ReplicaStatus | None:
         """Cordon it, and move its sessions as room allows, at most `batch` at a time.
 
-        After `force_after` seconds the rest are released even if they have nowhere to go.
+        A busy session waits for a quiet moment until `deadline` seconds have passed, which by
+        default is five minutes. After `force_after` seconds the rest are released even if they
+        have nowhere to go.
         """
-        after_ms = None if force_after is None else round(force_after * 1000)
-        command = checked(c.Drain, replica=replica, batch=batch, force_after_ms=after_ms)
+        times = {"deadline_ms": deadline, "force_after_ms": force_after}
+        in_ms = {name: round(value * 1000) for name, value in times.items() if value is not None}
+        command = checked(c.Drain, replica=replica, batch=batch, **in_ms)
         return (await self._channel.call(command)).replica
 
     async def evict(self, replica: str) -> ReplicaStatus | None:

@@ -12,7 +12,7 @@ from coordinator.errors import Fenced, InvalidInput
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Proof
 from coordinator.protocol.codec import checked
-from coordinator.protocol.enums import Phase
+from coordinator.protocol.enums import Phase, Role
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.replies import SandboxStatus
 from coordinator.protocol.values import AboutSandbox, AboutSession
@@ -89,12 +89,27 @@ class Verifier:
     def policy(self, sandbox: str, *, workspace: str | None = None) -> bytes | None:
         """Return a sandbox's policy as far as the log has been read. Call it after `verify`."""
         workspace = self._workspace if workspace is None else workspace
-        states = (follower.chain.state for follower in self._followers if follower.has_state)
-        state = next(
-            (s for s in states if workspace in s.workspaces), self._followers[0].chain.state
-        )
+        state = self._state_of(workspace)
         row = state.sandboxes.get(checked(AboutSandbox, workspace=workspace, sandbox=sandbox).key)
         return state.policy_of(row) if row else None
+
+    def speaks_for(self, key_id: str, workspace: str) -> bool:
+        """Say whether a key is the workspace's authority's, or an API key that may relay for it.
+
+        It answers as far as the log has been read. Call it after `verify`.
+        """
+        state = self._state_of(workspace)
+        key, found = state.keys.get(key_id), state.workspaces.get(workspace)
+        if key is None or found is None:
+            return False
+        if key.role is Role.API:
+            return state.authorities[found.terms.authority].http
+        return (key.role, key.holder) == (Role.AUTHORITY, found.terms.authority)
+
+    def _state_of(self, workspace: str) -> State:
+        states = (follower.chain.state for follower in self._followers if follower.has_state)
+        home = self._followers[0]
+        return next((s for s in states if workspace in s.workspaces), None) or home.chain.state
 
 
 def _active(state: State, row: Sandbox | None, epoch: int) -> Sandbox:

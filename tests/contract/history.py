@@ -29,6 +29,18 @@ def _use_what_level_2_adds(cell, owner):
     cell.run().do(c.Suspend, "moves")
 
 
+def _sleep_and_die(cell, owner):
+    owner.table.reports_activity = True
+    cell.do(c.Revise, "s1", suspend_after_idle=1)
+    since_ms = cell.advance(4000).status("s1").idle_since_ms
+    owner.handler_runs["s1"].postponed = 1
+    cell.do(c.Suspend, "s1", if_idle_since=since_ms)
+    cell.do(c.Resume, "s1")
+    cell.do(c.Suspend, "s1", if_idle_since=since_ms)
+    cell.put(Lane.REPORTS, cell.join("f").table.death_notice())
+    cell.run()
+
+
 def history(level=LATEST_LEVEL):
     """It begins at level 1, and is raised to `level`."""
     cell = Cell(receipts=True, level=1, timing=Timing(deleted_ms=4000))
@@ -53,7 +65,7 @@ def history(level=LATEST_LEVEL):
         grant_digest=digest_of(grant.encode()),
     )
     receipt, proof = tokens.issue(RUNTIME, receipt), tokens.issue(owner.table.key, proof)
-    owner.table.ask_for_policy(handler_run)
+    owner.table.ask_for_policy(handler_run.assignment.take)
     owner.table.request_activation(handler_run, receipt)
     cell.run()
     owner.table.attach(handler_run)
@@ -92,6 +104,8 @@ def history(level=LATEST_LEVEL):
     cell.advance(6000).do(c.Migrate, "s0", generation="2")
     for kind in (c.Cordon, c.Uncordon):
         cell.operate(kind, "d")
+    if level >= 2:
+        _sleep_and_die(cell, cell.replicas[cell.status("s1").owner])
     cell.do(c.Delete, "new")
     cell.send(c.SetCanary(workspace="default", pool="canary", percent=0), KEYS.operator)
     certified = Certificate(cell="default", incarnation=0, key=bytes(range(32)), serial=1)

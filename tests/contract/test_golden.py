@@ -45,6 +45,8 @@ def test_the_log_and_the_snapshot_give_the_recorded_state(level):
     groups = [d for entry in entries if isinstance(entry, Batch) for d in entry.decisions]
     groups += [entry for entry in entries if isinstance(entry, Genesis)]
     later = {"level_raised", "deletions_compacted", "leases_renewed", "session_explained"}
+    later |= {"move_planned", "release_requested", "release_cancelled"}
+    later |= {"activity_reported", "suspend_advised", "idle_limit_set"}
     later = later if level < 2 else set()
     assert {event.kind for group in groups for event in group.events} == kinds(Event) - later
     assert chain.state.level == level

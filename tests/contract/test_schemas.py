@@ -91,5 +91,6 @@ def test_the_first_levels_vectors_are_still_read():
         frame = decode(Frame, bytes.fromhex(vector["frame"]))
         body = as_json(frame.read(BODIES[frame.purpose]))
         for status in (reply["sandbox"] for reply in body.get("replies", ()) if "sandbox" in reply):
-            assert (status.pop("rejected"), status.pop("labels")) == (False, {})
+            added = [status.pop(name) for name in ("rejected", "labels", "suspend_advised")]
+            assert added == [False, {}, False]
         assert body == vector["body"]

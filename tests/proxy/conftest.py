@@ -3,25 +3,24 @@
 import asyncio
 import json
 import ssl
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import h11
 import pytest
 import yaml
 
-from coordinator import SigningKey
+from coordinator import Revision, SigningKey, Terms
 from coordinator.dev.local.processes import HOST, free_port
 from coordinator.files import write_durably
 from coordinator.proxy import certificates
 from coordinator.proxy.credentials import roots
 from coordinator.proxy.credentials.service import CredentialService
-from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor.connection import AgentConnection
-from coordinator.proxy.supervisor.context import SandboxContext
-from coordinator.proxy.supervisor.credential_cache import CredentialCache
+from coordinator.proxy.supervisor.context import SandboxContext, Shared
 from coordinator.proxy.supervisor.decision_log import DecisionLog
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.middleware import Middlewares
@@ -40,6 +39,10 @@ BEARER = f"Authorization: Bearer {PLACEHOLDER}"
 def response(body=b"", *headers, status="200 OK"):
     lines = [f"HTTP/1.1 {status}", *headers, f"Content-Length: {len(body)}", "", ""]
     return "\r\n".join(lines).encode() + body
+
+
+def terms(labels=None, **changes):
+    return Terms(Revision(number=1, policy_revision=1, **changes), None, labels or {})
 
 
 def chunk(data):
@@ -83,7 +86,8 @@ class ProxyFixture:
         self.folder, self._exits = folder, exits
         self.address, self.service = (Destination(HOST, free_port()) for _ in range(2))
         self.port, self.tls_port, self.bundle = free_port(), free_port(), folder / roots.BUNDLE
-        self.seen, self._decisions, self.svid, self.settings, self.more = [], [], None, {}, {}
+        self.seen, self._decisions, self.settings, self.more = [], [], {}, {}
+        self.labels = {}
         self.log = DecisionLog(folder / "unwritten")
         self.answer = response()
         """What the upstream sends: bytes, or a coroutine function of the request."""
@@ -123,27 +127,16 @@ class ProxyFixture:
         write_durably(self.folder / "providers.yaml", yaml.safe_dump(content).encode())
 
     def _context(self, settings):
-        terms = SimpleNamespace(revision=SimpleNamespace(policy_revision=1))
-        about = {"workspace": "acme", "sandbox": "box", "generation": "1", "epoch": 1}
-        session = SimpleNamespace(
-            **about, key=self.replica, terms=terms, check=lambda: None, prove=str
-        )
+        about = {"workspace": "acme", "sandbox": "box", "generation": "1", "epoch": 1, "move": None}
+        session = self.session = SimpleNamespace(**about, key=self.replica, prove=str)
+        session.terms, session.acknowledge = terms(), partial(setattr, session, "terms")
+        session.check, session.busy, session.postpone_move = lambda: None, nullcontext, nullcontext
         workspace = WorkspaceBudget("acme", settings.limits.workspace)
         throttle = Throttle(FairScheduler(), Budget(settings.limits.sandbox), workspace)
-        return SandboxContext(
-            *(
-                session,
-                terms,
-                Policy(self._policy, "policy", False, settings.middlewares),
-                throttle,
-            ),
-            credentials=CredentialCache(session, settings.credentials, throttle, lambda: self.svid),
-            sent_secrets=SentSecrets(),
-            dialer=Dialer(settings, None),
-            middlewares=Middlewares(settings.middlewares),
-            log=self.log,
-            idle_s=60,
-        )
+        policy = Policy(self._policy, "policy", False, settings.middlewares)
+        dialer, middlewares = Dialer(settings, None), Middlewares(settings.middlewares)
+        shared = Shared(settings, dialer, middlewares, self.log)
+        return SandboxContext(session, policy, throttle, shared)
 
     @property
     def decisions(self):
@@ -153,7 +146,7 @@ class ProxyFixture:
     # The fixture stands in for the service's view of the cell.
 
     async def verify(self, sandbox, **_):
-        return SimpleNamespace(owner_id=self.replica.public.id, labels={})
+        return SimpleNamespace(owner_id=self.replica.public.id, labels=self.labels)
 
     def policy(self, sandbox, **_):
         return self._policy

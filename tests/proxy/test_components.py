@@ -26,7 +26,7 @@ from coordinator.proxy.masking.masker import SentSecrets
 from coordinator.proxy.policy.hosts import Destination, as_ip
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor import throttle as throttles
-from coordinator.proxy.supervisor.guarded import GuardedStream
+from coordinator.proxy.supervisor.guarded import Gate, GuardedStream
 from coordinator.proxy.supervisor.placeholders import Placeholders
 from coordinator.proxy.supervisor.scheduler import (
     TURNS_PER_ROUND,
@@ -105,7 +105,7 @@ def test_an_intermediate_signs_only_for_what_the_policy_intercepts(tmp_path):
     issuer, bundle = roots.create(tmp_path).roots[0].issuer(), tmp_path / roots.BUNDLE
     endpoints = [{"host": h, "port": 443} for h in ("a.example.com", "*.eu.example.org", "8.8.8.8")]
     policy = document(*endpoints, {"host": "skipped.example", "port": 443, "tls": "skip"})
-    hosts = Policy(policy.encode(), "p", False).intercepted()
+    hosts = Policy(policy.encode(), "p", False).intercepted
     for host in ("a.example.com", "x.eu.example.org", "8.8.8.8"):
         assert trusted(bundle, issuer, hosts, host)
         assert not trusted(bundle, issuer, set(), host)
@@ -192,12 +192,12 @@ async def test_a_stream_that_nobody_reads_stops_its_sender_and_no_other_stream()
     opened = asyncio.Queue()
 
     async def accept(transport, _):
-        await Channel(transport).run(opened.put)
+        await Channel(transport, is_supervisor=True).run(opened.put)
 
     async with server(accept) as (address, key):
         transport = await TlsIdentity(SigningKey.generate()).dial(address, key)
-        channel = Channel(transport)
-        async with background(channel.run()):
+        channel = Channel(transport, is_supervisor=False)
+        async with background(channel.run(None)):
             stalled, flowing = channel.open(), channel.open()
             flood = asyncio.create_task(stalled.send(bytes(10 * FIRST_WINDOW)))
             streams = [await opened.get(), await opened.get()]
@@ -239,7 +239,7 @@ async def test_a_new_connection_waits_for_the_bytes_that_a_closed_one_wrote():
     limits = SandboxLimits(bytes_per_second=1 << 20)
     throttle = Throttle(FairScheduler(), Budget(limits), WorkspaceBudget("w", limits))
     sink, began = SimpleNamespace(write=len), time.monotonic()
-    closed, new = (GuardedStream(sink, int, throttle, "bytes_sent", b"next") for _ in "12")
+    closed, new = (GuardedStream(sink, Gate(int), throttle, "bytes_sent", b"next") for _ in "12")
     closed.write(bytes(5 << 18))  # a quarter of a second beyond the burst
     paying = asyncio.create_task(closed.drain())
     await asyncio.sleep(0)

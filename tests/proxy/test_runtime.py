@@ -24,7 +24,7 @@ async def test_by_default_a_runtime_waits_for_an_owner_without_a_limit(tmp_path,
     key, loop = SigningKey.generate(), asyncio.get_running_loop()
     given = load_command("runtime").make_context("runtime", ["box", "--key", "unread"])
     addresses = [Destination(HOST, free_port()) for _ in range(2)]
-    options = RuntimeOptions(*addresses, window_s=given.params["window_s"])
+    options = RuntimeOptions(*addresses, hold_s=0, window_s=given.params["window_s"])
     service = {"address": f"{HOST}:{free_port()}", "key": str(key.public)}
     settings = Settings(version=1, credentials=service, decision_log=tmp_path / "decisions")
     supervise, ready = Supervisor(settings, Dialer(settings, None))._supervise, asyncio.Event()

@@ -31,7 +31,8 @@ async def exchange(proxy, key_use, client):
     await proxy.start()
     key = certificates.new_key()
     claims = {"sub": "spiffe://test/acme/box", "aud": ["sts"], "exp": time.time() + 300}
-    proxy.svid, proxy.answer = jwt.encode(claims, key, "ES256", {"kid": "one"}), token_endpoint
+    proxy.context.svid = jwt.encode(claims, key, "ES256", {"kid": "one"})
+    proxy.answer = token_endpoint
     jwk = jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), as_dict=True)
     keys = [jwk | {"use": "x509-svid"}, jwk | {"kid": "one", **key_use}]
     (proxy.folder / "bundle.json").write_text(json.dumps({"keys": keys}))

@@ -9,7 +9,7 @@ import pytest
 from coordinator import Authority, Config, Phase, Replica, Unavailable
 from coordinator.chaos.real import deployment
 from coordinator.chaos.real.lab import FaultBypassed
-from coordinator.chaos.real.scenarios import SCENARIOS
+from coordinator.chaos.real.scenarios import SCENARIOS, WITH_AGENTS
 from coordinator.tasks import background
 from coordinator.transport.kafka.bus import KafkaBus
 from coordinator.transport.ports import Message, Topic
@@ -33,7 +33,7 @@ async def serving(lab, *sandboxes):
 
 def test_a_run_from_the_command_line(tmp_path):
     names = [scenario["name"] for scenario in coordinator_json("chaos", "list")]
-    assert names == [*SCENARIOS, "mixed"]
+    assert names == [*SCENARIOS, "mixed", *WITH_AGENTS]
     options = "--scenario", "kill-both", "--duration", 6, "--lease", 4, "--seed", 1, "--rate", 20
     done = coordinator_json("chaos", "run", *options, cwd=tmp_path)
     assert (done["ok"], done["violations"], done["faults"] >= 2) == (True, 0, True)

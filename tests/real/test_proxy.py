@@ -326,7 +326,7 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
 
     async def attach(session, address, identity, proof=None):
         transport = await identity.dial(address, session.runtime_key)
-        channel, first = Channel(transport), asyncio.Queue()
+        channel, first = Channel(transport, is_supervisor=True), asyncio.Queue()
         running = asyncio.create_task(channel.run(first.put))
         running.add_done_callback(lambda task: task.cancelled() or task.exception())
         proxy.cell.exits.callback(transport.close)

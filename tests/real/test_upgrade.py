@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks.released import install
 from coordinator.chaos.checker.check import check_history
+from coordinator.chaos.real.fault_runs import FaultRun
 from coordinator.chaos.real.lab import Lab
-from coordinator.chaos.real.run import ScenarioRun
 from coordinator.chaos.real.scenarios import CLIENT, REPLICAS
 from coordinator.chaos.real.servers import LabServers
 from coordinator.config import CONFIG_VARIABLE, Config
@@ -57,7 +57,7 @@ class MixedLab(Lab):
         coordinator_json("init", "--dir", self._folder, *servers, *more, env=self.released)
 
 
-class UpgradeRun(ScenarioRun):
+class UpgradeRun(FaultRun):
     def __init__(self, servers, folder, released):
         super().__init__(servers, folder, "kill-worker", seed=0)
         self.lab = self._lab = MixedLab(servers, folder, released)

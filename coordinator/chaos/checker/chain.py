@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from coordinator.chaos.checker.history import History, LogRecord
 
 Fields = dict[str, Any]
+_CLOCKS = "wall_ms", "heard_ms"
 
 
 class BrokenLog(Exception):
@@ -32,6 +33,7 @@ class AcceptedBatch(NamedTuple):
     wall_ms: int = 0
     level: int = 1
     """The format level that its frame states."""
+    connected_ms: int = 0
 
 
 def key_id(raw: bytes) -> str:
@@ -66,8 +68,9 @@ class ReferenceReader:
             return None
         self.hashes.append(signed.digest)
         self._note_keys(decisions)
-        wall_ms = signed.body.get("time", {}).get("wall_ms", 0)
-        return AcceptedBatch(len(self.hashes) - 1, record.landed, decisions, wall_ms, signed.level)
+        wall_ms, connected_ms = (signed.body.get("time", {}).get(name, 0) for name in _CLOCKS)
+        seq = len(self.hashes) - 1
+        return AcceptedBatch(seq, record.landed, decisions, wall_ms, signed.level, connected_ms)
 
     def _decisions(self, offset: int, signed: SignedFrame) -> list[Fields] | None:
         body = signed.body

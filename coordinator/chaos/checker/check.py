@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from coordinator.chaos.checker import liveness, routes, safety
+from coordinator.chaos.checker import liveness, planned, routes, safety
 from coordinator.chaos.checker.chain import BrokenLog, ReferenceReader, key_id, open_frame
 from coordinator.chaos.checker.history import History
 from coordinator.chaos.checker.model import LogModel, Violation
@@ -19,6 +19,10 @@ GUARANTEES = {
     7: "Replay",
     8: "Recovery",
 }
+SEAMLESS = 0
+"""Stands in place of a guarantee's number, for the rules in `planned`."""
+TITLES = {number: f"Guarantee {number}, {name.lower()}" for number, name in GUARANTEES.items()}
+TITLES[SEAMLESS] = "Moves and sleep that agents do not notice"
 _RULES = {
     1: safety.one_owner,
     2: safety.epochs_rise,
@@ -47,10 +51,11 @@ def check_history(history: History) -> CheckResult:
     reader, model, final_state = ReferenceReader(history), LogModel(), history.final_state
     head = open_frame(final_state.head, history.cell) if final_state else None
     found = [Violation(8, failure) for failure in history.failures]
-    replayed = None
+    replayed, plans = None, planned.PlanModel()
     try:
         for batch in filter(None, map(reader.read, history.log)):
             model.add(batch)
+            plans.add(batch)
             found += [Violation(8, text) for text in liveness.permanent_damage(history, batch)]
             if head and head.body["hash"] == reader.hashes[-1]:
                 replayed = liveness.replayed_state(model)
@@ -62,6 +67,7 @@ def check_history(history: History) -> CheckResult:
     for number, rule in _RULES.items():
         found += [Violation(number, text) for text in rule(history, model)]
     found += [Violation(3, text) for text in routes.pushes(history, model)]
+    found += [Violation(SEAMLESS, text) for text in planned.check(history, model, plans)]
     if final_state is None:
         found.append(Violation(8, "the cell did not answer again after the faults had stopped"))
     elif replayed is None or head is None or key_id(head.key) not in model.keys:

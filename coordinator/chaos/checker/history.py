@@ -73,6 +73,32 @@ class Span:
         return self.closed_at != float("inf")
 
 
+@dataclass(slots=True)
+class Work:
+    """A block in which a handler said that it was busy."""
+
+    sandbox: SandboxRef
+    epoch: int
+    since: float
+    until: float = float("inf")
+    cut_for: str | None = None
+    """The session's `cause`, if the session ended first."""
+
+
+@dataclass(slots=True)
+class AgentRequest:
+    """One request from a sandbox or into one. Its sender never repeats it."""
+
+    sandbox: SandboxRef
+    began: float
+    answered: float | None = None
+    """When the first byte of its response came."""
+    error: str | None = "it never ended"
+    times_served: int = 0
+    may_fail: bool = False
+    """A fault that no design could hide was in force."""
+
+
 class FencedWrite(NamedTuple):
     """A write that a runtime's fence let through."""
 
@@ -139,6 +165,12 @@ class History:
     """Sandboxes that may change owner, but must be active at the end."""
     without_replicas: FinalState | None = None
     """What Redis held when the survivors' pool had long had no replica."""
+    work: list[Work] = field(default_factory=list)
+    requests: list[AgentRequest] = field(default_factory=list)
+    deploys: list[tuple[float, float]] = field(default_factory=list)
+    """When each replacement of all replicas began and ended, with no other fault from then on."""
+    seen_dead: list[str] = field(default_factory=list)
+    """Names of replicas whose parents saw them die, with no other fault in force."""
     recoveries_s: list[float] = field(default_factory=list)
     """From the last fault until every sandbox that was to run again was running."""
     failures: list[str] = field(default_factory=list)

@@ -46,6 +46,7 @@ def durations(history: History) -> dict[str, list[float]]:
         "revocation": [max(at - ended, 0) for (_, ended), at in last_passed.items()],
         "revocation_from_call": [max(at - began, 0) for (began, _), at in last_passed.items()],
         "recovery": list(history.recoveries_s),
+        "request": [each.answered - each.began for each in history.requests if each.answered],
     }
 
 

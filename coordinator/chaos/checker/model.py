@@ -13,6 +13,8 @@ _GOALS = {"sandbox_suspended": "suspended", "sandbox_resumed": "pending"}
 _SINCE_LEVEL_2 = {
     *("leases_renewed", "deletions_compacted", "session_explained", "spent", "actor", "reason"),
     *("runtime_address", "labels", "message", "rejected", "address"),
+    *("move_planned", "release_requested", "release_cancelled", "busy_by_ms", "by_parent"),
+    *("activity_reported", "suspend_advised", "idle_limit_set"),
 }
 """The kinds of event, and the fields of events and requests, that level 1 cannot hold."""
 

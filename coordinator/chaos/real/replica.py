@@ -5,10 +5,12 @@ import json
 import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
+from random import Random
 from typing import TextIO
 
 from coordinator import Config, Dismissed, Replica, Unavailable
@@ -62,22 +64,31 @@ async def _write_spans(recorder: SpanRecorder, spans: list[Span], file: TextIO) 
         unfinished = {number: span for number, span in unfinished.items() if not span.closed}
 
 
-async def main(file: TextIO, party: str, port: str, enrolment_key: str) -> None:
-    config = Config.load().model_copy(update={"keys": KeyFiles(enrolment=Path(enrolment_key))})
-    clock, name = SystemClock(), f"{party}:{os.getpid()}"
+@asynccontextmanager
+async def recording() -> AsyncIterator[SpanRecorder]:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL + 1)
     spans: list[Span] = []
-    recorder = SpanRecorder(clock.now, spans.append)
-    async with background(_write_spans(recorder, spans, file)):
+    recorder = SpanRecorder(SystemClock().now, spans.append)
+    with Path(f"spans-{os.getpid()}.jsonl").open("a") as file:  # noqa: ASYNC230
+        async with background(_write_spans(recorder, spans, file)):
+            yield recorder
+
+
+def with_enrolment_key(file: str) -> Config:
+    return Config.load().model_copy(update={"keys": KeyFiles(enrolment=Path(file))})
+
+
+async def main(party: str, port: str, enrolment_key: str) -> None:
+    config, clock, name = with_enrolment_key(enrolment_key), SystemClock(), f"{party}:{os.getpid()}"
+    async with recording() as recorder:
         while True:
             with suppress(Dismissed, Unavailable):
                 async with Replica.connect(config, pool=POOL, name=name) as replica:
                     runtimes = partial(call, int(port))
-                    supervisor = ChaosSupervisor(replica, clock, recorder, runtimes, WRITE_EVERY_S)
-                    await replica.serve(supervisor.supervise)
+                    pace = WRITE_EVERY_S, Random()
+                    await ChaosSupervisor(replica, clock, recorder, runtimes, *pace).serve()
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL + 1)
-    with Path(f"spans-{os.getpid()}.jsonl").open("a") as spans_file:
-        asyncio.run(main(spans_file, *sys.argv[1:]))
+    asyncio.run(main(*sys.argv[1:]))

@@ -114,3 +114,9 @@ SCENARIOS = {
 }
 MIXED = "mixed"
 ABOUT_MIXED = "Draw from all of these, two at a time, while an operator drains and evicts"
+WITH_AGENTS = {
+    "rolling-deploy": "Replace every supervisor and worker twice, while agents hold streams",
+    "supervisor-crash": "Kill and pause supervisors that have a parent process, under the same",
+    "sleep-and-wake": "Suspend idle sandboxes and wake them with requests, while processes fail",
+}
+"""These run the proxy. `mixed` does not draw from them."""

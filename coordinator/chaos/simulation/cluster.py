@@ -124,11 +124,20 @@ class SimCluster:
             self.recorder.poll()
             await self.clock.sleep(self.timing.heartbeat_ms / 4000)
 
-    def kill(self, node: SimNode) -> None:
+    def kill(self, node: SimNode, has_parent: bool | None = None) -> None:
+        """The parent of a replica, if it has one, soon sends the report of its death."""
+        has_parent = self.random.random() < 0.4 if has_parent is None else has_parent
+        if has_parent and node in self.replicas and not node.process.dead:
+            self.report_death(node)
         self.recorder.poll()
         self.recorder.forget(node.process.name)
         self.workload.dead.add(node.process.name)
         node.process.kill()
+
+    def report_death(self, node: SimNode) -> None:
+        if (table := self.replicas[node]._table).ready:
+            notice = Message(Topic.REPORTS, 0, table.death_notice())
+            self.loop.call_later(self.random.uniform(0, 0.5), self.network.append, notice)
 
     def drain(self, node: SimNode) -> None:
         """Stop a replica as SIGTERM does."""
@@ -193,8 +202,10 @@ class SimCluster:
         try:
             with suppress(Dismissed, Unavailable):
                 async with replica._membership(JOIN_TIMEOUT_S):
-                    supervisor = ChaosSupervisor(replica, clock, self.recorder, call, every_s)
-                    await replica.serve(supervisor.supervise)
+                    work = self.random, self.history.work.append
+                    await ChaosSupervisor(
+                        replica, clock, self.recorder, call, every_s, *work
+                    ).serve()
         finally:
             del self.replicas[node]
 

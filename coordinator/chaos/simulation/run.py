@@ -21,7 +21,7 @@ Nemesis = Callable[[SimCluster, float], Awaitable[None]]
 """Injects faults until the given deadline."""
 
 FAULT_LEASES = 4
-FINAL_FAULT_SHARE = 0.3
+FINAL_FAULT_SHARE = 0.35
 """The share of the seeds that end with one more fault."""
 POOL_OUTAGE_S, KAFKA_OUTAGE_S = 45, 60
 BUSY, BYSTANDERS = 5, 1
@@ -101,30 +101,54 @@ async def _final_fault(cluster: SimCluster) -> None:
     if not owners:
         return
     history.survivors, draw = [span.sandbox for span in running], cluster.random.random()
-    if draw < 0.2:
+    if draw < 0.15:
         await _inject(cluster, "kafka outage", KAFKA_OUTAGE_S)
-    elif draw < 0.5:
+    elif draw < 0.4:
         if history.recovery_limited:  # the outage outlasts the limit, so they may be stopped
             history.survivors = []
         async with asyncio.TaskGroup() as group:
             group.create_task(_inject(cluster, "pool outage", POOL_OUTAGE_S))
             await cluster.clock.sleep(POOL_OUTAGE_S - 1)
             history.without_replicas = await read_final_state(cluster.clients)
-    else:
+    elif draw < 0.8:
         _kill_an_owner(cluster, cluster.random.choice(owners))
+    else:
+        await _deploy(cluster)
     await await_recovery(cluster.clients, cluster.recorder.poll)
     del history.recoveries_s[1:]
 
 
+async def _deploy(cluster: SimCluster) -> None:
+    """Stop each replica and start another, one at a time, and then let the sessions spread."""
+    clock, history = cluster.clock, cluster.history
+    await cluster.clients.operate("finalize_upgrade")
+    await clock.sleep(history.lease_s)
+    old, began = list(cluster.replicas), clock.now()
+    for node in old:
+        fault = Fault("deploy", node.process.name, clock.now(), proof="it was replaced")
+        history.faults.append(fault)
+        if node in cluster.replicas:
+            cluster.drain(node)
+        while node in cluster.replicas or sum(r.ready for r in cluster.replicas.values()) < len(
+            old
+        ):
+            await clock.sleep(0.5)
+        fault.ended = clock.now()
+    history.deploys.append((began + 1, clock.now()))
+    await clock.sleep(history.lease_s)
+
+
 def _kill_an_owner(cluster: SimCluster, owner: SimNode) -> None:
-    victims, now = [owner], cluster.clock.now()
+    victims, now, has_parent = [owner], cluster.clock.now(), cluster.random.random() < 0.4
     if cluster.random.random() < 0.5:
         victims += [node for node, runner in cluster.workers.items() if runner.role == "leader"]
     for node in victims:
         cluster.history.faults.append(
             Fault("crash", node.process.name, now, now, "it died, after the other faults")
         )
-        cluster.kill(node)
+        cluster.kill(node, has_parent)
+    if has_parent:
+        cluster.history.seen_dead.append(owner.process.name)
 
 
 async def _nemesis(cluster: SimCluster, end: float) -> None:

@@ -28,6 +28,7 @@ PORTS = range(20_000, 32_000)
 POLL_S = 0.02
 KILL_S = 10.0
 _PR_SET_PDEATHSIG = 1
+_NOT_PASSED_ON = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT)
 _EXEC_AFTER_A_LINE = ("/bin/sh", "-c", 'read -r line && exec "$@" </dev/null', "sh")
 """A shell that execs the command, keeping its pid, once it reads a line. It exits at EOF."""
 _handed_out: deque[int] = deque(maxlen=1024)
@@ -60,9 +61,10 @@ class Process(Model):
         return False
 
     def send(self, number: signal.Signals) -> None:
-        if process := self.find():
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+        """A signal that it cannot pass on goes to its whole group, so to its children too."""
+        if self.find():
+            with suppress(ProcessLookupError):
+                (os.killpg if number in _NOT_PASSED_ON else os.kill)(self.pid, number)
 
     def output(self, after_byte: int = 0) -> str:
         return Path(self.log).read_bytes()[after_byte:].decode(errors="replace")

@@ -61,8 +61,10 @@ class LocalProxy:
             for name in SUPERVISORS:
                 if not self._find(name):
                     joining = "--name", name, "--timeout", JOIN_S, "--drain", "0"
-                    command = "supervisor", "--settings", str(self._settings), *joining
-                    starting.append(self._start(name, None, command, "joined pool"))
+                    address = f"{HOST}:{self._stack.port(name)}"
+                    files = "--settings", str(self._settings)
+                    command = "supervisor", *files, "--listen", address, *joining
+                    starting.append(self._start(name, address, command, "joined pool"))
             await asyncio.gather(*starting)
 
     async def govern(

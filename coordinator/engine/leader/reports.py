@@ -20,6 +20,7 @@ from coordinator.protocol.reports import (
     FetchPolicy,
     Heartbeat,
     Join,
+    Prepared,
     Report,
     Reports,
 )
@@ -95,7 +96,7 @@ def _join(context: RuleContext, signer: PublicKey, envelope: Reports) -> RuleRes
 
 
 def _log_refusal(results: Results, replica: str, report: Report, refusal: Refusal) -> None:
-    if isinstance(report, AboutSession) and not isinstance(report, FetchPolicy):
+    if isinstance(report, AboutSession) and not isinstance(report, FetchPolicy | Prepared):
         asked = RequestInfo(
             key=replica,
             kind=report.kind,

@@ -16,8 +16,20 @@ from coordinator.errors import InvalidInput
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Activation, Claims, Grant, Lease
 from coordinator.protocol.codec import Encodable, encode
-from coordinator.protocol.directives import Apply, Begin, Directive, Drop, Notice, Purge, Take
+from coordinator.protocol.directives import (
+    Apply,
+    Begin,
+    Directive,
+    Drop,
+    Keep,
+    Notice,
+    Prepare,
+    Purge,
+    Take,
+    Vacate,
+)
 from coordinator.protocol.encryption import NONCE_BYTES, Cipher, Encrypted
+from coordinator.protocol.enums import Cause
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.levels import FIRST_LEVEL
@@ -70,7 +82,7 @@ class Signer:
         self._cell, self._key, self._certificate, self._timing = cell, key, certificate, timing
         self._cipher = Cipher(key)
         self._floor, self._level = 0, FIRST_LEVEL
-        self._nonce = 0
+        self._nonce = self._connected_ms = 0
 
     def publish(
         self, batch: InFlightBatch, tip: Tip, incarnation: int, traces: Traces, tickets: Tickets
@@ -78,7 +90,7 @@ class Signer:
         """Sign the messages of a batch that the log holds at `tip`."""
         self._floor, contents, wall_ms = batch.floor, batch.contents, batch.time.wall_ms
         body = Head(incarnation=incarnation, seq=tip.seq, hash=tip.hash)
-        self._level = batch.level
+        self._level, self._connected_ms = batch.level, batch.time.connected_ms
         # No two batches have the same hash, so no nonce is used twice.
         self._nonce = int.from_bytes(tip.hash[: NONCE_BYTES - 4]) << 32
         head = self._signed(Purpose.HEAD, body)
@@ -200,6 +212,7 @@ class Signer:
         sandbox, cause = pending.sandbox, str(pending.sandbox.cause)
         workspace, name = sandbox.key
         about: dict[str, Any] = {"workspace": workspace, "sandbox": name, "epoch": sandbox.epoch}
+        labels = dict(sandbox.labels) if sandbox.labels else None
         match pending.kind:
             case "take":
                 admission = sandbox.admitted
@@ -216,6 +229,7 @@ class Signer:
                     protocol=admission.protocol,
                     trace=traces.get(sandbox.key),
                     grant=self._grant(sandbox, replica, expires_s),
+                    labels=labels,
                 )
             case "begin":
                 activation = None
@@ -225,7 +239,26 @@ class Signer:
                 return Begin(number=number, **about, activation=activation)
             case "apply":
                 grant = self._grant(sandbox, replica, expires_s)
-                return Apply(number=number, **about, revision=sandbox.revision, grant=grant)
+                return Apply(
+                    number=number, **about, revision=sandbox.revision, grant=grant, labels=labels
+                )
+            case "prepare":
+                return Prepare(
+                    number=number,
+                    **about,
+                    generation=sandbox.generation or "",
+                    revision=sandbox.revision,
+                    runtime_key=sandbox.runtime_key,
+                    runtime_address=sandbox.runtime_address,
+                    labels=labels,
+                )
+            case "vacate":
+                plan = sandbox.owned.plan
+                due_ms = plan.due_ms if plan and plan.cause is Cause.DRAINED else None
+                within_ms = None if due_ms is None else max(due_ms - self._connected_ms, 0)
+                return Vacate(number=number, **about, cause=cause, within_ms=within_ms)
+            case "keep":
+                return Keep(number=number, **about)
             case "drop":
                 return Drop(number=number, **about, cause=cause)
             case "purge":

@@ -18,6 +18,8 @@ import msgspec
 
 from coordinator.engine.log.chain import Tip
 from coordinator.engine.rules.rows import (
+    Attempts,
+    Drain,
     Outcome,
     PendingDirective,
     Replica,
@@ -42,7 +44,7 @@ PAGE_POLICIES = 8
 PAGE_BUCKETS = 16
 MAX_PAGE_BYTES = 1024 * 1024 * 1024
 INFLATE_STEP_BYTES = 4 * 1024 * 1024
-_LEVEL_1_COLUMNS: dict[type, int] = {Sandbox: 13, Session: 9, Replica: 21}
+_LEVEL_1_COLUMNS: dict[type, int] = {Sandbox: 13, Session: 9, Attempts: 5, Replica: 21, Drain: 2}
 _NESTING = frozenset([tuple, Outcome, PendingDirective, *_LEVEL_1_COLUMNS])
 
 
@@ -102,9 +104,7 @@ def _pages(tables: Tables) -> Iterator[bytes]:
     stored = _at_level_1 if tables.level < 2 else lambda rows: rows
     plain = TABLES.to_plain(replace(small, tombstones=tombstones))
     if tables.level < 2:
-        plain["replicas"] = {
-            k: row[: _LEVEL_1_COLUMNS[Replica]] for k, row in plain["replicas"].items()
-        }
+        plain["replicas"] = {name: _at_level_1(row) for name, row in tables.replicas.items()}
     yield pack(plain)
     for policies in _groups(tables.policies.items(), PAGE_POLICIES):
         yield pack({"policies": policies})

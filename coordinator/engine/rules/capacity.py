@@ -29,7 +29,7 @@ def free_slots(state: State, placement_class: PlacementClass, enough: int) -> in
     elif recovering := index.queues.classes.get(placement_class, {}).get(RECOVERING):
         free -= len(recovering.order)
     for _, replica in index.candidates.get(acceptable_classes(state, placement_class)[-1], ()):
-        free += state.replicas[replica].capacity - len(index.loads[replica].sessions)
+        free += state.replicas[replica].capacity - index.loads[replica].slots_taken
         if free >= enough:
             break
     return min(free, enough)

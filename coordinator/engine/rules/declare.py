@@ -161,6 +161,8 @@ class _Planner:
                 raise _BadDeclaration(
                     "its sandboxes are still being stopped; try again", "workspaces", name
                 )
+            if refusal := upgrades.above_the_level(state, declared):
+                raise _BadDeclaration(refusal.detail, "workspaces", name)
             quota = self._quota(name, old.terms.quota if old else Quota(), declared.quota)
             terms = WorkspaceTerms(**declared.model_dump(exclude={"quota"}), quota=quota)
             self._require_authority(terms.authority, "workspaces", name, "authority")

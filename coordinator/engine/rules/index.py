@@ -4,11 +4,14 @@ All of it is derived from the rows, and none of it is stored.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from coordinator.engine.rules.priority_queues import DeadlineHeap, K, SortedIndex
 from coordinator.engine.rules.queues import ANY_PROTOCOL, PlacementClass, Queues
 from coordinator.engine.rules.rows import (
+    Activity,
     Admission,
+    Plan,
     Pool,
     Replica,
     Sandbox,
@@ -67,6 +70,8 @@ class Index:
         """Sessions that a drain, rebalance or migration is releasing, and that will need a slot."""
         self.draining: dict[str, None] = {}
         self.rebalancing: dict[str, None] = {}
+        self.spreading: dict[str, None] = {}
+        """Pools in which a replica has ended after a drain, and that may since be uneven."""
         self.ending: dict[str, None] = {}
         """Ended workspaces that may have sandboxes left to stop or delete."""
         self.lease_ends: SortedIndex[str, int] = SortedIndex()
@@ -77,6 +82,10 @@ class Index:
         """Sessions by the connected time at which their owner must activate or acknowledge."""
         self.recovery_deadlines: DeadlineHeap[SandboxKey] = DeadlineHeap()
         """Recovering sandboxes that have a limit, by the connected time at which it ends."""
+        self.plans: DeadlineHeap[SandboxKey] = DeadlineHeap()
+        """Planned releases, by the connected time at which each is due; 0 if it is out of date."""
+        self.idle_limits: DeadlineHeap[SandboxKey] = DeadlineHeap()
+        """Idle sessions, by the Unix time at which the advice to suspend them changes."""
 
     def placement_class(
         self, pool: str, key: SandboxKey, node: str | None, protocol: int
@@ -106,12 +115,16 @@ class Index:
         for placement_class in self.tenants[workspace].classes:
             self.queues.mark_dirty(placement_class)
 
-    def update_replica(self, replica: Replica) -> None:
-        if replica.id not in self.loads:
+    def update_replica(self, replica: Replica) -> Iterable[SandboxKey]:
+        """Return the sandboxes whose plans this may have put out of date."""
+        is_new = replica.id not in self.loads
+        if is_new:
             self.loads[replica.id] = ReplicaTally(self._classes_of(replica), self._held[replica.id])
         live, pool = replica.ended is None, self.pools[replica.pool]
         if live != (replica.id in pool.replicas):
             self._set_membership(replica, live)
+        if is_new or not live:
+            self._note_turnover(replica)
         self.lease_ends.set(replica.id, replica.deadline_ms if live else None)
         renewing = live and not replica.silent
         self.last_renewals.set(replica.id, replica.renewed_at_ms if renewing else None)
@@ -119,6 +132,18 @@ class Index:
         pool.capacity += (pool.largest.rank(replica.id) or 0) + replica.capacity * replica.available
         pool.largest.set(replica.id, -replica.capacity if replica.available else None)
         self._rank(replica)
+        load = self.loads[replica.id]
+        before, load.planned_for = load.planned_for, (replica.available, replica.drain)
+        return () if before == load.planned_for else [*load.leaving, *load.arriving]
+
+    def _note_turnover(self, replica: Replica) -> None:
+        pool = self.pools[replica.pool]
+        at_ms = replica.renewed_at_ms if replica.ended else replica.joined_at_ms
+        pool.changed_at_ms = max(pool.changed_at_ms, at_ms)
+        if replica.ended and replica.drain:
+            pool.drained_at_ms = max(pool.drained_at_ms or 0, at_ms)
+        if pool.drained_at_ms is not None:
+            self.spreading[replica.pool] = None
 
     def update_sandbox(self, old: Sandbox | None, new: Sandbox) -> None:
         key, goal, session = new.key, new.goal, new.session
@@ -165,7 +190,7 @@ class Index:
 
     def schedule(self, sandbox: Sandbox) -> None:
         """Set a session's timers, which also depend on its owner's row."""
-        release_ms = deadline_ms = None
+        release_ms = deadline_ms = plan_ms = advice_ms = None
         if session := sandbox.session:
             owner = self._replicas[session.replica]
             if session.phase is _RELEASING:
@@ -175,8 +200,35 @@ class Index:
                 release_ms = 0
             else:
                 deadline_ms = session.answer_by_ms
+                if plan := session.plan:
+                    plan_ms = plan.due_ms if self.is_current(plan, owner) else 0
+                if session.activity:
+                    advice_ms = self._advice_ms(sandbox, session.activity)
         self.releases.set(sandbox.key, release_ms)
         self.deadlines.set(sandbox.key, deadline_ms)
+        if plan_ms is not None or self.plans.ranks:
+            self.plans.set(sandbox.key, plan_ms)
+        if advice_ms is not None or self.idle_limits.ranks:
+            self.idle_limits.set(sandbox.key, advice_ms)
+
+    def is_current(self, plan: Plan, owner: Replica) -> bool:
+        """Say whether a move's reason still holds, and its successor can still take a session."""
+        if plan.successor is None:
+            return True
+        successor = self._replicas.get(plan.successor)
+        return successor is not None and successor.available and owner.drain == plan.drain
+
+    def idle_limit_s(self, sandbox: Sandbox) -> int | None:
+        shared = self._workspaces[sandbox.key.workspace].terms.suspend_after_idle
+        return (
+            shared if sandbox.suspend_after_idle is None else sandbox.suspend_after_idle
+        ) or None
+
+    def _advice_ms(self, sandbox: Sandbox, activity: Activity) -> int | None:
+        limit_s = self.idle_limit_s(sandbox)
+        if activity.idle_since_ms is None or activity.advised_s == limit_s:
+            return None
+        return activity.idle_since_ms + 1000 * limit_s if limit_s and not activity.advised_s else 0
 
     def _count_goal(self, tenant: WorkspaceTally, old: Sandbox | None, new: Sandbox) -> None:
         key, goal = new.key, new.goal
@@ -209,7 +261,9 @@ class Index:
         if session:
             load = self.loads[session.replica]
             load.phases[phase] += sign
-            if phase is not _RELEASING:
+            if session.plan and phase is not _RELEASING:
+                self._count_plan(sandbox.key, session.plan, load, pool, sign)
+            elif phase is not _RELEASING:
                 add_to(load.classes, self.class_of(sandbox), sign)
             elif sandbox.goal is _PENDING and sandbox.cause in _PLANNED_MOVES:
                 add_to(self.moving, self.class_of(sandbox), sign)
@@ -224,6 +278,18 @@ class Index:
             tenant.sessions += sign
         elif session:
             tenant.sessions += sign
+
+    def _count_plan(
+        self, key: SandboxKey, plan: Plan, owner: ReplicaTally, pool: PoolTally, sign: int
+    ) -> None:
+        _include(owner.leaving, key, sign > 0)
+        pool.planned += sign
+        if not plan.requested:
+            owner.preparing += sign
+            pool.preparing += sign
+        if plan.successor in self.loads:
+            _include(self.loads[plan.successor].arriving, key, sign > 0)
+            self._rank(self._replicas[plan.successor])
 
     def _count_owner(
         self,
@@ -269,7 +335,7 @@ class Index:
 
     def _rank(self, replica: Replica) -> None:
         load = self.loads[replica.id]
-        share = len(load.sessions) / replica.capacity
+        share = load.slots_taken / replica.capacity
         pressure = max(share, (replica.load or 0) / 100)
         rank = (pressure, share, load.last_reserved) if pressure < 1 and replica.available else None
         for placement_class in load.serves:

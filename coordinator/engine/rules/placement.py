@@ -3,7 +3,8 @@
 The candidates are the available replicas of its pool that support its protocol and, in a per-node
 or dedicated pool, are on its node or dedicated to it. A candidate's pressure is the larger of its
 share of capacity in use and the load that it reports. The least pressure wins, unless a candidate
-that is nearly as good is in a failure domain where the workspace has fewer sessions.
+that is nearly as good is in a failure domain where the workspace has fewer sessions. After a
+planned move, the replica that prepared for the sandbox comes first.
 
 Recoveries go first, unless they keep failing. Then workspaces take turns, and each one's sandboxes
 go in order of arrival.
@@ -145,9 +146,11 @@ def _why_not(state: State, placement_class: PlacementClass) -> Cause:
 
 
 def _choose(state: State, acceptable: list[PlacementClass], sandbox: Sandbox) -> str | None:
-    index = state.index
+    index, prepared = state.index, sandbox.attempts.prefer
     last_resorts: list[tuple[bool, int, str]] = []
     for each in acceptable:
+        if prepared and each in index.candidates and index.candidates[each].rank(prepared):
+            return prepared if index.loads[prepared].phases[Phase.RESERVED] < MAX_RESERVED else None
         best: list[tuple[float, str]] = []
         for (pressure, _, last_used), replica in index.candidates.get(each, ()):
             if best and (len(best) == CANDIDATES or pressure > best[0][0] + NEARLY_AS_GOOD):

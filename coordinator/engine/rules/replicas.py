@@ -7,7 +7,7 @@ ends first. An ended replica never returns: its id comes from its key, and the i
 
 from typing import assert_never
 
-from coordinator.engine.rules import sessions, upgrades
+from coordinator.engine.rules import idleness, planned_releases, sessions, upgrades
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.engine.rules.queues import ANY_PROTOCOL, PlacementClass
 from coordinator.engine.rules.rows import Drain, Replica
@@ -17,13 +17,17 @@ from coordinator.protocol import events as e
 from coordinator.protocol import reports as r
 from coordinator.protocol.codec import decode
 from coordinator.protocol.declaration import Placement
-from coordinator.protocol.enums import Reason, ReplicaState, Role
+from coordinator.protocol.enums import Phase, Reason, ReplicaState, Role
 from coordinator.protocol.frames import Frame, Purpose
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.replies import Refusal
 
 MAX_LIVE_REPLICAS = 20_000
 MAX_UNAPPLIED_DIRECTIVES = 100_000
+DEFAULT_DRAIN_MS = 5 * 60 * 1000
+"""How long an operator's drain waits for a busy session, unless it is given a deadline."""
+SMALLEST_BATCH = 4
+OWN_DRAIN_ROUNDS = 128
 
 
 def join(
@@ -101,7 +105,12 @@ def decide_report(context: RuleContext, replica: Replica, report: r.Report) -> R
         case r.Applied():
             return _applied(context, replica, report.number)
         case r.Leave():
-            return [e.ReplicaEnded(replica=replica.id, standing=ReplicaState.LEFT, deadline_ms=0)]
+            return upgrades.above_the_level(context.state, report) or [_left(replica, report)]
+        case r.Prepared() | r.FetchPolicy():
+            offered = context.state.sandboxes.get(report.key)
+            if offered and planned_releases.is_successor(offered, replica, report.epoch):
+                is_ready = isinstance(report, r.Prepared)
+                return planned_releases.prepared(context, offered) if is_ready else []
     sandbox = sessions.held(context, replica, report)
     if isinstance(sandbox, Refusal):
         return sandbox
@@ -114,12 +123,23 @@ def decide_report(context: RuleContext, replica: Replica, report: r.Report) -> R
             return sessions.activate(context, sandbox, report)
         case r.Acknowledge():
             return sessions.acknowledge(context, sandbox, report)
+        case r.Release(quiet=int(last_activity)) if sandbox.phase is Phase.ACTIVE:
+            return planned_releases.released(context, sandbox, last_activity)
         case r.Release():
             return sessions.release(context, sandbox, report)
-        case r.FetchPolicy():
+        case r.Activity():
+            return idleness.reported(context, sandbox, report)
+        case r.FetchPolicy() | r.Prepared():
             return []
         case _:
             assert_never(report)
+
+
+def _left(replica: Replica, report: r.Leave) -> e.ReplicaEnded:
+    standing = ReplicaState.DEAD if report.died else ReplicaState.LEFT
+    return e.ReplicaEnded(
+        replica=replica.id, standing=standing, deadline_ms=0, by_parent=report.died
+    )
 
 
 def _deadline(context: RuleContext) -> int:
@@ -158,8 +178,27 @@ def _renewed(context: RuleContext, replica: Replica, heartbeat: r.Heartbeat) -> 
         load=heartbeat.load,
     )
     if heartbeat.draining and replica.drain is None:
-        return [renewed, e.DrainStarted(replica=replica.id, batch=c.DRAIN_BATCH)]
+        return [renewed, e.DrainStarted(replica=replica.id, batch=_own_batch(context, replica))]
     return [renewed]
+
+
+def _own_batch(context: RuleContext, replica: Replica) -> int:
+    """A small batch keeps each pause short, and a replica with many sessions needs a larger one."""
+    batch = len(context.state.held[replica.id]) // OWN_DRAIN_ROUNDS
+    return min(max(batch, SMALLEST_BATCH), c.DRAIN_BATCH)
+
+
+def _drain(context: RuleContext, replica: Replica, command: c.Drain) -> list[e.Event]:
+    now_ms, old = context.now.connected_ms, replica.drain
+    force_at_ms = None if command.force_after_ms is None else now_ms + command.force_after_ms
+    if command.deadline_ms is not None:
+        busy_by_ms: int | None = now_ms + command.deadline_ms
+    elif context.state.level < 2 or force_at_ms is not None:
+        busy_by_ms = None
+    else:
+        busy_by_ms = (old and old.busy_by_ms) or now_ms + DEFAULT_DRAIN_MS
+    drain = Drain(command.batch, force_at_ms, busy_by_ms)
+    return [] if drain == old else [e.DrainStarted(replica=replica.id, **drain._asdict())]
 
 
 def decide(context: RuleContext, command: c.ReplicaCommand) -> RuleResult:
@@ -175,10 +214,8 @@ def decide(context: RuleContext, command: c.ReplicaCommand) -> RuleResult:
             return [] if replica.cordoned else [e.ReplicaCordoned(replica=replica.id)]
         case c.Uncordon():
             return [e.ReplicaUncordoned(replica=replica.id)] if replica.cordoned else []
-        case c.Drain(batch=batch, force_after_ms=after_ms):
-            at_ms = None if after_ms is None else context.now.connected_ms + after_ms
-            started = e.DrainStarted(replica=replica.id, batch=batch, force_at_ms=at_ms)
-            return [] if Drain(batch, at_ms) == replica.drain else [started]
+        case c.Drain():
+            return _drain(context, replica, command)
         case c.Evict():
             return [evicted(replica)]
         case c.AttestDeath():

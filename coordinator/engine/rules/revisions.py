@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from coordinator.engine.rules import quotas, sessions
+from coordinator.engine.rules import idleness, quotas, sessions
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.protocol import commands as c
@@ -36,9 +36,10 @@ def revise(context: RuleContext, sandbox: Sandbox, command: c.Revise) -> RuleRes
     labels = {k: v for k, v in {**before, **(command.labels or {})}.items() if v is not None}
     if not within_limits(labels):
         return refuse(Reason.LIMIT_REACHED, TOO_MANY)
+    limit = idleness.limit_set(sandbox, command.suspend_after_idle)
     # Labels choose a sandbox's secrets, so a change to them is a revision too.
     if new == old and labels == before:
-        return []
+        return limit
     stored = store_policy(
         context, command.workspace, command.policy, new.policy_digest, old.policy_digest
     )
@@ -57,6 +58,7 @@ def revise(context: RuleContext, sandbox: Sandbox, command: c.Revise) -> RuleRes
         *(sessions.end(context, sandbox, Cause.REVISED) if reserved else []),
         *stored,
         revised,
+        *limit,
     ]
 
 
@@ -64,7 +66,7 @@ def _revised(old: Revision, command: c.Revise) -> Revision | Refusal:
     others = {"provider_revision", "config_revision", "auth_epoch"}
     changes = command.model_dump(include=others, exclude_none=True)
     number = command.policy_revision
-    nothing_else = not changes and command.labels is None
+    nothing_else = not changes and command.labels is None and command.suspend_after_idle is None
     if nothing_else or (command.policy, command.policy_hash, number) != (None, None, None):
         digest = old.policy_digest if command.policy is None else digest_of(command.policy)
         # The hash describes one document, so it is dropped when the document changes.

@@ -95,6 +95,33 @@ class Admission(Row, frozen=True):
         return replace(interned(replace(self, pins=None)), pins=self.pins)
 
 
+class Drain(NamedTuple):
+    batch: int
+    force_at_ms: int | None
+    busy_by_ms: int | None = None
+    """When busy sessions are moved too. A replica that drains itself keeps its own deadline."""
+
+
+class Plan(Row, frozen=True):
+    """A release that waits for a moment at which the owner has no work in flight."""
+
+    cause: Cause
+    successor: str | None
+    """None if the sandbox is to be suspended."""
+    drain: Drain | None
+    """The owner's drain when the plan was made."""
+    due_ms: int | None
+    """The connected time by which the successor must prepare, and then the owner release."""
+    requested: bool = False
+
+
+class Activity(Row, frozen=True):
+    number: int
+    idle_since_ms: int | None
+    advised_s: int | None = None
+    """The limit that its authority has been told that it has passed."""
+
+
 class Session(Row, frozen=True):
     replica: str
     replica_name: str
@@ -108,6 +135,8 @@ class Session(Row, frozen=True):
     drop_directive: int = 0
     drop_deadline_ms: int = 0
     replica_address: str | None = None
+    plan: Plan | None = None
+    activity: Activity | None = None
 
 
 class OwnerMessage(NamedTuple):
@@ -135,6 +164,8 @@ class Attempts(Row, frozen=True):
     retry_at_ms: int | None = None
     recover_by_ms: int | None = None
     blocked: Cause | None = None
+    prefer: str | None = None
+    """The replica that has prepared for it."""
 
 
 NO_ATTEMPTS = Attempts()
@@ -164,6 +195,7 @@ class Sandbox(Row, frozen=True):
     retired_keys: bytes = b""
     """Short hashes of the last runtime keys that wakes have replaced. Its size is bounded, because
     a sandbox may wake any number of times. Only the current key ever signs a valid receipt."""
+    suspend_after_idle: int | None = None
 
     def has_retired(self, runtime_key: bytes) -> bool:
         starts = range(0, len(self.retired_keys), KEY_MARK_BYTES)
@@ -258,16 +290,12 @@ class SandboxChanges(TypedDict, total=False):
     labels: LabelPairs
     runtime_address: str | None
     retired_keys: bytes
+    suspend_after_idle: int | None
 
 
 def short_id(replica: str) -> int:
     """Return the first eight hex digits of a replica's id, as a number."""
     return int(replica[:8], 16)
-
-
-class Drain(NamedTuple):
-    batch: int
-    force_at_ms: int | None
 
 
 class Replica(NamedTuple):
@@ -299,6 +327,8 @@ class Replica(NamedTuple):
     drain: Drain | None = None
     ended: ReplicaState | None = None
     address: str | None = None
+    joined_at_ms: int = 0
+    """Kept from level 2."""
 
     @property
     def responsive(self) -> bool:
@@ -309,7 +339,7 @@ class Replica(NamedTuple):
         return self.responsive and not (self.cordoned or self.ended)
 
 
-DirectiveKind = Literal["take", "begin", "apply", "drop", "purge"]
+DirectiveKind = Literal["take", "begin", "apply", "prepare", "vacate", "keep", "drop", "purge"]
 
 
 class PendingDirective(Row, frozen=True):

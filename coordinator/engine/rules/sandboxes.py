@@ -7,7 +7,7 @@ changes nothing.
 
 from typing import TypedDict, assert_never
 
-from coordinator.engine.rules import bindings, removals, revisions, sessions
+from coordinator.engine.rules import bindings, idleness, removals, revisions, sessions
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.engine.rules.evolve.sandboxes import MAX_GENERATIONS
 from coordinator.engine.rules.rows import Sandbox
@@ -87,7 +87,11 @@ def decide(context: RuleContext, authority: str, command: c.SandboxCommand) -> R
 def _suspend(context: RuleContext, sandbox: Sandbox, command: c.Suspend) -> RuleResult:
     if sandbox.goal is Phase.STOPPED:
         return _retired(sandbox.generation)
-    return [] if sandbox.goal is Phase.SUSPENDED else _suspended(context, sandbox, command)
+    if sandbox.goal is Phase.SUSPENDED:
+        return []
+    if command.if_idle_since is not None:
+        return idleness.suspend_if_idle(context, sandbox, command.if_idle_since)
+    return _suspended(context, sandbox, command)
 
 
 def _resume(context: RuleContext, sandbox: Sandbox, command: c.Resume) -> RuleResult:
@@ -105,8 +109,9 @@ def _resume(context: RuleContext, sandbox: Sandbox, command: c.Resume) -> RuleRe
     )
     if sandbox.goal is Phase.SUSPENDED:
         return [resumed]
-    # Any session that it has is with the runtime that is being replaced.
-    return [*_suspended(context, sandbox, command), resumed] if key or address else []
+    if key or address:  # any session that it has is with the runtime that is being replaced
+        return [*_suspended(context, sandbox, command), resumed]
+    return idleness.keep_awake(sandbox)
 
 
 def _suspended(context: RuleContext, sandbox: Sandbox, command: AboutSandbox) -> list[e.Event]:
@@ -140,6 +145,7 @@ def _admit(context: RuleContext, sandbox: Sandbox | None, command: c.Admit) -> R
             place = sandbox.admission.node, sandbox.admission.protocol, sandbox.runtime_address
             same = place == (command.node, command.protocol, command.runtime_address)
             same = same and dict(sandbox.labels) == (command.labels or {})
+            same = same and sandbox.suspend_after_idle == command.suspend_after_idle
             if same and now == (command.generation, command.runtime_key, command.pins, revision):
                 return []
             detail = "it was admitted on other terms; revise or restart it"
@@ -170,7 +176,8 @@ def _admit(context: RuleContext, sandbox: Sandbox | None, command: c.Admit) -> R
         runtime_address=command.runtime_address,
         labels=command.labels or None,
     )
-    return [*stored, admitted]
+    blank = Sandbox(command.key, Phase.PENDING)
+    return [*stored, admitted, *idleness.limit_set(blank, command.suspend_after_idle)]
 
 
 def _restart(context: RuleContext, sandbox: Sandbox, command: c.Restart | c.Migrate) -> RuleResult:

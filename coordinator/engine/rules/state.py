@@ -248,8 +248,11 @@ class State(Tables):
 
     def put_workspace(self, name: str, workspace: Workspace | None, ended: Cause | None) -> None:
         """Store a workspace's row and whether it has ended. It can end before it is declared."""
+        before = self.workspaces.get(name)
         if workspace is not None:
             self.workspaces[name] = workspace
+            if before and before.terms.suspend_after_idle != workspace.terms.suspend_after_idle:
+                self.reschedule(self.index.tenants[name].unfinished if self.indexed else ())
         if ended is None:
             self.ended_workspaces.pop(name, None)
         else:
@@ -258,10 +261,14 @@ class State(Tables):
             self.index.update_workspace(name, ended is not None)
 
     def reschedule(self, keys: Iterable[SandboxKey]) -> None:
-        """Set these sandboxes' timers again, after a change to their owner's row."""
+        """Set these sandboxes' timers again, after a change to a row that those depend on."""
         for key in keys if self.indexed else ():
             if row := self.sandboxes.get(key):  # a directive can outlast a deleted row
                 self.index.schedule(row)
+
+    def consider_last(self, key: SandboxKey, replica: str) -> None:
+        """Make a session the last that its owner's next planned move would choose."""
+        self.held[replica][key] = self.held[replica].pop(key)
 
     def note_stalled(self, replica: str, stalled: bool) -> None:
         if self.indexed:
@@ -273,7 +280,7 @@ class State(Tables):
             self.held[replica.id] = {}
             self.by_short_id.setdefault(short_id(replica.id), []).append(replica.id)
         if self.indexed:
-            self.index.update_replica(replica)
+            self.reschedule(self.index.update_replica(replica))
         self._touched.replicas[replica.id] = None
 
     def end_replica(self, replica: Replica, standing: ReplicaState) -> None:
@@ -288,6 +295,7 @@ class State(Tables):
         # An ended replica gets no more leases, so it needs no directives.
         if directives is not None:
             directives.append(PendingDirective(kind, sandbox.without_history()))
+            self._touched.replicas[replica] = None
 
     def remember(self, command: CommandKey, outcome: Outcome) -> None:
         if outcome.sandbox is not None and outcome.sandbox.retired:

@@ -48,6 +48,9 @@ class StatusFields(Struct, kw_only=True, omit_defaults=True, gc=False):
     runtime_address: str | None = None
     rejected: bool = False
     labels: dict[str, str] | None = None
+    idle_since_ms: int | None = None
+    suspend_after_idle: int | None = None
+    suspend_advised: bool = False
 
 
 def sandbox_status(sandbox: Sandbox) -> SandboxStatus:
@@ -76,11 +79,15 @@ def status_fields(sandbox: Sandbox) -> StatusFields:
         version=sandbox.version,
         since_ms=sandbox.since_ms,
         runtime_address=sandbox.runtime_address,
+        suspend_after_idle=sandbox.suspend_after_idle,
     )
     if session := sandbox.session:
         status.phase, status.owner_address = session.phase, session.replica_address
         status.owner, status.owner_id = session.replica_name, session.replica
         status.acknowledged = session.phase is _ACTIVE and session.acknowledged == revision.number
+        if activity := session.activity:
+            status.idle_since_ms = activity.idle_since_ms
+            status.suspend_advised = activity.advised_s is not None
     if sandbox.message:
         status.message, status.rejected = sandbox.message
     if sandbox.labels:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from coordinator.engine.rules.priority_queues import K, SortedIndex
 from coordinator.engine.rules.queues import PlacementClass
+from coordinator.engine.rules.rows import Drain
 from coordinator.protocol.enums import Cause, Phase
 from coordinator.protocol.values import SandboxKey
 
@@ -32,9 +33,22 @@ class ReplicaTally:
     sessions: dict[SandboxKey, None]
     phases: Counts[Phase] = field(default_factory=counts)
     classes: Counts[PlacementClass] = field(default_factory=counts)
+    """Its sessions that are neither being released nor planned to be."""
+    leaving: dict[SandboxKey, None] = field(default_factory=dict)
+    """Its active sessions that have a plan."""
+    arriving: dict[SandboxKey, None] = field(default_factory=dict)
+    """Other replicas' active sessions that are planned to move to it."""
+    preparing: int = 0
+    """Those of `leaving` whose successors are not ready yet."""
+    planned_for: tuple[bool, Drain | None] | None = None
+    """Its availability and its drain, on which plans depend."""
     last_reserved: int = 0
     stalled: bool = False
     """A reservation failed on this replica, and it has activated none since."""
+
+    @property
+    def slots_taken(self) -> int:
+        return len(self.sessions) + len(self.arriving)
 
 
 @dataclass(slots=True)
@@ -53,6 +67,13 @@ class PoolTally:
     """Pending sandboxes that no live replica could serve, however much room it had."""
     recovering: int = 0
     """Recoveries that planned moves wait for: those with priority, unless they are unserved."""
+    planned: int = 0
+    preparing: int = 0
+    """Its sessions that have a plan, and those of them whose successors are not ready yet."""
+    changed_at_ms: int = 0
+    """About when a replica last joined or ended."""
+    drained_at_ms: int | None = None
+    """About when a replica last ended after a drain."""
     balanced_at_ms: int | None = None
     """When a rebalance last found nothing to move."""
 

@@ -8,7 +8,14 @@ an outage.
 from collections.abc import Hashable, Iterator
 from typing import TypeVar
 
-from coordinator.engine.rules import placement, planned_moves, sessions, tenants
+from coordinator.engine.rules import (
+    idleness,
+    placement,
+    planned_moves,
+    planned_releases,
+    sessions,
+    tenants,
+)
 from coordinator.engine.rules.context import Emitter, RuleContext
 from coordinator.engine.rules.priority_queues import DeadlineHeap, SortedIndex
 from coordinator.engine.rules.rows import Sandbox
@@ -48,6 +55,10 @@ def run_due(context: RuleContext, connected: bool, limit: int) -> list[Event]:
             out.emit([*sessions.end(context, sandbox, cause), sessions.stopped(sandbox, cause)])
     for key in _passed(out, index.deadlines, now.connected_ms):
         out.emit(_missed_deadline(context, state.sandboxes[key]))
+    for key in _passed(out, index.plans, now.connected_ms):
+        out.emit(planned_releases.when_due(context, state.sandboxes[key]))
+    for key in _passed(out, index.idle_limits, now.wall_ms):
+        out.emit(idleness.advice(context, state.sandboxes[key]))
     # Ended workspaces go last, so that stopping a large one delays no other.
     for step in (placement.place_pending, planned_moves.start, tenants.stop_sandboxes):
         if out.has_room:
@@ -66,8 +77,10 @@ def next_due_in_ms(context: RuleContext, connected: bool) -> int | None:
     """Return how long until `run_due` has something to do, if no message comes."""
     index, now = context.state.index, context.now
     timers: list[tuple[tuple[int, object] | None, int]] = [(index.releases.first(), now.cell_ms)]
+    timers.append((index.idle_limits.first(), now.wall_ms))
     waits = []
     if connected:
+        timers.append((index.plans.first(), now.connected_ms))
         timers.append((index.lease_ends.first(), now.cell_ms))
         timers.append((index.deadlines.first(), now.connected_ms))
         timers.append((index.queues.retries.first(), now.connected_ms))

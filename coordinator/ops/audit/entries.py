@@ -17,6 +17,7 @@ from coordinator.protocol.values import SandboxKey, digest_of, first_count
 
 REFUSED, SET_ASIDE, CLAIMED, RECOVERED = "refused", "set_aside", "term_claimed", "log_recovered"
 ROUTINE = frozenset(["lease_renewed", "directives_applied", "deletions_compacted"])
+ROUTINE |= {"activity_reported"}
 KINDS = (
     # A scan reports each of `LeasesRenewed` as the renewal that it stands for.
     *(event.kind for event in get_args(e.Event) if event is not e.LeasesRenewed),

@@ -51,7 +51,8 @@ def _check_release(state: State, event: e.SessionReleased, now_ms: int) -> None:
         confirmed = owner.applied >= session.drop_directive or event.handed_back
         over = confirmed or min(session.drop_deadline_ms, owner.deadline_ms) <= now_ms
     else:
-        over = session.phase is Phase.RESERVED or event.cause in _REPORTED_BY_OWNER
+        reported = event.handed_back or event.cause in _REPORTED_BY_OWNER
+        over = session.phase is Phase.RESERVED or reported
         over = over or (owner.ended is not None and owner.deadline_ms <= now_ms)
     require(over, "a session was released while its owner could still act")
 
@@ -63,7 +64,7 @@ def _check_replica_end(
     allowed = {
         ReplicaState.EXPIRED: deadline_ms <= now_ms,
         ReplicaState.EVICTED: decision.asked is not None and event.deadline_ms >= deadline_ms,
-        ReplicaState.DEAD: decision.asked is not None,
+        ReplicaState.DEAD: decision.asked is not None or event.by_parent,
         ReplicaState.LEFT: True,
     }
     require(allowed.get(event.standing), "a replica's lease was cut short")
@@ -89,7 +90,7 @@ def check_event(state: State, event: e.Event, decision: Decision, now_ms: int) -
         case (
             (e.SandboxAdmitted() | e.SandboxResumed() | e.SandboxRevised() | e.SandboxRestarted())
             | (e.KeyAdded() | e.PoolDeclared() | e.AuthorityDeclared() | e.WorkspaceDeclared())
-            | (e.CanarySet() | e.LevelRaised())
+            | (e.CanarySet() | e.LevelRaised() | e.IdleLimitSet())
         ):
             require(decision.asked, f"nobody asked for {event.kind}")
         case (

@@ -21,6 +21,12 @@ _SENTENCES = {
     "session_activated": "active on {owner} at epoch {epoch}",
     "session_explained": "{owner} reported on epoch {epoch}",
     "revision_acknowledged": "{owner} acknowledged a revision",
+    "idle_limit_set": "its limit on idle time was set to {seconds} s",
+    "activity_reported": "{owner} reported that it is {use}",
+    "suspend_advised": "its authority was {advice}",
+    "move_planned": "replica {successor:.8} was told to prepare for it",
+    "release_requested": "{owner} was asked to release epoch {epoch} when it has no work",
+    "release_cancelled": "{owner} keeps epoch {epoch}",
     "release_ordered": "{owner} was told to release epoch {epoch}",
     "session_released": "{owner} no longer holds epoch {epoch}",
     "replica_joined": "{owner} joined pool {pool} with room for {capacity}",
@@ -56,6 +62,8 @@ def sentence(entry: AuditEntry) -> str:
     revision = detail.get("revision")
     values = {**entry._asdict(), **detail, **(revision if isinstance(revision, dict) else {})}
     values["owner"] = f"{entry.replica_name or 'replica'} ({(entry.replica or '')[:8]})"
+    values["use"] = "idle" if "idle_since_ms" in detail else "in use"
+    values["advice"] = f"{'' if 'seconds' in detail else 'no longer '}advised to suspend it"
     text = _SENTENCES[entry.kind].format_map(defaultdict(str, values))
     if entry.reason and entry.reason not in text:
         text += f": {entry.reason}"
@@ -81,6 +89,8 @@ def _new_values(entry: AuditEntry) -> Iterator[str]:
         yield f"with its runtime at {address}"
     if entry.kind == "sandbox_resumed" and "runtime_key" in detail:
         yield "with a new runtime key"
+    if "by_parent" in detail:
+        yield "as its parent process reported"
     if "labels" in detail:
         pairs = ",".join(f"{key}={value}" for key, value in sorted(detail["labels"].items()))
         yield f"with labels {pairs}" if pairs else "with no labels"

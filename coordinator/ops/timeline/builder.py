@@ -53,9 +53,13 @@ class TimelineBuilder:
             case e.SandboxDeleted():
                 self._mark(key, at, "revocation", str(event.cause))
                 self._stop_waiting(key, at)
-            case e.SandboxAdmitted() | e.SandboxBlocked():
+            case e.SandboxAdmitted() | e.SandboxBlocked() | e.IdleLimitSet():
                 pass  # nothing is drawn until it has an owner
-            case e.RevisionAcknowledged() | e.SessionExplained() | e.ReleaseOrdered():
+            case (
+                (e.RevisionAcknowledged() | e.SessionExplained() | e.ReleaseOrdered())
+                | (e.MovePlanned() | e.ReleaseRequested() | e.ReleaseCancelled())
+                | (e.ActivityReported() | e.SuspendAdvised())
+            ):
                 pass  # the owner's bar continues
             case _:
                 assert_never(event)

@@ -72,7 +72,7 @@ class CredentialService:
         messages = MessageStream(stream)
         async with asyncio.timeout(HANDSHAKE_S):
             request = await messages.receive()
-        if not isinstance(request, m.SecretRequest | m.IntermediateRequest):
+        if not isinstance(request, m.ServiceRequest):
             return
         owner = request.owner
         about = peer.id, owner.workspace[:256], owner.sandbox[:256], owner.epoch
@@ -86,9 +86,7 @@ class CredentialService:
             answer = m.Declined(detail="the credential service's log says why it cannot answer")
         await messages.send(answer)
 
-    async def _answer(
-        self, request: m.SecretRequest | m.IntermediateRequest, peer: PublicKey
-    ) -> m.ProxyMessage:
+    async def _answer(self, request: m.ServiceRequest, peer: PublicKey) -> m.ProxyMessage:
         workspace = request.owner.workspace
         status = await self._authorize(request.owner, peer)
         if self._in_flight[workspace] >= MAX_IN_FLIGHT_PER_WORKSPACE:
@@ -101,6 +99,11 @@ class CredentialService:
                     return await self._secret(request, peer, status.labels)
                 case m.IntermediateRequest():
                     return await self._intermediate(request, peer)
+                case m.CallerRequest():
+                    if not self._verifier.speaks_for(request.key, workspace):
+                        why = "the caller's key may not act for this workspace"
+                        raise ProxyError("policy_denied", why)
+                    return m.Connected()
                 case _:
                     assert_never(request)
         finally:
@@ -118,7 +121,7 @@ class CredentialService:
             if status.owner_id != peer.id:
                 raise Fenced("the connection is not the owner's")
         except (Fenced, InvalidInput) as error:
-            raise ProxyError("credential_unavailable", f"not the current owner: {error}") from None
+            raise ProxyError("no_owner", f"not the current owner: {error}") from None
         except Unavailable:
             raise ProxyError("credential_unavailable", "the owner cannot be verified now") from None
         return status
@@ -164,6 +167,7 @@ class CredentialService:
             in_query=places.query,
             in_body=places.body,
             provider=name,
+            labels=dict(provider.labels),
         )
 
     async def _intermediate(
@@ -209,7 +213,7 @@ def _aws_credentials(file: Path) -> str:
 
 def _intercepted(document: bytes) -> tuple[list[str], bool]:
     policy = Policy(document, "the sandbox's policy", ignore_binaries=True)
-    return sorted(policy.intercepted()), policy.intercepts_any_host
+    return sorted(policy.intercepted), policy.intercepts_any_host
 
 
 def _group_of(host: str, hosts: list[str], any_host: bool) -> list[str]:

@@ -140,6 +140,9 @@ class Http1(Exchange):
         self._all_sent = trailers is not None
         await self.stream.drain()
 
+    def close_after_response(self) -> None:
+        self._closing = True
+
     def ignore_the_rest(self) -> None:
         self._closing, self.unread = True, b""
 

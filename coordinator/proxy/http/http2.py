@@ -204,6 +204,12 @@ class Http2:
     def close(self) -> None:
         self.stream.close()
 
+    def go_away(self, last_stream: int) -> None:
+        """Tell the client that no later stream was processed, so that it may send those again."""
+        with suppress(H2Error):
+            self.h2.close_connection(last_stream_id=last_stream)
+        self.flush()
+
     def stream_closed(self) -> None:
         self.idle_since = time.monotonic()
 

@@ -5,6 +5,7 @@ whose `allowed_ips` hold every address of the host.
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 
 from coordinator.documents import Document
@@ -92,8 +93,9 @@ class Policy:
         budget.spend(STEPS_PER_ENDPOINT * len(named))
         return sorted((each for each in named if port in each.ports), key=lambda e: e.number)
 
+    @cached_property
     def intercepted(self) -> set[str]:
-        """Return the addresses and domains under which the proxy may need a certificate."""
+        """The addresses and domains under which the proxy may need a certificate."""
         hosts = (each.host for each in self.endpoints if each.host and not each.relayed)
         return {h.rpartition("*")[2].partition(".")[2] if "*" in h else h for h in hosts}
 

@@ -1,40 +1,42 @@
-"""Relay an agent's connections to the supervisor that owns its sandbox.
+"""Run a sandbox's fence, and give its traffic to the supervisor that owns it.
 
-The runtime parses nothing that the agent sends, and dials nobody. Each of the agent's connections
-becomes a stream on the channel of the owner that activated the fence. With no such owner the agent
-gets a 503. A frozen sandbox is safe, so it waits for its next owner without a deadline, unless the
-operator has set a recovery window.
+The runtime dials nothing outside the sandbox. Each of the agent's connections becomes a stream on
+the channel of the owner that activated the fence. A frozen sandbox is safe, so it waits for its
+next owner without a deadline, unless the operator has set a recovery window.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from coordinator import Fence, Fenced, InvalidInput, PublicKey, SigningKey
 from coordinator.files import read_limited
-from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination, as_ip
+from coordinator.proxy.runtime import ports
+from coordinator.proxy.runtime.agents import AgentConnections
 from coordinator.proxy.runtime.hooks import Hooks, RunEnded
+from coordinator.proxy.runtime.owner import ReplicaChannel
 from coordinator.proxy.wire import messages as m
-from coordinator.proxy.wire.channel import MAX_STREAMS, PROTOCOL, Channel
+from coordinator.proxy.wire.channel import MAX_STREAMS, PROTOCOL, Channel, ChannelStream
 from coordinator.proxy.wire.identity import TlsIdentity
 from coordinator.proxy.wire.sockets import listening
-from coordinator.proxy.wire.streams import MessageStream, Stream, log
+from coordinator.proxy.wire.streams import ConnectionTasks, MessageStream, Stream, log
 from coordinator.proxy.wire.tls import HANDSHAKE_S
 from coordinator.tasks import background
 
 MAX_REPLICA_CONNECTIONS = 128
 MAX_UNPROVEN_CONNECTIONS = 64
 MAX_AGENT_CONNECTIONS = MAX_STREAMS // 2
-WINDOW = 512 * 1024
 PINGS_PER_SILENCE = 3
 SVID_POLL_S = 1.0
-LINGER_S = 1.0
-"""Closing a socket with unread bytes resets it, which could destroy an answer on its way."""
-
-_NO_OWNER = ProxyError("no_owner", "no supervisor owns this sandbox at the moment").response()
+HANDOVER_S = 0.25
+"""How long a new owner waits for the last bytes from one that is still connected."""
+_ENDS_THE_RUN = frozenset(
+    ["revoked", "deleted", "restarted", "migrated", "workspace_deleted", "authority_revoked"]
+)
 
 
 @dataclass(frozen=True)
@@ -43,24 +45,21 @@ class RuntimeOptions:
     proxy: Destination
     hooks: Hooks = field(default_factory=Hooks)
     silence_s: float = 10.0
+    hold_s: float = 20.0
+    exposed: Collection[int] = ()
     window_s: float | None = None
     svid_file: Path | None = None
-
-
-@dataclass(eq=False)
-class _ReplicaChannel:
-    channel: Channel
-    socket: Stream
-    epoch: int = 0
-    lost: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Runtime:
     def __init__(self, fence: Fence, key: SigningKey, options: RuntimeOptions) -> None:
         if not ((address := as_ip(options.proxy.host)) and address.is_loopback):
             raise InvalidInput("the agent's proxy asks for no password, so it must be on loopback")
+        if own := {options.listen.port, options.proxy.port}.intersection(options.exposed):
+            raise InvalidInput(f"port {min(own)} is the runtime's own, and cannot be exposed")
+        self._agents, self._inbound = AgentConnections(options.hold_s), ConnectionTasks()
         self._fence, self._identity, self._options = fence, TlsIdentity(key), options
-        self._owner: _ReplicaChannel | None = None
+        self._owner: ReplicaChannel | None = None
         self._thawed, self._freezes = False, 0
         self._give_up_at: float | None = None
         self._changed = asyncio.Event()
@@ -72,13 +71,15 @@ class Runtime:
         try:
             async with (
                 listening(options.listen, self._serve_replica, MAX_REPLICA_CONNECTIONS),
-                listening(options.proxy, self._serve_agent, MAX_AGENT_CONNECTIONS),
+                listening(options.proxy, self._agents.serve, MAX_AGENT_CONNECTIONS),
             ):
                 ready()
                 await self._run_hooks()
         except RunEnded:
             await options.hooks.run("end", self._fence.epoch)
             raise
+        finally:
+            await self._inbound.finish()
 
     def suspend(self) -> None:
         """Freeze before the sandbox's memory is saved. Only a new epoch thaws it, however late."""
@@ -109,12 +110,13 @@ class Runtime:
                 if not self._changed.is_set():
                     raise RunEnded(f"no owner came within {self._options.window_s:g} s")
 
-    def _drop_owner(self, replica: _ReplicaChannel | None) -> None:
+    def _drop_owner(self, replica: ReplicaChannel | None) -> None:
         """Disconnect and freeze, if `replica` is the current owner."""
         if replica is None or replica is not self._owner:
             return
         self._owner = None
         replica.lost.set()
+        self._agents.use(None)
         if self._thawed:
             log.info("frozen at epoch %d", replica.epoch)
             self._fence.freeze()
@@ -140,22 +142,40 @@ class Runtime:
             why = "it is of another release, and does not speak"
             log.warning("refused replica %s: %s %s", peer.id, why, PROTOCOL)
             return
-        replica = _ReplicaChannel(Channel(transport), socket)
+        replica = ReplicaChannel(Channel(transport, is_supervisor=False), socket)
         try:
-            async with background(replica.channel.run(), self._watch_silence(replica)):
+            async with background(self._read(replica), self._watch_silence(replica)):
                 await self._run_protocol(replica, MessageStream(replica.channel.open()), peer)
         finally:
             replica.channel.flush()
             self._drop_owner(replica)
 
+    async def _read(self, replica: ReplicaChannel) -> None:
+        async def on_stream(stream: ChannelStream) -> None:
+            if replica is not self._owner:
+                raise ConnectionError("it opened a stream, and is not the owner")
+            if len(self._inbound) >= ports.MAX_CONNECTIONS:
+                return stream.close()
+            self._inbound.start(partial(ports.serve, self._options.exposed, replica), stream)
+            return None
+
+        try:
+            await replica.channel.run(on_stream)
+        finally:
+            self._drop_owner(replica)  # before any connection learns that its stream has failed
+
     async def _run_protocol(
-        self, replica: _ReplicaChannel, messages: MessageStream, peer: PublicKey
+        self, replica: ReplicaChannel, messages: MessageStream, peer: PublicKey
     ) -> None:
         fence, ping_s = self._fence, self._options.silence_s / PINGS_PER_SILENCE
         try:
             async with asyncio.timeout(HANDSHAKE_S):
                 await messages.send(m.Challenge(challenge=fence.challenge(), ping_s=ping_s))
                 attach = m.expect(m.Attach, await messages.receive())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HANDOVER_S):
+                    if self._owner is not None and self._thawed:
+                        await self._owner.lost.wait()
             try:
                 receipt = fence.accept(attach.grant, attach.proof, peer=peer)
             finally:
@@ -176,13 +196,25 @@ class Runtime:
         log.info("thawed at epoch %d, owned by %s", replica.epoch, peer.id)
         self._thawed, self._give_up_at = True, None
         self._changed.set()
+        replica.activated.set()
+        self._agents.use(replica)
+        if refusals := self._agents.take_refusals():
+            await messages.send(refusals)
         async with background(self._send_svids(messages, svid)):
             while not isinstance(message := await messages.receive(), m.Detach):
                 pass  # only `Detach` means anything here
-        if message.cause == "suspended" and replica is self._owner:
-            self.suspend()
+            replica.has_detached = True
+            if replica is self._owner:
+                self._detach(replica, message.cause)
 
-    async def _watch_silence(self, replica: _ReplicaChannel) -> None:
+    def _detach(self, replica: ReplicaChannel, cause: str | None) -> None:
+        self._drop_owner(replica)
+        if cause == "suspended":
+            self.suspend()
+        elif cause in _ENDS_THE_RUN:
+            self._agents.use(None, expects_another=False)
+
+    async def _watch_silence(self, replica: ReplicaChannel) -> None:
         """Raise if the replica is replaced or silent. It pings only while it holds a lease."""
         loop, silence_s = asyncio.get_running_loop(), self._options.silence_s
         while not replica.lost.is_set() and loop.time() < replica.channel.last_read_at + silence_s:
@@ -202,47 +234,3 @@ class Runtime:
             await asyncio.sleep(SVID_POLL_S)
             if (svid := self._svid()) != sent:
                 await messages.send(m.Svid(svid=(sent := svid)))
-
-    async def _serve_agent(self, agent: Stream) -> None:
-        if self._owner is None or not self._thawed:
-            await agent.send(_NO_OWNER)
-            agent.write_eof()
-            async with asyncio.timeout(LINGER_S):
-                await _discard(agent)
-            return
-        replica, uploaded = self._owner, asyncio.Event()
-
-        async def forward(source: Stream, sink: Stream) -> None:
-            while data := await source.receive():
-                if replica is not self._owner:
-                    raise ConnectionError("the owner has changed")
-                sink.write(data)
-                await sink.drain()
-            sink.write_eof()
-            await sink.drain()
-
-        async def upload() -> None:
-            try:
-                await forward(agent, stream)
-            except ConnectionResetError:
-                if not stream.is_closed:
-                    raise
-                await _discard(agent)
-            uploaded.set()
-
-        async def stop_when_lost() -> None:
-            await replica.lost.wait()
-            raise ConnectionError("the owner has gone")
-
-        with replica.channel.open() as stream:
-            stream.widen(WINDOW)
-            async with background(upload(), stop_when_lost()):
-                await forward(stream, agent)
-                await stream.wait_closed()
-                async with asyncio.timeout(LINGER_S):
-                    await uploaded.wait()
-
-
-async def _discard(stream: Stream) -> None:
-    while await stream.receive():
-        pass

@@ -2,8 +2,7 @@
 
 import asyncio
 import ssl
-import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from h2.errors import ErrorCodes
@@ -19,7 +18,9 @@ from coordinator.proxy.supervisor.context import SandboxContext
 from coordinator.proxy.supervisor.decision_log import Attempt
 from coordinator.proxy.supervisor.exchange import ProxiedRequest, refuse
 from coordinator.proxy.supervisor.guarded import GuardedStream
+from coordinator.proxy.supervisor.keep_alive import KeepAlive, Unused
 from coordinator.proxy.supervisor.relays import Relay, Side
+from coordinator.proxy.supervisor.revisions import Revised, handled_differently
 from coordinator.proxy.supervisor.settings import CONNECTION_BYTES
 from coordinator.proxy.supervisor.uploads import malformed
 from coordinator.proxy.supervisor.upstreams import Dialled, Origin
@@ -37,23 +38,30 @@ UPLOAD_WINDOW = 128 * 1024
 class AgentConnection:
     def __init__(self, context: SandboxContext, stream: Stream) -> None:
         self._context, self._raw = context, stream
-        self._socket = GuardedStream(stream, context.check, context.throttle, "bytes_received")
+        self._socket = GuardedStream(stream, context.gate, context.throttle, "bytes_received")
         self._stream: Stream = self._socket
         """The innermost stream, which is TLS once a tunnel has been intercepted."""
         self._agent = Http1(self._socket)
         self._attempt = Attempt(context.session, None)
         self._tunnel: Origin | None = None
         self._dialled: Dialled | None = None
+        self._route: Route | None = None
+        self._may_be_opaque = self._is_opaque = False
+        self._keep_alive, self._exits = KeepAlive(context, self._socket), ExitStack()
 
     async def serve(self) -> None:
+        with self._keep_alive.open(), self._socket:
+            await self._serve()
+
+    async def _serve(self) -> None:
         throttle = self._context.throttle
         try:
-            with throttle.room() as room:
+            with suppress(Unused), throttle.room() as room, self._exits:
                 await room.take(CONNECTION_BYTES, connections=1)
                 await throttle.wait_to_start()
                 if isinstance(self._raw, ChannelStream):
                     self._raw.widen(UPLOAD_WINDOW)
-                async with background(self._close_when_idle()):
+                async with background(self._keep_alive.run()):
                     await self._serve_http1()
         except ProxyError as error:
             await refuse(self._context, self._agent, self._attempt, error)
@@ -70,8 +78,11 @@ class AgentConnection:
                 if not await self._open_tunnel(request):
                     return
                 continue
-            await self._context.throttle.spend("requests")
-            await self._forward(self._agent, request)
+            with self._keep_alive.in_use():
+                if self._context.session.move:
+                    self._agent.close_after_response()
+                await self._context.throttle.spend("requests")
+                await self._forward(self._agent, request)
             if not self._agent.is_reusable:
                 return
 
@@ -87,11 +98,18 @@ class AgentConnection:
         await ProxiedRequest(self._context, agent, spare).serve(request, self._tunnel)
 
     async def _serve_http2(self, received: bytes) -> None:
-        context, tasks = self._context, ConnectionTasks()
+        context, tasks, last_started = self._context, ConnectionTasks(), 0
+        connection = Http2(self._stream, client=False)
+        self._keep_alive.go_away = lambda: connection.go_away(last_started)
 
         async def serve(request: Request, stream: Http2Stream) -> None:
+            nonlocal last_started
+            await context.wait_to_start()
+            if self._keep_alive.has_ended:
+                return
+            last_started = max(last_started, stream.number)
             try:
-                with suppress(Fenced):
+                with suppress(Fenced), self._keep_alive.in_use():
                     await self._forward(stream, request)
             except NotProcessed:
                 stream.close(ErrorCodes.REFUSED_STREAM)
@@ -102,7 +120,7 @@ class AgentConnection:
             stream.on_reset = tasks.start(partial(serve, request), stream).cancel
 
         try:
-            await Http2(self._stream, client=False).run(context.pace, on_request, received)
+            await connection.run(context.pace, on_request, received)
         except Malformed as error:
             await context.deny(self._attempt, malformed(error))
         finally:
@@ -119,15 +137,19 @@ class AgentConnection:
             why = "a CONNECT names host:port, and has no body"
             raise ProxyError("malformed_request", why) from None
         self._attempt.destination = destination
-        route = await context.route(destination)
+        route = self._route = await context.route(destination)
+        self._exits.enter_context(context.open_work.rechecked(self._recheck_tunnel, self._attempt))
         if route.relayed:
             _require_no_middleware(route)
-        await context.allow(self._attempt, Allowed(route.rule))
-        # An uninspected server may speak first. Others are dialled once a request is allowed.
-        server = None if route.inspected else await context.dial(route)
-        self._dialled = None if server is None else Dialled(route, server)
-        host = destination.host
-        server_tls = None if route.relayed else await context.credentials.server_tls_context(host)
+        self._may_be_opaque, host = not route.inspected, destination.host
+        with self._keep_alive.in_use(is_request=False):
+            await context.allow(self._attempt, Allowed(route.rule))
+            # An uninspected server may speak first. Others are dialled once a request is allowed.
+            server = None if route.inspected else await context.dial(route)
+            self._dialled = None if server is None else Dialled(route, server)
+            server_tls = (
+                None if route.relayed else await context.credentials.server_tls_context(host)
+            )
         await self._socket.send(b"HTTP/1.1 200 OK\r\n\r\n")
         self._agent.has_begun, self._tunnel = True, Origin(destination, tls=False)
         first, greeting = self._agent.unread, b""
@@ -137,11 +159,14 @@ class AgentConnection:
             self._stream = await self._intercept(server_tls, first)
             self._tunnel, first = Origin(destination, tls=True), await self._stream.receive()
         if server and not (server_tls and not greeting and _may_be_http(first)):
-            _require_no_middleware(route)
-            server = await context.upstreams.connect(route, self._tunnel.tls, False, server)
-            sides = Side(self._stream, first), Side(server, greeting)
-            await Relay(*sides, self._attempt, context.throttle).run()
+            self._is_opaque = True
+            _require_no_middleware(self._route)
+            with self._keep_alive.in_use():
+                server = await context.upstreams.connect(route, self._tunnel.tls, False, server)
+                sides = Side(self._stream, first), Side(server, greeting)
+                await Relay(*sides, self._attempt, context.throttle).run()
             return False
+        self._may_be_opaque = False
         context.log.ended(self._attempt)
         self._attempt = Attempt(context.session, destination)
         if first.startswith(PREFACE):
@@ -161,12 +186,14 @@ class AgentConnection:
             why = f"the agent's TLS failed: {error.reason}"
             raise ProxyError("malformed_request", why) from None
 
-    async def _close_when_idle(self) -> None:
-        left_s = self._context.idle_s
-        while left_s > 0:
-            await asyncio.sleep(left_s)
-            left_s = self._socket.used_at + self._context.idle_s - time.monotonic()
-        raise TimeoutError
+    def _recheck_tunnel(self, revised: Revised) -> None:
+        """Each request in a tunnel that carries HTTP is judged by itself."""
+        if (old := self._route) is not None:
+            new = self._route = revised.route(old)
+            if new.relayed != old.relayed or (self._may_be_opaque and new.inspected):
+                raise handled_differently()
+            if self._is_opaque or new.relayed:
+                _require_no_middleware(new)
 
 
 def _require_no_middleware(route: Route) -> None:

@@ -1,4 +1,4 @@
-"""Fetch secrets and intermediates from the credential service, and cache them for one context."""
+"""Fetch secrets and intermediates from the credential service, and cache them until a revision."""
 
 import asyncio
 import ssl
@@ -19,6 +19,7 @@ from coordinator.proxy.policy.globs import StepBudget
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.patterns import scope_of
 from coordinator.proxy.policy.targets import Target
+from coordinator.proxy.supervisor.guarded import Gate
 from coordinator.proxy.supervisor.service_probe import UNREACHABLE
 from coordinator.proxy.supervisor.settings import ServiceAddress
 from coordinator.proxy.supervisor.throttle import Throttle
@@ -27,6 +28,7 @@ from coordinator.proxy.wire.identity import TlsIdentity, identity_of
 from coordinator.proxy.wire.streams import MessageStream, log
 
 REQUEST_S = 20.0
+RETRY_DELAYS_S = (0.01, 0.02, 0.05, 0.1, 0.2, *[0.5] * 20)
 SECRETS_KEPT = 64
 HOSTS_KEPT = 32
 INTERMEDIATES_KEPT = 128
@@ -72,9 +74,11 @@ class CredentialCache:
         session: Session,
         service: ServiceAddress,
         throttle: Throttle,
+        gate: Gate,
         svid: Callable[[], str | None],
     ) -> None:
         self._session, self._service, self._throttle, self._svid = session, service, throttle, svid
+        self._gate = gate
         self._secrets: dict[tuple[str, Destination, bool, str | None], _CachedSecret] = {}
         self._intermediates: list[_Intermediate] = []
         self._contexts = LRUCache[str, tuple[_Intermediate, ssl.SSLContext]](HOSTS_KEPT)
@@ -170,16 +174,28 @@ class CredentialCache:
         covering = (each for each in self._intermediates if not each.hosts.isdisjoint(names))
         return next((each for each in covering if each.has_left(fraction_left)), None)
 
+    async def require_caller(self, key: PublicKey) -> None:
+        """Raise `ProxyError` unless the holder of `key` may connect into the sandbox."""
+        m.expect(m.Connected, await self._call(m.CallerRequest(owner=self._owner(), key=key.id)))
+
     def _owner(self) -> m.OwnerProof:
         session = self._session
-        session.check()
         proof = session.prove(m.CREDENTIALS_CHALLENGE)
         return m.OwnerProof(
             workspace=session.workspace, sandbox=session.sandbox, epoch=session.epoch, proof=proof
         )
 
     async def _call(self, request: m.ProxyMessage) -> m.ProxyMessage:
-        return await call_service(identity_of(self._session.key), self._service, request)
+        """The service refuses an owner from a revision until the log has its acknowledgement."""
+        delays_s = iter(RETRY_DELAYS_S)
+        while True:
+            await self._gate.wait()
+            try:
+                return await call_service(identity_of(self._session.key), self._service, request)
+            except ProxyError as error:
+                if error.code != "no_owner" or (delay_s := next(delays_s, None)) is None:
+                    raise
+            await asyncio.sleep(delay_s)
 
 
 def _usable(found: _CachedSecret | None, target: Target) -> m.SecretResponse | None:

@@ -22,6 +22,7 @@ from coordinator import InvalidInput, Session
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination, as_ip
 from coordinator.proxy.policy.routes import Allowed
+from coordinator.proxy.wire.messages import Refusals
 
 MAX_QUEUED = 4096
 MAX_TEXT_CHARS = 1024
@@ -83,6 +84,18 @@ class DecisionLog:
     def denied(self, attempt: Attempt, refusal: ProxyError) -> None:
         self._add(attempt, refusal, ended=False)
 
+    def refused_by_runtime(self, session: Session, refusals: Refusals) -> None:
+        """Record the connections that got a 503 while the sandbox had no owner."""
+        why = f"its runtime reports that it refused {refusals.count} connections, with no owner"
+        times = {"start_time": refusals.first_ms, "end_time": refusals.last_ms}
+        self._add(
+            Attempt(session, None),
+            ProxyError("no_owner", why),
+            False,
+            count=refusals.count,
+            **times,
+        )
+
     async def run(self) -> None:
         """Write queued lines. Raise if that fails, since nothing may be forwarded unlogged."""
         loop = asyncio.get_running_loop()
@@ -108,10 +121,13 @@ class DecisionLog:
         self._written.set()
         return b"".join(lines)
 
-    def _add(self, attempt: Attempt, decision: Allowed | ProxyError, ended: bool) -> None:
+    def _add(
+        self, attempt: Attempt, decision: Allowed | ProxyError, ended: bool, **more: int
+    ) -> None:
         uid = f"{self._uid_prefix}{next(self._uids):012x}"
         attempt.first_record = attempt.first_record or uid
         event = _record(attempt, decision, ended, uid)
+        event.update(more)
         if not (line := msgspec.json.encode(event)).isascii():
             line = json.dumps(event).encode()  # which escapes what a terminal could act on
         self._lines.append(line + b"\n")

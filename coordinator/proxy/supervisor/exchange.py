@@ -52,12 +52,11 @@ class ProxiedRequest:
                 origin, target = requests.parse(request, tunnel)
                 (attempt.destination, attempt.tls), attempt.path = origin, target.path
                 attempt.method = request.method.decode()
-                route = await context.route(origin.destination)
-                selection = route.same_for_all or await context.throttle.decide(
-                    route.select, target
-                )
-                scope = RequestScope(context, request, origin, target, route, selection, attempt)
-                await self._serve(scope, room)
+                where = origin, target, await context.route(origin.destination)
+                scope = RequestScope(context, self._agent, request, where, attempt)
+                with context.open_work.rechecked(scope.recheck, attempt):
+                    await scope.select()
+                    await self._serve(scope, room)
         except ProxyError as error:
             await refuse(context, self._agent, attempt, error)
         finally:
@@ -66,10 +65,11 @@ class ProxiedRequest:
                 self._spare.stream.close()
 
     async def _serve(self, scope: RequestScope, room: Room) -> None:
-        (context, request, (destination, tls), _, route, _, attempt), agent = scope, self._agent
-        upgrades, upload = requests.check_head(request, route), Upload(agent, request, room)
+        context, agent, request, attempt = self._context, self._agent, scope.request, scope.attempt
+        destination, tls = scope.origin
+        upgrades, upload = requests.check_head(request, scope.route), Upload(agent, request, room)
         decision = await _decide(scope, upload, upgrades)
-        if route.middlewares:
+        if scope.route.middlewares:
             await scope.run_middlewares(upload, "request")
             if upload.was_replaced:
                 decision = await _decide(scope, upload, upgrades)
@@ -77,10 +77,13 @@ class ProxiedRequest:
         masker = ResponseMasker(context.sent_secrets, destination.host, request.method)
         sent = await outgoing.build(scope, upload, masker, upgrades, inspect is not None)
         await context.allow(attempt, decision)
-        in_http2 = isinstance(agent, Http2Stream)
+        route, in_http2 = scope.route, isinstance(agent, Http2Stream)
         upstream = await context.upstreams.open(route, tls, in_http2, self._spare)
         self._spare = answer = None
         try:
+            await (
+                context.gate.wait()
+            )  # a head that is held on a shared connection cannot be recalled
             forwarding = Forwarding(upload, upstream, masker, attempt, (context.throttle, room))
             if (head := await forwarding.run(sent)).status != SWITCHING_PROTOCOLS:
                 answer = head
@@ -99,4 +102,6 @@ async def _decide(scope: RequestScope, upload: Upload, upgrades: bool) -> Allowe
             raise unreadable(f"its body is over {selection.body_limit} bytes")
         body = whole
     content, method = Content(scope.request.named, body, upgrades), scope.attempt.method or ""
-    return await scope.context.throttle.decide(selection.decide, method, scope.target, content)
+    decision = await scope.decide(lambda: scope.selection.decide(method, scope.target, content))
+    scope.content = content
+    return decision

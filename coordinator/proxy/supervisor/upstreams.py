@@ -60,6 +60,7 @@ class Upstreams:
         self._idle: list[tuple[object, Http1, float]] = []
         """The most recently used is last. Each has its key, and the time until which it is kept."""
         self._shared: dict[Http2, object] = {}
+        """Each with its key, or None if it takes no more requests."""
         self._readers, self._closed = ConnectionTasks(), False
         self._without_http2 = LRUCache[Origin, bool](MAX_IDLE)
         self._dialling = WeakValueDictionary[Origin, asyncio.Lock]()
@@ -124,9 +125,17 @@ class Upstreams:
         unused = [each for each in reversed(self._shared) if not each.open_streams]
         for number, shared in enumerate(unused):
             expired = number >= MAX_IDLE_HTTP2 or now > shared.idle_since + KEPT_S
-            if expired or not shared.takes_streams:
+            if expired or not shared.takes_streams or self._shared[shared] is None:
                 del self._shared[shared]
                 shared.close()
+
+    def retire(self) -> None:
+        """Use no present connection for a later request. Those that are in use go on."""
+        self._shared = dict.fromkeys(self._shared)
+        self._without_http2.clear()
+        while self._idle:
+            self._idle.pop()[1].stream.close()
+        self.close_idle()
 
     def close(self) -> None:
         """Close every connection, or have it closed when its request gives it back."""

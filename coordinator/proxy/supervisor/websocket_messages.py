@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from coordinator.proxy.errors import ProxyError
+from coordinator.proxy.policy.routes import Allowed
 from coordinator.proxy.supervisor.relays import MAX_MESSAGE_BYTES, Inspect
-from coordinator.proxy.supervisor.scope import RequestScope
+from coordinator.proxy.supervisor.scope import RequestScope, must_read_messages
 from coordinator.proxy.supervisor.throttle import Room
 
 
@@ -21,15 +21,10 @@ class _Message:
 
 async def inspector(scope: RequestScope, room: Room) -> Inspect | None:
     """Return None if every message is allowed and nothing changes any, so that none is read."""
-    selection = scope.selection
-    reads = selection.reads_messages or selection.rewrites_messages or bool(scope.route.middlewares)
-    if selection.judges_messages and not reads:
-        try:
-            decide = scope.context.throttle.decide
-            reads = bool((await decide(selection.decide_message, scope.target, None)).violation)
-        except ProxyError:
-            reads = True
-    if not reads:
+    if not await scope.decide(
+        lambda: must_read_messages(scope.route, scope.selection, scope.target)
+    ):
+        scope.passes_messages = True
         return None
     await room.take(MAX_MESSAGE_BYTES)
     return partial(_inspect, scope)
@@ -49,11 +44,11 @@ async def _inspect(scope: RequestScope, body: bytes, is_text: bool) -> bytes:
 
 
 async def _decide(scope: RequestScope, body: bytes, is_text: bool) -> None:
-    if scope.selection.judges_messages:
-        decide, text = (
-            scope.context.throttle.decide,
-            body.decode(errors="replace") if is_text else None,
-        )
-        decision = await decide(scope.selection.decide_message, scope.target, text)
-        if decision.violation is not None:
-            scope.attempt.decision = decision  # so that its last record reports it
+    def decide() -> Allowed | None:
+        if not scope.selection.judges_messages:
+            return None
+        text = body.decode(errors="replace") if is_text else None
+        return scope.selection.decide_message(scope.target, text)
+
+    if (decision := await scope.decide(decide)) and decision.violation is not None:
+        scope.attempt.decision = decision  # so that its last record reports it

@@ -1,8 +1,9 @@
 """Multiplex byte streams over the one connection between a runtime and its supervisor.
 
 A frame is a kind in 1 byte, a stream's number in 4 and a value in 4. Only `DATA` has a payload, and
-its value is the payload's length. The runtime opens the streams. Each direction of each stream has
-its own window, so one that stalls holds up no other, and the receiver's buffer is bounded.
+its value is the payload's length. The runtime numbers its streams from 1, and the supervisor its
+own from 2**31. Each direction of each stream has its own window, so one that stalls holds up no
+other, and the receiver's buffer is bounded. A supervisor sends `CREDIT` before it acts on a stream.
 """
 
 import asyncio
@@ -22,7 +23,7 @@ FRAMES_PER_TURN = 128
 
 OPEN, DATA, END, RESET, CREDIT, PING, PONG = range(7)
 _HEADER = struct.Struct("!BII")
-_NUMBERS = 2**32
+_NUMBERS_EACH = 2**31
 
 Pace = Callable[[], Awaitable[None]]
 
@@ -35,6 +36,7 @@ class ChannelStream(BufferedStream):
         self._unsent: deque[bytes | memoryview] = deque()
         self._all_sent: asyncio.Event | None = None
         self._ending = self._ended = self._reset = False
+        self.was_accepted = False
         self._on_closed = Signal()
         self.on_reset: Callable[[], object] | None = None
 
@@ -50,6 +52,10 @@ class ChannelStream(BufferedStream):
     async def wait_closed(self) -> None:
         while not self.is_closed:
             await self._on_closed.wait()
+
+    def accept(self) -> None:
+        """Tell the peer that this stream can no longer be given to another supervisor."""
+        self._channel.put(CREDIT, self.number)
 
     def widen(self, window: int) -> None:
         """Let the peer send this many bytes ahead of the reader."""
@@ -97,7 +103,7 @@ class ChannelStream(BufferedStream):
         self.inbox.put(data)
 
     def credited(self, size: int) -> None:
-        self._credit += size
+        self._credit, self.was_accepted = self._credit + size, True
         if self._credit > MAX_WINDOW:
             raise ConnectionError("the peer's window is too large")
         self._send_some()
@@ -144,7 +150,8 @@ class ChannelStream(BufferedStream):
 
 
 class Channel:
-    def __init__(self, transport: Stream) -> None:
+    def __init__(self, transport: Stream, *, is_supervisor: bool, received: bytes = b"") -> None:
+        self._is_supervisor, self._received = is_supervisor, received
         self.transport, self._loop = transport, asyncio.get_running_loop()
         self.streams: dict[int, ChannelStream] = {}
         self.last_read_at = self._loop.time()
@@ -156,9 +163,10 @@ class Channel:
         self._closed = self._waiting_for_peer = False
 
     def open(self) -> ChannelStream:
-        number = (self._last_number + 1) % _NUMBERS
+        first = _NUMBERS_EACH if self._is_supervisor else 0
+        number = first + (self._last_number + 1) % _NUMBERS_EACH
         while number in self.streams:
-            number = (number + 1) % _NUMBERS
+            number = first + (number + 1) % _NUMBERS_EACH
         self._last_number = number
         self.put(OPEN, number)
         return self._add(number)
@@ -179,30 +187,28 @@ class Channel:
             self.transport.write(data)
 
     async def run(
-        self,
-        on_stream: Callable[[ChannelStream], Awaitable[None]] | None = None,
-        pace: Pace | None = None,
+        self, on_stream: Callable[[ChannelStream], Awaitable[None]], pace: Pace | None = None
     ) -> None:
-        """Read until an `OSError` is raised. The supervisor gives both callbacks.
+        """Read until an `OSError` is raised.
 
-        It reads nothing while one of them waits, or while the runtime does not read. The runtime
-        always reads, so the two cannot wait for each other.
+        The supervisor reads nothing while a callback waits, or while the runtime does not read. The
+        runtime always reads, so the two cannot wait for each other.
         """
         try:
             while True:
                 self._waiting_for_peer = True
-                if on_stream is not None:
+                if self._is_supervisor:
                     await self.transport.drain()
-                if not (data := await self.transport.receive()):
+                data, self._received = self._received or await self.transport.receive(), b""
+                if not data:
                     raise ConnectionResetError("it hung up")
                 self._waiting_for_peer, self.pings_unanswered = False, 0
                 self.last_read_at = self._loop.time()
                 data, at = self._partial_header + data, 0
                 while at >= 0:
-                    at, opened = self._read(data, at, on_stream is not None)
-                    if on_stream is not None:
-                        for stream in opened:
-                            await on_stream(stream)
+                    at, opened = self._read(data, at)
+                    for stream in opened:
+                        await on_stream(stream)
                     if pace is not None and len(data) > _HEADER.size:  # a pong is no tenant's work
                         await pace()
         finally:
@@ -210,7 +216,7 @@ class Channel:
             for stream in list(self.streams.values()):
                 stream.was_reset()
 
-    def _read(self, data: bytes, at: int, accepts: bool) -> tuple[int, list[ChannelStream]]:
+    def _read(self, data: bytes, at: int) -> tuple[int, list[ChannelStream]]:
         """Read some frames. Return where to go on, or -1 at the end, and the new streams."""
         opened: list[ChannelStream] = []
         for _ in range(FRAMES_PER_TURN):
@@ -227,7 +233,8 @@ class Channel:
             if kind == DATA:
                 self._payload_left, self._payload_for = value, number
             elif kind == OPEN:
-                if not accepts or number in self.streams or len(self.streams) >= MAX_STREAMS:
+                is_own = (number >= _NUMBERS_EACH) == self._is_supervisor
+                if is_own or number in self.streams or len(self.streams) >= MAX_STREAMS:
                     raise ConnectionError("the peer opened a stream that it may not")
                 opened.append(self._add(number))
             else:

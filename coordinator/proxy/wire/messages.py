@@ -1,9 +1,10 @@
 """The proxy's messages, at version 1. A reader ignores a field that it does not know.
 
 A runtime and its replica share one channel. Its first stream carries the handshake:
-`Challenge`, `Attach`, `Attached` and `ActivateFence`. Later the runtime may send `Svid`, and the
-replica `Detach`. A connection to the credential service, which holds the secrets and the root CA,
-carries one request and one response.
+`Challenge`, `Attach`, `Attached` and `ActivateFence`. Later the runtime may send `Svid` and
+`Refusals`, and the replica `Detach`. A connection to the credential service, which holds the
+secrets and the root CA, carries one request and one response. A connection into a sandbox starts
+with `Connect` on each of its two hops, and carries the port's own bytes after `Connected`.
 """
 
 from typing import Annotated, Literal, TypeVar
@@ -62,7 +63,30 @@ class Svid(ProxyMessage):
     svid: Text | None
 
 
+class Refusals(ProxyMessage):
+    """How many connections the runtime has answered with a 503, between two Unix times."""
+
+    kind: Literal["refusals"] = "refusals"
+    count: Annotated[int, Field(ge=1, lt=2**31)]
+    first_ms: Annotated[int, Field(ge=0, lt=2**53)]
+    last_ms: Annotated[int, Field(ge=0, lt=2**53)]
+
+
+class Connect(ProxyMessage):
+    kind: Literal["connect"] = "connect"
+    workspace: Text
+    sandbox: Text
+    epoch: int
+    port: Annotated[int, Field(ge=1, le=65_535)]
+
+
+class Connected(ProxyMessage):
+    kind: Literal["connected"] = "connected"
+
+
 class Detach(ProxyMessage):
+    """The replica has stopped, and has done nothing with the streams that it did not accept."""
+
     kind: Literal["farewell"] = "farewell"
     cause: Text | None
 
@@ -105,6 +129,16 @@ class SecretResponse(ProxyMessage):
     in_query: bool = False
     in_body: bool = False
     provider: Text | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    """The sandbox's labels on which the loan depends."""
+
+
+class CallerRequest(ProxyMessage):
+    """Ask whether the holder of a key may connect into the sandbox. `Connected` says yes."""
+
+    kind: Literal["check_caller"] = "check_caller"
+    owner: OwnerProof
+    key: Text
 
 
 class IntermediateRequest(ProxyMessage):
@@ -123,8 +157,11 @@ class IntermediateResponse(ProxyMessage):
     certificate: str
 
 
-AnyMessage = (Challenge | Attach | Attached | ActivateFence | Svid | Detach | Declined) | (
-    SecretRequest | SecretResponse | IntermediateRequest | IntermediateResponse
+ServiceRequest = SecretRequest | IntermediateRequest | CallerRequest
+AnyMessage = (
+    (Challenge | Attach | Attached | ActivateFence | Svid | Refusals | Detach | Declined)
+    | (Connect | Connected)
+    | (ServiceRequest | SecretResponse | IntermediateResponse)
 )
 KNOWN: TypeAdapter[AnyMessage] = TypeAdapter(Annotated[AnyMessage, Field(discriminator="kind")])
 M = TypeVar("M", bound=ProxyMessage)

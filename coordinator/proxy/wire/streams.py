@@ -196,19 +196,19 @@ class MessageStream:
     """Send and receive messages, each as one line of JSON."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._unread = stream, b""
+        self._stream, self.unread = stream, b""
 
     async def send(self, message: ProxyMessage) -> None:
         await self._stream.send(message.model_dump_json().encode() + b"\n")
 
     async def receive(self) -> ProxyMessage:
-        while (end := self._unread.find(b"\n", 0, MAX_MESSAGE_BYTES)) < 0:
-            if len(self._unread) >= MAX_MESSAGE_BYTES:
+        while (end := self.unread.find(b"\n", 0, MAX_MESSAGE_BYTES)) < 0:
+            if len(self.unread) >= MAX_MESSAGE_BYTES:
                 raise ConnectionError(f"the peer's message is over {MAX_MESSAGE_BYTES} bytes")
             if not (data := await self._stream.receive()):
                 raise ConnectionError("it hung up")
-            self._unread += data
-        line, self._unread = self._unread[:end], self._unread[end + 1 :]
+            self.unread += data
+        line, self.unread = self.unread[:end], self.unread[end + 1 :]
         try:
             return KNOWN.validate_json(line)
         except ValidationError:

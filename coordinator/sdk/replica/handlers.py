@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from coordinator.clock import Clock
 from coordinator.errors import Fenced
+from coordinator.sdk.replica.assignments import HandlerRun
 from coordinator.sdk.replica.session import Session
-from coordinator.sdk.replica.session_table import HandlerRun
 
 Handler = Callable[[Session], Awaitable[object]]
 

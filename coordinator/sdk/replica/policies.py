@@ -1,18 +1,29 @@
 """Fetch policy documents by digest, from Redis or else from the cell."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from types import MappingProxyType
 
 from cachetools import FIFOCache
 
 from coordinator.errors import Unavailable
-from coordinator.protocol.values import digest_of
+from coordinator.protocol.values import Revision, digest_of
 from coordinator.transport.connection import Connection
 
 CACHE_BYTES = 64 * 1024 * 1024
 REDIS_PATIENCE_S = 0.25
 ASK_AGAIN_S = 0.25
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A revision with its policy document, which has been checked against its digest."""
+
+    revision: Revision
+    policy: bytes | None = field(repr=False)
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 class PolicyCache:
@@ -28,8 +39,17 @@ class PolicyCache:
         if arrival := self._arrivals.get(digest):
             arrival.set()
 
-    async def fetch(self, digest: bytes, ask_the_cell: Callable[[], None]) -> bytes | None:
-        """Try once to get a document. The caller retries, as it may want a newer one by then."""
+    async def terms(
+        self, revision: Revision, labels: dict[str, str] | None, ask_the_cell: Callable[[], None]
+    ) -> Terms | None:
+        """Try once to get the terms. The caller retries, as it may want newer ones by then."""
+        digest = revision.policy_digest
+        policy = None if digest is None else await self._fetch(digest, ask_the_cell)
+        if digest is not None and policy is None:
+            return None
+        return Terms(revision, policy, MappingProxyType(labels or {}))
+
+    async def _fetch(self, digest: bytes, ask_the_cell: Callable[[], None]) -> bytes | None:
         if digest in self._documents:
             return self._documents[digest]
         if arrival := self._arrivals.get(digest):  # another session is already fetching it

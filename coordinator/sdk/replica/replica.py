@@ -19,12 +19,16 @@ from coordinator.protocol.levels import LATEST_LEVEL, Software
 from coordinator.protocol.reports import Reports
 from coordinator.protocol.values import digest_of
 from coordinator.sdk.push_sender import PushSender
+from coordinator.sdk.replica.assignments import HandlerRun
 from coordinator.sdk.replica.envelopes import next_envelope
 from coordinator.sdk.replica.handlers import Handler, HandlerTasks, log
+from coordinator.sdk.replica.parent import has_parent, leave_death_notice
 from coordinator.sdk.replica.policies import PolicyCache
+from coordinator.sdk.replica.preparation import Preparations, Preparer
 from coordinator.sdk.replica.session import Session
-from coordinator.sdk.replica.session_table import HandlerRun, SessionTable
+from coordinator.sdk.replica.session_table import SessionTable
 from coordinator.sdk.replica.sigterm import on_sigterm
+from coordinator.sdk.replica.work import IMMINENT_S
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.inbox import RETRY_S, Inbox
@@ -57,12 +61,13 @@ class Replica:
         self._was_leased = False
         self._connection, self._enrolment_key = connection, enrolment_key
         self._trust = connection.trust()
-        self._leaving = self._draining = False
+        self._leaving = self._draining = self._reports_activity = False
         self._table = self._new_table()
         self._inbox = Inbox(connection, Topic.OWNERSHIP)
         self._pool_inbox: Inbox | None = None
         self._policies = PolicyCache(connection, self._redis_scope)
         self._handlers = HandlerTasks(connection.clock)
+        self._preparations = Preparations(connection.clock, self._policies, self._apply_changes)
         self._seen: FIFOCache[bytes, None] = FIFOCache(NOTICES_REMEMBERED)
         self._failure: Exception | None = None
         self._last_error: Unavailable | None = None
@@ -131,32 +136,47 @@ class Replica:
         self._table.load = self._load = None if load is None else int(min(load, 1) * 100)
 
     async def drain(self, timeout: float | None = None) -> bool:
-        """Take no new sessions, and have the others moved in batches as the pool has room.
+        """Take no new sessions, and move each of the others when it has no work in flight.
 
         Call it before stopping, while `serve` runs. Returns whether all had moved in time. With no
-        `timeout`, it waits for up to 20 s, but gives up once no session has moved for 5 s.
+        `timeout` it waits for up to 20 s. If the pool has had no room for 5 s, it then waits only
+        for the work in flight.
         """
         clock = self._connection.clock
         longest_s, stall_s = (DRAIN_S, DRAIN_STALL_S) if timeout is None else (timeout, timeout)
-        began = moved = clock.now()
+        now = moved = clock.now()
+        give_up, held = now + longest_s, self._table.sessions
         self._table.draining = self._draining = True
-        self._table.send_heartbeat(began)
+        self._table.work.stop_within(longest_s, now)
+        self._table.send_heartbeat(now)
         self._apply_changes()
-        while held := self._table.sessions:
-            left_s = min(began + longest_s, moved + stall_s) - clock.now()
-            if left_s <= 0 or await clock.wait(self._stopped, min(left_s, RETRY_S)):
+        self._timers_changed.set()
+        while (table := self._table).sessions and (now := clock.now()) < give_up:
+            if table.sessions < held or table.work.any_requested:
+                moved, held = now, table.sessions
+            elif now >= moved + stall_s:
+                if not table.work.any_in_flight:
+                    break
+                give_up = min(give_up, now + IMMINENT_S)
+                table.work.stop_within(0, now)
+                self._timers_changed.set()
+            if await clock.wait(self._stopped, min(give_up - now, RETRY_S)):
                 break
-            if self._table.sessions < held:
-                moved = clock.now()
         return not self._table.sessions
 
-    async def serve(self, handler: Handler) -> None:
+    async def serve(
+        self, handler: Handler, *, prepare: Preparer | None = None, reports_activity: bool = False
+    ) -> None:
         """Run `handler` for each session, and cancel it when ownership ends.
 
         A handler that returns or raises gives its session back. This runs until it is cancelled,
-        which leaves the pool, or raises `Dismissed` or `TooOld`.
+        which leaves the pool, or raises `Dismissed` or `TooOld`. `prepare` is awaited before a
+        planned move to this replica. With `reports_activity`, a session is idle outside its `busy`
+        blocks.
         """
         self._handlers.serve_with(handler)
+        self._preparations.preparer = prepare
+        self._table.reports_activity = self._reports_activity = reports_activity
         try:
             await self._stopped.wait()
         finally:
@@ -182,6 +202,7 @@ class Replica:
             self._run_timers(),
             self._send_all(),
             self._push_all(),
+            self._preparations.run(),
         )
         async with background(*loops):
             try:
@@ -225,6 +246,7 @@ class Replica:
         key = SigningKey.from_seed(self._connection.entropy(32))
         table = SessionTable(self._trust, key, self._enrolment_key, self.pool, **self._join_fields)
         table.load, table.draining, self._cipher = self._load, self._draining, Cipher(key)
+        table.reports_activity = self._reports_activity
         return table
 
     def _leave(self) -> None:
@@ -236,15 +258,20 @@ class Replica:
     def _apply_changes(self) -> None:
         """Start or cancel handlers and send reports, as the session table has decided."""
         table = self._table
-        changed, table.changed = table.changed, {}
+        changed = list(table.changed)
+        table.changed.clear()
         for run in changed:
             self._handlers.update(run, self._session)
+        while table.to_prepare:
+            self._preparations.add(table, table.to_prepare.pop(0))
         if table.outbox:
             self._to_send.set()
         if table.push_outbox.waiting:
             self._to_push.set()
         if table.leased != self._was_leased and self._joined.is_set() and not self._leaving:
             log.warning("replica %s %s its lease", table.id, "holds" if table.leased else "lost")
+        if table.leased and not self._was_leased and has_parent():
+            leave_death_notice(self, table.death_notice())
         self._was_leased = table.leased
         if table.ready:
             self._joined.set()
@@ -253,6 +280,7 @@ class Replica:
 
     def _end(self, table: SessionTable) -> None:
         refusal = table.refusal
+        leave_death_notice(self, None)
         if refusal is not None and refusal.reason != Reason.UNKNOWN_REPLICA:
             self._failure = Refused(refusal.reason, refusal.detail)
         elif table.ended in (ReplicaState.EVICTED, ReplicaState.DEAD):
@@ -309,10 +337,10 @@ class Replica:
             self._table.push_outbox.enabled = pushed and self._pusher.is_usable
         if notice.policy is not None:
             self._policies.add(notice.policy)
-        lease = self._table.lease
-        before = lease.until, lease.grace_until
+        lease, work = self._table.lease, self._table.work
+        before = lease.until, lease.grace_until, work.next_change_at
         self._table.receive(notice, self._connection.clock.now())
-        if not notice.directives or before != (lease.until, lease.grace_until):
+        if not notice.directives or before != (lease.until, lease.grace_until, work.next_change_at):
             self._timers_changed.set()
         self._apply_changes()
 
@@ -342,7 +370,7 @@ class Replica:
                 last_beat = now
             table.tick(now)
             self._apply_changes()
-            wake_at = last_beat + table.heartbeat_s
+            wake_at = min(last_beat + table.heartbeat_s, table.work.next_change_at)
             for deadline in (table.lease.until, table.lease.grace_until):
                 wake_at = min(wake_at, deadline) if now < deadline else wake_at
             self._timers_changed.clear()

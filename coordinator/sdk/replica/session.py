@@ -1,8 +1,8 @@
 """One replica's ownership of one sandbox at one epoch, as its handler sees it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import MappingProxyType
 
 from opentelemetry.trace import INVALID_SPAN, Span, StatusCode
@@ -12,21 +12,14 @@ from coordinator.protocol import tokens
 from coordinator.protocol.claims import Activation, Proof, Receipt
 from coordinator.protocol.codec import checked
 from coordinator.protocol.keys import PublicKey, SigningKey
-from coordinator.protocol.values import Revision, digest_of
-from coordinator.sdk.replica.policies import PolicyCache
-from coordinator.sdk.replica.session_table import LAPSED, HandlerRun, SessionTable
+from coordinator.protocol.values import digest_of
+from coordinator.sdk.replica.assignments import HandlerRun, Move
+from coordinator.sdk.replica.policies import PolicyCache, Terms
+from coordinator.sdk.replica.session_table import LAPSED, SessionTable
 from coordinator.telemetry.instrumentation import fenced_attempts, parent, tracer, tracing
 
 RUNTIME_PIN = "runtime"
 """Holds the address of a sandbox that was admitted at level 1, until it is given another."""
-
-
-@dataclass(frozen=True)
-class Terms:
-    """A revision with its policy document, which has been checked against its digest."""
-
-    revision: Revision
-    policy: bytes | None = field(repr=False)
 
 
 class Session:
@@ -162,6 +155,48 @@ class Session:
             self._table.acknowledge(self._run, terms.revision.number)
             self._apply_changes()
 
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Mark work in flight. During the block the sandbox is not idle, and a planned move waits.
+
+        Leaving the last block may end the session, so finish the work inside it.
+        """
+        run = self._run
+        run.busy += 1
+        try:
+            if run.assignment.is_idle and run.ended is None:
+                self._table.work.note_use(run.assignment)
+                self._apply_changes()
+            yield
+        finally:
+            run.busy, run.used_at = run.busy - 1, self._now()
+            self._release_if_quiet()
+
+    @contextmanager
+    def postpone_move(self) -> Iterator[None]:
+        """Make a planned move wait for something that is not work, such as an idle connection."""
+        self._run.postponed += 1
+        try:
+            yield
+        finally:
+            self._run.postponed -= 1
+            self._release_if_quiet()
+
+    @property
+    def move(self) -> Move | None:
+        """It is "planned" while the session waits to move, and "imminent" near the deadline."""
+        return self._run.move
+
+    async def moves(self) -> AsyncIterator[Move | None]:
+        """Yield `move` whenever it changes."""
+        seen = None
+        while True:
+            self._require_open()
+            if self.move != seen:
+                yield (seen := self.move)
+            else:
+                await self._next_change()
+
     def explain(self, message: str | None) -> None:
         """Show in the sandbox's status what is wrong, or with None that nothing is any more.
 
@@ -184,23 +219,25 @@ class Session:
         self._table.hand_back(self._run, self._now(), runtime_gone=runtime_gone, message=message)
         self._apply_changes()
 
+    def _release_if_quiet(self) -> None:
+        if self._run.assignment.vacate_for and self._run.ended is None:
+            self._table.work.release_if_quiet(self._run.assignment)
+            self._apply_changes()
+
     async def _load(self) -> None:
         self.terms = await self._latest_terms()
         self._table.acknowledge(self._run, self.terms.revision.number)
 
     async def _latest_terms(self) -> Terms:
         def ask_the_cell() -> None:
-            self._table.ask_for_policy(self._run)
+            self._table.ask_for_policy(self._run.assignment.take)
             self._apply_changes()
 
         while True:
             self._require_open()
-            revision = self._run.assignment.revision
-            if revision.policy_digest is None:
-                return Terms(revision, None)
-            policy = await self._policies.fetch(revision.policy_digest, ask_the_cell)
-            if policy is not None:
-                return Terms(revision, policy)
+            latest = self._run.assignment
+            if terms := await self._policies.terms(latest.revision, latest.labels, ask_the_cell):
+                return terms
 
     def _wake(self) -> None:
         run = self._run

@@ -7,23 +7,35 @@ lapses every run ends, or in a pool with outage grace every one that has not att
 lease starts new runs at the same epochs.
 """
 
-from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack, assert_never
 
 from coordinator.errors import InvalidInput
 from coordinator.protocol import reports as r
 from coordinator.protocol.claims import Lease
 from coordinator.protocol.codec import checked, printable
-from coordinator.protocol.directives import Apply, Begin, Directive, Drop, Notice, Purge, Take
+from coordinator.protocol.directives import (
+    Apply,
+    Begin,
+    Directive,
+    Drop,
+    Keep,
+    Notice,
+    Prepare,
+    Purge,
+    Take,
+    Vacate,
+)
 from coordinator.protocol.enums import Reason, ReplicaState
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.timing import MIN_HEARTBEAT_MS
 from coordinator.protocol.trust import TrustStore
-from coordinator.protocol.values import MAX_MESSAGE_CHARS, Revision, SandboxKey
+from coordinator.protocol.values import MAX_MESSAGE_CHARS, SandboxKey
+from coordinator.sdk.replica.assignments import Assignment, HandlerRun, names_of
 from coordinator.sdk.replica.lease import LeaseTimer
 from coordinator.sdk.replica.push_outbox import PushOutbox
+from coordinator.sdk.replica.work import WorkTracker
 
 FIRST_HEARTBEAT_S = 0.25
 """The interval between heartbeats until a lease gives the cell's own."""
@@ -33,49 +45,11 @@ LAPSED = "the replica's lease ran out"
 LATE = "the handler did not attach in time"
 
 
-@dataclass(eq=False, slots=True)
-class Assignment:
-    """A session as the cell's directives describe it."""
-
-    take: Take
-    revision: Revision
-    grant: str | None
-    acknowledged: int
-    begin: Begin | None = None
-    run: "HandlerRun | None" = None
-    message: str | None = None
-    """The last one that was sent about it."""
-    explained: bool = False
-    """A message about it may be on its way through Kafka, and no push may overtake that."""
-
-
-@dataclass(eq=False, slots=True)
-class HandlerRun:
-    assignment: Assignment
-    loaded: int = 0
-    """The number of the revision that the handler has loaded."""
-    attached: bool = False
-    ended: str | None = None
-    cause: str | None = None
-    """The cell's cause, if a directive ended the run."""
-    usable: bool = False
-    """Every condition holds but the lease, which `Session.check` compares with the clock."""
-
-
 class ReleaseDetails(TypedDict, total=False):
     runtime_gone: bool
     message: str | None
     rejected: int
-
-
-class _SessionNames(TypedDict):
-    workspace: str
-    sandbox: str
-    epoch: int
-
-
-def _names(take: Take) -> _SessionNames:
-    return _SessionNames(workspace=take.workspace, sandbox=take.sandbox, epoch=take.epoch)
+    quiet: int
 
 
 class SessionTable:
@@ -114,6 +88,11 @@ class SessionTable:
         self._handed_back: dict[SandboxKey, r.Release] = {}
         self._attach_by: dict[HandlerRun, float] = {}
         self._out_of_order: dict[int, Directive] = {}
+        self.to_prepare: list[Prepare] = []
+        self.reports_activity = False
+        self.work = WorkTracker(
+            self._assignments, self._send_activity, self._vacate, self.changed.setdefault
+        )
 
     def send_heartbeat(self, now: float) -> None:
         self.tick(now)
@@ -135,8 +114,11 @@ class SessionTable:
         )
         for key, release in self._handed_back.items():  # repeated until a directive confirms it
             self.outbox["release", key] = release
+        if self.reports_activity and self._is_at_level_2:
+            self.work.report_idle()
 
     def tick(self, now: float) -> None:
+        self.work.tick(now)
         if self._running and now >= self.lease.grace_until:
             self._stop_all(LAPSED)
         elif self._leased and now >= self.lease.until:
@@ -147,7 +129,7 @@ class SessionTable:
                     self._close(assignment, LAPSED)
         # To the cell a restarted run is still active, so only this deadline can free its session.
         while self._attach_by and next(iter(self._attach_by.values())) <= now:
-            self._give_back(next(iter(self._attach_by)), LATE, message=LATE)
+            self._give_back(next(iter(self._attach_by)).assignment, LATE, message=LATE)
 
     @property
     def leased(self) -> bool:
@@ -188,13 +170,15 @@ class SessionTable:
                 if assignment.run is None:
                     run = self._open(assignment)
                     self._attach_by[run] = now + self._lease_s
+            for assignment in list(self._assignments.values()):
+                self.work.release_if_quiet(assignment)
             self.send_heartbeat(now)
 
     def request_activation(
         self, run: HandlerRun, receipt: str | None, message: str | None = None
     ) -> None:
         take, line = run.assignment.take, self._as_line(message)
-        report = checked(r.Activate, **_names(take), receipt=receipt, message=line)
+        report = checked(r.Activate, **names_of(take), receipt=receipt, message=line)
         self.outbox.pop(("explain", take.key), None)  # so that any later one follows this report
         outbox = self.outbox if run.assignment.explained else self._fastest_outbox()
         outbox["activate", take.key], run.assignment.message = report, line
@@ -205,40 +189,59 @@ class SessionTable:
             run.assignment.message, run.assignment.explained = line, True
             if activation := self.push_outbox.withdraw(("activate", take.key)):
                 self.outbox["activate", take.key] = activation
-            self.outbox["explain", take.key] = r.Explain(**_names(take), message=line)
+            self.outbox["explain", take.key] = r.Explain(**names_of(take), message=line)
 
     def attach(self, run: HandlerRun) -> None:
         """Note that the handler has reached the runtime that the activation is for."""
         run.attached = True
         self._attach_by.pop(run, None)
+        self.work.attached(run)
         self._refresh(run)
 
     def acknowledge(self, run: HandlerRun, revision: int) -> None:
         run.loaded = max(run.loaded, revision)
         self._refresh(run)
 
-    def ask_for_policy(self, run: HandlerRun) -> None:
-        take = run.assignment.take
-        self.outbox["policy", take.key] = r.FetchPolicy(**_names(take))
+    def ask_for_policy(self, about: Take | Prepare) -> None:
+        self.outbox["policy", about.key] = r.FetchPolicy(**names_of(about))
+
+    def prepared(self, directive: Prepare) -> None:
+        self.outbox["prepared", directive.key] = r.Prepared(**names_of(directive))
 
     def hand_back(self, run: HandlerRun, now: float, **details: Unpack[ReleaseDetails]) -> None:
         self.tick(now)  # a handler that stopped because the lease lapsed keeps its session
         if run.ended is None:
-            self._give_back(run, "the handler gave the session back", **details)
+            self._give_back(run.assignment, "the handler gave the session back", **details)
 
-    def _give_back(self, run: HandlerRun, why: str, **details: Unpack[ReleaseDetails]) -> None:
-        take, line = run.assignment.take, self._as_line(details.get("message"))
+    def _vacate(self, assignment: Assignment) -> None:
+        if assignment.run is not None:
+            assignment.run.cause = assignment.vacate_for
+        why = f"the session ended: {assignment.vacate_for}"
+        self._give_back(assignment, why, quiet=assignment.activity_reports)
+
+    def _send_activity(self, report: r.Activity) -> None:
+        self.outbox["activity", report.key] = report
+
+    def _give_back(
+        self, assignment: Assignment, why: str, **details: Unpack[ReleaseDetails]
+    ) -> None:
+        take, line = assignment.take, self._as_line(details.get("message"))
         self._close(self._assignments.pop(take.key), why)
         self.outbox["release", take.key] = self._handed_back[take.key] = r.Release(
-            **_names(take),
+            **names_of(take),
             runtime_gone=details.get("runtime_gone", False),
             message=line,
             rejected=details.get("rejected") if line else None,
+            quiet=details.get("quiet"),
         )
+
+    @property
+    def _is_at_level_2(self) -> bool:
+        return (self.trust.level or 1) >= 2
 
     def _as_line(self, message: str | None) -> str | None:
         """Make a message one short line. A cell at level 1 takes none."""
-        if not message or (self.trust.level or 1) < 2:
+        if not (message and self._is_at_level_2):
             return None
         return printable(message[:MAX_MESSAGE_CHARS])[:MAX_MESSAGE_CHARS]
 
@@ -246,6 +249,12 @@ class SessionTable:
         self._leaving = True
         self._stop_all("the replica is leaving")
         self.send_heartbeat(now)
+
+    def death_notice(self) -> bytes:
+        """Sign the report that this replica has died. Only what has seen that may send it."""
+        died = r.Leave(died=True if self._is_at_level_2 else None)
+        body = r.Reports(ownership_partition=0, reports=(died,))
+        return signed_bytes(self.key, Purpose.REPORTS, self.trust.cell, body)
 
     def _offer(self, token: str) -> None:
         try:
@@ -263,7 +272,9 @@ class SessionTable:
             case Take(key=key, revision=revision):
                 if earlier := self._assignments.get(key):  # no later directive could end its run
                     self._close(earlier, "the cell has assigned the sandbox again")
-                taken = Assignment(directive, revision, directive.grant, revision.number)
+                taken = Assignment(
+                    directive, revision, directive.grant, revision.number, directive.labels
+                )
                 self._assignments[key] = taken
                 if self._leased:
                     self._open(taken)
@@ -275,7 +286,17 @@ class SessionTable:
             case Apply():
                 if assignment := self._assignments.get(directive.key):
                     assignment.revision, assignment.grant = directive.revision, directive.grant
+                    assignment.labels = directive.labels
                     self._refresh(assignment.run)
+            case Prepare():
+                self.to_prepare.append(directive)
+            case Vacate():
+                if assignment := self._assignments.get(directive.key):
+                    self.work.vacate(assignment, directive)
+                self.outbox["applied"] = r.Applied(number=self.applied)
+            case Keep():
+                if assignment := self._assignments.get(directive.key):
+                    self.work.keep(assignment)
             case Drop():
                 self._handed_back.pop(directive.key, None)
                 self._drop(directive.key, directive.cause)
@@ -309,7 +330,7 @@ class SessionTable:
         self.changed[run] = None
         if run.attached and run.loaded > assignment.acknowledged:
             assignment.acknowledged = run.loaded
-            report = r.Acknowledge(**_names(assignment.take), revision=run.loaded)
+            report = r.Acknowledge(**names_of(assignment.take), revision=run.loaded)
             self.outbox["acknowledge", assignment.take.key] = report
 
     def _close(self, assignment: Assignment, why: str) -> None:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+from coordinator.sdk.replica.parent import has_parent
 from coordinator.tasks import background
 
 # A process has one handler for a signal, and may have several replicas.
@@ -43,7 +44,9 @@ async def on_sigterm(stop: Callable[[], Awaitable[object]]) -> AsyncIterator[Non
 def _handle(_number: int, _frame: object) -> None:
     global _signalled
     _signalled = True
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A child may get one signal twice, directly and from its parent, which counts them for it.
+    if not has_parent():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for requested, loop in _to_drain.items():
         loop.call_soon_threadsafe(requested.set)
 

@@ -172,7 +172,7 @@ def test_healthy_sessions_stay_put_unless_the_pool_rebalances_at_its_rate(cell, 
     cell.admit_many(11)
     join("b")
     assert [loads(cell.advance(ms))["b"] for ms in (25_000, 120_000)] == moved
-    assert len(cell.events("release_ordered")) == moved[1]
+    assert len(cell.events("session_released")) == moved[1]
 
 
 def canary(cell, pool, percent=0):

@@ -59,8 +59,6 @@ def apply(state: State, event: e.AnyCellEvent) -> None:
             )
             for replica in state.holders[event.workspace]:
                 state.add_directive(replica, "purge", row_of_purge)
-                # Mark the replica as changed, so that this batch sends its directive.
-                state.put_replica(state.replicas[replica])
         case e.PolicyStored():
             state.policies[digest_of(event.document)] = event.document
         case e.LevelRaised():

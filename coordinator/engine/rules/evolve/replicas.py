@@ -61,12 +61,13 @@ def apply(state: State, event: e.AnyReplicaEvent) -> None:
                     node=event.node,
                     serves=event.serves.key if event.serves else None,
                     address=event.address,
+                    joined_at_ms=event.joined_at_ms if state.level >= 2 else 0,
                 )
             )
         case e.ReplicaFellSilent():
             state.put_replica(_live(state, event)._replace(silent=True))
         case e.DrainStarted():
-            drain = Drain(event.batch, event.force_at_ms)
+            drain = Drain(event.batch, event.force_at_ms, event.busy_by_ms)
             state.put_replica(_live(state, event)._replace(cordoned=True, drain=drain))
         case e.ReplicaCordoned():
             state.put_replica(_live(state, event)._replace(cordoned=True))

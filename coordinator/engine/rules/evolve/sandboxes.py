@@ -60,6 +60,9 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
             )
         case e.SandboxRevised():
             _revise(state, _not_deleted(state, event.key), event)
+        case e.IdleLimitSet():
+            state.put_sandbox(_not_deleted(state, event.key), suspend_after_idle=event.seconds)
+            state.reschedule([event.key])
         case e.SandboxRestarted():
             sandbox = _not_deleted(state, event.key)
             retired = _retire(sandbox, sandbox.generation)
@@ -114,6 +117,7 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
                 labels=(),
                 runtime_address=None,
                 retired_keys=b"",
+                suspend_after_idle=None,
                 cause=event.cause,
                 attempts=NO_ATTEMPTS,
                 message=None,

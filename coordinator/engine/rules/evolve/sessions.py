@@ -5,7 +5,15 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from coordinator.engine.rules.evolve.invariants import BrokenInvariant, require
-from coordinator.engine.rules.rows import NO_ATTEMPTS, Attempts, OwnerMessage, Sandbox, Session
+from coordinator.engine.rules.rows import (
+    NO_ATTEMPTS,
+    Activity,
+    Attempts,
+    OwnerMessage,
+    Plan,
+    Sandbox,
+    Session,
+)
 from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Phase
@@ -65,8 +73,6 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
             )
             applied = event.policy_revision or sandbox.applied_policy_revision
             state.put_sandbox(sandbox, session=session, applied_policy_revision=applied)
-        case e.SessionExplained():
-            state.put_sandbox(_session_of(state, event)[0], message=_message(event.message))
         case e.ReleaseOrdered():
             sandbox, session = _session_of(state, event)
             owner = state.replicas[session.replica]
@@ -82,6 +88,7 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
                 drop_directive=state.latest_directive(owner) + 1,
                 drop_deadline_ms=event.deadline_ms,
                 replica_address=session.replica_address,
+                plan=session.plan if session.plan and session.plan.cause is event.cause else None,
             )
             state.add_directive(
                 owner.id, "drop", state.put_sandbox(sandbox, session=session, cause=event.cause)
@@ -91,7 +98,8 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
             attempts, failures = NO_ATTEMPTS, sandbox.attempts.failures
             if event.failures or event.recover_by_ms is not None:
                 attempts = Attempts(
-                    event.failures, session.replica, event.retry_at_ms, event.recover_by_ms
+                    *(event.failures, session.replica, event.retry_at_ms, event.recover_by_ms),
+                    prefer=session.plan.successor if session.plan else None,
                 )
             message = _message(event.message, bool(event.rejected))
             sandbox = state.put_sandbox(
@@ -102,6 +110,48 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
                 state.note_stalled(session.replica, True)
             if session.phase is not Phase.RELEASING:
                 state.add_directive(session.replica, "drop", sandbox)
+        case e.SessionExplained():
+            state.put_sandbox(_session_of(state, event)[0], message=_message(event.message))
+        case e.ActivityReported():
+            sandbox, session = _session_of(state, event)
+            activity = Activity(event.number, event.idle_since_ms)
+            state.put_sandbox(sandbox, session=replace(session, activity=activity))
+        case e.SuspendAdvised():
+            sandbox, session = _session_of(state, event)
+            if session.activity is None or session.activity.idle_since_ms is None:
+                raise BrokenInvariant("a suspend was advised for a sandbox that is not idle")
+            activity = replace(session.activity, advised_s=event.seconds)
+            state.put_sandbox(sandbox, session=replace(session, activity=activity))
+        case e.MovePlanned() | e.ReleaseRequested() | e.ReleaseCancelled():
+            _change_plan(state, event)
+        case _:
+            assert_never(event)
+
+
+def _change_plan(state: State, event: e.AnyPlanEvent) -> None:
+    sandbox, session = _session_of(state, event)
+    require(session.phase is Phase.ACTIVE, "a release was planned for a session that is not active")
+    drain = state.replicas[session.replica].drain
+
+    def store(plan: Plan | None) -> Sandbox:
+        changed = replace(session, plan=plan)
+        return state.put_sandbox(sandbox, session=changed, cause=plan.cause if plan else None)
+
+    match event:
+        case e.MovePlanned():
+            same_pool = state.replicas[event.successor].pool == sandbox.admitted.pool
+            require(same_pool, "a sandbox was offered outside its pool")
+            plan = Plan(event.cause, event.successor, drain, event.prepare_by_ms)
+            state.add_directive(event.successor, "prepare", store(plan))
+        case e.ReleaseRequested():
+            successor = session.plan.successor if session.plan else None
+            plan = Plan(event.cause, successor, drain, event.release_by_ms, requested=True)
+            state.add_directive(session.replica, "vacate", store(plan))
+        case e.ReleaseCancelled():
+            stored = store(None)
+            state.consider_last(sandbox.key, session.replica)
+            if session.plan and session.plan.requested:
+                state.add_directive(session.replica, "keep", stored)
         case _:
             assert_never(event)
 
