@@ -9,13 +9,13 @@ from contextlib import AsyncExitStack
 
 import uvloop
 
-from benchmarks.proxy import abuse, sessions, traffic
+from benchmarks.proxy import abuse, handover, sessions, traffic
 from benchmarks.proxy.peers import peers
 from benchmarks.proxy.rows import HEADER, Row
 from benchmarks.proxy.testbed import FULL, QUICK, ProxySizes, testbed
 from benchmarks.servers import CHECKOUT
 
-PARTS = ("sessions", "peers", "traffic", "abuse")
+PARTS = ("sessions", "peers", "traffic", "abuse", "handover")
 
 
 async def measure(sizes: ProxySizes, parts: Collection[str]) -> AsyncIterator[Row]:
@@ -31,6 +31,8 @@ async def measure(sizes: ProxySizes, parts: Collection[str]) -> AsyncIterator[Ro
                 async for row in traffic.measure(bed, ways):
                     yield row
         for row in await abuse.measure(bed) if "abuse" in parts else ():
+            yield row
+        for row in await handover.measure(bed) if "handover" in parts else ():
             yield row
 
 

@@ -26,7 +26,7 @@ async def measure(bed: Testbed) -> list[Row]:
         roots.write((deployment.folder / "abuser.pem").read_text())
     deployment.start_supervisor("limited")
     await deployment.wait_for_log("limited", "joined pool")
-    await asyncio.to_thread(terminate, [bed.supervisor], 10)
+    await asyncio.to_thread(terminate, [bed.parent], 10)
     epochs = {name: (await deployment.serving(name, epoch)).epoch for name, epoch in epochs.items()}
 
     # The abuser's own processes would be on another machine, so they get only spare CPU.

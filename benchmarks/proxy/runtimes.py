@@ -22,17 +22,19 @@ class RuntimeSpec(NamedTuple):
     proxy: Destination
 
 
-def runtime_specs(number: int, ports: list[int]) -> list[RuntimeSpec]:
+def runtime_specs(number: int, ports: list[int], prefix: str = "idle") -> list[RuntimeSpec]:
     def spec(n: int) -> RuntimeSpec:
         listen, proxy = (Destination(str(FIRST_ADDRESS + n), port) for port in ports)
-        return RuntimeSpec(f"idle-{n}", SigningKey.from_seed(n.to_bytes(32)), listen, proxy)
+        return RuntimeSpec(f"{prefix}-{n}", SigningKey.from_seed(n.to_bytes(32)), listen, proxy)
 
     return [spec(n) for n in range(number)]
 
 
-async def serve(root: str, workspace: str, number: int, ports: list[int]) -> None:
+async def serve(
+    root: str, workspace: str, number: int, ports: list[int], prefix: str = "idle"
+) -> None:
     async with asyncio.TaskGroup() as group:
-        for sandbox, key, listen, proxy in runtime_specs(number, ports):
+        for sandbox, key, listen, proxy in runtime_specs(number, ports, prefix):
             fence = Fence(key, root=PublicKey.parse(root), workspace=workspace, sandbox=sandbox)
             listening = asyncio.Event()
             runtime = Runtime(fence, key, RuntimeOptions(listen, proxy))

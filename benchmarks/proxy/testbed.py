@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 import aiohttp
+import psutil
 from aiohttp import web
 from cryptography import x509
 
@@ -68,6 +69,12 @@ class UpstreamRoute:
             await (await self.get(connected, "/small")).read()
 
 
+def replica_of(supervisor: Process) -> Process:
+    """Return the child process that does a supervisor's work."""
+    [child] = psutil.Process(supervisor.pid).children()
+    return supervisor.model_copy(update={"pid": child.pid})
+
+
 class Testbed:
     def __init__(self, deployment: ProxyDeployment, sizes: ProxySizes, port: int) -> None:
         self.deployment, self.sizes, agent = deployment, sizes, deployment.agents[TENANT]
@@ -75,7 +82,8 @@ class Testbed:
         self.direct = UpstreamRoute(f"https://{HOST}:{deployment.upstream.port}", roots)
         bundle = ssl.create_default_context(cafile=agent.bundle)
         self.proxied = UpstreamRoute(deployment.upstream.url, bundle, agent.proxy)
-        self.supervisor = deployment.processes["unlimited"]
+        self.parent = deployment.processes["unlimited"]
+        self.supervisor = replica_of(self.parent)
         # The load generator has an upstream of its own, which requires the real secret.
         self.load_direct = Way(
             f"localhost:{port}", deployment.folder / "upstream.pem", deployment.secrets[TENANT]
@@ -87,6 +95,7 @@ class Testbed:
     async def start(self, name: str, **arguments: object) -> Process:
         """Run one of this package's modules in a process of its own, until it says `ready`."""
         command = python(f"{__package__}.{name}", json.dumps(arguments))
+        (self.deployment.processes.logs / f"{name}.log").unlink(missing_ok=True)
         process = self.deployment.processes.start(name, command, PYTHONPATH=str(CHECKOUT))
         await self.deployment.wait_for_log(name, "ready")
         return process

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Path, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from coordinator.api.middleware import response_for
+from coordinator.api.owners import PortConnection
 from coordinator.api.sandboxes import Target
 from coordinator.api.sandboxes import router as sandboxes
 from coordinator.api.service import Authenticated, Caller
@@ -24,6 +25,7 @@ METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 MAX_PER_AUTHORITY = 1024
 MAX_INTERIM_HEADS = 16
 SILENCE_S = 600.0
+TOKEN_CHECKED_S = 2.0
 _NOT_FOR_THE_SANDBOX = b"authorization", b"host", b"content-length", b"expect"
 _NOT_FOR_THE_CALLER = (
     *(b"set-cookie", b"www-authenticate", b"strict-transport-security", b"alt-svc"),
@@ -82,7 +84,7 @@ class _Forwarded(Response):
                 why = f"an authority may have {MAX_PER_AUTHORITY} such requests open"
                 raise Refused(Reason.RATE_LIMITED, why)
             with suppress(_CallerLeft):
-                async with background(stop_if_the_caller_leaves()):
+                async with background(stop_if_the_caller_leaves(), self._keep_checking()):
                     await self._forward(send)
         except CoordinatorError as error:
             if not self._has_begun:  # or else the server cuts the unfinished response
@@ -90,16 +92,27 @@ class _Forwarded(Response):
         finally:
             in_flight[holder] -= 1
 
+    async def _check_token(self) -> None:
+        caller = self._caller
+        (await caller.service.authenticate(caller.token, caller.workspace)).require(
+            caller.workspace
+        )
+
+    async def _keep_checking(self) -> None:
+        while True:
+            await asyncio.sleep(TOKEN_CHECKED_S)
+            await self._check_token()
+
     async def _forward(self, send: Send) -> None:
         caller, target = self._caller, self._target
         resume = Resume(**dict(target), reason=f"a request for port {self._port}")
         wake = partial(caller.cell.commands.call, resume, None, on_behalf_of=caller.key)
-        stream, received = await caller.service.owners.connect(
-            caller.cell.follower, target.key, self._port, wake
-        )
+        owners, follower = caller.service.owners, caller.cell.follower
+        await (stream := PortConnection(owners, follower, target.key, self._port, wake)).open()
         try:
             with stream:
-                (sandbox := Http1(stream, received)).start(self._head)
+                await self._check_token()  # it may have been revoked while the sandbox woke
+                (sandbox := Http1(stream)).start(self._head)
                 async with asyncio.timeout(SILENCE_S):
                     await sandbox.send(self._body, [])
                     answer = await _final_head(sandbox)

@@ -14,6 +14,7 @@ from coordinator.sdk.authority import DEFAULT_TIMEOUT_S, FIRST_GENERATION, Autho
 from coordinator.sdk.fence import Fence
 from coordinator.sdk.operator import Operator
 from coordinator.sdk.replica.handlers import CLEANUP_S, Handler
+from coordinator.sdk.replica.preparation import Preparer
 from coordinator.sdk.replica.replica import JOIN_TIMEOUT_S, LEAVE_S, Replica
 from coordinator.testing.clock import ManualClock
 from coordinator.testing.servers import MemoryServers, MemoryTransport
@@ -87,9 +88,11 @@ class MemoryCell:
         capacity: int = 1000,
         pool: str = NAME,
         enrolment_key: SigningKey | None = None,
+        prepare: Preparer | None = None,
+        reports_activity: bool = False,
         **about: Any,
     ) -> Replica:
-        """Join a replica. It takes `protocols`, `domain` and `node` as `Replica.connect` does."""
+        """Join a replica. Its options are those of `Replica.connect` and `Replica.serve`."""
         key = enrolment_key or self._keys.enrolment
         link = MemoryTransport(self._servers)
         replica = Replica(self._connect(link), key, pool, name=name, capacity=capacity, **about)
@@ -97,7 +100,7 @@ class MemoryCell:
         async def serve() -> None:
             with suppress(Dismissed):
                 async with replica._membership(JOIN_TIMEOUT_S):
-                    await replica.serve(handler)
+                    await replica.serve(handler, prepare=prepare, reports_activity=reports_activity)
 
         self._links[replica] = link
         self._run(replica, serve())

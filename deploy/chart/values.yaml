@@ -39,6 +39,9 @@ api:
   # From api.crt and api.key in its Secret. With false, bearer tokens cross the network in the clear,
   # so set that only where a service mesh encrypts the traffic between pods.
   tls: true
+  # Supervisors then listen for the API, which can route requests to ports inside sandboxes. It needs
+  # format level 2.
+  sandboxPorts: false
   replicas: 2
   nodeSelector: {}
   tolerations: []

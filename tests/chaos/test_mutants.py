@@ -4,16 +4,22 @@ The breaks exist only here, as patches.
 """
 
 import pytest
+from msgspec.structs import replace
 
 from coordinator import Fence
-from coordinator.chaos.checker.check import check_history
+from coordinator.chaos.checker.check import SEAMLESS, check_history
+from coordinator.chaos.simulation.cluster import SimCluster
+from coordinator.chaos.simulation.process import SimProcess
 from coordinator.chaos.simulation.run import simulate
 from coordinator.engine.leader import commands
 from coordinator.engine.leader.pushes import Pushes
 from coordinator.engine.leader.signer import Signer
 from coordinator.engine.leader.wall_clock import WallClockFilter
 from coordinator.engine.rules import (
+    idleness,
     placement,
+    planned_moves,
+    planned_releases,
     removals,
     replicas,
     sandboxes,
@@ -22,11 +28,14 @@ from coordinator.engine.rules import (
     upgrades,
 )
 from coordinator.engine.rules.evolve import sandboxes as evolve_sandboxes
+from coordinator.engine.rules.index import Index
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.tombstones import Tombstones
 from coordinator.protocol import commands as c
+from coordinator.protocol import events as e
 from coordinator.protocol.enums import Cause, Phase
 from coordinator.sdk import command_client
+from coordinator.sdk.replica import work
 from coordinator.sdk.replica.lease import LeaseTimer
 from coordinator.sdk.replica.session_table import SessionTable
 from coordinator.transport.ports import Channel, Message, Topic
@@ -54,6 +63,16 @@ LAST_CAUGHT_BY = {
     "no_encryption": 0,
     "no_push_numbers": 29,
     "pushing_any_command": 0,
+    "no_quiet_moment": 0,
+    "ordering_every_move": 0,
+    "no_preparation": 0,
+    "any_successor": 0,
+    "a_pause_taken_for_a_death": 0,
+    "no_death_notice": 0,
+    "no_spread": 0,
+    "spread_in_mid_deploy": 0,
+    "suspend_by_the_log_alone": 0,
+    "advice_at_once": 0,
 }
 """Tried first, to save time. Any change to the code may change what each seed does."""
 
@@ -226,6 +245,87 @@ def pushing_any_command(patch):
         patch.setattr(module, "PUSHED_COMMANDS", (c.Suspend, c.Resume, c.Revise))
 
 
+def no_quiet_moment(patch):
+    patch.setattr(work, "_has_work", lambda assignment: False)
+
+
+def ordering_every_move(patch):
+    patch.setattr(planned_releases, "is_overdue", lambda context, drain: True)
+
+
+def no_preparation(patch):
+    move = planned_releases.move
+
+    def and_ask(context, sandbox, cause, to):
+        events = move(context, sandbox, cause, to)
+        planned = any(isinstance(event, e.MovePlanned) for event in events)
+        return [*events, planned_releases.request(context, sandbox, cause)] if planned else events
+
+    patch.setattr(planned_releases, "move", and_ask)
+
+
+def any_successor(patch):
+    choose = placement._choose
+
+    def avoiding_it(state, acceptable, sandbox):
+        attempts = replace(sandbox.attempts, prefer=None, avoid=sandbox.attempts.prefer)
+        return choose(state, acceptable, replace(sandbox, attempts=attempts))
+
+    patch.setattr(placement, "_choose", avoiding_it)
+
+
+def a_pause_taken_for_a_death(patch):
+    clusters, start, pause = [], SimCluster.__init__, SimProcess.pause
+
+    def noting(cluster, *arguments):
+        clusters[:] = [cluster]
+        start(cluster, *arguments)
+
+    def reporting(process):
+        for node in clusters[0].replicas:
+            if node.process is process:
+                clusters[0].report_death(node)
+        pause(process)
+
+    patch.setattr(SimCluster, "__init__", noting)
+    patch.setattr(SimProcess, "pause", reporting)
+
+
+def no_death_notice(patch):
+    patch.setattr(SessionTable, "death_notice", lambda table: b"")
+
+
+def no_spread(patch):
+    patch.setattr(planned_moves, "_spread", lambda context, out, pool: None)
+
+
+def spread_in_mid_deploy(patch):
+    def at_once(context, out, pool):
+        if context.state.level >= 2:
+            out.emit(planned_moves._even_out(context, pool))
+
+    patch.setattr(planned_moves, "_spread", at_once)
+
+
+def suspend_by_the_log_alone(patch):
+    """The owner reports no new work, so the cell believes that the sandbox is still idle."""
+    patch.setattr(work.WorkTracker, "note_use", lambda tracker, assignment: None)
+
+
+def advice_at_once(patch):
+    advice_ms = Index._advice_ms
+
+    def now(index, sandbox, activity):
+        return None if advice_ms(index, sandbox, activity) is None else 0
+
+    def always(context, sandbox):
+        seconds = context.state.index.idle_limit_s(sandbox)
+        return [e.SuspendAdvised(**sessions.names(sandbox), seconds=seconds)]
+
+    patch.setattr(Index, "_advice_ms", now)
+    patch.setattr(idleness, "advice", always)
+
+
 @pytest.mark.parametrize(
     ("mutant", "guarantee", "words"),
     [
@@ -249,6 +349,16 @@ def pushing_any_command(patch):
         (no_encryption, 6, "left readable"),
         (no_push_numbers, 3, "a replay of its push"),
         (pushing_any_command, 3, "was on no lane"),
+        (no_quiet_moment, SEAMLESS, "work in flight was cut"),
+        (ordering_every_move, SEAMLESS, "ordered before its deadline"),
+        (no_preparation, SEAMLESS, "before a successor could prepare"),
+        (any_successor, SEAMLESS, "that had prepared for it"),
+        (a_pause_taken_for_a_death, 1, "still passed"),
+        (no_death_notice, SEAMLESS, "was seen to die"),
+        (no_spread, SEAMLESS, "after a deploy"),
+        (spread_in_mid_deploy, SEAMLESS, "in mid-deploy"),
+        (suspend_by_the_log_alone, SEAMLESS, "had worked since"),
+        (advice_at_once, SEAMLESS, "advised before"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -58,6 +58,9 @@ def _signature(function):
 
 def _classes():
     for kind in (*(getattr(coordinator, name) for name in coordinator.__all__), MemoryCell, Lab):
+        if inspect.isfunction(kind):
+            yield f"call {kind.__name__}", _signature(kind)
+            continue
         own = [base for base in kind.__mro__ if base.__module__.startswith("coordinator")]
         members = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
         for base in own:  # attributes that a constructor sets

@@ -61,7 +61,7 @@ def coordinator(*arguments, config=None, **options):
     words, cwd = list(map(str, arguments)), options.pop("cwd", Path.cwd())
     if options or "PYTHONPATH" in environment or words[0] in ("chaos", "demo"):
         options |= {"capture_output": True, "text": True, "env": environment, "cwd": cwd}
-        done = subprocess.run(python("coordinator", *words), timeout=200, **options)
+        done = subprocess.run(python("coordinator", *words), timeout=400, **options)
     else:
         done = forked.run(words, environment, cwd, timeout=200)
     assert "Traceback" not in done.stderr

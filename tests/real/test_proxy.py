@@ -387,7 +387,7 @@ async def test_hooks_follow_the_owner_and_only_an_unplanned_loss_ends_the_run(pr
         hooks = [word for event in ("freeze", "thaw", "end") for word in (f"--on-{event}", hook)]
         proxy.start_supervisor("alpha")
         await proxy.wait_for_log("alpha", "joined pool")
-        timing = "--recovery-window", "2", "--silence", "3"
+        timing = "--recovery-window", "2", "--silence", "3", "--hold", "0"
         agent = await proxy.start_sandbox("acme", proxy.policy("GET /**"), *hooks, *timing)
         first = await proxy.serving("acme")
 
@@ -432,7 +432,7 @@ async def test_one_tenants_unusable_sandbox_does_not_stop_the_supervisor(proxied
         assert (await agent.call("GET", proxy.upstream.url))[0] == 200
 
 
-async def test_each_of_several_processes_is_a_replica_and_they_end_together(proxied):
+async def test_each_of_several_processes_is_a_replica_and_only_a_killed_one_is_replaced(proxied):
     async with proxied() as proxy:
 
         async def live():
@@ -444,12 +444,19 @@ async def test_each_of_several_processes_is_a_replica_and_they_end_together(prox
         async def both_gone():
             return not await live()
 
+        async def one_is_dead():
+            return "dead" in [each.state for each in await proxy.operator.replicas()]
+
         for code in (0, 1):
             proxy.start_supervisor("alpha", "--processes", "2")
             await until(both_joined)
             parent = proxy.processes.children["alpha"]
-            children = psutil.Process(parent.pid).children()
-            children[0].kill() if code else parent.terminate()
+            if code:
+                await proxy.cell.cli("replica", "evict", "alpha-1")
+            else:
+                psutil.Process(parent.pid).children()[0].kill()
+                await until(one_is_dead)
+                await until(both_joined)
+                os.killpg(parent.pid, signal.SIGTERM)  # as systemd does
             assert await asyncio.to_thread(parent.wait, 60) == code
-            assert (len(children), any(child.is_running() for child in children)) == (2, False)
-            assert code or await until(both_gone)
+            await until(both_gone)

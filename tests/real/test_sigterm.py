@@ -10,7 +10,7 @@ from tests.real.conftest import until
 
 PROGRAM = """
 import asyncio, signal, sys
-from coordinator import Replica
+from coordinator import Replica, run_replicas
 
 async def supervise(session):
     await session.activate()
@@ -23,13 +23,20 @@ async def main():
         serving = asyncio.create_task(replica.serve(supervise))
         await asyncio.Future()
 
+if sys.argv[2] == "with a parent":
+    sys.exit(run_replicas(lambda number: asyncio.run(main()), sys.argv[1]))
 asyncio.run(main())
 """
 
 
 @pytest.mark.parametrize(
     ("kind", "code", "cause"),
-    [("command", 0, "drained"), ("program", -signal.SIGTERM, "drained"), ("own handler", 7, None)],
+    [
+        ("command", 0, "drained"),
+        ("program", -signal.SIGTERM, "drained"),
+        ("with a parent", 0, "drained"),
+        ("own handler", 7, None),
+    ],
 )
 async def test_sigterm_drains_a_replica_unless_its_program_handles_it(deploy, kind, code, cause):
     async with deploy() as cell:
@@ -45,7 +52,7 @@ async def test_sigterm_drains_a_replica_unless_its_program_handles_it(deploy, ki
         process.send(signal.SIGTERM)
         assert await asyncio.to_thread(child.wait, 60) == code
         assert (await cell.active("box", above=1)).owner == "new"
-        ordered = await cell.cli("audit", "events", "--kind", "release_ordered")
+        ordered = await cell.cli("audit", "events", "--kind", "release_requested")
         assert [event["reason"] for event in ordered] == ([cause] if cause else [])
 
 

@@ -223,6 +223,8 @@ class SleepAndWake(AgentRun):
                 if status and status.suspend_advised:
                     since = status.idle_since_ms
                     await self._clients.ask(key, "suspend", sandbox, if_idle_since=since)
+                elif status and self._random.random() < 0.03:  # whatever it is doing
+                    await self._clients.ask(key, "suspend", sandbox)
 
 
 RUNS: dict[str, type[AgentRun]] = {

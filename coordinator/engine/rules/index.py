@@ -212,11 +212,10 @@ class Index:
             self.idle_limits.set(sandbox.key, advice_ms)
 
     def is_current(self, plan: Plan, owner: Replica) -> bool:
-        """Say whether a move's reason still holds, and its successor can still take a session."""
-        if plan.successor is None:
-            return True
-        successor = self._replicas.get(plan.successor)
-        return successor is not None and successor.available and owner.drain == plan.drain
+        """Say whether the owner's drain is the same, and any successor can still take a session."""
+        successor = self._replicas.get(plan.successor or "")
+        can_take = plan.successor is None or (successor is not None and successor.available)
+        return can_take and owner.drain == plan.drain
 
     def idle_limit_s(self, sandbox: Sandbox) -> int | None:
         shared = self._workspaces[sandbox.key.workspace].terms.suspend_after_idle

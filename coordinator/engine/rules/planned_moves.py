@@ -10,7 +10,7 @@ from itertools import islice
 
 from coordinator.engine.rules import capacity, planned_releases
 from coordinator.engine.rules.context import Emitter, RuleContext
-from coordinator.engine.rules.queues import PlacementClass
+from coordinator.engine.rules.queues import RECOVERING, PlacementClass
 from coordinator.engine.rules.rows import Drain, Sandbox
 from coordinator.engine.rules.state import State
 from coordinator.protocol.enums import Cause, Phase
@@ -28,6 +28,10 @@ DEPLOY_MS = 10 * MINUTE_MS
 def start(context: RuleContext, out: Emitter) -> None:
     """Begin the moves that may begin now."""
     state = context.state
+    draining = dict.fromkeys(state.replicas[each].pool for each in state.index.draining)
+    for pool in draining | state.index.spreading | state.index.rebalancing:
+        if state.index.pools[pool].planned and state.index.pools[pool].recovering:
+            _free_slots_for_recoveries(state, out, pool)
     for replica in list(state.index.draining):
         if drain := state.replicas[replica].drain:
             for sandbox in _to_drain(context, replica, drain):
@@ -47,6 +51,19 @@ def next_due_at_ms(context: RuleContext) -> Iterator[int]:
         yield _next_rebalance_ms(context, pool)
     for pool in context.state.index.spreading:
         yield _next_spread_ms(context, pool)
+
+
+def _free_slots_for_recoveries(state: State, out: Emitter, pool: str) -> None:
+    """Cancel plans that hold the only slots which a sandbox with no owner could have."""
+    index = state.index
+    for placement_class in index.queues.by_pool[pool]:
+        waiting = index.queues.classes[placement_class].get(RECOVERING)
+        acceptable = capacity.acceptable_classes(state, placement_class)
+        if waiting and index.candidates.keys().isdisjoint(acceptable):
+            replicas = index.members.get(acceptable[-1], ())
+            promised = (key for each in replicas for key in index.loads[each].arriving)
+            for key in list(islice(promised, min(len(waiting.order), SESSIONS_TRIED))):
+                out.emit([planned_releases.cancel(state.sandboxes[key])])
 
 
 def _to_drain(context: RuleContext, replica: str, drain: Drain) -> list[Sandbox]:

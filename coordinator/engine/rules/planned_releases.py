@@ -54,9 +54,9 @@ def prepared(context: RuleContext, sandbox: Sandbox) -> RuleResult:
 
 
 def request(context: RuleContext, sandbox: Sandbox, cause: Cause) -> e.Event:
-    by_ms: int | None = context.now.connected_ms + PATIENCE_MS
-    if cause is Cause.DRAINED:
-        by_ms = deadline_ms(context.state.replicas[sandbox.owned.replica].drain)
+    by_ms = deadline_ms(context.state.replicas[sandbox.owned.replica].drain)
+    if cause is not Cause.DRAINED:
+        by_ms = min(context.now.connected_ms + PATIENCE_MS, by_ms or e.NO_DEADLINE)
     return e.ReleaseRequested(**sessions.names(sandbox), cause=cause, release_by_ms=by_ms)
 
 

@@ -94,8 +94,7 @@ class Http2Stream(Exchange):
         self._head = head
 
     async def send(self, data: bytes = b"", trailers: Headers | None = None) -> None:
-        if self._failure is not None:
-            raise self._failure
+        await self._until_it_may_send()
         h2, ends = self._h2, trailers == []
         try:
             if self._head is not None:
@@ -108,10 +107,9 @@ class Http2Stream(Exchange):
                     piece, at = data[at : at + room], at + room
                     h2.send_data(self.number, piece, end_stream=ends and at >= len(data))
                     continue
-                self._connection.flush_soon()
+                self._connection.flush()
                 await self.writable.wait()
-                if self._failure is not None:
-                    raise self._failure
+                await self._until_it_may_send()
             if trailers:
                 h2.send_headers(self.number, trailers, end_stream=True)
             elif ends and not data:
@@ -144,6 +142,13 @@ class Http2Stream(Exchange):
         if self.on_reset is not None:
             asyncio.get_running_loop().call_soon(self.on_reset)
 
+    async def _until_it_may_send(self) -> None:
+        """A frame that has been made cannot be recalled, since other streams' frames follow it."""
+        if self._connection.may_send is not None:
+            await self._connection.may_send()
+        if self._failure is not None:
+            raise self._failure
+
     def _send_head(self, head: Request | Response, ends: bool) -> None:
         self._head, fields = None, head.headers
         if isinstance(head, Request):
@@ -160,13 +165,18 @@ class Http2Stream(Exchange):
         self._h2.send_headers(self.number, first + fields, end_stream=ends)
 
 
+MaySend = Callable[[], Awaitable[None]]
+"""Waits for as long as no stream may send."""
 OnRequest = Callable[[Http2Stream, Request], Awaitable[None]]
 Pace = Callable[[float], Awaitable[None]]
 """Is given the work done, as a number of requests, and waits until more is allowed."""
 
 
 class Http2:
-    def __init__(self, stream: Stream, *, client: bool, tls: bool = True) -> None:
+    def __init__(
+        self, stream: Stream, *, client: bool, tls: bool = True, may_send: MaySend | None = None
+    ) -> None:
+        self.may_send = may_send
         self.stream, self.scheme = stream, b"https" if tls else b"http"
         # The proxy has checked every field that it sends.
         config = H2Configuration(client, header_encoding=None, validate_outbound_headers=False)

@@ -9,21 +9,20 @@ import asyncio
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from coordinator import Fence, Fenced, InvalidInput, PublicKey, SigningKey
 from coordinator.files import read_limited
 from coordinator.proxy.policy.hosts import Destination, as_ip
-from coordinator.proxy.runtime import ports
 from coordinator.proxy.runtime.agents import AgentConnections
 from coordinator.proxy.runtime.hooks import Hooks, RunEnded
 from coordinator.proxy.runtime.owner import ReplicaChannel
+from coordinator.proxy.runtime.ports import ExposedPorts
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.channel import MAX_STREAMS, PROTOCOL, Channel, ChannelStream
 from coordinator.proxy.wire.identity import TlsIdentity
 from coordinator.proxy.wire.sockets import listening
-from coordinator.proxy.wire.streams import ConnectionTasks, MessageStream, Stream, log
+from coordinator.proxy.wire.streams import MessageStream, Stream, log
 from coordinator.proxy.wire.tls import HANDSHAKE_S
 from coordinator.tasks import background
 
@@ -57,7 +56,7 @@ class Runtime:
             raise InvalidInput("the agent's proxy asks for no password, so it must be on loopback")
         if own := {options.listen.port, options.proxy.port}.intersection(options.exposed):
             raise InvalidInput(f"port {min(own)} is the runtime's own, and cannot be exposed")
-        self._agents, self._inbound = AgentConnections(options.hold_s), ConnectionTasks()
+        self._agents, self._ports = AgentConnections(options.hold_s), ExposedPorts(options.exposed)
         self._fence, self._identity, self._options = fence, TlsIdentity(key), options
         self._owner: ReplicaChannel | None = None
         self._thawed, self._freezes = False, 0
@@ -79,7 +78,7 @@ class Runtime:
             await options.hooks.run("end", self._fence.epoch)
             raise
         finally:
-            await self._inbound.finish()
+            await self._ports.close()
 
     def suspend(self) -> None:
         """Freeze before the sandbox's memory is saved. Only a new epoch thaws it, however late."""
@@ -154,10 +153,7 @@ class Runtime:
         async def on_stream(stream: ChannelStream) -> None:
             if replica is not self._owner:
                 raise ConnectionError("it opened a stream, and is not the owner")
-            if len(self._inbound) >= ports.MAX_CONNECTIONS:
-                return stream.close()
-            self._inbound.start(partial(ports.serve, self._options.exposed, replica), stream)
-            return None
+            self._ports.start(replica, stream)
 
         try:
             await replica.channel.run(on_stream)

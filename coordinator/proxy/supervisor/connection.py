@@ -99,7 +99,7 @@ class AgentConnection:
 
     async def _serve_http2(self, received: bytes) -> None:
         context, tasks, last_started = self._context, ConnectionTasks(), 0
-        connection = Http2(self._stream, client=False)
+        connection = Http2(self._stream, client=False, may_send=context.gate.wait)
         self._keep_alive.go_away = lambda: connection.go_away(last_started)
 
         async def serve(request: Request, stream: Http2Stream) -> None:

@@ -70,7 +70,7 @@ class SandboxContext:
     @cached_property
     def upstreams(self) -> Upstreams:
         self._has_dialled = True
-        return Upstreams(self.dialer, self.dial, self.pace)
+        return Upstreams(self.dialer, self.dial, self.pace, self.gate.wait)
 
     def forget_expired(self) -> None:
         self.credentials.forget_expired()

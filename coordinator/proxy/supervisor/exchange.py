@@ -81,9 +81,6 @@ class ProxiedRequest:
         upstream = await context.upstreams.open(route, tls, in_http2, self._spare)
         self._spare = answer = None
         try:
-            await (
-                context.gate.wait()
-            )  # a head that is held on a shared connection cannot be recalled
             forwarding = Forwarding(upload, upstream, masker, attempt, (context.throttle, room))
             if (head := await forwarding.run(sent)).status != SWITCHING_PROTOCOLS:
                 answer = head

@@ -6,9 +6,10 @@ key that is. Until the caller is told `Connected` it has sent nothing, so it can
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
@@ -26,6 +27,7 @@ from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.identity import identity_of
 from coordinator.proxy.wire.streams import MessageStream, Stream
 from coordinator.proxy.wire.tls import HANDSHAKE_S
+from coordinator.tasks import background
 
 MAX_CONNECTIONS = 4096
 WINDOW = 128 * 1024
@@ -36,6 +38,8 @@ STRANGERS_EVERY_S = 0.05
 """After it has refused a key, the replica waits this long before it asks about another new one."""
 RULE = "inbound"
 
+Authorize = Callable[[], Awaitable[None]]
+
 
 class Inbound:
     def __init__(self, attachments: Mapping[tuple[str, str], Attachment]) -> None:
@@ -43,7 +47,8 @@ class Inbound:
         self.key: SigningKey | None = None
         """The replica's key, once it has had a session."""
         self._trusted_until = LRUCache[tuple[str, str], float](CALLERS_KEPT)
-        self._one_stranger = asyncio.Lock()
+        self._known = LRUCache[str, bool](CALLERS_KEPT)
+        self._one_stranger = WeakValueDictionary[str, asyncio.Lock]()
 
     async def serve(self, socket: Stream) -> None:
         if self.key is None:
@@ -66,35 +71,51 @@ class Inbound:
         try:
             with suppress(Fenced):
                 async with asyncio.timeout(HANDSHAKE_S):
+                    await context.gate.wait()
                     await self._authorize(context, peer)
                     await context.wait_to_start()
                 with context.session.busy(), context.throttle.room() as room:
                     await room.take(CONNECTION_BYTES, connections=1)
                     await context.throttle.spend("requests")
-                    await _relay(attachment, wanted, caller)
+                    await _relay(
+                        attachment, wanted, caller, partial(self._authorize, context, peer)
+                    )
         except ProxyError as error:
             await MessageStream(caller).send(m.Declined(code=error.code, detail=error.detail))
 
     async def _authorize(self, context: SandboxContext, peer: PublicKey) -> None:
-        """Anyone can make a key, so those that were never trusted are checked one at a time."""
-        subject = peer.id, context.session.workspace
-
-        async def ask_unless_known() -> None:
-            if (now := time.monotonic()) >= self._trusted_until.get(subject, 0):
-                await context.credentials.require_caller(peer)
-                self._trusted_until[subject] = now + TRUSTED_S
-
-        if subject in self._trusted_until:
-            return await ask_unless_known()
-        async with self._one_stranger:
+        """Anyone can make a key, so a workspace checks those that are new one at a time."""
+        workspace = context.session.workspace
+        if peer.id in self._known:
+            return await self._ask_unless_trusted(context, peer)
+        async with self._one_stranger.setdefault(workspace, asyncio.Lock()):
             try:
-                return await ask_unless_known()
+                return await self._ask_unless_trusted(context, peer)
             except ProxyError:
                 await asyncio.sleep(STRANGERS_EVERY_S)
                 raise
 
+    async def _ask_unless_trusted(self, context: SandboxContext, peer: PublicKey) -> None:
+        subject, now = (peer.id, context.session.workspace), time.monotonic()
+        if now >= self._trusted_until.get(subject, 0):
+            await context.credentials.require_caller(peer)
+            self._trusted_until[subject], self._known[peer.id] = now + TRUSTED_S, True
 
-async def _relay(attachment: Attachment, wanted: m.Connect, caller: Stream) -> None:
+
+async def _watch(context: SandboxContext, authorize: Authorize, *sides: GuardedStream) -> None:
+    """Raise once the caller's key is no longer trusted, or the connection has long been silent."""
+    while time.monotonic() < max(each.used_at for each in sides) + context.settings.idle_seconds:
+        await asyncio.sleep(TRUSTED_S)
+        try:
+            await authorize()
+        except ProxyError as error:
+            raise ConnectionError(error.detail) from None
+    raise TimeoutError
+
+
+async def _relay(
+    attachment: Attachment, wanted: m.Connect, caller: Stream, authorize: Authorize
+) -> None:
     context = attachment.context
     attempt = Attempt(context.session, Destination("localhost", wanted.port))
     await context.gate.wait()
@@ -112,8 +133,9 @@ async def _relay(attachment: Attachment, wanted: m.Connect, caller: Stream) -> N
             return await MessageStream(outside).send(answer)
         await context.allow(attempt, Allowed(RULE))
         try:
-            await MessageStream(outside).send(m.Connected())
+            await MessageStream(outside).send(m.expect(m.Connected, answer))
             sides = Side(sandbox, messages.unread), Side(outside, b"")
-            return await Relay(*sides, attempt, context.throttle).run()
+            async with background(_watch(context, authorize, sandbox, outside)):
+                return await Relay(*sides, attempt, context.throttle).run()
         finally:
             context.log.ended(attempt)

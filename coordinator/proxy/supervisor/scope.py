@@ -108,6 +108,7 @@ class RequestScope:
                 break
         if answer.provider is not None and answer.provider not in self.attempt.providers:
             self.attempt.providers += (answer.provider,)
+        if all(each.provider != answer.provider for each in self._lent):
             self._lent += (answer,)
         return answer
 

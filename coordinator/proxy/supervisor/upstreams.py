@@ -11,7 +11,7 @@ from cachetools import LRUCache
 
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.http.http1 import Http1
-from coordinator.proxy.http.http2 import Http2, Http2Stream, Pace
+from coordinator.proxy.http.http2 import Http2, Http2Stream, MaySend, Pace
 from coordinator.proxy.http.messages import Response
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.routes import Route
@@ -55,8 +55,8 @@ class Upstreams:
     """A name's addresses can change, and with them its endpoints. So a connection is used again
     only for requests that the same endpoints have judged."""
 
-    def __init__(self, dialer: Dialer, dial: Dial, pace: Pace) -> None:
-        self._dialer, self._dial, self._pace = dialer, dial, pace
+    def __init__(self, dialer: Dialer, dial: Dial, pace: Pace, may_send: MaySend) -> None:
+        self._dialer, self._dial, self._pace, self._may_send = dialer, dial, pace, may_send
         self._idle: list[tuple[object, Http1, float]] = []
         """The most recently used is last. Each has its key, and the time until which it is kept."""
         self._shared: dict[Http2, object] = {}
@@ -156,7 +156,7 @@ class Upstreams:
             self._without_http2[Origin(route.destination, tls)] = True
             return Http1(stream)
         self.close_idle()
-        connection = Http2(stream, client=True, tls=tls)
+        connection = Http2(stream, client=True, tls=tls, may_send=self._may_send)
         self._shared[connection] = _key(route, tls)
         self._readers.start(lambda each: each.run(self._pace), connection)
         if self._closed:

@@ -30,7 +30,16 @@ async def inspector(scope: RequestScope, room: Room) -> Inspect | None:
     return partial(_inspect, scope)
 
 
-async def _inspect(scope: RequestScope, body: bytes, is_text: bool) -> bytes:
+async def _inspect(scope: RequestScope, given: bytes, is_text: bool) -> bytes:
+    """Start again if a revision comes while the message waits for a middleware or a secret."""
+    while True:
+        route, body = scope.route, await _filtered(scope, given, is_text)
+        await scope.context.gate.wait()
+        if route is scope.route:
+            return body
+
+
+async def _filtered(scope: RequestScope, body: bytes, is_text: bool) -> bytes:
     await _decide(scope, body, is_text)
     if scope.route.middlewares:
         await scope.run_middlewares(message := _Message(body), "websocket_message")

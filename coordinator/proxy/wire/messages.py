@@ -78,10 +78,16 @@ class Connect(ProxyMessage):
     sandbox: Text
     epoch: int
     port: Annotated[int, Field(ge=1, le=65_535)]
+    name: Annotated[str, Field(max_length=64)] = ""
+    """The caller's random name for the connection."""
+    received: Annotated[int, Field(ge=0)] | None = None
+    """To go on with a connection that lost its owner: how many bytes the caller has from it."""
 
 
 class Connected(ProxyMessage):
     kind: Literal["connected"] = "connected"
+    delivered: Annotated[int, Field(ge=0)] = 0
+    """How many of the caller's bytes the port has been given already."""
 
 
 class Detach(ProxyMessage):

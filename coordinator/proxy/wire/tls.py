@@ -17,6 +17,7 @@ class TlsStream(Stream):
 
     def __init__(self, stream: Stream, context: ssl.SSLContext, server: str | None) -> None:
         self._stream, self._ended = stream, False
+        self.got_close_notify = False
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server is None, server)
 
@@ -88,11 +89,11 @@ class TlsStream(Stream):
         try:
             while self._incoming.pending and not self._ended:
                 records.append(record := self._tls.read(RECORD_BYTES))
-                self._ended = not record
+                self._ended = self.got_close_notify = not record
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLZeroReturnError:
-            self._ended = True
+            self._ended = self.got_close_notify = True
         return b"".join(records)
 
     def _flush(self) -> None:

@@ -136,7 +136,8 @@ class _Parent:
                 log.warning("process %d was killed by signal %d; starting another", pid, -code)
                 self._start(child.successor())
                 continue
-            failure = failure or (code if code >= 0 else 1)
+            if -code not in _STOPS:  # a program that has drained ends by the signal that it got
+                failure = failure or (code if code >= 0 else 1)
             if not self._stopping:
                 self._signal_all(signal.SIGTERM)
         return failure

@@ -19,6 +19,11 @@
   "credentials" $given.tokenServices
   "supervisor" (concat $given.lenders $given.sandboxes $given.upstreams (list (dict "to" (list (dict "podSelector" $pods.credentials)) "ports" $lending)))
 }}
+{{- if .Values.api.sandboxPorts }}
+{{- $inbound := list (dict "port" 7444) }}
+{{- $_ := set $ingress "supervisor" (list (dict "from" (list (dict "podSelector" $pods.api)) "ports" $inbound)) }}
+{{- $_ := set $egress "api" (list (dict "to" (list (dict "podSelector" $pods.supervisor)) "ports" $inbound)) }}
+{{- end }}
 {{- range $role, $selector := $pods }}
 ---
 apiVersion: networking.k8s.io/v1

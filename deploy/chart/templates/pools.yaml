@@ -8,6 +8,9 @@
 {{- $args := list "supervisor" "--settings=supervisor.yaml" "--name=$(POD_NAME)" "--domain=$(DOMAIN)" "--timeout=60"
   (printf "--pool=%s" $pool) (printf "--capacity=%d" (int $spec.capacity)) (printf "--drain=%d" (int $spec.drainSeconds))
 }}
+{{- if $.Values.api.sandboxPorts }}
+{{- $args = concat $args (list (printf "--listen=%s:7444" $.Values.listenOn) "--address=$(POD_IP):7444") }}
+{{- end }}
 {{- $part := dict "root" $ "name" (printf "pool-%s" $pool) "pool" $pool "role" "supervisor" "key" "enrolment" "spec" $spec "args" $args
   "files" (dict "supervisor.yaml" (merge (deepCopy $spec.settings) (dict "credentials" $credentials)))
 }}
