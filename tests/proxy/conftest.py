@@ -3,7 +3,7 @@
 import asyncio
 import json
 import ssl
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, closing, nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -25,6 +25,7 @@ from coordinator.proxy.supervisor.decision_log import DecisionLog
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.middleware import Middlewares
 from coordinator.proxy.supervisor.scheduler import FairScheduler
+from coordinator.proxy.supervisor.service_client import ServiceClient
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.supervisor.throttle import Budget, Throttle, WorkspaceBudget
 from coordinator.proxy.wire.sockets import listening
@@ -135,7 +136,8 @@ class ProxyFixture:
         throttle = Throttle(FairScheduler(), Budget(settings.limits.sandbox), workspace)
         policy = Policy(self._policy, "policy", False, settings.middlewares)
         dialer, middlewares = Dialer(settings, None), Middlewares(settings.middlewares)
-        shared = Shared(settings, dialer, middlewares, self.log)
+        service = self._exits.enter_context(closing(ServiceClient(settings.credentials)))
+        shared = Shared(settings, dialer, middlewares, self.log, service)
         return SandboxContext(session, policy, throttle, shared)
 
     @property

@@ -27,7 +27,7 @@ from coordinator.proxy import certificates
 from coordinator.proxy.credentials import roots
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.supervisor.credential_cache import call_service
+from coordinator.proxy.supervisor.service_client import ServiceClient
 from coordinator.proxy.supervisor.settings import ServiceAddress
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.channel import Channel
@@ -347,7 +347,8 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
 
     async with proxied() as proxy:
         agent = await proxy.start_sandbox("acme", proxy.policy("GET /**"), "--silence", "600")
-        service = ServiceAddress(address=proxy.service[0], key=str(proxy.service[1]))
+        service = ServiceClient(ServiceAddress(address=proxy.service[0], key=str(proxy.service[1])))
+        proxy.cell.exits.callback(service.close)
         async with (
             Replica.connect(proxy.config, pool=POOL) as replica,
             background(replica.serve(rogue)),
@@ -363,7 +364,7 @@ async def test_an_old_owner_that_ignores_its_sdk_gets_no_secret_and_no_channel(p
                 where = {"destination": f"{NAME}:{proxy.upstream.port}", "tls": True, "path": "/"}
                 try:
                     want = m.SecretRequest(owner=owner, key="API_TOKEN", **where)
-                    return (await call_service(TlsIdentity(key), service, want)).secret
+                    return (await service.call(key, want)).secret
                 except ProxyError as refusal:
                     return refusal.detail
 

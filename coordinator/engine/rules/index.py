@@ -196,8 +196,8 @@ class Index:
             if session.phase is _RELEASING:
                 confirmed = owner.applied >= session.drop_directive
                 release_ms = 0 if confirmed else min(session.drop_deadline_ms, owner.deadline_ms)
-            elif owner.ended:
-                release_ms = 0
+            elif owner.ended:  # both times have passed, and a sandbox that is in use goes first
+                release_ms = int(bool(session.activity and session.activity.idle_since_ms))
             else:
                 deadline_ms = session.answer_by_ms
                 if plan := session.plan:

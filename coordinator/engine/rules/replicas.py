@@ -26,8 +26,8 @@ MAX_LIVE_REPLICAS = 20_000
 MAX_UNAPPLIED_DIRECTIVES = 100_000
 DEFAULT_DRAIN_MS = 5 * 60 * 1000
 """How long an operator's drain waits for a busy session, unless it is given a deadline."""
-SMALLEST_BATCH = 4
-OWN_DRAIN_ROUNDS = 128
+SMALLEST_BATCH = 16
+OWN_DRAIN_ROUNDS = 8
 
 
 def join(

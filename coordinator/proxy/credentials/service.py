@@ -70,10 +70,18 @@ class CredentialService:
     async def _serve(self, socket: Stream) -> None:
         stream, peer = await self._identity.answer(socket)
         messages = MessageStream(stream)
-        async with asyncio.timeout(HANDSHAKE_S):
-            request = await messages.receive()
-        if not isinstance(request, m.ServiceRequest):
-            return
+        while True:
+            async with asyncio.timeout(HANDSHAKE_S):
+                request = await messages.receive()
+            if not isinstance(request, m.ServiceRequest):
+                return
+            await messages.send(answer := await self._answer_or_decline(request, peer))
+            if isinstance(answer, m.Declined):  # so that a stranger cannot keep the connection
+                return
+
+    async def _answer_or_decline(
+        self, request: m.ServiceRequest, peer: PublicKey
+    ) -> m.ProxyMessage:
         owner = request.owner
         about = peer.id, owner.workspace[:256], owner.sandbox[:256], owner.epoch
         try:
@@ -84,7 +92,7 @@ class CredentialService:
         except InvalidInput as error:  # the operator's mistake, whose details are not for tenants
             log.error("cannot answer %s for %r/%r at epoch %d: %s", *about, error)
             answer = m.Declined(detail="the credential service's log says why it cannot answer")
-        await messages.send(answer)
+        return answer
 
     async def _answer(self, request: m.ServiceRequest, peer: PublicKey) -> m.ProxyMessage:
         workspace = request.owner.workspace

@@ -28,6 +28,7 @@ from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.guarded import Gate, GuardedStream
 from coordinator.proxy.supervisor.middleware import Middlewares
 from coordinator.proxy.supervisor.revisions import NO_POLICY, OpenWork, Revised
+from coordinator.proxy.supervisor.service_client import ServiceClient
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.supervisor.throttle import Throttle
 from coordinator.proxy.supervisor.upstreams import Upstreams
@@ -44,6 +45,7 @@ class Shared(NamedTuple):
     dialer: Dialer
     middlewares: Middlewares
     log: DecisionLog
+    service: ServiceClient
 
 
 class SandboxContext:
@@ -52,7 +54,7 @@ class SandboxContext:
     ) -> None:
         """With no policy, everything is denied."""
         self.session, self.policy, self.throttle = session, policy, throttle
-        self.settings, self.dialer, self.middlewares, self.log = shared
+        self.settings, self.dialer, self.middlewares, self.log, self._service = shared
         self.gate, self.open_work = Gate(session.check), OpenWork(throttle, self.log)
         self.sent_secrets = SentSecrets()
         self.svid: str | None = None
@@ -141,8 +143,9 @@ class SandboxContext:
             await self.pay_for_a_record(attempt)
 
     def _new_credentials(self) -> CredentialCache:
-        service = self.settings.credentials
-        return CredentialCache(self.session, service, self.throttle, self.gate, lambda: self.svid)
+        return CredentialCache(
+            self.session, self._service, self.throttle, self.gate, lambda: self.svid
+        )
 
     async def pay_for_a_record(self, attempt: Attempt) -> None:
         await self.throttle.spend("log", RECORD_BYTES + min(len(attempt.path), MAX_TEXT_CHARS))

@@ -20,14 +20,11 @@ from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.patterns import scope_of
 from coordinator.proxy.policy.targets import Target
 from coordinator.proxy.supervisor.guarded import Gate
-from coordinator.proxy.supervisor.service_probe import UNREACHABLE
-from coordinator.proxy.supervisor.settings import ServiceAddress
+from coordinator.proxy.supervisor.service_client import ServiceClient
 from coordinator.proxy.supervisor.throttle import Throttle
 from coordinator.proxy.wire import messages as m
-from coordinator.proxy.wire.identity import TlsIdentity, identity_of
-from coordinator.proxy.wire.streams import MessageStream, log
+from coordinator.proxy.wire.streams import log
 
-REQUEST_S = 20.0
 RETRY_DELAYS_S = (0.01, 0.02, 0.05, 0.1, 0.2, *[0.5] * 20)
 SECRETS_KEPT = 64
 HOSTS_KEPT = 32
@@ -48,31 +45,11 @@ class _Intermediate(NamedTuple):
         return left > fraction * certificates.INTERMEDIATE_LIFE
 
 
-async def call_service(
-    identity: TlsIdentity, service: ServiceAddress, request: m.ProxyMessage
-) -> m.ProxyMessage:
-    """Send one request. Raise `ProxyError` if the service declines or cannot be reached."""
-    address, key = Destination.parse(service.address), PublicKey.parse(service.key)
-    try:
-        async with asyncio.timeout(REQUEST_S):
-            with await identity.dial(address, key) as stream:
-                messages = MessageStream(stream)
-                await messages.send(request)
-                answer = await messages.receive()
-    except OSError as error:
-        # The agent is not shown the error, which may name the service's address.
-        log.warning("no answer from the credential service at %s: %r", address, error)
-        raise ProxyError("credential_unavailable", UNREACHABLE) from None
-    if isinstance(answer, m.Declined):
-        raise ProxyError(answer.code, answer.detail)
-    return answer
-
-
 class CredentialCache:
     def __init__(
         self,
         session: Session,
-        service: ServiceAddress,
+        service: ServiceClient,
         throttle: Throttle,
         gate: Gate,
         svid: Callable[[], str | None],
@@ -191,7 +168,7 @@ class CredentialCache:
         while True:
             await self._gate.wait()
             try:
-                return await call_service(identity_of(self._session.key), self._service, request)
+                return await self._service.call(self._session.key, request)
             except ProxyError as error:
                 if error.code != "no_owner" or (delay_s := next(delays_s, None)) is None:
                     raise

@@ -13,6 +13,9 @@ from coordinator.proxy.wire.tls import HANDSHAKE_S, TlsStream
 
 REDIAL_S = 0.25
 SLOW_DIAL_S = 1.5
+SLOT_S = 0.008
+"""A dial starts when the one before has ended, or has taken this long. The first of a burst then
+ends first, and its agent's requests do not wait behind all the other handshakes."""
 KEPT_S = HANDSHAKE_S - 2
 """A runtime hangs up on a replica that has shown no grant within `HANDSHAKE_S`."""
 
@@ -23,6 +26,7 @@ Dialled = tuple[TlsStream, bytes]
 class RuntimeDialer:
     def __init__(self) -> None:
         self._ready: dict[object, Dialled] = {}
+        self._dialling = asyncio.Lock()
 
     async def prepare(self, upcoming: Upcoming) -> None:
         """Connect, and read the runtime's challenge. The present owner notices nothing."""
@@ -44,7 +48,11 @@ class RuntimeDialer:
             if ready[0].is_quiet:
                 return ready
             ready[0].close()
-        return await _dial_runtime(session, address, key, throttle), b""
+        await self._dialling.acquire()
+        with ExitStack() as slot:
+            slot.callback(self._dialling.release)
+            slot.callback(asyncio.get_running_loop().call_later(SLOT_S, slot.close).cancel)
+            return await _dial_runtime(session, address, key, throttle), b""
 
     def _expire(self, subject: object, ready: Dialled) -> None:
         if self._ready.get(subject) is ready:

@@ -1,7 +1,7 @@
 """The handler that a replica runs for each session, and the state that its sessions share."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -18,6 +18,7 @@ from coordinator.proxy.supervisor.inbound import Inbound
 from coordinator.proxy.supervisor.middleware import Middlewares
 from coordinator.proxy.supervisor.runtime_dialer import RuntimeDialer, in_words
 from coordinator.proxy.supervisor.scheduler import FairScheduler
+from coordinator.proxy.supervisor.service_client import ServiceClient
 from coordinator.proxy.supervisor.service_probe import ServiceProbe
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.supervisor.throttle import Budget, Throttle, WorkspaceBudget
@@ -43,14 +44,16 @@ class Supervisor:
         self._policies = ParserPool(partial(_parse, settings), POLICIES_KEPT)
         self._service = ServiceProbe(settings.credentials)
         self._middlewares = Middlewares(settings.middlewares)
-        self._shared = Shared(settings, dialer, self._middlewares, self._log)
+        service = ServiceClient(settings.credentials)
+        self._shared = Shared(settings, dialer, self._middlewares, self._log, service)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._dialer.learn_own_servers()
         loops = self._log.run, self._dialer.refresh_own_servers, self._service.run
         async with self._middlewares.running(), background(*(run() for run in loops)):
-            yield
+            with closing(self._shared.service):
+                yield
 
     def listening(self, address: Destination) -> AbstractAsyncContextManager[None]:
         """Accept connections into its sandboxes."""

@@ -9,8 +9,11 @@ import asyncio
 import base64
 import ssl
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 
 from coordinator import PublicKey, SigningKey
 from coordinator.proxy import certificates
@@ -34,12 +37,13 @@ class TlsIdentity:
         self._context_for = lru_cache(PEERS_KEPT)(self._context)  # loading a key is slow
 
     async def dial(self, address: Destination, server: PublicKey) -> TlsStream:
-        context = self._context_for(ssl.PROTOCOL_TLS_CLIENT, server.raw)
         name = base64.b32encode(self._key.public.raw).decode().rstrip("=").lower()
         async with asyncio.timeout(HANDSHAKE_S):
             socket = await connect(*address)
             try:
-                return await TlsStream.start(socket, context, name)
+                stream = await TlsStream.start(socket, self._as_client, name)
+                _require_signed_by(server, stream.peer_certificate)
+                return stream
             except BaseException:
                 socket.close()
                 raise
@@ -52,7 +56,7 @@ class TlsIdentity:
             try:
                 client = PublicKey(base64.b32decode(f"{name}====", casefold=True))
                 if not claimed:  # a second hello must not name another key
-                    connection.context = self._context_for(ssl.PROTOCOL_TLS_SERVER, client.raw)
+                    connection.context = self._context_for(client.raw)
                     claimed.append(client)
             except ValueError:
                 return ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
@@ -61,9 +65,17 @@ class TlsIdentity:
         context.sni_callback, context.num_tickets = on_name, 0
         return await TlsStream.start(socket, context, None), claimed[0]
 
-    def _context(self, side: ssl._SSLMethod, peer_key: bytes) -> ssl.SSLContext:
-        """Build a context that trusts only `peer_key`."""
-        context, peer = _strict(side), PublicKey(peer_key)
+    @cached_property
+    def _as_client(self) -> ssl.SSLContext:
+        """One context serves for every server, so `dial` checks the certificate itself."""
+        context = _strict(ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_mode = ssl.CERT_NONE
+        self._tls_key.load(context, self._certificate)
+        return context
+
+    def _context(self, peer_key: bytes) -> ssl.SSLContext:
+        """Build a server's context that trusts only `peer_key`."""
+        context, peer = _strict(ssl.PROTOCOL_TLS_SERVER), PublicKey(peer_key)
         self._tls_key.load(context, self._certificate)
         # Nobody checks the signature on a trust anchor, so this side can make it.
         issuer = certificates.Issuer(certificates.subject_name("anchor"), self._key.native)
@@ -71,6 +83,14 @@ class TlsIdentity:
         anchor = certificates.issue(issuer, subject, peer.native, _ALWAYS, uses)
         context.load_verify_locations(cadata=anchor.public_bytes(certificates.PEM).decode())
         return context
+
+
+def _require_signed_by(key: PublicKey, der: bytes) -> None:
+    try:
+        certificate = x509.load_der_x509_certificate(der)
+        key.native.verify(certificate.signature, certificate.tbs_certificate_bytes)
+    except (ValueError, InvalidSignature, x509.InvalidVersion):
+        raise ssl.SSLCertVerificationError("the server does not hold the expected key") from None
 
 
 def _strict(side: ssl._SSLMethod) -> ssl.SSLContext:

@@ -3,7 +3,7 @@
 A runtime and its replica share one channel. Its first stream carries the handshake:
 `Challenge`, `Attach`, `Attached` and `ActivateFence`. Later the runtime may send `Svid` and
 `Refusals`, and the replica `Detach`. A connection to the credential service, which holds the
-secrets and the root CA, carries one request and one response. A connection into a sandbox starts
+secrets and the root CA, carries one request at a time. A connection into a sandbox starts
 with `Connect` on each of its two hops, and carries the port's own bytes after `Connected`.
 """
 

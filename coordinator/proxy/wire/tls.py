@@ -39,6 +39,11 @@ class TlsStream(Stream):
         return self._tls.selected_alpn_protocol()
 
     @property
+    def peer_certificate(self) -> bytes:
+        """In DER. The handshake has shown that the peer holds its key."""
+        return self._tls.getpeercert(binary_form=True) or b""
+
+    @property
     def is_quiet(self) -> bool:
         return self._stream.is_quiet and not (self._ended or self._incoming.pending)
 
