@@ -43,36 +43,36 @@ from coordinator.worker.term import Term
 
 MOST_SEEDS = 150
 LAST_CAUGHT_BY = {
-    "no_fencing": 13,
-    "no_retired_keys": 0,
+    "no_fencing": 190,
+    "no_retired_keys": 1,
     "session_outlives_its_key": 1,
-    "rejection_of_any_revision": 3,
+    "rejection_of_any_revision": 4,
     "publish_before_accept": 0,
-    "count_from_arrival": 47,
-    "no_directive_number": 0,
+    "count_from_arrival": 22,
+    "no_directive_number": 10,
     "no_waiting_out": 8,
-    "no_epoch_check": 3,
-    "no_tombstones": 2,
-    "no_failover": 9,
-    "a_limit_that_nobody_set": 4,
-    "no_reason_for_waiting": 98,
-    "trust_in_the_workers_clock": 2,
+    "no_epoch_check": 1,
+    "no_tombstones": 7,
+    "no_failover": 8,
+    "a_limit_that_nobody_set": 12,
+    "no_reason_for_waiting": 3,
+    "trust_in_the_workers_clock": 1,
     "no_digest_after_compaction": 17,
     "no_memory_of_a_revocation": 1,
     "no_gate": 3,
     "no_encryption": 0,
     "no_push_numbers": 29,
     "pushing_any_command": 0,
-    "no_quiet_moment": 0,
-    "ordering_every_move": 0,
-    "no_preparation": 0,
-    "any_successor": 0,
+    "no_quiet_moment": 1,
+    "ordering_every_move": 1,
+    "no_preparation": 1,
+    "any_successor": 1,
     "a_pause_taken_for_a_death": 0,
-    "no_death_notice": 0,
-    "no_spread": 0,
-    "spread_in_mid_deploy": 0,
-    "suspend_by_the_log_alone": 0,
-    "advice_at_once": 0,
+    "no_death_notice": 4,
+    "no_spread": 1,
+    "spread_in_mid_deploy": 1,
+    "suspend_by_the_log_alone": 1,
+    "advice_at_once": 2,
 }
 """Tried first, to save time. Any change to the code may change what each seed does."""
 
@@ -282,9 +282,9 @@ def a_pause_taken_for_a_death(patch):
         start(cluster, *arguments)
 
     def reporting(process):
-        for node in clusters[0].replicas:
+        for node, replica in clusters[0].replicas.items():
             if node.process is process:
-                clusters[0].report_death(node)
+                clusters[0].network.append(Message(Topic.REPORTS, 0, replica._table.death_notice()))
         pause(process)
 
     patch.setattr(SimCluster, "__init__", noting)
