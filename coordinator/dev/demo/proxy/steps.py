@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+import psutil
+
 from coordinator import InvalidInput, Phase
 from coordinator.dev.demo.cell import demo_cell, expect, until
 from coordinator.dev.demo.proxy.agent import Events
@@ -88,47 +90,58 @@ async def revise(proxy: ProxyDeployment) -> str:
 
 async def kill(proxy: ProxyDeployment) -> str:
     await proxy.wait_for_log("bravo", "joined pool")
+    [child] = psutil.Process(proxy.processes["alpha"].pid).children()
     epochs, began = [(await proxy.serving(w)).epoch for w in WORKSPACES], time.monotonic()
-    proxy.processes["alpha"].send(signal.SIGKILL)
-    proxy.start_supervisor("charlie")
-    await _expect_frozen(proxy, ACME, epochs[0])
+    child.kill()
     for workspace, epoch in zip(WORKSPACES, epochs, strict=True):
         await proxy.serving(workspace, epoch)
         await _expect_forwarded(proxy, workspace)
     seconds, owners = time.monotonic() - began, " and ".join(sorted(await _owners(proxy)))
     return (
-        "alpha was killed. With no owner, curl got a 503 and nothing left. After "
-        f"{seconds:.1f} s both flow through {owners}."
+        f"alpha's replica was killed, and its parent process said so. After {seconds:.1f} s both "
+        f"flow through {owners}."
     )
 
 
 async def drain(proxy: ProxyDeployment) -> str:
-    await proxy.wait_for_log("charlie", "joined pool")
     before = await proxy.serving(ACME)
-    await proxy.operator.drain(before.owner_id or "")
+
+    async def restarted() -> bool:
+        return sum(each.state == "live" for each in await proxy.operator.replicas()) == 2
 
     async def empty() -> bool:
         return before.owner not in await _owners(proxy)
 
+    await until(restarted, "alpha's new replica to join")
+    async with proxy.agents[ACME].following(f"{proxy.upstream.url}/events") as events:
+        await proxy.operator.drain(before.owner_id or "")
+        for _ in range(5):
+            await _expect_events(events)
     await until(empty, f"{before.owner} to be drained")
     for workspace in WORKSPACES:
         await _expect_forwarded(proxy, workspace)
     await proxy.operator.uncordon(before.owner_id or "")
-    return f"{before.owner} was drained, and both flow through {(await proxy.serving(ACME)).owner}."
+    return (
+        f"{before.owner} was drained while {ACME} read a stream, which ran on until {ACME} closed "
+        f"it. Both then flow through {(await proxy.serving(ACME)).owner}."
+    )
 
 
 async def resume(proxy: ProxyDeployment) -> str:
     before = await proxy.serving(ACME)
     await proxy.authority.suspend(SANDBOX, workspace=ACME)
     await proxy.authority.wait_for(SANDBOX, Phase.SUSPENDED, workspace=ACME)
-    await _expect_frozen(proxy, ACME, before.epoch)
+    await proxy.wait_for_log(ACME, f"frozen at epoch {before.epoch}\n")
+    seen, url = len(proxy.upstream.seen), f"{proxy.upstream.url}/data"
+    held = asyncio.create_task(proxy.agents[ACME].call(METHODS[ACME], url))
     await proxy.operator.cordon(before.owner_id or "")  # or it could go back there
+    expect(not held.done() and len(proxy.upstream.seen) == seen, "its request to be held")
     await proxy.authority.resume(SANDBOX, workspace=ACME)
     after = await proxy.serving(ACME, before.epoch)
     await proxy.operator.uncordon(before.owner_id or "")
     expect(after.owner != before.owner, "it to resume on another replica")
-    await _expect_forwarded(proxy, ACME)
-    return f"{ACME} was suspended on {before.owner}, got 503s, and resumed on {after.owner}."
+    expect((await held)[0] == 200, "the held request to be served")
+    return f"{ACME} was suspended on {before.owner}. Its request waited for {after.owner}."
 
 
 async def pause(proxy: ProxyDeployment) -> str:
