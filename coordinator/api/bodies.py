@@ -100,11 +100,11 @@ class AdmitBody(RunBody, TermsBody):
     labels: Labels | None = None
 
 
-class GuardBody(SelectedBody):
+class GenerationBody(SelectedBody):
     generation: Guard = None
 
 
-class SuspendBody(GuardBody):
+class GuardBody(GenerationBody):
     if_idle_since: Count | None = Field(
         None, description="A status's `idle_since_ms`. Refuse if it has had any work since."
     )
@@ -117,7 +117,7 @@ class ResumeBody(ChangeBody):
     runtime_key: KeyText | None = Field(None, description="It retires the one before.")
 
 
-class ReviseBody(GuardBody, TermsBody):
+class ReviseBody(GenerationBody, TermsBody):
     labels: LabelChanges | None = Field(None, description="Merged in. A null removes one.")
     if_changed: Annotated[bool, Strict()] | None = Field(
         None, description="A policy that it already has does not take the next revision."

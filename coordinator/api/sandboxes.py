@@ -156,7 +156,7 @@ def _add_route(
     )(send)
 
 
-_add_route(c.Suspend, bodies.SuspendBody, "Release its session.")
+_add_route(c.Suspend, bodies.GuardBody, "Release its session.")
 _add_route(c.Resume, bodies.ResumeBody, "Give it a new session.")
 _add_route(
     c.Revise,

@@ -54,7 +54,7 @@ class Term:
         self._metrics = LeaderMetrics(leader.state)
         self._appending_since_ms = self._appended_ms = context.clock.now_ms()
         self._linger = AdaptiveLinger(context.clock, LINGER_PER_APPEND)
-        self._resign = self._lingering = False
+        self._resign = self._has_resigned_to_stop = self._lingering = False
         self._refused_push_kib = 0
 
     @property
@@ -65,6 +65,14 @@ class Term:
     async def run(self) -> None:
         """Lead, and return after a clean handover. Raise `Deposed` or `Halted` otherwise."""
         self._control.step_down = False
+        try:
+            await self._lead()
+        except Deposed:
+            # The successor may claim the cell while the last messages are still being sent.
+            if not self._has_resigned_to_stop:
+                raise
+
+    async def _lead(self) -> None:
         async with background(
             *(lane.run() for lane in self._lanes.values()),
             *(lane.poll_end(self._replicas_reachable) for lane in self._lanes.values()),
@@ -167,6 +175,7 @@ class Term:
         if resign or self._leader.ahead_of_the_log:
             self._close_batch(resign)
             await self._closed.join()
+        self._has_resigned_to_stop = resign and self._control.stopping
         with suppress(TimeoutError):
             async with self._context.clock.timeout(FLUSH_S):
                 for sender in (self._replies, self._notices.publisher, self._projector):

@@ -255,7 +255,7 @@ def a_new_owner_on_an_older_revision(history):
 @illegal(5, "ended")
 def an_ended_replica_renewed(history):
     renewed = logged(history, "lease_renewed")[1]
-    append(history, renewed | {"kind": "replica_ended"}, renewed)
+    append(history, renewed | {"kind": "replica_ended", "standing": "expired"}, renewed)
 
 
 @illegal(5, "the format level did not rise")

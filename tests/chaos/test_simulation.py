@@ -32,7 +32,7 @@ def test_the_fixed_seeds_pass_and_reach_rare_states():
     for report in reports(SEEDS, jobs=1):
         total.add(report)
     assert (total.findings, total.verdict) == ([], "passed")
-    assert set(total.faults) == set(FAULTS)
+    assert set(total.faults) == {*FAULTS, "deploy"}
     rare = {
         *("batch of a sealed term", "repeated batch"),
         *("stale write that a fence refused", "session reopened at its epoch", "call unknown"),
@@ -89,10 +89,12 @@ def test_a_seed_gives_the_same_bytes_in_any_process_and_after_any_other():
 
 
 def test_the_command_reports_counts_and_writes_a_page(tmp_path):
-    done = coordinator_json("chaos", "simulate", "--seeds", 2, "--jobs", 2, cwd=tmp_path)
+    done = coordinator_json(
+        "chaos", "simulate", "--seed", 2, "--seeds", 2, "--jobs", 2, cwd=tmp_path
+    )
     assert (done["ok"], done["violations"], done["runs"]) == (True, 0, {"passed": 2})
     assert min(done["faults"], done["operations"]) > 0
-    assert "Simulation of seeds 0 to 1" in (tmp_path / "chaos-report.html").read_text()
+    assert "Simulation of seeds 2 to 3" in (tmp_path / "chaos-report.html").read_text()
     nowhere = coordinator_json("chaos", "simulate", "--report", tmp_path / "no" / "x", code=2)
     assert "cannot write" in nowhere["message"]
 
@@ -103,7 +105,7 @@ def test_a_violation_exits_1_and_prints_the_command_that_repeats_it(monkeypatch,
         return CliRunner().invoke(coordinator, arguments, standalone_mode=False)
 
     no_tombstones(monkeypatch)
-    many = run("chaos", "simulate", "--seeds", "6", "--jobs", "1")
+    many = run("chaos", "simulate", "--seeds", "8", "--jobs", "1")
     repeat = many.stdout.partition("Repeat it with: coordinator ")[2].splitlines()[0]
     one = run(*repeat.split(), "--json")
     found = json.loads(one.stdout)

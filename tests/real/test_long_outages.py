@@ -26,7 +26,7 @@ async def test_a_sandbox_goes_on_after_losing_its_pool_and_after_losing_kafka(de
 
         async with proxy.running():
             proxy.start_supervisor("first")
-            agent = await proxy.start_sandbox("acme", proxy.policy("GET /**"))
+            agent = await proxy.start_sandbox("acme", proxy.policy("GET /**"), "--hold", "0")
             await proxy.serving("acme")
 
             proxy.processes.children["first"].terminate()

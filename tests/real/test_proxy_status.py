@@ -31,7 +31,7 @@ async def says(proxy, words):
 
 async def test_a_sandbox_wakes_at_another_address_with_another_key(proxied):
     async with proxied() as proxy:
-        old = await one_sandbox(proxy, proxy.policy("GET /**"))
+        old = await one_sandbox(proxy, proxy.policy("GET /**"), "--hold", "0")
         cli, url = proxy.cell.cli, f"{proxy.upstream.url}/x"
         old_key = (await cli("key", "show", proxy.folder / "acme.pem"))["key"]
         await cli("sandbox", "suspend", *BOX, *WAIT)
@@ -59,7 +59,7 @@ async def test_a_sandbox_wakes_at_another_address_with_another_key(proxied):
 async def test_each_bad_policy_fails_the_wait_with_its_cause(proxied, tmp_path):
     async with proxied() as proxy:
         good, file = proxy.policy("GET /**"), tmp_path / "policy.yaml"
-        agent, url = await one_sandbox(proxy, good), f"{proxy.upstream.url}/x"
+        agent, url = await one_sandbox(proxy, good, "--hold", "0"), f"{proxy.upstream.url}/x"
         with_binaries = yaml.safe_load(good)
         with_binaries["network_policies"]["api"]["binaries"] = [{"path": "/usr/bin/curl"}]
         revise = "sandbox", "revise", *BOX, "--policy", file, *WAIT
