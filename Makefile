@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-browser test-clients check-deploy model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
+.PHONY: install demo test test-fast test-browser test-clients check-deploy runtime-bundle model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
 
 install: .venv/.installed
 
@@ -33,6 +33,10 @@ test-clients: install
 
 check-deploy: install
 	$(BIN)/python -m pytest -m deploy -rP --show-capture=stdout $(ARGS)
+
+runtime-bundle: install
+	rm -rf build/runtime-bundle
+	$(BIN)/python -m coordinator.dev.bundle build/runtime-bundle
 
 model:
 	$(PYTHON) -m tests.spin.check

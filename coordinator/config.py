@@ -22,7 +22,8 @@ from pydantic import (
 
 from coordinator.documents import matching
 from coordinator.errors import InvalidInput
-from coordinator.files import read_secret, read_text
+from coordinator.files import read_text
+from coordinator.key_files import read_key
 from coordinator.protocol.codec import explain, printable
 from coordinator.protocol.keys import PublicKey, SigningKey
 from coordinator.protocol.timing import Milliseconds, Timing
@@ -34,7 +35,6 @@ MAVEN_VARIABLE = "COORDINATOR_MAVEN_URL"
 VARIABLE_PREFIX = "COORDINATOR_"
 
 MAX_CONFIG_BYTES = 1024 * 1024
-MAX_KEY_FILE_BYTES = 4096
 _ID_KEYS = ("cell", "workspace", "prefix", "username", "sentinel_username")
 _BARE_TYPES = (int, float, date, time, datetime)
 MAX_CONFIG_PARTS = 50_000
@@ -241,14 +241,6 @@ class Config(Model):
 
 
 ConfigSource = Config | str | os.PathLike[str] | None
-
-
-def read_key(path: Path, what: str) -> SigningKey:
-    pem = read_secret(path, MAX_KEY_FILE_BYTES, what)
-    try:
-        return SigningKey.from_pem(pem)
-    except InvalidInput as error:
-        raise InvalidInput(f"{what} {path} is {error}") from None
 
 
 def read_config(file: Path, environment: Mapping[str, str]) -> Config:

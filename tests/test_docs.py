@@ -98,4 +98,4 @@ def test_a_mistake_in_a_sample_is_told_in_words(tmp_path, right, wrong, told):
 
 def test_the_sample_of_every_protocol_can_be_enforced():
     [sample] = blocks("docs/proxy-protocols.md", "yaml")
-    assert Policy(sample.encode(), "sample", ignore_binaries=False).problems == {}
+    assert Policy(sample.encode(), "sample", ignore_binaries=False).problems(confined=False) == {}

@@ -10,7 +10,8 @@ import uvloop
 
 from coordinator import Fence, PublicKey, SigningKey
 from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.runtime.sidecar import Runtime, RuntimeOptions
+from coordinator.proxy.runtime.agent import Agent, RuntimeOptions
+from coordinator.proxy.runtime.runtime import Runtime
 
 FIRST_ADDRESS = IPv4Address("127.77.0.1")
 
@@ -37,7 +38,7 @@ async def serve(
         for sandbox, key, listen, proxy in runtime_specs(number, ports, prefix):
             fence = Fence(key, root=PublicKey.parse(root), workspace=workspace, sandbox=sandbox)
             listening = asyncio.Event()
-            runtime = Runtime(fence, key, RuntimeOptions(listen, proxy))
+            runtime = Runtime(fence, key, Agent(RuntimeOptions(listen, proxy)))
             group.create_task(runtime.serve(listening.set))
             await listening.wait()
         print("ready", flush=True)

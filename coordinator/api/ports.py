@@ -9,7 +9,6 @@ from fastapi import APIRouter, Path, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from coordinator.api.middleware import response_for
-from coordinator.api.owners import PortConnection
 from coordinator.api.sandboxes import Target
 from coordinator.api.sandboxes import router as sandboxes
 from coordinator.api.service import Authenticated, Caller
@@ -19,6 +18,8 @@ from coordinator.protocol.enums import Reason, Role
 from coordinator.protocol.values import AboutSandbox
 from coordinator.proxy.http import messages as http
 from coordinator.proxy.http.http1 import Http1
+from coordinator.proxy.inbound_client import InboundConnection
+from coordinator.proxy.wire.messages import Connect
 from coordinator.tasks import background
 
 METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
@@ -107,8 +108,9 @@ class _Forwarded(Response):
         caller, target = self._caller, self._target
         resume = Resume(**dict(target), reason=f"a request for port {self._port}")
         wake = partial(caller.cell.commands.call, resume, None, on_behalf_of=caller.key)
-        owners, follower = caller.service.owners, caller.cell.follower
-        await (stream := PortConnection(owners, follower, target.key, self._port, wake)).open()
+        owners, wanted = caller.service.owners, Connect(**dict(target), epoch=0, port=self._port)
+        find_owner = partial(owners.find_owner, caller.cell.follower, target.key, wake)
+        await (stream := InboundConnection(owners.key, wanted, find_owner)).open()
         try:
             with stream:
                 await self._check_token()  # it may have been revoked while the sandbox woke

@@ -20,7 +20,8 @@ S = TypeVar("S")
 
 @click.command(cls=Command)
 @click.option("--proxy", is_flag=True, help="Watch the shared egress proxy govern curl instead.")
-def demo(proxy: bool) -> int:
+@click.option("--confined", is_flag=True, help="Watch `coordinator run` confine an agent instead.")
+def demo(proxy: bool, confined: bool) -> int:
     """Watch ownership survive a kill and a pause.
 
     Starts a real Kafka, a real Redis, a worker and three replicas on loopback, checks each step of
@@ -28,7 +29,14 @@ def demo(proxy: bool) -> int:
     """
     began = time.monotonic()
     results: list[dict[str, Any]] = []
-    if proxy:
+    if proxy and confined:
+        raise click.UsageError("give --proxy or --confined, and not both.")
+    if confined:
+        require_proxy_extra()
+        from coordinator.dev.demo.confined import steps as agent
+
+        code = run_async(_run_steps(agent.set_up(), agent.STEPS, results, output.wants_json()))
+    elif proxy:
         require_proxy_extra()
         from coordinator.dev.demo.proxy import steps
 

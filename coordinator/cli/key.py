@@ -9,8 +9,8 @@ from coordinator import InvalidInput, Operator, PublicKey, Reason, Refused, Sign
 from coordinator.cli import output
 from coordinator.cli.base import FILE, UNSEEN_HINT, Group, attribution_options, unseen_option
 from coordinator.cli.execution import as_operator, load_config, timeout_option
-from coordinator.config import read_key
 from coordinator.files import write_durably
+from coordinator.key_files import read_key
 
 file_argument = click.argument("file", type=FILE)
 

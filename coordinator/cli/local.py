@@ -16,16 +16,12 @@ from coordinator.dev.local.stack import Stack
 from coordinator.errors import InvalidInput
 from coordinator.protocol.codec import printable
 from coordinator.protocol.timing import MAX_LEASE_MS, MIN_LEASE_MS
+from coordinator.proxy.runtime.variables import proxy_variables
 
 if TYPE_CHECKING:
     from coordinator.dev.local.proxy import LocalProxy
 
 ACTIVE_WITHIN_S = 60.0
-_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
-_CA_VARIABLES = (
-    *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"),
-    *("GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
-)
 
 directory_option = click.option(
     "--dir",
@@ -98,8 +94,7 @@ def sandbox(sandbox_id: str, directory: Path, policy: bytes, labels: dict[str, s
             return await proxy.govern(authority, sandbox_id, policy, labels)
 
     active, address = run_async(govern())
-    variables = dict.fromkeys(_PROXY_VARIABLES, f"http://{address}")
-    variables |= dict.fromkeys(_CA_VARIABLES, str(proxy.bundle))
+    variables = proxy_variables(address, proxy.bundle)
     if output.wants_json():
         about = {"proxy": f"http://{address}", "ca": str(proxy.bundle), "variables": variables}
         return output.print_json({"sandbox": active.model_dump(mode="json"), **about})

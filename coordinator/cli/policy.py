@@ -20,13 +20,15 @@ from coordinator.proxy.policy.notes import notes_on
 from coordinator.proxy.policy.rules import MAX_POLICY_BYTES, Policy
 from coordinator.proxy.policy.schema import MAX_INSPECTED_BYTES
 from coordinator.proxy.policy.targets import Target, split_url
+from coordinator.proxy.wire.messages import Program
 
 policy_file = combine(
     click.argument("file", type=FILE),
+    click.option("--confined", is_flag=True, help="Judge it for `run`, and not for a sidecar."),
     click.option(
         "--ignore-binaries",
         is_flag=True,
-        help="Let every program in the sandbox use every entry, as the supervisor's setting does.",
+        help="With a sidecar, let every program use every entry, as the supervisor's setting does.",
     ),
     click.option(
         "--middleware",
@@ -45,18 +47,19 @@ def policy() -> None:
 
 @policy.command()
 @policy_file
-def check(file: Path, ignore_binaries: bool, middlewares: tuple[str, ...]) -> int:
-    """Exit 0 if the supervisor can enforce all of the network policy, or 1 and name each field."""
-    read = _read(file, ignore_binaries, middlewares)
-    notes = notes_on(read)
+def check(file: Path, confined: bool, **options: Any) -> int:
+    """Exit 0 if all of the policy can be enforced, or 1 and name each field."""
+    read = _read(file, confined, **options)
+    found, notes = read.problems(confined), notes_on(read, confined)
     if output.wants_json():
-        problems = [{"field": field, "message": why} for field, why in read.problems.items()]
+        problems = [{"field": field, "message": why} for field, why in found.items()]
         output.print_json({"ok": not problems, "problems": problems, "notes": notes})
     else:
-        verdict = "cannot be enforced, so it allows nothing" if read.problems else "can be enforced"
-        lines = [*read.problems.values(), *(f"Note: {note}." for note in notes)]
-        click.echo("\n".join(map(printable, [*lines, f"The network policy {verdict}."])))
-    return 1 if read.problems else 0
+        verdict = "cannot be enforced, so it allows nothing" if found else "can be enforced"
+        lines = [*found.values(), *(f"Note: {note}." for note in notes)]
+        subject = "The policy" if confined else "The network policy"
+        click.echo("\n".join(map(printable, [*lines, f"{subject} {verdict}."])))
+    return 1 if found else 0
 
 
 @policy.command()
@@ -64,14 +67,32 @@ def check(file: Path, ignore_binaries: bool, middlewares: tuple[str, ...]) -> in
 @click.argument("method")
 @click.argument("url")
 @click.option("--body", type=FILE, help="Holds the request's JSON, for GraphQL, JSON-RPC or MCP.")
-def explain(file: Path, method: str, url: str, body: Path | None, **options: Any) -> int:
+@click.option(
+    "--binary",
+    "binaries",
+    multiple=True,
+    metavar="PATH",
+    help="The program that connects, which implies --confined. Repeat it for each ancestor.",
+)
+def explain(
+    file: Path,
+    method: str,
+    url: str,
+    body: Path | None,
+    binaries: tuple[str, ...],
+    confined: bool,
+    **options: Any,
+) -> int:
     """Say which rule decides a request. It exits 1 if the request is denied.
 
     A ws:// or wss:// URL asks for a WebSocket, and the method WEBSOCKET_TEXT for a message on it.
     It looks no name up and runs no middleware, so the supervisor may still refuse a request.
     """
     text = "" if body is None else read_text(body, MAX_INSPECTED_BYTES, "the body")
-    found = _explain(_read(file, **options), method, url, text)
+    if not all(path.startswith("/") for path in binaries):
+        raise InvalidInput("--binary must be an absolute path, as it is inside the sandbox")
+    program = Program(next(iter(binaries), None), names=binaries) if confined or binaries else None
+    found = _explain(_read(file, program is not None, **options), method, url, text, program)
     if output.wants_json():
         output.print_json(found)
     else:
@@ -81,7 +102,9 @@ def explain(file: Path, method: str, url: str, body: Path | None, **options: Any
     return 0 if found["allowed"] else 1
 
 
-def _explain(read: Policy, method: str, url: str, body: str) -> dict[str, Any]:
+def _explain(
+    read: Policy, method: str, url: str, body: str, program: Program | None
+) -> dict[str, Any]:
     if not (method.isascii() and method.replace("-", "").replace("_", "").isalpha()):
         raise InvalidInput("METHOD must be a word such as GET")
     url, upgrades = re.subn("^ws", "http", url, flags=re.IGNORECASE)
@@ -93,7 +116,7 @@ def _explain(read: Policy, method: str, url: str, body: str) -> dict[str, Any]:
     found: dict[str, Any] = {"allowed": False, "destination": str(destination), "path": None}
     try:
         addresses = [*filter(None, [as_ip(destination.host)])]
-        route = read.route(destination, addresses)
+        route = read.route(destination, addresses, program)
         ssrf.check(destination, addresses, route.address_rules)
         if route.relayed:
             rule, violation = route.rule, None
@@ -110,6 +133,11 @@ def _explain(read: Policy, method: str, url: str, body: str) -> dict[str, Any]:
     return found | {"allowed": True, "rule": rule, "audited": bool(violation), "reason": reason}
 
 
-def _read(file: Path, ignore_binaries: bool, middlewares: tuple[str, ...]) -> Policy:
+def _read(
+    file: Path, confined: bool, ignore_binaries: bool, middlewares: tuple[str, ...]
+) -> Policy:
     data = read_limited(file, MAX_POLICY_BYTES, "the policy")
-    return Policy(data, str(file), ignore_binaries, middlewares)
+    read = Policy(data, str(file), ignore_binaries, middlewares)
+    if confined and read.malformed_sections:
+        raise InvalidInput(read.malformed_sections)
+    return read

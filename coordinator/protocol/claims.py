@@ -1,7 +1,10 @@
 """The claims of each JWT. Every kind has its own `typ` header and audience."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
+from pydantic import ValidationError
+
+from coordinator.protocol.codec import explain
 from coordinator.protocol.values import (
     U64,
     Bytes,
@@ -26,6 +29,16 @@ class Claims(OpenModel):
 
     v: Literal[1] = 1
     cell: Name
+
+    @classmethod
+    def from_json(cls, payload: bytes) -> Self:
+        try:
+            return cls.model_validate_json(payload)
+        except ValidationError as error:
+            raise ValueError(explain(error)) from None
+
+    def to_json(self) -> bytes:
+        return self.__pydantic_serializer__.to_json(self)
 
 
 class Certificate(Claims):

@@ -8,21 +8,32 @@ import json
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
-from pydantic import ValidationError
-from pydantic_core import from_json
+import msgspec
 
 from coordinator.errors import InvalidInput
-from coordinator.protocol.claims import Claims
-from coordinator.protocol.codec import explain
 from coordinator.protocol.keys import PublicKey, SigningKey, signature_of, verifies_quickly
-from coordinator.protocol.values import MAX_TOKEN_CHARS
-
-C = TypeVar("C", bound=Claims)
+from coordinator.protocol.token_size import MAX_TOKEN_CHARS
 
 ALGORITHM = "EdDSA"
 HEADERS_CACHED = 256
+
+
+class Claims(Protocol):
+    TYPE: ClassVar[str]
+
+    @property
+    def cell(self) -> str: ...
+
+    @classmethod
+    def from_json(cls, payload: bytes) -> Self:
+        """Raise `ValueError`, with the cause, if the claims are malformed."""
+
+    def to_json(self) -> bytes: ...
+
+
+C = TypeVar("C", bound=Claims)
 
 
 class _Parts(NamedTuple):
@@ -33,7 +44,7 @@ class _Parts(NamedTuple):
 
 def issue(key: SigningKey, claims: Claims, **headers: str | int) -> str:
     header = _encoded_header(typ=claims.TYPE, kid=key.public.id, **headers)
-    signed = header + b"." + _to_base64(claims.__pydantic_serializer__.to_json(claims))
+    signed = header + b"." + _to_base64(claims.to_json())
     return (signed + b"." + _to_base64(signature_of(key, signed))).decode()
 
 
@@ -82,7 +93,10 @@ def _encoded_header(**fields: str | int) -> bytes:
 
 @lru_cache(HEADERS_CACHED)
 def _header(part: str) -> Mapping[str, Any]:
-    fields = from_json(_from_base64(part))
+    try:
+        fields = msgspec.json.decode(_from_base64(part))
+    except RecursionError:
+        fields = None
     if not isinstance(fields, dict) or "crit" in fields or "b64" in fields:
         raise ValueError("it is not an object, or it asks for an extension")
     return fields
@@ -102,9 +116,9 @@ def _from_base64(part: str) -> bytes:
 
 def _claims(kind: type[C], payload: bytes) -> C:
     try:
-        return kind.model_validate_json(payload)
-    except ValidationError as error:
-        raise InvalidInput(f"the {_noun(kind)} is malformed: {explain(error)}") from None
+        return kind.from_json(payload)
+    except ValueError as error:
+        raise InvalidInput(f"the {_noun(kind)} is malformed: {error}") from None
 
 
 def _check_size(kind: type[Claims], token: object) -> None:

@@ -16,6 +16,8 @@ from pydantic import (
 )
 from pydantic.dataclasses import dataclass
 
+from coordinator.protocol.token_size import MAX_TOKEN_CHARS
+
 MAX_POLICY_BYTES = 256 * 1024
 MAX_PINS_BYTES = 4096
 MAX_ENVELOPE_BYTES = 320 * 1024
@@ -23,7 +25,6 @@ MAX_EXAMINED_BYTES = 1024 * 1024
 """An oversized envelope up to this size is still opened, so that its sender gets a refusal."""
 MAX_ENVELOPE_MESSAGES = 256
 MAX_RECORD_BYTES = 16 * 1024 * 1024
-MAX_TOKEN_CHARS = 16 * 1024
 MAX_MESSAGE_CHARS = 512
 MAX_CAPACITY = 1_000_000
 MAX_POLICY_REVISION = 2**32 - 1

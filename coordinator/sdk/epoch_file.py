@@ -3,17 +3,16 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
+import msgspec
 
 from coordinator.errors import InvalidInput
 from coordinator.files import read_limited, write_durably
-from coordinator.protocol.codec import explain
-from coordinator.protocol.values import Count, Model
+from coordinator.protocol.fence_claims import Count
 
 MAX_BYTES = 16 * 1024
 
 
-class StoredEpoch(Model):
+class StoredEpoch(msgspec.Struct, forbid_unknown_fields=True):
     v: Literal[1]
     cell: str
     workspace: str
@@ -32,9 +31,9 @@ class EpochFile:
             return 0
         data = read_limited(self._path, MAX_BYTES, "the epoch file")
         try:
-            stored = StoredEpoch.model_validate_json(data)
-        except ValidationError as error:
-            raise InvalidInput(f"epoch file {self._path} is damaged: {explain(error)}") from None
+            stored = msgspec.json.decode(data, type=StoredEpoch)
+        except ValueError as error:
+            raise InvalidInput(f"epoch file {self._path} is damaged: {str(error)!r}") from None
         if (stored.cell, stored.workspace, stored.sandbox) != self._sandbox:
             raise InvalidInput(f"epoch file {self._path} belongs to another sandbox")
         return stored.epoch
@@ -42,4 +41,4 @@ class EpochFile:
     def save(self, epoch: int) -> None:
         cell, workspace, sandbox = self._sandbox
         stored = StoredEpoch(v=1, cell=cell, workspace=workspace, sandbox=sandbox, epoch=epoch)
-        write_durably(self._path, stored.model_dump_json().encode())
+        write_durably(self._path, msgspec.json.encode(stored))

@@ -6,6 +6,7 @@ for that receipt. Starting, suspending and restoring each make a new nonce and d
 so nothing that an old memory image holds, or was ever sent, can thaw it.
 """
 
+import hashlib
 import os
 import secrets
 from collections.abc import Callable, Sequence
@@ -17,12 +18,19 @@ from cachetools import FIFOCache
 from coordinator.clock import Clock, SystemClock
 from coordinator.errors import Fenced, InvalidInput
 from coordinator.protocol import tokens
-from coordinator.protocol.claims import Activation, Grant, Proof, Receipt
+from coordinator.protocol.cell_keys import CellKeys
+from coordinator.protocol.fence_claims import (
+    Activation,
+    Grant,
+    Proof,
+    Receipt,
+    SessionClaims,
+    encoded,
+    holds,
+    public_key,
+)
 from coordinator.protocol.keys import PublicKey, SigningKey
-from coordinator.protocol.trust import TrustStore
-from coordinator.protocol.values import digest_of
 from coordinator.sdk.epoch_file import EpochFile
-from coordinator.telemetry.instrumentation import fenced_attempts
 
 T = TypeVar("T")
 C = TypeVar("C", Grant, Activation)
@@ -56,7 +64,7 @@ class Fence:
         """
         self._key, self._trust = (
             key,
-            TrustStore([root] if isinstance(root, PublicKey) else root, cell),
+            CellKeys([root] if isinstance(root, PublicKey) else root, cell),
         )
         self._run = cell, workspace, sandbox, generation
         self._clock = clock or SystemClock()
@@ -87,13 +95,13 @@ class Fence:
         `peer` is the key that the connection was authenticated with, if it was.
         """
         claims = self._open(Grant, grant)
-        if peer is not None and peer.raw != claims.replica_key:
+        if peer is not None and peer != public_key(claims.replica_key):
             raise Fenced("the grant is for another key than this connection's")
         self._check_proof(claims, grant, proof)
         holder = self._holder
         if holder is not None and claims.session() == holder.session():
             # The owner is attaching again, perhaps long after its grant was issued.
-            if claims.auth_epoch < holder.auth_epoch or (
+            if int(claims.auth_epoch) < int(holder.auth_epoch) or (
                 claims.policy_revision < holder.policy_revision
             ):
                 raise Fenced("the grant is for an older revision than one already accepted")
@@ -107,20 +115,23 @@ class Fence:
             if self._file is not None:
                 self._file.save(claims.epoch)  # it must be on disk before the receipt is signed
         self._holder = claims
-        return tokens.issue(self._key, Receipt(**claims.session_fields(), nonce=self._nonce))
+        session = {name: getattr(claims, name) for name in SessionClaims.__struct_fields__}
+        return tokens.issue(self._key, Receipt(**session, nonce=encoded(self._nonce)))
 
     def activate(self, activation: str) -> None:
         """Thaw, if `activation` shows that the cell accepted this fence's latest receipt."""
         claims = self._open(Activation, activation)
         if self._holder is None or claims.session() != self._holder.session():
             raise Fenced(f"the activation is for epoch {claims.epoch}, which holds no grant here")
-        if claims.nonce != self._nonce:
+        if not holds(claims.nonce, self._nonce):
             raise Fenced("the activation predates this runtime's last start, suspend or restore")
         self._thawed = True
 
     def check(self, epoch: int) -> None:
         """Raise `Fenced` unless `epoch` is the active one. Call it before acting for a replica."""
         if epoch != self._epoch:
+            from coordinator.telemetry.instrumentation import fenced_attempts  # large, and rare
+
             fenced_attempts.add(1, {"cell": self._run[0], "by": "runtime"})
             raise Fenced(f"epoch {epoch} is shut out; the runtime is at epoch {self._epoch}")
         if not self._thawed:
@@ -155,9 +166,9 @@ class Fence:
         return claims
 
     def _check_proof(self, claims: Grant, grant: str, token: str) -> None:
-        key = PublicKey(claims.replica_key)
+        key = public_key(claims.replica_key)
         proof = _fenced_if_invalid(lambda: tokens.verify(Proof, token, key))
-        if proof.grant_digest != digest_of(grant.encode()):
+        if not holds(proof.grant_digest, hashlib.sha256(grant.encode()).digest()):
             raise Fenced("the proof is for another grant")
         if proof.challenge not in self._challenges:
             raise Fenced("the proof answers no open challenge")

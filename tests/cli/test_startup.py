@@ -9,7 +9,7 @@ import coordinator
 from coordinator.cli import COMMANDS, load_command
 
 SLOW = {"aiohttp", "aiokafka", "cryptography", "fastapi", "faust", "opentelemetry", "redis"}
-PROXY_EXTRA = {"aiolimiter", "h2"}
+PROXY_EXTRA = {"asyncssh", "h2", "wsproto"}
 RUN_COMMAND = "from coordinator.cli import main; main()"
 
 
@@ -38,6 +38,12 @@ def test_explaining_a_policy_loads_no_client_or_server(tmp_path):
 
 def test_a_runtime_can_import_the_fence_without_kafka_or_redis():
     assert not packages_imported_by("from coordinator import Fence") & {"aiokafka", "redis"}
+
+
+def test_a_runtime_loads_nothing_large():
+    code = "import coordinator.cli.runtime, coordinator.proxy.confine.agent; coordinator.Fence"
+    large = {*SLOW, "asyncssh", "h2", "msgpack", "pydantic", "rich", "yaml"} - {"cryptography"}
+    assert not packages_imported_by(code) & large
 
 
 def test_every_command_can_show_its_help_without_the_proxy_extra():

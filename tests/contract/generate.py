@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import msgspec
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -23,6 +24,7 @@ from coordinator.protocol.pushes import Push
 from coordinator.protocol.records import Batch, Claim, Genesis, Head, Recovery
 from coordinator.protocol.replies import ReplicaStatus, Replies, SandboxStatus
 from coordinator.protocol.reports import Enrolment, Reports
+from coordinator.proxy.confine.programs import StoredPins
 from coordinator.sdk.epoch_file import StoredEpoch
 from tests.contract.history import RUNTIME, history
 from tests.story import KEYS
@@ -66,6 +68,7 @@ SHAPES = {
     "archive-header": Header,
     "head-file": HeadFile,
     "epoch-file": StoredEpoch,
+    "pins-file": StoredPins,
     **{f"jwt-{name}": kind for name, kind in TOKENS.items()},
 }
 
@@ -91,6 +94,9 @@ class Generator(GenerateJsonSchema):
 
 
 def schema(shape):
+    if shape in (StoredEpoch, StoredPins):
+        [made] = msgspec.json.schema_components([shape])[1].values()
+        return {"$schema": Generator.schema_dialect, **made}
     made = TypeAdapter(shape).json_schema(mode="serialization", schema_generator=Generator)
     return {"$schema": Generator.schema_dialect, **made}
 

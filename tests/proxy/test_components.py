@@ -218,7 +218,7 @@ def turn_of(scheduler, name):
 
 
 async def test_a_flood_of_work_holds_up_neither_the_loop_nor_another_workspace():
-    scheduler, done = FairScheduler(), []
+    scheduler, done = FairScheduler(CpuAccounting(cpu_s=float)), []
 
     async def work(workspace):
         await turn_of(scheduler, workspace)

@@ -110,7 +110,9 @@ def test_what_cannot_be_run_is_named():
             "network_middlewares": middlewares,
         }
         return " ".join(
-            Policy(yaml.safe_dump(content).encode(), "p", False, registered).problems.values()
+            Policy(yaml.safe_dump(content).encode(), "p", False, registered)
+            .problems(False)
+            .values()
         )
 
     assert "guard is not registered" in problems({"g": stage("guard")})

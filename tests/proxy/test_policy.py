@@ -239,11 +239,14 @@ def test_a_rule_that_cannot_do_what_it_says_is_refused_with_the_cause(text, caus
 
 
 def test_check_notes_a_deny_that_leaves_out_the_folder_itself(cli):
-    [note] = cli("check", denying("/admin/**"))["notes"]
+    [note, last] = cli("check", denying("/admin/**"))["notes"]
+    assert last.endswith("e0 has no binaries, so any program may use it; in OpenShell none may")
     assert note.endswith("deny_rules.0 denies /admin/**, which does not cover /admin itself")
     for parent in ("/admin", "/adm*"):
         both = [{"method": "*", "path": path} for path in ("/admin/**", parent)]
-        assert cli("check", document(REST | {"access": "full", "deny_rules": both}))["notes"] == []
+        assert cli("check", document(REST | {"access": "full", "deny_rules": both}))["notes"] == [
+            last
+        ]
 
 
 def test_an_endpoint_that_is_not_inspected_adds_nothing_to_one_that_is(allowed):
@@ -364,10 +367,66 @@ def test_each_of_openshells_own_files_is_enforced_or_says_why_not(
     strict = [problem["field"] for problem in cli("check", file)["problems"]]
     assert sum(field.endswith(".binaries") for field in strict) == binaries
     assert [p["field"] for p in cli("check", file, "--ignore-binaries")["problems"]] == others
+    assert [p["field"] for p in cli("check", file, "--confined")["problems"]] == others
     for url, expected in ((allowed_url, True), ("https://httpbin.org/anything", False)):
         assert (
             not url or cli("explain", file, "GET", url, "--ignore-binaries")["allowed"] == expected
         )
+
+
+def test_binaries_choose_the_entries_that_count(cli):
+    def reaches(binaries, *programs):
+        policy = document(REST | {"access": "full"}, binaries=binaries)
+        named = [word for each in programs for word in ("--binary", each)]
+        return cli("explain", policy, "GET", "https://api.example.com/", *named)["allowed"]
+
+    listed = [{"path": "/usr/bin/curl"}, {"path": "/opt/**/python3*"}]
+    assert reaches(listed, "/usr/bin/curl")
+    assert reaches(listed, "/opt/a/bin/python3.12")
+    assert reaches(listed, "/bin/wget", "/bin/sh", "/usr/bin/curl")
+    assert not reaches(listed, "/tmp/curl")
+    assert not reaches(listed, "/opt/python3/evil")
+    assert not reaches(listed)
+    for nobody in ([], None):
+        assert not reaches(nobody, "/usr/bin/curl")
+        assert not reaches(nobody)
+
+
+def test_one_programs_entry_gives_nothing_to_another(cli):
+    entries = {
+        name: {"endpoints": [REST | {"access": access}], "binaries": [{"path": f"/bin/{name}"}]}
+        for name, access in (("git", "full"), ("curl", "read-only"))
+    }
+    asked = (
+        yaml.safe_dump({"version": 1, "network_policies": entries}),
+        "PUT",
+        "https://api.example.com/",
+    )
+    assert cli("explain", *asked, "--binary", "/bin/git")["allowed"]
+    assert not cli("explain", *asked, "--binary", "/bin/curl")["allowed"]
+
+
+@pytest.mark.parametrize(
+    ("section", "cause"),
+    [
+        ("filesystem_policy: {read_write: [/]}", "/ may not be writable"),
+        ("filesystem_policy: {read_write: [//.]}", "/ may not be writable"),
+        ("filesystem_policy: {read_only: [usr]}", "must be an absolute path"),
+        ("filesystem_policy: {read_only: [/usr/../root]}", "must be an absolute path"),
+        ("filesystem_policy: {readonly: [/usr]}", "did you mean read_only?"),
+        (f"filesystem_policy: {{read_only: {[f'/{n}' for n in range(257)]}}}", "at most 256 paths"),
+        ("landlock: {compatibility: maybe}", "best_effort"),
+        ("process: {run_as_user: root}", "must be sandbox, or a number other than 0"),
+        ("process: {run_as_group: '0'}", "must be sandbox, or a number other than 0"),
+        ("network_policies: {a: {binaries: [{path: curl}]}}", "must be an absolute path"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_mistake_in_what_only_run_enforces_stops_only_run(cli, section, cause):
+    policy = f"version: 1\n{section}\n"
+    assert cli("check", policy, "--ignore-binaries")["ok"]
+    with pytest.raises(InvalidInput, match=re.escape(cause)):
+        cli("check", policy, "--confined")
 
 
 PARTS = st.lists(st.sampled_from(["a", "b", "ab", ""]), min_size=1, max_size=7)

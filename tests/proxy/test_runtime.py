@@ -7,7 +7,8 @@ from coordinator import SigningKey
 from coordinator.cli import load_command
 from coordinator.dev.local.processes import HOST, free_port
 from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.runtime.sidecar import Runtime, RuntimeOptions
+from coordinator.proxy.runtime.agent import Agent, RuntimeOptions
+from coordinator.proxy.runtime.runtime import Runtime
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.supervisor.supervisor import Supervisor
@@ -40,7 +41,7 @@ async def test_by_default_a_runtime_waits_for_an_owner_without_a_limit(tmp_path,
             writer.close()
 
     async with MemoryCell(receipts=True) as cell:
-        runtime = Runtime(cell.fence(key, "box"), key, options)
+        runtime = Runtime(cell.fence(key, "box"), key, Agent(options))
         async with background(runtime.serve(ready.set)):
             await ready.wait()
             # More strangers wait than it has room for, and its owner still gets in.

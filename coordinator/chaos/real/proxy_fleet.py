@@ -23,7 +23,8 @@ from coordinator.protocol import tokens
 from coordinator.protocol.claims import Activation
 from coordinator.proxy.credentials import roots
 from coordinator.proxy.policy.hosts import Destination
-from coordinator.proxy.runtime.sidecar import Runtime, RuntimeOptions
+from coordinator.proxy.runtime import agent as sidecar
+from coordinator.proxy.runtime.runtime import Runtime
 from coordinator.tasks import background
 
 
@@ -106,10 +107,10 @@ class ProxyFleet:
         fence.record = lambda epoch, replica: clients.history.writes.append(
             FencedWrite(sandbox, "1", epoch, replica, clients.clock.now())
         )
-        options = RuntimeOptions(listen, proxy, exposed=[self.upstream.plain_port])
+        options = sidecar.RuntimeOptions(listen, proxy, exposed=[self.upstream.plain_port])
         listening = asyncio.Event()
         await exits.enter_async_context(
-            background(Runtime(fence, key, options).serve(listening.set))
+            background(Runtime(fence, key, sidecar.Agent(options)).serve(listening.set))
         )
         await listening.wait()
         await clients.ask(

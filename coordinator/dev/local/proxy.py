@@ -16,10 +16,10 @@ from coordinator import (
     SandboxStatus,
     SigningKey,
 )
-from coordinator.config import read_key
 from coordinator.dev.local.processes import HOST, Process, python, terminate
 from coordinator.dev.local.stack import GRACE_S, Stack
 from coordinator.files import write_durably
+from coordinator.key_files import read_key
 from coordinator.protocol.values import digest_of
 from coordinator.proxy.credentials import roots
 from coordinator.proxy.supervisor.settings import Settings

@@ -11,11 +11,12 @@ from typing import Any
 import tomli_w
 import yaml
 
-from coordinator.config import KEY_NAMES, Config, read_config, read_key
+from coordinator.config import KEY_NAMES, Config, read_config
 from coordinator.engine.log.chain import Chain, ChainBroken, open_head
 from coordinator.engine.log.genesis import FIRST_HOLDER, Keyring, genesis
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.files import write_durably
+from coordinator.key_files import read_key
 from coordinator.ops.provision.topic_checks import require_safe
 from coordinator.ops.provision.topics import SAFE_REPLICATION, SHARED_PARTITIONS, create_topics
 from coordinator.ops.recovery.survey import survey

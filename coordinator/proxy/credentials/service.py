@@ -50,6 +50,7 @@ from coordinator.proxy.wire.tls import HANDSHAKE_S
 MAX_CONNECTIONS = 512
 MAX_IN_FLIGHT_PER_WORKSPACE = 64
 POLICIES_KEPT = 256
+MAX_PLACEHOLDERS = 256
 HOSTS_PER_INTERMEDIATE = 64
 """With names of any length, this keeps a handshake under the 32 KiB that Java accepts."""
 _UNSAFE = re.compile(r"[\r\n\0]")
@@ -107,6 +108,8 @@ class CredentialService:
                     return await self._secret(request, peer, status.labels)
                 case m.IntermediateRequest():
                     return await self._intermediate(request, peer)
+                case m.EnvironmentRequest():
+                    return self._environment(request.owner, status.labels)
                 case m.CallerRequest():
                     if not self._verifier.speaks_for(request.key, workspace):
                         why = "the caller's key may not act for this workspace"
@@ -196,6 +199,16 @@ class CredentialService:
         issuer = Roots.read(self._roots).signing(datetime.now(UTC)).issuer()
         made = certificates.intermediate(issuer, f"replica {peer.id}", key, hosts)
         return m.IntermediateResponse(certificate=made.public_bytes(certificates.PEM).decode())
+
+    def _environment(self, owner: m.OwnerProof, labels: dict[str, str]) -> m.Environment:
+        providers = self._providers().providers.values()
+        own = (each for each in providers if each.serves(owner.workspace, owner.sandbox, labels))
+        keys = sorted({each.key for each in own} - {m.AWS_KEY})
+        if len(keys) > MAX_PLACEHOLDERS:
+            why = f"the sandbox has providers of over {MAX_PLACEHOLDERS} keys"
+            raise ProxyError("credential_unavailable", why)
+        roots = "".join(each.certificate for each in Roots.read(self._roots).roots)
+        return m.Environment(roots=roots, keys=tuple(keys))
 
     def _providers(self) -> Providers:
         try:

@@ -112,6 +112,7 @@ class DenyRule(_Rule):
 class CompiledEndpoint:
     def __init__(self, number: int, field_path: FieldPath, spec: Endpoint) -> None:
         self.number, self.name, self.spec = number, ".".join(field_path), spec
+        self.entry = field_path[1]
         self.host, self.ports = spec.host or "", frozenset(spec.ports or [spec.port or 0])
         self.inspected, self.enforced = spec.protocol in RULE_LISTS, spec.enforcement == "enforce"
         self.relayed = spec.tls == "skip" or spec.protocol == "tcp"

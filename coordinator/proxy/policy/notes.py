@@ -15,11 +15,11 @@ MAX_STEPS = 500_000
 STEPS_PER_TARGET = 50
 
 
-def notes_on(policy: Policy) -> list[str]:
+def notes_on(policy: Policy, confined: bool = False) -> list[str]:
     """Return at most `MAX_NOTES` notes, and a last one if the search stopped early."""
     found: list[str] = []
     try:
-        for note in _notes(policy, StepBudget(MAX_STEPS)):
+        for note in _notes(policy, confined, StepBudget(MAX_STEPS)):
             if len(found) == MAX_NOTES:
                 break
             found.append(note)
@@ -30,10 +30,12 @@ def notes_on(policy: Policy) -> list[str]:
     return [*found, "the search for notes stopped here, so there may be more"]
 
 
-def _notes(policy: Policy, budget: StepBudget) -> Iterator[str]:
-    for name in RUNTIME_SECTIONS:
+def _notes(policy: Policy, confined: bool, budget: StepBudget) -> Iterator[str]:
+    for name in () if confined else RUNTIME_SECTIONS:
         if getattr(policy.file, name) is not None:
-            yield f"{name} is for the sandbox's runtime, and is not the proxy's to enforce"
+            yield f"{name} is enforced by `coordinator run`, and not by a sidecar"
+    if confined and policy.confinement.read_only is None:
+        yield "with no filesystem_policy, the agent reads any file, and writes its workdir and /tmp"
     any_inspected = any(each.inspected for each in policy.endpoints)
     for endpoint in policy.endpoints:
         if not endpoint.host:
@@ -46,6 +48,12 @@ def _notes(policy: Policy, budget: StepBudget) -> Iterator[str]:
             yield from _undenied_parents(endpoint, budget)
         elif any_inspected and (other := _inspected_by(policy, endpoint, budget)):
             yield f"{endpoint.name} is not inspected, but {other} is, and decides their requests"
+    for key, entry in policy.file.network_policies.items():
+        if entry.binaries is None:
+            what = "so any program may use it; in OpenShell none may"
+            yield f"network_policies.{key} has no binaries, {what}"
+        elif not entry.binaries:
+            yield f"network_policies.{key}.binaries is empty, so no program may use it"
 
 
 def _inspected_by(policy: Policy, endpoint: CompiledEndpoint, budget: StepBudget) -> str | None:

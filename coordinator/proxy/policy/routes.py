@@ -19,6 +19,7 @@ from coordinator.proxy.policy.matchers import MESSAGE_METHOD
 from coordinator.proxy.policy.schema import Endpoint, Middleware
 from coordinator.proxy.policy.ssrf import AddressRules
 from coordinator.proxy.policy.targets import Target
+from coordinator.proxy.wire.messages import Program
 
 NO_CONTENT = Content()
 
@@ -40,8 +41,9 @@ class Route:
         endpoints: list[CompiledEndpoint],
         addresses: Sequence[Ip],
         middlewares: Sequence[tuple[str, Middleware]],
+        program: Program | None,
     ) -> None:
-        self.addresses = addresses
+        self.addresses, self.program = addresses, program
         inspected = [each for each in endpoints if each.inspected]
         self.endpoints, self.middlewares = inspected or endpoints, middlewares
         self.destination, self.rule = destination, self.endpoints[0].name

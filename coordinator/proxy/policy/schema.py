@@ -190,7 +190,14 @@ class Endpoint(FileModel):
 class NetworkPolicy(FileModel):
     name: str | None = None
     endpoints: Items[Endpoint] = ()
-    binaries: tuple[Any, ...] = ()
+    binaries: tuple[Any, ...] | None = None
+    """None allows every program. `ConfinedSections` reads the items."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _take_a_blank_list_as_empty(cls, given: Any, validate: Any) -> Any:
+        is_blank = isinstance(given, dict) and given.get("binaries", ()) is None
+        return validate(given | {"binaries": ()} if is_blank else given)
 
 
 class HostSelector(FileModel):
@@ -243,17 +250,17 @@ class PolicyFile(FileModel):
             for number, endpoint in enumerate(entry.endpoints):
                 yield ("network_policies", key, "endpoints", str(number)), endpoint
 
-    def unenforceable(
-        self, ignore_binaries: bool, registered: Collection[str]
-    ) -> Iterator[tuple[FieldPath, str]]:
+    def unenforceable_by_a_sidecar(self) -> Iterator[tuple[FieldPath, str]]:
+        why = "a sidecar cannot tell which program connects; use `coordinator run` (--confined)"
+        for key, entry in self.network_policies.items():
+            if entry.binaries:
+                yield ("network_policies", key, "binaries"), f"{why}, or --ignore-binaries"
+
+    def unenforceable(self, registered: Collection[str]) -> Iterator[tuple[FieldPath, str]]:
         for key, each in self.network_middlewares.items():
             if each.middleware not in (REDACTOR, *registered):
                 why = f"{each.middleware} is not registered in the supervisor's `middlewares`"
                 yield ("network_middlewares", key), why
-        for key, entry in self.network_policies.items():
-            if entry.binaries and not ignore_binaries:
-                why = "the proxy cannot tell which program connects; --ignore-binaries allows all"
-                yield ("network_policies", key, "binaries"), why
         for where, endpoint in self.endpoints():
             for name, why in endpoint.unenforceable():
                 yield (*where, name), why

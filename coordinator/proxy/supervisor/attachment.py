@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from coordinator import Fenced, Terms
 from coordinator.proxy.policy.rules import Policy
+from coordinator.proxy.supervisor.confined import ConfinedRuntime
 from coordinator.proxy.supervisor.connection import AgentConnection
 from coordinator.proxy.supervisor.context import SandboxContext
 from coordinator.proxy.supervisor.decision_log import Attempt
@@ -24,6 +25,10 @@ PINGS_UNANSWERED = 3
 """After this many, the runtime counts as lost."""
 
 
+class Rejected(Exception):
+    """The sandbox's policy is invalid, or has a rule that cannot be enforced."""
+
+
 class Attachment:
     def __init__(
         self, context: SandboxContext, channel: Channel, load: LoadPolicy, service: ServiceProbe
@@ -33,6 +38,7 @@ class Attachment:
         self._control: asyncio.Future[ChannelStream] = asyncio.get_running_loop().create_future()
         self.connections = ConnectionTasks()
         self._unaccepted: set[ChannelStream] = set()
+        self._confined: ConfinedRuntime | None = None
 
     async def run(self) -> None:
         """Run until the session ends, or the channel fails with an `OSError`."""
@@ -64,13 +70,28 @@ class Attachment:
         await messages.send(m.Attach(grant=session.grant or "", proof=proof))
         attached = m.expect(m.Attached, await messages.receive())
         context.svid = attached.svid
+        if attached.confines:
+            self._confined = ConfinedRuntime(context, attached.confinement)
+        await self._adopt(context.policy, messages)
         activation = await session.activate(attached.receipt, message=self._problem())
         await messages.send(m.ActivateFence(activation=activation or ""))
         context.gate.reopen()
         async with background(self._ping(hello.ping_s), self._listen(messages), self._tell_moves()):
             async for terms in session.revisions():
-                await context.revise(terms, await self._load(terms))
+                await self._adopt(policy := await self._load(terms), messages)
+                await context.revise(terms, policy)
                 session.explain(self._problem())
+
+    async def _adopt(self, policy: Policy | None, messages: MessageStream) -> None:
+        """Raise `Rejected` unless all of the policy can be enforced with this runtime."""
+        if policy is None:
+            return
+        for problem in policy.problems(self._confined is not None).values():
+            raise Rejected(f"the policy cannot be enforced: {problem}")
+        if self._confined is not None:
+            if objection := self._confined.objection(policy):
+                raise Rejected(objection)
+            await messages.send(m.Binaries(paths=policy.binaries.exact))
 
     def _problem(self) -> str | None:
         problem = self._service.problem
@@ -120,7 +141,10 @@ class Attachment:
         self._unaccepted.discard(stream)
         stream.accept()
         with suppress(Fenced):
-            await AgentConnection(self.context, stream).serve()
+            if self._confined is None:
+                await AgentConnection(self.context, stream).serve()
+            else:
+                await self._confined.serve(stream)
 
 
 async def _outcome_of(task: asyncio.Task[None]) -> None:

@@ -25,6 +25,7 @@ from coordinator.proxy.supervisor.settings import CONNECTION_BYTES
 from coordinator.proxy.supervisor.uploads import malformed
 from coordinator.proxy.supervisor.upstreams import Dialled, Origin
 from coordinator.proxy.wire.channel import ChannelStream
+from coordinator.proxy.wire.messages import Opened
 from coordinator.proxy.wire.streams import ConnectionTasks, Stream
 from coordinator.proxy.wire.tls import TlsStream
 from coordinator.tasks import background
@@ -36,13 +37,20 @@ UPLOAD_WINDOW = 128 * 1024
 
 
 class AgentConnection:
-    def __init__(self, context: SandboxContext, stream: Stream) -> None:
-        self._context, self._raw = context, stream
-        self._socket = GuardedStream(stream, context.gate, context.throttle, "bytes_received")
+    def __init__(
+        self,
+        context: SandboxContext,
+        stream: Stream,
+        opened: Opened | None = None,
+        received: bytes = b"",
+    ) -> None:
+        self._context, self._raw, self._opened = context, stream, opened
+        guards = context.gate, context.throttle
+        self._socket = GuardedStream(stream, *guards, "bytes_received", received)
         self._stream: Stream = self._socket
         """The innermost stream, which is TLS once a tunnel has been intercepted."""
         self._agent = Http1(self._socket)
-        self._attempt = Attempt(context.session, None)
+        self._attempt = Attempt(context.session, None, opened)
         self._tunnel: Origin | None = None
         self._dialled: Dialled | None = None
         self._route: Route | None = None
@@ -95,7 +103,7 @@ class AgentConnection:
     async def _forward(self, agent: Exchange, request: Request) -> None:
         """The first request of a tunnel may use the connection that was dialled for the tunnel."""
         spare, self._dialled = self._dialled, None
-        await ProxiedRequest(self._context, agent, spare).serve(request, self._tunnel)
+        await ProxiedRequest(self._context, agent, spare).serve(request, self._tunnel, self._opened)
 
     async def _serve_http2(self, received: bytes) -> None:
         context, tasks, last_started = self._context, ConnectionTasks(), 0
@@ -137,7 +145,7 @@ class AgentConnection:
             why = "a CONNECT names host:port, and has no body"
             raise ProxyError("malformed_request", why) from None
         self._attempt.destination = destination
-        route = self._route = await context.route(destination)
+        route = self._route = await context.route(destination, self._attempt.program)
         self._exits.enter_context(context.open_work.rechecked(self._recheck_tunnel, self._attempt))
         if route.relayed:
             _require_no_middleware(route)
@@ -168,7 +176,7 @@ class AgentConnection:
             return False
         self._may_be_opaque = False
         context.log.ended(self._attempt)
-        self._attempt = Attempt(context.session, destination)
+        self._attempt = Attempt(context.session, destination, self._opened)
         if first.startswith(PREFACE):
             await self._serve_http2(first)
             return False

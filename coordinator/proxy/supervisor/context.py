@@ -32,6 +32,7 @@ from coordinator.proxy.supervisor.service_client import ServiceClient
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.proxy.supervisor.throttle import Throttle
 from coordinator.proxy.supervisor.upstreams import Upstreams
+from coordinator.proxy.wire.messages import Program
 from coordinator.proxy.wire.streams import Stream
 
 ADDRESSES_KEPT_S = 30.0
@@ -61,7 +62,7 @@ class SandboxContext:
         self.credentials = self._new_credentials()
         self.move_watchers: set[asyncio.Event] = set()
         """Each is set whenever `session.move` changes."""
-        self._routes: dict[Destination, tuple[Route, float]] = {}
+        self._routes: dict[tuple[Destination, Program | None], tuple[Route, float]] = {}
         self._has_dialled = False
 
     @property
@@ -104,21 +105,21 @@ class SandboxContext:
                 self.move_watchers.discard(changed)
         await self.gate.wait()
 
-    async def route(self, destination: Destination) -> Route:
+    async def route(self, destination: Destination, program: Program | None) -> Route:
         """Return the endpoints for a destination, once every address of it has been checked.
 
         When it returns, no revision is waiting to be applied.
         """
         while True:
             await self.gate.wait()
-            route, until = (routes := self._routes).get(destination, (None, 0.0))
+            route, until = (routes := self._routes).get((destination, program), (None, 0.0))
             if route is not None and time.monotonic() <= until:
                 return route
-            if (route := await self._resolve(destination)) is None:
+            if (route := await self._resolve(destination, program)) is None:
                 continue
             if len(routes) >= DESTINATIONS_KEPT:
                 del routes[next(iter(routes))]
-            routes[destination] = route, time.monotonic() + ADDRESSES_KEPT_S
+            routes[destination, program] = route, time.monotonic() + ADDRESSES_KEPT_S
 
     async def dial(self, route: Route) -> Stream:
         await self.gate.wait()
@@ -148,21 +149,23 @@ class SandboxContext:
         )
 
     async def pay_for_a_record(self, attempt: Attempt) -> None:
-        await self.throttle.spend("log", RECORD_BYTES + min(len(attempt.path), MAX_TEXT_CHARS))
+        program = (attempt.program and attempt.program.path) or ""
+        text = sum(min(len(each), MAX_TEXT_CHARS) for each in (attempt.path, program))
+        await self.throttle.spend("log", RECORD_BYTES + text)
         await self.log.wait_for_room()
 
-    async def _resolve(self, destination: Destination) -> Route | None:
+    async def _resolve(self, destination: Destination, program: Program | None) -> Route | None:
         """Return None if the policy changes before the name is looked up."""
         if (policy := self.policy) is None:
             raise ProxyError("policy_denied", NO_POLICY)
         decide = self.throttle.decide
         if not policy.depends_on_addresses(destination):
-            await decide(policy.route, destination)  # so a name that is denied is never looked up
+            await decide(policy.route, destination, (), program)  # never look up a denied name
         async with self.throttle.workspace.resolver_slots:
             await self.gate.wait()  # a DNS query is network traffic too
             if policy is not self.policy:
                 return None
             addresses = await self.dialer.resolve(destination)
-        route = await decide(policy.route, destination, addresses)
+        route = await decide(policy.route, destination, addresses, program)
         await decide(self.dialer.check, route)
         return route

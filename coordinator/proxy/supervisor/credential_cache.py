@@ -155,6 +155,10 @@ class CredentialCache:
         """Raise `ProxyError` unless the holder of `key` may connect into the sandbox."""
         m.expect(m.Connected, await self._call(m.CallerRequest(owner=self._owner(), key=key.id)))
 
+    async def environment(self) -> m.Environment:
+        await self._throttle.spend("credentials")
+        return m.expect(m.Environment, await self._call(m.EnvironmentRequest(owner=self._owner())))
+
     def _owner(self) -> m.OwnerProof:
         session = self._session
         proof = session.prove(m.CREDENTIALS_CHALLENGE)

@@ -22,7 +22,7 @@ from coordinator import InvalidInput, Session
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination, as_ip
 from coordinator.proxy.policy.routes import Allowed
-from coordinator.proxy.wire.messages import Refusals
+from coordinator.proxy.wire.messages import Opened, Program, Refusals
 
 MAX_QUEUED = 4096
 MAX_TEXT_CHARS = 1024
@@ -49,9 +49,19 @@ class Attempt:
     middlewares: tuple[str, ...] = ()
     """What each middleware did, other than pass it on."""
     first_record: str | None = None
+    caller: str | None = None
+    """The id of the key that connects into the sandbox."""
+    command: str | None = None
+    """The program that the caller runs. Its arguments may hold secrets."""
 
-    def __init__(self, session: Session, destination: Destination | None) -> None:
-        self.session, self.destination = session, destination
+    def __init__(
+        self, session: Session, destination: Destination | None, opened: Opened | None = None
+    ) -> None:
+        self.session, self.destination, self.opened = session, destination, opened
+
+    @property
+    def program(self) -> Program | None:
+        return self.opened.program if self.opened else None
 
 
 class DecisionLog:
@@ -198,12 +208,27 @@ def _record(
         _add_request(event, attempt, attempt.method.upper())
     if ended:
         event["traffic"] = {"bytes_out": attempt.bytes_sent, "bytes_in": attempt.bytes_received}
+    if attempt.opened is not None:
+        event["actor"] = {"process": _process(attempt.opened)}
+    if attempt.caller is not None:
+        event["actor"] = {"user": {"uid": attempt.caller}}
+    if "actor" in event:
+        event["metadata"]["profiles"] += ("host",)
+    if attempt.command is not None:
+        own["command"] = attempt.command[:MAX_TEXT_CHARS]
     if attempt.providers:
         own["providers"] = attempt.providers
     if attempt.middlewares:
         own["middlewares"] = attempt.middlewares
     event["type_uid"] = 100 * event["class_uid"] + event["activity_id"]
     return event
+
+
+def _process(opened: Opened) -> dict[str, Any]:
+    path, sha256 = (opened.program.path or "")[:MAX_TEXT_CHARS], opened.program.sha256
+    name, hashes = path.rpartition("/")[2], [{"algorithm_id": 3, "value": sha256}] if sha256 else []
+    file = {"type_id": 1, "name": name, "path": path, "hashes": hashes}
+    return {"pid": opened.pid} | ({"name": name, "file": file} if path else {})
 
 
 def _add_request(event: dict[str, Any], attempt: Attempt, method: str) -> None:

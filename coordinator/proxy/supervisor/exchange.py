@@ -21,6 +21,7 @@ from coordinator.proxy.supervisor.settings import CONNECTION_BYTES
 from coordinator.proxy.supervisor.throttle import Room
 from coordinator.proxy.supervisor.uploads import Upload
 from coordinator.proxy.supervisor.upstreams import Dialled, Origin
+from coordinator.proxy.wire.messages import Opened
 
 
 async def refuse(
@@ -42,9 +43,9 @@ class ProxiedRequest:
         """It uses or closes `spare`."""
         self._context, self._agent, self._spare = context, agent, spare
 
-    async def serve(self, request: Request, tunnel: Origin | None) -> None:
+    async def serve(self, request: Request, tunnel: Origin | None, opened: Opened | None) -> None:
         context = self._context
-        attempt = Attempt(context.session, tunnel and tunnel.destination)
+        attempt = Attempt(context.session, tunnel and tunnel.destination, opened)
         try:
             with context.throttle.room() as room:
                 if isinstance(self._agent, Http2Stream):
@@ -52,7 +53,7 @@ class ProxiedRequest:
                 origin, target = requests.parse(request, tunnel)
                 (attempt.destination, attempt.tls), attempt.path = origin, target.path
                 attempt.method = request.method.decode()
-                where = origin, target, await context.route(origin.destination)
+                where = origin, target, await context.route(origin.destination, attempt.program)
                 scope = RequestScope(context, self._agent, request, where, attempt)
                 with context.open_work.rechecked(scope.recheck, attempt):
                     await scope.select()

@@ -1,4 +1,4 @@
-"""Let an authority, or the API on its behalf, connect to a port inside one of its sandboxes.
+"""Let an authority, or the API on its behalf, connect into one of its sandboxes.
 
 The caller proves its key in the TLS handshake, and the credential service says from the log whose
 key that is. Until the caller is told `Connected` it has sent nothing, so it can safely try again.
@@ -36,7 +36,8 @@ TRUSTED_S = 5.0
 CALLERS_KEPT = 4096
 STRANGERS_EVERY_S = 0.05
 """After it has refused a key, the replica waits this long before it asks about another new one."""
-RULE = "inbound"
+RULES = {"port": "inbound", "forward": "forward", "ssh": "ssh"}
+"""The rule's name in the decision log, for each service."""
 
 Authorize = Callable[[], Awaitable[None]]
 
@@ -77,9 +78,8 @@ class Inbound:
                 with context.session.busy(), context.throttle.room() as room:
                     await room.take(CONNECTION_BYTES, connections=1)
                     await context.throttle.spend("requests")
-                    await _relay(
-                        attachment, wanted, caller, partial(self._authorize, context, peer)
-                    )
+                    authorize = partial(self._authorize, context, peer)
+                    await _relay(attachment, wanted, caller, peer, authorize)
         except ProxyError as error:
             await MessageStream(caller).send(m.Declined(code=error.code, detail=error.detail))
 
@@ -114,10 +114,16 @@ async def _watch(context: SandboxContext, authorize: Authorize, *sides: GuardedS
 
 
 async def _relay(
-    attachment: Attachment, wanted: m.Connect, caller: Stream, authorize: Authorize
+    attachment: Attachment, wanted: m.Connect, caller: Stream, peer: PublicKey, authorize: Authorize
 ) -> None:
     context = attachment.context
     attempt = Attempt(context.session, Destination("localhost", wanted.port))
+    attempt.caller, attempt.command = peer.id, next(iter(wanted.command), None)
+    rule = "exec" if wanted.command else RULES[wanted.service]
+    if wanted.service != "port" and not context.settings.allow_exec:
+        refusal = ProxyError("policy_denied", "the supervisor has `allow_exec: false`", rule)
+        await context.deny(attempt, refusal)
+        raise refusal
     await context.gate.wait()
     stream = attachment.channel.open()
     stream.widen(WINDOW)
@@ -129,9 +135,9 @@ async def _relay(
             await (messages := MessageStream(sandbox)).send(wanted)
             answer = await messages.receive()
         if isinstance(answer, m.Declined):
-            await context.deny(attempt, ProxyError(answer.code, answer.detail, RULE))
+            await context.deny(attempt, ProxyError(answer.code, answer.detail, rule))
             return await MessageStream(outside).send(answer)
-        await context.allow(attempt, Allowed(RULE))
+        await context.allow(attempt, Allowed(rule))
         try:
             await MessageStream(outside).send(m.expect(m.Connected, answer))
             sides = Side(sandbox, messages.unread), Side(outside, b"")

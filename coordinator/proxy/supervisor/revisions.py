@@ -27,7 +27,7 @@ class Revised(NamedTuple):
         """Return the new route to the addresses that were dialled, or raise `ProxyError`."""
         if self.policy is None:
             raise ProxyError("policy_denied", NO_POLICY)
-        self.dialer.check(route := self.policy.route(old.destination, old.addresses))
+        self.dialer.check(route := self.policy.route(old.destination, old.addresses, old.program))
         return route
 
     def require_still_lent(self, secrets: Iterable[SecretResponse]) -> None:

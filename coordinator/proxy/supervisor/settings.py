@@ -111,6 +111,8 @@ class Settings(FileModel):
     version: Version
     credentials: ServiceAddress
     ignore_binaries: bool = False
+    allow_exec: bool = True
+    """Whether authorities may use `sandbox exec`, `sandbox forward` and SSH."""
     aliases: Entries[
         Annotated[str, AfterValidator(canonical_host)],
         Annotated[str, AfterValidator(lambda text: str(ip_address(text)))],

@@ -10,7 +10,7 @@ from coordinator.proxy.parser_pool import ParserPool
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor import inbound, metrics
-from coordinator.proxy.supervisor.attachment import Attachment
+from coordinator.proxy.supervisor.attachment import Attachment, Rejected
 from coordinator.proxy.supervisor.context import SandboxContext, Shared
 from coordinator.proxy.supervisor.decision_log import DecisionLog
 from coordinator.proxy.supervisor.dialer import Dialer
@@ -28,10 +28,6 @@ from coordinator.proxy.wire.streams import log
 from coordinator.tasks import background
 
 POLICIES_KEPT = 32
-
-
-class _Rejected(Exception):
-    """The sandbox's policy is invalid, or has a rule that this supervisor cannot enforce."""
 
 
 class Supervisor:
@@ -72,7 +68,7 @@ class Supervisor:
             await replica.serve(self._supervise, prepare=self._prepare, reports_activity=True)
 
     async def _prepare(self, upcoming: Upcoming) -> None:
-        with suppress(_Rejected):
+        with suppress(Rejected):
             await self._policy(upcoming.workspace, upcoming.terms)
             await self._runtimes.prepare(upcoming)
 
@@ -103,7 +99,7 @@ class Supervisor:
                 context = SandboxContext(session, policy, throttle, self._shared)
                 channel = Channel(tls, is_supervisor=True, received=received)
                 await self._run(Attachment(context, channel, load, self._service))
-        except _Rejected as why:
+        except Rejected as why:
             log.warning("%r is given back: %r", session, str(why))
             session.reject(str(why))
         except OSError as error:
@@ -124,7 +120,7 @@ class Supervisor:
         if terms.policy is None:
             return None
         if isinstance(policy := await self._policies.load(workspace, terms.policy), str):
-            raise _Rejected(policy)
+            raise Rejected(policy)
         return policy
 
 
@@ -138,5 +134,7 @@ def _parse(settings: Settings, document: bytes) -> Policy | str:
         policy = Policy(document, "policy", settings.ignore_binaries, settings.middlewares)
     except InvalidInput as error:
         return f"the policy is invalid: {error}"
-    problem = next(iter(policy.problems.values()), None)
-    return policy if problem is None else f"the policy cannot be enforced: {problem}"
+    for_a_sidecar, for_run = (policy.problems(confined).values() for confined in (False, True))
+    if for_a_sidecar and for_run:  # otherwise it depends on the runtime
+        return f"the policy cannot be enforced: {next(iter(for_run))}"
+    return policy

@@ -1,8 +1,8 @@
 """Mutually authenticated TLS 1.3 between Ed25519 keys, with no certificate authority.
 
 Each side's key signs its own certificate, and the other side trusts exactly that key. The client
-knows the server's key beforehand. It names its own in the SNI, so that the server knows what to
-trust; what that key may then do is for the caller to decide.
+knows the server's key or its id beforehand. It names its own in the SNI, so that the server knows
+what to trust; what that key may then do is for the caller to decide.
 """
 
 import asyncio
@@ -32,11 +32,12 @@ class TlsIdentity:
     def __init__(self, key: SigningKey) -> None:
         self._key, self._tls_key = key, certificates.TlsKey()
         issuer = certificates.Issuer(certificates.subject_name(key.public.id), key.native)
-        subject, uses = certificates.subject_name("peer"), certificates.leaf_extensions()
+        subject, uses = certificates.subject_name(str(key.public)), certificates.leaf_extensions()
         self._certificate = certificates.issue(issuer, subject, self._tls_key.public, _ALWAYS, uses)
         self._context_for = lru_cache(PEERS_KEPT)(self._context)  # loading a key is slow
 
-    async def dial(self, address: Destination, server: PublicKey) -> TlsStream:
+    async def dial(self, address: Destination, server: PublicKey | str) -> TlsStream:
+        """`server` is a key, or a key's id."""
         name = base64.b32encode(self._key.public.raw).decode().rstrip("=").lower()
         async with asyncio.timeout(HANDSHAKE_S):
             socket = await connect(*address)
@@ -85,9 +86,13 @@ class TlsIdentity:
         return context
 
 
-def _require_signed_by(key: PublicKey, der: bytes) -> None:
+def _require_signed_by(key: PublicKey | str, der: bytes) -> None:
     try:
         certificate = x509.load_der_x509_certificate(der)
+        if isinstance(key, str):
+            named = (str(part.value) for part in certificate.subject)
+            keys = (PublicKey.parse(text) for text in named if text.startswith("ed25519:"))
+            [key] = (each for each in keys if each.id == key)
         key.native.verify(certificate.signature, certificate.tbs_certificate_bytes)
     except (ValueError, InvalidSignature, x509.InvalidVersion):
         raise ssl.SSLCertVerificationError("the server does not hold the expected key") from None

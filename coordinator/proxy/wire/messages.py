@@ -2,116 +2,184 @@
 
 A runtime and its replica share one channel. Its first stream carries the handshake:
 `Challenge`, `Attach`, `Attached` and `ActivateFence`. Later the runtime may send `Svid` and
-`Refusals`, and the replica `Detach`. A connection to the credential service, which holds the
-secrets and the root CA, carries one request at a time. A connection into a sandbox starts
-with `Connect` on each of its two hops, and carries the port's own bytes after `Connected`.
+`Refusals`, and the replica `Binaries` and `Detach`. A runtime that confines its agent starts each
+other stream with `Opened`, `Lookup` or `Starting`. A connection to the credential
+service, which holds the secrets and the root CA, carries one request at a time. A connection into
+a sandbox starts with `Connect` on each of its two hops, and carries its own bytes after
+`Connected`.
 """
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+import msgspec
+from msgspec import Meta
 
 from coordinator.proxy.errors import Code
 
 MAX_TOKEN_CHARS = 16 * 1024
+MAX_PROGRAM_NAMES = 64
 DEFAULT_SECRET_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
 AWS_KEY = "AWS credentials"
 """The name of what an `aws` provider lends. No placeholder can spell it."""
 
-Text = Annotated[str, Field(max_length=MAX_TOKEN_CHARS)]
+Text = Annotated[str, Meta(max_length=MAX_TOKEN_CHARS)]
 
 
-class ProxyMessage(BaseModel):
-    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+class _KeywordsOnly(msgspec.StructMeta):
+    def __new__(cls, name: str, bases: Any, namespace: dict[str, Any], **options: Any) -> Any:
+        return super().__new__(cls, name, bases, namespace, kw_only=True, **options)
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class ProxyMessage(msgspec.Struct, metaclass=_KeywordsOnly, frozen=True, tag_field="kind"):
+    """Its fields are checked when it is received."""
 
     v: Literal[1] = 1
 
-    def __repr_args__(self) -> tuple[()]:
-        """Hide every field from `repr`, because some messages hold secrets."""
-        return ()
+    def __repr__(self) -> str:
+        """Hide every field, because some messages hold secrets."""
+        return f"{type(self).__name__}()"
 
 
-class Challenge(ProxyMessage):
-    kind: Literal["challenge"] = "challenge"
-    challenge: Annotated[str, Field(pattern=r"^[0-9a-f]{32,64}$")]
+class Confinement(msgspec.Struct, frozen=True):
+    """The sections of a policy that a runtime enforces. They are fixed once its agent starts."""
+
+    read_only: tuple[str, ...] | None = None
+    """None if the policy has no `filesystem_policy`."""
+    read_write: tuple[str, ...] = ()
+    include_workdir: bool = True
+    compatibility: Literal["best_effort", "hard_requirement"] | None = None
+    user: str | int | None = None
+    group: str | int | None = None
+
+
+class Program(msgspec.Struct, frozen=True):
+    """What the kernel says of the process that opened a connection."""
+
+    path: Text | None = None
+    sha256: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")] | None = None
+    names: Annotated[tuple[Text, ...], Meta(max_length=MAX_PROGRAM_NAMES)] = ()
+    """The paths under which a policy may list it or one of its ancestors."""
+    doubt: Text | None = None
+    """Why it has no names."""
+
+
+class OwnerProof(msgspec.Struct, frozen=True):
+    workspace: Text
+    sandbox: Text
+    epoch: int
+    proof: Text
+
+
+class Challenge(ProxyMessage, tag="challenge"):
+    challenge: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32,64}\Z")]
     """Only hex, so that a runtime cannot send `CREDENTIALS_CHALLENGE` and fetch secrets with the
     proof that it gets back."""
-    ping_s: Annotated[float, Field(ge=0.1, le=3600)]
+    ping_s: Annotated[float, Meta(ge=0.1, le=3600)]
 
 
-class Attach(ProxyMessage):
-    kind: Literal["attach"] = "attach"
+class Attach(ProxyMessage, tag="attach"):
     grant: Text
     proof: Text
 
 
-class Attached(ProxyMessage):
-    kind: Literal["attached"] = "attached"
+class Attached(ProxyMessage, tag="attached"):
     receipt: Text
     svid: Text | None = None
+    confines: bool = False
+    """The runtime runs the agent itself, and starts each of its streams with a message."""
+    confinement: Confinement | None = None
+    """What the agent was started under, once it has been."""
 
 
-class ActivateFence(ProxyMessage):
-    kind: Literal["activate"] = "activate"
+class ActivateFence(ProxyMessage, tag="activate"):
     activation: Text
 
 
-class Svid(ProxyMessage):
+class Svid(ProxyMessage, tag="svid"):
     """The sandbox's renewed SPIFFE identity token (a JWT-SVID), for token exchanges."""
 
-    kind: Literal["svid"] = "svid"
     svid: Text | None
 
 
-class Refusals(ProxyMessage):
+class Refusals(ProxyMessage, tag="refusals"):
     """How many connections the runtime has answered with a 503, between two Unix times."""
 
-    kind: Literal["refusals"] = "refusals"
-    count: Annotated[int, Field(ge=1, lt=2**31)]
-    first_ms: Annotated[int, Field(ge=0, lt=2**53)]
-    last_ms: Annotated[int, Field(ge=0, lt=2**53)]
+    count: Annotated[int, Meta(ge=1, lt=2**31)]
+    first_ms: Annotated[int, Meta(ge=0, lt=2**53)]
+    last_ms: Annotated[int, Meta(ge=0, lt=2**53)]
 
 
-class Connect(ProxyMessage):
-    kind: Literal["connect"] = "connect"
+class Binaries(ProxyMessage, tag="binaries"):
+    """The exact paths that the policy lists. Only the runtime can resolve their symbolic links."""
+
+    paths: tuple[str, ...]
+
+
+class Opened(ProxyMessage, tag="opened"):
+    """The agent's own bytes follow it."""
+
+    program: Program
+    pid: Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+class Lookup(ProxyMessage, tag="lookup"):
+    """Ask whether the policy may allow a host. `Connected` says yes. Nothing is resolved."""
+
+    host: Annotated[str, Meta(max_length=253)]
+    is_guess: bool = False
+    """It ends in a search domain, so a resolver may have made it up."""
+
+
+class Starting(ProxyMessage, tag="starting"):
+    """Ask the owner for an `Environment`."""
+
+
+class EnvironmentRequest(ProxyMessage, tag="want_environment"):
+    owner: OwnerProof
+
+
+class Environment(ProxyMessage, tag="environment"):
+    """What an agent starts with. The owner adds `confinement`."""
+
+    roots: str
+    keys: tuple[str, ...]
+    """The names of the secrets for which it gets placeholders."""
+    confinement: Confinement | None = None
+
+
+class Connect(ProxyMessage, tag="connect"):
     workspace: Text
     sandbox: Text
     epoch: int
-    port: Annotated[int, Field(ge=1, le=65_535)]
-    name: Annotated[str, Field(max_length=64)] = ""
+    service: Literal["port", "forward", "ssh"] = "port"
+    """`port` is an exposed one, and `forward` may also be any on which the agent listens."""
+    port: Annotated[int, Meta(ge=1, le=65_535)] = 22
+    command: tuple[str, ...] = ()
+    """If it is given, the SSH server runs this and nothing else."""
+    name: Annotated[str, Meta(max_length=64)] = ""
     """The caller's random name for the connection."""
-    received: Annotated[int, Field(ge=0)] | None = None
+    received: Annotated[int, Meta(ge=0)] | None = None
     """To go on with a connection that lost its owner: how many bytes the caller has from it."""
 
 
-class Connected(ProxyMessage):
-    kind: Literal["connected"] = "connected"
-    delivered: Annotated[int, Field(ge=0)] = 0
+class Connected(ProxyMessage, tag="connected"):
+    delivered: Annotated[int, Meta(ge=0)] = 0
     """How many of the caller's bytes the port has been given already."""
 
 
-class Detach(ProxyMessage):
+class Detach(ProxyMessage, tag="farewell"):
     """The replica has stopped, and has done nothing with the streams that it did not accept."""
 
-    kind: Literal["farewell"] = "farewell"
     cause: Text | None
 
 
-class Declined(ProxyMessage):
-    kind: Literal["declined"] = "declined"
+class Declined(ProxyMessage, tag="declined"):
     code: Code = "credential_unavailable"
     detail: Text
 
 
-class OwnerProof(ProxyMessage):
-    workspace: Text
-    sandbox: Text
-    epoch: int
-    proof: Text
-
-
-class SecretRequest(ProxyMessage):
-    kind: Literal["want_secret"] = "want_secret"
+class SecretRequest(ProxyMessage, tag="want_secret"):
     owner: OwnerProof
     key: Text
     """The secret's name, as in its placeholder."""
@@ -123,8 +191,7 @@ class SecretRequest(ProxyMessage):
     """The only provider that may answer, if the policy names one."""
 
 
-class SecretResponse(ProxyMessage):
-    kind: Literal["released"] = "released"
+class SecretResponse(ProxyMessage, tag="released"):
     secret: Text
     life_s: float
     path: Text
@@ -135,22 +202,20 @@ class SecretResponse(ProxyMessage):
     in_query: bool = False
     in_body: bool = False
     provider: Text | None = None
-    labels: dict[str, str] = Field(default_factory=dict)
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
     """The sandbox's labels on which the loan depends."""
 
 
-class CallerRequest(ProxyMessage):
+class CallerRequest(ProxyMessage, tag="check_caller"):
     """Ask whether the holder of a key may connect into the sandbox. `Connected` says yes."""
 
-    kind: Literal["check_caller"] = "check_caller"
     owner: OwnerProof
     key: Text
 
 
-class IntermediateRequest(ProxyMessage):
+class IntermediateRequest(ProxyMessage, tag="want_intermediate"):
     """Ask for an intermediate CA certificate, with which to intercept the sandbox's TLS."""
 
-    kind: Literal["want_intermediate"] = "want_intermediate"
     owner: OwnerProof
     key: Text
     """A public key in PEM."""
@@ -158,18 +223,17 @@ class IntermediateRequest(ProxyMessage):
     """The host that it is needed for. Without one, it must cover all of the policy's hosts."""
 
 
-class IntermediateResponse(ProxyMessage):
-    kind: Literal["certified"] = "certified"
+class IntermediateResponse(ProxyMessage, tag="certified"):
     certificate: str
 
 
-ServiceRequest = SecretRequest | IntermediateRequest | CallerRequest
+ServiceRequest = SecretRequest | IntermediateRequest | CallerRequest | EnvironmentRequest
 AnyMessage = (
     (Challenge | Attach | Attached | ActivateFence | Svid | Refusals | Detach | Declined)
-    | (Connect | Connected)
+    | (Binaries | Opened | Lookup | Starting | Environment | Connect | Connected)
     | (ServiceRequest | SecretResponse | IntermediateResponse)
 )
-KNOWN: TypeAdapter[AnyMessage] = TypeAdapter(Annotated[AnyMessage, Field(discriminator="kind")])
+KNOWN: msgspec.json.Decoder[AnyMessage] = msgspec.json.Decoder(AnyMessage)
 M = TypeVar("M", bound=ProxyMessage)
 
 CREDENTIALS_CHALLENGE = "credentials"

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from pydantic import ValidationError
+import msgspec
 
 from coordinator.proxy.wire.messages import KNOWN, ProxyMessage
 from coordinator.tasks import background
@@ -192,6 +192,21 @@ async def both(one: Coroutine[Any, Any, None], other: Coroutine[Any, Any, None])
         await ended.wait()
 
 
+async def copy(source: Stream, sink: Stream) -> None:
+    while data := await source.receive():
+        await sink.send(data)
+    sink.write_eof()
+    await sink.drain()
+
+
+async def relay(one: Stream, other: Stream) -> None:
+    await both(copy(one, other), copy(other, one))
+
+
+def as_line(message: ProxyMessage) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
 class MessageStream:
     """Send and receive messages, each as one line of JSON."""
 
@@ -199,7 +214,7 @@ class MessageStream:
         self._stream, self.unread = stream, b""
 
     async def send(self, message: ProxyMessage) -> None:
-        await self._stream.send(message.model_dump_json().encode() + b"\n")
+        await self._stream.send(as_line(message))
 
     async def receive(self) -> ProxyMessage:
         while (end := self.unread.find(b"\n", 0, MAX_MESSAGE_BYTES)) < 0:
@@ -210,6 +225,6 @@ class MessageStream:
             self.unread += data
         line, self.unread = self.unread[:end], self.unread[end + 1 :]
         try:
-            return KNOWN.validate_json(line)
-        except ValidationError:
+            return KNOWN.decode(line)
+        except (ValueError, RecursionError):
             raise ConnectionError("the peer sent a message that this release cannot read") from None

@@ -1,11 +1,11 @@
-"""Connect an owner to a port inside the sandbox, if the runtime was told to expose that port.
+"""Connect an owner to a server inside the sandbox.
 
 A connection outlasts its owner for a while. Its caller can go on with it through the next owner,
 from the byte at which each direction stopped, so the port sees one request and is not cut off.
 """
 
 import asyncio
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from coordinator.proxy.errors import ProxyError
@@ -13,12 +13,10 @@ from coordinator.proxy.runtime.owner import ReplicaChannel
 from coordinator.proxy.runtime.splice import Splice
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.channel import ChannelStream
-from coordinator.proxy.wire.sockets import connect
 from coordinator.proxy.wire.streams import ConnectionTasks, MessageStream, Stream
 from coordinator.proxy.wire.tls import HANDSHAKE_S
 
 MAX_CONNECTIONS = 512
-LOOPBACK = ("127.0.0.1", "::1")
 KEPT_S = 60.0
 KEPT_BYTES = 1024 * 1024
 """How much of what the port has last sent can be sent again."""
@@ -66,9 +64,9 @@ class _PortConnection(Stream):
         return self._server.is_blocked
 
 
-class ExposedPorts:
-    def __init__(self, ports: Collection[int]) -> None:
-        self._ports, self._tasks = ports, ConnectionTasks()
+class InboundConnections:
+    def __init__(self, connect: Callable[[m.Connect], Awaitable[Stream]]) -> None:
+        self._connect, self._tasks = connect, ConnectionTasks()
         self._interrupted: dict[str, tuple[_PortConnection, asyncio.TimerHandle]] = {}
 
     def start(self, owner: ReplicaChannel, stream: ChannelStream) -> None:
@@ -103,9 +101,6 @@ class ExposedPorts:
                 server.close()
 
     async def _connection_for(self, wanted: m.Connect) -> _PortConnection:
-        if wanted.port not in self._ports:
-            why = f"its runtime was not started with --expose {wanted.port}"
-            raise ProxyError("policy_denied", why)
         if wanted.received is not None:
             server, expiry = self._interrupted.get(wanted.name, (None, None))
             if server is None or expiry is None or not server.rewind(wanted.received):
@@ -113,10 +108,7 @@ class ExposedPorts:
             del self._interrupted[wanted.name]
             expiry.cancel()
             return server
-        for host in LOOPBACK:
-            with suppress(OSError):
-                return _PortConnection(await connect(host, wanted.port))
-        raise ProxyError("upstream_failed", f"nothing listens on port {wanted.port}")
+        return _PortConnection(await self._connect(wanted))
 
     def _forget(self, name: str) -> None:
         if name in self._interrupted:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.runtime.owner import ReplicaChannel
 from coordinator.proxy.runtime.splice import LINGER_S, Splice, discard
-from coordinator.proxy.wire.messages import Refusals
-from coordinator.proxy.wire.streams import BufferedStream
+from coordinator.proxy.wire.messages import ProxyMessage, Refusals
+from coordinator.proxy.wire.streams import BufferedStream, as_line
 
 MAX_HELD = 256
 MAX_COUNTED = 2**31 - 1
@@ -36,13 +36,15 @@ class AgentConnections:
         refusals, self._refusals = self._refusals, None
         return refusals
 
-    async def serve(self, agent: BufferedStream) -> None:
+    async def serve(self, agent: BufferedStream, about: ProxyMessage | None = None) -> None:
+        """`about` goes to each owner ahead of the agent's bytes."""
         unsent: bytes | None = b""
         owner = self._owner or await self._hold(agent)
         while owner is not None:
-            if (
-                unsent := await Splice(agent, owner).run(owner.channel.open(), unsent or b"")
-            ) is None:
+            stream = owner.channel.open()
+            if about is not None and not stream.is_closed:
+                stream.write(as_line(about))
+            if (unsent := await Splice(agent, owner).run(stream, unsent or b"")) is None:
                 return
             owner = await self._hold(agent)
         self._count_refusal()

@@ -6,20 +6,18 @@ next owner without a deadline, unless the operator has set a recovery window.
 """
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 
 from coordinator import Fence, Fenced, InvalidInput, PublicKey, SigningKey
 from coordinator.files import read_limited
-from coordinator.proxy.policy.hosts import Destination, as_ip
-from coordinator.proxy.runtime.agents import AgentConnections
-from coordinator.proxy.runtime.hooks import Hooks, RunEnded
+from coordinator.proxy.policy.hosts import as_ip
+from coordinator.proxy.runtime.agent import Agent
+from coordinator.proxy.runtime.hooks import RunEnded
+from coordinator.proxy.runtime.inbound import InboundConnections
 from coordinator.proxy.runtime.owner import ReplicaChannel
-from coordinator.proxy.runtime.ports import ExposedPorts
 from coordinator.proxy.wire import messages as m
-from coordinator.proxy.wire.channel import MAX_STREAMS, PROTOCOL, Channel, ChannelStream
+from coordinator.proxy.wire.channel import PROTOCOL, Channel, ChannelStream
 from coordinator.proxy.wire.identity import TlsIdentity
 from coordinator.proxy.wire.sockets import listening
 from coordinator.proxy.wire.streams import MessageStream, Stream, log
@@ -28,7 +26,6 @@ from coordinator.tasks import background
 
 MAX_REPLICA_CONNECTIONS = 128
 MAX_UNPROVEN_CONNECTIONS = 64
-MAX_AGENT_CONNECTIONS = MAX_STREAMS // 2
 PINGS_PER_SILENCE = 3
 SVID_POLL_S = 1.0
 HANDOVER_S = 0.25
@@ -38,25 +35,14 @@ _ENDS_THE_RUN = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class RuntimeOptions:
-    listen: Destination
-    proxy: Destination
-    hooks: Hooks = field(default_factory=Hooks)
-    silence_s: float = 10.0
-    hold_s: float = 20.0
-    exposed: Collection[int] = ()
-    window_s: float | None = None
-    svid_file: Path | None = None
-
-
 class Runtime:
-    def __init__(self, fence: Fence, key: SigningKey, options: RuntimeOptions) -> None:
+    def __init__(self, fence: Fence, key: SigningKey, agent: Agent) -> None:
+        options = agent.options
         if not ((address := as_ip(options.proxy.host)) and address.is_loopback):
             raise InvalidInput("the agent's proxy asks for no password, so it must be on loopback")
         if own := {options.listen.port, options.proxy.port}.intersection(options.exposed):
             raise InvalidInput(f"port {min(own)} is the runtime's own, and cannot be exposed")
-        self._agents, self._ports = AgentConnections(options.hold_s), ExposedPorts(options.exposed)
+        self._agent, self._inbound = agent, InboundConnections(agent.connect)
         self._fence, self._identity, self._options = fence, TlsIdentity(key), options
         self._owner: ReplicaChannel | None = None
         self._thawed, self._freezes = False, 0
@@ -64,21 +50,25 @@ class Runtime:
         self._changed = asyncio.Event()
         self._unproven: dict[Stream, None] = {}
 
-    async def serve(self, ready: Callable[[], object] = lambda: None) -> None:
-        """Serve until cancelled. On `RunEnded`, run the `end` hook and raise it."""
+    async def serve(self, ready: Callable[[], object] = lambda: None) -> int:
+        """Serve until the agent exits, and return its status, or raise `RunEnded`.
+
+        Either runs the `end` hook, which a cancellation does not.
+        """
         options = self._options
         try:
             async with (
                 listening(options.listen, self._serve_replica, MAX_REPLICA_CONNECTIONS),
-                listening(options.proxy, self._agents.serve, MAX_AGENT_CONNECTIONS),
+                background(self._run_hooks()),
             ):
-                ready()
-                await self._run_hooks()
+                status = await self._agent.run(ready)
         except RunEnded:
             await options.hooks.run("end", self._fence.epoch)
             raise
         finally:
-            await self._ports.close()
+            await self._inbound.close()
+        await options.hooks.run("end", self._fence.epoch)
+        return status
 
     def suspend(self) -> None:
         """Freeze before the sandbox's memory is saved. Only a new epoch thaws it, however late."""
@@ -115,7 +105,7 @@ class Runtime:
             return
         self._owner = None
         replica.lost.set()
-        self._agents.use(None)
+        self._agent.use(None)
         if self._thawed:
             log.info("frozen at epoch %d", replica.epoch)
             self._fence.freeze()
@@ -153,7 +143,7 @@ class Runtime:
         async def on_stream(stream: ChannelStream) -> None:
             if replica is not self._owner:
                 raise ConnectionError("it opened a stream, and is not the owner")
-            self._ports.start(replica, stream)
+            self._inbound.start(replica, stream)
 
         try:
             await replica.channel.run(on_stream)
@@ -180,8 +170,11 @@ class Runtime:
             self._drop_owner(self._owner)
             self._unproven.pop(replica.socket, None)
             self._owner, replica.epoch, svid = replica, fence.epoch, self._svid()
-            await messages.send(m.Attached(receipt=receipt, svid=svid))
-            activation = m.expect(m.ActivateFence, await messages.receive()).activation
+            confines, fixed = self._agent.confines, self._agent.confinement
+            await messages.send(
+                m.Attached(receipt=receipt, svid=svid, confines=confines, confinement=fixed)
+            )
+            activation = m.expect(m.ActivateFence, await self._next(replica, messages)).activation
             if replica is not self._owner:
                 return
             fence.activate(activation)
@@ -193,22 +186,28 @@ class Runtime:
         self._thawed, self._give_up_at = True, None
         self._changed.set()
         replica.activated.set()
-        self._agents.use(replica)
-        if refusals := self._agents.take_refusals():
+        self._agent.use(replica)
+        if refusals := self._agent.connections.take_refusals():
             await messages.send(refusals)
         async with background(self._send_svids(messages, svid)):
-            while not isinstance(message := await messages.receive(), m.Detach):
-                pass  # only `Detach` means anything here
+            while not isinstance(message := await self._next(replica, messages), m.Detach):
+                pass
             replica.has_detached = True
             if replica is self._owner:
                 self._detach(replica, message.cause)
+
+    async def _next(self, replica: ReplicaChannel, messages: MessageStream) -> m.ProxyMessage:
+        while isinstance(message := await messages.receive(), m.Binaries):
+            if replica is self._owner:
+                self._agent.binaries = message.paths
+        return message
 
     def _detach(self, replica: ReplicaChannel, cause: str | None) -> None:
         self._drop_owner(replica)
         if cause == "suspended":
             self.suspend()
         elif cause in _ENDS_THE_RUN:
-            self._agents.use(None, expects_another=False)
+            self._agent.lose_authority(cause)
 
     async def _watch_silence(self, replica: ReplicaChannel) -> None:
         """Raise if the replica is replaced or silent. It pings only while it holds a lease."""

@@ -1,0 +1,1 @@
+"""Run an agent under Landlock and seccomp, as an ordinary user. This is Linux only."""

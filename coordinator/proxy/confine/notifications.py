@@ -1,0 +1,130 @@
+"""Receive the system calls that the filter passes to the runtime, and answer them."""
+
+import asyncio
+import errno
+import fcntl
+import os
+import select
+import socket
+import struct
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+
+from coordinator.proxy.confine import kernel
+from coordinator.proxy.wire.streams import ConnectionTasks
+
+MAX_WAITING = 1024
+MAX_ADDRESS_BYTES = 128
+
+_RECEIVE, _SEND, _IS_VALID, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")
+_CONTINUE, _AT_A_NUMBER, _AND_RETURN_IT = 1, 1, 2
+
+
+class Call:
+    """One call, whose thread waits for the answer. The agent's other threads run meanwhile, and
+    can change its memory and its descriptors, so nothing that was checked is read again."""
+
+    def __init__(self, listener: int, notification: bytes) -> None:
+        self._listener, self._is_answered = listener, False
+        self._id, self.task, _, number, _, _, *self.words = _NOTIFICATION.unpack(notification)
+        self.name = next(name for name in kernel.NUMBERS if kernel.number(name) == number)
+
+    def integer(self, place: int) -> int:
+        """Return an argument as the kernel reads an int."""
+        return int((self.words[place] + 2**31) % 2**32 - 2**31)
+
+    @cached_property
+    def pid(self) -> int:
+        return int(kernel.status_field(self.task, "Tgid"))
+
+    def require_waiting(self) -> None:
+        """Raise if the thread has gone, since its id may then be another process's."""
+        fcntl.ioctl(self._listener, _IS_VALID, struct.pack("Q", self._id))
+
+    def socket(self) -> socket.socket:
+        copy = kernel.socket_of(self.pid, self.integer(0))
+        try:
+            self.require_waiting()
+        except OSError:
+            copy.close()
+            raise
+        return copy
+
+    def read(self, address: int, size: int) -> bytes:
+        if not 0 <= size <= MAX_ADDRESS_BYTES:
+            raise kernel.failure(errno.EINVAL)
+        with self._memory(os.O_RDONLY) as memory:
+            return os.pread(memory, size, address)
+
+    def write(self, address: int, data: bytes) -> None:
+        with self._memory(os.O_WRONLY) as memory:
+            os.pwrite(memory, data, address)
+
+    def finish(self, error: int = 0) -> None:
+        self._answer(error, 0)
+
+    def let_it_run(self) -> None:
+        """Have the kernel make the call. It must be safe whatever the agent has changed since."""
+        self._answer(0, _CONTINUE)
+
+    def give(self, descriptor: int, at: int | None, is_inherited: bool, returned: bool) -> None:
+        """Copy a descriptor into the process, at a number if one is given."""
+        how = (at is not None) * _AT_A_NUMBER | returned * _AND_RETURN_IT
+        flags = 0 if is_inherited else os.O_CLOEXEC
+        request = struct.pack("QIIII", self._id, how, descriptor, at or 0, flags)
+        fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, request)
+        self._is_answered = returned
+
+    def close(self) -> None:
+        self.finish(errno.EPERM)
+
+    def _answer(self, error: int, flags: int) -> None:
+        if not self._is_answered:
+            self._is_answered = True
+            with suppress(OSError):  # it was killed
+                fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, 0, -error, flags))
+
+    @contextmanager
+    def _memory(self, mode: int) -> Iterator[int]:
+        memory = os.open(f"/proc/{self.task}/mem", mode)
+        try:
+            self.require_waiting()
+            yield memory
+        except (OSError, OverflowError):
+            raise kernel.failure(errno.EFAULT) from None
+        finally:
+            os.close(memory)
+
+
+async def answer_calls(listener: int, handle: Callable[[Call], Awaitable[None]]) -> None:
+    """Run `handle` for each call. An `OSError` that it raises becomes the call's error."""
+    loop, tasks, poll = asyncio.get_running_loop(), ConnectionTasks(), select.poll()
+    poll.register(listener, select.POLLIN)
+
+    async def serve(call: Call) -> None:
+        try:
+            await handle(call)
+        except OSError as error:
+            call.finish(error.errno or errno.ETIMEDOUT)
+
+    def receive() -> None:
+        events = sum(each for _, each in poll.poll(0))
+        if events & select.POLLHUP:
+            loop.remove_reader(listener)
+        elif events:  # or else receiving would block
+            with suppress(OSError):  # a signal has interrupted the call
+                fcntl.ioctl(listener, _RECEIVE, notification := bytearray(_NOTIFICATION.size))
+                call = Call(listener, bytes(notification))
+                if len(tasks) < MAX_WAITING:
+                    tasks.start(serve, call)
+                else:
+                    call.finish(errno.EAGAIN)
+
+    loop.add_reader(listener, receive)
+    try:
+        await asyncio.Event().wait()
+    finally:
+        loop.remove_reader(listener)
+        await tasks.finish()
