@@ -1,4 +1,4 @@
-"""The parts of `coordinator run` that need no cell. tests/real/test_confinement.py runs it whole."""
+"""The parts of `coordinator run` that need no cell."""
 
 import os
 import re

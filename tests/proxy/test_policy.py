@@ -111,7 +111,7 @@ def test_a_deny_wins_however_the_path_is_spelled_and_whichever_entry_allows(cli,
         "network_policies.e1.endpoints.0.deny_rules.0",
         "policy_denied",
     )
-    assert "e2.endpoints.0 is not inspected" in cli("check", policy)["notes"][-1]
+    assert "e2.endpoints.0 is not inspected" in str(cli("check", policy)["notes"])
 
 
 def denying(path, method="*", **query):

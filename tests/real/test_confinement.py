@@ -59,14 +59,11 @@ def image():
 def confined(proxied, image):
     @asynccontextmanager
     async def running(**settings):
-        async with proxied() as proxy:
-            proxy.start_supervisor("alpha", "--listen", str(free_port()), **settings)
-            with shared_folder() as folder:
-                shutil.copy(image / "restless", folder)
-                try:
-                    yield ConfinedSandbox(proxy, folder, image / "coordinator" / "bin" / "python")
-                finally:
-                    proxy.processes.kill_all()
+        with shared_folder() as folder:
+            shutil.copy(image / "restless", folder)
+            async with proxied() as proxy:
+                proxy.start_supervisor("alpha", "--listen", str(free_port()), **settings)
+                yield ConfinedSandbox(proxy, folder, image / "coordinator" / "bin" / "python")
 
     return running
 
@@ -202,7 +199,7 @@ async def test_signals_the_terminal_and_the_status_pass_through(confined):
 
         master, slave = os.openpty()
         box.program = [str(box.python), "-c", ON_ITS_TERMINAL]
-        script = "trap 'echo >> interrupts' INT; read a < /dev/tty; echo $a > typed; read b; read c; exit 3"
+        script = "trap 'echo >> interrupts' INT; head -n 1 /dev/tty > typed; read b; read c; exit 3"
         await again(box, command=("sh", "-c", script), stdin=slave, stdout=slave)
         os.write(master, b"hello\n")
         await until(lambda: (box.work / "typed").exists() and (box.work / "typed").read_text())

@@ -140,6 +140,7 @@ def main(descriptor: int, command: list[str]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGCHLD})
     runtime, processes = socket.socket(fileno=descriptor), os.open("/proc", os.O_RDONLY)
     runtime.set_inheritable(False)
+    os.get_exec_path()  # it imports a module, which may be out of reach once this is confined
     data, rulesets, _, _ = socket.recv_fds(runtime, MAX_MESSAGE_BYTES, 1)
     setup = json.loads(data)
     try:

@@ -130,7 +130,8 @@ def _other_processes(init: int, runtime_group: int, has_signal_scope: bool) -> I
         yield ALLOW, name, Argument(0, one_process), Argument(1, 0)
         yield ASK, name, Argument(0, one_process)
         yield REFUSE, name
-    yield from ((REFUSE, "setpgid", Argument(1, group)) for group in (init, runtime_group))
+    for group in filter(None, (init, runtime_group)):  # 0 is one outside this pid namespace
+        yield REFUSE, "setpgid", Argument(1, group)
     yield from ((REFUSE, "kill", Argument(0, target)) for target in (-1, -init))
     yield from ((REFUSE, name, Argument(0, init)) for name in (*SIGNALS, "pidfd_open"))
     if not has_signal_scope:
