@@ -5,6 +5,14 @@ COPY . .
 RUN python -m venv /opt/coordinator \
  && /opt/coordinator/bin/pip install --no-cache-dir --constraint constraints.txt '.[proxy]'
 
+FROM build AS bundle
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+ && /opt/coordinator/bin/python -P -m coordinator.dev.bundle /bundle
+
+# With --target runtime-bundle: an image volume that brings `coordinator run` to an agent's own image.
+FROM scratch AS runtime-bundle
+COPY --from=bundle /bundle /
+
 FROM python:3.11-slim
 COPY --from=build /opt/coordinator /opt/coordinator
 # A volume that is first mounted at /state takes this owner.

@@ -39,7 +39,7 @@ spec:
       ports: [{name: owner, containerPort: 7443}]
       startupProbe: {tcpSocket: {port: owner}, periodSeconds: 1, failureThreshold: 60}
       resources:
-        requests: {cpu: 10m, memory: 96Mi}
+        requests: {cpu: 10m, memory: 48Mi}
         limits: {memory: 256Mi}
       securityContext:
         runAsUser: 65532

@@ -9,19 +9,21 @@ from contextlib import AsyncExitStack
 
 import uvloop
 
-from benchmarks.proxy import abuse, handover, sessions, traffic
+from benchmarks.proxy import abuse, footprint, handover, sessions, traffic
 from benchmarks.proxy.peers import peers
 from benchmarks.proxy.rows import HEADER, Row
 from benchmarks.proxy.testbed import FULL, QUICK, ProxySizes, testbed
 from benchmarks.servers import CHECKOUT
 
-PARTS = ("sessions", "peers", "traffic", "abuse", "handover")
+PARTS = ("sessions", "footprint", "peers", "traffic", "abuse", "handover")
 
 
 async def measure(sizes: ProxySizes, parts: Collection[str]) -> AsyncIterator[Row]:
     async with testbed(sizes) as bed:
         # Memory is measured first, before any traffic has made the replica grow.
         for row in await sessions.measure(bed) if "sessions" in parts else ():
+            yield row
+        for row in await footprint.measure(bed) if "footprint" in parts else ():
             yield row
         if "traffic" in parts:
             async with AsyncExitStack() as exits:

@@ -39,3 +39,7 @@ class Row:
         verdict = {True: ": met", False: ": **missed**", None: ""}[self.met]
         cells = (with_spread(self.runs[side]) if side in self.runs else "" for side in SIDES)
         return f"| `{self.name}` | {' | '.join(cells)} | {self.target}{verdict} |"
+
+
+def at_most(most: float, medians: Mapping[str, float]) -> bool:
+    return medians["ours"] <= most

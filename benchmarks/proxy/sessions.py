@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import psutil
 
 from benchmarks.loads import for_each
-from benchmarks.proxy.rows import Row
+from benchmarks.proxy.rows import Row, at_most
 from benchmarks.proxy.runtimes import RuntimeSpec, runtime_specs
 from benchmarks.proxy.testbed import TENANT, Testbed, UpstreamRoute
 from benchmarks.servers import memory_of
@@ -20,10 +20,6 @@ ADMITTING_AT_ONCE = 32
 SESSIONS_OF_THE_TARGETS = 1000
 IDLE_S = 10.0
 """Three pings to each runtime."""
-
-
-def _at_most(most: float, medians: Mapping[str, float]) -> bool:
-    return medians["ours"] <= most
 
 
 async def _burst_s(routes: Sequence[UpstreamRoute]) -> float:
@@ -69,7 +65,7 @@ async def measure(bed: Testbed) -> list[Row]:
         Row("idle_cpu_percent", {"ours": [process.cpu_percent()]}),
     ]
     for row, most in zip(rows, (120, 3), strict=True) if number >= SESSIONS_OF_THE_TARGETS else ():
-        row.target, row.meets = f"At most {most}", partial(_at_most, most)
+        row.target, row.meets = f"At most {most}", partial(at_most, most)
 
     routes = [replace(bed.proxied, proxy=f"http://{spec.proxy}") for spec in specs.values()]
     before = await _sessions(bed)

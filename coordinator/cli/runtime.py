@@ -208,12 +208,11 @@ def run(command: tuple[str, ...], pins_file: Path | None, no_exec: bool, **given
     programs = [shutil.which(each[0]) for each in (hooks.freeze, hooks.thaw, hooks.end) if each]
     scripts = filter(os.path.isfile, (*hooks.freeze, *hooks.thaw, *hooks.end))
     read_only = [Path(each) for each in (epoch_file, pins.file, *programs, *scripts) if each]
-    confined = agent.Command(command, pins, secret, read_only, not no_exec)
+    confined = agent.Command(command, pins, secret, read_only, not no_exec, raise_file_limit())
 
     async def serve() -> int:
         return await sandbox.serve(agent.ConfinedAgent(sandbox.options, confined))
 
-    raise_file_limit()
     return uvloop.run(serve())
 
 

@@ -33,11 +33,12 @@ def address_option(name: str, default: str | None, text: str) -> Decorator:
     return click.option(name, default=default, metavar="[HOST:]PORT", callback=parse, help=text)
 
 
-def raise_file_limit() -> None:
-    """Each connection takes a file, and 1,024 is the default."""
+def raise_file_limit() -> tuple[int, int]:
+    """Return the old limits. Each connection takes a file, and 1,024 is the default."""
+    _, most = before = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return before
 
 
 def serve_until_stopped(work: Coroutine[Any, Any, object], is_child: bool = False) -> None:

@@ -17,6 +17,9 @@ from coordinator.proxy.wire.sockets import SocketStream
 from coordinator.proxy.wire.streams import Stream, both, relay
 from coordinator.tasks import background
 
+KEEPALIVE_S = 60
+"""Or the owner would cut a command that is long silent."""
+
 
 async def run_command(connection: Stream, with_terminal: bool) -> int:
     """Return the command's exit status, or raise `ConnectionError`."""
@@ -32,6 +35,7 @@ async def run_command(connection: Stream, with_terminal: bool) -> int:
         agent_path=None,
         gss_host=None,
         config=None,
+        keepalive_interval=KEEPALIVE_S,
     )
     try:
         with local:

@@ -45,6 +45,11 @@ async def test_the_chart_installs_under_the_restricted_level_and_spreads_its_pod
     await cluster.apply(rendered := await render({}), "coordinator")
     await cluster.apply([sandbox("box", "chart"), sandbox_example()[1]], "coordinator")
 
+    confined = DEPLOY / "confined-sandbox.yaml"
+    await run(
+        "kubectl", "apply", *into[:2], "--dry-run=server", "--warnings-as-errors", "-f", confined
+    )
+
     # No autoscaler runs here, so an autoscaled pool keeps the one pod that it starts with.
     wanted = sum(
         each["spec"].get("replicas", 1) for each in rendered if each["kind"] == "Deployment"

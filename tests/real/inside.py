@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import resource
+import select
 import signal
 import socket
 import struct
@@ -44,6 +45,26 @@ def own_servers():
                 device = socket.SOL_SOCKET, socket.SO_BINDTODEVICE
                 assert server.getsockopt(*device, 16) == b"lo\0"
                 assert error_of(server.setsockopt, *device, b"") == "EPERM"
+
+
+def as_other_programs_do():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = probe.getsockname()
+    with socket.socket() as server, socket.socket() as early, select.epoll() as poll:
+        server.bind(address)
+        with socket.socket() as retried:
+            assert error_of(retried.connect, address) == "ECONNREFUSED"
+            server.listen()
+            retried.connect(address)
+            assert error_of(retried.connect, address) == "EISCONN"
+        # Options and registrations from before a connect still hold after it.
+        early.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        early.setblocking(False)
+        poll.register(early, select.EPOLLOUT)
+        assert early.connect_ex(address) in (0, errno.EINPROGRESS)
+        assert poll.poll(30) == [(early.fileno(), select.EPOLLOUT)]
+        assert early.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
 
 def database(port, closed):

@@ -98,6 +98,7 @@ async def test_the_agent_reaches_its_own_servers_and_allowed_hosts_and_nothing_e
         assert not (box.work / "started").exists()
         await proxy.authority.revise(**BOX, policy=box.policy(entries))
         await passes(box, "own_servers")
+        await passes(box, "as_other_programs_do")
         await passes(box, "database", port, proxy.upstream.port)
         await passes(box, "other_processes", box.process.pid)
         with Listeners(box.elsewhere) as listeners:

@@ -89,6 +89,19 @@ async def test_the_proxy_guides_session_runs(deploy):
     assert "no rule allows DELETE /items" in printed.splitlines()[-1]
 
 
+def test_the_confinement_guides_session_runs(tmp_path):
+    [script] = blocks("docs/confinement.md", "sh")
+    try:
+        printed = run_session("exec 2>&1\n" + script.replace("7443", str(free_port())), tmp_path)
+    finally:
+        Stack(tmp_path / "stack").down(0)
+    assert ((tmp_path / "work" / "inside").exists(), (tmp_path / "outside").exists()) == (
+        True,
+        False,
+    )
+    assert ("response 403" in printed, "the agent was ended" in printed) == (True, True)
+
+
 def test_a_users_own_test_gets_the_lab(tmp_path):
     (tmp_path / "test_mine.py").write_text(blocks("docs/chaos.md", "python")[0])
     done = subprocess.run(

@@ -36,13 +36,6 @@ def inode_of(opened: socket.socket) -> int:
     return os.fstat(opened.fileno()).st_ino
 
 
-def keep_on_loopback(agents: socket.socket) -> None:
-    """Tie a TCP socket to the loopback device. Only a privileged process can undo that."""
-    option = socket.SOL_SOCKET, socket.SO_BINDTODEVICE
-    if agents.getsockopt(*option, 16).rstrip(b"\0") != b"lo":
-        agents.setsockopt(*option, b"lo")
-
-
 def as_seen_by(agents: socket.socket, destination: Destination) -> tuple[str, int]:
     """Return the address in the socket's own family."""
     host, port = destination

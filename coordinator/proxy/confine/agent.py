@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import signal
 import socket
 import sys
@@ -47,7 +48,9 @@ class Command:
     """The runtime's files that the agent must not read."""
     read_only: Collection[Path]
     """Those that it must not change."""
-    allows_exec: bool = True
+    allows_exec: bool
+    file_limit: tuple[int, int]
+    """The limit on open files, from before the runtime raised its own."""
 
 
 class _Stopped(Exception):
@@ -73,7 +76,7 @@ class ConfinedAgent(Agent):
 
     def lose_authority(self, cause: str) -> None:
         super().lose_authority(cause)
-        self._ending.put_nowait(RunEnded(f"the agent was ended, because its sandbox was {cause}"))
+        self._ending.put_nowait(RunEnded(f"the agent was ended, for the cause {cause!r}"))
 
     async def run(self, ready: Callable[[], object]) -> int:
         for number in PASSED_ON:
@@ -113,6 +116,7 @@ class ConfinedAgent(Agent):
         init = exits.enter_context(
             closing(InitProcess(self._command.argv, given, self._terminal.exists))
         )
+        resource.prlimit(init.pid, resource.RLIMIT_NOFILE, self._command.file_limit)
         listener = await self._confine(init, confinement, (user, group), bundle.path)
         exits.callback(os.close, listener)
         tree, programs = ProcessTree(init), Programs(self._command.pins, SSH_SERVER)

@@ -1,7 +1,7 @@
 """Decide each system call that the filter passes to the runtime.
 
-The runtime makes a `connect` or a `listen` itself, on its own copy of the socket and with its own
-copy of the address. If the kernel made it, another thread could change either after the check.
+The runtime makes each `connect` itself, on its own copy of the socket and with its own copy
+of the address. If the kernel made it, another thread could change either after the check.
 """
 
 import asyncio
@@ -12,13 +12,15 @@ from contextlib import suppress
 from ipaddress import ip_address
 
 from coordinator.proxy.confine import kernel
-from coordinator.proxy.confine.addresses import ip_destination
+from coordinator.proxy.confine.addresses import inode_of, ip_destination
 from coordinator.proxy.confine.dns import Resolver
 from coordinator.proxy.confine.egress import Egress
 from coordinator.proxy.confine.notifications import Call
 from coordinator.proxy.confine.process_tree import ProcessTree
 from coordinator.proxy.confine.programs import Programs
 from coordinator.proxy.confine.servers import OwnServers
+from coordinator.proxy.confine.tcp_sockets import TcpSockets
+from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.runtime.agent import Agent
 from coordinator.proxy.wire.messages import Lookup, Opened, Program
 
@@ -36,20 +38,24 @@ class Calls:
     ) -> None:
         self._agent, self._tree, self._programs = agent, tree, programs
         self.servers, self._resolver = OwnServers(), Resolver(may_allow)
-        self._egress = Egress(agent.connections)
+        self._egress, self._tcp = Egress(agent.connections), TcpSockets()
 
     async def aclose(self) -> None:
+        self._tcp.close()
         await self._resolver.tasks.finish()
         await self._egress.close()
 
     async def handle(self, call: Call) -> None:
         match call.name:
             case "connect":
-                with call.socket() as agents:
-                    await self._connect(call, agents, call.read(call.words[1], call.integer(2)))
+                await self._connect(call, call.inode(), call.read(call.words[1], call.integer(2)))
                 call.finish()
             case "listen":
-                self.servers.listen(call)
+                await self.servers.note(call, inode := call.inode())
+                self._tcp.forget(inode)
+                call.let_it_run()
+            case "socket" if call.integer(1) & 0xF == socket.SOCK_STREAM:
+                self._tcp.open(call)
             case "socket":
                 self._resolver.open_socket(call)
             case "bind" | "sendto" | "recvfrom" | "recvmsg":
@@ -58,22 +64,26 @@ class Calls:
                 self._require_own_target(call)
                 call.let_it_run()
 
-    async def _connect(self, call: Call, agents: socket.socket, address: bytes) -> None:
-        if self._resolver.made(agents):
-            self._resolver.address_to(agents, address)
-        elif agents.family == socket.AF_UNIX:
-            await self.servers.connect_unix(call, agents, address)
-        elif (
-            agents.family in (socket.AF_INET, socket.AF_INET6) and agents.type == socket.SOCK_STREAM
-        ):
-            await self._connect_tcp(call, agents, address)
+    async def _connect(self, call: Call, inode: int, address: bytes) -> None:
+        if self._resolver.made(inode):
+            self._resolver.address_to(inode, address)
+        elif (protocol := call.protocol()).startswith("UNIX"):
+            await self.servers.connect_unix(call, address)
+        elif protocol.startswith("TCP"):
+            destination = ip_destination(address)
+            with self._tcp.take(call, inode) as agents:
+                try:
+                    await self._connect_tcp(call, agents, destination)
+                except BlockingIOError:  # it is in progress
+                    self._tcp.forget(inode_of(agents))
+                    raise
+                self._tcp.forget(inode_of(agents))
         else:
             raise kernel.failure(errno.EPERM)
 
-    async def _connect_tcp(self, call: Call, agents: socket.socket, address: bytes) -> None:
-        if _is_connected(agents):
-            raise kernel.failure(errno.EISCONN)
-        destination = ip_destination(address)
+    async def _connect_tcp(
+        self, call: Call, agents: socket.socket, destination: Destination
+    ) -> None:
         if (host := ip_address(destination.host)).is_unspecified:
             destination = destination._replace(host="127.0.0.1" if host.version == 4 else "::1")
         if destination == self._agent.options.proxy:
@@ -106,9 +116,3 @@ class Calls:
             raise kernel.failure(errno.ESRCH) from None
         if not is_own:
             raise kernel.failure(errno.EPERM)
-
-
-def _is_connected(agents: socket.socket) -> bool:
-    with suppress(OSError):
-        return bool(agents.getpeername())
-    return False

@@ -50,56 +50,47 @@ class Resolver:
     def named(self, destination: Destination) -> Destination:
         return destination._replace(host=self._names.get(destination.host, destination.host))
 
-    def made(self, agents: socket.socket) -> bool:
-        return inode_of(agents) in self._servers
+    def made(self, inode: int) -> bool:
+        return inode in self._servers
 
     def open_socket(self, call: Call) -> None:
         if len(self.tasks) >= MAX_SOCKETS:
             raise kernel.failure(errno.ENFILE)
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            flags, inode = call.integer(1), inode_of(theirs)
             ours.setblocking(False)
-            theirs.setblocking(not flags & socket.SOCK_NONBLOCK)
-            self._servers[inode] = b""
+            self._servers[inode := inode_of(theirs)] = b""
             self.tasks.start(self._serve, ours).add_done_callback(
                 lambda _: self._servers.pop(inode)
             )
-            is_inherited = not flags & socket.SOCK_CLOEXEC
             try:
-                call.give(theirs.fileno(), _free_descriptor(call.pid), is_inherited, returned=True)
+                call.return_socket(theirs, _free_descriptor(call.pid))
             except OSError:  # its limit of open files is lower than that
-                call.give(theirs.fileno(), None, is_inherited, returned=True)
+                call.return_socket(theirs)
 
-    def address_to(self, agents: socket.socket, address: bytes) -> None:
+    def address_to(self, inode: int, address: bytes) -> None:
         """Accept a socket's destination if it is a name server, or raise `OSError`."""
         if ip_destination(address).port != DNS_PORT:
             raise kernel.failure(errno.ENETUNREACH)
-        self._servers[inode_of(agents)] = address
+        self._servers[inode] = address
 
     def use_socket(self, call: Call) -> None:
         """Make a socket look like UDP to musl and c-ares, which check an answer's source."""
-        try:
-            agents = call.socket()
-        except OSError:
+        if (server := self._servers.get(inode := call.inode())) is None:
             return call.let_it_run()
-        with agents:
-            server = self._servers.get(inode_of(agents))
-            if server is None:
-                return call.let_it_run()
-            if call.name == "bind":
-                port = ip_destination(call.read(call.words[1], call.integer(2))).port
-                return call.finish(errno.EACCES if port else 0)
-            if call.name == "sendto":
-                self.address_to(agents, call.read(call.words[4], call.integer(5)))
-            elif call.name == "recvfrom":  # the kernel writes no address over this one
-                size = int.from_bytes(call.read(call.words[5], 4), "little")
-                call.write(call.words[4], server[:size])
-            else:
-                place, size = struct.unpack("PI", call.read(call.words[1], 12).ljust(12, b"\0"))
-                if place:
-                    call.write(place, server[:size])
-            return call.let_it_run()
+        if call.name == "bind":
+            port = ip_destination(call.read(call.words[1], call.integer(2))).port
+            return call.finish(errno.EACCES if port else 0)
+        if call.name == "sendto":
+            self.address_to(inode, call.read(call.words[4], call.integer(5)))
+        elif call.name == "recvfrom":  # the kernel writes no address over this one
+            size = int.from_bytes(call.read(call.words[5], 4), "little")
+            call.write(call.words[4], server[:size])
+        else:
+            place, size = struct.unpack("PI", call.read(call.words[1], 12).ljust(12, b"\0"))
+            if place:
+                call.write(place, server[:size])
+        return call.let_it_run()
 
     async def _serve(self, ours: socket.socket) -> None:
         loop = asyncio.get_running_loop()

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from coordinator.proxy.confine import kernel
-from coordinator.proxy.confine.addresses import as_seen_by, keep_on_loopback
+from coordinator.proxy.confine.addresses import as_seen_by
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.runtime.agent import MAX_AGENT_CONNECTIONS
 from coordinator.proxy.runtime.outbound import AgentConnections
@@ -111,7 +111,6 @@ class Egress:
     ) -> SocketStream:
         """Connect the agent's socket, and return the other end of that very connection."""
         loop, own = asyncio.get_running_loop(), Destination(*self._listener.getsockname())
-        keep_on_loopback(agents)
         if agents.family == socket.AF_INET6 and agents.getsockname()[1] == 0:
             agents.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         async with self._joining, asyncio.timeout(ACCEPT_S):

@@ -37,9 +37,8 @@ def require_support() -> None:
         os._exit(len(os.read(waiting, 1)))
     try:
         kernel.call("ptrace", SEIZE, child, 0, 0)
-        os.close(kernel.descriptor_of(child, waiting))
     except OSError as error:
-        why = f"ptrace or pidfd_getfd fails on its own child ({error.strerror})"
+        why = f"ptrace fails on its own child ({error.strerror})"
         raise _unsupported(f"{why}; see the seccomp profile and kernel.yama.ptrace_scope") from None
     finally:
         os.kill(child, signal.SIGKILL)

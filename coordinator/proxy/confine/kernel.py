@@ -6,7 +6,6 @@ libseccomp. A side-loaded runtime has neither, so these calls go straight to lib
 
 import ctypes
 import os
-import socket
 from pathlib import Path
 
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
@@ -88,25 +87,6 @@ def call(name: str, *arguments: "int | bytes | ctypes.Array[ctypes.c_char]") -> 
 
 def failure(code: int) -> OSError:
     return OSError(code, os.strerror(code))
-
-
-def descriptor_of(pid: int, descriptor: int) -> int:
-    """Return a copy of another process's file descriptor."""
-    process = call("pidfd_open", pid, 0)
-    try:
-        return call("pidfd_getfd", process, descriptor, 0)
-    finally:
-        os.close(process)
-
-
-def socket_of(pid: int, descriptor: int) -> socket.socket:
-    """Return a copy of another process's socket. The two share their mode and their options."""
-    copy = descriptor_of(pid, descriptor)
-    try:
-        return socket.socket(fileno=copy)
-    except OSError:
-        os.close(copy)
-        raise
 
 
 def status_field(task: int | str, name: str) -> str:

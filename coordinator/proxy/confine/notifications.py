@@ -6,10 +6,12 @@ import fcntl
 import os
 import select
 import socket
+import stat
 import struct
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 
 from coordinator.proxy.confine import kernel
 from coordinator.proxy.wire.streams import ConnectionTasks
@@ -43,14 +45,25 @@ class Call:
         """Raise if the thread has gone, since its id may then be another process's."""
         fcntl.ioctl(self._listener, _IS_VALID, struct.pack("Q", self._id))
 
-    def socket(self) -> socket.socket:
-        copy = kernel.socket_of(self.pid, self.integer(0))
+    def inode(self) -> int:
+        """Return the inode of the socket that is the call's first argument."""
         try:
-            self.require_waiting()
-        except OSError:
-            copy.close()
-            raise
-        return copy
+            found = Path(self._descriptor("fd")).stat()
+        except FileNotFoundError:
+            raise kernel.failure(errno.EBADF) from None
+        self.require_waiting()
+        if not stat.S_ISSOCK(found.st_mode):
+            raise kernel.failure(errno.ENOTSOCK)
+        return found.st_ino
+
+    def protocol(self) -> str:
+        """Return that socket's protocol, such as TCP, TCPv6 or UNIX-STREAM."""
+        return os.getxattr(self._descriptor("fd"), "system.sockprotoname").rstrip(b"\0").decode()
+
+    def flags(self) -> int:
+        """Return that socket's O_NONBLOCK and O_CLOEXEC, among others."""
+        about = Path(self._descriptor("fdinfo")).read_text().split()
+        return int(about[about.index("flags:") + 1], 8)
 
     def read(self, address: int, size: int) -> bytes:
         if not 0 <= size <= MAX_ADDRESS_BYTES:
@@ -69,16 +82,28 @@ class Call:
         """Have the kernel make the call. It must be safe whatever the agent has changed since."""
         self._answer(0, _CONTINUE)
 
-    def give(self, descriptor: int, at: int | None, is_inherited: bool, returned: bool) -> None:
-        """Copy a descriptor into the process, at a number if one is given."""
-        how = (at is not None) * _AT_A_NUMBER | returned * _AND_RETURN_IT
-        flags = 0 if is_inherited else os.O_CLOEXEC
-        request = struct.pack("QIIII", self._id, how, descriptor, at or 0, flags)
-        fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, request)
-        self._is_answered = returned
+    def return_socket(self, made: socket.socket, at: int | None = None) -> int:
+        """Answer a `socket` call with a copy of this one, and return the number that it got."""
+        made.setblocking(not self.integer(1) & socket.SOCK_NONBLOCK)
+        number = self._add(made, at, self.integer(1), _AND_RETURN_IT)
+        self._is_answered = True
+        return number
+
+    def replace_socket(self, made: socket.socket) -> None:
+        """Put a copy of this socket in the place of the call's own, in the same mode."""
+        made.setblocking(not (flags := self.flags()) & os.O_NONBLOCK)
+        self._add(made, self.integer(0), flags, 0)
 
     def close(self) -> None:
         self.finish(errno.EPERM)
+
+    def _descriptor(self, folder: str) -> str:
+        return f"/proc/{self.task}/{folder}/{self.integer(0)}"
+
+    def _add(self, made: socket.socket, at: int | None, flags: int, how: int) -> int:
+        how |= (at is not None) * _AT_A_NUMBER
+        request = struct.pack("QIIII", self._id, how, made.fileno(), at or 0, flags & os.O_CLOEXEC)
+        return int(fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request)))
 
     def _answer(self, error: int, flags: int) -> None:
         if not self._is_answered:

@@ -1,8 +1,8 @@
 """The seccomp filter that an agent runs under.
 
 A filter sees only a call's registers. So it refuses every kind of socket that can send to an
-address of its own choosing, and passes `connect` and `listen` to the runtime, which makes those
-calls itself. The first rule that matches decides, and a call that matches none is allowed.
+address of its own choosing, and has the runtime make each TCP socket and each connection itself.
+The first rule that matches decides, and a call that matches none is allowed.
 """
 
 import errno
@@ -104,7 +104,7 @@ def _network() -> Iterator[Rule]:
             yield ALLOW, name, Argument(0, socket.AF_UNIX), of_type(kind)
     for family in (Argument(0, socket.AF_INET), Argument(0, socket.AF_INET6)):
         for protocol in (0, socket.IPPROTO_TCP):
-            yield ALLOW, "socket", family, of_type(socket.SOCK_STREAM), Argument(2, protocol)
+            yield ASK, "socket", family, of_type(socket.SOCK_STREAM), Argument(2, protocol)
         for protocol in (0, socket.IPPROTO_UDP):
             yield ASK, "socket", family, of_type(socket.SOCK_DGRAM), Argument(2, protocol)
     yield ALLOW, "socket", Argument(0, socket.AF_NETLINK), Argument(2, socket.NETLINK_ROUTE)

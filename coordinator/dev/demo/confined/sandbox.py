@@ -67,7 +67,7 @@ class ConfinedSandbox:
         about = ["--key", str(self.key_file), "--listen", self.address, "--workspace", WORKSPACE]
         about += ["--root", str(Config.load(self.proxy.config).root)]
         as_user = {} if os.getuid() else {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         given = {"HOME": str(self.work), "PATH": "/usr/bin:/bin", "SHELL": "/bin/sh"}
         (log := self.work / "runtime.log").unlink(missing_ok=True)
         self.process, self.child = spawn(
@@ -76,7 +76,7 @@ class ConfinedSandbox:
             log,
             dies_with_parent=True,
             variables=given,
-            **(pipes | as_user | how),
+            **{**pipes, **as_user, **how},
         )
         self.proxy.processes[WORKSPACE] = self.process
         self.proxy.processes.children[WORKSPACE] = self.child
