@@ -29,7 +29,7 @@ test-browser: install
 	$(BIN)/python -m pytest -m browser $(ARGS)
 
 test-clients: install
-	$(BIN)/python -m pytest -m clients tests/clients tests/real/test_benchmarks.py $(ARGS)
+	$(BIN)/python -m pytest -m clients tests/clients tests/real $(ARGS)
 
 check-deploy: install
 	$(BIN)/python -m pytest -m deploy -rP --show-capture=stdout $(ARGS)

@@ -198,6 +198,8 @@ def run(command: tuple[str, ...], pins_file: Path | None, no_exec: bool, **given
     host.protect_this_process()
     sandbox = _Sandbox(**given)
     key, epoch_file, hooks = given["key_file"], given["epoch_file"], sandbox.options.hooks
+    if pins_file and not os.access(pins_file.parent, os.W_OK):
+        raise InvalidInput(f"--pins-file: cannot write to {pins_file.parent}")
     pins = Pins(Run(**sandbox.run), pins_file or _usual_pins_file(epoch_file or key))
     config = click.get_current_context().meta.get("coordinator.--config")
     named = key, given["svid_file"], config or os.environ.get("COORDINATOR_CONFIG")

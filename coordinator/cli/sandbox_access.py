@@ -37,7 +37,7 @@ async def _way_in(sandbox_id: str, workspace: str | None, timeout: float) -> Asy
     config = load_config()
     workspace, key = workspace or config.workspace, config.key("authority")
 
-    async def find_owner() -> Owner | str:
+    async def find_owner(wakes: bool) -> Owner | str:
         status = await authority.inspect(sandbox_id, workspace=workspace)
         if status.phase is Phase.DELETED:
             raise Refused(Reason.SANDBOX_DELETED, "it has been deleted")
@@ -47,7 +47,7 @@ async def _way_in(sandbox_id: str, workspace: str | None, timeout: float) -> Asy
             raise Refused(Reason.POLICY_REJECTED, status.message or "")
         if status.phase is Phase.ACTIVE and status.owner_id:
             return Owner(status.owner_id, status.owner_address, status.epoch)
-        if status.phase is Phase.SUSPENDED:
+        if status.phase is Phase.SUSPENDED and wakes:
             reason = (
                 attribution().get("reason") or f"sandbox {click.get_current_context().info_name}"
             )
@@ -57,12 +57,17 @@ async def _way_in(sandbox_id: str, workspace: str | None, timeout: float) -> Asy
 
     async def open_connection(**wanted: Any) -> InboundConnection:
         connect = Connect(workspace=workspace, sandbox=sandbox_id, epoch=0, **wanted)
-        await (connection := InboundConnection(key, connect, find_owner)).open()
+        is_new = True  # one that is already open must not undo a suspend
+        await (connection := InboundConnection(key, connect, lambda: find_owner(is_new))).open()
+        is_new = False
         return connection
 
     try:
         async with Authority.connect(config, timeout=timeout, **attribution()) as authority:
+            await find_owner(wakes=False)  # so that one which has ended is named at once
             yield open_connection
+    except BrokenPipeError:  # of standard output
+        raise
     except ConnectionError as error:
         if isinstance(error.__cause__, CoordinatorError):
             raise error.__cause__ from None

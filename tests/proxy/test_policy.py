@@ -413,6 +413,7 @@ def test_one_programs_entry_gives_nothing_to_another(cli):
         ("filesystem_policy: {read_write: [//.]}", "/ may not be writable"),
         ("filesystem_policy: {read_only: [usr]}", "must be an absolute path"),
         ("filesystem_policy: {read_only: [/usr/../root]}", "must be an absolute path"),
+        ("filesystem_policy: {read_only: ['/usr/**']}", "is not a pattern"),
         ("filesystem_policy: {readonly: [/usr]}", "did you mean read_only?"),
         (f"filesystem_policy: {{read_only: {[f'/{n}' for n in range(257)]}}}", "at most 256 paths"),
         ("landlock: {compatibility: maybe}", "best_effort"),

@@ -67,6 +67,12 @@ def as_other_programs_do():
         assert early.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
 
+def as_musl_does():
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        assert probe.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) == socket.AF_UNIX
+        probe.connect(("127.0.0.1", 65535))
+
+
 def database(port, closed):
     with socket.socket(type=socket.SOCK_DGRAM) as udp:  # so that no query can leave this machine
         assert udp.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) == socket.AF_UNIX

@@ -133,6 +133,19 @@ async def test_the_agent_reaches_its_own_servers_and_allowed_hosts_and_nothing_e
         assert (await box.script(INSIDE, "database", str(port), "1"))[0] == 1
 
 
+@pytest.mark.clients
+async def test_each_resolver_finds_an_allowed_host(confined):
+    node = os.path.realpath(shutil.which("node"))
+    async with confined() as box:
+        shutil.copy(node, box.folder)
+        await box.start()
+        await box.admit(box.policy({"db": {"endpoints": [{"host": NAME, "port": 5432}]}}))
+        await passes(box, "as_musl_does")
+        for call in ("lookup", "resolve4"):
+            script = f"require('dns').promises.{call}('{NAME}').then(console.log)"
+            assert "198.18." in (await box.shell(f'../node -e "{script}"'))[1]
+
+
 async def test_no_process_escapes_a_freeze_or_outlives_the_runtime(confined):
     async with confined() as box:
         proxy, counts = box.proxy, [box.work / name for name in ("hop", "timer")]
@@ -192,8 +205,19 @@ async def test_signals_the_terminal_and_the_status_pass_through(confined):
         await box.start(command=("sh", "-c", "trap 'exit 42' TERM; touch up; sleep 600 & wait"))
         await box.admit(box.policy({}))
         await until((box.work / "up").exists)
+        box.child.send_signal(signal.SIGTSTP)
         box.child.terminate()
         assert await box.exit_status() == 42
+
+        await again(box)
+        await box.shell("true")
+        box.child.stdin.write(b"trap 'touch told' TERM; touch ready; while :; do sleep 0.1; done\n")
+        box.child.stdin.flush()
+        await until((box.work / "ready").exists)
+        box.child.terminate()
+        await until((box.work / "told").exists)
+        await box.proxy.authority.suspend(**BOX)
+        assert await box.exit_status() == 128 + signal.SIGTERM
 
         await again(box, command=("no-such-program",))
         assert (await box.exit_status(), "cannot run" in box.process.output()) == (127, True)
@@ -261,6 +285,11 @@ async def test_a_command_goes_on_through_the_next_owner_unless_exec_is_off(confi
         await proxy.wait_for_log("bravo", "joined pool")
         await proxy.operator.drain(first.owner_id, deadline=1)
         await proxy.serving(WORKSPACE, first.epoch)
+        await proxy.authority.suspend(**BOX)
+        await proxy.authority.wait_for(SANDBOX, Phase.SUSPENDED, workspace=WORKSPACE)
+        await asyncio.sleep(0.5)  # in which the open command must not wake it
+        assert (await proxy.authority.inspect(**BOX)).phase == "suspended"
+        await proxy.authority.resume(**BOX)
         (box.work / "go").touch()
         status, printed = await session
         assert (status, sorted(printed.split())) == (9, [str(len(given)), "secret"])

@@ -95,7 +95,7 @@ def test_the_confinement_guides_session_runs(tmp_path):
         printed = run_session("exec 2>&1\n" + script.replace("7443", str(free_port())), tmp_path)
     finally:
         Stack(tmp_path / "stack").down(0)
-    assert ((tmp_path / "work" / "inside").exists(), (tmp_path / "outside").exists()) == (
+    assert ((tmp_path / "work" / "inside").exists(), (tmp_path / "keys" / "outside").exists()) == (
         True,
         False,
     )

@@ -68,11 +68,13 @@ class ConfinedAgent(Agent):
         self._is_owned, self._started = asyncio.Event(), asyncio.Event()
         self._ending: asyncio.Queue[Exception] = asyncio.Queue()
         self._init: InitProcess | None = None
+        self._last_signal: int | None = None
 
     def use(self, owner: ReplicaChannel | None) -> None:
         super().use(owner)
         self._owner = owner
         (self._is_owned.set if owner else self._is_owned.clear)()
+        self._stop_soon_if_frozen()
 
     def lose_authority(self, cause: str) -> None:
         super().lose_authority(cause)
@@ -82,6 +84,8 @@ class ConfinedAgent(Agent):
         for number in PASSED_ON:
             if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGINT:
                 asyncio.get_running_loop().add_signal_handler(number, self._pass_on, number)
+        # A runtime that Ctrl-Z had stopped could not freeze its agent.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, lambda: None)
         ready()
         try:
             async with AsyncExitStack() as exits, background(self._raise_when_ended()):
@@ -215,17 +219,23 @@ class ConfinedAgent(Agent):
             self._terminal.lend_again()
 
     def _pass_on(self, number: int) -> None:
-        def stop_if_frozen() -> None:
-            if self._owner is None:
-                self._ending.put_nowait(_Stopped(number))
-
         if self._init is None:
             self._ending.put_nowait(_Stopped(number))
             return
         with suppress(OSError):
             self._init.send({"signal": number})
-        if self._owner is None:
-            asyncio.get_running_loop().call_later(STOP_WHILE_FROZEN_S, stop_if_frozen)
+        self._last_signal = number
+        self._stop_soon_if_frozen()
+        if number != signal.SIGTERM:  # an agent often outlives the others
+            self._last_signal = None
+
+    def _stop_soon_if_frozen(self) -> None:
+        def stop(number: int) -> None:
+            if self._owner is None:
+                self._ending.put_nowait(_Stopped(number))
+
+        if self._owner is None and self._last_signal is not None:
+            asyncio.get_running_loop().call_later(STOP_WHILE_FROZEN_S, stop, self._last_signal)
 
     async def _raise_when_ended(self) -> NoReturn:
         raise await self._ending.get()

@@ -58,7 +58,7 @@ class Calls:
                 self._tcp.open(call)
             case "socket":
                 self._resolver.open_socket(call)
-            case "bind" | "sendto" | "recvfrom" | "recvmsg":
+            case "bind" | "getsockname" | "sendto" | "recvfrom" | "recvmsg":
                 self._resolver.use_socket(call)
             case _:
                 self._require_own_target(call)

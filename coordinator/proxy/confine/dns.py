@@ -32,6 +32,8 @@ MAX_SOCKETS = 256
 MAX_QUERY_BYTES = 512
 LIFE_S = 30
 
+_MUSLS_PROBES = Destination("127.0.0.1", 65535), Destination("::1", 65535)
+"""musl resolves nothing for a family unless it can connect a UDP socket to one of these."""
 _HEADER = struct.Struct("!HHHHHH")
 _LABEL = re.compile(rb"[A-Za-z0-9_-]{1,63}")
 _ANSWERED, _FAILED, _NO_SUCH_NAME = 0x8580, 2, 3
@@ -70,7 +72,7 @@ class Resolver:
 
     def address_to(self, inode: int, address: bytes) -> None:
         """Accept a socket's destination if it is a name server, or raise `OSError`."""
-        if ip_destination(address).port != DNS_PORT:
+        if (wanted := ip_destination(address)).port != DNS_PORT and wanted not in _MUSLS_PROBES:
             raise kernel.failure(errno.ENETUNREACH)
         self._servers[inode] = address
 
@@ -81,12 +83,17 @@ class Resolver:
         if call.name == "bind":
             port = ip_destination(call.read(call.words[1], call.integer(2))).port
             return call.finish(errno.EACCES if port else 0)
+        if call.name == "getsockname" and server:  # any address of the right family will do
+            size = int.from_bytes(call.read(call.words[2], 4), "little")
+            call.write(call.words[1], server[:size])
+            call.write(call.words[2], len(server).to_bytes(4, "little"))
+            return call.finish()
         if call.name == "sendto":
             self.address_to(inode, call.read(call.words[4], call.integer(5)))
         elif call.name == "recvfrom":  # the kernel writes no address over this one
             size = int.from_bytes(call.read(call.words[5], 4), "little")
             call.write(call.words[4], server[:size])
-        else:
+        elif call.name == "recvmsg":
             place, size = struct.unpack("PI", call.read(call.words[1], 12).ljust(12, b"\0"))
             if place:
                 call.write(place, server[:size])

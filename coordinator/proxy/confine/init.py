@@ -73,7 +73,9 @@ def _execute(command: list[str], descriptors: list[int], takes_terminal: bool) -
         moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 16) for each in descriptors]
         for number, descriptor in enumerate(moved, 3):
             os.dup2(descriptor, number)
-        for ignored in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTOU):
+        # The agent inherits nohup, as any child would. A command of `sandbox exec` must not.
+        own = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT) if descriptors else ()
+        for ignored in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTOU, *own):
             signal.signal(ignored, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         os.execvp(command[0], command)

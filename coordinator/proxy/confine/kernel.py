@@ -18,6 +18,7 @@ NUMBERS = {
     "clone3": (435, 435),
     "connect": (42, 203),
     "fcntl": (72, 25),
+    "getsockname": (51, 204),
     "io_uring_enter": (426, 426),
     "io_uring_register": (427, 427),
     "io_uring_setup": (425, 425),

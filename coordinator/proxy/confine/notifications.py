@@ -8,9 +8,10 @@ import select
 import socket
 import stat
 import struct
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from coordinator.proxy.confine import kernel
@@ -20,6 +21,7 @@ MAX_WAITING = 1024
 MAX_ADDRESS_BYTES = 128
 
 _RECEIVE, _SEND, _IS_VALID, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
+_SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _CONTINUE, _AT_A_NUMBER, _AND_RETURN_IT = 1, 1, 2
 
@@ -125,8 +127,7 @@ class Call:
 
 async def answer_calls(listener: int, handle: Callable[[Call], Awaitable[None]]) -> None:
     """Run `handle` for each call. An `OSError` that it raises becomes the call's error."""
-    loop, tasks, poll = asyncio.get_running_loop(), ConnectionTasks(), select.poll()
-    poll.register(listener, select.POLLIN)
+    tasks, received = ConnectionTasks(), asyncio.Queue[Call]()
 
     async def serve(call: Call) -> None:
         try:
@@ -134,22 +135,29 @@ async def answer_calls(listener: int, handle: Callable[[Call], Awaitable[None]])
         except OSError as error:
             call.finish(error.errno or errno.ETIMEDOUT)
 
-    def receive() -> None:
-        events = sum(each for _, each in poll.poll(0))
-        if events & select.POLLHUP:
-            loop.remove_reader(listener)
-        elif events:  # or else receiving would block
-            with suppress(OSError):  # a signal has interrupted the call
-                fcntl.ioctl(listener, _RECEIVE, notification := bytearray(_NOTIFICATION.size))
-                call = Call(listener, bytes(notification))
-                if len(tasks) < MAX_WAITING:
-                    tasks.start(serve, call)
-                else:
-                    call.finish(errno.EAGAIN)
-
-    loop.add_reader(listener, receive)
+    with suppress(OSError):  # from Linux 6.6, the caller's core goes straight to the receiver
+        fcntl.ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
+    pass_on = partial(asyncio.get_running_loop().call_soon_threadsafe, received.put_nowait)
+    threading.Thread(target=_receive, args=(listener, pass_on), daemon=True).start()
     try:
-        await asyncio.Event().wait()
+        while call := await received.get():
+            if len(tasks) < MAX_WAITING:
+                tasks.start(serve, call)
+            else:
+                call.finish(errno.EAGAIN)
     finally:
-        loop.remove_reader(listener)
         await tasks.finish()
+
+
+def _receive(listener: int, pass_on: Callable[[Call], object]) -> None:
+    """A signal can interrupt a call until it is received, so a thread waits for nothing else."""
+    (poll := select.poll()).register(listener, select.POLLIN)
+    with suppress(RuntimeError):  # the loop has closed
+        while True:
+            try:
+                fcntl.ioctl(listener, _RECEIVE, notification := bytearray(_NOTIFICATION.size))
+            except OSError:
+                if any(events != select.POLLIN for _, events in poll.poll(0)):
+                    return  # no process is left
+            else:
+                pass_on(Call(listener, bytes(notification)))

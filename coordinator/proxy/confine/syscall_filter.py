@@ -117,7 +117,8 @@ def _network() -> Iterator[Rule]:
     yield PRETEND, "setsockopt", Argument(1, socket.IPPROTO_IPV6), Argument(2, _IPV6_RECVERR)
     for_dns = Argument(0, DNS_DESCRIPTORS.start, _ALL - (len(DNS_DESCRIPTORS) - 1))
     yield from ((ALLOW, name, *_is_null(4)) for name in ("sendto", "recvfrom"))
-    yield from ((ASK, name, for_dns) for name in ("bind", "sendto", "recvfrom", "recvmsg"))
+    for name in ("bind", "getsockname", "sendto", "recvfrom", "recvmsg"):
+        yield ASK, name, for_dns
 
 
 def _other_processes(init: int, runtime_group: int, has_signal_scope: bool) -> Iterator[Rule]:

@@ -28,6 +28,12 @@ def _check_path(text: str) -> str:
     return str(path)
 
 
+def _check_literal(path: str) -> str:
+    if "*" in path:
+        raise ValueError("is not a pattern; a folder covers all that is below it")
+    return path
+
+
 def _check_writable(path: str) -> str:
     if path == "/":
         raise ValueError("/ may not be writable")
@@ -53,13 +59,14 @@ def _require_few(paths: Iterable[str], most: int, field: str) -> None:
 
 
 AbsolutePath = Annotated[Pattern, AfterValidator(_check_path)]
+LiteralPath = Annotated[AbsolutePath, AfterValidator(_check_literal)]
 Account = Annotated[int | str, BeforeValidator(_account)]
 
 
 class Filesystem(FileModel):
     include_workdir: bool = False
-    read_only: Items[AbsolutePath] = ()
-    read_write: Items[Annotated[AbsolutePath, AfterValidator(_check_writable)]] = ()
+    read_only: Items[LiteralPath] = ()
+    read_write: Items[Annotated[LiteralPath, AfterValidator(_check_writable)]] = ()
 
 
 class Landlock(FileModel):
