@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-browser test-clients check-deploy runtime-bundle model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
+.PHONY: install demo test test-fast test-browser test-clients check-deploy runtime-bundle proto test-long test-go bench-sidecar model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
 
 install: .venv/.installed
 
@@ -30,6 +30,12 @@ test-browser: install
 
 test-clients: install
 	$(BIN)/python -m pytest -m clients tests/clients tests/real $(ARGS)
+
+test-long: install
+	$(BIN)/python -m pytest -m long tests/real $(ARGS)
+
+test-go:
+	cd examples/go && test -z "$$(gofmt -l .)" && go vet ./... && go test ./...
 
 check-deploy: install
 	$(BIN)/python -m pytest -m deploy -rP --show-capture=stdout $(ARGS)
@@ -63,6 +69,9 @@ bench-audit: install
 bench-proxy: install
 	$(BIN)/python -m benchmarks.proxy $(ARGS)
 
+bench-sidecar: install
+	$(BIN)/python -m benchmarks.sidecar $(ARGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -75,6 +84,15 @@ format: install
 schemas: install
 	$(BIN)/python -m tests.contract.generate
 	$(BIN)/python -m tests.contract.surface
+
+PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path schemas/sidecar/v1
+
+proto: install
+	$(PROTOC) --python_out coordinator/sidecar --pyi_out coordinator/sidecar sidecar.proto
+	GOBIN=$(CURDIR)/build go install google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
+	GOBIN=$(CURDIR)/build go install google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
+	PATH="$(CURDIR)/build:$$PATH" $(PROTOC) --go_out paths=source_relative:examples/go/sidecarpb \
+		--go-grpc_out paths=source_relative:examples/go/sidecarpb sidecar.proto
 
 clean:
 	rm -rf .venv build dist

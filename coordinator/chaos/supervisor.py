@@ -1,5 +1,6 @@
 """The supervisor that every run tests, and the recorder of when its sessions' `check()` passes."""
 
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from coordinator.chaos.checker.history import BAD_POLICY, SandboxRef, Span, Work
 from coordinator.clock import Clock
 from coordinator.errors import Fenced
+from coordinator.sdk.replica.delegation import Delegation, deadline_of
 from coordinator.sdk.replica.policies import Terms
 from coordinator.sdk.replica.replica import Replica
 from coordinator.sdk.replica.session import Session
@@ -16,6 +18,7 @@ from coordinator.tasks import background
 
 RESTS_S = (0.5, 5, 5, 60)
 LONGEST_WORK_S = 3.0
+STOPS_AFTER_S = (0, 0, 0.05, 0.05, 1, math.inf)
 
 
 @dataclass(slots=True)
@@ -24,6 +27,8 @@ class _Watched:
     name: str
     handler_running: bool = True
     span: Span | None = None
+    passes_elsewhere: Callable[[bool], bool] = lambda _: False
+    """Is told whether `check()` passes, and says whether a delegate still acts."""
 
 
 class SpanRecorder:
@@ -46,9 +51,8 @@ class SpanRecorder:
     def poll(self) -> None:
         for session, watched in list(self._sessions.items()):
             before = self.now()
-            try:
-                session.check()
-            except Fenced:
+            passes = check_passes(session)
+            if not (watched.passes_elsewhere(passes) or passes):
                 self._close(watched)
                 if not watched.handler_running:
                     del self._sessions[session]
@@ -78,9 +82,33 @@ class ChaosSupervisor:
     write_every_s: float
     random: Random
     note_work: Callable[[Work], object] = lambda _: None
+    delegates: bool = False
+    """Whether it behaves as a sidecar does, whose program may be slow to stop."""
 
     async def serve(self) -> None:
-        await self.replica.serve(self.supervise, reports_activity=True)
+        handler = self._delegate if self.delegates else self.supervise
+        await self.replica.serve(handler, reports_activity=True)
+
+    async def _delegate(self, session: Session) -> None:
+        """After an end, go on passing for a while, or until the deadline from before it."""
+        deadline = -math.inf
+
+        def passes_elsewhere(passes_here: bool) -> bool:
+            nonlocal deadline
+            if delegation.ended is None:
+                deadline = deadline_of(self.replica) if passes_here else -math.inf
+            return self.clock.now() < deadline
+
+        with Delegation(session) as delegation:
+            self.recorder.add(session, self.replica).passes_elsewhere = passes_elsewhere
+            try:
+                await self.supervise(session)
+            finally:
+                # A program that hands a session back has stopped already.
+                lag_s = self.random.choice(STOPS_AFTER_S) if delegation.ended else 0
+                deadline = min(deadline, self.clock.now() + lag_s)
+                while (left_s := deadline - self.clock.now()) > 0:
+                    await self.clock.sleep(max(left_s, 0.001))
 
     async def supervise(self, session: Session) -> None:
         run = session.workspace, session.sandbox, session.generation

@@ -1,9 +1,12 @@
 """`coordinator chaos`."""
 
 import os
+import shlex
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import click
@@ -12,7 +15,14 @@ from coordinator.chaos.checker.check import TITLES
 from coordinator.chaos.checker.history import Fault, History
 from coordinator.chaos.real.fault_runs import FaultRun
 from coordinator.chaos.real.run import RealRun, servers_for
-from coordinator.chaos.real.scenarios import ABOUT_MIXED, MIXED, SCENARIOS, WITH_AGENTS
+from coordinator.chaos.real.scenarios import (
+    ABOUT_MIXED,
+    MIXED,
+    SCENARIOS,
+    WITH_A_SUPERVISOR,
+    WITH_AGENTS,
+)
+from coordinator.chaos.real.supervisor_runs import SupervisorRun
 from coordinator.chaos.report import Report
 from coordinator.chaos.simulation import run as simulation
 from coordinator.chaos.simulation.seeds import reports
@@ -20,6 +30,7 @@ from coordinator.cli import output
 from coordinator.cli.base import Group, Seconds
 from coordinator.cli.execution import run_async
 from coordinator.cli.proxy import require_proxy_extra
+from coordinator.cli.sidecar import require_sidecar_extra
 from coordinator.errors import InvalidInput
 from coordinator.ops.timeline import render
 from coordinator.protocol.codec import printable
@@ -50,7 +61,8 @@ def list_scenarios() -> None:
         {"name": name, "seamless": s.seamless, "about": s.about} for name, s in SCENARIOS.items()
     ]
     rows.append({"name": MIXED, "seamless": False, "about": ABOUT_MIXED})
-    for name, about in WITH_AGENTS.items():
+    own = {name: f"{each.about}, with --supervisor" for name, each in WITH_A_SUPERVISOR.items()}
+    for name, about in (WITH_AGENTS | own).items():
         rows.append({"name": name, "seamless": False, "about": about})
     if output.wants_json():
         output.print_json(rows)
@@ -91,7 +103,7 @@ def simulate(seeds: int | None, seed: int | None, jobs: int | None, page: Path) 
 @chaos.command()
 @click.option(
     "--scenario",
-    type=click.Choice([*SCENARIOS, MIXED, *WITH_AGENTS]),
+    type=click.Choice([*SCENARIOS, MIXED, *WITH_AGENTS, *WITH_A_SUPERVISOR]),
     default=MIXED,
     metavar="NAME",
     help="One from `chaos list`.",
@@ -112,8 +124,21 @@ def simulate(seeds: int | None, seed: int | None, jobs: int | None, page: Path) 
     default=DEFAULT_RATE,
     help="How many actions a second the clients attempt.",
 )
+@click.option(
+    "--supervisor",
+    metavar="COMMAND",
+    help="Test this program, behind `replica sidecar`, in one pool with Python replicas.",
+)
 @report_option
-def run(scenario: str, duration: float, seed: int, lease: float, rate: int, page: Path) -> int:
+def run(
+    scenario: str,
+    duration: float,
+    seed: int,
+    lease: float,
+    rate: int,
+    supervisor: str | None,
+    page: Path,
+) -> int:
     """Inject faults into real processes on a real Kafka and Redis, under a live workload.
 
     It starts servers of its own on loopback, and never touches a configured deployment.
@@ -125,7 +150,7 @@ def run(scenario: str, duration: float, seed: int, lease: float, rate: int, page
 
     async def work() -> History:
         with closing(servers_for(scenario, folder / "servers")) as servers:
-            output.note("Starting Kafka, Redis, two workers and three replicas...")
+            output.note("Starting Kafka, Redis, two workers and the replicas...")
             await servers.start()
             timing = {"lease_ms": round(lease * 1000)}
             return await kind(servers, folder, scenario, seed, rate).run(
@@ -133,10 +158,12 @@ def run(scenario: str, duration: float, seed: int, lease: float, rate: int, page
             )
 
     _require_folder(page)
-    kind = _kind_of_run(scenario)
+    kind = _kind_of_run(scenario, supervisor)
     folder, keep_folder = Path(tempfile.mkdtemp(prefix="coordinator-chaos-")), True
     options = f"--scenario {scenario} --duration {duration:g} --seed {seed} --lease {lease:g}"
-    options += f" --rate {rate}"
+    options += f" --rate {rate}" + (
+        f" --supervisor {shlex.quote(supervisor)}" if supervisor else ""
+    )
     try:
         history = run_async(work())
         report = Report.of(history, f"coordinator chaos run {options}")
@@ -153,13 +180,30 @@ def run(scenario: str, duration: float, seed: int, lease: float, rate: int, page
     return _write_report(report, title, history, page)
 
 
-def _kind_of_run(scenario: str) -> type[RealRun]:
+def _kind_of_run(scenario: str, supervisor: str | None) -> Callable[..., RealRun]:
+    if supervisor is not None:
+        require_sidecar_extra()
+        if scenario in WITH_AGENTS:
+            raise InvalidInput(f"--supervisor: {scenario} runs the proxy's own supervisors")
+        return partial(SupervisorRun, _command(supervisor))
+    if scenario in WITH_A_SUPERVISOR:
+        raise InvalidInput(f"--scenario {scenario} needs --supervisor")
     if scenario not in WITH_AGENTS:
         return FaultRun
     require_proxy_extra()
     from coordinator.chaos.real.agent_runs import RUNS
 
     return RUNS[scenario]
+
+
+def _command(text: str) -> list[str]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InvalidInput(f"--supervisor: {error}") from None
+    if not (words and shutil.which(words[0])):
+        raise InvalidInput(f"--supervisor: {printable(text)!r} does not start with a program")
+    return words
 
 
 def _require_folder(page: Path) -> None:

@@ -14,9 +14,10 @@ import click
 
 from coordinator import Config, Operator, Reason, Refused, Replica, ReplicaStatus, Session
 from coordinator.cli import output
-from coordinator.cli.base import Group, Seconds, attribution_options, combine
+from coordinator.cli.base import FILE, Group, Seconds, attribution_options, combine
 from coordinator.cli.execution import as_operator, load_config, run_async, timeout_option
 from coordinator.cli.removals import AT_LEVEL_1
+from coordinator.cli.sidecar import serve_sidecar
 from coordinator.errors import InvalidInput, WaitTimedOut
 from coordinator.protocol.enums import ReplicaState
 from coordinator.protocol.values import KEY_ID_PATTERN, MAX_CAPACITY
@@ -119,6 +120,28 @@ def run(name: str, **options: Any) -> None:
         return joined.id
 
     output.done(id=run_async(serve()), name=name)
+
+
+@replica.command()
+@click.option(
+    "--socket",
+    "path",
+    type=FILE,
+    required=True,
+    help="Where it listens. Only its own user can open it.",
+)
+@click.option(
+    "--reports-activity", is_flag=True, help="A session is idle unless the program says it is busy."
+)
+@replica_options
+def sidecar(**options: Any) -> None:
+    """Run the SDK for a supervisor in another language, over gRPC on a Unix socket.
+
+    It joins the pool when a program connects, and leaves when that program goes or hangs. SIGTERM
+    drains it.
+    """
+    log.setLevel(logging.INFO)
+    serve_sidecar(**options)
 
 
 async def _stand_in(session: Session) -> None:

@@ -72,6 +72,11 @@ poolDefaults:
   drainSeconds: 120
   failureDomain: spec.nodeName  # a field of the pod
   settings: {}  # supervisor.yaml
+  # To run your own supervisor in place of the proxy, give its container here, with at least an `image`.
+  # It gets `coordinator replica sidecar` beside it, at $SIDECAR_SOCKET.
+  supervisor: {}
+  sidecarArgs: []  # such as --reports-activity
+  volumes: []  # for that container's own volumeMounts
   nodeSelector: {}
   tolerations: []
   resources:

@@ -73,8 +73,22 @@ LAST_CAUGHT_BY = {
     "spread_in_mid_deploy": 1,
     "suspend_by_the_log_alone": 1,
     "advice_at_once": 2,
+    "no_wait_for_a_delegate": 5,
+    "releasing_before_a_delegate_stops": 15,
 }
 """Tried first, to save time. Any change to the code may change what each seed does."""
+
+
+def no_wait_for_a_delegate(patch):
+    """A directive is confirmed while another process may still act."""
+    patch.setattr(SessionTable, "_confirmed", property(lambda table: table.applied))
+
+
+def releasing_before_a_delegate_stops(patch):
+    def send_at_once(table, key):
+        table.outbox["release", key] = table._handed_back[key]
+
+    patch.setattr(SessionTable, "_send_release", send_at_once)
 
 
 def no_fencing(patch):
@@ -354,6 +368,8 @@ def advice_at_once(patch):
         (no_preparation, SEAMLESS, "before a successor could prepare"),
         (any_successor, SEAMLESS, "that had prepared for it"),
         (a_pause_taken_for_a_death, 1, "still passed"),
+        (no_wait_for_a_delegate, 1, "still passed"),
+        (releasing_before_a_delegate_stops, 1, "still passed"),
         (no_death_notice, SEAMLESS, "was seen to die"),
         (no_spread, SEAMLESS, "after a deploy"),
         (spread_in_mid_deploy, SEAMLESS, "in mid-deploy"),

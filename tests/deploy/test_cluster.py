@@ -45,6 +45,13 @@ async def test_the_chart_installs_under_the_restricted_level_and_spreads_its_pod
     await cluster.apply(rendered := await render({}), "coordinator")
     await cluster.apply([sandbox("box", "chart"), sandbox_example()[1]], "coordinator")
 
+    own = {"supervisor": {"image": "mine:1", "args": ["-v"]}, "autoscaling": {"enabled": False}}
+    await cluster.add_namespace("own")
+    await cluster.apply(with_own := await render({"pools": {"acme": own}}), "own")
+    pods = (each["spec"]["template"]["spec"] for each in with_own if each["kind"] == "Deployment")
+    [(sidecar, program)] = (pod["containers"] for pod in pods if len(pod["containers"]) == 2)
+    assert f"--socket={program['env'][0]['value']}" in sidecar["args"]
+    assert program["volumeMounts"] == [sidecar["volumeMounts"][-1]]
     confined = DEPLOY / "confined-sandbox.yaml"
     await run(
         "kubectl", "apply", *into[:2], "--dry-run=server", "--warnings-as-errors", "-f", confined

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -100,6 +101,16 @@ def test_the_confinement_guides_session_runs(tmp_path):
         False,
     )
     assert ("response 403" in printed, "the agent was ended" in printed) == (True, True)
+
+
+@pytest.mark.long
+def test_the_sidecar_guides_session_runs(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    try:
+        printed = run_session(blocks("docs/other-languages.md", "sh")[0], tmp_path)
+    finally:
+        Stack(tmp_path / "stack").down(0)
+    assert ("mine" in printed, "suspended" in printed) == (True, True)
 
 
 def test_a_users_own_test_gets_the_lab(tmp_path):

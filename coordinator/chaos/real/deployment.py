@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -30,6 +30,9 @@ class LabDeployment:
         self._processes = ProcessGroup(folder / "logs")
         self._proxies: dict[tuple[str, Server], FaultProxy] = {}
         self._workers: list[str] = []
+        self._replicas: Sequence[str] = ()
+        self._acting: Callable[[], list[int]] = list
+        """Says which of a user's supervisors have sessions."""
 
     def config(self, party: str) -> Path:
         """Return the path of a configuration that has every key, and uses `party`'s proxies."""

@@ -42,6 +42,7 @@ class RealRun(ABC):
     ) -> None:
         """`rate` is how many actions a second its callers attempt. Most send one command."""
         self._lab, self._folder = Lab(servers, folder), folder
+        self._lab._replicas = REPLICAS
         self._scenario, self._seed, self._rate = scenario, seed, rate
         self._spans = SpanFiles(folder / "logs")
         self._dead: set[str] = set()
@@ -83,7 +84,7 @@ class RealRun(ABC):
         clients = Clients(connection, tenants, config.key("operator"), history, connection.clock)
         await exits.enter_async_context(clients.open())
         await self._start(exits, clients, enrolment)
-        for party in (CLIENT, *REPLICAS, *lab._workers):
+        for party in (CLIENT, *lab._replicas, *lab._workers):
             if not await lab._advertises_only_its_proxy(party):
                 history.caveats.append(f"Kafka tells {party} of an address that is not its proxy")
         return clients

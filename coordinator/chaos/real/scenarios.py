@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from coordinator.chaos.real.lab import Direction, Injection, Lab
 
 REPLICAS = ("replica-1", "replica-2", "replica-3")
+SIDECARS, PROGRAMS = ("sidecar-1", "sidecar-2"), ("supervisor-1", "supervisor-2")
 CLIENT = "client"
 
 Variants = list[tuple[str, "Direction"]]
@@ -29,12 +30,16 @@ class Scenario(NamedTuple):
     """What no other episode may touch at the same time."""
     once: bool = False
     """One episode lasts for the whole run."""
+    outlasts_a_lease: bool = False
 
 
 def _party(role: str, lab: "Lab", random: Random) -> str:
     if role == "worker":
         return lab.leader()
-    return random.choice(REPLICAS) if role == "replica" else role
+    if role in ("sidecar", "supervisor"):
+        names = SIDECARS if role == "sidecar" else PROGRAMS
+        return names[random.choice(lab._acting() or [0])]
+    return random.choice(lab._replicas) if role == "replica" else role
 
 
 def _link_faults(role: str, *servers: Literal["kafka", "redis"]) -> Episode:
@@ -112,6 +117,14 @@ SCENARIOS = {
         "Kill all of Kafka", lambda lab, *_: [lab.stop_kafka()], locks="kafka"
     ),
 }
+WITH_A_SUPERVISOR = {
+    f"{kind}-{role}": _process_scenario(f"{kind.title()} {whom} alone", kind, role)._replace(
+        seamless=False, outlasts_a_lease=kind == "pause"
+    )
+    for kind in ("pause", "kill")
+    for role, whom in (("sidecar", "a supervisor's sidecar"), ("supervisor", "a supervisor"))
+}
+"""These need --supervisor. With it, `mixed` starts with them."""
 MIXED = "mixed"
 ABOUT_MIXED = "Draw from all of these, two at a time, while an operator drains and evicts"
 WITH_AGENTS = {

@@ -50,7 +50,8 @@ def keyring(random: Random) -> Keyring:
 
 
 class SimCluster:
-    def __init__(self, loop: VirtualLoop, random: Random) -> None:
+    def __init__(self, loop: VirtualLoop, random: Random, delegates: bool = False) -> None:
+        self._delegates = delegates
         self.loop, self.random, self.keys = loop, random, keyring(random)
         self.timing = timing = random.choice(TIMINGS)
         self.clock, self.network = VirtualClock(loop), Network(loop, random)
@@ -204,7 +205,7 @@ class SimCluster:
                 async with replica._membership(JOIN_TIMEOUT_S):
                     work = self.random, self.history.work.append
                     await ChaosSupervisor(
-                        replica, clock, self.recorder, call, every_s, *work
+                        replica, clock, self.recorder, call, every_s, *work, self._delegates
                     ).serve()
         finally:
             del self.replicas[node]

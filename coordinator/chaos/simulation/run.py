@@ -39,7 +39,7 @@ _STATE_OF_LOG_EVENT = {
 def simulate(seed: int, nemesis: Nemesis | None = None) -> tuple[History, Counter[str]]:
     """Run one seed. Return its history, and counts of the rare states that it reached."""
     random, loop = Random(seed), VirtualLoop()
-    cluster = SimCluster(loop, random)
+    cluster = SimCluster(loop, random, delegates=seed % 10 == 5)
     history, counts = cluster.history, cluster.network.counts
     with _capturing_logs(history, counts):
         try:

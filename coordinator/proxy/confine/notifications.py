@@ -11,7 +11,7 @@ import struct
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from coordinator.proxy.confine import kernel
@@ -127,7 +127,7 @@ class Call:
 
 async def answer_calls(listener: int, handle: Callable[[Call], Awaitable[None]]) -> None:
     """Run `handle` for each call. An `OSError` that it raises becomes the call's error."""
-    tasks, received = ConnectionTasks(), asyncio.Queue[Call]()
+    loop, tasks, received = asyncio.get_running_loop(), ConnectionTasks(), asyncio.Queue[Call]()
 
     async def serve(call: Call) -> None:
         try:
@@ -135,9 +135,11 @@ async def answer_calls(listener: int, handle: Callable[[Call], Awaitable[None]])
         except OSError as error:
             call.finish(error.errno or errno.ETIMEDOUT)
 
+    def pass_on(call: Call) -> None:
+        loop.call_soon_threadsafe(received.put_nowait, call)
+
     with suppress(OSError):  # from Linux 6.6, the caller's core goes straight to the receiver
         fcntl.ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
-    pass_on = partial(asyncio.get_running_loop().call_soon_threadsafe, received.put_nowait)
     threading.Thread(target=_receive, args=(listener, pass_on), daemon=True).start()
     try:
         while call := await received.get():

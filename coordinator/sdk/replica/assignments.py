@@ -46,6 +46,8 @@ class HandlerRun:
     busy: int = 0
     postponed: int = 0
     """How many blocks of `Session.busy`, and of `Session.postpone_move`, are open."""
+    is_delegated: bool = False
+    """Another process acts for it, and may go on for a while after it has ended."""
     used_at: float = 0.0
     move: Move | None = None
 

@@ -4,7 +4,8 @@ A handler's run is usable while all of these hold: the lease has not run out, th
 the activation, the handler has attached and has acknowledged the latest revision, and no directive
 has ended it. Directives apply in order and at once, and never wait for a handler. When the lease
 lapses every run ends, or in a pool with outage grace every one that has not attached yet. A later
-lease starts new runs at the same epochs.
+lease starts new runs at the same epochs. While another process may still act for a run that has
+ended, nothing is reported that would let the cell give its sandbox away.
 """
 
 from typing import Any, TypedDict, Unpack, assert_never
@@ -86,6 +87,9 @@ class SessionTable:
         self._head: bytes | None = None
         self._assignments: dict[SandboxKey, Assignment] = {}
         self._handed_back: dict[SandboxKey, r.Release] = {}
+        self._stopping: dict[HandlerRun, int] = {}
+        """Each delegated run that has ended, with the last directive that was applied before."""
+        self._is_applying = False
         self._attach_by: dict[HandlerRun, float] = {}
         self._out_of_order: dict[int, Directive] = {}
         self.to_prepare: list[Prepare] = []
@@ -97,7 +101,8 @@ class SessionTable:
     def send_heartbeat(self, now: float) -> None:
         self.tick(now)
         if self._leaving:
-            self.outbox["leave"] = r.Leave()
+            if not self._stopping:
+                self.outbox["leave"] = r.Leave()
             return
         if self._head is None:
             self.outbox["join"] = self._join
@@ -106,14 +111,14 @@ class SessionTable:
             self._first_leased_beat = number
         self.outbox["heartbeat"] = r.Heartbeat(
             number=number,
-            applied=self.applied,
+            applied=self._confirmed,
             leased=self._leased,
             head=self._head,
             load=self.load,
             draining=self.draining or None,
         )
-        for key, release in self._handed_back.items():  # repeated until a directive confirms it
-            self.outbox["release", key] = release
+        for key in self._handed_back:  # repeated until a directive confirms it
+            self._send_release(key)
         if self.reports_activity and self._is_at_level_2:
             self.work.report_idle()
 
@@ -156,10 +161,11 @@ class SessionTable:
                 self._out_of_order[directive.number] = directive
             elif isinstance(directive, Drop) and directive.number <= self.applied:
                 # A new leader repeats it, if the confirmation was pushed to the old one.
-                self.outbox["applied"] = r.Applied(number=self.applied)
+                self.outbox["applied"] = r.Applied(number=self._confirmed)
         while following := self._out_of_order.pop(self.applied + 1, None):
-            self.applied += 1
+            self.applied, self._is_applying = self.applied + 1, True
             self._apply(following)
+            self._is_applying = False
         if notice.lease is not None:
             self._offer(notice.lease)
         answered = self.lease.use(self.applied, gap=bool(self._out_of_order))
@@ -227,13 +233,35 @@ class SessionTable:
     ) -> None:
         take, line = assignment.take, self._as_line(details.get("message"))
         self._close(self._assignments.pop(take.key), why)
-        self.outbox["release", take.key] = self._handed_back[take.key] = r.Release(
+        self._handed_back[take.key] = r.Release(
             **names_of(take),
             runtime_gone=details.get("runtime_gone", False),
             message=line,
             rejected=details.get("rejected") if line else None,
             quiet=details.get("quiet"),
         )
+        self._send_release(take.key)
+
+    def _send_release(self, key: SandboxKey) -> None:
+        if not any(run.assignment.take.key == key for run in self._stopping):
+            self.outbox["release", key] = self._handed_back[key]
+
+    def stopped(self, run: HandlerRun, now: float) -> None:
+        """Note that no other process can act for a run now, and report what waited for that."""
+        before, run.is_delegated = self._confirmed, False
+        if self._stopping.pop(run, None) is None:
+            return
+        if self._leaving:
+            self.send_heartbeat(now)
+        if self._confirmed > before:
+            self._fastest_outbox()["applied"] = r.Applied(number=self._confirmed)
+        if (key := run.assignment.take.key) in self._handed_back:
+            self._send_release(key)
+
+    @property
+    def _confirmed(self) -> int:
+        """The last directive that the cell may be told has taken effect."""
+        return next(iter(self._stopping.values()), self.applied)
 
     @property
     def _is_at_level_2(self) -> bool:
@@ -293,14 +321,14 @@ class SessionTable:
             case Vacate():
                 if assignment := self._assignments.get(directive.key):
                     self.work.vacate(assignment, directive)
-                self.outbox["applied"] = r.Applied(number=self.applied)
+                self.outbox["applied"] = r.Applied(number=self._confirmed)
             case Keep():
                 if assignment := self._assignments.get(directive.key):
                     self.work.keep(assignment)
             case Drop():
                 self._handed_back.pop(directive.key, None)
                 self._drop(directive.key, directive.cause)
-                self._fastest_outbox()["applied"] = r.Applied(number=self.applied)
+                self._fastest_outbox()["applied"] = r.Applied(number=self._confirmed)
             case Purge(workspace=workspace):
                 for key in [key for key in self._assignments if key.workspace == workspace]:
                     self._drop(key, directive.cause)
@@ -341,6 +369,8 @@ class SessionTable:
         self.push_outbox.withdraw(("activate", key))
         if run is not None:
             run.usable, run.ended = False, why
+            if run.is_delegated:
+                self._stopping[run] = self.applied - self._is_applying
             self._attach_by.pop(run, None)
             self.changed[run] = None
 

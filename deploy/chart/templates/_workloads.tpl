@@ -72,7 +72,23 @@ spec:
       volumeMounts:
         - {name: files, mountPath: /etc/coordinator, readOnly: true}
         - {name: scratch, mountPath: /tmp}
+    {{- with .spec.supervisor }}
+        - {name: sidecar, mountPath: /run/sidecar}
+    {{- /* It runs as the pod's user, which alone can open the socket. It gets no key. */}}
+    {{- $own := merge (deepCopy .) (dict "name" "program" "securityContext"
+      (dict "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")))
+    ) }}
+    {{- $_ := set $own "env" (append (.env | default list) (dict "name" "SIDECAR_SOCKET" "value" "/run/sidecar/socket")) }}
+    {{- $_ := set $own "volumeMounts" (append (.volumeMounts | default list) (dict "name" "sidecar" "mountPath" "/run/sidecar")) }}
+    - {{ toJson $own }}
+    {{- end }}
   volumes:
+    {{- if .spec.supervisor }}
+    - {name: sidecar, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
+    {{- range .spec.volumes }}
+    - {{ toJson . }}
+    {{- end }}
+    {{- end }}
     - name: files
       projected:
         defaultMode: 0440

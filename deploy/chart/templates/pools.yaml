@@ -1,19 +1,27 @@
 {{- range $pool, $given := .Values.pools }}
 {{- $spec := mergeOverwrite (deepCopy $.Values.poolDefaults) $given }}
 {{- $service := printf "%s.%s.svc:8443" (include "coordinator.name" (dict "root" $ "name" "credentials")) $.Release.Namespace }}
+{{- $args := list "--name=$(POD_NAME)" "--domain=$(DOMAIN)" "--timeout=60"
+  (printf "--pool=%s" $pool) (printf "--capacity=%d" (int $spec.capacity)) (printf "--drain=%d" (int $spec.drainSeconds))
+}}
+{{- $files := dict }}
+{{- if $spec.supervisor }}
+{{- $args = concat (list "replica" "sidecar" "--socket=/run/sidecar/socket") $args $spec.sidecarArgs }}
+{{- else }}
 {{- $credentials := dict
   "address" ($.Values.credentials.address | default $service)
   "key" (required "credentials.publicKey is required for a pool" $.Values.credentials.publicKey)
 }}
-{{- $args := list "supervisor" "--settings=supervisor.yaml" "--name=$(POD_NAME)" "--domain=$(DOMAIN)" "--timeout=60"
-  (printf "--pool=%s" $pool) (printf "--capacity=%d" (int $spec.capacity)) (printf "--drain=%d" (int $spec.drainSeconds))
-}}
+{{- $files = dict "supervisor.yaml" (merge (deepCopy $spec.settings) (dict "credentials" $credentials)) }}
+{{- $args = concat (list "supervisor" "--settings=supervisor.yaml") $args }}
 {{- if $.Values.api.sandboxPorts }}
 {{- $args = concat $args (list (printf "--listen=%s:7444" $.Values.listenOn) "--address=$(POD_IP):7444") }}
 {{- end }}
-{{- $part := dict "root" $ "name" (printf "pool-%s" $pool) "pool" $pool "role" "supervisor" "key" "enrolment" "spec" $spec "args" $args
-  "files" (dict "supervisor.yaml" (merge (deepCopy $spec.settings) (dict "credentials" $credentials)))
-}}
+{{- end }}
+{{- $part := dict "root" $ "name" (printf "pool-%s" $pool) "pool" $pool "role" "supervisor" "key" "enrolment" "spec" $spec "args" $args "files" $files }}
+{{- if and $spec.supervisor $spec.autoscaling.enabled (not (has $spec.placement (list "node" "dedicated"))) }}
+{{- fail (printf "pools.%s has its own supervisor, which lacks the proxy's metrics; set autoscaling.enabled to false" $pool) }}
+{{- end }}
 {{- if and $spec.sandboxes (ne $spec.placement "dedicated") }}
 {{- fail (printf "pools.%s.sandboxes is only for the dedicated placement" $pool) }}
 {{- end }}
