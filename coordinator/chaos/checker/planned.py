@@ -27,6 +27,7 @@ class PlanModel:
         self._level = 1
         self._deadlines: dict[str, float] = {}
         self._planned: dict[Session, tuple[int, str]] = {}
+        self._first_asked: dict[tuple[Session, str], int] = {}
         self._ordered: set[Session] = set()
         self._idle: dict[Session, tuple[float, int]] = {}
         self._named_idle: dict[Session, float] = {}
@@ -60,13 +61,16 @@ class PlanModel:
         session = sandbox, _ = SandboxRef(event["workspace"], event["sandbox"]), event["epoch"]
         if kind == "move_planned":
             self._planned[session] = batch.seq, event["successor"]
+            self._first_asked.setdefault((session, event["successor"]), batch.seq)
             self.rebalanced_at += [batch.landed] if cause == "rebalanced" else []
         elif kind == "release_cancelled":
             self._planned.pop(session, None)
         elif kind == "release_requested" and cause == "suspended":
             self._named_idle[session] = self._idle.get(session, (-math.inf, 0))[0]
         elif kind == "release_requested":
-            if self._planned.get(session, (batch.seq,))[0] == batch.seq:
+            # A successor's answer to a plan that was called off also serves for a later one.
+            successor = self._planned.get(session, (0, ""))[1]
+            if self._first_asked.get((session, successor), batch.seq) == batch.seq:
                 yield f"{sandbox}: its owner was asked to let go before a successor could prepare"
         elif kind == "release_ordered":
             self._ordered.add(session)
@@ -103,9 +107,10 @@ def check(history: History, model: LogModel, plans: PlanModel) -> Iterator[str]:
             yield f"{work.sandbox}: work in flight was cut, as it was {work.cut_for}"
         if work.until > plans.slept_after.get(session, math.inf):
             yield f"{work.sandbox} was suspended as idle, and had worked since"
-    for replica, joined in model.replicas.items():
-        if joined["name"] in history.seen_dead and plans.standing.get(replica) == "expired":
-            yield f"{joined['name']} was seen to die, and its sandboxes waited for its lease"
+    last_id_of = {joined["name"]: replica for replica, joined in model.replicas.items()}
+    for name in history.seen_dead:
+        if plans.standing.get(last_id_of.get(name, "")) == "expired":
+            yield f"{name} was seen to die, and its sandboxes waited for its lease"
     for request in history.requests:
         if request.times_served > 1:
             yield f"{request.sandbox}: a request was served {request.times_served} times"
