@@ -55,7 +55,7 @@ simulate: install
 	$(BIN)/coordinator chaos simulate --seeds 10000 $(ARGS)
 
 soak: install
-	$(BIN)/coordinator chaos run --scenario mixed --duration 1800 $(ARGS)
+	$(BIN)/coordinator chaos run --scenario mixed --duration 1800 --rate 200 $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

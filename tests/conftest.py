@@ -1,9 +1,8 @@
 pytest_plugins = ["coordinator.chaos.fixtures"]
 
 SLOWEST_FIRST = (
-    "tests/real/test_long_outages.py",
     "tests/real/test_upgrade.py",
-    "tests/real/test_rolling_deploy.py",
+    "tests/real/test_confinement.py",
     "tests/real/test_proxy.py",
     "tests/engine/rules/test_machine.py",
     "tests/real/test_audit.py",

@@ -45,11 +45,13 @@ def test_every_kind_of_message_has_a_vector():
 
 @pytest.mark.parametrize("group", ["frames", "commands", "tokens", "statuses"])
 def test_each_vector_fits_its_schema(group):
+    validators = {}
     for vector in load(f"vectors/{group}").values():
-        schema = load(f"{vector['schema']}.schema")
-        jsonschema.validate(vector["body"], schema)
-        with pytest.raises(jsonschema.ValidationError):
-            jsonschema.validate({}, schema)
+        if (name := vector["schema"]) not in validators:
+            jsonschema.Draft202012Validator.check_schema(schema := load(f"{name}.schema"))
+            validators[name] = jsonschema.Draft202012Validator(schema)
+        validators[name].validate(vector["body"])
+        assert not validators[name].is_valid({})
 
 
 def test_frames_verify_as_the_protocol_page_says_with_none_of_our_code():

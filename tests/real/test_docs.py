@@ -90,6 +90,7 @@ async def test_the_proxy_guides_session_runs(deploy):
     assert "no rule allows DELETE /items" in printed.splitlines()[-1]
 
 
+@pytest.mark.long
 def test_the_confinement_guides_session_runs(tmp_path):
     [script] = blocks("docs/confinement.md", "sh")
     try:

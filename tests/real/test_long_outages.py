@@ -12,6 +12,7 @@ POOL_OUTAGE_S, KAFKA_OUTAGE_S = 45, 60
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.long
 async def test_a_sandbox_goes_on_after_losing_its_pool_and_after_losing_kafka(deploy):
     async with deploy(lease_ms=14_000) as cell:
         proxy = ProxyDeployment(cell.path, cell.authority, cell.operator)
