@@ -43,6 +43,7 @@ class Program:
         self._asked_at: float | None = None
         """When the deadline that is still unanswered was sent."""
         self.has_answered, self.wants_to_drain = asyncio.Event(), asyncio.Event()
+        self._has_no_sessions = asyncio.Event()
         self._load: float | None = None
         self._send_deadline(0.0)
 
@@ -57,10 +58,11 @@ class Program:
             Delegation(session) as delegation,
             closing(RemoteSession(number, session, delegation, self._emit)) as remote,
         ):
+            if self._deadline <= self._clock.now():
+                self._renew()  # before it is listed, because its first event must be Started
             self._sessions[number] = remote
+            self._has_no_sessions.clear()
             try:
-                if self._deadline <= self._clock.now():
-                    self._renew()
                 await remote.run()
             except InvalidInput as error:
                 session.release(message=f"its supervisor made a bad request: {error}")
@@ -69,6 +71,14 @@ class Program:
                 remote.catch_up()
                 await self._until_stopped(remote, self._latest_deadline)
                 del self._sessions[number]
+                if not self._sessions:
+                    self._has_no_sessions.set()
+
+    async def until_all_have_stopped(self) -> None:
+        """Once every session has ended, wait until the replica may say that it has left."""
+        while self._sessions:
+            with suppress(asyncio.CancelledError):
+                await self._has_no_sessions.wait()
 
     async def write(self, send: Callable[[pb.Events], Awaitable[object]]) -> None:
         while await self._has_events.wait():

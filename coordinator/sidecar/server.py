@@ -14,7 +14,15 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
-from coordinator import CoordinatorError, Dismissed, InvalidInput, Replica, Unavailable
+from coordinator import (
+    CoordinatorError,
+    Dismissed,
+    InvalidInput,
+    Reason,
+    Refused,
+    Replica,
+    Unavailable,
+)
 from coordinator.clock import Clock
 from coordinator.sidecar import sidecar_pb2 as pb
 from coordinator.sidecar.program import Hung, Program
@@ -132,7 +140,10 @@ class Sidecar:
         except Unavailable as error:
             return StatusCode.UNAVAILABLE, str(error)
         except CoordinatorError as error:
-            return StatusCode.FAILED_PRECONDITION, str(error)
+            may_pass = isinstance(error, Refused) and error.reason == Reason.LIMIT_REACHED
+            return StatusCode.UNAVAILABLE if may_pass else StatusCode.FAILED_PRECONDITION, str(
+                error
+            )
         except (_Closed, grpc.aio.BaseError):
             return StatusCode.CANCELLED, "the program has closed it"
         except DecodeError:
@@ -152,6 +163,7 @@ class Sidecar:
                     await replica.drain(self._drain_s)
             finally:
                 self._replicas.discard(replica)
+                await program.until_all_have_stopped()
 
 
 def _require_free(path: Path) -> None:

@@ -100,7 +100,7 @@ class RemoteSession:
 
     def _acknowledge(self, revision: int) -> None:
         if revision > self._session.terms.revision.number:
-            if revision > self._told:
+            if revision > self._last_sent:
                 raise InvalidInput(f"revision {revision} was never sent to it")
             if terms := self._unacknowledged.get(revision):
                 self._session.acknowledge(terms)

@@ -95,9 +95,9 @@ class Script:
 
 
 @asynccontextmanager
-async def scripted(**settings):
+async def scripted(lease=4, **settings):
     async with AsyncExitStack() as exits:
-        cell = await exits.enter_async_context(MemoryCell(lease=4))
+        cell = await exits.enter_async_context(MemoryCell(lease=lease))
         path = Path(exits.enter_context(tempfile.TemporaryDirectory())) / "a socket?"
 
         @asynccontextmanager
@@ -170,6 +170,16 @@ async def test_a_program_that_hangs_or_goes_loses_its_sessions_at_its_deadline(f
         assert program.cell.now >= program.deadline
         if fault == "hangs":
             assert (await program.outcome())[0] == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+async def test_a_program_that_goes_loses_its_sessions_before_a_long_lease_ends():
+    async with scripted(lease=120) as program:
+        await program.activate("box")
+        await program.cell.add_replica("successor", Recorder())
+        program.answers = False
+        program.call.cancel()
+        await program.reaches("box", "active", "successor")
+        assert program.deadline <= program.cell.now < program.deadline + 5
 
 
 async def test_a_move_waits_for_the_programs_quiet_moment_and_a_drain_ends_the_stream():

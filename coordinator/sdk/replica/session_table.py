@@ -8,6 +8,7 @@ lease starts new runs at the same epochs. While another process may still act fo
 ended, nothing is reported that would let the cell give its sandbox away.
 """
 
+from collections import Counter
 from typing import Any, TypedDict, Unpack, assert_never
 
 from coordinator.errors import InvalidInput
@@ -89,6 +90,7 @@ class SessionTable:
         self._handed_back: dict[SandboxKey, r.Release] = {}
         self._stopping: dict[HandlerRun, int] = {}
         """Each delegated run that has ended, with the last directive that was applied before."""
+        self._stopping_keys = Counter[SandboxKey]()
         self._is_applying = False
         self._attach_by: dict[HandlerRun, float] = {}
         self._out_of_order: dict[int, Directive] = {}
@@ -243,7 +245,7 @@ class SessionTable:
         self._send_release(take.key)
 
     def _send_release(self, key: SandboxKey) -> None:
-        if not any(run.assignment.take.key == key for run in self._stopping):
+        if key not in self._stopping_keys:
             self.outbox["release", key] = self._handed_back[key]
 
     def stopped(self, run: HandlerRun, now: float) -> None:
@@ -251,11 +253,14 @@ class SessionTable:
         before, run.is_delegated = self._confirmed, False
         if self._stopping.pop(run, None) is None:
             return
+        self._stopping_keys[key := run.assignment.take.key] -= 1
+        if not self._stopping_keys[key]:
+            del self._stopping_keys[key]
         if self._leaving:
             self.send_heartbeat(now)
         if self._confirmed > before:
             self._fastest_outbox()["applied"] = r.Applied(number=self._confirmed)
-        if (key := run.assignment.take.key) in self._handed_back:
+        if key in self._handed_back:
             self._send_release(key)
 
     @property
@@ -371,6 +376,7 @@ class SessionTable:
             run.usable, run.ended = False, why
             if run.is_delegated:
                 self._stopping[run] = self.applied - self._is_applying
+                self._stopping_keys[key] += 1
             self._attach_by.pop(run, None)
             self.changed[run] = None
 

@@ -82,10 +82,10 @@ func Serve(ctx context.Context, socket string, handler Handler) error {
 // Temporary reports whether calling Serve again may succeed after it returned err.
 func Temporary(err error) bool {
 	switch status.Code(err) {
-	case codes.Unavailable, codes.Aborted, codes.DeadlineExceeded:
-		return true
+	case codes.FailedPrecondition, codes.InvalidArgument, codes.Unimplemented:
+		return false
 	}
-	return false
+	return true
 }
 
 type replica struct {

@@ -417,7 +417,7 @@ func (*Event_Move) isEvent_Kind() {}
 
 func (*Event_Ended) isEvent_Kind() {}
 
-// A request about a session that has ended is ignored.
+// A request about a session that has ended is ignored, but a Release then counts as Stopped.
 type Request struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// It is 0 in Alive, Load and Drain.
@@ -637,7 +637,8 @@ func (*Request_Load) isRequest_Kind() {}
 
 func (*Request_Drain) isRequest_Kind() {}
 
-// Replaces the last one, for every session. It may be earlier. Answer it with Alive.
+// Replaces the last one, for every session. Answer it with Alive. The first is 0, and one may be
+// earlier than the last. A deadline that passes ends no session: a later one lets it go on.
 type Deadline struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	BootTimeNs    int64                  `protobuf:"varint,1,opt,name=boot_time_ns,json=bootTimeNs,proto3" json:"boot_time_ns,omitempty"`
@@ -1164,7 +1165,7 @@ func (x *Activated) GetActivation() string {
 	return ""
 }
 
-// Newer terms exist, and are being fetched. A Revised follows.
+// Newer terms exist, and are being fetched. Do not acknowledge them until their Revised comes.
 type Outdated struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      uint64                 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -1253,7 +1254,8 @@ func (x *Revised) GetTerms() *Terms {
 	return nil
 }
 
-// The program enforces these terms, and has closed what only older ones allowed.
+// The program enforces these terms, and has closed what only older ones allowed. A session that has
+// not said so within the cell's activation_ms, 3 s by default, is taken away.
 type Acknowledge struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      uint64                 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -1553,6 +1555,8 @@ func (x *Ended) GetMessage() string {
 }
 
 // Until this comes, or the Deadline from before Ended has passed, no other replica gets the sandbox.
+// A pool with outage grace is the exception: its deadlines include the grace, and the cell waits only
+// for the lease.
 type Stopped struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields

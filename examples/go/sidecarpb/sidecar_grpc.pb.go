@@ -40,8 +40,9 @@ const (
 type SidecarClient interface {
 	// Joins the pool as a new replica, which leaves when the stream ends. It ends with OK after a
 	// drain, with ABORTED if an operator ended the replica, with DEADLINE_EXCEEDED if the program did
-	// not answer a Deadline, and with UNAVAILABLE if the cell did not answer. The program may then
-	// call again. Any other status is a mistake that another call would repeat.
+	// not answer a Deadline, and with UNAVAILABLE if the cell did not answer or has no place for it.
+	// FAILED_PRECONDITION and INVALID_ARGUMENT are mistakes that another call would repeat. After
+	// anything else, including a broken connection, call again.
 	Serve(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Requests, Events], error)
 }
 
@@ -72,8 +73,9 @@ type Sidecar_ServeClient = grpc.BidiStreamingClient[Requests, Events]
 type SidecarServer interface {
 	// Joins the pool as a new replica, which leaves when the stream ends. It ends with OK after a
 	// drain, with ABORTED if an operator ended the replica, with DEADLINE_EXCEEDED if the program did
-	// not answer a Deadline, and with UNAVAILABLE if the cell did not answer. The program may then
-	// call again. Any other status is a mistake that another call would repeat.
+	// not answer a Deadline, and with UNAVAILABLE if the cell did not answer or has no place for it.
+	// FAILED_PRECONDITION and INVALID_ARGUMENT are mistakes that another call would repeat. After
+	// anything else, including a broken connection, call again.
 	Serve(grpc.BidiStreamingServer[Requests, Events]) error
 	mustEmbedUnimplementedSidecarServer()
 }
