@@ -11,7 +11,7 @@ install: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
 	@echo "Installing the dependencies into .venv, which takes a minute the first time."
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
 demo: install
@@ -32,7 +32,7 @@ test-clients: install
 	$(BIN)/python -m pytest -m clients tests/clients tests/real $(ARGS)
 
 test-long: install
-	$(BIN)/python -m pytest -m long tests/real $(ARGS)
+	$(BIN)/python -m pytest -m long $(ARGS)
 
 test-go:
 	cd examples/go && test -z "$$(gofmt -l .)" && go vet ./... && go test ./...

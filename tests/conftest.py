@@ -7,6 +7,7 @@ SLOWEST_FIRST = (
     "tests/engine/rules/test_machine.py",
     "tests/real/test_audit.py",
     "tests/real/test_chaos.py",
+    "tests/clients/",
     "tests/real/",
     "tests/chaos/",
 )

@@ -27,7 +27,8 @@ def imports_of(file):
 
 def shipped_requirements():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    lines = *project["dependencies"], *project["optional-dependencies"]["proxy"]
+    extras = project["optional-dependencies"]
+    lines = *project["dependencies"], *extras["proxy"], *extras["sidecar"]
     return [Requirement(line) for line in lines]
 
 

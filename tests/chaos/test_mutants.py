@@ -291,9 +291,9 @@ def any_successor(patch):
 def a_pause_taken_for_a_death(patch):
     clusters, start, pause = [], SimCluster.__init__, SimProcess.pause
 
-    def noting(cluster, *arguments):
+    def noting(cluster, *arguments, **options):
         clusters[:] = [cluster]
-        start(cluster, *arguments)
+        start(cluster, *arguments, **options)
 
     def reporting(process):
         for node, replica in clusters[0].replicas.items():

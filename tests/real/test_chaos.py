@@ -9,7 +9,7 @@ import pytest
 from coordinator import Authority, Config, Phase, Replica, Unavailable
 from coordinator.chaos.real import deployment
 from coordinator.chaos.real.lab import FaultBypassed
-from coordinator.chaos.real.scenarios import SCENARIOS, WITH_AGENTS
+from coordinator.chaos.real.scenarios import SCENARIOS, WITH_A_SUPERVISOR, WITH_AGENTS
 from coordinator.tasks import background
 from coordinator.transport.kafka.bus import KafkaBus
 from coordinator.transport.ports import Message, Topic
@@ -33,7 +33,7 @@ async def serving(lab, *sandboxes):
 
 def test_a_run_from_the_command_line(tmp_path):
     names = [scenario["name"] for scenario in coordinator_json("chaos", "list")]
-    assert names == [*SCENARIOS, "mixed", *WITH_AGENTS]
+    assert names == [*SCENARIOS, "mixed", *WITH_AGENTS, *WITH_A_SUPERVISOR]
     options = "--scenario", "kill-both", "--duration", 6, "--lease", 4, "--seed", 1, "--rate", 20
     done = coordinator_json("chaos", "run", *options, cwd=tmp_path)
     assert (done["ok"], done["violations"], done["faults"] >= 2) == (True, 0, True)
@@ -105,6 +105,7 @@ async def test_a_replica_whose_renewals_vanish_stops_and_comes_back(lab):
 
 @pytest.mark.lab(lease=60, workers=1, replicated=True)
 @pytest.mark.timeout(480)
+@pytest.mark.long
 async def test_three_brokers_and_sentinel_lose_no_command_and_no_session(lab):
     async with serving(lab, "box", "doomed") as (authority, handler):
         async with lab.fail_over_redis() as failover:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from functools import partial
 
+import pytest
 from aiokafka.admin import NewPartitions
 
 from coordinator import Fence, Phase
@@ -96,6 +97,7 @@ async def test_a_drain_with_a_deadline_and_a_canary_with_its_rollback(deploy, tm
         assert {status.owner for status in await cell.authority.sandboxes()} == {"b"}
 
 
+@pytest.mark.long
 async def test_a_rolling_restart_of_everything_under_load_loses_no_sandbox(deploy):
     async with deploy(workers=2, lease_ms=14_000) as cell:
         replicas = [(await cell.start_replica(f"old-{number}"))[0] for number in range(3)]

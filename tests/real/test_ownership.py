@@ -128,6 +128,7 @@ async def test_a_replica_is_told_why_it_cannot_join_or_stay(deploy):
 
 
 @pytest.mark.timeout(480)
+@pytest.mark.long
 async def test_ten_thousand_sessions_move_and_the_other_replica_is_undisturbed(deploy):
     async with deploy(lease_ms=14_000) as cell:
         doomed, _ = await cell.start_replica("doomed", "--capacity", "10000")

@@ -37,12 +37,13 @@ def servers_for(scenario: str, folder: Path) -> LabServers:
 
 
 class RealRun(ABC):
+    _replicas: tuple[str, ...] = REPLICAS
+
     def __init__(
         self, servers: LabServers, folder: Path, scenario: str, seed: int, rate: int = 1
     ) -> None:
         """`rate` is how many actions a second its callers attempt. Most send one command."""
         self._lab, self._folder = Lab(servers, folder), folder
-        self._lab._replicas = REPLICAS
         self._scenario, self._seed, self._rate = scenario, seed, rate
         self._spans = SpanFiles(folder / "logs")
         self._dead: set[str] = set()
@@ -73,6 +74,7 @@ class RealRun(ABC):
 
     async def _set_up(self, exits: AsyncExitStack, timing: dict[str, int]) -> Clients:
         lab = self._lab
+        lab._replicas = self._replicas
         await lab._provision(timing, receipts=True)
         await lab._start_workers(2)
         config = read_config(lab.config(CLIENT), {})

@@ -28,10 +28,11 @@ DECIDING = "pause-sidecar"
 
 
 class SupervisorRun(FaultRun):
+    _replicas = (*REPLICAS[:2], *SIDECARS)
+
     def __init__(self, command: Sequence[str], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._command = command
-        self._lab._replicas = (*REPLICAS[:2], *SIDECARS)
 
     async def _start_replicas(
         self,

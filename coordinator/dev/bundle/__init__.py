@@ -22,6 +22,16 @@ DISTRIBUTIONS = (
     # These read a configuration file, and print an error.
     *("msgpack", "pydantic", "pydantic-settings", "pyyaml", "rich", "tomlkit"),
 )
+_LOADED_AT_EVERY_START = [
+    "coordinator",
+    "asyncssh",
+    "cachetools",
+    "click",
+    "cryptography",
+    "msgspec",
+    "nacl",
+    "uvloop",
+]
 _NOT_NEEDED = shutil.ignore_patterns(
     *("site-packages", "dist-packages", "test", "config-*", "ensurepip", "idlelib", "lib2to3"),
     *("tkinter", "_tkinter*", "turtledemo", "_test*", "*.opt-?.pyc", "sitecustomize.py"),
@@ -44,7 +54,8 @@ def build(folder: Path) -> Path:
     for name, path in dict(_shared_libraries([interpreter, *standard.rglob("*.so")])).items():
         if not path.resolve().is_relative_to(folder.resolve()):
             shutil.copy2(path, library / name)
-    compileall.compile_dir(packages / "coordinator", quiet=2)
+    for name in _LOADED_AT_EVERY_START:  # the bundle is mounted read-only
+        compileall.compile_dir(packages / name, quiet=2)
     (programs := folder / "bin").mkdir()
     source = Path(__file__).with_name("launcher.c")
     subprocess.run(["cc", "-static", "-Os", "-s", "-o", programs / "python", source], check=True)

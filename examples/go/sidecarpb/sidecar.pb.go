@@ -1255,7 +1255,7 @@ func (x *Revised) GetTerms() *Terms {
 }
 
 // The program enforces these terms, and has closed what only older ones allowed. A session that has
-// not said so within the cell's activation_ms, 3 s by default, is taken away.
+// not said so within a lease is taken away.
 type Acknowledge struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      uint64                 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`

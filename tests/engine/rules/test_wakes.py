@@ -64,6 +64,7 @@ def test_a_bad_address_is_named(address):
         c.Resume(**BOX, runtime_address=address)
 
 
+@pytest.mark.long
 def test_twenty_thousand_wakes_do_not_grow_the_row():
     cell = Cell()
     cell.admit("box", runtime_key=key(0))
