@@ -32,7 +32,7 @@ test-clients: install
 	$(BIN)/python -m pytest -m clients tests/clients tests/real $(ARGS)
 
 test-long: install
-	$(BIN)/python -m pytest -m long $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 -m long $(ARGS)
 
 test-go:
 	cd examples/go && test -z "$$(gofmt -l .)" && go vet ./... && go test ./...

@@ -196,6 +196,7 @@ async def test_with_no_worker_reads_work_and_a_commands_outcome_is_unknown(deplo
             await until(applied)
 
 
+@pytest.mark.long
 async def test_schemathesis_finds_nothing(api, tmp_path):
     async with api() as (cell, _):
         await cell.start_replica("a")

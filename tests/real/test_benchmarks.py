@@ -28,6 +28,7 @@ async def test_every_counted_cycle_took_a_fence_to_a_new_epoch(stack, tmp_path, 
 
 
 @pytest.mark.clients
+@pytest.mark.long
 async def test_the_proxys_traffic_reaches_an_upstream_that_requires_the_real_secret():
     rows = [row.summary() async for row in measure(ProxySizes(0, 2, 1, 0.3), ["traffic"])]
     assert [(row["ours"] > 0, row["direct"] > 0, row["met"]) for row in rows] == [

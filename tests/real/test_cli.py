@@ -175,6 +175,7 @@ def test_a_certificates_subject_is_kafkas_user_alone():
     assert "ACL SETUSER pool on" in printed
 
 
+@pytest.mark.long
 async def test_the_local_stack_starts_what_is_missing_and_keeps_its_data(tmp_path):
     directory = tmp_path / "my stäck, too"
     local = partial(coordinator_json, "local")

@@ -51,6 +51,7 @@ async def test_the_api_guides_session_runs(deploy):
         assert (await cell.authority.inspect("box-1")).phase == "suspended"
 
 
+@pytest.mark.long
 async def test_the_auditors_session_runs(deploy):
     async with deploy() as cell:
         await cell.start_replica("a")
@@ -114,6 +115,7 @@ def test_the_sidecar_guides_session_runs(tmp_path):
     assert ("mine" in printed, "suspended" in printed) == (True, True)
 
 
+@pytest.mark.long
 def test_a_users_own_test_gets_the_lab(tmp_path):
     (tmp_path / "test_mine.py").write_text(blocks("docs/chaos.md", "python")[0])
     done = subprocess.run(

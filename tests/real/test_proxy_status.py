@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 
+import pytest
 import yaml
 
 from coordinator import SigningKey
@@ -112,6 +113,7 @@ async def test_a_secret_follows_a_label(proxied):
             assert error_of(await agent.call("GET", f"{proxy.upstream.url}/x")) == expected
 
 
+@pytest.mark.long
 def test_three_commands_and_a_policy_govern_a_sandbox(tmp_path):
     folder, policy = tmp_path / "my stack", tmp_path / "policy.yaml"
     endpoint = {"host": "api.example.com", "port": 443, "protocol": "rest", "access": "read-only"}
