@@ -143,9 +143,10 @@ async def freeze(box: ConfinedSandbox) -> str:
     woken = await outside(*box.command("exec", "--", "echo", "awake"))
     expect(woken == (0, "awake"), f"`sandbox exec` to wake it, and not to give {woken}")
     await until(grows, "the agent to go on")
+    await _expect_denied(box, "./tool", "has changed since its first use")
     return (
         "While the sandbox had no owner, a loop that had left its process group made no progress. "
-        "`sandbox exec` woke the sandbox, and the loop went on."
+        "`sandbox exec` woke the sandbox, and the loop went on. The replaced tool is still denied."
     )
 
 
