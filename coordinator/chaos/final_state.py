@@ -53,4 +53,6 @@ def _settled(history: History, final_state: FinalState) -> bool:
     statuses = {k: one for k, one in final_state.statuses.items() if k not in final_state.rejected}
     active = {(ref, status.epoch) for ref, status in statuses.items() if status.phase == "active"}
     passing = {(span.sandbox, span.epoch) for span in history.spans if not span.closed}
-    return active == passing and not any(status.phase in _MOVING for status in statuses.values())
+    is_spreading = bool(history.deploys) and "rebalanced" in final_state.reasons.values()
+    is_moving = is_spreading or any(status.phase in _MOVING for status in statuses.values())
+    return active == passing and not is_moving

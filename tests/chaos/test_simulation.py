@@ -43,6 +43,11 @@ def test_the_fixed_seeds_pass_and_reach_rare_states():
     assert rare - set(total.states) == set()
 
 
+@pytest.mark.parametrize("seed", [2313, 2685])
+def test_work_after_a_lapse_and_a_spread_that_waits_for_a_slow_program_pass(seed):
+    assert check_history(simulate(seed)[0]).violations == []
+
+
 def test_an_append_that_lands_after_its_leader_was_replaced_is_fenced():
     async def nemesis(cluster, end):
         [leader] = [node for node, runner in cluster.workers.items() if runner.role == "leader"]

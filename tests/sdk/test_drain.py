@@ -3,7 +3,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from coordinator import Refused
+from coordinator import Fenced, Refused
 from coordinator.tasks import background
 from tests.sdk.conftest import Recorder, where
 
@@ -119,3 +119,5 @@ async def test_a_conditional_suspend_returns_the_owners_answer(cell):
     with pytest.raises(Refused, match="not_idle"):
         await suspend(lambda: handler.sessions[0].busy())
     assert (await suspend(nullcontext)).phase == "suspended"
+    with pytest.raises(Fenced, match="suspended"), handler.sessions[0].busy():
+        pass

@@ -13,8 +13,11 @@ from contextlib import contextmanager, suppress
 from coordinator.proxy.supervisor.context import SandboxContext
 from coordinator.proxy.supervisor.guarded import GuardedStream
 
-HTTP1_S = 0.7
-"""It is no round number, so that it is not the moment at which a polling client sends."""
+HTTP1_S = 6.3
+"""Longer than httpx and Node reuse a connection, so no request of theirs can cross the close. It is
+no round number, so that it is not the moment at which a polling client sends."""
+IMMINENT_HTTP1_S = 0.7
+"""New connections are held while a move is imminent, so waiting any longer would be noticed."""
 HTTP2_S = 0.02
 BEFORE_FIRST_REQUEST_S = 5.0
 """Clients do not try again when a new connection is closed."""
@@ -75,4 +78,5 @@ class KeepAlive:
             return min(idle_s, HTTP2_S)
         if not self._socket.is_quiet:  # a request has arrived, and waits for its turn
             self._socket.used_at = time.monotonic()
-        return min(idle_s, HTTP1_S)
+        is_imminent = self._context.session.move == "imminent"
+        return min(idle_s, IMMINENT_HTTP1_S if is_imminent else HTTP1_S)

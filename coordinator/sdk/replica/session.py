@@ -159,12 +159,14 @@ class Session:
     def busy(self) -> Iterator[None]:
         """Mark work in flight. During the block the sandbox is not idle, and a planned move waits.
 
+        Raise `Fenced` if the session has ended, since the cell could no longer be told of the work.
         Leaving the last block may end the session, so finish the work inside it.
         """
+        self._require_open()
         run = self._run
         run.busy += 1
         try:
-            if run.assignment.is_idle and run.ended is None:
+            if run.assignment.is_idle:
                 self._table.work.note_use(run.assignment)
                 self._apply_changes()
             yield
