@@ -42,6 +42,7 @@ __all__ = [
     "Session",
     "SigningKey",
     "Subscriber",
+    "Terminated",
     "Terms",
     "TooOld",
     "Unavailable",
@@ -72,6 +73,7 @@ if TYPE_CHECKING:
     from coordinator.sdk.replica.preparation import Upcoming
     from coordinator.sdk.replica.replica import Replica
     from coordinator.sdk.replica.session import Session
+    from coordinator.sdk.replica.terminations import Terminated
     from coordinator.sdk.subscriber import Subscriber
     from coordinator.sdk.verifier import Verifier
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
@@ -89,6 +91,7 @@ else:  # hidden from type checkers, which would otherwise accept any misspelt na
         "sdk.replica.preparation": "Upcoming",
         "sdk.replica.replica": "Replica",
         "sdk.replica.session": "Session",
+        "sdk.replica.terminations": "Terminated",
         "sdk.subscriber": "Subscriber",
         "sdk.verifier": "Verifier",
     }

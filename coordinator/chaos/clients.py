@@ -1,11 +1,11 @@
 """The authorities and the operator of a run. Every call that they make goes into the history."""
 
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from coordinator.chaos.checker.history import Call, History, SandboxRef, Status
-from coordinator.chaos.tenants import WORKSPACES, Tenants
+from coordinator.chaos.tenants import WORKSPACES, Tenants, templates
 from coordinator.clock import Clock
 from coordinator.errors import OutcomeUnknown, Refused, Unavailable, WaitTimedOut
 from coordinator.protocol.keys import SigningKey
@@ -62,6 +62,14 @@ class Clients:
     async def operate(self, kind: str, *target: str, **options: Any) -> Call:
         call = Call(kind, self._operator_id, self.clock.now(), target=next(iter(target), None))
         return await self._record(call, getattr(self.operator, kind)(*target, **options))
+
+    async def change_workspace(self, key: SigningKey, kind: str, workspace: str) -> Call:
+        call = Call(kind, key.public.id, self.clock.now(), target=workspace)
+        return await self._record(call, getattr(self.authorities[key], kind)(workspace))
+
+    async def allow_templates(self) -> None:
+        with suppress(Refused, Unavailable):
+            await self.operator._channel.call(templates())
 
     async def _record(self, call: Call, answer: Awaitable[object]) -> Call:
         self.history.calls.append(call)  # as unknown, in case it is cancelled

@@ -39,7 +39,7 @@ class RecordingRuntimes:
         if verb == "dial":
             return self._dial(run, *given)
         fence = self.fences.get(run) or self.boot(*run)
-        if verb in FENCE_CALLS:
+        if verb in (*FENCE_CALLS, "terminate"):
             return getattr(fence, verb)(*given)
         epoch, replica = given
         try:

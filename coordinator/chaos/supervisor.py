@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from coordinator.chaos.checker.history import BAD_POLICY, SandboxRef, Span, Work
+from coordinator.chaos.checker.history import BAD_POLICY, ProgramUse, SandboxRef, Span, Work
 from coordinator.clock import Clock
-from coordinator.errors import Fenced
+from coordinator.errors import Fenced, Unavailable
 from coordinator.sdk.replica.delegation import Delegation, deadline_of
 from coordinator.sdk.replica.policies import Terms
 from coordinator.sdk.replica.replica import Replica
 from coordinator.sdk.replica.session import Session
+from coordinator.sdk.replica.terminations import Terminated
 from coordinator.tasks import background
 
 RESTS_S = (0.5, 5, 5, 60)
@@ -82,12 +83,18 @@ class ChaosSupervisor:
     write_every_s: float
     random: Random
     note_work: Callable[[Work], object] = lambda _: None
+    note_program: Callable[[ProgramUse], object] = lambda _: None
     delegates: bool = False
     """Whether it behaves as a sidecar does, whose program may be slow to stop."""
 
     async def serve(self) -> None:
         handler = self._delegate if self.delegates else self.supervise
-        await self.replica.serve(handler, reports_activity=True)
+        await self.replica.serve(handler, terminate=self._terminate, reports_activity=True)
+
+    async def _terminate(self, ended: Terminated) -> None:
+        with suppress(Fenced, Unavailable):
+            run = ended.workspace, ended.sandbox, ended.generation
+            await self.call(*run, "terminate", ended.termination)
 
     async def _delegate(self, session: Session) -> None:
         """After an end, go on passing for a while, or until the deadline from before it."""
@@ -125,7 +132,8 @@ class ChaosSupervisor:
             activation = await session.activate(receipt)
             self.recorder.poll()
             await self.call(*run, "activate", activation)
-            async with background(self._acknowledge(session), self._work(session)):
+            duties = self._acknowledge(session), self._work(session), self._use_programs(session)
+            async with background(*duties):
                 while True:
                     if check_passes(session):
                         await self.call(*run, "write", session.epoch, watched.replica)
@@ -149,6 +157,14 @@ class ChaosSupervisor:
                     await self.clock.sleep(self.random.uniform(0, LONGEST_WORK_S))
                 finally:
                     work.until, work.cut_for = self.recorder.now(), session.cause
+
+    async def _use_programs(self, session: Session) -> None:
+        """Each session finds one of two versions of a program, as if the agent had changed it."""
+        await self.clock.sleep(self.random.uniform(0, 1))
+        path, sha256 = "/usr/bin/tool", bytes([self.random.randrange(2)]) * 32
+        if session._table.is_at_level_2 and await session.pin_program(path, sha256):
+            sandbox = SandboxRef(session.workspace, session.sandbox)
+            self.note_program(ProgramUse(sandbox, session.generation, path, sha256))
 
     async def _acknowledge(self, session: Session) -> None:
         async for terms in session.revisions():

@@ -57,9 +57,18 @@ class Tenants:
         }
         if rate is not None:
             declared["workspaces"][WORKSPACES[1]]["quota"] = {"commands_per_second": rate}
-        packed = zlib.compress(encode(Declaration.model_validate(declared)))
         async with (channel := CommandClient(connection, operator, timeout=120)).open():
-            await channel.call(Configure(declaration=packed))
+            await channel.call(_configure(declared))
+
+
+def templates() -> Configure:
+    """Return the command that lets both authorities create workspaces. It needs level 2."""
+    terms = {"group": POOL, "http": True, "templates": {"default": {"pool": POOL}}}
+    return _configure({"version": 1, "authorities": dict.fromkeys(WORKSPACES, terms)})
+
+
+def _configure(declared: dict[str, Any]) -> Configure:
+    return Configure(declaration=zlib.compress(encode(Declaration.model_validate(declared))))
 
 
 def recovery_bound_ms(timing: Timing) -> int:

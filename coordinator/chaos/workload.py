@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import count
 from random import Random
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from coordinator.chaos.checker.history import BAD_POLICY, Call, SandboxRef, Status
 from coordinator.chaos.clients import Clients
@@ -21,7 +22,7 @@ _NEXT = {
     "stopped": {"restart": 8, "delete": 1},
 }
 _ANY_TIME = {"lookup": 2, "inspect": 1, "repeat": 1, "revive": 2, "out of scope": 1}
-_ANY_TIME |= {"relocate": 2, "relabel": 1, "bad policy": 1, "nap": 3, "doze": 5}
+_ANY_TIME |= {"relocate": 2, "relabel": 1, "bad policy": 1, "nap": 3, "doze": 5, "tenancy": 1}
 _FIRST_ACTIONS = ("suspend", "resume", "revise", "out of scope", "revoke", "revive", "restart")
 
 
@@ -104,6 +105,8 @@ class Workload:
             await self._send(action, sandbox, policy=f"policy {random.randrange(4)}".encode())
         elif action in ("relocate", "relabel", "bad policy"):
             await self._act_at_level_2(sandbox, action)
+        elif action == "tenancy":
+            await self._create_and_delete_a_workspace()
         elif action == "rotate":
             await self._send("revise", sandbox, auth_epoch=next(self._numbers))
         elif action == "restart":
@@ -145,6 +148,14 @@ class Workload:
             await self._clients.ask(key, "revise", sandbox, suspend_after_idle=limit_s)
         await self._clock.sleep(self._random.uniform(0, self._pace_s / 2))
         return await self._clients.ask(key, "suspend", sandbox, if_idle_since=since_ms or 0)
+
+    async def _create_and_delete_a_workspace(self) -> None:
+        """Either authority sends each command, though only one can own the workspace."""
+        clients, name = self._clients, str(UUID(int=next(self._numbers)))
+        await clients.allow_templates()
+        for kind in ("create_workspace", "delete_workspace", "create_workspace"):
+            key = clients.tenants.authorities[self._random.choice(WORKSPACES)]
+            await clients.change_workspace(key, kind, name)
 
     async def _act_at_level_2(self, sandbox: SandboxRef, action: str) -> None:
         """Send commands that a cell at level 1 must refuse."""

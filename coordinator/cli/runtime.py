@@ -115,14 +115,14 @@ class _Sandbox:
             if not _ID.fullmatch(text):
                 why = "must be 1 to 256 characters, with no whitespace or control characters"
                 raise InvalidInput(f"{name}: {why}")
-        self.run = {
+        run = {
             "cell": cell,
             "workspace": workspace,
             "sandbox": sandbox,
             "generation": generation,
         }
         trusted = [*map(PublicKey.parse, roots)]
-        self._fence = Fence(self.key, root=trusted, epoch_file=epoch_file, clock=None, **self.run)
+        self._fence = Fence(self.key, root=trusted, epoch_file=epoch_file, clock=None, **run)
         hooks = Hooks(*map(given.pop, ("freeze", "thaw", "end")))
         self.options = RuntimeOptions(hooks=hooks, **given)
 
@@ -175,14 +175,9 @@ def runtime(**given: Any) -> None:
 
 @click.command(cls=Command)
 @runtime_options
-@click.option(
-    "--pins-file",
-    type=FILE,
-    help="Keeps each program's hash across restarts.  [default: beside the epoch file, or the key]",
-)
 @click.option("--no-exec", is_flag=True, help="Refuse `sandbox exec`, `sandbox forward` and SSH.")
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
-def run(command: tuple[str, ...], pins_file: Path | None, no_exec: bool, **given: Any) -> int:
+def run(command: tuple[str, ...], no_exec: bool, **given: Any) -> int:
     """Run an agent, confined by its sandbox's policy.
 
     COMMAND starts once an owner is active, is frozen while there is none, and is killed when the
@@ -191,16 +186,12 @@ def run(command: tuple[str, ...], pins_file: Path | None, no_exec: bool, **given
     if sys.platform != "linux":
         raise InvalidInput("cannot confine an agent: it needs Linux")
     from coordinator.proxy.confine import agent, host
-    from coordinator.proxy.confine.programs import Pins, Run
 
     logging.getLogger("coordinator").setLevel(logging.INFO)
     host.require_support()
     host.protect_this_process()
     sandbox = _Sandbox(**given)
     key, epoch_file, hooks = given["key_file"], given["epoch_file"], sandbox.options.hooks
-    if pins_file and not os.access(pins_file.parent, os.W_OK):
-        raise InvalidInput(f"--pins-file: cannot write to {pins_file.parent}")
-    pins = Pins(Run(**sandbox.run), pins_file or _usual_pins_file(epoch_file or key))
     config = click.get_current_context().meta.get("coordinator.--config")
     named = key, given["svid_file"], config or os.environ.get("COORDINATOR_CONFIG")
     secret = [Path(each).expanduser() for each in named if each]
@@ -209,19 +200,10 @@ def run(command: tuple[str, ...], pins_file: Path | None, no_exec: bool, **given
             raise InvalidInput(f"{each} has another hard link, by which the agent could read it")
     programs = [shutil.which(each[0]) for each in (hooks.freeze, hooks.thaw, hooks.end) if each]
     scripts = filter(os.path.isfile, (*hooks.freeze, *hooks.thaw, *hooks.end))
-    read_only = [Path(each) for each in (epoch_file, pins.file, *programs, *scripts) if each]
-    confined = agent.Command(command, pins, secret, read_only, not no_exec, raise_file_limit())
+    read_only = [Path(each) for each in (epoch_file, *programs, *scripts) if each]
+    confined = agent.Command(command, secret, read_only, not no_exec, raise_file_limit())
 
     async def serve() -> int:
         return await sandbox.serve(agent.ConfinedAgent(sandbox.options, confined))
 
     return uvloop.run(serve())
-
-
-def _usual_pins_file(beside: Path) -> Path | None:
-    if beside.parent.resolve().is_relative_to("/proc") or not os.access(beside.parent, os.W_OK):
-        log.warning(
-            "programs are pinned only until this process ends; give --pins-file to keep them"
-        )
-        return None
-    return beside.with_name(f"{beside.name}.pins")

@@ -136,3 +136,15 @@ class Activation(SessionClaims):
 
     aud: Literal["coordinator:runtime:activation"] = "coordinator:runtime:activation"
     nonce: Nonce
+
+
+class Termination(Claims):
+    """This generation has stopped for good. A generation never returns, so it does not expire."""
+
+    TYPE = "coordinator-termination+jwt"
+
+    aud: Literal["coordinator:runtime:termination"] = "coordinator:runtime:termination"
+    workspace: Id
+    sandbox: Id
+    generation: Generation
+    cause: Id

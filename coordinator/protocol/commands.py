@@ -259,6 +259,14 @@ class RevokeAuthority(Attributed):
     authority: Id
 
 
+class CreateWorkspace(Attributed):
+    """Sent by an authority that has templates. A workspace that it has already is not changed."""
+
+    kind: Literal["create_workspace"] = "create_workspace"
+    workspace: Id
+    template: Annotated[Name, LEVEL_2]
+
+
 class DeleteWorkspace(Attributed):
     kind: Literal["delete_workspace"] = "delete_workspace"
     workspace: Id
@@ -275,6 +283,7 @@ CellCommand = (
     | SetCanary
     | RevokeKey
     | RevokeAuthority
+    | CreateWorkspace
     | DeleteWorkspace
 )
 Command = SandboxCommand | ReplicaCommand | CellCommand

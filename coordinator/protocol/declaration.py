@@ -134,12 +134,6 @@ class PoolTerms(_Declared):
         return self
 
 
-class AuthorityTerms(_Declared):
-    group: Id | None = None
-    http: bool = False
-    """Whether the HTTP API may send commands in its name."""
-
-
 class _DefaultedQuota(_Declared):
     """The limits that apply even when they are not declared."""
 
@@ -154,6 +148,23 @@ class Quota(_DefaultedQuota):
     sandboxes: Limit | None = None
     sessions: Limit | None = None
     commands_per_second: Rate | None = None
+
+
+class WorkspaceTemplate(_Declared):
+    pool: Name
+    quota: Quota = Quota()
+    suspend_after_idle: IdleLimit | None = None
+
+
+class AuthorityTerms(_Declared):
+    group: Id | None = None
+    http: bool = False
+    """Whether the HTTP API may send commands in its name."""
+    templates: Annotated[
+        Annotated[dict[Name, WorkspaceTemplate], Field(max_length=16), _SECTION] | None, LEVEL_2
+    ] = None
+    """It may create workspaces from these, and delete them. Their ids must be UUIDs."""
+    max_workspaces: Annotated[Limit | None, LEVEL_2] = None
 
 
 class WorkspaceTerms(_Declared):

@@ -7,6 +7,7 @@ from pydantic import Field
 from coordinator.protocol.enums import ReplicaState
 from coordinator.protocol.fast_structs import OpenStruct, written
 from coordinator.protocol.labels import Labels
+from coordinator.protocol.program_pins import ProgramPin, ProgramPins
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.values import (
     Address,
@@ -52,6 +53,7 @@ class Take(SessionDirective):
     """Absent where the pool waives receipts, as are the other tokens."""
     runtime_address: Address | None = None
     labels: Labels | None = None
+    program_pins: ProgramPins | None = None
 
 
 class Begin(SessionDirective):
@@ -94,6 +96,23 @@ class Keep(SessionDirective):
     kind = "keep"
 
 
+class Pinned(SessionDirective):
+    """The log has this pin."""
+
+    kind = "pinned"
+    pin: ProgramPin
+
+
+class Terminate(SessionDirective):
+    """Pass this token to a runtime whose generation has stopped. It gives no authority."""
+
+    kind = "terminate"
+    generation: Generation
+    runtime_key: RawKey
+    runtime_address: Address
+    termination: Token
+
+
 class Drop(SessionDirective):
     kind = "drop"
     cause: str
@@ -108,7 +127,7 @@ class Purge(OpenStruct):
     cause: str
 
 
-Directive = Take | Begin | Apply | Prepare | Vacate | Keep | Drop | Purge
+Directive = Take | Begin | Apply | Prepare | Vacate | Keep | Pinned | Terminate | Drop | Purge
 
 
 class Notice(OpenStruct):

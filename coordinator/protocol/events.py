@@ -8,6 +8,7 @@ from coordinator.protocol.declaration import AuthorityTerms, PoolTerms, Workspac
 from coordinator.protocol.enums import Cause, Lane, ReplicaState, Role
 from coordinator.protocol.fast_structs import FastStruct, written
 from coordinator.protocol.labels import Labels
+from coordinator.protocol.program_pins import ProgramPin
 from coordinator.protocol.values import (
     AboutSandbox,
     Address,
@@ -192,6 +193,15 @@ class SandboxRestarted(SandboxEvent):
     runtime_address: Address | None = None
 
 
+class TerminationSent(SandboxEvent):
+    """From level 2: a replica is to tell the runtime that this decision stops its generation."""
+
+    kind = "termination_sent"
+    generation: Generation
+    cause: Cause
+    messenger: KeyId
+
+
 class GenerationStopped(SandboxEvent):
     """A generation may never run again. The cell may not have seen it, or its sandbox, yet."""
 
@@ -244,6 +254,13 @@ class ActivityReported(SessionEvent):
     number: Count
     idle_since_ms: Count | None = None
     """Unix time."""
+
+
+class ProgramPinned(SessionEvent):
+    """From level 2: a program of the sandbox was used for the first time in this generation."""
+
+    kind = "program_pinned"
+    pin: ProgramPin
 
 
 class SuspendAdvised(SessionEvent):
@@ -392,13 +409,15 @@ AnyCellEvent = (
     | (WorkspaceDeclared | WorkspaceEnded | CanarySet | PolicyStored | InputGapFound)
     | (LevelRaised | DeletionsCompacted)
 )
-AnySandboxEvent = (SandboxAdmitted | SandboxSuspended | SandboxResumed | SandboxBlocked) | (
-    SandboxRevised | IdleLimitSet | SandboxRestarted | GenerationStopped | SandboxDeleted
+AnySandboxEvent = (
+    (SandboxAdmitted | SandboxSuspended | SandboxResumed | SandboxBlocked)
+    | (SandboxRevised | IdleLimitSet | SandboxRestarted)
+    | (TerminationSent | GenerationStopped | SandboxDeleted)
 )
 AnyPlanEvent = MovePlanned | ReleaseRequested | ReleaseCancelled
 AnySessionEvent = (
     (SessionReserved | SessionActivated | RevisionAcknowledged | SessionExplained)
-    | (ActivityReported | SuspendAdvised | AnyPlanEvent)
+    | (ActivityReported | SuspendAdvised | ProgramPinned | AnyPlanEvent)
     | (ReleaseOrdered | SessionReleased)
 )
 AnyReplicaEvent = (ReplicaJoined | LeaseRenewed | DirectivesApplied | ReplicaFellSilent) | (

@@ -101,3 +101,13 @@ class Activation(SessionClaims, frozen=True, kw_only=True):
 
     aud: Literal["coordinator:runtime:activation"] = "coordinator:runtime:activation"
     nonce: Text
+
+
+class Termination(_Claims, frozen=True, kw_only=True):
+    TYPE = "coordinator-termination+jwt"
+
+    aud: Literal["coordinator:runtime:termination"] = "coordinator:runtime:termination"
+    workspace: Text
+    sandbox: Text
+    generation: Text
+    cause: Text

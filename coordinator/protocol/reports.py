@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from coordinator.protocol.levels import LEVEL_2
+from coordinator.protocol.program_pins import ProgramPin
 from coordinator.protocol.values import (
     MAX_ENVELOPE_MESSAGES,
     AboutSandbox,
@@ -110,6 +111,13 @@ class Activity(AboutSession):
     """How long it has been idle, if it is."""
 
 
+class PinProgram(AboutSession):
+    """Record a program's hash for the rest of the generation, unless its path has one."""
+
+    kind: Literal["pin_program"] = "pin_program"
+    pin: Annotated[ProgramPin, LEVEL_2]
+
+
 class Prepared(AboutSession):
     """The sender is ready to take the sandbox over from the owner at this epoch."""
 
@@ -131,7 +139,7 @@ class Leave(Model):
 
 
 Report = (Join | Heartbeat | Applied | Leave) | (
-    Activate | Explain | Acknowledge | Release | FetchPolicy | Activity | Prepared
+    Activate | Explain | Acknowledge | Release | FetchPolicy | Activity | Prepared | PinProgram
 )
 
 

@@ -299,6 +299,20 @@ class Authority:
             c.Delete, target, if_admitted=if_admitted or None, selector=selector, **by
         )
 
+    async def create_workspace(
+        self, workspace: str, template: str = "default", **by: Unpack[Attribution]
+    ) -> None:
+        """Create a workspace in the configured cell, from one of this authority's `templates`.
+
+        Its id must be a UUID. One that this authority has already is left as it is.
+        """
+        command = checked(c.CreateWorkspace, workspace=workspace, template=template, **by)
+        await self._cells.home.commands.call(command)
+
+    async def delete_workspace(self, workspace: str, **by: Unpack[Attribution]) -> None:
+        """Delete a workspace that this authority could create, and its sandboxes, for good."""
+        await self._cells.home.commands.call(checked(c.DeleteWorkspace, workspace=workspace, **by))
+
     async def inspect(self, sandbox: str, *, workspace: str | None = None) -> SandboxStatus:
         """Return the signed status, through the log. Unlike `lookup`, it needs no Redis."""
         return await self._command(c.Inspect, (workspace, sandbox, None))

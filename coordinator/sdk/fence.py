@@ -25,6 +25,7 @@ from coordinator.protocol.fence_claims import (
     Proof,
     Receipt,
     SessionClaims,
+    Termination,
     encoded,
     holds,
     public_key,
@@ -71,6 +72,7 @@ class Fence:
         self._file = None if epoch_file is None else EpochFile(Path(epoch_file), self._run[:3])
         self._epoch, self._nonce, self._thawed = 0, b"", False
         self._holder: Grant | None = None
+        self._is_terminated = False
         self._challenges: FIFOCache[str, None] = FIFOCache(MAX_OPEN_CHALLENGES)
         self.restore()
 
@@ -94,6 +96,8 @@ class Fence:
 
         `peer` is the key that the connection was authenticated with, if it was.
         """
+        if self._is_terminated:
+            raise Fenced("this generation has stopped for good")
         claims = self._open(Grant, grant)
         if peer is not None and peer != public_key(claims.replica_key):
             raise Fenced("the grant is for another key than this connection's")
@@ -147,6 +151,15 @@ class Fence:
         self._holder = None
         self._nonce = self._entropy(16)
         self._challenges.clear()
+
+    def terminate(self, termination: str) -> str:
+        """Freeze for good, if the cell says that this generation has stopped. Return the cause."""
+        claims = _fenced_if_invalid(lambda: self._trust.token(Termination, termination))
+        if (claims.cell, claims.workspace, claims.sandbox, claims.generation) != self._run:
+            raise Fenced("the termination is for another sandbox or generation")
+        self.suspend()
+        self._is_terminated = True
+        return claims.cause
 
     def restore(self) -> None:
         """Freeze, and read the epoch file again. Call it first after the memory is restored."""

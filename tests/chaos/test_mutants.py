@@ -24,6 +24,8 @@ from coordinator.engine.rules import (
     replicas,
     sandboxes,
     sessions,
+    templates,
+    terminations,
     timers,
     upgrades,
 )
@@ -63,6 +65,9 @@ LAST_CAUGHT_BY = {
     "no_encryption": 0,
     "no_push_numbers": 29,
     "pushing_any_command": 0,
+    "pins_that_a_new_owner_lacks": 0,
+    "termination_at_a_suspend": 0,
+    "any_authoritys_workspace": 0,
     "no_quiet_moment": 1,
     "ordering_every_move": 1,
     "no_preparation": 1,
@@ -340,6 +345,29 @@ def advice_at_once(patch):
     patch.setattr(idleness, "advice", always)
 
 
+def pins_that_a_new_owner_lacks(patch):
+    """A new owner is told of no pin, and believes the first hash that it sees."""
+    patch.setattr(
+        SessionTable,
+        "pin_program",
+        lambda table, run, pin: setattr(run.assignment, "program_pins", pin) or table._refresh(run),
+    )
+
+
+def termination_at_a_suspend(patch):
+    def suspended(context, sandbox, command):
+        ended = terminations.end_generation(context, sandbox, Cause.SUSPENDED)
+        return [*ended, e.SandboxSuspended(workspace=command.workspace, sandbox=command.sandbox)]
+
+    patch.setattr(sandboxes, "_suspended", suspended)
+
+
+def any_authoritys_workspace(patch):
+    patch.setattr(
+        templates, "is_managed_by", lambda state, name, _: state.authorities[name].templates
+    )
+
+
 @pytest.mark.parametrize(
     ("mutant", "guarantee", "words"),
     [
@@ -363,6 +391,9 @@ def advice_at_once(patch):
         (no_encryption, 6, "left readable"),
         (no_push_numbers, 3, "a replay of its push"),
         (pushing_any_command, 3, "was on no lane"),
+        (pins_that_a_new_owner_lacks, 5, "allowed after it had changed"),
+        (termination_at_a_suspend, 8, "ended while it could run"),
+        (any_authoritys_workspace, 6, "had no right to this delete_workspace"),
         (no_quiet_moment, SEAMLESS, "work in flight was cut"),
         (ordering_every_move, SEAMLESS, "ordered before its deadline"),
         (no_preparation, SEAMLESS, "before a successor could prepare"),

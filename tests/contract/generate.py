@@ -24,7 +24,6 @@ from coordinator.protocol.pushes import Push
 from coordinator.protocol.records import Batch, Claim, Genesis, Head, Recovery
 from coordinator.protocol.replies import ReplicaStatus, Replies, SandboxStatus
 from coordinator.protocol.reports import Enrolment, Reports
-from coordinator.proxy.confine.programs import StoredPins
 from coordinator.sdk.epoch_file import StoredEpoch
 from tests.contract.history import RUNTIME, history
 from tests.story import KEYS
@@ -53,6 +52,7 @@ TOKENS = {
     for kind in (
         *(claims.Certificate, claims.Lease, claims.Grant),
         *(claims.Proof, claims.Receipt, claims.Activation, claims.Bearer),
+        claims.Termination,
     )
 }
 SHAPES = {
@@ -68,7 +68,6 @@ SHAPES = {
     "archive-header": Header,
     "head-file": HeadFile,
     "epoch-file": StoredEpoch,
-    "pins-file": StoredPins,
     **{f"jwt-{name}": kind for name, kind in TOKENS.items()},
 }
 
@@ -94,7 +93,7 @@ class Generator(GenerateJsonSchema):
 
 
 def schema(shape):
-    if shape in (StoredEpoch, StoredPins):
+    if shape is StoredEpoch:
         [made] = msgspec.json.schema_components([shape])[1].values()
         return {"$schema": Generator.schema_dialect, **made}
     made = TypeAdapter(shape).json_schema(mode="serialization", schema_generator=Generator)

@@ -1,6 +1,7 @@
 """A fixed history in which every command, report, directive and event occurs."""
 
 from types import SimpleNamespace
+from uuid import UUID
 
 from coordinator import SigningKey
 from coordinator.engine.leader.leader import Gap
@@ -10,6 +11,7 @@ from coordinator.protocol import tokens
 from coordinator.protocol.claims import Bearer, Certificate, Proof, Receipt
 from coordinator.protocol.enums import Lane
 from coordinator.protocol.levels import LATEST_LEVEL
+from coordinator.protocol.program_pins import pin_of
 from coordinator.protocol.timing import Timing
 from coordinator.protocol.values import digest_of
 from tests.engine.log.test_snapshot import records_of
@@ -27,10 +29,16 @@ def _use_what_level_2_adds(cell, owner):
     cell.run()
     owner.table.hand_back(owner.handler_runs["moves"], owner.now, message="not YAML", rejected=2)
     cell.run().do(c.Suspend, "moves")
+    cell.do(c.Revoke, "moves", generation="1")
 
 
 def _sleep_and_die(cell, owner):
     owner.table.reports_activity = True
+    owner.table.pin_program(owner.handler_runs["s1"], pin_of("/usr/bin/curl", bytes(32)))
+    cell.apply(
+        authorities={"default": {"templates": {"small": {"pool": "spare"}}}}, pools={"spare": {}}
+    )
+    cell.send(c.CreateWorkspace(workspace=str(UUID(int=1)), template="small"))
     cell.do(c.Revise, "s1", suspend_after_idle=1)
     since_ms = cell.advance(4000).status("s1").idle_since_ms
     owner.handler_runs["s1"].postponed = 1
@@ -145,6 +153,9 @@ def history(level=LATEST_LEVEL):
         "receipt": receipt,
         "activation": handler_run.assignment.begin.activation,
     }
+    for directive in (each for notice in notices for each in notice.directives):
+        if directive.kind == "terminate":
+            jwts["termination"] = directive.termination
     return SimpleNamespace(
         cell=cell,
         snapshot=snapshot,

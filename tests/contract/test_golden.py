@@ -47,6 +47,7 @@ def test_the_log_and_the_snapshot_give_the_recorded_state(level):
     later = {"level_raised", "deletions_compacted", "leases_renewed", "session_explained"}
     later |= {"move_planned", "release_requested", "release_cancelled"}
     later |= {"activity_reported", "suspend_advised", "idle_limit_set"}
+    later |= {"program_pinned", "termination_sent"}
     later = later if level < 2 else set()
     assert {event.kind for group in groups for event in group.events} == kinds(Event) - later
     assert chain.state.level == level

@@ -5,20 +5,17 @@ import re
 import shutil
 import struct
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coordinator import InvalidInput
 from coordinator.protocol import claims, fence_claims
 from coordinator.proxy.confine import dns, kernel, programs
-from coordinator.proxy.confine.programs import Pins, Programs, Run
+from coordinator.proxy.confine.programs import Programs
 from coordinator.proxy.policy.hosts import Destination
-
-RUN = Run("default", "default", "box", "1")
-GOLDEN_PINS = Path(__file__).parents[1] / "contract" / "golden" / "v2" / "pins.json"
 
 
 @pytest.mark.parametrize(("place", "header"), [(0, "asm/unistd_64.h"), (1, "asm-generic/unistd.h")])
@@ -36,7 +33,9 @@ def test_each_calls_number_is_the_kernels(place, header):
     assert found == {name: numbers[place] for name, numbers in kernel.NUMBERS.items()}
 
 
-@pytest.mark.parametrize("name", ["Certificate", "Grant", "Proof", "Receipt", "Activation"])
+@pytest.mark.parametrize(
+    "name", ["Certificate", "Grant", "Proof", "Receipt", "Activation", "Termination"]
+)
 def test_the_fences_claims_are_the_protocols(name):
     own, full = getattr(fence_claims, name), getattr(claims, name)
     unread = {"authority", "namespace_uid"}
@@ -62,25 +61,20 @@ def running(tmp_path):
 
 def test_a_program_is_its_file_and_the_links_to_it_and_never_its_argv(running, tmp_path):
     (link := tmp_path / "link").symlink_to("tool")
-    found = Programs(Pins(RUN, None), ["-"]).identify(
-        [running("tool")], [str(link), "/usr/bin/curl"]
-    )
+    found = Programs(["-"]).identify([running("tool")], [str(link), "/usr/bin/curl"])
     assert found.names == (str(tmp_path / "tool"), str(link))
 
 
-def test_a_pin_outlives_the_runtime_and_not_the_generation(running, tmp_path):
-    def identify(pid, run=RUN):
-        return Programs(Pins(run, tmp_path / "pins"), ["none"]).identify([pid], [])
-
-    assert identify(first := running("tool")).names
+def test_a_program_that_was_changed_or_removed_has_no_name(running):
+    identify = partial(Programs(["none"]).identify, listed=[])
+    assert identify([first := running("tool")]).names
     second = running("tool", b"changed")
-    assert "was removed while it ran" in identify(first).doubt
-    assert (identify(second).names, "has changed" in identify(second).doubt) == ((), True)
-    assert identify(second, RUN._replace(generation="2")).names
+    assert "was removed while it ran" in identify([first]).doubt
+    assert (identify([second]).names, "has changed" in identify([second]).doubt) == ((), True)
 
 
 def test_a_listed_link_cannot_be_pointed_at_another_program(running, tmp_path):
-    seen, link = Programs(Pins(RUN, None), ["none"]), tmp_path / "link"
+    seen, link = Programs(["none"]), tmp_path / "link"
     link.symlink_to("tool")
     assert str(link) in seen.identify([running("tool")], [str(link)]).names
     link.unlink()
@@ -88,24 +82,9 @@ def test_a_listed_link_cannot_be_pointed_at_another_program(running, tmp_path):
     assert not seen.identify([running("other", b"changed")], [str(link)]).names
 
 
-def test_a_pin_that_cannot_be_kept_allows_nothing(running, tmp_path, monkeypatch):
-    unsaved = Programs(Pins(RUN, tmp_path / "absent" / "pins"), ["none"])
-    assert "cannot be saved" in unsaved.identify([pid := running("tool")], []).doubt
+def test_a_program_that_cannot_be_pinned_has_no_name(running, monkeypatch):
     monkeypatch.setattr(programs, "MAX_PINS", 1)
-    assert (
-        "pinned already"
-        in Programs(Pins(RUN, None), ["none"]).identify([pid, os.getpid()], []).doubt
-    )
-
-
-def test_a_stored_pins_file_opens_and_a_wrong_one_is_named(tmp_path):
-    with pytest.raises(Exception, match="has changed"):
-        Pins(RUN, GOLDEN_PINS).require("/usr/bin/curl", "cd" * 32)
-    with pytest.raises(InvalidInput, match="another sandbox"):
-        Pins(RUN._replace(sandbox="other"), GOLDEN_PINS)
-    (cut := tmp_path / "pins").write_bytes(GOLDEN_PINS.read_bytes()[:-9])
-    with pytest.raises(InvalidInput, match="damaged"):
-        Pins(RUN, cut)
+    assert "pinned already" in Programs(["none"]).identify([running("tool"), os.getpid()], []).doubt
 
 
 def query(name, kind=1):

@@ -196,6 +196,33 @@ async def test_no_process_escapes_a_freeze_or_outlives_the_runtime(confined):
         await until(lambda: not any(p.is_running() and p.status() != "zombie" for p in everyone))
 
 
+async def test_a_pin_follows_a_resume_elsewhere_and_a_revocation_ends_a_frozen_agent(confined):
+    async with confined() as box:
+        proxy, tool = box.proxy, box.work / "tool"
+        endpoint = {"host": NAME, "port": proxy.upstream.port, "protocol": "rest", "access": "full"}
+        fetch = f"./tool -sS {proxy.upstream.url}/"
+        await box.start()
+        await box.admit(
+            box.policy({"api": {"endpoints": [endpoint], "binaries": [{"path": str(tool)}]}})
+        )
+        assert (await box.shell(f"cp $(command -v curl) tool && {fetch}"))[0] == 0
+        await proxy.authority.suspend(**BOX)
+        proxy.processes.kill(WORKSPACE)
+        await again(box)
+        assert (await box.shell(fetch))[0] == 0
+        await box.shell("cp tool new && echo >> new && mv new tool")
+        await proxy.authority.suspend(**BOX)
+        proxy.processes.kill(WORKSPACE)
+        await again(box)
+        assert "403" in (await box.shell(fetch))[1]
+        await until(lambda: "has changed since its first use" in str(proxy.decisions()))
+
+        await proxy.authority.suspend(**BOX)
+        await proxy.authority.wait_for(SANDBOX, Phase.SUSPENDED, workspace=WORKSPACE)
+        await proxy.authority.revoke(**BOX)
+        assert (await box.exit_status(), "'revoked'" in box.process.output()) == (1, True)
+
+
 async def test_signals_the_terminal_and_the_status_pass_through(confined):
     async with confined() as box:
         await box.start()

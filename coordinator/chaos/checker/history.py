@@ -85,6 +85,15 @@ class Work:
     """The session's `cause`, if the session ended first."""
 
 
+class ProgramUse(NamedTuple):
+    """An owner was told that a program had the hash of its first use."""
+
+    sandbox: SandboxRef
+    generation: str
+    path: str
+    sha256: bytes
+
+
 @dataclass(slots=True)
 class AgentRequest:
     """One request from a sandbox or into one. Its sender never repeats it."""
@@ -166,6 +175,7 @@ class History:
     without_replicas: FinalState | None = None
     """What Redis held when the survivors' pool had long had no replica."""
     work: list[Work] = field(default_factory=list)
+    programs: list[ProgramUse] = field(default_factory=list)
     requests: list[AgentRequest] = field(default_factory=list)
     deploys: list[tuple[float, float]] = field(default_factory=list)
     """When each replacement of all replicas began and ended, with no other fault from then on."""

@@ -15,6 +15,7 @@ _SINCE_LEVEL_2 = {
     *("runtime_address", "labels", "message", "rejected", "address"),
     *("move_planned", "release_requested", "release_cancelled", "busy_by_ms", "by_parent"),
     *("activity_reported", "suspend_advised", "idle_limit_set"),
+    *("program_pinned", "termination_sent"),
 }
 """The kinds of event, and the fields of events and requests, that level 1 cannot hold."""
 
@@ -70,6 +71,7 @@ class LogModel:
         self.violations: list[Violation] = []
         self.counts: Counter[str] = Counter()
         self._canaries: dict[str, str | None] = {}
+        self._templates: dict[str, Fields] = {}
         self._batch = AcceptedBatch(0, 0.0, [])
 
     def add(self, batch: AcceptedBatch) -> None:
@@ -86,6 +88,7 @@ class LogModel:
                 else:
                     self._apply_cell_event(event["kind"], event)
                 self._require_readable(event)
+            self._require_terminated_to_have_stopped(decision["events"])
         stated = f"its frame states level {batch.level}, and the log is at {self.level}"
         self._require(batch.level == self.level, 7, stated)
 
@@ -96,6 +99,12 @@ class LogModel:
     def _require(self, holds: object, guarantee: int, otherwise: str) -> None:
         if not holds:
             self.violations.append(Violation(guarantee, f"batch {self._batch.seq}: {otherwise}"))
+
+    def _require_terminated_to_have_stopped(self, events: list[Fields]) -> None:
+        for event in (each for each in events if each["kind"] == "termination_sent"):
+            state = self.sandboxes[sandbox := SandboxRef(event["workspace"], event["sandbox"])]
+            has_stopped = state.goal == "deleted" or event["generation"] in state.retired
+            self._require(has_stopped, 8, f"the runtime of {sandbox} was ended while it could run")
 
     def _require_readable(self, fields: Fields) -> None:
         if self._batch.level < 2 and (newer := _SINCE_LEVEL_2 & {fields["kind"], *fields}):
@@ -119,8 +128,20 @@ class LogModel:
             touched = {asked["workspace"], *(e.get("workspace") for e in decision["events"])}
             entitled = all(self.may_command(key, name) for name in touched if name)
         else:
-            entitled = self.keys.get(key, ("",))[0] == "operator"
+            role, holder = self.keys.get(key, ("", ""))
+            own = (self._is_its_own_workspace(holder, event) for event in decision["events"])
+            entitled = role == "operator" or (role == "authority" and all(own))
         self._require(entitled, 6, f"key {key} had no right to this {kind}")
+
+    def _is_its_own_workspace(self, authority: str, event: Fields) -> bool:
+        pools = [each["pool"] for each in self._templates.get(authority, {}).values()]
+        known = self.workspaces.get(event.get("workspace", ""))
+        if event["kind"] == "workspace_declared" and known is None:
+            return bool(
+                event["terms"]["authority"] == authority and event["terms"]["pool"] in pools
+            )
+        is_own = bool(pools and known and known["authority"] == authority)
+        return is_own and event["kind"] == "workspace_ended"
 
     def _apply_cell_event(self, kind: str, event: Fields) -> None:
         landed = self._batch.landed
@@ -132,7 +153,11 @@ class LogModel:
             self.ended.setdefault(("key", event["key"]), landed)
         elif kind == "pool_declared":
             self.grace_s = max(self.grace_s, event["terms"]["outage_grace_ms"] / 1000)
+        elif kind == "authority_declared":
+            self._templates[event["authority"]] = event["terms"].get("templates") or {}
         elif kind == "workspace_declared":
+            is_gone = ("workspace", event["workspace"]) in self.ended
+            self._require(not is_gone, 5, f"deleted workspace {event['workspace']} returned")
             self.workspaces[event["workspace"]] = event["terms"]
         elif kind == "level_raised":
             self._require(event["level"] > self.level, 5, "the format level did not rise")

@@ -117,6 +117,10 @@ def no_way_back(history: History, model: LogModel) -> Iterator[str]:
                 after.auth_epoch < before.auth_epoch
             ):
                 yield f"{sandbox}: {_who(after)} went back to an older revision"
+    first_used: dict[object, bytes] = {}
+    for use in history.programs:
+        if first_used.setdefault(use[:3], use.sha256) != use.sha256:
+            yield f"{use.sandbox}: {use.path} was allowed after it had changed"
     removed: dict[object, float] = {}
     for call in history.calls:
         if call.outcome == "ok" and call.kind in ("delete", "revoke", "revoke_key"):

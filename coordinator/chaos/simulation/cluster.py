@@ -203,10 +203,9 @@ class SimCluster:
         try:
             with suppress(Dismissed, Unavailable):
                 async with replica._membership(JOIN_TIMEOUT_S):
-                    work = self.random, self.history.work.append
-                    await ChaosSupervisor(
-                        replica, clock, self.recorder, call, every_s, *work, self._delegates
-                    ).serve()
+                    notes = self.history.work.append, self.history.programs.append
+                    acts = self.recorder, call, every_s, self.random
+                    await ChaosSupervisor(replica, clock, *acts, *notes, self._delegates).serve()
         finally:
             del self.replicas[node]
 

@@ -14,7 +14,7 @@ from coordinator.engine.rules.rows import PendingDirective, Replica, Sandbox
 from coordinator.engine.rules.state import Tables
 from coordinator.errors import InvalidInput
 from coordinator.protocol import tokens
-from coordinator.protocol.claims import Activation, Claims, Grant, Lease
+from coordinator.protocol.claims import Activation, Claims, Grant, Lease, Termination
 from coordinator.protocol.codec import Encodable, encode
 from coordinator.protocol.directives import (
     Apply,
@@ -23,9 +23,11 @@ from coordinator.protocol.directives import (
     Drop,
     Keep,
     Notice,
+    Pinned,
     Prepare,
     Purge,
     Take,
+    Terminate,
     Vacate,
 )
 from coordinator.protocol.encryption import NONCE_BYTES, Cipher, Encrypted
@@ -33,6 +35,7 @@ from coordinator.protocol.enums import Cause
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
 from coordinator.protocol.levels import FIRST_LEVEL
+from coordinator.protocol.program_pins import PIN_BYTES
 from coordinator.protocol.records import Head
 from coordinator.protocol.replies import Replies, Reply
 from coordinator.protocol.timing import Timing
@@ -230,6 +233,7 @@ class Signer:
                     trace=traces.get(sandbox.key),
                     grant=self._grant(sandbox, replica, expires_s),
                     labels=labels,
+                    program_pins=sandbox.program_pins or None,
                 )
             case "begin":
                 activation = None
@@ -259,6 +263,20 @@ class Signer:
                 return Vacate(number=number, **about, cause=cause, within_ms=within_ms)
             case "keep":
                 return Keep(number=number, **about)
+            case "pinned":
+                return Pinned(number=number, **about, pin=sandbox.program_pins[-PIN_BYTES:])
+            case "terminate":
+                run = {"workspace": workspace, "sandbox": name, "generation": sandbox.generation}
+                return Terminate(
+                    number=number,
+                    **about,
+                    generation=sandbox.generation or "",
+                    runtime_key=sandbox.runtime_key or b"",
+                    runtime_address=sandbox.runtime_address or "",
+                    termination=self._token(
+                        Termination.model_validate({**run, "cell": self._cell, "cause": cause})
+                    ),
+                )
             case "drop":
                 return Drop(number=number, **about, cause=cause)
             case "purge":

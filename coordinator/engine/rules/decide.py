@@ -2,14 +2,22 @@
 
 from typing import NamedTuple, assert_never
 
-from coordinator.engine.rules import declare, keys, replicas, sandboxes, tenants, upgrades
+from coordinator.engine.rules import (
+    declare,
+    keys,
+    replicas,
+    sandboxes,
+    templates,
+    tenants,
+    upgrades,
+)
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.protocol import commands as c
 from coordinator.protocol.enums import Reason, Role
 from coordinator.protocol.replies import Change, Refusal
 from coordinator.protocol.values import AboutSandbox
 
-_AUTHORITY = Role.AUTHORITY
+_AUTHORITY, _FOR_AUTHORITIES = Role.AUTHORITY, (AboutSandbox, c.CreateWorkspace)
 
 
 class Answer(NamedTuple):
@@ -20,8 +28,8 @@ class Answer(NamedTuple):
 def decide(context: RuleContext, sender: str, command: c.Command) -> Answer:
     """Answer a command from `sender`, which is the id of a current key."""
     key = context.state.keys[sender]
-    needed = _AUTHORITY if isinstance(command, AboutSandbox) else Role.OPERATOR
-    if key.role is not needed:
+    needed = _AUTHORITY if isinstance(command, _FOR_AUTHORITIES) else Role.OPERATOR
+    if key.role is not needed and not isinstance(command, c.DeleteWorkspace):
         return Answer(refuse(Reason.OUT_OF_SCOPE, f"{command.kind} needs an {needed} key"))
     if refusal := upgrades.above_the_level(context.state, command):
         return Answer(refusal)
@@ -47,7 +55,9 @@ def decide(context: RuleContext, sender: str, command: c.Command) -> Answer:
             return Answer(keys.revoke(context, command))
         case c.RevokeAuthority():
             return Answer(tenants.revoke_authority(context, command.authority))
-        case c.DeleteWorkspace():
+        case c.DeleteWorkspace() if key.role is Role.OPERATOR:
             return Answer(tenants.delete_workspace(context, command.workspace))
+        case c.CreateWorkspace() | c.DeleteWorkspace():
+            return Answer(templates.decide(context, key.holder, command))
         case _:
             assert_never(command)

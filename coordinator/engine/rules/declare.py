@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from coordinator.engine.rules import tenants, upgrades
+from coordinator.engine.rules import templates, tenants, upgrades
 from coordinator.engine.rules.context import RuleContext
 from coordinator.engine.rules.rows import Workspace
 from coordinator.engine.rules.scopes import first_out_of_scope
@@ -113,9 +113,9 @@ class _Planner:
             was = dict(_fields(old.model_dump())) if old else {}
             now = dict(_fields(new.model_dump(exclude_defaults=old is None)))
             parts = [
-                f"{field}: {was[field]} -> {value}" if old else f"{field}: {value}"
+                f"{field}: {was.get(field, 'none')} -> {value}" if old else f"{field}: {value}"
                 for field, value in now.items()
-                if value != was.get(field)
+                if value != was.get(field, "none" if old else None)
             ]
             self._note("change" if old else "add", kind, name, ", ".join(parts), [event])
 
@@ -136,6 +136,12 @@ class _Planner:
         for name, declared in self._wanted.authorities.items():
             if name in self._state.revoked_authorities:
                 raise _BadDeclaration("it was revoked, and never returns", "authorities", name)
+            if refusal := upgrades.above_the_level(self._state, declared):
+                raise _BadDeclaration(refusal.detail, "authorities", name)
+            for each, template in (declared.templates or {}).items():
+                if template.pool not in self._pools and template.pool not in self._wanted.pools:
+                    path = "authorities", name, "templates", each, "pool"
+                    raise _BadDeclaration(f"pool {template.pool} is not declared", *path)
             terms = AuthorityTerms(**declared.model_dump(exclude={"keys"}))
             event = e.AuthorityDeclared(authority=name, terms=terms)
             self._set("authority", name, self._authorities.get(name), terms, event)
@@ -235,6 +241,10 @@ class _Planner:
                     )
                 self._remove("key", name, f"{key.role} {key.holder}", e.KeyRevoked(key=name))
         for name in sorted(state.workspaces.keys() - wanted.workspaces.keys()):
+            owner = state.workspaces[name].terms.authority
+            stays = not self._prune or owner in wanted.authorities
+            if stays and templates.is_managed_by(state, owner, name):
+                continue  # its authority made it, so no file lists it
             for event in tenants.delete_workspace(self._context, name):
                 self._remove("workspace", name, "and all its sandboxes", event)
             if self._prune:

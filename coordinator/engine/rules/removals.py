@@ -6,10 +6,11 @@ revocations lane never expires, so such a request is remembered for good, and a 
 changes nothing.
 """
 
-from coordinator.engine.rules import quotas, sessions
+from coordinator.engine.rules import quotas
 from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.state import State
+from coordinator.engine.rules.terminations import end_generation
 from coordinator.protocol import commands as c
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Cause, Phase, Reason
@@ -39,7 +40,7 @@ def revoke(context: RuleContext, sandbox: Sandbox | None, command: c.Revoke) -> 
         cause=Cause.REVOKED,
     )
     if sandbox is not None and generation == current:
-        return [*sessions.end(context, sandbox, Cause.REVOKED), stopped]
+        return [*end_generation(context, sandbox, Cause.REVOKED), stopped]
     return quotas.no_room_for_unseen(context, command.workspace) or [stopped]
 
 
@@ -48,7 +49,7 @@ def delete(context: RuleContext, sandbox: Sandbox | None, command: c.Delete) -> 
         return _NEVER_ADMITTED
     event = deleted(command.key, Cause.DELETED)
     if sandbox is not None:
-        return [*sessions.end(context, sandbox, Cause.DELETED), event]
+        return [*end_generation(context, sandbox, Cause.DELETED), event]
     return quotas.no_room_for_unseen(context, command.workspace) or [event]
 
 

@@ -129,6 +129,8 @@ def decide_report(context: RuleContext, replica: Replica, report: r.Report) -> R
             return sessions.release(context, sandbox, report)
         case r.Activity():
             return idleness.reported(context, sandbox, report)
+        case r.PinProgram():
+            return sessions.pin_program(sandbox, report)
         case r.FetchPolicy() | r.Prepared():
             return []
         case _:

@@ -196,6 +196,7 @@ class Sandbox(Row, frozen=True):
     """Short hashes of the last runtime keys that wakes have replaced. Its size is bounded, because
     a sandbox may wake any number of times. Only the current key ever signs a valid receipt."""
     suspend_after_idle: int | None = None
+    program_pins: bytes = b""
 
     def has_retired(self, runtime_key: bytes) -> bool:
         starts = range(0, len(self.retired_keys), KEY_MARK_BYTES)
@@ -291,6 +292,7 @@ class SandboxChanges(TypedDict, total=False):
     runtime_address: str | None
     retired_keys: bytes
     suspend_after_idle: int | None
+    program_pins: bytes
 
 
 def short_id(replica: str) -> int:
@@ -339,7 +341,9 @@ class Replica(NamedTuple):
         return self.responsive and not (self.cordoned or self.ended)
 
 
-DirectiveKind = Literal["take", "begin", "apply", "prepare", "vacate", "keep", "drop", "purge"]
+DirectiveKind = Literal[
+    "take", "begin", "apply", "prepare", "vacate", "keep", "pinned", "terminate", "drop", "purge"
+]
 
 
 class PendingDirective(Row, frozen=True):

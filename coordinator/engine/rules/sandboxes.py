@@ -12,6 +12,7 @@ from coordinator.engine.rules.context import RuleContext, RuleResult, refuse
 from coordinator.engine.rules.evolve.sandboxes import MAX_GENERATIONS
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.state import State
+from coordinator.engine.rules.terminations import end_generation
 from coordinator.protocol import commands as c
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Cause, Phase, Reason
@@ -217,4 +218,4 @@ def _restart(context: RuleContext, sandbox: Sandbox, command: c.Restart | c.Migr
         runtime_key=runtime_key,
         runtime_address=command.runtime_address,
     )
-    return [*sessions.end(context, sandbox, cause), restarted]
+    return [*end_generation(context, sandbox, cause), restarted]

@@ -24,6 +24,7 @@ from coordinator.protocol.events import (
     NO_DEADLINE,
     Event,
     GenerationStopped,
+    ProgramPinned,
     ReleaseOrdered,
     RevisionAcknowledged,
     SessionActivated,
@@ -31,6 +32,7 @@ from coordinator.protocol.events import (
     SessionReleased,
 )
 from coordinator.protocol.keys import PublicKey
+from coordinator.protocol.program_pins import agrees
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.values import AboutSession
 
@@ -158,6 +160,13 @@ def explain(sandbox: Sandbox, report: r.Explain) -> RuleResult:
     if same or sandbox.phase is Phase.RELEASING:
         return []
     return [SessionExplained(**names(sandbox), message=report.message)]
+
+
+def pin_program(sandbox: Sandbox, report: r.PinProgram) -> RuleResult:
+    """A session that is being released may be of the generation before."""
+    if sandbox.phase is not Phase.ACTIVE or agrees(sandbox.program_pins, report.pin) is not None:
+        return []
+    return [ProgramPinned(**names(sandbox), pin=report.pin)]
 
 
 def _receipt(context: RuleContext, sandbox: Sandbox, token: str | None) -> Receipt:

@@ -11,6 +11,7 @@ from coordinator.engine.rules import capacity, removals, sessions
 from coordinator.engine.rules.context import Emitter, RuleContext, RuleResult, refuse
 from coordinator.engine.rules.rows import Workspace
 from coordinator.engine.rules.scopes import first_out_of_scope
+from coordinator.engine.rules.terminations import end_generation
 from coordinator.protocol import events as e
 from coordinator.protocol.commands import SetCanary
 from coordinator.protocol.enums import Cause, Reason, Role
@@ -55,7 +56,7 @@ def stop_sandboxes(context: RuleContext, out: Emitter) -> None:
                     sandbox = state.sandboxes[key]
                     gone = removals.deleted(key, cause)
                     final = gone if deleted else sessions.stopped(sandbox, cause)
-                    out.emit([*sessions.end(context, sandbox, cause), final])
+                    out.emit([*end_generation(context, sandbox, cause), final])
                     if not out.has_room:
                         return
         del state.index.ending[workspace]

@@ -20,6 +20,7 @@ from coordinator.engine.rules.context import Emitter, RuleContext
 from coordinator.engine.rules.priority_queues import DeadlineHeap, SortedIndex
 from coordinator.engine.rules.rows import Sandbox
 from coordinator.engine.rules.state import State
+from coordinator.engine.rules.terminations import end_generation
 from coordinator.protocol.enums import Cause, Phase, ReplicaState
 from coordinator.protocol.events import Event, ReplicaEnded, ReplicaFellSilent
 from coordinator.protocol.timing import Timing
@@ -52,7 +53,7 @@ def run_due(context: RuleContext, connected: bool, limit: int) -> list[Event]:
     if context.timing.recovery_ms is not None:
         for key in _passed(out, index.recovery_deadlines, now.connected_ms):
             sandbox, cause = state.sandboxes[key], Cause.RECOVERY_FAILED
-            out.emit([*sessions.end(context, sandbox, cause), sessions.stopped(sandbox, cause)])
+            out.emit([*end_generation(context, sandbox, cause), sessions.stopped(sandbox, cause)])
     for key in _passed(out, index.deadlines, now.connected_ms):
         out.emit(_missed_deadline(context, state.sandboxes[key]))
     for key in _passed(out, index.plans, now.connected_ms):

@@ -6,6 +6,7 @@ from typing import assert_never
 from coordinator.engine.rules.evolve.invariants import BrokenInvariant, require
 from coordinator.engine.rules.rows import Outcome
 from coordinator.engine.rules.state import State
+from coordinator.engine.rules.templates import is_managed_by
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Cause, Phase, ReplicaState, Role
 from coordinator.protocol.records import Decision, RequestInfo
@@ -34,7 +35,9 @@ def check_command(state: State, asked: RequestInfo, decision: Decision) -> None:
     again = (key.role, key.holder, asked.command_id) in state.outcomes
     require(not (again and asked.remember_until_ms), "a command was applied twice")
     if asked.sandbox is None:
-        require(key.role is Role.OPERATOR, "a key that is not an operator's changed the cell")
+        own = (_is_its_own_workspace(state, key.holder, event) for event in decision.events)
+        entitled = key.role is Role.OPERATOR or (key.role is Role.AUTHORITY and all(own))
+        require(entitled, "a key that is not an operator's changed the cell")
         return
     name = asked.workspace or ""
     bound = key.role is Role.AUTHORITY and state.workspaces[name].terms.authority == key.holder
@@ -42,6 +45,19 @@ def check_command(state: State, asked: RequestInfo, decision: Decision) -> None:
         if not isinstance(event, e.PolicyStored):  # policies belong to no workspace
             bound = bound and getattr(event, "workspace", None) == name
     require(bound, "a key acted outside its own workspaces")
+
+
+def _is_its_own_workspace(state: State, authority: str, event: e.Event) -> bool:
+    if isinstance(event, e.WorkspaceDeclared):
+        templates = (state.authorities[authority].templates or {}).values()
+        about = {"authority": authority, "namespace_uid": event.workspace}
+        is_allowed = any(dict(event.terms) == {**about, **dict(each)} for each in templates)
+        is_allowed = is_allowed and event.workspace not in state.workspaces
+    elif isinstance(event, e.WorkspaceEnded):
+        is_allowed = event.workspace in state.workspaces
+    else:
+        return False
+    return is_allowed and is_managed_by(state, authority, event.workspace)
 
 
 def _check_release(state: State, event: e.SessionReleased, now_ms: int) -> None:
@@ -97,6 +113,7 @@ def check_event(state: State, event: e.Event, decision: Decision, now_ms: int) -
             (e.SandboxBlocked() | e.GenerationStopped() | e.SandboxDeleted() | e.ReplicaEvent())
             | (e.KeyRevoked() | e.AuthorityRevoked() | e.WorkspaceEnded() | e.PoolRebalanced())
             | (e.PolicyStored() | e.InputGapFound() | e.DeletionsCompacted() | e.LeasesRenewed())
+            | e.TerminationSent()
         ):
             pass  # these give nobody any authority
         case _:

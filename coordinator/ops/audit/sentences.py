@@ -15,6 +15,8 @@ _SENTENCES = {
     "sandbox_blocked": "waiting for an owner",
     "sandbox_revised": "revised, to policy revision {policy_revision} and auth epoch {auth_epoch}",
     "sandbox_restarted": "started again as generation {generation} in pool {pool}",
+    "termination_sent": "replica {messenger:.8} was told to end the runtime of generation "
+    "{generation}",
     "generation_stopped": "generation {generation} stopped for good",
     "sandbox_deleted": "deleted",
     "session_reserved": "offered to {owner} at epoch {epoch}",
@@ -23,6 +25,7 @@ _SENTENCES = {
     "revision_acknowledged": "{owner} acknowledged a revision",
     "idle_limit_set": "its limit on idle time was set to {seconds} s",
     "activity_reported": "{owner} reported that it is {use}",
+    "program_pinned": "{owner} pinned the hash of a program at its first use",
     "suspend_advised": "its authority was {advice}",
     "move_planned": "replica {successor:.8} was told to prepare for it",
     "release_requested": "{owner} was asked to release epoch {epoch} when it has no work",

@@ -55,10 +55,12 @@ class TimelineBuilder:
                 self._stop_waiting(key, at)
             case e.SandboxAdmitted() | e.SandboxBlocked() | e.IdleLimitSet():
                 pass  # nothing is drawn until it has an owner
+            case e.TerminationSent():
+                pass  # the event that stops the generation is drawn
             case (
                 (e.RevisionAcknowledged() | e.SessionExplained() | e.ReleaseOrdered())
                 | (e.MovePlanned() | e.ReleaseRequested() | e.ReleaseCancelled())
-                | (e.ActivityReported() | e.SuspendAdvised())
+                | (e.ActivityReported() | e.SuspendAdvised() | e.ProgramPinned())
             ):
                 pass  # the owner's bar continues
             case _:

@@ -18,7 +18,7 @@ from coordinator.proxy.confine.environment import Bundle, variables
 from coordinator.proxy.confine.init_process import SCRIPT, InitProcess
 from coordinator.proxy.confine.notifications import answer_calls
 from coordinator.proxy.confine.process_tree import ProcessTree
-from coordinator.proxy.confine.programs import Pins, Programs
+from coordinator.proxy.confine.programs import Programs
 from coordinator.proxy.confine.terminal import Terminal
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination
@@ -43,7 +43,6 @@ SSH_SERVER = "-I", str(SCRIPT.with_name("ssh_server.py"))
 @dataclass(frozen=True)
 class Command:
     argv: Sequence[str]
-    pins: Pins
     secret: Collection[Path]
     """The runtime's files that the agent must not read."""
     read_only: Collection[Path]
@@ -123,7 +122,7 @@ class ConfinedAgent(Agent):
         resource.prlimit(init.pid, resource.RLIMIT_NOFILE, self._command.file_limit)
         listener = await self._confine(init, confinement, (user, group), bundle.path)
         exits.callback(os.close, listener)
-        tree, programs = ProcessTree(init), Programs(self._command.pins, SSH_SERVER)
+        tree, programs = ProcessTree(init), Programs(SSH_SERVER)
         self._calls = await exits.enter_async_context(
             aclosing(Calls(self, tree, programs, self._may_allow))
         )

@@ -6,89 +6,36 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import msgspec
 from cachetools import LRUCache
 
-from coordinator import InvalidInput
-from coordinator.files import read_limited, write_durably
 from coordinator.proxy.wire.messages import MAX_PROGRAM_NAMES, Program
 
 MAX_PINS = 4096
 MAX_PATH_CHARS = 1024
 MAX_NAMES_BYTES = 32 * 1024
-MAX_FILE_BYTES = 32 * 1024 * 1024
 MAX_PROGRAM_BYTES = 2**30
 HASHES_KEPT = 256
-
-
-class StoredPins(msgspec.Struct, forbid_unknown_fields=True):
-    v: Literal[1]
-    cell: str
-    workspace: str
-    sandbox: str
-    generation: str
-    pins: dict[str, str]
-    """The SHA-256 that each path had at its first use."""
-
-
-class Run(NamedTuple):
-    cell: str
-    workspace: str
-    sandbox: str
-    generation: str
 
 
 class _InDoubt(Exception):
     pass
 
 
-class Pins:
-    def __init__(self, run: Run, file: Path | None) -> None:
-        """A new generation starts with none, because it may have a new image."""
-        self.file, self._stored = file, StoredPins(1, *run, {})
-        if file is None or not file.exists():
-            return
-        try:
-            data = read_limited(file, MAX_FILE_BYTES, "the pins file")
-            stored = msgspec.json.decode(data, type=StoredPins)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise InvalidInput(f"pins file {file} is damaged: {str(error)!r}") from None
-        if (stored.cell, stored.workspace, stored.sandbox) != run[:3]:
-            raise InvalidInput(f"pins file {file} belongs to another sandbox; give --pins-file")
-        if stored.generation == run.generation:
-            self._stored = stored
-
-    def require(self, path: str, sha256: str) -> None:
-        pins = self._stored.pins
-        if path not in pins:
-            if len(pins) >= MAX_PINS:
-                raise _InDoubt(f"{MAX_PINS} programs are pinned already")
-            pins[path] = sha256
-            try:
-                if self.file is not None:
-                    write_durably(self.file, msgspec.json.encode(self._stored))
-            except (OSError, InvalidInput):
-                del pins[path]
-                raise _InDoubt(f"the hash of {path} cannot be saved") from None
-        if pins[path] != sha256:
-            raise _InDoubt(f"{path} has changed since its first use")
-
-
 class Programs:
     """Its methods block, and may be called from any thread."""
 
-    def __init__(self, pins: Pins, own: Sequence[str]) -> None:
+    def __init__(self, own: Sequence[str]) -> None:
         """`own` is the command line of the runtime's SSH server, which is nobody's ancestor."""
-        self._pins, self._lock = pins, threading.Lock()
+        self._pins, self._lock = dict[str, str](), threading.Lock()
         self._own = b"\0".join(map(os.fsencode, own))
         self._hashes = LRUCache[tuple[int, ...], str](HASHES_KEPT)
 
     def identify(self, lineage: Sequence[int], listed: Sequence[str]) -> Program:
         """Describe the first process of `lineage`. A doubt about any of them leaves no name."""
         links = [(each, os.path.realpath(each)) for each in listed]
-        names: dict[str, None] = {}
+        names: dict[str, str] = {}
         path = sha256 = None
         try:
             with self._lock:
@@ -99,13 +46,19 @@ class Programs:
                     if not place:
                         path, sha256 = found, digest
                     for name in (found, *(link for link, real in links if real == found)):
-                        self._pins.require(name, digest)
-                        names[name] = None
+                        self._require_pinned(name, digest)
+                        names[name] = digest
             if len(names) > MAX_PROGRAM_NAMES or len(msgspec.json.encode(names)) > MAX_NAMES_BYTES:
                 raise _InDoubt("it has too many ancestors")
         except _InDoubt as doubt:
             return Program(path, sha256, doubt=str(doubt))
-        return Program(path, sha256, tuple(names))
+        return Program(path, sha256, tuple(names), hashes=tuple(names.values()))
+
+    def _require_pinned(self, path: str, sha256: str) -> None:
+        if path not in self._pins and len(self._pins) >= MAX_PINS:
+            raise _InDoubt(f"{MAX_PINS} programs are pinned already")
+        if self._pins.setdefault(path, sha256) != sha256:
+            raise _InDoubt(f"{path} has changed since its first use")
 
     def _is_own(self, pid: int) -> bool:
         """A command line is only the process's word, but this claim can only lose it names."""

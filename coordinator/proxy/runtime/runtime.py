@@ -157,7 +157,11 @@ class Runtime:
         try:
             async with asyncio.timeout(HANDSHAKE_S):
                 await messages.send(m.Challenge(challenge=fence.challenge(), ping_s=ping_s))
-                attach = m.expect(m.Attach, await messages.receive())
+                first = await messages.receive()
+            if isinstance(first, m.Terminate):
+                self._terminate(fence.terminate(first.termination))
+                return
+            attach = m.expect(m.Attach, first)
             with suppress(TimeoutError):
                 async with asyncio.timeout(HANDOVER_S):
                     if self._owner is not None and self._thawed:
@@ -208,6 +212,10 @@ class Runtime:
             self.suspend()
         elif cause in _ENDS_THE_RUN:
             self._agent.lose_authority(cause)
+
+    def _terminate(self, cause: str) -> None:
+        self._drop_owner(self._owner)
+        self._agent.lose_authority(cause)
 
     async def _watch_silence(self, replica: ReplicaChannel) -> None:
         """Raise if the replica is replaced or silent. It pings only while it holds a lease."""

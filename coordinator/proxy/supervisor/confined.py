@@ -37,7 +37,8 @@ class ConfinedRuntime:
         async with asyncio.timeout(FIRST_MESSAGE_S), self._reading:
             first = await messages.receive()
         if isinstance(first, m.Opened):
-            await AgentConnection(self._context, stream, first, messages.unread).serve()
+            opened = m.Opened(program=await self._as_pinned(first.program), pid=first.pid)
+            await AgentConnection(self._context, stream, opened, messages.unread).serve()
             return
         try:
             if isinstance(first, m.Starting):
@@ -47,6 +48,20 @@ class ConfinedRuntime:
         except ProxyError as error:
             await messages.send(m.Declined(code=error.code, detail=error.detail))
         stream.write_eof()
+
+    async def _as_pinned(self, program: m.Program) -> m.Program:
+        """Hold each path that the policy lists against the log, which outlasts the runtime.
+
+        A pattern needs no such pin, since wherever it allows a changed file it allows a new one.
+        """
+        context = self._context
+        listed = context.policy.binaries.exact if context.policy else ()
+        hashes = dict(zip(program.names, map(bytes.fromhex, program.hashes), strict=False))
+        for name in (each for each in program.names if each in listed):
+            if name not in hashes or not await context.session.pin_program(name, hashes[name]):
+                doubt = f"{name} has changed since its first use, or there is no room to pin it"
+                return m.Program(program.path, program.sha256, doubt=doubt)
+        return program
 
     async def _start(self) -> m.Environment:
         context = self._context

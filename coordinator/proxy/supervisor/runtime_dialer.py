@@ -4,11 +4,13 @@ import asyncio
 import ssl
 from contextlib import ExitStack, suppress
 
-from coordinator import PublicKey, Session, SigningKey, Upcoming
+from coordinator import PublicKey, Session, SigningKey, Terminated, Upcoming
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.supervisor.throttle import Throttle
+from coordinator.proxy.wire import messages as m
+from coordinator.proxy.wire.channel import Channel, ChannelStream
 from coordinator.proxy.wire.identity import identity_of
-from coordinator.proxy.wire.streams import log
+from coordinator.proxy.wire.streams import MessageStream, log
 from coordinator.proxy.wire.tls import HANDSHAKE_S, TlsStream
 
 REDIAL_S = 0.25
@@ -57,6 +59,18 @@ class RuntimeDialer:
     def _expire(self, subject: object, ready: Dialled) -> None:
         if self._ready.get(subject) is ready:
             self._ready.pop(subject)[0].close()
+
+
+async def tell_of_its_end(ended: Terminated) -> None:
+    """The runtime hangs up once it has read the message. It has often gone already."""
+
+    async def on_stream(control: ChannelStream) -> None:
+        await MessageStream(control).send(m.Terminate(termination=ended.termination))
+
+    with suppress(OSError, ValueError):
+        address = Destination.parse(ended.runtime_address)
+        with await identity_of(ended.key).dial(address, ended.runtime_key) as tls:
+            await Channel(tls, is_supervisor=True).run(on_stream)
 
 
 def _subject(own: SigningKey, address: Destination, runtime: PublicKey) -> object:

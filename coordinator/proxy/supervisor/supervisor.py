@@ -16,7 +16,7 @@ from coordinator.proxy.supervisor.decision_log import DecisionLog
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.inbound import Inbound
 from coordinator.proxy.supervisor.middleware import Middlewares
-from coordinator.proxy.supervisor.runtime_dialer import RuntimeDialer, in_words
+from coordinator.proxy.supervisor.runtime_dialer import RuntimeDialer, in_words, tell_of_its_end
 from coordinator.proxy.supervisor.scheduler import FairScheduler
 from coordinator.proxy.supervisor.service_client import ServiceClient
 from coordinator.proxy.supervisor.service_probe import ServiceProbe
@@ -65,7 +65,12 @@ class Supervisor:
         metrics.export(self._workspaces, replica.pool)
         full_at = self._settings.full_at_connections
         async with background(metrics.report_load(replica, self._workspaces, full_at)):
-            await replica.serve(self._supervise, prepare=self._prepare, reports_activity=True)
+            await replica.serve(
+                self._supervise,
+                prepare=self._prepare,
+                terminate=tell_of_its_end,
+                reports_activity=True,
+            )
 
     async def _prepare(self, upcoming: Upcoming) -> None:
         with suppress(Rejected):

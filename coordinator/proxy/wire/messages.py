@@ -23,6 +23,7 @@ AWS_KEY = "AWS credentials"
 """The name of what an `aws` provider lends. No placeholder can spell it."""
 
 Text = Annotated[str, Meta(max_length=MAX_TOKEN_CHARS)]
+Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
 class _KeywordsOnly(msgspec.StructMeta):
@@ -57,11 +58,13 @@ class Program(msgspec.Struct, frozen=True):
     """What the kernel says of the process that opened a connection."""
 
     path: Text | None = None
-    sha256: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")] | None = None
+    sha256: Sha256 | None = None
     names: Annotated[tuple[Text, ...], Meta(max_length=MAX_PROGRAM_NAMES)] = ()
     """The paths under which a policy may list it or one of its ancestors."""
     doubt: Text | None = None
     """Why it has no names."""
+    hashes: Annotated[tuple[Sha256, ...], Meta(max_length=MAX_PROGRAM_NAMES)] = ()
+    """The hash of the file at each of `names`."""
 
 
 class OwnerProof(msgspec.Struct, frozen=True):
@@ -81,6 +84,12 @@ class Challenge(ProxyMessage, tag="challenge"):
 class Attach(ProxyMessage, tag="attach"):
     grant: Text
     proof: Text
+
+
+class Terminate(ProxyMessage, tag="terminate"):
+    """Sent in place of `Attach`, by any replica, with the cell's word that the run has ended."""
+
+    termination: Text
 
 
 class Attached(ProxyMessage, tag="attached"):
@@ -230,7 +239,7 @@ class IntermediateResponse(ProxyMessage, tag="certified"):
 ServiceRequest = SecretRequest | IntermediateRequest | CallerRequest | EnvironmentRequest
 AnyMessage = (
     (Challenge | Attach | Attached | ActivateFence | Svid | Refusals | Detach | Declined)
-    | (Binaries | Opened | Lookup | Starting | Environment | Connect | Connected)
+    | (Terminate | Binaries | Opened | Lookup | Starting | Environment | Connect | Connected)
     | (ServiceRequest | SecretResponse | IntermediateResponse)
 )
 KNOWN: msgspec.json.Decoder[AnyMessage] = msgspec.json.Decoder(AnyMessage)

@@ -30,6 +30,8 @@ class Assignment:
     imminent_at: float = math.inf
     is_idle: bool = False
     activity_reports: int = 0
+    program_pins: bytes = b""
+    """Those that the log holds."""
 
 
 @dataclass(eq=False, slots=True)

@@ -28,6 +28,7 @@ from coordinator.sdk.replica.preparation import Preparations, Preparer
 from coordinator.sdk.replica.session import Session
 from coordinator.sdk.replica.session_table import SessionTable
 from coordinator.sdk.replica.sigterm import on_sigterm
+from coordinator.sdk.replica.terminations import Terminations, Terminator
 from coordinator.sdk.replica.work import IMMINENT_S
 from coordinator.tasks import background
 from coordinator.transport.connection import Connection, connect
@@ -68,6 +69,7 @@ class Replica:
         self._policies = PolicyCache(connection, self._redis_scope)
         self._handlers = HandlerTasks(connection.clock)
         self._preparations = Preparations(connection.clock, self._policies, self._apply_changes)
+        self._terminations = Terminations(connection.clock)
         self._seen: FIFOCache[bytes, None] = FIFOCache(NOTICES_REMEMBERED)
         self._failure: Exception | None = None
         self._last_error: Unavailable | None = None
@@ -165,17 +167,23 @@ class Replica:
         return not self._table.sessions
 
     async def serve(
-        self, handler: Handler, *, prepare: Preparer | None = None, reports_activity: bool = False
+        self,
+        handler: Handler,
+        *,
+        prepare: Preparer | None = None,
+        terminate: Terminator | None = None,
+        reports_activity: bool = False,
     ) -> None:
         """Run `handler` for each session, and cancel it when ownership ends.
 
         A handler that returns or raises gives its session back. This runs until it is cancelled,
         which leaves the pool, or raises `Dismissed` or `TooOld`. `prepare` is awaited before a
-        planned move to this replica. With `reports_activity`, a session is idle outside its `busy`
+        planned move to this replica, and `terminate` when it is to tell a runtime that its
+        generation has stopped. With `reports_activity`, a session is idle outside its `busy`
         blocks.
         """
         self._handlers.serve_with(handler)
-        self._preparations.preparer = prepare
+        self._preparations.preparer, self._terminations.terminator = prepare, terminate
         self._table.reports_activity = self._reports_activity = reports_activity
         try:
             await self._stopped.wait()
@@ -203,6 +211,7 @@ class Replica:
             self._send_all(),
             self._push_all(),
             self._preparations.run(),
+            self._terminations.run(),
         )
         async with background(*loops):
             try:
@@ -264,6 +273,8 @@ class Replica:
             self._handlers.update(run, self._session)
         while table.to_prepare:
             self._preparations.add(table, table.to_prepare.pop(0))
+        while table.to_terminate:
+            self._terminations.add(table.to_terminate.pop(), table.key)
         if table.outbox:
             self._to_send.set()
         if table.push_outbox.waiting:

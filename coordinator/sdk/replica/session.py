@@ -12,6 +12,7 @@ from coordinator.protocol import tokens
 from coordinator.protocol.claims import Activation, Proof, Receipt
 from coordinator.protocol.codec import checked
 from coordinator.protocol.keys import PublicKey, SigningKey
+from coordinator.protocol.program_pins import agrees, pin_of
 from coordinator.protocol.values import digest_of
 from coordinator.sdk.replica.assignments import HandlerRun, Move
 from coordinator.sdk.replica.policies import PolicyCache, Terms
@@ -198,6 +199,23 @@ class Session:
                 yield (seen := self.move)
             else:
                 await self._next_change()
+
+    async def pin_program(self, path: str, sha256: bytes) -> bool:
+        """Say whether a program has the hash that it had at its first use in this generation.
+
+        At the first use it waits until the log has the hash. With 256 pins already, a new path gets
+        False. A cell at level 1 keeps none, and every call returns True.
+        """
+        if len(sha256) != 32:
+            raise InvalidInput("sha256: must be 32 bytes")
+        pin = pin_of(path, sha256)
+        while (agreed := agrees(self._run.assignment.program_pins, pin)) is None:
+            if not self._table.is_at_level_2:
+                return True
+            self._table.pin_program(self._run, pin)
+            self._apply_changes()
+            await self._next_change()
+        return agreed
 
     def explain(self, message: str | None) -> None:
         """Show in the sandbox's status what is wrong, or with None that nothing is any more.

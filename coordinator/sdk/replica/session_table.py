@@ -22,14 +22,17 @@ from coordinator.protocol.directives import (
     Drop,
     Keep,
     Notice,
+    Pinned,
     Prepare,
     Purge,
     Take,
+    Terminate,
     Vacate,
 )
 from coordinator.protocol.enums import Reason, ReplicaState
 from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.keys import SigningKey
+from coordinator.protocol.program_pins import agrees
 from coordinator.protocol.replies import Refusal
 from coordinator.protocol.timing import MIN_HEARTBEAT_MS
 from coordinator.protocol.trust import TrustStore
@@ -95,6 +98,8 @@ class SessionTable:
         self._attach_by: dict[HandlerRun, float] = {}
         self._out_of_order: dict[int, Directive] = {}
         self.to_prepare: list[Prepare] = []
+        self.to_terminate: list[Terminate] = []
+        self._unconfirmed_pins: dict[tuple[HandlerRun, bytes], r.PinProgram] = {}
         self.reports_activity = False
         self.work = WorkTracker(
             self._assignments, self._send_activity, self._vacate, self.changed.setdefault
@@ -121,7 +126,8 @@ class SessionTable:
         )
         for key in self._handed_back:  # repeated until a directive confirms it
             self._send_release(key)
-        if self.reports_activity and self._is_at_level_2:
+        self._send_pins()
+        if self.reports_activity and self.is_at_level_2:
             self.work.report_idle()
 
     def tick(self, now: float) -> None:
@@ -210,6 +216,18 @@ class SessionTable:
         run.loaded = max(run.loaded, revision)
         self._refresh(run)
 
+    def pin_program(self, run: HandlerRun, pin: bytes) -> None:
+        if (run, pin) not in self._unconfirmed_pins:
+            report = r.PinProgram(**names_of(run.assignment.take), pin=pin)
+            self._unconfirmed_pins[run, pin] = self.outbox["pin", report.key, pin] = report
+
+    def _send_pins(self) -> None:
+        for (run, pin), report in list(self._unconfirmed_pins.items()):
+            if run.ended is None and agrees(run.assignment.program_pins, pin) is None:
+                self.outbox["pin", report.key, pin] = report
+            else:
+                del self._unconfirmed_pins[run, pin]
+
     def ask_for_policy(self, about: Take | Prepare) -> None:
         self.outbox["policy", about.key] = r.FetchPolicy(**names_of(about))
 
@@ -269,12 +287,12 @@ class SessionTable:
         return next(iter(self._stopping.values()), self.applied)
 
     @property
-    def _is_at_level_2(self) -> bool:
+    def is_at_level_2(self) -> bool:
         return (self.trust.level or 1) >= 2
 
     def _as_line(self, message: str | None) -> str | None:
         """Make a message one short line. A cell at level 1 takes none."""
-        if not (message and self._is_at_level_2):
+        if not (message and self.is_at_level_2):
             return None
         return printable(message[:MAX_MESSAGE_CHARS])[:MAX_MESSAGE_CHARS]
 
@@ -285,7 +303,7 @@ class SessionTable:
 
     def death_notice(self) -> bytes:
         """Sign the report that this replica has died. Only what has seen that may send it."""
-        died = r.Leave(died=True if self._is_at_level_2 else None)
+        died = r.Leave(died=True if self.is_at_level_2 else None)
         body = r.Reports(ownership_partition=0, reports=(died,))
         return signed_bytes(self.key, Purpose.REPORTS, self.trust.cell, body)
 
@@ -308,6 +326,7 @@ class SessionTable:
                 taken = Assignment(
                     directive, revision, directive.grant, revision.number, directive.labels
                 )
+                taken.program_pins = directive.program_pins or b""
                 self._assignments[key] = taken
                 if self._leased:
                     self._open(taken)
@@ -330,6 +349,12 @@ class SessionTable:
             case Keep():
                 if assignment := self._assignments.get(directive.key):
                     self.work.keep(assignment)
+            case Pinned():
+                if assignment := self._assignments.get(directive.key):
+                    assignment.program_pins += directive.pin
+                    self._refresh(assignment.run)
+            case Terminate():
+                self.to_terminate.append(directive)
             case Drop():
                 self._handed_back.pop(directive.key, None)
                 self._drop(directive.key, directive.cause)

@@ -92,7 +92,7 @@ async def files(box: ConfinedSandbox) -> str:
     for attempt in (
         f"echo no > {box.elsewhere}/outside",
         f"cat {box.key_file}",
-        f"rm {box.key_file}.pins",
+        f"rm {box.key_file}",
         f"head -c 1 /proc/{runtime}/environ",
         f"kill -0 {runtime}",
     ):

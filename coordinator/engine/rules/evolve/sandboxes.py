@@ -78,7 +78,13 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
                 cause=event.cause,
                 attempts=NO_ATTEMPTS,
                 message=None,
+                program_pins=b"",
             )
+        case e.TerminationSent():
+            sandbox, messenger = state.sandboxes[event.key], state.replicas[event.messenger]
+            require(event.generation == sandbox.generation, "another generation was terminated")
+            require(messenger.pool == sandbox.admitted.pool, "a termination left its pool")
+            state.add_directive(messenger.id, "terminate", replace(sandbox, cause=event.cause))
         case e.GenerationStopped():
             sandbox = _not_deleted(state, event.key)
             retired = _retire(sandbox, event.generation)
@@ -118,6 +124,7 @@ def apply(state: State, event: e.AnySandboxEvent) -> None:
                 runtime_address=None,
                 retired_keys=b"",
                 suspend_after_idle=None,
+                program_pins=b"",
                 cause=event.cause,
                 attempts=NO_ATTEMPTS,
                 message=None,

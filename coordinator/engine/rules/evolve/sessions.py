@@ -17,6 +17,7 @@ from coordinator.engine.rules.rows import (
 from coordinator.engine.rules.state import State
 from coordinator.protocol import events as e
 from coordinator.protocol.enums import Phase
+from coordinator.protocol.program_pins import agrees
 
 
 def apply(state: State, event: e.AnySessionEvent) -> None:
@@ -116,6 +117,11 @@ def apply(state: State, event: e.AnySessionEvent) -> None:
             sandbox, session = _session_of(state, event)
             activity = Activity(event.number, event.idle_since_ms)
             state.put_sandbox(sandbox, session=replace(session, activity=activity))
+        case e.ProgramPinned():
+            sandbox, session = _session_of(state, event)
+            require(agrees(sandbox.program_pins, event.pin) is None, "a program was pinned twice")
+            sandbox = state.put_sandbox(sandbox, program_pins=sandbox.program_pins + event.pin)
+            state.add_directive(session.replica, "pinned", sandbox)
         case e.SuspendAdvised():
             sandbox, session = _session_of(state, event)
             if session.activity is None or session.activity.idle_since_ms is None:
