@@ -38,7 +38,7 @@ test-go:
 	cd examples/go && test -z "$$(gofmt -l .)" && go vet ./... && go test ./...
 
 check-deploy: install
-	$(BIN)/python -m pytest -m deploy -rP --show-capture=stdout $(ARGS)
+	$(BIN)/python -m pytest -m 'deploy or kubernetes' -rP --show-capture=stdout $(ARGS)
 
 runtime-bundle: install
 	rm -rf build/runtime-bundle

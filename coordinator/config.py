@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from coordinator.addresses import without_needless_brackets
 from coordinator.documents import matching
 from coordinator.errors import InvalidInput
 from coordinator.files import read_text
@@ -77,7 +78,7 @@ def _check_redis_url(url: SecretStr) -> SecretStr:
 
 def _listen_address(text: str) -> str:
     """Check an address to listen on, and put a bare port on loopback."""
-    address = f"127.0.0.1:{text}" if text.isdecimal() else text
+    address = f"127.0.0.1:{text}" if text.isdecimal() else without_needless_brackets(text)
     if "," in _check_addresses(address):
         raise ValueError("must be one host:port")
     return address

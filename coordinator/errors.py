@@ -20,7 +20,7 @@ class Refused(CoordinatorError):
 
 
 class Unavailable(CoordinatorError):
-    """Something did not answer in time. `service` is "kafka", "redis" or "worker"."""
+    """Something did not answer. `service` is "kafka", "redis", "worker" or "kubernetes"."""
 
     def __init__(self, service: str, message: str) -> None:
         super().__init__(message)

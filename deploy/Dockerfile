@@ -3,7 +3,7 @@ FROM python:3.11-slim AS build
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/coordinator \
- && /opt/coordinator/bin/pip install --no-cache-dir --constraint constraints.txt '.[proxy,sidecar]'
+ && /opt/coordinator/bin/pip install --no-cache-dir --constraint constraints.txt '.[kubernetes,proxy,sidecar,spiffe]'
 
 FROM build AS bundle
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from coordinator import addresses
 from coordinator.api.app import build
 from coordinator.api.service import ApiService
 from coordinator.config import ApiSettings
@@ -35,9 +36,8 @@ async def serve(
     present(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), settings, "api")
     address, scheme = settings.listen, "https" if settings.cert_file else "http"
     host, _, port = address.rpartition(":")
-    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     try:
-        listener = socket.create_server((host.strip("[]"), int(port)), family=family)
+        listener = addresses.listener(host.strip("[]"), int(port))
     except OSError as error:
         raise InvalidInput(f"api.listen: cannot use {address}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -42,6 +42,8 @@ COMMANDS = {
     "runtime": ("runtime", "Run a sandbox's sidecar: its fence, and its agent's proxy."),
     "supervisor": ("proxy", "Run a replica of the shared egress proxy."),
     "credentials": ("proxy", "Give each sandbox's owner its secrets and intermediate CA."),
+    "controller": ("controller", "Govern the Sandbox objects of kubernetes-sigs/agent-sandbox."),
+    "bootstrap": ("controller", "Make a Helm release's keys, topics and first declaration."),
     "ca": ("ca", "Make and rotate the root that agents trust for intercepted TLS."),
     "policy": ("policy", "Check and explain OpenShell network policies."),
 }

@@ -25,6 +25,7 @@ def require_proxy_extra() -> None:
 
 @click.command(cls=Command)
 @click.option("--settings", "file", type=FILE, required=True, help="Its supervisor.yaml.")
+@click.option("--credentials-key", metavar="KEY", help="In place of the settings' credentials.key.")
 @click.option(
     "--processes",
     type=click.IntRange(1, 256),
@@ -51,7 +52,7 @@ def supervisor(
     from coordinator.proxy.supervisor.supervisor import Supervisor
     from coordinator.transport.connection import server_addresses
 
-    config, settings = load_config(), Settings.read(file)
+    config, settings = load_config(), Settings.read(file, options.pop("credentials_key"))
     if output.wants_json() and settings.decision_log is None:
         raise InvalidInput("with --json, set decision_log, or the decisions go to standard output")
 

@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from coordinator import Config, Operator, Reason, Refused, Replica, ReplicaStatus, Session
+from coordinator.addresses import without_needless_brackets
 from coordinator.cli import output
 from coordinator.cli.base import FILE, Group, Seconds, attribution_options, combine
 from coordinator.cli.execution import as_operator, load_config, run_async, timeout_option
@@ -46,7 +47,12 @@ replica_options = combine(
     ),
     click.option("--domain", help="Its failure domain, such as a zone."),
     click.option("--node", help="Its node, for a per-node pool."),
-    click.option("--address", metavar="HOST:PORT", help="Where routers can reach it."),
+    click.option(
+        "--address",
+        metavar="HOST:PORT",
+        callback=lambda _context, _option, text: text and without_needless_brackets(text),
+        help="Where routers can reach it.",
+    ),
     click.option("--sandbox", help="Its one sandbox, for a dedicated pool."),
     click.option("--workspace", help="That sandbox's workspace.  [default: the configuration's]"),
     click.option(

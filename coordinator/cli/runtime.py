@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,12 @@ from coordinator.cli.servers import (
     raise_file_limit,
     serve_until_stopped,
 )
+from coordinator.files import write_durably
 from coordinator.key_files import read_key
 from coordinator.proxy.runtime.agent import Agent, RuntimeOptions
 from coordinator.proxy.runtime.hooks import Hooks
 from coordinator.proxy.runtime.runtime import Runtime
+from coordinator.proxy.runtime.svids import SvidFile, SvidSource, WorkloadApi
 
 _ID = re.compile(r"[^\s\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,256}")
 
@@ -58,6 +61,17 @@ runtime_options = combine(
     address_option("--proxy", "127.0.0.1:3128", "The agent's HTTP_PROXY and HTTPS_PROXY."),
     click.option("--epoch-file", type=FILE, help="Keeps the highest epoch across restarts."),
     click.option("--svid", "svid_file", type=FILE, help="Holds the sandbox's current JWT-SVID."),
+    click.option("--spiffe-socket", type=FILE, help="In place of --svid: the Workload API's."),
+    click.option("--spiffe-audience", help="Of the JWT-SVID that it asks for there."),
+    click.option("--bundle", "bundle_file", type=FILE, help="Where to keep the agent's CA bundle."),
+    click.option(
+        "--controller",
+        "controllers",
+        multiple=True,
+        metavar="KEY",
+        help="Let this key enrol it. It then makes --key if need be, and takes any generation.",
+    ),
+    click.option("--token", "token_file", type=FILE, help="With --controller: its pod's token."),
     _hook_option("freeze", "Run when the owner is lost."),
     _hook_option("thaw", "Run when an owner is active."),
     _hook_option("end", "Run before it exits because the run has ended."),
@@ -104,8 +118,13 @@ class _Sandbox:
         roots: tuple[str, ...],
         cell: str,
         epoch_file: Path | None,
+        controllers: tuple[str, ...],
         **given: Any,
     ) -> None:
+        if bool(controllers) != bool(given["token_file"]):
+            raise InvalidInput("--controller and --token go together")
+        if controllers and not key_file.exists():
+            write_durably(key_file, SigningKey.generate().to_pem())
         self.key: SigningKey = read_key(key_file, "the runtime's key")
         if not roots:
             roots, cell, usual = _from_the_configuration()
@@ -115,16 +134,19 @@ class _Sandbox:
             if not _ID.fullmatch(text):
                 why = "must be 1 to 256 characters, with no whitespace or control characters"
                 raise InvalidInput(f"{name}: {why}")
-        run = {
-            "cell": cell,
-            "workspace": workspace,
-            "sandbox": sandbox,
-            "generation": generation,
-        }
-        trusted = [*map(PublicKey.parse, roots)]
-        self._fence = Fence(self.key, root=trusted, epoch_file=epoch_file, clock=None, **run)
+        self._fence = Fence(
+            self.key,
+            root=[*map(PublicKey.parse, roots)],
+            cell=cell,
+            workspace=workspace,
+            sandbox=sandbox,
+            generation=None if controllers else generation,
+            epoch_file=epoch_file,
+        )
         hooks = Hooks(*map(given.pop, ("freeze", "thaw", "end")))
-        self.options = RuntimeOptions(hooks=hooks, **given)
+        svid = _svid_source(*map(given.pop, ("svid_file", "spiffe_socket", "spiffe_audience")))
+        enrolling = [*map(PublicKey.parse, controllers)]
+        self.options = RuntimeOptions(hooks=hooks, svid=svid, controllers=enrolling, **given)
 
     async def serve(self, agent: Agent) -> int:
         runtime, loop = Runtime(self._fence, self.key, agent), asyncio.get_running_loop()
@@ -134,6 +156,16 @@ class _Sandbox:
         return await runtime.serve(
             partial(log.info, "listening on %s, with the agent's proxy on %s", *where)
         )
+
+
+def _svid_source(file: Path | None, socket: Path | None, audience: str | None) -> SvidSource:
+    if socket is None and audience is None:
+        return SvidFile(file) if file else SvidSource()
+    if file or not (socket and audience):
+        raise InvalidInput("--spiffe-socket and --spiffe-audience go together, and without --svid")
+    if not find_spec("spiffe"):
+        raise InvalidInput("this needs spiffe: pip install 'sandbox-coordinator[spiffe]'")
+    return WorkloadApi(socket, audience)
 
 
 def _from_the_configuration() -> tuple[tuple[str, ...], str, str]:
@@ -193,7 +225,8 @@ def run(command: tuple[str, ...], no_exec: bool, **given: Any) -> int:
     sandbox = _Sandbox(**given)
     key, epoch_file, hooks = given["key_file"], given["epoch_file"], sandbox.options.hooks
     config = click.get_current_context().meta.get("coordinator.--config")
-    named = key, given["svid_file"], config or os.environ.get("COORDINATOR_CONFIG")
+    tokens = given["svid_file"], given["token_file"]
+    named = key, *tokens, config or os.environ.get("COORDINATOR_CONFIG")
     secret = [Path(each).expanduser() for each in named if each]
     for each in secret:
         if each.is_file() and each.stat().st_nlink > 1:

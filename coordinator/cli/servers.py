@@ -11,6 +11,7 @@ from typing import Any
 import click
 import uvloop
 
+from coordinator.addresses import without_needless_brackets
 from coordinator.cli.base import FILE, Decorator
 from coordinator.proxy.policy.hosts import Destination
 
@@ -20,8 +21,9 @@ key_option = click.option("--key", "key_file", type=FILE, required=True, help="I
 
 def parse_address(text: str) -> Destination:
     """A bare port is on loopback."""
+    address = f"127.0.0.1:{text}" if text.isdecimal() else without_needless_brackets(text)
     try:
-        return Destination.parse(f"127.0.0.1:{text}" if text.isdecimal() else text)
+        return Destination.parse(address)
     except ValueError:
         raise click.BadParameter("must be PORT or HOST:PORT.") from None
 

@@ -1,12 +1,14 @@
 """Make the proxy's X.509 certificates, and load them into TLS contexts."""
 
+import os
 import secrets
 import ssl
+import sys
 import tempfile
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_network
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -123,6 +125,9 @@ def for_host(issuer: Issuer, host: str, key: PublicKey) -> x509.Certificate:
     )
 
 
+_OPEN_FILES = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
+
+
 class TlsKey:
     """A private key for TLS. `ssl` loads keys only from files, so it is written encrypted."""
 
@@ -133,9 +138,17 @@ class TlsKey:
         self._pem = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, encryption)
 
     def load(self, context: ssl.SSLContext, *chain: x509.Certificate) -> None:
-        with tempfile.NamedTemporaryFile(buffering=0) as file:
+        with _scratch_file() as file:
             file.write(b"".join(each.public_bytes(PEM) for each in chain) + self._pem)
-            context.load_cert_chain(file.name, password=self._password)
+            file.seek(0)
+            context.load_cert_chain(f"{_OPEN_FILES}/{file.fileno()}", password=self._password)
+
+
+def _scratch_file() -> IO[bytes]:
+    """On Linux it is in memory, since a sandbox's container may have no writable folder."""
+    if sys.platform == "linux":
+        return os.fdopen(os.memfd_create("certificate"), "w+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def _from_now(life: timedelta) -> tuple[datetime, datetime]:

@@ -53,7 +53,7 @@ class Fence:
         *,
         root: PublicKey | Sequence[PublicKey],
         sandbox: str,
-        generation: str = "1",
+        generation: str | None = "1",
         workspace: str = "default",
         cell: str = "default",
         epoch_file: str | os.PathLike[str] | None = None,
@@ -62,6 +62,7 @@ class Fence:
         """Start frozen. `key` is the runtime's own, whose public half was given at admission.
 
         With `epoch_file` the highest epoch outlives the process. Keep it outside memory snapshots.
+        A `generation` of None takes any, which is safe if no other run has ever had this key.
         """
         self._key, self._trust = (
             key,
@@ -73,6 +74,7 @@ class Fence:
         self._epoch, self._nonce, self._thawed = 0, b"", False
         self._holder: Grant | None = None
         self._is_terminated = False
+        self._granted_generation: str | None = None
         self._challenges: FIFOCache[str, None] = FIFOCache(MAX_OPEN_CHALLENGES)
         self.restore()
 
@@ -118,7 +120,7 @@ class Fence:
             self._holder, self._epoch = None, claims.epoch
             if self._file is not None:
                 self._file.save(claims.epoch)  # it must be on disk before the receipt is signed
-        self._holder = claims
+        self._holder, self._granted_generation = claims, claims.generation
         session = {name: getattr(claims, name) for name in SessionClaims.__struct_fields__}
         return tokens.issue(self._key, Receipt(**session, nonce=encoded(self._nonce)))
 
@@ -155,7 +157,8 @@ class Fence:
     def terminate(self, termination: str) -> str:
         """Freeze for good, if the cell says that this generation has stopped. Return the cause."""
         claims = _fenced_if_invalid(lambda: self._trust.token(Termination, termination))
-        if (claims.cell, claims.workspace, claims.sandbox, claims.generation) != self._run:
+        run = *self._run[:3], self._run[3] or self._granted_generation
+        if (claims.cell, claims.workspace, claims.sandbox, claims.generation) != run:
             raise Fenced("the termination is for another sandbox or generation")
         self.suspend()
         self._is_terminated = True
@@ -171,7 +174,7 @@ class Fence:
         claims = _fenced_if_invalid(lambda: self._trust.token(kind, token))
         if claims.session()[:3] != self._run[:3]:
             raise Fenced("the token is for another workspace or sandbox")
-        if claims.generation != self._run[3]:
+        if self._run[3] not in (None, claims.generation):
             raise Fenced(
                 f"the token is for another generation, {claims.generation}, and this runtime was "
                 f"started as generation {self._run[3]}"

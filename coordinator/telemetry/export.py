@@ -21,6 +21,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from requests.adapters import HTTPAdapter
 
+from coordinator.addresses import listener
 from coordinator.config import TelemetrySettings
 from coordinator.errors import InvalidInput
 from coordinator.telemetry.logs import JsonFormatter
@@ -109,7 +110,7 @@ async def _serving_probes(address: str, checks: Checks) -> AsyncIterator[None]:
     runner, (host, _, port) = web.AppRunner(app, access_log=None), address.rpartition(":")
     await runner.setup()
     try:
-        await web.TCPSite(runner, host.strip("[]"), int(port)).start()
+        await web.SockSite(runner, listener(host.strip("[]"), int(port))).start()
     except OSError as error:
         raise InvalidInput(f"telemetry.listen: cannot use {address}: {error.strerror}") from None
     else:

@@ -15,8 +15,39 @@ config:
   telemetry:
     log_format: json
 
-# $(POD_IP) keeps the servers off the pod's loopback, and so out of reach of `kubectl port-forward`.
-listenOn: 0.0.0.0
+# Every IPv4 and IPv6 address. "[$(POD_IP)]" keeps the servers off the pod's loopback, and so out of
+# reach of `kubectl port-forward`.
+listenOn: "[::]"
+
+# Lets a Job make every key, create the topics, and declare the pools and the controller. It keeps the
+# root key and the operator's in the Secret RELEASE-admin. Leave config.root_key and
+# credentials.publicKey empty. Each component's Secret is then optional, and must have no key.pem.
+bootstrap:
+  enabled: false
+  replication: 3  # copies of each topic; fewer needs config.development
+  secret: coordinator-bootstrap  # the files that `config` names, for the servers' administrator
+  user: admin
+
+# Governs the Sandbox objects of kubernetes-sigs/agent-sandbox, whose CRDs must be installed.
+controller:
+  enabled: false
+  secret: coordinator-controller
+  user: controller
+  bundleImage: ""  # the Dockerfile's runtime-bundle target; by default, `image` with -runtime added
+  peerNamespaces: []  # other namespaces whose supervisors may dial runtimes
+  spiffe:
+    audience: ""  # if set, each runtime fetches a JWT-SVID for it
+    driver: csi.spiffe.io
+    socket: spire-agent.sock
+  # The bootstrap declares these. Without it, declare them in your cell.yaml.
+  authority: kubernetes
+  terms: {}  # such as templates: {default: {pool: shared, quota: {sandboxes: 100}}}
+  replicas: 2
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+    limits: {memory: 4Gi}
 
 # Each component has a Secret, which you make. It holds that component's own private key as key.pem.
 worker:
@@ -63,11 +94,12 @@ credentials:
     requests: {cpu: 250m, memory: 1Gi}
     limits: {memory: 4Gi}
 
-# By their names in cell.yaml. Each has a `placement` and a `secret`, and may override poolDefaults.
+# By their names in cell.yaml. Each has a `placement`, and without the bootstrap a `secret`, and may override poolDefaults.
 pools: {}
 
 poolDefaults:
   user: replica
+  terms: {}  # the pool's other options in cell.yaml, for the bootstrap to declare
   capacity: 1000
   drainSeconds: 120
   failureDomain: spec.nodeName  # a field of the pod
@@ -113,7 +145,9 @@ networkPolicy:
   lenders: []  # supervisors' egress to a credential service outside this release
   borrowers: []  # ingress to the credential service from supervisors outside this release
   tokenServices: []  # the credential service's egress, for token exchanges
-  sandboxes:  # supervisors' egress to runtimes
+  kubernetes:  # the controller's and the bootstrap's egress to the API server
+    - ports: [{port: 443}, {port: 6443}]
+  sandboxes:  # supervisors' and the controller's egress to runtimes
     - to:
         - namespaceSelector: {}
           podSelector:
@@ -124,3 +158,5 @@ networkPolicy:
         - ipBlock:
             cidr: 0.0.0.0/0
             except: [10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]
+        - ipBlock:
+            cidr: 2000::/3  # global unicast; add your cluster's own range as an exception if it is in this

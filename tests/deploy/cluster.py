@@ -10,19 +10,23 @@ from coordinator.proxy import certificates
 from tests.deploy.tools import find, run
 from tests.real.conftest import until
 
-CONTROLLERS = "deployment,replicaset,daemonset,disruption,serviceaccount"
+CONTROLLERS = (
+    "deployment,replicaset,daemonset,disruption,serviceaccount,job,namespace,garbagecollector"
+)
 UNTHROTTLED = "--kube-api-qps=2000", "--kube-api-burst=2000"
 
 
 class KubernetesCluster:
     def __init__(self, folder):
+        self.network = f"127.{100 + secrets.randbelow(100)}"
+        """Services and pods have loopback addresses in it, so that their fixed ports are free."""
         self.folder, self.processes, self.config = (
             folder,
             ProcessGroup(folder / "logs"),
             folder / "kubeconfig",
         )
 
-    async def start(self):
+    async def start(self, has_scheduler=True):
         folder, token, (client, peer, port) = self.folder, secrets.token_hex(), free_ports(3)
         store, peers = f"http://{HOST}:{client}", f"http://{HOST}:{peer}"
         await self._start(
@@ -42,16 +46,12 @@ class KubernetesCluster:
             *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
             *("--service-account-issuer=test", f"--token-auth-file={folder / 'tokens'}"),
             *("--authorization-mode=RBAC", "--endpoint-reconciler-type=none"),
-            "--service-cluster-ip-range=10.0.0.0/24",
+            f"--service-cluster-ip-range={self.network}.0.0/24",
+            "--feature-gates=ImageVolume=true",
             "--disable-admission-plugins=TaintNodesByCondition",  # no kubelet would lift the taint
         )
-        server = {"server": f"https://{HOST}:{port}", "certificate-authority": "apiserver.crt"}
-        settings = {
-            "clusters": [{"name": "test", "cluster": server}],
-            "users": [{"name": "test", "user": {"token": token}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        }
-        self.config.write_text(json.dumps(settings | {"current-context": "test"}))
+        self.url = f"https://{HOST}:{port}"
+        self.config.write_text(self.kubeconfig(token))
 
         async def ready():
             self.processes.require_running("etcd", "kube-apiserver")
@@ -59,10 +59,20 @@ class KubernetesCluster:
 
         await until(ready)
         joining = f"--kubeconfig={self.config}", "--leader-elect=false", "--secure-port=0"
-        await self._start("kube-scheduler", *joining, *UNTHROTTLED)
+        if has_scheduler:
+            await self._start("kube-scheduler", *joining, *UNTHROTTLED)
         await self._start(
             "kube-controller-manager", *joining, *UNTHROTTLED, f"--controllers={CONTROLLERS}"
         )
+
+    def kubeconfig(self, token):
+        server = {"server": self.url, "certificate-authority": str(self.folder / "apiserver.crt")}
+        settings = {
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        }
+        return json.dumps(settings | {"current-context": "test"})
 
     async def _start(self, program, *arguments):
         self.processes.start(program, [await find(program), *arguments])

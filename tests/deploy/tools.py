@@ -1,8 +1,11 @@
 """Kubernetes and its tools, from conda-forge."""
 
+import asyncio
 import json
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import yaml
 
@@ -11,6 +14,7 @@ from tests.test_docs import ROOT
 
 DEPLOY = ROOT / "deploy"
 EXAMPLE = DEPLOY / "chart" / "example-values.yaml"
+AGENT_SANDBOX = "v1.0.13"
 PACKAGES = {
     **dict.fromkeys(
         ("kube-apiserver", "kube-scheduler", "kube-controller-manager"), "kubernetes-server==1.34.3"
@@ -33,25 +37,44 @@ async def find(command):
 
 async def run(command, *arguments, given=None, check=True):
     words = [await find(command), *map(str, arguments)]
-    done = subprocess.run(words, input=given, capture_output=True, text=True)
+    done = await asyncio.to_thread(
+        subprocess.run, words, input=given, capture_output=True, text=True
+    )
     assert not (check and done.returncode), done.stdout + done.stderr
     return done
+
+
+def agent_sandbox_source():
+    """Return the folder of kubernetes-sigs/agent-sandbox, which Go fetches and verifies."""
+    fetching = ["go", "mod", "download", "-json", f"sigs.k8s.io/agent-sandbox@{AGENT_SANDBOX}"]
+    done = subprocess.run(fetching, cwd=tempfile.gettempdir(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return Path(json.loads(done.stdout)["Dir"])
+
+
+def agent_sandbox_controller():
+    """The first build takes about five minutes."""
+    program = programs.cache() / f"agent-sandbox-controller-{AGENT_SANDBOX}"
+    if not program.exists():
+        building = ["go", "build", "-o", program, "./cmd/agent-sandbox-controller"]
+        subprocess.run(building, cwd=agent_sandbox_source(), check=True)
+    return program
 
 
 async def render(values, example_pools=True):
     """Render the chart with `values` merged over the example's."""
     example = yaml.safe_load(EXAMPLE.read_text()) | ({} if example_pools else {"pools": {}})
     options = "--values", "-", "--namespace", "coordinator"
-    given = json.dumps(_over(example, values))
+    given = json.dumps(merged(example, values))
     done = await run("helm", "template", "cell", DEPLOY / "chart", *options, given=given)
     return [each for each in yaml.safe_load_all(done.stdout) if each]
 
 
-def _over(base, changes):
+def merged(base, changes):
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
-    merged = base | {key: _over(base.get(key), value) for key, value in changes.items()}
-    return {key: value for key, value in merged.items() if value is not None}
+    both = base | {key: merged(base.get(key), value) for key, value in changes.items()}
+    return {key: value for key, value in both.items() if value is not None}
 
 
 def sandbox_example():

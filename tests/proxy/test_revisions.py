@@ -115,7 +115,7 @@ async def test_nothing_passes_until_the_revision_is_acknowledged(proxy, endpoint
 async def test_an_upload_is_cut_if_the_new_policy_would_have_read_its_body(proxy):
     await proxy.start(protocol="rest", access="full")
     answer = await proxy.send("POST /", "Transfer-Encoding: chunked", body=chunk(b"{"))
-    while not proxy.log._unrecorded:  # noqa: ASYNC110
+    while not proxy.log._unrecorded:
         await asyncio.sleep(0.01)
     await revise(proxy, {"protocol": "json-rpc", "rules": [{"allow": {"method": "*"}}]})
     assert await answer.reader.read() == b""
@@ -133,7 +133,7 @@ async def test_no_frame_of_a_cut_request_follows_on_a_shared_connection(both, pr
     announce_revision(proxy)
     agent.h2.send_data(cut, b"late", end_stream=True)
     agent.flush()
-    while not any(each.bytes_sent for each in proxy.log._unrecorded):  # noqa: ASYNC110
+    while not any(each.bytes_sent for each in proxy.log._unrecorded):
         await asyncio.sleep(0.01)
     ports = proxy.context.policy.endpoints[0].ports
     await revise(proxy, READ | {"ports": list(ports)}, auth_epoch=1)

@@ -21,6 +21,7 @@ DISTRIBUTIONS = (
     *("asyncssh", "cachetools", "click", "cryptography", "msgspec", "pynacl", "uvloop"),
     # These read a configuration file, and print an error.
     *("msgpack", "pydantic", "pydantic-settings", "pyyaml", "rich", "tomlkit"),
+    "spiffe",
 )
 _LOADED_AT_EVERY_START = [
     "coordinator",

@@ -73,6 +73,12 @@ ROLES = {
     "authority": RoleRights(
         _SENDS_COMMANDS, ("checkpoint", "own statuses"), _LOOKUPS, listens="replies"
     ),
+    "controller": RoleRights(
+        {**_SENDS_COMMANDS, "Read": (Topic.REPLIES, *_LOG_AND_SNAPSHOTS)},
+        keys=("checkpoint",),
+        commands="hgetall",
+        listens="replies",
+    ),
     # `upgrade finalize` empties the shared topics.
     "operator": RoleRights(
         {**_SENDS_COMMANDS, "Delete": SHARED_TOPICS}, _STATUSES, _LOOKUPS, listens="replies"

@@ -64,6 +64,12 @@ async def provision(directory: Path, spec: ProvisionSpec) -> Path:
     for section, more in spec.settings.items():
         if any(str(getattr(getattr(config, section), k, None)) != str(v) for k, v in more.items()):
             raise InvalidInput(f"{path} exists, with other [{section}] settings; edit it instead")
+    await prepare_servers(config, spec)
+    return path
+
+
+async def prepare_servers(config: Config, spec: ProvisionSpec) -> None:
+    """Create the topics, and start the log of each cell that has none."""
     await create_topics(
         config.kafka,
         cells=max(config.cells.values()) + 1,
@@ -74,7 +80,6 @@ async def provision(directory: Path, spec: ProvisionSpec) -> Path:
         await require_safe(config.kafka)
     if new := [cell for cell in config.cells if not await _has_log(config, cell)]:
         await _write_first_records(config, new, spec)
-    return path
 
 
 def _write_files(path: Path, spec: ProvisionSpec) -> None:

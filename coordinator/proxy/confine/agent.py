@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from coordinator.proxy.confine import file_rules, host, kernel, syscall_filter
 from coordinator.proxy.confine.calls import Calls
-from coordinator.proxy.confine.environment import Bundle, variables
+from coordinator.proxy.confine.environment import variables
 from coordinator.proxy.confine.init_process import SCRIPT, InitProcess
 from coordinator.proxy.confine.notifications import answer_calls
 from coordinator.proxy.confine.process_tree import ProcessTree
@@ -23,6 +23,7 @@ from coordinator.proxy.confine.terminal import Terminal
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.runtime.agent import LOOPBACK, Agent, RuntimeOptions, connect_on_loopback
+from coordinator.proxy.runtime.bundle import Bundle
 from coordinator.proxy.runtime.hooks import RunEnded
 from coordinator.proxy.runtime.owner import ReplicaChannel
 from coordinator.proxy.wire import messages as m
@@ -68,12 +69,18 @@ class ConfinedAgent(Agent):
         self._ending: asyncio.Queue[Exception] = asyncio.Queue()
         self._init: InitProcess | None = None
         self._last_signal: int | None = None
+        self._has_policy = asyncio.Event()
 
     def use(self, owner: ReplicaChannel | None) -> None:
         super().use(owner)
         self._owner = owner
         (self._is_owned.set if owner else self._is_owned.clear)()
         self._stop_soon_if_frozen()
+
+    def receive(self, message: m.Binaries | m.Environment) -> None:
+        if isinstance(message, m.Binaries):
+            self.binaries = message.paths
+            self._has_policy.set()
 
     def lose_authority(self, cause: str) -> None:
         super().lose_authority(cause)
@@ -113,7 +120,8 @@ class ConfinedAgent(Agent):
     async def _run(self, exits: AsyncExitStack) -> int:
         """What is put in `exits` is undone only after the tasks have stopped."""
         environment, confinement = await self._wait_for_environment()
-        (bundle := exits.enter_context(closing(Bundle()))).update(environment.roots)
+        bundle = exits.enter_context(closing(Bundle(self.options.bundle_file)))
+        bundle.update(environment.roots)
         user, group = host.account(confinement)
         given = variables(self.options.proxy, bundle.path, environment.keys, user)
         init = exits.enter_context(
@@ -189,7 +197,10 @@ class ConfinedAgent(Agent):
         while not isinstance(answer := await self._ask(m.Starting()), m.Environment):
             if isinstance(answer, m.Declined) and answer.detail != said:
                 log.warning("the agent cannot start yet: %r", said := answer.detail)
-            await asyncio.sleep(ASK_AGAIN_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ASK_AGAIN_S):
+                    await self._has_policy.wait()
+            self._has_policy.clear()
         if answer.confinement is None:
             raise RunEnded("the agent was not started, because its owner sent no policy")
         self.confinement = answer.confinement

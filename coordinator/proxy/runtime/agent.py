@@ -2,15 +2,18 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from coordinator import PublicKey
 from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.hosts import Destination
+from coordinator.proxy.runtime.bundle import Bundle
 from coordinator.proxy.runtime.hooks import Hooks
 from coordinator.proxy.runtime.outbound import AgentConnections
 from coordinator.proxy.runtime.owner import ReplicaChannel
+from coordinator.proxy.runtime.svids import SvidSource
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.channel import MAX_STREAMS
 from coordinator.proxy.wire.sockets import connect, listening
@@ -29,7 +32,11 @@ class RuntimeOptions:
     hold_s: float = 20.0
     exposed: Collection[int] = ()
     window_s: float | None = None
-    svid_file: Path | None = None
+    svid: SvidSource = field(default_factory=SvidSource)
+    bundle_file: Path | None = None
+    controllers: Collection[PublicKey] = ()
+    """Each may ask for the token in `token_file`, which proves what pod this runtime is in."""
+    token_file: Path | None = None
 
 
 class Agent:
@@ -40,12 +47,24 @@ class Agent:
 
     def __init__(self, options: RuntimeOptions) -> None:
         self.options, self.connections = options, AgentConnections(options.hold_s)
+        self._bundle: Bundle | None = None
+
+    @property
+    def wants_roots(self) -> bool:
+        return self.options.bundle_file is not None and not self.confines
 
     async def run(self, ready: Callable[[], object]) -> int:
         """Serve the agent, and return its exit status if that can be known."""
-        async with listening(self.options.proxy, self.connections.serve, MAX_AGENT_CONNECTIONS):
-            ready()
-            return await asyncio.Future[int]()
+        proxy, file = self.options.proxy, self.options.bundle_file
+        with closing(Bundle(file)) if file else nullcontext() as self._bundle:
+            async with listening(proxy, self.connections.serve, MAX_AGENT_CONNECTIONS):
+                ready()
+                return await asyncio.Future[int]()
+
+    def receive(self, message: m.Binaries | m.Environment) -> None:
+        """Take what the owner has sent unasked."""
+        if isinstance(message, m.Environment) and self._bundle is not None:
+            self._bundle.update(message.roots)
 
     def use(self, owner: ReplicaChannel | None) -> None:
         self.connections.use(owner)

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from coordinator import Fence, Fenced, InvalidInput, PublicKey, SigningKey
-from coordinator.files import read_limited
 from coordinator.proxy.policy.hosts import as_ip
 from coordinator.proxy.runtime.agent import Agent
 from coordinator.proxy.runtime.hooks import RunEnded
 from coordinator.proxy.runtime.inbound import InboundConnections
 from coordinator.proxy.runtime.owner import ReplicaChannel
+from coordinator.proxy.runtime.svids import read_token
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.channel import PROTOCOL, Channel, ChannelStream
 from coordinator.proxy.wire.identity import TlsIdentity
@@ -56,10 +56,11 @@ class Runtime:
         Either runs the `end` hook, which a cancellation does not.
         """
         options = self._options
+        await options.svid.start()
         try:
             async with (
                 listening(options.listen, self._serve_replica, MAX_REPLICA_CONNECTIONS),
-                background(self._run_hooks()),
+                background(self._run_hooks(), options.svid.run()),
             ):
                 status = await self._agent.run(ready)
         except RunEnded:
@@ -161,6 +162,11 @@ class Runtime:
             if isinstance(first, m.Terminate):
                 self._terminate(fence.terminate(first.termination))
                 return
+            if isinstance(first, m.Enrol):
+                await messages.send(self._pod_token(peer))
+                async with asyncio.timeout(HANDSHAKE_S):
+                    await messages.receive()  # the controller hangs up once it has read that
+                return
             attach = m.expect(m.Attach, first)
             with suppress(TimeoutError):
                 async with asyncio.timeout(HANDOVER_S):
@@ -173,11 +179,15 @@ class Runtime:
                     self._drop_owner(self._owner)  # even if the epoch could not be saved
             self._drop_owner(self._owner)
             self._unproven.pop(replica.socket, None)
-            self._owner, replica.epoch, svid = replica, fence.epoch, self._svid()
-            confines, fixed = self._agent.confines, self._agent.confinement
-            await messages.send(
-                m.Attached(receipt=receipt, svid=svid, confines=confines, confinement=fixed)
+            self._owner, replica.epoch, svid = replica, fence.epoch, self._options.svid.current()
+            attached = m.Attached(
+                receipt=receipt,
+                svid=svid,
+                confines=self._agent.confines,
+                confinement=self._agent.confinement,
+                wants_roots=self._agent.wants_roots,
             )
+            await messages.send(attached)
             activation = m.expect(m.ActivateFence, await self._next(replica, messages)).activation
             if replica is not self._owner:
                 return
@@ -201,9 +211,9 @@ class Runtime:
                 self._detach(replica, message.cause)
 
     async def _next(self, replica: ReplicaChannel, messages: MessageStream) -> m.ProxyMessage:
-        while isinstance(message := await messages.receive(), m.Binaries):
+        while isinstance(message := await messages.receive(), m.Binaries | m.Environment):
             if replica is self._owner:
-                self._agent.binaries = message.paths
+                self._agent.receive(message)
         return message
 
     def _detach(self, replica: ReplicaChannel, cause: str | None) -> None:
@@ -226,14 +236,16 @@ class Runtime:
                     await replica.lost.wait()
         raise ConnectionError("the replica is silent, or has been replaced")
 
-    def _svid(self) -> str | None:
-        with suppress(InvalidInput, UnicodeDecodeError):  # its issuer may not have written it yet
-            if file := self._options.svid_file:
-                return read_limited(file, m.MAX_TOKEN_CHARS, "the SVID").decode().strip()
-        return None
+    def _pod_token(self, peer: PublicKey) -> m.PodToken:
+        options = self._options
+        if peer not in options.controllers or options.token_file is None:
+            raise Fenced("this runtime was not started with that key as its --controller")
+        if not (token := read_token(options.token_file)):
+            raise InvalidInput(f"the runtime cannot read its token, {options.token_file}")
+        return m.PodToken(token=token)
 
     async def _send_svids(self, messages: MessageStream, sent: str | None) -> None:
-        while self._options.svid_file:
+        while self._options.svid.may_change:
             await asyncio.sleep(SVID_POLL_S)
-            if (svid := self._svid()) != sent:
+            if (svid := self._options.svid.current()) != sent:
                 await messages.send(m.Svid(svid=(sent := svid)))

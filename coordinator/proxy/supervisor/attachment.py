@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from coordinator import Fenced, Terms
+from coordinator.proxy.errors import ProxyError
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor.confined import ConfinedRuntime
 from coordinator.proxy.supervisor.connection import AgentConnection
@@ -19,6 +20,7 @@ from coordinator.tasks import background
 LoadPolicy = Callable[[Terms], Awaitable[Policy | None]]
 
 DETACH_S = 0.5
+ROOTS_EVERY_S, ROOTS_RETRY_S = 600.0, 1.0
 LONGEST_PING_S = 4.0
 PING_TICK_S = 0.25
 PINGS_UNANSWERED = 3
@@ -76,7 +78,9 @@ class Attachment:
         activation = await session.activate(attached.receipt, message=self._problem())
         await messages.send(m.ActivateFence(activation=activation or ""))
         context.gate.reopen()
-        async with background(self._ping(hello.ping_s), self._listen(messages), self._tell_moves()):
+        duties = [self._ping(hello.ping_s), self._listen(messages), self._tell_moves()]
+        duties += [self._send_roots(messages)] if attached.wants_roots else []
+        async with background(*duties):
             async for terms in session.revisions():
                 await self._adopt(policy := await self._load(terms), messages)
                 await context.revise(terms, policy)
@@ -108,6 +112,15 @@ class Attachment:
                 self.channel.ping()
             self.context.forget_expired()
             self._session.explain(self._problem())
+
+    async def _send_roots(self, messages: MessageStream) -> None:
+        while True:
+            try:
+                await messages.send(await self.context.credentials.environment())
+            except (ProxyError, Fenced):  # the session's message names a failing service
+                await asyncio.sleep(ROOTS_RETRY_S)
+            else:
+                await asyncio.sleep(ROOTS_EVERY_S)
 
     async def _tell_moves(self) -> None:
         async for _ in self._session.moves():

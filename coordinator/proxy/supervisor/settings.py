@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from coordinator import PublicKey
+from coordinator import InvalidInput, PublicKey
 from coordinator.proxy.file_models import (
     Address,
     Entries,
@@ -64,7 +64,7 @@ def _check_deny_entry(text: str) -> str:
 
 class ServiceAddress(FileModel):
     address: Address
-    key: Annotated[str, AfterValidator(lambda text: str(PublicKey.parse(text)))]
+    key: Annotated[str, AfterValidator(lambda text: str(PublicKey.parse(text)))] = ""
 
 
 DenyPatterns = Items[
@@ -129,11 +129,14 @@ class Settings(FileModel):
     full_at_connections: Count = 4096
 
     @classmethod
-    def read(cls, path: Path) -> "Settings":
+    def read(cls, path: Path, credentials_key: str | None = None) -> "Settings":
         what = "the supervisor's settings"
         settings = read_file(path, cls, what, most_values=MAX_VALUES, most_chars=MAX_CHARS)
         found: Settings = _with_paths_in(path.parent, settings)
-        return found
+        if not (key := credentials_key or found.credentials.key):
+            raise InvalidInput(f"{path}: credentials.key: is required, or give --credentials-key")
+        service = found.credentials.model_copy(update={"key": str(PublicKey.parse(key))})
+        return found.model_copy(update={"credentials": service})
 
 
 def _with_paths_in(folder: Path, value: Any) -> Any:

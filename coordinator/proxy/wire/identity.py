@@ -38,13 +38,18 @@ class TlsIdentity:
 
     async def dial(self, address: Destination, server: PublicKey | str) -> TlsStream:
         """`server` is a key, or a key's id."""
+        return (await self.meet(address, server))[0]
+
+    async def meet(
+        self, address: Destination, server: PublicKey | str | None = None
+    ) -> tuple[TlsStream, PublicKey]:
+        """Connect, and return the key that the server has proved to hold. None accepts any."""
         name = base64.b32encode(self._key.public.raw).decode().rstrip("=").lower()
         async with asyncio.timeout(HANDSHAKE_S):
             socket = await connect(*address)
             try:
                 stream = await TlsStream.start(socket, self._as_client, name)
-                _require_signed_by(server, stream.peer_certificate)
-                return stream
+                return stream, _signer(server, stream.peer_certificate)
             except BaseException:
                 socket.close()
                 raise
@@ -86,16 +91,17 @@ class TlsIdentity:
         return context
 
 
-def _require_signed_by(key: PublicKey | str, der: bytes) -> None:
+def _signer(key: PublicKey | str | None, der: bytes) -> PublicKey:
     try:
         certificate = x509.load_der_x509_certificate(der)
-        if isinstance(key, str):
+        if not isinstance(key, PublicKey):
             named = (str(part.value) for part in certificate.subject)
             keys = (PublicKey.parse(text) for text in named if text.startswith("ed25519:"))
-            [key] = (each for each in keys if each.id == key)
+            [key] = (each for each in keys if key in (None, each.id))
         key.native.verify(certificate.signature, certificate.tbs_certificate_bytes)
     except (ValueError, InvalidSignature, x509.InvalidVersion):
         raise ssl.SSLCertVerificationError("the server does not hold the expected key") from None
+    return key
 
 
 def _strict(side: ssl._SSLMethod) -> ssl.SSLContext:

@@ -92,6 +92,14 @@ class Terminate(ProxyMessage, tag="terminate"):
     termination: Text
 
 
+class Enrol(ProxyMessage, tag="enrol"):
+    """Sent in place of `Attach`, by a controller that has yet to learn the runtime's key."""
+
+
+class PodToken(ProxyMessage, tag="pod_token"):
+    token: Text
+
+
 class Attached(ProxyMessage, tag="attached"):
     receipt: Text
     svid: Text | None = None
@@ -99,6 +107,8 @@ class Attached(ProxyMessage, tag="attached"):
     """The runtime runs the agent itself, and starts each of its streams with a message."""
     confinement: Confinement | None = None
     """What the agent was started under, once it has been."""
+    wants_roots: bool = False
+    """The owner is to send an `Environment` once it is active, and again now and then."""
 
 
 class ActivateFence(ProxyMessage, tag="activate"):
@@ -239,7 +249,8 @@ class IntermediateResponse(ProxyMessage, tag="certified"):
 ServiceRequest = SecretRequest | IntermediateRequest | CallerRequest | EnvironmentRequest
 AnyMessage = (
     (Challenge | Attach | Attached | ActivateFence | Svid | Refusals | Detach | Declined)
-    | (Terminate | Binaries | Opened | Lookup | Starting | Environment | Connect | Connected)
+    | (Enrol | PodToken | Terminate)
+    | (Binaries | Opened | Lookup | Starting | Environment | Connect | Connected)
     | (ServiceRequest | SecretResponse | IntermediateResponse)
 )
 KNOWN: msgspec.json.Decoder[AnyMessage] = msgspec.json.Decoder(AnyMessage)

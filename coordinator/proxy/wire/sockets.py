@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
-from coordinator import InvalidInput
+from coordinator import InvalidInput, addresses
 from coordinator.proxy.policy.hosts import Destination
 from coordinator.proxy.wire.streams import BufferedStream, ConnectionTasks
 from coordinator.tasks import background
@@ -134,9 +134,10 @@ async def listening(
     with ExitStack() as opened:
         try:
             found = await loop.getaddrinfo(*address, type=socket.SOCK_STREAM)
+            hosts = dict.fromkeys(str(where[0]) for *_, where in found)
             listeners = [
-                opened.enter_context(socket.create_server(where, family=family, backlog=BACKLOG))
-                for family, *_, where in dict.fromkeys(found)
+                opened.enter_context(addresses.listener(host, address.port, BACKLOG))
+                for host in hosts
             ]
         except OSError as error:
             why = (error.strerror or "").partition(" (while")[0]

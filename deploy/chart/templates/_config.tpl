@@ -28,8 +28,10 @@ metadata:
 {{/* Helm's toToml writes whole numbers as floats. A JSON scalar or list is good TOML. */}}
 {{- define "coordinator.toml" -}}
 {{- $config := deepCopy .root.Values.config -}}
-{{- $_ := required "config.root_key is required" $config.root_key -}}
-{{- $_ = required "config.kafka.bootstrap is required" $config.kafka.bootstrap -}}
+{{- if eq (empty $config.root_key) (not .root.Values.bootstrap.enabled) -}}
+{{- fail "config.root_key is required, unless bootstrap.enabled is true, and must then be empty" -}}
+{{- end -}}
+{{- $_ := required "config.kafka.bootstrap is required" $config.kafka.bootstrap -}}
 {{- if contains "@" (required "config.redis.url is required" $config.redis.url) -}}
 {{- fail "config.redis.url would put a password in a ConfigMap; use config.redis.password_file" -}}
 {{- end -}}
@@ -53,7 +55,7 @@ metadata:
 {{- end -}}
 {{- end -}}
 
-{{/* Its ConfigMap, with any `files`, and an account that has no rights and no token. */}}
+{{/* Its ConfigMap, with any `files`, and an account that has no token unless its pod asks. */}}
 {{- define "coordinator.belongings" }}
 ---
 apiVersion: v1
@@ -71,4 +73,29 @@ apiVersion: v1
 kind: ServiceAccount
 {{ include "coordinator.metadata" . }}
 automountServiceAccountToken: false
+{{- end -}}
+
+{{/* The name of the Secret in which the bootstrap keeps a part's key. */}}
+{{- define "coordinator.keySecret" -}}
+{{ include "coordinator.name" (dict "root" .root "name" (printf "%s-key" .name)) }}
+{{- end -}}
+
+{{/* A Secret with a certificate for the part's Service, which an upgrade keeps. Sets the part's `ca`. */}}
+{{- define "coordinator.certificate" }}
+{{- $own := dict "root" .root "name" (printf "%s-tls" .name) }}
+{{- $data := (lookup "v1" "Secret" .root.Release.Namespace (include "coordinator.name" $own)).data }}
+{{- $certificate := printf "%s.crt" .name }}
+{{- if not $data }}
+{{- $host := printf "%s.%s.svc" (include "coordinator.name" .) .root.Release.Namespace }}
+{{- $ca := genCA "sandbox-coordinator" 3650 }}
+{{- $made := genSignedCert .name nil (list $host) 3650 $ca }}
+{{- $data = dict $certificate (b64enc $made.Cert) (printf "%s.key" .name) (b64enc $made.Key) (printf "%s-ca.crt" .name) (b64enc $ca.Cert) }}
+{{- end }}
+{{- $_ := set . "ca" (get $data (printf "%s-ca.crt" .name)) }}
+{{- $_ := set . "tlsSecret" (include "coordinator.name" $own) }}
+---
+apiVersion: v1
+kind: Secret
+{{ include "coordinator.metadata" $own }}
+data: {{ toJson $data }}
 {{- end -}}

@@ -2,6 +2,8 @@
 {{- define "coordinator.pod" -}}
 {{- $values := .root.Values -}}
 {{- $owner := .owner | default . -}}
+{{- $isJob := eq .role "bootstrap" -}}
+{{- $hasMadeKeys := and $values.bootstrap.enabled (not $isJob) -}}
 metadata:
   labels:
     app.kubernetes.io/name: sandbox-coordinator
@@ -10,11 +12,19 @@ metadata:
   annotations:
     {{- /* The credential service reads its own file afresh, and needs no restart for it. */}}
     checksum/config: {{ list (include "coordinator.toml" $owner) (get ($owner.files | default dict) "supervisor.yaml") | toJson | sha256sum | quote }}
+    {{- with .ca }}
+    checksum/certificate: {{ sha256sum . | quote }}
+    {{- end }}
+    {{- if not $isJob }}
     prometheus.io/scrape: "true"
     prometheus.io/port: "9464"
+    {{- end }}
 spec:
   serviceAccountName: {{ include "coordinator.name" $owner | quote }}
-  automountServiceAccountToken: false
+  automountServiceAccountToken: {{ has .role (list "controller" "bootstrap") }}
+  {{- if $isJob }}
+  restartPolicy: OnFailure
+  {{- end }}
   enableServiceLinks: false
   terminationGracePeriodSeconds: {{ add 30 (.spec.drainSeconds | default 0) }}
   imagePullSecrets: {{ toJson $values.image.pullSecrets }}
@@ -49,7 +59,16 @@ spec:
           valueFrom: {fieldRef: {fieldPath: {{ quote $field }}}}
         {{- end }}
         {{- end }}
+        {{- if $hasMadeKeys }}
+        {{- range $name, $key := dict "COORDINATOR_ROOT_KEY" "root_key" "COORDINATOR_SNAPSHOT_KEYS" "snapshot_keys" "CREDENTIALS_KEY" "credentials" }}
+        {{- if not (get $values.config $key) }}
+        - name: {{ $name }}
+          valueFrom: {configMapKeyRef: {name: {{ include "coordinator.name" (dict "root" $.root "name" "public") | quote }}, key: {{ $key }}}}
+        {{- end }}
+        {{- end }}
+        {{- end }}
         - {name: COORDINATOR_CONFIG, value: coordinator.toml}
+      {{- if not $isJob }}
         - {name: COORDINATOR_TELEMETRY__LISTEN, value: "{{ $values.listenOn }}:9464"}
       ports:
         - {name: telemetry, containerPort: 9464}
@@ -60,6 +79,7 @@ spec:
       readinessProbe: {httpGet: {path: /readyz, port: telemetry}, periodSeconds: 5, timeoutSeconds: 3}
       {{- /* It does not depend on Kafka or Redis, so that their outage restarts nothing. */}}
       livenessProbe: {httpGet: {path: /healthz, port: telemetry}, timeoutSeconds: 5, failureThreshold: 6}
+      {{- end }}
       {{- if .port }}
       {{- /* Time for its Service to stop sending it new connections. */}}
       lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
@@ -94,7 +114,17 @@ spec:
         defaultMode: 0440
         sources:
           - configMap: {name: {{ include "coordinator.name" $owner | quote }}}
-          - secret: {name: {{ quote .spec.secret }}}
+          {{- with .tlsSecret }}
+          - secret: {name: {{ quote . }}}
+          {{- end }}
+          {{- if $hasMadeKeys }}
+          - secret: {name: {{ include "coordinator.keySecret" $owner | quote }}}
+          {{- end }}
+          {{- if not $values.bootstrap.enabled }}
+          - secret: {name: {{ required (printf "%s needs a secret" $owner.name) .spec.secret | quote }}}
+          {{- else if .spec.secret }}
+          - secret: {name: {{ quote .spec.secret }}, optional: true}
+          {{- end }}
     - {name: scratch, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
 {{- end -}}
 

@@ -12,6 +12,9 @@
 {{- $_ := set $part "args" (append $part.args (printf "--cell=%s" .)) }}
 {{- end }}
 {{- if $part.spec.enabled }}
+{{- if and $.Values.bootstrap.enabled $part.spec.tls }}
+{{- include "coordinator.certificate" $part }}
+{{- end }}
 {{- include "coordinator.belongings" $part }}
 {{- include "coordinator.deployment" $part }}
 {{- end }}

@@ -7,16 +7,23 @@
 {{- fail "networkPolicy.lenders must allow egress to credentials.address" }}
 {{- end }}
 {{- $pods := dict }}
-{{- range list "worker" "api" "credentials" "supervisor" }}
+{{- $roles := list "worker" "api" "credentials" "supervisor" }}
+{{- range list "controller" "bootstrap" }}
+{{- if (get $.Values .).enabled }}{{ $roles = append $roles . }}{{ end }}
+{{- end }}
+{{- range $roles }}
 {{- $_ := set $pods . (dict "matchLabels" (dict "app.kubernetes.io/instance" $.Release.Name "sandbox-coordinator/role" .)) }}
 {{- end }}
 {{- $lending := list (dict "port" 8443) }}
 {{- $ingress := dict
   "api" $given.apiClients
+  "controller" (list (dict "ports" (list (dict "port" 9443))))
   "credentials" (append $given.borrowers (dict "from" (list (dict "podSelector" $pods.supervisor)) "ports" $lending))
 }}
 {{- $egress := dict
   "credentials" $given.tokenServices
+  "controller" (concat $given.kubernetes $given.sandboxes)
+  "bootstrap" $given.kubernetes
   "supervisor" (concat $given.lenders $given.sandboxes $given.upstreams (list (dict "to" (list (dict "podSelector" $pods.credentials)) "ports" $lending)))
 }}
 {{- if .Values.api.sandboxPorts }}

@@ -8,14 +8,16 @@
 {{- if $spec.supervisor }}
 {{- $args = concat (list "replica" "sidecar" "--socket=/run/sidecar/socket") $args $spec.sidecarArgs }}
 {{- else }}
-{{- $credentials := dict
-  "address" ($.Values.credentials.address | default $service)
-  "key" (required "credentials.publicKey is required for a pool" $.Values.credentials.publicKey)
-}}
+{{- $credentials := dict "address" ($.Values.credentials.address | default $service) }}
+{{- if and $.Values.bootstrap.enabled (not $.Values.credentials.publicKey) }}
+{{- $args = append $args "--credentials-key=$(CREDENTIALS_KEY)" }}
+{{- else }}
+{{- $_ := set $credentials "key" (required "credentials.publicKey is required for a pool" $.Values.credentials.publicKey) }}
+{{- end }}
 {{- $files = dict "supervisor.yaml" (merge (deepCopy $spec.settings) (dict "credentials" $credentials)) }}
 {{- $args = concat (list "supervisor" "--settings=supervisor.yaml") $args }}
 {{- if $.Values.api.sandboxPorts }}
-{{- $args = concat $args (list (printf "--listen=%s:7444" $.Values.listenOn) "--address=$(POD_IP):7444") }}
+{{- $args = concat $args (list (printf "--listen=%s:7444" $.Values.listenOn) "--address=[$(POD_IP)]:7444") }}
 {{- end }}
 {{- end }}
 {{- $part := dict "root" $ "name" (printf "pool-%s" $pool) "pool" $pool "role" "supervisor" "key" "enrolment" "spec" $spec "args" $args "files" $files }}

@@ -1,0 +1,1 @@
+"""An authority that follows the Sandbox objects of kubernetes-sigs/agent-sandbox."""
