@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast test-browser test-clients check-deploy runtime-bundle proto test-long test-go bench-sidecar model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
+.PHONY: install demo test test-fast test-browser test-clients check-deploy runtime-bundle proto test-long test-go bench-sidecar bench-controller model fuzz simulate soak bench bench-quick bench-audit bench-proxy lint format schemas clean
 
 install: .venv/.installed
 
@@ -71,6 +71,9 @@ bench-proxy: install
 
 bench-sidecar: install
 	$(BIN)/python -m benchmarks.sidecar $(ARGS)
+
+bench-controller: install
+	$(BIN)/python -m tests.deploy.bench $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -31,7 +31,7 @@ spec:
         - --root=$(ROOT_KEY)
         - --key=/keys/key.pem
         - --epoch-file=/state/epoch.json
-        - --listen=$(POD_IP):7443
+        - --listen=[$(POD_IP)]:7443
         - --
       args: [sleep, "86400"]
       env:
@@ -56,6 +56,6 @@ spec:
   volumes:
     - {name: runtime, image: {reference: "sandbox-coordinator-runtime:0.2.0"}}
     - {name: key, secret: {secretName: confined-box-runtime, defaultMode: 0440}}
-    - {name: state, emptyDir: {sizeLimit: 16Mi}}  # the highest epoch, and each program's hash
+    - {name: state, emptyDir: {sizeLimit: 16Mi}}  # the highest epoch
     - {name: work, emptyDir: {sizeLimit: 1Gi}}
     - {name: scratch, emptyDir: {sizeLimit: 1Gi}}

@@ -29,7 +29,7 @@ spec:
         - --root=$(ROOT_KEY)
         - --key=/keys/key.pem
         - --epoch-file=epoch.json
-        - --listen=$(POD_IP):7443
+        - --listen=[$(POD_IP)]:7443
         - --proxy=127.0.0.1:3128
       env:
         - name: POD_IP

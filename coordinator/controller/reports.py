@@ -18,8 +18,9 @@ from coordinator.protocol.values import SandboxKey
 SETTLE_S = 0.25
 """Changes within this time are written as one."""
 NOT_ADMITTED = "waiting"
+_STARTING = ("no_pod", "no_address", "runtime_unreachable")
 _EXPECTED = (
-    *(None, "no_pod", "no_address", "unclaimed", "runtime_unreachable", "waiting_for_capacity"),
+    *(None, *_STARTING, "unclaimed", "waiting_for_capacity", "finished", "expired"),
     *("suspended", "revoked", "restarted", "revised", "drained", "rebalanced"),
 )
 """The reasons that are no cause for a warning."""
@@ -85,7 +86,7 @@ def _lack(view: View) -> Waiting | None:
 
 def _news(status: SessionStatus) -> str | None:
     """Describe a status for an Event, unless it is only on the way to another."""
-    is_starting = status.phase == NOT_ADMITTED and status.reason in _EXPECTED
+    is_starting = status.reason in _STARTING if status.reason else status.phase == NOT_ADMITTED
     if is_starting or status.phase in (Phase.RESERVED, Phase.RELEASING):
         return None
     text = status.phase

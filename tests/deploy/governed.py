@@ -36,7 +36,7 @@ class Governed:
         for name in ("cluster", "pods", "spiffe"):
             (folder / name).mkdir()
         self.cluster, self.upstream = KubernetesCluster(folder / "cluster"), Upstream(folder / "ca")
-        self.kubectl = self.cluster.kubectl
+        self.kubectl, self.on_change = self.cluster.kubectl, lambda row: None
 
     @asynccontextmanager
     async def running(self, has_their_controller, runs=lambda pod: True, **values):
@@ -52,6 +52,7 @@ class Governed:
                 cluster.start(has_scheduler=False),
             )
             await self.kubectl("create", "-f", source / "k8s" / "crds")
+            await self.kubectl("wait", "--for=condition=Established", "crd", "--all")
             if has_their_controller:
                 await self._start_their_controller()
             self.api = await exits.enter_async_context(ApiServer.connect(cluster.config))
@@ -118,8 +119,14 @@ class Governed:
         self.key = SigningKey.from_pem(key.read_bytes())
         known = {"version": 1, "root_key": public["data"]["root_key"], "keys": {"authority": key}}
         self.config = Config.model_validate(self.values["config"] | known)
-        self._follower = Follower(await exits.enter_async_context(connect(self.config)))
+        self._follower = Follower(
+            await exits.enter_async_context(connect(self.config)), self._on_batch
+        )
         await exits.enter_async_context(background(self._follower.run()))
+
+    def _on_batch(self, chain, _):
+        for row in filter(None, map(chain.state.sandboxes.get, chain.touched.sandboxes)):
+            self.on_change(row)
 
     @property
     def state(self):

@@ -18,6 +18,7 @@ from coordinator.controller.informer import Informer
 from coordinator.controller.objects import Pod
 from coordinator.dev.local.processes import ProcessGroup, python, spawn
 from coordinator.files import write_durably
+from coordinator.proxy.policy.hosts import Destination
 from coordinator.tasks import background
 
 POLL_S = 0.05
@@ -60,7 +61,8 @@ class Kubelet:
     async def address_for(self, pod):
         services = await self.call("GET", f"/api/v1/namespaces/{pod['namespace']}/services")
         for spec in (each["spec"] for each in services["items"] if "selector" in each["spec"]):
-            if spec["selector"].items() <= pod["labels"].items():
+            taken = (getattr(p, "address", None) for p in self.pods.values() if not p.has_gone)
+            if spec["selector"].items() <= pod["labels"].items() and spec["clusterIP"] not in taken:
                 return spec["clusterIP"]
         chosen, self.next_address = self.next_address, None
         return chosen or next(self._addresses)
@@ -195,7 +197,7 @@ class RunningPod:
         def expand(text):
             text = re.sub(r"\$\((\w+)\)", lambda m: variables.get(m[1], m[0]), text)
             text = re.sub(r"(?<![^=])/[^/]+", lambda m: str(mounts.get(m[0], m[0])), text)
-            return text.replace("127.0.0.1:3128", f"{self.address}:3128")
+            return text.replace("127.0.0.1:3128", str(Destination(self.address, 3128)))
 
         for variable in container.get("env", ()):
             source = variable.get("valueFrom", {})
@@ -212,7 +214,7 @@ class RunningPod:
         if container["name"] in ("controller", "bootstrap"):
             words.append(f"--kubeconfig={self.folder / 'kubeconfig'}")
         own = self.folder / container["name"]
-        own.mkdir(exist_ok=True)
+        own.mkdir(parents=True, exist_ok=True)
         if workdir := mounts.get(container.get("workingDir")):
             words = ["env", "-C", str(workdir), *words]
         return words, variables, expand

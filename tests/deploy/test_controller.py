@@ -4,12 +4,15 @@ import asyncio
 import ssl
 import time
 from datetime import UTC, datetime
+from http import HTTPStatus
 
 import httpx
 import pytest
 
 from coordinator import Authority, Operator, Refused
 from coordinator.controller import names
+from coordinator.controller.api_server import ApiError
+from coordinator.controller.informer import Informer
 from coordinator.controller.objects import NetworkPolicy, Pod, Sandbox, SandboxPolicy
 from coordinator.dev.demo.proxy.upstream import NAME
 from coordinator.dev.local.processes import free_port
@@ -256,6 +259,29 @@ async def delete_and_leave_no_orphan(k):
     await until(lambda: gone in k.state.ended_workspaces)
 
 
+async def an_expired_watch_is_noticed(k):
+    (informer := Informer(k.api, Sandbox))._version = 1
+    with pytest.raises(ApiError) as expired:
+        await informer._watch()
+    assert expired.value.status == HTTPStatus.GONE
+
+
+async def run_two_controllers(k):
+    first = k.controller
+    await k.kubectl("scale", "deployment/cell-controller", "-ncoordinator", "--replicas=2")
+    await until(lambda: k.controller is not first)
+    await k.controller_listens()
+    await k.cluster.apply([k.sandbox("twice")], "agents")
+    began = await k.session("agents", "twice", phase="active", epoch=1, policyRevision=1)
+    await k.set_policy("agents", access="full")
+    await k.session("agents", "twice", policyRevision=2)
+    await k.change("agents", "twice", operatingMode="Suspended")
+    await k.session("agents", "twice", phase="suspended")
+    await k.change("agents", "twice", operatingMode="Running")
+    await k.session("agents", "twice", phase="active", generation=began["generation"])
+    assert (await k.curl("twice", "POST"), k.row(began).revision.policy_revision) == (200, 2)
+
+
 async def its_rights_are_narrow(k):
     account = "--as=system:serviceaccount:coordinator:cell-controller"
     for asked in (
@@ -285,6 +311,7 @@ async def test_a_sandboxs_whole_life_with_the_controller_killed_between_steps(st
             *(claim_from_a_warm_pool, sleep_when_idle_and_wake_for_a_request, finish_and_expire),
             *(opt_one_sandbox_in_with_a_sidecar, recreate_the_namespace),
             *(delete_and_leave_no_orphan, its_rights_are_narrow),
+            *(an_expired_watch_is_noticed, run_two_controllers),
         ):
             await step(k)
             print("passed:", step.__name__)

@@ -1,6 +1,7 @@
 """`coordinator run`, as a user other than root. Its demo shows the rest."""
 
 import asyncio
+import json
 import os
 import shutil
 import signal
@@ -8,8 +9,10 @@ import subprocess
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import jwt
 import psutil
 import pytest
+from aiohttp import web
 from jsonschema import validate
 from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
 
@@ -27,7 +30,9 @@ from coordinator.dev.demo.proxy.deployment import SANDBOX
 from coordinator.dev.demo.proxy.upstream import NAME
 from coordinator.dev.local.processes import HOST, free_port
 from tests.real.conftest import coordinator_json, until
+from tests.real.workload_api import WorkloadApi
 
+CONNECT = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
 INSIDE = Path(__file__).with_name("inside.py")
 BOX = {"sandbox": SANDBOX, "workspace": WORKSPACE}
 ON_ITS_TERMINAL = """
@@ -58,10 +63,10 @@ def image():
 @pytest.fixture
 def confined(proxied, image):
     @asynccontextmanager
-    async def running(**settings):
+    async def running(*routes, **settings):
         with shared_folder() as folder:
             shutil.copy(image / "restless", folder)
-            async with proxied() as proxy:
+            async with proxied(*routes) as proxy:
                 proxy.start_supervisor("alpha", "--listen", str(free_port()), **settings)
                 yield ConfinedSandbox(proxy, folder, image / "coordinator" / "bin" / "python")
 
@@ -372,3 +377,41 @@ async def test_root_starts_the_agent_as_the_policys_user(confined):
         assert await box.shell("id -u; id -G") == (0, f"{NOBODY}\n{NOBODY}")
         assert await box.shell("grep -c 'Cap[PE].*\t0*$' /proc/self/status") == (0, "2")
         await passes(box, "own_servers")
+
+
+async def test_an_identity_is_fetched_and_renewed_and_the_agent_cannot_ask(confined):
+    api, exchanged = WorkloadApi(), []
+
+    async def token(request):
+        exchanged.append((await request.post())["subject_token"])
+        return web.json_response({"access_token": "exchanged", "expires_in": 0.001})
+
+    async with confined(web.post("/token", token)) as box:
+        proxy, socket = box.proxy, box.elsewhere / "agent.sock"
+        jwk = jwt.algorithms.ECAlgorithm.to_jwk(api.key.public_key(), as_dict=True)
+        (proxy.folder / "bundle.json").write_text(json.dumps({"keys": [jwk | {"kid": "one"}]}))
+        endpoint = {"host": NAME, "port": proxy.upstream.port}
+        provider = {"workspace": WORKSPACE, "sandboxes": ["*"], "key": "API_TOKEN"}
+        provider |= {"exchange": {"url": f"http://{HOST}:{proxy.upstream.plain_port}/token"}}
+        trust = {"trust_bundle": "bundle.json", "id": "spiffe://test/{workspace}/{sandbox}"}
+        proxy.provide(
+            {WORKSPACE: provider | {"endpoints": [endpoint]}}, spiffe=trust | {"audience": "sts"}
+        )
+
+        await box.start(f"--spiffe-socket={socket}", "--spiffe-audience=sts")
+        assert "the Workload API gave no SVID" in box.process.output()
+        await box.admit(
+            box.policy({"api": {"endpoints": [endpoint | {"protocol": "rest", "access": "full"}]}})
+        )
+
+        async def has_used_two():
+            await box.shell(f'curl -s -H "Authorization: Bearer $API_TOKEN" {proxy.upstream.url}')
+            return len(set(exchanged)) >= 2
+
+        async with api.listening(socket):
+            await until(has_used_two)
+            status, said = await box.shell(f"{box.python} -c '{CONNECT}' {socket}")
+        assert (status, "ConnectionRefusedError" in said) == (1, True)
+        assert set(exchanged) <= set(api.issued)
+        assert proxy.upstream.seen[-1]["headers"]["authorization"] == "Bearer exchanged"
+        assert not any(each in box.process.output() for each in api.issued)

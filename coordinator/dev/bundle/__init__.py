@@ -1,7 +1,7 @@
 """Build a folder from which `coordinator run` and `runtime` start in any Linux image.
 
 It holds this interpreter, its libraries and glibc's loader, so it needs nothing of the image but
-/proc and a folder for temporary files.
+/proc and somewhere to write the CA bundle.
 """
 
 import compileall

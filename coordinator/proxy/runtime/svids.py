@@ -14,7 +14,7 @@ from coordinator.proxy.wire.streams import log
 
 FETCH_S, RETRY_S = 10.0, 1.0
 LONGEST_RETRY_S = 30.0
-_FETCH = Path(__file__).with_name("fetch_svid.py")
+_FETCH = sys.executable, "-I", "-Wignore", str(Path(__file__).with_name("fetch_svid.py"))
 
 
 def read_token(file: Path) -> str | None:
@@ -54,7 +54,7 @@ class WorkloadApi(SvidSource):
     may_change = True
 
     def __init__(self, socket: Path, audience: str) -> None:
-        self._command = sys.executable, "-I", str(_FETCH), f"unix://{socket.absolute()}", audience
+        self._command = *_FETCH, f"unix://{socket.absolute()}", audience
         self._svid, self._expires_at, self._failures = "", 0.0, 0
 
     def current(self) -> str | None:
