@@ -51,6 +51,7 @@ class ApiServer:
         """With no file it uses its pod's account, and never kubectl's current cluster."""
         settings = Configuration()
         settings.connection_pool_maxsize = CONNECTIONS
+        settings.trust_env = False  # or each call looks for a proxy and a .netrc, on two threads
         try:
             if kubeconfig is None:
                 config.load_incluster_config(client_configuration=settings)

@@ -36,6 +36,8 @@ from coordinator.telemetry.export import Checks
 
 RESYNC_S = 60.0
 """How often everything is compared again. That asks nothing of the API server."""
+RESYNC_AT_ONCE, RESYNC_REST_S = 50, 0.02
+"""A change that comes meanwhile waits behind no more than these."""
 POLL_S = 0.1
 
 
@@ -81,22 +83,27 @@ class Controller:
         follower, loop = self._cell.follower, asyncio.get_running_loop()
         while True:
             due_at, was_following = loop.time() + RESYNC_S, follower.following
-            self._resync()
+            await self._resync()
             while loop.time() < due_at and follower.following == was_following:  # noqa: ASYNC110
                 await asyncio.sleep(1 if was_following else POLL_S)
 
-    def _resync(self) -> None:
+    async def _resync(self) -> None:
         cluster, cell = self._cluster, self._cell
         for policy in cluster.policies.by_uid.values():
             self._policies.queue.add((policy.metadata.namespace, policy.metadata.name))
-        with suppress(Waiting):
+        try:
             self._known_workspaces = own = set(cell.workspaces())
-            for uid in own | cluster.namespaces.by_uid.keys():
-                self._tenants.queue.add(uid)
-            self._add(cluster.sandboxes.by_uid.values())
-            for key, row in cell.state.sandboxes.items():
-                if key.workspace in own and row.goal is not Phase.DELETED:
-                    self._sandboxes.queue.add(key)
+        except Waiting:
+            return
+        for uid in own | cluster.namespaces.by_uid.keys():
+            self._tenants.queue.add(uid)
+        rows = cell.state.sandboxes.items()
+        in_the_cell = [k for k, row in rows if k.workspace in own and row.goal is not Phase.DELETED]
+        governed = filter(None, map(cluster.key_of, cluster.sandboxes.by_uid.values()))
+        for number, key in enumerate(dict.fromkeys([*governed, *in_the_cell]), 1):
+            self._sandboxes.queue.add(key)
+            if number % RESYNC_AT_ONCE == 0:
+                await asyncio.sleep(RESYNC_REST_S)
 
     def _add(self, sandboxes: Iterable[Sandbox]) -> None:
         for key in filter(None, map(self._cluster.key_of, sandboxes)):

@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import gc
 import json
+import logging
 import re
 import signal
 import statistics
@@ -14,6 +16,7 @@ import httpx
 import psutil
 import uvloop
 
+from coordinator.cli import GC_THRESHOLDS
 from coordinator.cli.servers import raise_file_limit
 from coordinator.controller import names
 from coordinator.controller.objects import Pod, Sandbox
@@ -94,6 +97,7 @@ class Run:
 
         await for_each(enumerate(self.pods()), mint)
         plan = {"root": k.config.root_key, "controller": str(k.key.public)}
+        plan["supervisor"] = next(iter(k.state.replicas.values())).key.hex()
         plan |= {"workspace": self.workspace, "runtimes": runtimes}
         (file := k.folder / "runtimes.json").write_text(json.dumps(plan))
         command, root = python("tests.deploy.many_runtimes", str(file)), Path(__file__).parents[2]
@@ -188,5 +192,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sandboxes", type=int, default=5000)
     raise_file_limit()
+    gc.set_threshold(*GC_THRESHOLDS)
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="bench-controller-") as name:
         uvloop.run(measure(Path(name), parser.parse_args().sandboxes))

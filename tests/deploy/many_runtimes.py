@@ -1,6 +1,7 @@
 """Many real runtimes in one process, since thousands of processes would not fit in memory."""
 
 import asyncio
+import gc
 import json
 import sys
 from pathlib import Path
@@ -25,10 +26,14 @@ async def serve(plan):
             options = RuntimeOptions(
                 *where, silence_s=600, controllers=[controller], token_file=Path(token)
             )
-            group.create_task(Runtime(fence, key, Agent(options)).serve(ready.set))
+            runtime = Runtime(fence, key, Agent(options))
+            for peer in (controller.raw, bytes.fromhex(plan["supervisor"])):
+                runtime._identity._context_for(peer)  # in a cluster, this is another node's work
+            group.create_task(runtime.serve(ready.set))
             await ready.wait()
         print("all are listening", flush=True)
 
 
 if __name__ == "__main__":
+    gc.disable()  # or one collection would stall every runtime
     serve_until_stopped(serve(json.loads(Path(sys.argv[1]).read_text())))
