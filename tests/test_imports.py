@@ -28,8 +28,9 @@ def imports_of(file):
 def shipped_requirements():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    lines = *project["dependencies"], *extras["proxy"], *extras["sidecar"]
-    return [Requirement(line) for line in lines]
+    optional = (line for name, lines in extras.items() if name != "dev" for line in lines)
+    found = map(Requirement, (*project["dependencies"], *optional))
+    return [each for each in found if each.name != project["name"]]
 
 
 def test_every_package_that_the_wheel_imports_is_declared():

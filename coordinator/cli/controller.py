@@ -5,9 +5,10 @@ import os
 import ssl
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
+import msgspec
 
 from coordinator.cli import output
 from coordinator.cli.base import FILE, Command
@@ -24,6 +25,7 @@ from coordinator.transport.connection import connect
 from coordinator.transport.security import present
 
 MAX_PLAN_BYTES = 1024 * 1024
+_Resources = dict[Literal["requests", "limits"], dict[str, str | int | float]]
 
 kubeconfig_option = click.option(
     "--kubeconfig", type=FILE, help="Outside a cluster.  [default: its pod's account]"
@@ -43,6 +45,19 @@ def _require_extra() -> None:
 @click.option("--key-file", type=FILE, required=True, help="That certificate's key.")
 @click.option("--image", required=True, help="Of the sidecar runtime.")
 @click.option("--bundle-image", required=True, help="Of the side-loaded `coordinator run`.")
+@click.option(
+    "--pull-policy",
+    type=click.Choice(["IfNotPresent", "Always", "Never"]),
+    default="IfNotPresent",
+    help="For those images.",
+)
+@click.option(
+    "--pull-secret",
+    "pull_secrets",
+    multiple=True,
+    help="A Secret in each governed namespace, for those images. May be repeated.",
+)
+@click.option("--sidecar-resources", default="{}", help="Its requests and limits, as JSON.")
 @click.option(
     "--peer-namespace",
     "peers",
@@ -72,7 +87,14 @@ def controller(kubeconfig: Path | None, listen: Any, timeout: float, **given: An
     config = config.model_copy(update={"cells": {config.cell: config.cells[config.cell]}})
     spiffe = Spiffe(*(given[f"spiffe_{name}"] for name in ("audience", "driver", "socket")))
     images, roots = (given["image"], given["bundle_image"]), [*map(str, config.roots)]
-    settings = RuntimeSettings(*images, config.cell, roots, spiffe if spiffe.audience else None)
+    try:
+        resources = msgspec.json.decode(given["sidecar_resources"], type=_Resources)
+    except msgspec.DecodeError as error:
+        raise InvalidInput(f"--sidecar-resources: {error}") from None
+    pulling = given["pull_policy"], given["pull_secrets"]
+    settings = RuntimeSettings(
+        *images, config.cell, roots, spiffe, *pulling, dict(resources.items())
+    )
 
     async def serve() -> None:
         async with (

@@ -14,6 +14,7 @@ import yaml
 from kubernetes_asyncio import config
 from kubernetes_asyncio.client import ApiClient, Configuration
 
+from coordinator.controller.decoding import decode
 from coordinator.controller.objects import Object
 from coordinator.errors import InvalidInput
 from coordinator.protocol.codec import printable
@@ -80,14 +81,17 @@ class ApiServer:
         self, path: str, query: Mapping[str, object], seconds: float
     ) -> AsyncGenerator[bytes, None]:
         async with self._open("GET", path, None, query, seconds) as response:
-            async for line in response.content:
-                yield line
+            rest = bytearray()
+            async for chunk in response.content.iter_any():  # its own lines are limited in length
+                *ends, start = chunk.split(b"\n")
+                for end in ends:
+                    yield bytes(rest + end)
+                    rest.clear()
+                rest += start
 
     async def get(self, kind: type[T], namespace: str, name: str) -> T | None:
         with ignoring(HTTPStatus.NOT_FOUND):
-            return msgspec.json.decode(
-                await self.call("GET", kind.path(namespace, name)), type=kind
-            )
+            return decode(await self.call("GET", kind.path(namespace, name)), kind)
         return None
 
     async def patch(self, old: T, changes: dict[str, Any], part: str = "") -> T:
@@ -96,14 +100,14 @@ class ApiServer:
         guard = {"uid": own.uid, "resourceVersion": own.resource_version}
         body = changes | {"metadata": changes.get("metadata", {}) | guard}
         answer = await self.call("PATCH", old.path(own.namespace, own.name) + part, body)
-        return msgspec.json.decode(answer, type=type(old))
+        return decode(answer, type(old))
 
     async def write(self, kind: type[T], old: T | None, content: dict[str, Any]) -> T:
         """Create an object, or replace the version that was read."""
         own = content["metadata"] | ({"resourceVersion": str(old.version)} if old else {})
         body = content | {"apiVersion": kind.API_VERSION, "kind": kind.KIND, "metadata": own}
         path = kind.path(own["namespace"], own["name"] if old else "")
-        return msgspec.json.decode(await self.call("PUT" if old else "POST", path, body), type=kind)
+        return decode(await self.call("PUT" if old else "POST", path, body), kind)
 
     @asynccontextmanager
     async def _open(

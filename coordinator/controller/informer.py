@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from coordinator.controller.api_server import CALL_S, ApiError, ApiServer
+from coordinator.controller.decoding import decode
 from coordinator.controller.objects import Object
 
 T = TypeVar("T", bound=Object)
@@ -37,7 +38,7 @@ class Informer(Generic[T]):
         """With `label`, it holds only the objects that have it."""
         self._api, self._kind, self._label = api, kind, label
         self._query = {"labelSelector": label} if label else {}
-        self._decoder, self._version = msgspec.json.Decoder(kind), 0
+        self._version = 0
         self._namespaces: dict[str, dict[str, T]] = {}
         self.by_uid: dict[str, T] = {}
         self.has_listed, self.is_watching = asyncio.Event(), False
@@ -67,8 +68,9 @@ class Informer(Generic[T]):
         return found
 
     async def uids(self, namespace: str = "") -> set[str]:
-        """Return what the API server has now."""
-        return {each.metadata.uid async for _, page in self._list(namespace) for each in page}
+        """Return what the API server has now, including what cannot be read."""
+        pages = self._list(namespace)
+        return {decode(each, Object).metadata.uid async for page in pages for each in page.items}
 
     async def run(self) -> None:
         said, must_list = "", True
@@ -84,24 +86,22 @@ class Informer(Generic[T]):
                     log.warning("cannot follow %s: %s", self._kind.PLURAL, said := str(error))
                 await asyncio.sleep(RETRY_S)
 
-    async def _list(self, namespace: str) -> AsyncIterator[tuple[int, list[T]]]:
+    async def _list(self, namespace: str) -> AsyncIterator[_Page]:
         more: dict[str, object] | None = {}
         while more is not None:
             query = {**self._query, "limit": PAGE, **more}
             answer = await self._api.call("GET", self._kind.path(namespace), query=query)
-            page = msgspec.json.decode(answer, type=_Page)
-            yield (
-                int(page.metadata["resourceVersion"]),
-                [*filter(None, map(self._read, page.items))],
-            )
+            yield (page := decode(answer, _Page))
             more = {"continue": token} if (token := page.metadata.get("continue")) else None
 
     async def _replace_all(self) -> None:
-        pages = [each async for each in self._list("")]
-        listed = {each.metadata.uid: each for _, page in pages for each in page}
-        self._version = pages[0][0]
+        listed: dict[str, T] = {}
+        async for page in self._list(""):
+            listed |= {e.metadata.uid: e for e in filter(None, map(self._read, page.items))}
+        self._version = int(page.metadata["resourceVersion"])
         for old in list(self.by_uid.values()):
-            if old != listed.get(old.metadata.uid):  # even a newer one: etcd may have been restored
+            new = listed.get(old.metadata.uid)
+            if new is None or new.version != old.version:  # even if older: etcd may be restored
                 self._remove(old)
         for each in listed.values():
             self._put(each)
@@ -113,13 +113,13 @@ class Informer(Generic[T]):
         async with aclosing(self._api.lines(self._kind.path(), query, WATCH_S + CALL_S)) as lines:
             async for line in lines:
                 try:
-                    event = msgspec.json.decode(line, type=_Event)
+                    event = decode(line, _Event)
                 except msgspec.DecodeError:
                     raise ApiError(0, "a watch was cut in the middle of an event") from None
                 if event.type == "ERROR":
                     failure = msgspec.json.decode(event.object)
                     raise ApiError(failure["code"], failure["message"])
-                seen = msgspec.json.decode(event.object, type=Object)
+                seen = decode(event.object, Object)
                 self._version = seen.version
                 found = self._read(event.object) if event.type in ("ADDED", "MODIFIED") else None
                 if found is not None:
@@ -130,8 +130,8 @@ class Informer(Generic[T]):
     def _read(self, data: msgspec.Raw) -> T | None:
         """One tenant's unreadable object must not stop the others'. It counts as missing."""
         try:
-            return self._decoder.decode(data)
-        except (msgspec.ValidationError, RecursionError) as error:
+            return decode(data, self._kind)
+        except msgspec.ValidationError as error:
             log.warning("ignored one of the %s: %r", self._kind.PLURAL, str(error)[:200])
             return None
 

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,10 @@ _PROBES = ("livenessProbe", "readinessProbe", "startupProbe")
 
 @dataclass(frozen=True)
 class Spiffe:
-    audience: str
-    driver: str
-    socket: str
+    audience: str | None = None
+    """With none, no runtime fetches an identity."""
+    driver: str = "csi.spiffe.io"
+    socket: str = "spire-agent.sock"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,10 @@ class RuntimeSettings:
     bundle_image: str
     cell: str
     roots: Sequence[str]
-    spiffe: Spiffe | None = None
+    spiffe: Spiffe = Spiffe()
+    pull_policy: str = "IfNotPresent"
+    pull_secrets: Sequence[str] = ()
+    sidecar_resources: Json = field(default_factory=dict)
 
 
 def inject(
@@ -46,14 +51,17 @@ def inject(
     spec, metadata = pod["spec"], pod["metadata"]
     if mode not in ("run", "sidecar"):
         raise InvalidInput(f"the label {names.RUNTIME} must be `run` or `sidecar`")
-    if problem := next(_ways_round(spec), None):
-        raise InvalidInput(f"a governed pod cannot have {problem}")
+    _refuse_ways_round(spec, settings)
+    for name, value in _labels(key).items():
+        if metadata.setdefault("labels", {}).setdefault(name, value) != value:
+            raise InvalidInput(f"only the controller sets the label {name}")
     annotations, volumes = metadata.get("annotations", {}), _volumes(settings)
     options = _options(key, controllers, settings, annotations.get(names.EXPOSE, ""))
     if mode == "run":
-        volumes["runtime"] = {"image": {"reference": settings.bundle_image}}
+        volumes["runtime"] = {
+            "image": {"reference": settings.bundle_image, "pullPolicy": settings.pull_policy}
+        }
         agent = _agent(spec["containers"], annotations.get(names.CONTAINER))
-        is_unconfined = len(_containers(spec)) > 1 or _runs_commands_beside_it(agent)
         agent["command"] = [
             f"{FOLDER}-runtime/bin/coordinator",
             "run",
@@ -63,25 +71,48 @@ def inject(
         ]
         _equip(agent, volumes)
     else:
-        is_unconfined, variables = True, agent_variables(PROXY, BUNDLE)
+        variables = agent_variables(PROXY, BUNDLE)
         for each in _containers(spec):
             kept = [one for one in each.get("env", ()) if one["name"] not in variables]
             each["env"] = [*kept, *({"name": k, "value": v} for k, v in variables.items())]
             each.setdefault("volumeMounts", []).append(_mount("roots", is_read_only=True))
-        _equip(sidecar := _sidecar(settings.image, options), volumes)
+        _equip(sidecar := _sidecar(settings, options), volumes)
         spec["initContainers"] = [sidecar, *spec.get("initContainers", ())]
     spec.setdefault("volumes", []).extend({"name": PREFIX + k, **v} for k, v in volumes.items())
-    own = {names.ROLE: "sandbox", names.WORKSPACE: key.workspace, names.SANDBOX: key.id}
-    metadata.setdefault("labels", {}).update(
-        own | ({names.UNCONFINED: "true"} if is_unconfined else {})
-    )
+    for secret in ({"name": each} for each in settings.pull_secrets):
+        if secret not in spec.setdefault("imagePullSecrets", []):
+            spec["imagePullSecrets"].append(secret)
+
+
+def check_injected(pod: Json, key: SandboxKey, settings: RuntimeSettings) -> None:
+    """Judge a pod again once every other webhook has changed it too."""
+    if not _labels(key).items() <= pod["metadata"]["labels"].items():
+        raise InvalidInput(f"only the controller sets the labels {', '.join(_labels(key))}")
+    spec = deepcopy(pod["spec"])
+    allowed = own = {PREFIX + name for name in (*_volumes(settings), "runtime")}
+    spec["volumes"] = [each for each in spec.get("volumes", ()) if each["name"] not in own]
+    for each in _containers(spec):
+        mounts = each.get("volumeMounts", ())
+        each["volumeMounts"] = [one for one in mounts if one["name"] not in allowed]
+        if any(one["name"] in own - {f"{PREFIX}roots"} for one in mounts):  # it is the runtime's
+            allowed = {f"{PREFIX}roots"}
+    _refuse_ways_round(spec, settings)
+
+
+def _labels(key: SandboxKey) -> dict[str, str]:
+    return {names.ROLE: "sandbox", names.WORKSPACE: key.workspace, names.SANDBOX: key.id}
 
 
 def _containers(spec: Json) -> list[Json]:
     return [*spec.get("initContainers", ()), *spec["containers"]]
 
 
-def _ways_round(spec: Json) -> Iterator[str]:
+def _refuse_ways_round(spec: Json, settings: RuntimeSettings) -> None:
+    if problem := next(_ways_round(spec, settings.spiffe.driver), None):
+        raise InvalidInput(f"a governed pod cannot have {problem}")
+
+
+def _ways_round(spec: Json, spiffe_driver: str) -> Iterator[str]:
     yield from (
         name for name in ("hostNetwork", "hostPID", "shareProcessNamespace") if spec.get(name)
     )
@@ -100,6 +131,10 @@ def _ways_round(spec: Json) -> Iterator[str]:
             if mount["name"].startswith(PREFIX) or mount.get("mountPath", "").startswith(FOLDER):
                 yield f"a volume whose name starts with {PREFIX}, or that is mounted at {FOLDER}*"
     for volume in spec.get("volumes", ()):
+        if "hostPath" in volume:
+            yield "a hostPath volume"
+        if volume.get("csi", {}).get("driver") == spiffe_driver:
+            yield f"a volume of its own from {spiffe_driver}"
         sources = volume.get("projected", {}).get("sources", ())
         if any(
             one.get("serviceAccountToken", {}).get("audience") == names.AUDIENCE for one in sources
@@ -124,12 +159,6 @@ def _agent(containers: list[Json], name: str | None) -> Json:
     return agent
 
 
-def _runs_commands_beside_it(agent: Json) -> bool:
-    """The kubelet starts these outside the confinement."""
-    hooks = [each for each in agent.get("lifecycle", {}).values() if isinstance(each, dict)]
-    return any("exec" in each for each in (*(agent.get(name, {}) for name in _PROBES), *hooks))
-
-
 def _volumes(settings: RuntimeSettings) -> dict[str, Json]:
     token = {"audience": names.AUDIENCE, "expirationSeconds": TOKEN_LIFE_S, "path": "token"}
     volumes: dict[str, Json] = {
@@ -137,7 +166,7 @@ def _volumes(settings: RuntimeSettings) -> dict[str, Json]:
         "roots": {"emptyDir": {"sizeLimit": "4Mi"}},
         "token": {"projected": {"sources": [{"serviceAccountToken": token}]}},
     }
-    if settings.spiffe is not None:
+    if settings.spiffe.audience:
         volumes["spiffe"] = {"csi": {"driver": settings.spiffe.driver, "readOnly": True}}
     return volumes
 
@@ -157,7 +186,7 @@ def _options(
         *(f"--listen=[$(COORDINATOR_POD_IP)]:{names.RUNTIME_PORT}", f"--proxy={PROXY}"),
         *(f"--expose={each}" for each in ports),
     ]
-    if (spiffe := settings.spiffe) is not None:
+    if (spiffe := settings.spiffe).audience:
         options.append(f"--spiffe-socket={FOLDER}-spiffe/{spiffe.socket}")
         options.append(f"--spiffe-audience={spiffe.audience}")
     return options
@@ -177,19 +206,17 @@ def _equip(container: Json, volumes: dict[str, Json]) -> None:
     container.setdefault("volumeMounts", []).extend(mounts)
 
 
-def _sidecar(image: str, options: list[str]) -> Json:
+def _sidecar(settings: RuntimeSettings, options: list[str]) -> Json:
     """Its probe holds the other containers back until an active owner has sent the CA bundle."""
     has_roots = {"exec": {"command": ["test", "-s", str(BUNDLE)]}}
     return {
         "name": f"{PREFIX}runtime",
-        "image": image,
+        "image": settings.image,
+        "imagePullPolicy": settings.pull_policy,
         "restartPolicy": "Always",
         "args": ["runtime", *options],
         "startupProbe": has_roots | {"periodSeconds": 1, "failureThreshold": 2**31 - 1},
-        "resources": {
-            "requests": {"cpu": "10m", "memory": "48Mi"},
-            "limits": {"cpu": "1", "memory": "256Mi"},
-        },
+        "resources": settings.sidecar_resources,
         "securityContext": {
             "runAsNonRoot": True,
             "runAsUser": SIDECAR_USER,

@@ -42,7 +42,7 @@ class View(NamedTuple):
     """None if its workspace is not live."""
     now: datetime
     opened_by: str | None = None
-    """A NetworkPolicy that gives egress to a pod which nothing else confines."""
+    """A NetworkPolicy that gives its pod egress."""
     may_sleep: bool = True
 
     @property

@@ -17,12 +17,10 @@ SUSPEND_AFTER_IDLE = "sandbox-coordinator/suspend-after-idle"
 CONTAINER = "sandbox-coordinator/container"
 EXPOSE = "sandbox-coordinator/expose"
 
-# The controller sets these labels on a pod.
+# The controller sets these labels on a pod, and lets nobody else set or change them.
 ROLE = "sandbox-coordinator/role"
 WORKSPACE = "sandbox-coordinator/workspace"
 SANDBOX = "sandbox-coordinator/sandbox"
-UNCONFINED = "sandbox-coordinator/unconfined"
-"""Something in the pod runs outside `coordinator run`, so only NetworkPolicy holds it."""
 
 # The controller sets these annotations on a Sandbox.
 SUSPENDED = "sandbox-coordinator/suspended"

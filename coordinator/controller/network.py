@@ -34,8 +34,11 @@ async def ensure(
 
 
 def opened_by(cluster: Cluster, namespace: str, labels: dict[str, str]) -> str | None:
-    """Name a NetworkPolicy that allows egress from a pod which depends on having none."""
-    for each in cluster.network_policies.within(namespace) if names.UNCONFINED in labels else ():
+    """Name a NetworkPolicy that allows egress from a governed pod.
+
+    `coordinator run` is no exception, since it runs in the tenant's image and environment.
+    """
+    for each in cluster.network_policies.within(namespace):
         allows = each.spec.egress and "Egress" in each.spec.policy_types
         is_ours = each.metadata.name == names.NETWORK_POLICY  # which is about to be put back
         if allows and not is_ours and each.spec.pod_selector.matches(labels):
@@ -45,7 +48,6 @@ def opened_by(cluster: Cluster, namespace: str, labels: dict[str, str]) -> str |
 
 def opening(name: str) -> str:
     return (
-        f"NetworkPolicy {name} allows egress from its pod, in which not everything runs under "
-        "`coordinator run`; if a SandboxTemplate made that, set its networkPolicyManagement to "
-        "Unmanaged"
+        f"NetworkPolicy {name} allows egress from its pod; if a SandboxTemplate made that, set its "
+        "networkPolicyManagement to Unmanaged"
     )

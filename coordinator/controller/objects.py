@@ -1,6 +1,6 @@
 """The parts of Kubernetes objects that the controller reads. The rest is never kept."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -88,7 +88,17 @@ class PodTemplate(_Part, frozen=True):
 class SandboxSpec(_Part, frozen=True):
     pod_template: PodTemplate = PodTemplate()
     operating_mode: str = "Running"
-    shutdown_time: datetime | None = None
+    shutdown_text: str | None = field(name="shutdownTime", default=None)
+
+    @property
+    def shutdown_time(self) -> datetime | None:
+        """The API server accepts times that Python does not, as in year 0. Those have passed."""
+        if self.shutdown_text is None:
+            return None
+        try:
+            return datetime.fromisoformat(self.shutdown_text.upper()).astimezone(UTC)
+        except (ValueError, OverflowError):
+            return datetime.fromtimestamp(0, UTC)
 
 
 class SandboxStatus(_Part, frozen=True):
@@ -181,7 +191,10 @@ class SandboxPolicy(Object, frozen=True, dict=True):
 
     @cached_property
     def document(self) -> bytes:
-        return msgspec.json.encode(self.spec, order="sorted")
+        try:
+            return msgspec.json.encode(self.spec, order="sorted")
+        except RecursionError:
+            return b'"too deeply nested"'
 
     @cached_property
     def digest(self) -> bytes:

@@ -20,12 +20,21 @@ from coordinator.errors import Refused
 from coordinator.protocol.enums import Phase, Reason
 from coordinator.protocol.values import SandboxKey, digest_of
 
-_NEED_NO_CONFIRMATION = (
-    *(Step.ADD_FINALIZER, Step.NOTE_SUSPENDING, Step.NOTE_RESUMED, Step.STOP_POD, Step.START_POD),
-    *(Step.ENROL, Step.SUSPEND_IF_IDLE),
-)
-"""The API server refuses each of the first if the Sandbox has changed. A pod's token, or the
-sandbox's owner, decides the last two."""
+
+def _needs_confirmation(step: Step, view: View) -> bool:
+    """The API server refuses a stale patch, an owner decides on idleness, and the cell admits a
+    sandbox only once. Every other step would do harm if the watches or the log were behind.
+    """
+    is_first_pod = step is Step.ENROL and view.row is None
+    return not is_first_pod and step not in (Step.ADD_FINALIZER, Step.SUSPEND_IF_IDLE)
+
+
+def _asked(view: View | None) -> object:
+    return view and (
+        view.sandbox.metadata.generation,
+        view.note,
+        view.pod and view.pod.metadata.uid,
+    )
 
 
 class Sandboxes:
@@ -37,6 +46,8 @@ class Sandboxes:
             lambda name: cluster.policies.refresh(*name)
         )
         self._revised_at: dict[SandboxKey, float] = {}
+        self._ungoverned_at: dict[SandboxKey, int] = {}
+        """The version of each Sandbox whose pod was found to have no runtime."""
 
     def view(self, key: SandboxKey) -> View | None:
         cluster, cell = self._cluster, self._cell
@@ -56,18 +67,23 @@ class Sandboxes:
     async def _reconcile(self, key: SandboxKey) -> None:
         """Take one step. Whatever it changes brings the key back for the next."""
         if (view := self.view(key)) is None:
+            self._forget(key)
             return await self._delete_if_orphaned(key)
-        if (step := next_step(view)) and step not in _NEED_NO_CONFIRMATION:
-            await self._confirm(view, step)
-            if (view := self.view(key)) is None or next_step(view) is not step:
+        if (step := next_step(view)) and _needs_confirmation(step, view):
+            await self._read_afresh(view, step)
+            asked = _asked(self.view(key))
+            if step is not Step.REVISE:  # which names the revision that it replaces
+                await self._cell.catch_up()  # last, so that the row is no older than the objects
+            view = self.view(key)
+            if view is None or _asked(view) != asked or next_step(view) is not step:
                 return self.queue.add(key)
         if step is not None:
             return await self._take(step, key, view)
         self._set_timers(key, view)
-        return await self._require_governed(view)
+        return await self._require_governed(key, view)
 
-    async def _confirm(self, view: View, step: Step) -> None:
-        """Read afresh what a step rests on. Another controller may have seen newer objects."""
+    async def _read_afresh(self, view: View, step: Step) -> None:
+        """Read the objects that a step rests on. Another controller may have seen newer objects."""
         cluster, own = self._cluster, view.sandbox.metadata
         has_its_labels = view.terms and view.row and view.terms.labels == dict(view.row.labels)
         if step is not Step.REVISE or not (has_its_labels and view.terms and view.terms.labels):
@@ -76,8 +92,6 @@ class Sandboxes:
             await self._policies.read((own.namespace, policy))
         elif step in (Step.REVOKE, Step.RESUME, Step.SUSPEND):
             await cluster.pods.refresh(own.namespace, own.name)
-        elif step is Step.REMOVE_FINALIZER and view.row is None:
-            await self._cell.catch_up()
         elif step is Step.STOP_EXPOSED_POD:
             await cluster.network_policies.refresh(own.namespace, view.opened_by or "")
 
@@ -212,16 +226,23 @@ class Sandboxes:
             if seconds > 0:
                 self.queue.add_after(key, seconds)
 
-    async def _require_governed(self, view: View) -> None:
-        own = view.sandbox.metadata
+    async def _require_governed(self, key: SandboxKey, view: View) -> None:
+        own, version = view.sandbox.metadata, view.sandbox.version
         if view.pod is None and view.sandbox.status.pod_ips and not own.deletion_timestamp:
-            pod = await self._cluster.pods.refresh(own.namespace, own.name)
-            if pod is not None and names.SANDBOX not in pod.metadata.labels:
-                why = "its pod is older than the label, and has no runtime; delete the pod"
-                raise Waiting("ungoverned", why)
+            if self._ungoverned_at.get(key) != version:
+                pod = await self._cluster.pods.refresh(own.namespace, own.name)
+                if pod is None or names.SANDBOX in pod.metadata.labels:
+                    return
+                self._ungoverned_at[key] = version
+            why = "its pod is older than the label, and has no runtime; delete the pod"
+            raise Waiting("ungoverned", why)
+
+    def _forget(self, key: SandboxKey) -> None:
+        self._revised_at.pop(key, None)
+        self._ungoverned_at.pop(key, None)
+        self.queue.cancel_timer(key)
 
     async def _delete_if_orphaned(self, key: SandboxKey) -> None:
-        self._revised_at.pop(key, None)
         row, namespace = self._cell.row(key), self._cluster.namespaces.by_uid.get(key.workspace)
         is_ours = namespace is not None and self._cell.has_workspace(key.workspace)
         if namespace and is_ours and row and row.goal is not Phase.DELETED:

@@ -15,7 +15,7 @@ from coordinator.controller import names, network
 from coordinator.controller.api_server import ApiError
 from coordinator.controller.cell import Cell
 from coordinator.controller.cluster import Cluster
-from coordinator.controller.injection import Json, RuntimeSettings, inject
+from coordinator.controller.injection import Json, RuntimeSettings, check_injected, inject
 from coordinator.controller.objects import Metadata, Namespace, NetworkPolicy, NetworkPolicySpec
 from coordinator.controller.shared_reads import SharedReads
 from coordinator.errors import InvalidInput
@@ -30,6 +30,7 @@ class _Request(msgspec.Struct, rename="camel"):
     uid: str
     namespace: str
     object: dict[str, Any]
+    operation: str
     dry_run: bool = False
 
 
@@ -51,6 +52,7 @@ class Webhook:
         app = web.Application(client_max_size=MAX_REVIEW_BYTES)
         app.router.add_post("/pods", partial(_review, self._govern_pod))
         app.router.add_post("/sandboxes", partial(_review, _pass_the_label_on))
+        app.router.add_post("/labelled-pods", partial(_review, self._check_pod))
         await (runner := web.AppRunner(app, access_log=None)).setup()
         try:
             try:
@@ -61,48 +63,65 @@ class Webhook:
         finally:
             await runner.cleanup()
 
-    async def _govern_pod(self, request: _Request) -> None:
-        """The namespace is read afresh, because one of the same name may have replaced it."""
-        pod, own = request.object, msgspec.convert(request.object["metadata"], Metadata)
-        sandbox = own.controller_of_kind("Sandbox")
-        if sandbox is None or (namespace := await self._namespaces.read(request.namespace)) is None:
-            raise InvalidInput("it is not the pod of a Sandbox in a namespace that exists")
-        mode = (namespace.metadata.labels | own.labels).get(names.RUNTIME, "run")
-        key, controllers = SandboxKey(namespace.metadata.uid, sandbox), self._cell.own_keys()
-        inject(pod, mode, key, [*map(str, controllers)], self._settings)
-        if name := network.opened_by(self._cluster, request.namespace, pod["metadata"]["labels"]):
-            raise InvalidInput(network.opening(name))
+    async def _govern_pod(self, request: _Request) -> Json:
+        mode, key = await self._identify(request)
+        inject(request.object, mode, key, [*map(str, self._cell.own_keys())], self._settings)
         if not request.dry_run:
             await self._closed.read(request.namespace)
+        return request.object
+
+    async def _check_pod(self, request: _Request) -> None:
+        """The labels decide a pod's NetworkPolicy and its SPIFFE id, so they must be true."""
+        if request.operation != "CREATE":  # it is asked only about a change to one of them
+            own = f"{names.ROLE}, {names.WORKSPACE} and {names.SANDBOX}"
+            raise InvalidInput(f"the labels {own} cannot be changed")
+        _, key = await self._identify(request)
+        check_injected(pod := request.object, key, self._settings)
+        if name := network.opened_by(self._cluster, request.namespace, pod["metadata"]["labels"]):
+            raise InvalidInput(network.opening(name))
+
+    async def _identify(self, request: _Request) -> tuple[str, SandboxKey]:
+        """The namespace is read afresh, because one of the same name may have replaced it."""
+        own = msgspec.convert(request.object["metadata"], Metadata)
+        sandbox = own.controller_of_kind("Sandbox")
+        if sandbox and (namespace := await self._namespaces.read(request.namespace)):
+            labels = namespace.metadata.labels | own.labels
+            if names.RUNTIME in labels:
+                return labels[names.RUNTIME], SandboxKey(namespace.metadata.uid, sandbox)
+        raise InvalidInput("it is not the pod of a governed Sandbox")
 
     async def _close_egress(self, namespace: str) -> None:
         found = await self._api.get(NetworkPolicy, namespace, names.NETWORK_POLICY)
         await network.ensure(self._api, found, namespace, self._deny)
 
 
-async def _pass_the_label_on(request: _Request) -> None:
+async def _pass_the_label_on(request: _Request) -> Json:
     """A pod gets only its template's labels, and a webhook can be limited only by a label."""
     template = request.object["spec"]["podTemplate"].setdefault("metadata", {})
     mode = request.object["metadata"]["labels"][names.RUNTIME]
     template.setdefault("labels", {})[names.RUNTIME] = mode
+    return request.object
 
 
-async def _review(change: Callable[[_Request], Awaitable[None]], http: web.Request) -> web.Response:
+async def _review(
+    judge: Callable[[_Request], Awaitable[Json | None]], http: web.Request
+) -> web.Response:
+    """`judge` returns the object if it has changed it."""
     try:
         request = msgspec.json.decode(await http.read(), type=_Review).request
     except (msgspec.DecodeError, RecursionError):
         raise web.HTTPBadRequest(text="the body must be an AdmissionReview") from None
     try:
-        await change(request)
-        parts = ("metadata", "spec")
-        patch = [
-            {"op": "replace", "path": f"/{each}", "value": request.object[each]} for each in parts
-        ]
-        encoded = base64.b64encode(msgspec.json.encode(patch)).decode()
-        answer: Json = {"allowed": True, "patchType": "JSONPatch", "patch": encoded}
+        answer: Json = {"allowed": True}
+        if new := await judge(request):
+            patch = [
+                {"op": "replace", "path": f"/{e}", "value": new[e]} for e in ("metadata", "spec")
+            ]
+            encoded = base64.b64encode(msgspec.json.encode(patch)).decode()
+            answer |= {"patchType": "JSONPatch", "patch": encoded}
     except (InvalidInput, ApiError) as error:
         answer = {"allowed": False, "status": {"code": 403, "message": str(error)}}
-    except (LookupError, TypeError, AttributeError, msgspec.ValidationError):
+    except (LookupError, TypeError, AttributeError, RecursionError, msgspec.ValidationError):
         answer = {"allowed": False, "status": {"code": 400, "message": "the object is malformed"}}
     kind = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
     return web.json_response(kind | {"response": answer | {"uid": request.uid}})

@@ -14,7 +14,8 @@ K = TypeVar("K", bound=Hashable)
 
 AT_ONCE = 64
 """For each tenant, so that one whose pods do not answer delays no other."""
-FIRST_RETRY_S, LONGEST_RETRY_S = 0.05, 10.0
+RETRY_S, RETRY_REFUSED_S = (0.05, 10.0), (1.0, 60.0)
+"""The shortest wait and the longest. A refusal, such as for a full quota, usually lasts."""
 RETRY_SHARE = 0.1
 """A retry waits for this share of the time for which the key has been failing."""
 
@@ -56,6 +57,10 @@ class WorkQueue(Generic[K]):
                 earlier[1].cancel()
             self._timers[key] = at, loop.call_later(seconds, self._on_timer, key)
 
+    def cancel_timer(self, key: K) -> None:
+        if timer := self._timers.pop(key, None):
+            timer[1].cancel()
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             while True:
@@ -83,7 +88,8 @@ class WorkQueue(Generic[K]):
     def _note_failure(self, key: K, error: Exception) -> None:
         now = asyncio.get_running_loop().time()
         failing_s = now - self._failing_since.setdefault(key, now)
-        self.add_after(key, min(max(failing_s * RETRY_SHARE, FIRST_RETRY_S), LONGEST_RETRY_S))
+        shortest_s, longest_s = RETRY_REFUSED_S if isinstance(error, Refused) else RETRY_S
+        self.add_after(key, min(max(failing_s * RETRY_SHARE, shortest_s), longest_s))
         match error:
             case ApiError(status=HTTPStatus.CONFLICT | HTTPStatus.NOT_FOUND):
                 return  # the object has changed, and its watch will say how

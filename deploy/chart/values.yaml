@@ -2,7 +2,7 @@ image:
   repository: sandbox-coordinator
   tag: ""  # the chart's appVersion
   pullPolicy: IfNotPresent
-  pullSecrets: []
+  pullSecrets: []  # such as [{name: registry}]; each governed namespace needs them too
 
 # coordinator.toml, less [keys]. A file that it names is an entry of each component's Secret, and
 # where it names a password_file or sentinel_password_file, each component's `user` is the username.
@@ -34,6 +34,9 @@ controller:
   secret: coordinator-controller
   user: controller
   bundleImage: ""  # the Dockerfile's runtime-bundle target; by default, `image` with -runtime added
+  sidecarResources:  # of each sidecar runtime
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {cpu: 500m, memory: 256Mi}
   peerNamespaces: []  # other namespaces whose supervisors may dial runtimes
   spiffe:
     audience: ""  # if set, each runtime fetches a JWT-SVID for it
@@ -146,7 +149,7 @@ networkPolicy:
   borrowers: []  # ingress to the credential service from supervisors outside this release
   tokenServices: []  # the credential service's egress, for token exchanges
   kubernetes:  # the controller's and the bootstrap's egress to the API server
-    - ports: [{port: 443}, {port: 6443}]
+    - ports: [{port: 443}, {port: 6443}, {port: 8443}, {port: 16443}]
   sandboxes:  # supervisors' and the controller's egress to runtimes
     - to:
         - namespaceSelector: {}

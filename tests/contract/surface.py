@@ -151,6 +151,7 @@ def _files():
 def _metrics():
     """Name each instrument as Prometheus shows it."""
     import_module("coordinator.worker.metrics")
+    import_module("coordinator.controller.api_server")
     for instrument in meter._instruments:
         unit = {"": "", "s": "_seconds"}[instrument._unit]
         total = "_total" if isinstance(instrument, Counter) else ""

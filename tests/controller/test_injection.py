@@ -8,21 +8,24 @@ import pytest
 from coordinator import InvalidInput, SigningKey
 from coordinator.cli import load_command
 from coordinator.controller import names
-from coordinator.controller.injection import RuntimeSettings, Spiffe, inject
+from coordinator.controller.injection import RuntimeSettings, Spiffe, check_injected, inject
 from coordinator.controller.objects import Requirement, Selector
 from coordinator.controller.policies import verdict
 from coordinator.protocol.values import SandboxKey
 
 KEY = str(SigningKey.generate().public)
 SETTINGS = RuntimeSettings("image", "bundle", "default", [KEY])
+OWN = SandboxKey("workspace", "sandbox")
 AGENT = {"name": "agent", "command": ["python"], "args": ["agent.py"]}
 TOKEN = {"projected": {"sources": [{"serviceAccountToken": {"audience": names.AUDIENCE}}]}}
 
 
-def governed(mode="run", agent=(), annotations=(), settings=SETTINGS, **spec):
+def governed(mode="run", agent=(), annotations=(), labels=(), settings=SETTINGS, **spec):
     spec = {"containers": [AGENT | dict(agent)], **spec}
-    pod = deepcopy({"metadata": {"annotations": dict(annotations)}, "spec": spec})
-    inject(pod, mode, SandboxKey("workspace", "sandbox"), [KEY], settings)
+    pod = deepcopy(
+        {"metadata": {"annotations": dict(annotations), "labels": dict(labels)}, "spec": spec}
+    )
+    inject(pod, mode, OWN, [KEY], settings)
     return pod
 
 
@@ -41,18 +44,31 @@ def test_only_the_runtimes_container_gets_its_key_its_token_and_the_workload_api
     assert (str(given["listen"]), given["spiffe_socket"].name) == ("10.0.0.1:7443", "agent.sock")
 
 
+def test_the_runtimes_images_are_pulled_and_sized_as_the_chart_says():
+    sizes = {"limits": {"cpu": "500m"}}
+    settings = replace(SETTINGS, pull_policy="Never", pull_secrets="ab", sidecar_resources=sizes)
+    spec = governed("sidecar", settings=settings, imagePullSecrets=[{"name": "b"}])["spec"]
+    assert spec["imagePullSecrets"] == [{"name": "b"}, {"name": "a"}]
+    [runtime] = spec["initContainers"]
+    assert (runtime["imagePullPolicy"], runtime["resources"]) == ("Never", sizes)
+    assert governed(settings=settings)["spec"]["volumes"][-1]["image"]["pullPolicy"] == "Never"
+
+
+@pytest.mark.parametrize("mode", ["run", "sidecar"])
 @pytest.mark.parametrize(
-    ("changes", "is_unconfined"),
+    ("added", "cause"),
     [
-        ({}, False),
-        ({"initContainers": [{"name": "setup"}]}, True),
-        ({"agent": {"livenessProbe": {"exec": {}}}}, True),
-        ({"agent": {"lifecycle": {"preStop": {"exec": {}}, "stopSignal": "SIGINT"}}}, True),
-        ({"mode": "sidecar"}, True),
+        ({"securityContext": {"capabilities": {"add": ["NET_ADMIN"]}}}, "NET_ADMIN"),
+        ({"volumeMounts": [{"name": "coordinator-state", "mountPath": "/s"}]}, "starts with"),
     ],
 )
-def test_a_pod_is_marked_if_anything_in_it_runs_outside_the_confinement(changes, is_unconfined):
-    assert (names.UNCONFINED in governed(**changes)["metadata"]["labels"]) == is_unconfined
+def test_what_a_later_webhook_adds_is_judged_too(mode, added, cause):
+    check_injected(pod := governed(mode, initContainers=[{"name": "setup"}]), OWN, SETTINGS)
+    with pytest.raises(InvalidInput, match="only the controller sets the labels"):
+        check_injected(pod, OWN._replace(workspace="another"), SETTINGS)
+    pod["spec"]["initContainers"].insert(0, {"name": "mesh", **added})
+    with pytest.raises(InvalidInput, match=cause):
+        check_injected(pod, OWN, SETTINGS)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +87,9 @@ def test_a_pod_is_marked_if_anything_in_it_runs_outside_the_confinement(changes,
             {"agent": {"volumeMounts": [{"name": "a", "mountPath": "/.coordinator-runtime/bin"}]}},
             "mounted at",
         ),
+        ({"labels": {names.ROLE: "worker"}}, "only the controller sets"),
+        ({"volumes": [{"hostPath": {"path": "/run"}}]}, "hostPath"),
+        ({"volumes": [{"csi": {"driver": "csi.spiffe.io"}}]}, "of its own from csi.spiffe.io"),
         ({"volumes": [TOKEN]}, "a token of its own"),
         ({"agent": {"command": None}}, "needs a `command`"),
         ({"agent": {"readinessProbe": {"httpGet": {}}}}, "could never pass"),

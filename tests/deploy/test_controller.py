@@ -1,6 +1,7 @@
 """A Sandbox's whole life, with agent-sandbox's own controller and the installed chart."""
 
 import asyncio
+import json
 import ssl
 import time
 from datetime import UTC, datetime
@@ -143,7 +144,13 @@ async def claim_from_a_warm_pool(k):
     template = k.sandbox("warm")["spec"]["podTemplate"]
     pool = extension("SandboxWarmPool", "warm", replicas=1, sandboxTemplateRef={"name": "warm"})
     await k.cluster.apply(
-        [extension("SandboxTemplate", "warm", podTemplate=template), pool], "agents"
+        [
+            extension(
+                "SandboxTemplate", "warm", podTemplate=template, networkPolicyManagement="Unmanaged"
+            ),
+            pool,
+        ],
+        "agents",
     )
     name = (await k.agent("warm")).name
     waiting = await k.session("agents", name, phase="active", reason="unclaimed")
@@ -228,6 +235,46 @@ async def opt_one_sandbox_in_with_a_sidecar(k):
     assert await k.read(Pod.path("mixed", "side")) is None
 
 
+async def nobody_else_sets_a_pods_labels(k):
+    for part in ("", "/status"):
+        for changed in ({names.ROLE: "worker"}, {names.SANDBOX: None}, {names.WORKSPACE: "other"}):
+            with pytest.raises(ApiError, match="cannot be changed"):
+                await k.kubelet.call(
+                    "PATCH", Pod.path("agents", "box") + part, {"metadata": {"labels": changed}}
+                )
+    await k.kubectl("label", "pod", "box", "-nagents", "another=label")
+    ids = (
+        {names.WORKSPACE: k.workspace},
+        {names.WORKSPACE: k.workspace, names.SANDBOX: k.first["sandbox"]},
+    )
+    for labels in ids:
+        with pytest.raises(ApiError, match="cannot be changed"):
+            await k.kubelet.call(
+                "PATCH", Pod.path("mixed", "plain"), {"metadata": {"labels": labels}}
+            )
+        forged = k.sandbox("forged")["spec"]["podTemplate"] | {
+            "metadata": {"name": "forged", "labels": labels}
+        }
+        with pytest.raises(ApiError, match="not the pod of a governed Sandbox"):
+            await k.kubelet.call("POST", Pod.path("mixed"), forged)
+
+
+async def a_tenants_huge_or_deep_object_stops_nothing(k):
+    policy = {"apiVersion": SandboxPolicy.API_VERSION, "kind": "SandboxPolicy"}
+    starts = k.controller.log().count("listening on")
+    for name, value in {"huge": f'"{"<" * 200_000}"', "deep": "[" * 9000 + "]" * 9000}.items():
+        text = json.dumps(policy | {"metadata": {"name": name}, "spec": {"a": "VALUE"}})
+        (file := k.folder / "policy.json").write_text(text.replace('"VALUE"', value))
+        await k.kubectl("create", "--raw", SandboxPolicy.path("mixed"), "-f", file)
+
+        async def is_invalid(name=name):
+            found = await k.api.get(SandboxPolicy, "mixed", name)
+            return [each.reason for each in found.status.conditions] == ["Invalid"]
+
+        await until(is_invalid)
+    assert k.controller.log().count("listening on") == starts
+
+
 async def recreate_the_namespace(k):
     await k.kubectl("delete", "namespace", "agents")
     async with k.controller_killed():
@@ -309,7 +356,8 @@ async def test_a_sandboxs_whole_life_with_the_controller_killed_between_steps(st
             *(apply_a_sandbox, edit_the_policy, suspend_and_resume_at_another_address),
             *(restart_the_container_and_then_replace_the_pod, upgrade_the_chart_with_a_secret),
             *(claim_from_a_warm_pool, sleep_when_idle_and_wake_for_a_request, finish_and_expire),
-            *(opt_one_sandbox_in_with_a_sidecar, recreate_the_namespace),
+            *(opt_one_sandbox_in_with_a_sidecar, nobody_else_sets_a_pods_labels),
+            *(a_tenants_huge_or_deep_object_stops_nothing, recreate_the_namespace),
             *(delete_and_leave_no_orphan, its_rights_are_narrow),
             *(an_expired_watch_is_noticed, run_two_controllers),
         ):

@@ -1,10 +1,10 @@
-"""Two controllers on a real cell, each cancelled at random, with watches that lag and expire."""
+"""Two controllers on a real cell, each cancelled at random, with watches and a log that lag."""
 
 import asyncio
 import json
 import os
 from collections import Counter
-from contextlib import nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from random import Random
 
 import pytest
@@ -147,6 +147,29 @@ class World:
         yield from rows.values()
 
 
+class Changed:
+    def __init__(self, original, **attributes):
+        vars(self).update(attributes, original=original)
+
+    def __getattr__(self, name):
+        return getattr(self.original, name)
+
+
+def with_a_late_log(connection, api):
+    @asynccontextmanager
+    async def reader(*given):
+        async def read(seconds):
+            records = await prompt.read(seconds)
+            if api.is_faulty and api.random.random() < 0.2:
+                await asyncio.sleep(api.random.uniform(0, 1))
+            return records
+
+        async with connection.bus.reader(*given) as prompt:
+            yield Changed(prompt, read=read)
+
+    return Changed(connection, bus=Changed(connection.bus, reader=reader))
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_the_cell_and_the_cluster_come_to_agree(deploy, monkeypatch, caplog, seed):
     async with deploy() as cell:
@@ -167,7 +190,12 @@ async def converge(cell, random, monkeypatch):
 
     async def run_and_be_killed(api):
         while True:
-            own = Cell(cell.connection, cell.authority, cell.config.key("authority"), 60)
+            own = Cell(
+                with_a_late_log(cell.connection, api),
+                cell.authority,
+                cell.config.key("authority"),
+                60,
+            )
             with suppress(TimeoutError):
                 async with asyncio.timeout(random.uniform(0.2, 3) if api.is_faulty else None):
                     await Controller(Cluster(api), own, None, ["here"]).run(None, None, {})

@@ -5,12 +5,16 @@
 {{- $args := list "controller" (printf "--listen=%s:9443" $.Values.listenOn) "--cert-file=controller.crt" "--key-file=controller.key"
   (printf "--image=%s:%s" $image.repository $tag)
   (printf "--bundle-image=%s" (.bundleImage | default (printf "%s-runtime:%s" $image.repository $tag)))
+  (printf "--pull-policy=%s" $image.pullPolicy) (printf "--sidecar-resources=%s" (toJson .sidecarResources))
 }}
+{{- range $image.pullSecrets }}
+{{- $args = append $args (printf "--pull-secret=%s" .name) }}
+{{- end }}
 {{- range prepend .peerNamespaces $.Release.Namespace }}
 {{- $args = append $args (printf "--peer-namespace=%s" .) }}
 {{- end }}
-{{- if .spiffe.audience }}
 {{- range $name, $value := .spiffe }}
+{{- if $value }}
 {{- $args = append $args (printf "--spiffe-%s=%s" $name $value) }}
 {{- end }}
 {{- end }}
@@ -48,27 +52,41 @@ metadata:
   labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
 rules:
   - {apiGroups: [sandbox-coordinator.dev], resources: [sandboxpolicies, sandboxsessions], verbs: [get, list, watch]}
+{{- $label := "sandbox-coordinator/runtime" }}
+{{- $has := dict }}
+{{- $lacks := dict }}
+{{- range list "runtime" "sandbox" "workspace" }}
+{{- $key := printf "sandbox-coordinator/%s" . }}
+{{- $_ := set $has . (dict "key" $key "operator" "Exists") }}
+{{- $_ := set $lacks . (dict "key" $key "operator" "DoesNotExist") }}
+{{- end }}
+{{- $pods := dict "path" "/pods"
+  "rule" (dict "apiGroups" (list "") "apiVersions" (list "v1") "resources" (list "pods") "operations" (list "CREATE"))
+  "condition" "has(object.metadata.ownerReferences) && object.metadata.ownerReferences.exists(o, o.kind == 'Sandbox' && o.apiVersion.startsWith('agents.x-k8s.io/'))"
+}}
+{{- $sandboxes := dict "path" "/sandboxes" "objects" (list $has.runtime)
+  "rule" (dict "apiGroups" (list "agents.x-k8s.io") "apiVersions" (list "v1beta1") "resources" (list "sandboxes") "operations" (list "CREATE" "UPDATE"))
+  "condition" (printf "object.metadata.?labels[?'%[1]s'].hasValue() && object.metadata.labels['%[1]s'] != object.spec.podTemplate.?metadata.?labels[?'%[1]s'].orValue('-')" $label)
+}}
+{{- $labelled := dict "path" "/labelled-pods"
+  "rule" (dict "apiGroups" (list "") "apiVersions" (list "v1") "resources" (list "pods" "pods/status") "operations" (list "CREATE" "UPDATE"))
+  "condition" "oldObject == null || ['role', 'workspace', 'sandbox'].exists(n, object.metadata.?labels[?'sandbox-coordinator/' + n].orValue('-') != oldObject.metadata.?labels[?'sandbox-coordinator/' + n].orValue('-'))"
+}}
+{{- range $kind, $hooks := dict
+  "Mutating" (dict
+    "pods-by-namespace" (merge (dict "namespaces" (list $has.runtime)) $pods)
+    "pods-by-label" (merge (dict "namespaces" (list $lacks.runtime) "objects" (list $has.runtime)) $pods)
+    "sandboxes" $sandboxes)
+  "Validating" (dict
+    "pods-of-a-sandbox" (merge (dict "objects" (list $has.sandbox)) $labelled)
+    "pods-of-a-workspace" (merge (dict "objects" (list $lacks.sandbox $has.workspace)) $labelled))
+}}
 ---
 apiVersion: admissionregistration.k8s.io/v1
-kind: MutatingWebhookConfiguration
+kind: {{ $kind }}WebhookConfiguration
 metadata: {name: sandbox-coordinator}
 webhooks:
-  {{- $label := "sandbox-coordinator/runtime" }}
-  {{- $has := dict "matchExpressions" (list (dict "key" $label "operator" "Exists")) }}
-  {{- $lacks := dict "matchExpressions" (list (dict "key" $label "operator" "DoesNotExist")) }}
-  {{- $pods := dict "path" "/pods"
-    "rule" (dict "apiGroups" (list "") "apiVersions" (list "v1") "resources" (list "pods") "operations" (list "CREATE"))
-    "condition" "has(object.metadata.ownerReferences) && object.metadata.ownerReferences.exists(o, o.kind == 'Sandbox' && o.apiVersion.startsWith('agents.x-k8s.io/'))"
-  }}
-  {{- $sandboxes := dict "path" "/sandboxes" "objects" $has
-    "rule" (dict "apiGroups" (list "agents.x-k8s.io") "apiVersions" (list "v1beta1") "resources" (list "sandboxes") "operations" (list "CREATE" "UPDATE"))
-    "condition" (printf "object.metadata.?labels[?'%[1]s'].hasValue() && object.metadata.labels['%[1]s'] != object.spec.podTemplate.?metadata.?labels[?'%[1]s'].orValue('-')" $label)
-  }}
-  {{- range $hook, $for := dict
-    "pods-by-namespace" (merge (dict "namespaces" $has) $pods)
-    "pods-by-label" (merge (dict "namespaces" $lacks "objects" $has) $pods)
-    "sandboxes" $sandboxes
-  }}
+  {{- range $hook, $for := $hooks }}
   - name: {{ $hook }}.sandbox-coordinator.dev
     admissionReviewVersions: [v1]
     failurePolicy: Fail
@@ -77,9 +95,10 @@ webhooks:
       caBundle: {{ $part.ca }}
       service: {namespace: {{ quote $.Release.Namespace }}, name: {{ quote $name }}, port: 9443, path: {{ $for.path }}}
     rules: [{{ toJson $for.rule }}]
-    namespaceSelector: {{ $for.namespaces | default dict | toJson }}
-    objectSelector: {{ $for.objects | default dict | toJson }}
+    namespaceSelector: {matchExpressions: {{ $for.namespaces | default list | toJson }}}
+    objectSelector: {matchExpressions: {{ $for.objects | default list | toJson }}}
     matchConditions: [{name: applies, expression: {{ toJson $for.condition }}}]
   {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -5,7 +5,7 @@ from unittest.mock import AsyncMock
 
 from coordinator import Fenced
 from coordinator.protocol import tokens
-from coordinator.protocol.claims import Activation, Grant, Proof, Receipt
+from coordinator.protocol.claims import Activation, Grant, Proof, Receipt, Termination
 from coordinator.protocol.values import digest_of
 from coordinator.sdk.fence import Fence
 from coordinator.sdk.verifier import Verifier
@@ -20,9 +20,9 @@ from tests.story import KEYS
 INPUTS = 16
 
 
-def _fence():
+def _fence(sandbox="box", **more):
     """Its nonce and its challenge are those of the history, in place of random ones."""
-    fence = Fence(RUNTIME, root=KEYS.root.public, sandbox="box", clock=ManualClock())
+    fence = Fence(RUNTIME, root=KEYS.root.public, sandbox=sandbox, clock=ManualClock(), **more)
     fence._nonce, fence._challenges = bytes(range(16)), {"challenge": None}
     return fence
 
@@ -86,6 +86,20 @@ def activations(fuzz):
         fence.freeze()
     fence.activate(samples["activation"])
     assert not fence.frozen
+
+
+@target(Termination, rounds=8)
+def terminations(fuzz):
+    for _ in range(INPUTS):
+        given = fuzz.token(corpus.recorded_history().tokens["termination"], KEYS.cell)
+        try:
+            cause = _fence("moves", generation="1").terminate(given.data)
+        except Fenced:
+            cause = None
+        else:
+            claims = parts_of(given.data)[1]
+            assert [claims[x] for x in ("sandbox", "generation", "cause")] == ["moves", "1", cause]
+        fuzz.record(given, cause is not None)
 
 
 @target(Proof, rounds=8)
