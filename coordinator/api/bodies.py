@@ -1,13 +1,13 @@
 """The API's request and response bodies."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import ConfigDict, Field, Strict, WithJsonSchema, model_validator
 
 from coordinator.protocol.codec import MAX_FIELDS
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.labels import LabelChanges, Labels, SelectorText
-from coordinator.protocol.replies import PoolStatus, ReplicaStatus, SandboxStatus
+from coordinator.protocol.replies import PoolStatus, ReplicaStatus, SandboxStatus, WorkspaceStatus
 from coordinator.protocol.values import (
     MAX_POLICY_BYTES,
     U64,
@@ -26,6 +26,9 @@ from coordinator.protocol.values import (
     Token,
 )
 
+T = TypeVar("T")
+
+HistoryEnd = Literal["start", "after", "trimmed", "recovery"]
 PolicyText = Annotated[str, Strict(), Field(max_length=MAX_POLICY_BYTES)]
 Guard = Annotated[Generation | None, Field(description="Refuse unless this is the current one.")]
 LargeInteger = Annotated[
@@ -173,6 +176,7 @@ class EventView(Model):
     pool: str | None = None
     cause: str | None = None
     message: str | None = None
+    asked_by: str | None = Field(None, description="The role and the holder of the key that asked.")
     actor: str | None = None
     actor_reason: str | None = None
 
@@ -182,8 +186,42 @@ class EventPage(Model):
     cursor: str
 
 
+class HistoryPage(EventPage):
+    next: str | None = Field(description="The `before` of the next page, or null at the end.")
+    end: HistoryEnd | None = Field(description="Why there is no next page.")
+
+
+class Listing(Model, Generic[T]):
+    items: list[T]
+    total: int
+    next: str | None = Field(description="The `after` of the next page, or null at the end.")
+
+
+class SandboxView(SandboxStatus):
+    frozen: str | None = Field(description="Why it may not be running, although it should be.")
+
+
 class ReplicaView(ReplicaStatus):
     lease_left_ms: int
+    lease_ends_ms: int
+
+
+class PoolView(PoolStatus):
+    phases: dict[str, int]
+
+
+class WorkspaceView(WorkspaceStatus):
+    phases: dict[str, int]
+    sandbox_quota: int | None
+    session_quota: int | None
+
+
+class CellHealth(Model):
+    cell: str
+    problem: str | None
+    seq: int
+    decided_ms: int
+    now_ms: int = Field(description="The log's time now. Measure ages by it.")
 
 
 class Overview(Model):
@@ -191,8 +229,9 @@ class Overview(Model):
     seq: int
     decided_ms: int
     phases: dict[str, int]
+    frozen: int
     waiting: dict[str, int]
-    pools: list[PoolStatus]
+    pools: list[PoolView]
     pool_count: int
     replicas: list[ReplicaView]
     replica_count: int

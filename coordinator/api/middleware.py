@@ -7,6 +7,7 @@ it is listed in `OPEN_PATHS`.
 import asyncio
 import base64
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,7 +16,8 @@ from starlette.datastructures import Headers, QueryParams
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coordinator.api.service import ApiService, Unauthenticated
+from coordinator.api.overview import PAGE_FILES
+from coordinator.api.service import ApiService, Caller, Unauthenticated
 from coordinator.errors import (
     CoordinatorError,
     InvalidInput,
@@ -31,6 +33,7 @@ from coordinator.telemetry.instrumentation import parent
 OPEN_PATHS = ("/healthz", "/readyz", "/.well-known/jwks.json")
 MAX_BODY_BYTES = 1024 * 1024
 BODY_TIMEOUT_S = 10.0
+PAGE_FILE_WAIT_S, HEALTH_WAIT_S = 1.0, 3.0
 
 _STATUS = {
     Reason.OUT_OF_SCOPE: 403,
@@ -92,8 +95,7 @@ class AuthMiddleware:
         scope["path"], headers = scope["raw_path"].decode("latin-1"), Headers(scope=scope)
         try:
             if scope["path"] not in OPEN_PATHS:
-                token = _token(headers, scope["method"])
-                scope["caller"] = await self._service.authenticate(token, _workspace(scope))
+                scope["caller"] = await self._authenticate(scope, _token(headers, scope["method"]))
             unread = [{"type": "http.request", "body": await _body(receive)}]
         except CoordinatorError as error:
             return await response_for(error)(scope, receive, send_with_headers)
@@ -106,6 +108,15 @@ class AuthMiddleware:
             await self._app(scope, replay, send_with_headers)
         finally:
             context.detach(restore)
+
+    async def _authenticate(self, scope: Scope, token: str) -> Caller | None:
+        """The page must open during an outage, and say so soon."""
+        if scope["path"] in PAGE_FILES:
+            with suppress(Unavailable, TooOld):
+                return await self._service.authenticate(token, timeout=PAGE_FILE_WAIT_S)
+            return None
+        timeout = HEALTH_WAIT_S if scope["path"] == "/v1/health" else None
+        return await self._service.authenticate(token, _workspace(scope), timeout)
 
 
 def _workspace(scope: Scope) -> str | None:

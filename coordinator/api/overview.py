@@ -1,59 +1,99 @@
-"""Serve the operator's page, and the two routes that give it data."""
+"""Serve the operator's page, and the routes that sum a cell up."""
 
+import asyncio
 from collections import Counter
 from heapq import nsmallest
 from importlib.resources import files
 from itertools import islice, takewhile
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
-from coordinator.api.bodies import Overview, ReplicaView
-from coordinator.api.service import Authenticated
+from coordinator.api.bodies import CellHealth, Overview
+from coordinator.api.listings import ROWS_SHOWN
+from coordinator.api.service import Authenticated, Caller
+from coordinator.api.views import Views
 from coordinator.engine.rules.rows import Replica
-from coordinator.engine.rules.status import pool_status, replica_status, sandbox_status
-from coordinator.protocol.enums import Cause, Phase
+from coordinator.engine.rules.status import sandbox_status
+from coordinator.errors import Refused, Unavailable
+from coordinator.protocol.commands import Describe
+from coordinator.protocol.enums import Cause, Phase, ReplicaState
 from coordinator.protocol.replies import SandboxStatus
 from coordinator.protocol.values import SandboxKey
 
-ROWS_SHOWN = 100
 MATCHES_SHOWN = 20
+ENDED_LISTED_MS = 60 * 60 * 1000
+QUIET_S, PROBE_S = 3.0, 3.0
+"""When the log has been quiet for so long, a worker has so long to answer."""
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+    **{f"/{x}.js": (f"{x}.js", "text/javascript") for x in ("page", "views", "history", "dom")},
+}
+_LOST = (ReplicaState.EXPIRED, ReplicaState.DEAD, ReplicaState.EVICTED)
 
 router = APIRouter(tags=["operators"])
+
+
+@router.get("/v1/health")
+async def cell_health(caller: Authenticated) -> CellHealth:
+    """Whether a worker leads the cell. It is a 503 if the log cannot be read."""
+    caller.require(None)
+    follower = caller.cell.follower
+    problem = None
+    if follower.quiet_s >= QUIET_S and not await _a_worker_answers(caller):
+        problem = "no worker of the cell answers, so nothing is decided and no lease is renewed"
+    return CellHealth(
+        cell=caller.state.cell,
+        problem=problem,
+        seq=caller.chain.end.seq,
+        decided_ms=caller.state.time.wall_ms,
+        now_ms=follower.wall_ms(),
+    )
+
+
+async def _a_worker_answers(caller: Caller) -> bool:
+    """A leader refuses the API's own commands, logs nothing of that, and answers after a batch."""
+    try:
+        async with asyncio.timeout(PROBE_S):
+            await caller.cell.commands.call(Describe())
+    except Refused:
+        return True
+    except (TimeoutError, Unavailable):
+        pass
+    return caller.cell.follower.quiet_s < QUIET_S
 
 
 @router.get("/v1/overview")
 async def overview(caller: Authenticated) -> Overview:
     """Counts for the whole cell, and the pools and replicas that most need a look."""
     caller.require(None)
-    state, loads = caller.state, caller.state.index.loads
+    state, views = caller.state, Views(caller)
     phases: Counter[Phase] = Counter()
     waiting: Counter[Cause | None] = Counter()
     for tenant in state.index.tenants.values():
         phases.update(tenant.phases)
         waiting.update(tenant.waiting)
 
-    def urgency(row: Replica) -> tuple[bool, str, str]:
-        return row.available, row.pool, row.name
+    def is_listed(row: Replica) -> bool:
+        is_recent = views.standings.lease_ends_ms(row.id) > views.now_ms - ENDED_LISTED_MS
+        return not row.ended or bool(state.held[row.id]) or (row.ended in _LOST and is_recent)
 
-    running = [row for row in state.replicas.values() if not row.ended or loads[row.id].sessions]
-    pools = [pool_status(state, name) for name in state.pools]
+    replicas = list(filter(is_listed, state.replicas.values()))
+    first = nsmallest(ROWS_SHOWN, replicas, key=lambda row: (row.available, row.pool, row.name))
+    pools = [views.pool(name) for name in state.pools]
     return Overview(
         cell=state.cell,
         seq=caller.chain.end.seq,
         decided_ms=state.time.wall_ms,
         phases={phase.value: phases[phase] for phase in Phase},
+        frozen=views.standings.frozen_at(views.now_ms),
         waiting={str(cause): number for cause, number in waiting.most_common() if number},
         pools=nsmallest(ROWS_SHOWN, pools, key=lambda pool: (pool.health == "ok", pool.name)),
         pool_count=len(pools),
-        replicas=[
-            ReplicaView(
-                **dict(replica_status(row, len(loads[row.id].sessions))),
-                lease_left_ms=max(row.deadline_ms - state.time.cell_ms, 0),
-            )
-            for row in nsmallest(ROWS_SHOWN, running, key=urgency)
-        ],
-        replica_count=len(running),
+        replicas=[views.replica(row) for row in first],
+        replica_count=len(replicas),
     )
 
 
@@ -70,14 +110,13 @@ async def search(
     return [sandbox_status(state.sandboxes[key]) for key in best]
 
 
-def _serve_file(path: str, name: str, media_type: str) -> None:
-    @router.get(path, include_in_schema=False)
-    async def page_file(caller: Authenticated) -> Response:
+async def page_file(request: Request) -> Response:
+    """These hold no data, so they are served also while no token can be checked."""
+    if caller := request.scope.get("caller"):
         caller.require(None)
-        return Response((files(__package__) / "page" / name).read_bytes(), media_type=media_type)
+    name, media_type = PAGE_FILES[request.scope["path"]]
+    return Response((files(__package__) / "page" / name).read_bytes(), media_type=media_type)
 
 
-_serve_file("/", "index.html", "text/html")
-_serve_file("/page.css", "page.css", "text/css")
-_serve_file("/page.js", "page.js", "text/javascript")
-_serve_file("/icon.svg", "icon.svg", "image/svg+xml")
+for _path in PAGE_FILES:
+    router.add_api_route(_path, page_file, include_in_schema=False)

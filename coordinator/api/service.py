@@ -1,5 +1,6 @@
 """The state that all routes share, and the authenticated caller of a request."""
 
+import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -26,6 +27,7 @@ from coordinator.transport.connection import Connection
 
 MAX_TOKEN_LIFE_S = 24 * 60 * 60
 CLOCK_SKEW_S = 300
+HISTORIES_AT_ONCE = 4
 
 
 class Unauthenticated(CoordinatorError):
@@ -40,6 +42,7 @@ class CellService:
         self.follower = Follower(connection, self.log_index.add)
         self.verifier = Verifier([self.follower], "", timeout)
         self.commands = CommandClient(connection, key, timeout)
+        self.history_readers = asyncio.Semaphore(HISTORIES_AT_ONCE)
 
 
 class ApiService:
@@ -60,7 +63,9 @@ class ApiService:
                 await exits.enter_async_context(background(cell.follower.run()))
             yield
 
-    async def authenticate(self, token: str, workspace: str | None = None) -> "Caller":
+    async def authenticate(
+        self, token: str, workspace: str | None = None, timeout: float | None = None
+    ) -> "Caller":
         """Return the caller, if the log shows that the key that signed the token is current.
 
         That log is the token's own cell's, unless only another gives the key this `workspace`.
@@ -71,7 +76,7 @@ class ApiService:
             others = [each.follower for each in self.cells.values() if each is not own]
             wanted = partial(_may_read, key_id=key_id, workspace=workspace)
             followers = [own.follower, *(others if workspace is not None else ())]
-            chain = (await follower_of(followers, wanted, self.timeout)).chain
+            chain = (await follower_of(followers, wanted, timeout or self.timeout)).chain
             key = chain.state.keys.get(key_id)
             if key is None or key.role not in (Role.AUTHORITY, Role.OPERATOR):
                 raise InvalidInput("its kid is not a current authority or operator key")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from coordinator.chaos.causes import Causes
 from coordinator.chaos.checker import measures
 from coordinator.chaos.checker.check import TITLES, check_history
 from coordinator.chaos.checker.history import History
@@ -149,13 +150,16 @@ class Report:
 
 
 def _bars(history: History) -> Iterator[Bar]:
-    start = history.began
-    for sandbox, since, until, suspended in measures.gaps(history):
-        times = since - start, until - start
-        yield Bar(str(sandbox), "suspended" if suspended else "frozen", *times)
+    start, causes = history.began, Causes(history)
+    for before, after, suspended in measures.gaps(history):
+        times = before.until - start, after.since - start
+        cause = None if suspended else causes.of_its_end(before, before.epoch == after.epoch)
+        yield Bar(str(before.sandbox), "suspended" if suspended else "frozen", *times, cause=cause)
+    last = {span.sandbox: span for span in sorted(history.spans, key=lambda span: span.since)}
     for span in history.spans:
         times = span.since - start, span.until - start
-        yield Bar(str(span.sandbox), "active", *times, span.replica_name, span.epoch)
+        cause = causes.of_its_end(span) if span.closed and last[span.sandbox] is span else None
+        yield Bar(str(span.sandbox), "active", *times, span.replica_name, span.epoch, cause)
 
 
 def _marks(history: History) -> Iterator[Marker]:

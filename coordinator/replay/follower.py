@@ -38,6 +38,19 @@ class Follower:
         return not self._halted and self.connection.clock.now() - self._current_at < FRESH_S
 
     @property
+    def quiet_s(self) -> float:
+        """How long ago a batch last arrived, not counting those of a backlog."""
+        at = self._live_batch_at
+        return float("inf") if at is None else self.connection.clock.now() - at
+
+    def wall_ms(self) -> int:
+        """Estimate the log's time now. This machine's date counts only until a batch arrives."""
+        logged_ms = self.chain.state.time.wall_ms
+        if self._live_batch_at is None:
+            return max(logged_ms, self.connection.clock.wall_ms())
+        return logged_ms + int(self.quiet_s * 1000)
+
+    @property
     def has_state(self) -> bool:
         return self._chain is not None
 

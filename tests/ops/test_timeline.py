@@ -81,7 +81,7 @@ async def test_text_stays_text_and_an_empty_timeline_opens(tmp_path, bars):
     async with opened(path) as page:
         for place in ("h1", "#summary", "h2", "th", "td"):
             await expect(page.locator(place)).to_have_text(HOSTILE)
-        await expect(page.locator("#showing")).to_contain_text(f"{len(bars)} lane")
+        await expect(page.locator("#showing")).to_contain_text("1 lane" if bars else "Nothing")
 
 
 async def test_an_audit_timeline_shows_clock_times_and_what_the_log_did(tmp_path):
@@ -94,9 +94,9 @@ async def test_an_audit_timeline_shows_clock_times_and_what_the_log_did(tmp_path
     scan.read_all(Record(offset, None, data) for offset, data, _ in history.log)
     (path := tmp_path / "timeline.html").write_text(render(listener.timeline(None)))
     async with opened(path) as page:
-        await expect(page.locator("#showing")).to_contain_text("2027-01-15T08:00:0")
+        await expect(page.locator("#showing")).to_contain_text("2027-01-15 08:00:0")
         await expect(page.locator("#legend .band")).to_be_hidden()
         await page.locator("section").screenshot(path=SHOTS / "audit-timeline.png")
         await page.fill("#filter", str(history.spans[0].sandbox))
-        await page.hover("#chart", position={"x": 172, "y": 32})
+        await page.hover("#chart", position={"x": 262, "y": 32})
         await expect(page.locator("#detail")).to_contain_text(re.compile(r"box-\d+: .*2027-01-15"))

@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import signal
+import ssl
 import subprocess
 import time
 import uuid
@@ -47,9 +48,9 @@ async def until(look):
     raise AssertionError(f"still {last!r} after {TIMEOUT_S} s")
 
 
-def answers(url, status):
+def answers(url, status, verify=True):
     try:
-        return httpx.get(url).status_code == status
+        return httpx.get(url, verify=verify).status_code == status
     except httpx.TransportError:
         return False
 
@@ -166,12 +167,13 @@ class RealCell:
         self.exits.callback(terminate, [process], 0)
         return process, child
 
-    async def start_api(self, *options):
+    async def start_api(self, *options, ca_file=None):
         """Start the API, and return its URL once it is ready."""
-        url = f"http://127.0.0.1:{free_port()}"
-        listen = ["--listen", url.removeprefix("http://"), "--config", str(self.path)]
+        url = f"{'https' if ca_file else 'http'}://127.0.0.1:{free_port()}"
+        listen = ["--listen", url.partition("//")[2], "--config", str(self.path)]
         self.api, _ = self.spawn("api", python("coordinator", "api", *listen, *options))
-        await until(lambda: answers(f"{url}/readyz", 200))
+        trust = ssl.create_default_context(cafile=ca_file)
+        await until(lambda: answers(f"{url}/readyz", 200, trust))
         return url
 
     def token(self, key="authority", life_s=3600):

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import time
@@ -13,10 +14,14 @@ import pytest
 
 from coordinator import Fence, SigningKey
 from coordinator.dev.local.processes import terminate
+from coordinator.replay import snapshots
+from coordinator.replay.log_reader import records
+from coordinator.transport.ports import Message, Topic
 from tests.real.conftest import answers, coordinator_json, until
 from tests.sdk.test_fence import KEY, Attaching
 
 BOXES = "/v1/workspaces/default/sandboxes"
+FOR_OPERATORS = "/v1/(overview|health|history|sandboxes|replicas|pools|workspaces)"
 OPEN = {"/healthz", "/readyz", "/.well-known/jwks.json"}
 
 
@@ -104,7 +109,7 @@ async def test_every_other_route_needs_a_token_and_sees_only_its_own_workspaces(
             for token in bad_tokens:
                 headers = {"Authorization": f"Bearer {token}".strip()}
                 assert (await http.request(method, path, headers=headers)).status_code == 401
-            if "default" in path or path in ("/", "/v1/overview"):
+            if "default" in path or path == "/" or re.fullmatch(FOR_OPERATORS, path):
                 assert (await theirs.request(method, path, json={})).status_code == 403
         assert (await theirs.get("/v1/search", params={"q": "s"})).json() == []
         assert "secret" not in (await theirs.get("/v1/events")).text
@@ -120,6 +125,41 @@ async def test_every_other_route_needs_a_token_and_sees_only_its_own_workspaces(
         await cell.operator.revoke_key(rival.public.id)
         assert (await theirs.get("/v1/events")).status_code == 401
         assert all(answers(cell.url + path, 200) for path in OPEN)
+
+
+async def test_a_history_is_whole_after_a_start_from_a_snapshot(api):
+    async with api(settings={"worker": {"snapshot_events": 5}}) as (cell, http):
+        names, bus = {"workspace": "default", "sandbox": "box"}, cell.connection.bus
+        first = {"id": "box", "generation": "1", "actor": "ci", "reason": "a test"}
+        await http.post(BOXES, json=first)
+        await cell.authority.admit("box-2")
+        _, end = await bus.bounds(Topic.LOG, 0)
+        async with bus.writer() as writer:  # no reader accepts these
+            copies = [each.value async for each in records(cell.connection, Topic.LOG, 0, end)]
+            *_, end = await writer.send(
+                [Message(Topic.LOG, 0, each) for each in (*copies, b"junk")]
+            )
+        await asyncio.gather(*(cell.authority.revise("box") for _ in range(20)))
+
+        async def has_a_snapshot():
+            await cell.authority.revise("box-2")
+            return (
+                await snapshots.newest(cell.connection, cell.connection.snapshot_keys)
+            ).offset > end
+
+        await until(has_a_snapshot)
+        cell.url = await cell.start_api()
+        operator, found, more = cell.client("operator"), [], {}
+        assert "sandbox_admitted" not in (await operator.get("/v1/events")).text
+        while more != {"before": None}:
+            page = (await operator.get("/v1/history", params=names | more | {"limit": 7})).json()
+            found, more = found + page["events"], {"before": page["next"]}
+        logged = await cell.cli("audit", "history", "box")
+        assert [each["kind"] for each in found[::-1]] == [each["kind"] for each in logged]
+        asked = [found[-1][field] for field in ("asked_by", "actor", "actor_reason")]
+        assert (asked, page["end"]) == (["authority default", "ci", "a test"], "start")
+        await bus.trim(Topic.LOG, 0, end)
+        assert (await operator.get("/v1/history", params=names)).json()["end"] == "trimmed"
 
 
 async def test_paging_limits_and_quotas(api):

@@ -6,16 +6,15 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from coordinator.chaos.checker.history import History, SandboxRef, Span
+from coordinator.chaos.checker.history import History, Span
 from coordinator.chaos.checker.safety import by_sandbox, revocations
 
 
 class ServiceGap(NamedTuple):
     """The time between two spans of one generation, when `check()` passed nowhere."""
 
-    sandbox: SandboxRef
-    since: float
-    until: float
+    before: Span
+    after: Span
     suspended: bool
 
 
@@ -33,7 +32,7 @@ def gaps(history: History) -> Iterator[ServiceGap]:
                 and call.ended >= before.since - (0 if call.status else history.recovery_bound_s)
                 for call in calls[sandbox]
             )
-            yield ServiceGap(before.sandbox, before.until, after.since, suspended)
+            yield ServiceGap(before, after, suspended)
 
 
 def durations(history: History) -> dict[str, list[float]]:
@@ -42,7 +41,7 @@ def durations(history: History) -> dict[str, list[float]]:
     for call, span in revocations(history):
         last_passed[call.began, call.ended] = max(last_passed[call.began, call.ended], span.until)
     return {
-        "freeze": [gap.until - gap.since for gap in gaps(history) if not gap.suspended],
+        "freeze": [b.since - a.until for a, b, suspended in gaps(history) if not suspended],
         "revocation": [max(at - ended, 0) for (_, ended), at in last_passed.items()],
         "revocation_from_call": [max(at - began, 0) for (began, _), at in last_passed.items()],
         "recovery": list(history.recoveries_s),

@@ -4,55 +4,42 @@ from typing import Any
 
 from coordinator.engine.rules.state import State
 from coordinator.engine.rules.status import sandbox_status
+from coordinator.ops.audit.standings import StandingsListener
 from coordinator.ops.audit.times import format_time
-from coordinator.protocol.enums import Cause, Phase
+from coordinator.ops.timeline.standings import Standings
 from coordinator.protocol.events import Event, SessionReleased
-from coordinator.protocol.records import Batch, Claim, Decision, Genesis
+from coordinator.protocol.records import Decision
 from coordinator.protocol.values import SandboxKey
 
 
-class OwnerTracker:
-    """A `ScanListener` that remembers a sandbox's previous owner, which the state does not keep."""
+class OwnerTracker(StandingsListener):
+    """It also remembers the sandbox's previous owner, which the state does not keep."""
 
     def __init__(self, key: SandboxKey) -> None:
-        self._key, self._state = key, State("")
+        super().__init__(Standings(wanted=lambda row: row.key == key))
+        self._key = key
         self._previous: str | None = None
-        self._taken_away = False
-
-    def on_record(self, offset: int, body: Genesis | Claim | Batch, state: State) -> None:
-        self._state = state
 
     def on_event(self, decision: Decision, event: Event | None) -> None:
+        super().on_event(decision, event)
         if type(event) is SessionReleased and event.key == self._key:
-            self._previous = self._state.replicas[event.replica].name
-            self._taken_away = event.cause is not Cause.SUSPENDED
+            self._previous = self.state.replicas[event.replica].name
 
     def describe(self, state: State, seq: int, at_ms: int | None) -> dict[str, Any] | None:
         """Describe the sandbox at `at_ms`, given the state after the last batch up to then."""
-        row = state.find(self._key)
-        if row is None:
+        if (row := state.find(self._key)) is None:
             return None
         at_ms = state.time.wall_ms if at_ms is None else at_ms
-        status, handover, note = sandbox_status(row), None, None
-        owner = state.replicas[row.session.replica] if row.session else None
-        if row.phase is Phase.RESERVED:
-            handover = f"{status.owner} had been offered it, and could not act yet"
-        elif row.phase is Phase.RELEASING:
-            handover = f"{status.owner} had been told to stop ({row.cause}), but may have acted"
-        elif row.phase is Phase.PENDING and self._taken_away:
-            handover = f"{self._previous} had let go, and no successor was chosen yet"
-        elif owner is not None:
-            if owner.deadline_ms <= state.time.cell_ms + at_ms - state.time.wall_ms:
-                handover = f"{owner.name}'s lease had run out, and nobody had taken over"
-            elif owner.silent or owner.ended:
-                handover = f"{owner.name} had stopped renewing, and its lease was running out"
-            elif not status.acknowledged:
-                note = f"{owner.name} had not yet acknowledged the latest revision"
+        status, standing, note = sandbox_status(row), self.settle().at(self._key, at_ms), None
+        handover = standing.why if standing else None
         if cause := state.ended_workspaces.get(self._key.workspace):
             note = f"its workspace had ended ({cause})"
+        elif row.session and not status.acknowledged:
+            note = f"{status.owner} had not yet acknowledged the latest revision"
         return status.model_dump(mode="json") | {
             "at": format_time(at_ms),
             "seq": seq,
+            "standing": standing and standing.kind,
             "handover": handover is not None,
             "previous_owner": self._previous,
             "note": handover or note,

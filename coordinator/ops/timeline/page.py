@@ -22,6 +22,7 @@ class Bar(NamedTuple):
     until: float
     replica: str | None = None
     epoch: int | None = None
+    cause: str | None = None
 
 
 class Marker(NamedTuple):
@@ -55,6 +56,8 @@ class Timeline(NamedTuple):
     tone: Literal["", "good", "warn", "bad"] = ""
     unix_time: bool = False
     """Whether times are Unix times, rather than counted from the start of a run."""
+    back: str | None = None
+    """The address of the page that it was opened from."""
 
 
 def render(timeline: Timeline) -> str:

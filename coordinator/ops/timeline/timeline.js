@@ -2,11 +2,12 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const canvas = byId("chart"), pen = canvas.getContext("2d"), scroller = byId("scroller");
-const ROW = 20, AXIS = 22, GUTTER = 170, NARROWEST_S = 0.01;
+const ROW = 20, AXIS = 22, NARROWEST_S = 0.01;
+const GUTTER = Math.min(260, innerWidth * 0.4);
 const OWNERS = ["#2563eb", "#0d9488", "#4d7c0f", "#57534e", "#a21caf", "#1e3a8a", "#92400e", "#0891b2"];
 
-const bars = data.bars.map(([sandbox, kind, since, until, replica, epoch]) =>
-  ({ sandbox, kind, since, until: Math.max(since, until), replica, epoch }));
+const bars = data.bars.map(([sandbox, kind, since, until, replica, epoch, cause]) =>
+  ({ sandbox, kind, since, until: Math.max(since, until), replica, epoch, cause }));
 const marks = data.marks.map(([sandbox, kind, at, label]) => ({ sandbox, kind, since: at, until: at, label }));
 const bands = data.bands.map(([label, since, until]) => ({ kind: "band", label, since, until }));
 const everything = [...bars, ...marks, ...bands];
@@ -18,7 +19,9 @@ let from = first, to = last, rows = [], pinned = [], lanes = 0;
 const style = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 const x = (time) => GUTTER + (time - from) / (to - from) * (canvas.clientWidth - GUTTER);
 const timeAt = (left) => from + (left - GUTTER) / (canvas.clientWidth - GUTTER) * (to - from);
-const moment = (time) => data.unix_time ? new Date(time * 1000).toISOString() : `${time.toFixed(3)} s`;
+const moment = (time) => data.unix_time
+  ? new Date(Math.round(time * 1000)).toISOString().replace("T", " ").replace("Z", " UTC")
+  : `${time.toFixed(3)} s`;
 
 function colourOf(name) {
   if (!colours.has(name)) colours.set(name, OWNERS[colours.size % OWNERS.length]);
@@ -68,7 +71,18 @@ function label(text, left, width, middle) {
   pen.restore();
 }
 
+// Ids often differ only at one end, and a workspace's id may be as long as its sandbox's.
+function shortened(text, width) {
+  for (let kept = 24; kept > 2 && pen.measureText(text).width > width; kept--) {
+    const cut = (part) => (part.length > 2 * kept + 1 ? `${part.slice(0, kept)}…${part.slice(-kept)}` : part);
+    text = text.split("/").map(cut).join("/");
+  }
+  return text;
+}
+
 function drawAxis(faint) {
+  pen.fillStyle = faint;
+  if (data.unix_time) pen.fillText(`${moment(from).slice(0, 10)}, in UTC`, 0, AXIS / 2);
   const steps = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 21600, 86400];
   const least = (to - from) * 110 / (canvas.clientWidth - GUTTER);
   const step = steps.find((size) => size >= least) ?? Math.ceil(least / 86400) * 86400;
@@ -94,7 +108,7 @@ function drawItem(item, top, palette) {
   pen.fillRect(left, top + 3, width > 3 ? width - 1 : width, ROW - 6);
   const owner = byReplica ? item.sandbox : item.replica;
   const text = item.kind === "active" ? `${item.epoch} · ${owner}`
-    : item.kind === "frozen" && item.replica ? `${item.epoch} · not renewing` : item.label;
+    : item.kind === "frozen" ? item.cause : item.label;
   if (text && width > 14) {
     pen.fillStyle = "#fff";
     label(text, left + 3, width - 6, top + ROW / 2);
@@ -102,6 +116,7 @@ function drawItem(item, top, palette) {
 }
 
 function draw() {
+  if (!everything.length) return void (byId("showing").value = "Nothing happened in this period.");
   const scale = devicePixelRatio, inView = (item) => item.until >= from && item.since <= to;
   canvas.width = canvas.clientWidth * scale;
   canvas.height = canvas.clientHeight * scale;
@@ -115,7 +130,7 @@ function draw() {
   visibleRows().forEach((row, place) => {
     const top = AXIS + place * ROW;
     pen.fillStyle = ink;
-    label(row.label, 0, GUTTER - 8, top + ROW / 2);
+    label(shortened(row.label, GUTTER - 8), 0, GUTTER - 8, top + ROW / 2);
     for (const item of row.items.filter(inView)) drawItem(item, top, palette);
   });
   pen.fillStyle = `${palette.band}14`;
@@ -145,7 +160,7 @@ function describe(event) {
   const what = item.label ?? (item.replica ? `${item.kind} on ${item.replica} at epoch ${item.epoch}` : item.kind);
   const when = item.until > item.since
     ? `from ${moment(item.since)} for ${(item.until - item.since).toFixed(3)} s` : `at ${moment(item.since)}`;
-  return `${item.sandbox ? `${item.sandbox}: ` : ""}${what}, ${when}`;
+  return `${item.sandbox ? `${item.sandbox}: ` : ""}${what}, ${when}${item.cause ? `: ${item.cause}` : ""}`;
 }
 
 function element(tag, ...children) {
@@ -160,6 +175,7 @@ for (const [title, columns, lines] of data.tables) {
   byId("tables").append(element("section", element("h2", title), table));
 }
 Object.assign(byId("summary"), { textContent: data.summary, className: data.tone });
+if (data.back) Object.assign(byId("back"), { href: data.back, hidden: false });
 document.querySelector("#legend .band").hidden = !bands.length;
 byId("controls").addEventListener("submit", (event) => event.preventDefault());
 byId("controls").addEventListener("input", arrange);
@@ -177,5 +193,6 @@ canvas.addEventListener("pointermove", (event) => {
   if (event.buttons) show(timeAt(GUTTER - event.movementX), to - from);
   byId("detail").textContent = describe(event);
 });
+canvas.addEventListener("pointerdown", (event) => (byId("detail").textContent = describe(event)));
 addEventListener("resize", arrange);
 arrange();

@@ -4,6 +4,7 @@ import csv
 import json
 import time
 from datetime import UTC, datetime
+from itertools import groupby
 
 import jsonschema
 import pytest
@@ -15,6 +16,7 @@ from coordinator.engine.rules.status import sandbox_status
 from coordinator.ops.audit.entries import KINDS
 from coordinator.ops.audit.sentences import _SENTENCES
 from coordinator.ops.audit.times import parse
+from coordinator.ops.timeline import Bar
 from tests.contract.history import history
 from tests.ops.audit.conftest import BLUE, FORMULA, write_archive
 from tests.story import KEYS
@@ -216,9 +218,14 @@ def test_the_timeline_shows_a_freeze_between_two_owners_and_then_a_suspension(
         return json.loads(data)
 
     whole = drawn()
-    assert [
-        (kind, epoch) for _, kind, since, until, _, epoch in whole["bars"] if until > since
-    ] == [*(("active", 1), ("frozen", 1), ("reserved", 2), ("active", 2), ("suspended", None))]
+    bars = [Bar(*each) for each in whole["bars"] if each[3] > each[2]]
+    assert [each for each, _ in groupby((bar.kind, bar.epoch) for bar in bars)] == [
+        *(("active", 1), ("frozen", 1), ("reserved", 2), ("active", 2), ("suspended", None))
+    ]
+    for bar in bars:
+        for moment in (bar.since, bar.until - 0.001):
+            found = audit("who", "box", "--at", f"@{moment:.3f}")
+            assert (found["standing"], found["handover"]) == (bar.kind, bar.cause is not None)
     assert [mark[1] for mark in whole["marks"]] == ["revision", "revocation"]
     part = drawn("--since", story.at["on b"], "--until", story.at["on b"])
     assert {(bar[2], bar[3]) for bar in part["bars"]} == {(float(story.at["on b"][1:]),) * 2}
