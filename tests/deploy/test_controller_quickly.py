@@ -27,7 +27,7 @@ async def test_helm_install_and_kubectl_apply_govern_an_agent(stack, tmp_path): 
         }
 
         await k.kubelet.call("POST", Pod.path("agents"), pod)
-        first = await k.session("agents", "box", phase="active", epoch=1, workspace=workspace)
+        first = await k.session("agents", "box", phase="active", workspace=workspace)
         assert [await k.curl("box", method) for method in ("GET", "POST")] == [200, 403]
         await k.set_policy("agents", access="full")
         await k.session("agents", "box", policyRevision=2)
