@@ -197,7 +197,7 @@ class Document:
             raise InvalidInput(f"{name}:{line}: %TAG directives are not supported")
         parser = _Parser(name, text, most_values, most_chars)
         try:
-            self._content, self._lines = parser.parse(), parser.lines
+            self.content, self._lines = parser.parse(), parser.lines
         except yaml.MarkedYAMLError as error:
             line, column = (at.line, at.column) if (at := error.problem_mark) else (0, 0)
             cause = " ".join(filter(None, [error.context, error.problem]))
@@ -212,7 +212,7 @@ class Document:
 
     def read(self, model: type[M]) -> M:
         """Validate the content. Validators get a `Counter` as context, for limits on the file."""
-        content = self._content if self._keep_blanks else _without_blanks(self._content, 0)
+        content = self.content if self._keep_blanks else _without_blanks(self.content, 0)
         try:
             return model.model_validate(content, context=Counter())
         except ValidationError as error:
@@ -222,7 +222,7 @@ class Document:
 
     def at(self, where: Sequence[str], cause: str) -> str:
         """Prefix `cause` with the file, the field, and the line of the nearest value to it."""
-        value: Any = self._content
+        value: Any = self.content
         line = 1
         for part in where:
             try:

@@ -9,7 +9,17 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from coordinator.api import events, history, listings, overview, ports, sandboxes, timeline
+from coordinator.api import (
+    events,
+    history,
+    listings,
+    overview,
+    ports,
+    requests,
+    sandboxes,
+    timeline,
+    usage,
+)
 from coordinator.api.bodies import Health, Jwks, Problem
 from coordinator.api.middleware import AuthMiddleware, problem, response_for
 from coordinator.api.service import ApiService
@@ -52,7 +62,17 @@ def routes(service: ApiService) -> FastAPI:
     }
     # This only documents the scheme. `AuthMiddleware` checks the token.
     bearer = Depends(HTTPBearer(bearerFormat="JWT", auto_error=False))
-    for module in (sandboxes, ports, events, overview, listings, history, timeline):
+    for module in (
+        sandboxes,
+        ports,
+        events,
+        overview,
+        listings,
+        history,
+        requests,
+        usage,
+        timeline,
+    ):
         app.include_router(module.router, responses=problems, dependencies=[bearer])
 
     @app.get("/healthz", tags=["open"])

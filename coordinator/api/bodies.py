@@ -4,6 +4,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import ConfigDict, Field, Strict, WithJsonSchema, model_validator
 
+from coordinator.ops.requests.rows import Action
 from coordinator.protocol.codec import MAX_FIELDS
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.labels import LabelChanges, Labels, SelectorText
@@ -189,6 +190,70 @@ class EventPage(Model):
 class HistoryPage(EventPage):
     next: str | None = Field(description="The `before` of the next page, or null at the end.")
     end: HistoryEnd | None = Field(description="Why there is no next page.")
+
+
+class RequestView(Model):
+    id: str
+    short_id: str = Field(description="What `policy suggest` takes.")
+    time: str
+    time_ms: int
+    workspace: str
+    sandbox: str
+    generation: str | None
+    epoch: int
+    replica: str | None
+    action: Action = Field(description="`missing` stands for records that may have been lost.")
+    request: str | None
+    method: str | None
+    scheme: str | None
+    host: str | None
+    port: int | None
+    path: str | None
+    call: dict[str, Any] | None
+    status: int | None
+    error: str | None
+    reason: str | None
+    rule: str | None
+    policy_revision: int | None
+    program: str | None
+    caller: str | None
+    bytes_sent: int | None
+    bytes_received: int | None
+    first_id: str | None
+
+
+class RequestPage(Model):
+    events: list[RequestView]
+    cursor: str
+    next: str | None = Field(description="The `before` of the next page, or null at the end.")
+    end: HistoryEnd | None = Field(description="Why there is no next page.")
+    unverified: int = Field(description="How many batches no owner had signed.")
+
+
+class UsageView(Model):
+    cell: str
+    workspace: str | None = Field(description="Null in a sum over all of them.")
+    start: str
+    end: str
+    active_seconds: float
+    suspended_seconds: float
+    frozen_seconds: float
+    reserved_seconds: float
+    wakes: int
+    takeovers: int
+    moves: int
+    admissions: int
+    complete: bool
+
+
+class UsageReport(Model):
+    from_ms: int
+    to_ms: int
+    through_ms: int = Field(description="The time of the last batch that has been counted.")
+    behind_ms: int = Field(description="How much further the log goes.")
+    windows: list[UsageView]
+    workspaces: list[UsageView] = Field(description="Sums over the period, the most active first.")
+    workspace_count: int
 
 
 class Listing(Model, Generic[T]):

@@ -25,11 +25,12 @@ MATCHES_SHOWN = 20
 ENDED_LISTED_MS = 60 * 60 * 1000
 QUIET_S, PROBE_S = 3.0, 3.0
 """When the log has been quiet for so long, a worker has so long to answer."""
+_SCRIPTS = ("page", "views", "history", "usage", "dom")
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
-    **{f"/{x}.js": (f"{x}.js", "text/javascript") for x in ("page", "views", "history", "dom")},
+    **{f"/{x}.js": (f"{x}.js", "text/javascript") for x in _SCRIPTS},
 }
 _LOST = (ReplicaState.EXPIRED, ReplicaState.DEAD, ReplicaState.EVICTED)
 

@@ -36,6 +36,7 @@ COMMANDS = {
     "key": ("key", "Make, list, certify and revoke keys."),
     "plan": ("plan", "Compare how many sandboxes fit with dedicated and with shared supervisors."),
     "audit": ("audit", "Verify and query the log, from Kafka or from archives."),
+    "usage": ("usage", "Show each workspace's active and suspended time, wakes and takeovers."),
     "recover": ("recover", "Start a halted cell again, when its log cannot be restored whole."),
     "chaos": ("chaos", "Check the guarantees under faults."),
     "run": ("runtime", "Run an agent, confined by its sandbox's policy."),
@@ -45,7 +46,7 @@ COMMANDS = {
     "controller": ("controller", "Govern the Sandbox objects of kubernetes-sigs/agent-sandbox."),
     "bootstrap": ("controller", "Make a Helm release's keys, topics and first declaration."),
     "ca": ("ca", "Make and rotate the root that agents trust for intercepted TLS."),
-    "policy": ("policy", "Check and explain OpenShell network policies."),
+    "policy": ("policy", "Check, explain and extend OpenShell network policies."),
 }
 """Each command's module in this package, and the first sentence of its docstring for --help."""
 INTERRUPTED = 130

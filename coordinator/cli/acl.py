@@ -55,8 +55,9 @@ def acl(
     authority  One tenant's gateway
     operator   An operator's commands, or a gateway for every workspace
     replica    One pool's supervisors
-    auditor    `audit`, a `Verifier`, and `credentials serve`
+    auditor    `audit`, `usage`, `sandbox requests`, a `Verifier`, and `credentials serve`
     siem       `audit stream`
+    usage      `usage serve`
     doctor     `doctor`
     admin      `init`, `recover`, and `audit trim`, `restore` and `diff --repair`
 

@@ -58,8 +58,10 @@ def up(directory: Path, workers: int | None, lease: float | None, proxy: bool) -
     if added:
         added.create()
     run_async(stack.up(workers=workers, lease_ms=lease_ms, receipts=added is not None))
+    stack.start_usage()
     if added and stack.running("worker"):
         run_async(added.up())
+    run_async(stack.until_usage_is_counted())
     if before and not any(worker.find() for worker in before):
         output.note("The workers were restarted, because their settings changed.")
     _show(stack)

@@ -58,6 +58,15 @@ def print_table(columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
         click.echo("  ".join(cells).rstrip())
 
 
+def print_users_text(data: bytes) -> None:
+    """Write a tenant's document exactly, or on a terminal with its control characters escaped."""
+    if (stdout := click.get_binary_stream("stdout")).isatty():
+        for line in data.decode(errors="replace").splitlines():
+            click.echo(printable(line.expandtabs()))
+    else:
+        stdout.write(data)
+
+
 def describe(error: CoordinatorError) -> dict[str, str]:
     """Return the fields that --json prints for an error."""
     name = next((name for kind, name in _ERROR_NAMES.items() if isinstance(error, kind)), "failed")

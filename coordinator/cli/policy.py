@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from coordinator.cli import output
+from coordinator.cli import output, params
 from coordinator.cli.base import FILE, Group, combine
 from coordinator.errors import InvalidInput
 from coordinator.files import read_limited, read_text
@@ -42,7 +42,7 @@ policy_file = combine(
 
 @click.group(cls=Group)
 def policy() -> None:
-    """Check and explain OpenShell network policies. It needs no server."""
+    """Check, explain and extend OpenShell network policies. Only `suggest` needs servers."""
 
 
 @policy.command()
@@ -100,6 +100,25 @@ def explain(
         rule = f" by {found['rule']}" if found["rule"] else ""
         click.echo(printable(f"{verdict}{rule}: {found['reason']}"))
     return 0 if found["allowed"] else 1
+
+
+@policy.command()
+@click.argument("sandbox_id", metavar="ID")
+@click.argument("chosen", nargs=-1, metavar="[REQUEST_ID]...")
+@combine(params.workspace_option, params.since_option)
+@click.option("--host", "hosts", multiple=True, help="Only denials for this host. May be repeated.")
+@click.option("--policy", "file", type=FILE, help="Add to this file.  [default: its policy now]")
+@click.option("--out", type=params.out_file, help="Also write the whole new policy here.")
+def suggest(**options: Any) -> int:
+    """Print the narrowest addition to a policy that would allow a sandbox's denied requests.
+
+    It prints a diff, and changes nothing in the cell. Choose denials by the ids that `sandbox
+    requests --denied` shows, or it takes them all. The agent chose these requests, so read the diff
+    before you use it. It exits 1 if it has nothing to add.
+    """
+    from coordinator.cli.suggestions import print_suggestion
+
+    return print_suggestion(**options)
 
 
 def _explain(

@@ -46,11 +46,12 @@ def supervisor(
     """
     require_proxy_extra()
     import coordinator.telemetry.export  # noqa: F401  # so that a new child need not import it
+    from coordinator.ops.requests.writer import RequestWriter
     from coordinator.proxy.policy.hosts import as_ip
     from coordinator.proxy.supervisor.dialer import Dialer
     from coordinator.proxy.supervisor.settings import Settings
     from coordinator.proxy.supervisor.supervisor import Supervisor
-    from coordinator.transport.connection import server_addresses
+    from coordinator.transport.connection import connect, server_addresses
 
     config, settings = load_config(), Settings.read(file, options.pop("credentials_key"))
     if output.wants_json() and settings.decision_log is None:
@@ -68,14 +69,18 @@ def supervisor(
         about["address"] = _later_port(advertised, number) if listen else address
         probes = {"listen": _later_port(config.telemetry.listen, number)}
         own = config.model_copy(update={"telemetry": config.telemetry.model_copy(update=probes)})
-        proxy = Supervisor(settings, Dialer(settings, partial(server_addresses, config)))
-        inbound = listen and proxy.listening(listen._replace(port=listen.port + number))
-        async with (
-            proxy.running(),
-            inbound or nullcontext(),
-            joined_replica(own, "supervisor", **about) as joined,
-        ):
-            await proxy.serve(joined)
+        async with connect(config) as connection:
+            records = RequestWriter(connection)
+            dialer = Dialer(settings, partial(server_addresses, config))
+            proxy = Supervisor(settings, dialer, records)
+            inbound = listen and proxy.listening(listen._replace(port=listen.port + number))
+            async with (
+                proxy.running(),
+                records.running(),
+                inbound or nullcontext(),
+                joined_replica(own, "supervisor", **about) as joined,
+            ):
+                await proxy.serve(joined)
 
     def run_child(number: int) -> int:
         return exit_status(lambda: serve_until_stopped(serve(number), is_child=True))

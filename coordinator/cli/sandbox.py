@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from coordinator import Authority, Phase, PublicKey, SandboxStatus
-from coordinator.cli import output, removals, sandbox_access
+from coordinator.cli import output, removals, requests, sandbox_access
 from coordinator.cli import sandbox_queries as queries
 from coordinator.cli.base import Group, attribution_options, combine, unseen_option
 from coordinator.cli.per_sandbox import Act, run_for_each
@@ -241,7 +241,13 @@ def delete(ids: tuple[str, ...], **options: Any) -> int:
     return _run(ids, act, Phase.DELETED, (Phase.DELETED,), **options)
 
 
-for query in (queries.show, queries.list_sandboxes, queries.policy, queries.watch):
+for query in (
+    queries.show,
+    queries.list_sandboxes,
+    queries.policy,
+    queries.watch,
+    requests.requests,
+):
     sandbox.add_command(query)
 for way_in in (sandbox_access.execute, sandbox_access.forward, sandbox_access.ssh_proxy):
     sandbox.add_command(way_in)

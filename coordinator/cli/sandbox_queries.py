@@ -89,13 +89,10 @@ def policy(
         document = run_async(fetch())
     if document is None:
         raise CoordinatorError(f"the sandbox {'had no policy then' if at else 'has no policy'}")
-    text, stdout = document.decode(errors="replace"), click.get_binary_stream("stdout")
     if output.wants_json():
-        output.print_json({"id": sandbox_id, "policy": text})
-    elif stdout.isatty():  # a tenant's text must not control the terminal
-        click.echo("\n".join(printable(line.expandtabs()) for line in text.splitlines()))
+        output.print_json({"id": sandbox_id, "policy": document.decode(errors="replace")})
     else:
-        stdout.write(document)
+        output.print_users_text(document)
 
 
 def _policy_at(

@@ -37,6 +37,7 @@ class Purpose(StrEnum):
     BATCH = "batch"
     HEAD = "head"
     SNAPSHOT = "snapshot"
+    REQUESTS = "requests"
 
 
 _FOR_THE_LOG = frozenset(["genesis", "recovery", "claim", "batch", "head", "snapshot"])

@@ -2,7 +2,7 @@
 
 import json
 from http import HTTPStatus
-from typing import Literal
+from typing import Any, Literal
 
 Code = Literal[
     "malformed_request",
@@ -31,9 +31,12 @@ _STATUS: dict[Code, int] = {
 class ProxyError(Exception):
     """A refused or failed request. `detail` is shown and logged, so it never holds a secret."""
 
-    def __init__(self, code: Code, detail: str, rule: str | None = None) -> None:
+    def __init__(
+        self, code: Code, detail: str, rule: str | None = None, call: dict[str, Any] | None = None
+    ) -> None:
+        """`call` is the GraphQL, JSON-RPC or MCP call that no rule allows."""
         super().__init__(detail)
-        self.code, self.detail, self.rule = code, detail, rule
+        self.code, self.detail, self.rule, self.call = code, detail, rule, call
         self.status = HTTPStatus(_STATUS.get(code, 403))
 
     def body(self) -> str:

@@ -39,6 +39,9 @@ class Partition:
         self.wake()
         return self.end - 1
 
+    def offset_at(self, at_ms: int) -> int:
+        return next((each.offset for each in self.records if each.at_ms >= at_ms), self.end)
+
     def trim(self, before: int) -> None:
         del self.records[: max(before - self.first, 0)]
         self.first = max(before, self.first)
@@ -110,6 +113,9 @@ class MemoryTransport(StoreClient):
         await asyncio.sleep(0)
         found = self._partition(topic, partition, self.unreadable)
         return found.first, found.end
+
+    async def offset_at(self, topic: AnyTopic, partition: int, at_ms: int) -> int:
+        return self._partition(topic, partition, self.unreadable).offset_at(at_ms)
 
     async def partitions(self, topic: AnyTopic) -> int:
         return partitions_of(topic, self._servers.pool_topics)

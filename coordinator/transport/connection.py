@@ -36,8 +36,12 @@ class Connection:
     def log(self) -> CellLog:
         return CellLog(self.cell)
 
+    @property
+    def all_roots(self) -> tuple[PublicKey, ...]:
+        return self.roots or (self.root,)
+
     def trust(self) -> TrustStore:
-        return TrustStore(self.roots or [self.root], self.cell)
+        return TrustStore(self.all_roots, self.cell)
 
 
 async def server_addresses(config: Config) -> set[tuple[str, int]]:

@@ -23,10 +23,18 @@ class Topic(StrEnum):
     OWNERSHIP = "ownership"
     REPLIES = "replies"
     OCSF = "ocsf"
+    REQUESTS = "requests"
+    """The proxy's decision records. A sandbox's id chooses its partition."""
+    USAGE = "usage"
+    USAGE_PROGRESS = "usage-progress"
 
 
 SHARED_TOPICS = (Topic.OWNERSHIP, Topic.REPLIES)
-"""Each reader picks one partition of these. In every other topic, a partition is a cell."""
+"""Each reader picks one partition of these."""
+CELL_TOPICS = tuple(topic for topic in Topic if topic not in (*SHARED_TOPICS, Topic.REQUESTS))
+"""In these, a partition is a cell."""
+OUTPUT_TOPICS = (Topic.OCSF, Topic.REQUESTS, Topic.USAGE, Topic.USAGE_PROGRESS)
+WORKER_TOPICS = tuple(topic for topic in Topic if topic not in OUTPUT_TOPICS)
 
 
 class PoolTopic(NamedTuple):
@@ -98,6 +106,9 @@ class Bus(Protocol):
 
     async def bounds(self, topic: AnyTopic, partition: int) -> tuple[int, int]:
         """Return the first offset that is held, and the next to be written."""
+
+    async def offset_at(self, topic: AnyTopic, partition: int, at_ms: int) -> int:
+        """Return the first offset that was appended at or after a Unix time, or else the end."""
 
     async def partitions(self, topic: AnyTopic) -> int: ...
 

@@ -83,6 +83,18 @@ api:
     requests: {cpu: 250m, memory: 1Gi}
     limits: {memory: 4Gi}
 
+# Counts each workspace's usage. It needs no key, so its Secret holds only the files that `config` names.
+usage:
+  enabled: false
+  secret: coordinator-usage
+  user: usage
+  replicas: 1
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 100m, memory: 1Gi}
+    limits: {memory: 4Gi}
+
 credentials:
   enabled: true
   secret: coordinator-credentials  # also roots.json from `coordinator ca init`, and the providers' files

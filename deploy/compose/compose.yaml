@@ -68,6 +68,11 @@ services:
     networks: [control, outside]
     volumes: [{type: volume, source: state, target: /state, volume: {subpath: api}}]
 
+  usage:
+    <<: *coordinator
+    command: [usage, serve]
+    volumes: [{type: volume, source: state, target: /state, volume: {subpath: usage}}]
+
   credentials:
     <<: *coordinator
     command: [credentials, serve, --key, key.pem, --providers, credentials.yaml, --ca, ca, --listen, "0.0.0.0:8443"]

@@ -4,7 +4,7 @@ set -eu
 
 coordinator init --dir admin --kafka "$KAFKA" --redis "$REDIS" --replication 1
 
-for service in worker api credentials supervisor runtime; do
+for service in worker api usage credentials supervisor runtime; do
   mkdir -p $service/keys
   cp admin/coordinator.toml $service/
 done

@@ -7,6 +7,7 @@ config:
   redis: {url: "redis://redis.data.svc:6379/0"}
 
 bootstrap: {enabled: true}
+usage: {enabled: true}
 
 controller:
   enabled: true

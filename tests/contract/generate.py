@@ -12,6 +12,7 @@ from coordinator.engine.log.snapshot import Manifest, Page
 from coordinator.engine.rules.state import Tables
 from coordinator.ops.audit.archive import Header
 from coordinator.ops.signed_heads import HeadFile
+from coordinator.ops.usage.rows import Progress, UsageRow
 from coordinator.protocol import claims, tokens
 from coordinator.protocol.codec import as_json, decode, encode, peek
 from coordinator.protocol.commands import COMMANDS, Requests
@@ -24,6 +25,7 @@ from coordinator.protocol.pushes import Push
 from coordinator.protocol.records import Batch, Claim, Genesis, Head, Recovery
 from coordinator.protocol.replies import ReplicaStatus, Replies, SandboxStatus
 from coordinator.protocol.reports import Enrolment, Reports
+from coordinator.protocol.request_records import RequestBatch
 from coordinator.sdk.epoch_file import StoredEpoch
 from tests.contract.history import RUNTIME, history
 from tests.story import KEYS
@@ -46,6 +48,7 @@ BODIES = {
     Purpose.BATCH: Batch,
     Purpose.HEAD: Head,
     Purpose.SNAPSHOT: Manifest,
+    Purpose.REQUESTS: RequestBatch,
 }
 TOKENS = {
     kind.__name__.lower(): kind
@@ -68,6 +71,8 @@ SHAPES = {
     "archive-header": Header,
     "head-file": HeadFile,
     "epoch-file": StoredEpoch,
+    "usage-row": UsageRow,
+    "usage-progress": Progress,
     **{f"jwt-{name}": kind for name, kind in TOKENS.items()},
 }
 
@@ -93,8 +98,9 @@ class Generator(GenerateJsonSchema):
 
 
 def schema(shape):
-    if shape is StoredEpoch:
-        [made] = msgspec.json.schema_components([shape])[1].values()
+    if shape in (StoredEpoch, UsageRow, Progress):
+        parts = msgspec.json.schema_components([shape])[1]
+        made = parts.pop(shape.__name__) | ({"$defs": parts} if parts else {})
         return {"$schema": Generator.schema_dialect, **made}
     made = TypeAdapter(shape).json_schema(mode="serialization", schema_generator=Generator)
     return {"$schema": Generator.schema_dialect, **made}

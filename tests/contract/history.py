@@ -1,5 +1,6 @@
 """A fixed history in which every command, report, directive and event occurs."""
 
+import zlib
 from types import SimpleNamespace
 from uuid import UUID
 
@@ -10,8 +11,10 @@ from coordinator.protocol import commands as c
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Bearer, Certificate, Proof, Receipt
 from coordinator.protocol.enums import Lane
+from coordinator.protocol.frames import Purpose, signed_bytes
 from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.protocol.program_pins import pin_of
+from coordinator.protocol.request_records import RequestBatch
 from coordinator.protocol.timing import Timing
 from coordinator.protocol.values import digest_of
 from tests.engine.log.test_snapshot import records_of
@@ -47,6 +50,13 @@ def _sleep_and_die(cell, owner):
     cell.do(c.Suspend, "s1", if_idle_since=since_ms)
     cell.put(Lane.REPORTS, cell.join("f").table.death_notice())
     cell.run()
+
+
+DENIAL = zlib.compress(
+    b'{"time":1800000000000,"action":"Denied","metadata":{"uid":"1","correlation_uid":"1"},'
+    b'"dst_endpoint":{"domain":"example.com","port":443},"unmapped":{}}\n',
+    level=0,  # so that every build of zlib gives the same bytes
+)
 
 
 def history(level=LATEST_LEVEL):
@@ -144,6 +154,8 @@ def history(level=LATEST_LEVEL):
     if level >= 2:
         wake = c.Resume(workspace="default", sandbox="box")
         frames.append(cell.push_commands([cell.request(wake, "pushed")], 1))
+        batch = RequestBatch(grant=grant, run=0, number=0, last=True, records=DENIAL)
+        frames.append(signed_bytes(owner.table.key, Purpose.REQUESTS, "default", batch, 2))
     jwts = {
         "certificate": cell.state.keys[KEYS.cell.public.id].certificate,
         "lease": next(notice.lease for notice in notices if notice.lease),

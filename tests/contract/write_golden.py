@@ -22,6 +22,7 @@ def write(folder):
     folder.mkdir(exist_ok=True)
     (folder / "log.msgpack").write_bytes(msgpack.packb(cell.log))
     (folder / "snapshot.msgpack").write_bytes(msgpack.packb(told.snapshot))
+    (folder / "requests.msgpack").write_bytes(told.frames[-1])
     statuses = [
         sandbox_status(row).model_dump(mode="json") for row in cell.state.sandboxes.values()
     ]

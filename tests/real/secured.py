@@ -36,6 +36,7 @@ LOGINS = {
     "api": ("SASLTLS", "SCRAM-SHA-256"),
     "replica": ("MUTUAL", None),
     "siem": ("MUTUAL", None),
+    "usage": ("MUTUAL", None),
     "doctor": ("MUTUAL", None),
     "admin": ("SASLTLS", "SCRAM-SHA-512"),
 }

@@ -15,7 +15,8 @@ from statistics import median
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from coordinator.dev.local.processes import terminate
+from coordinator.dev.local.processes import python, terminate
+from tests.real.proxied import one_sandbox
 from tests.real.secured import Secured
 from tests.sdk.test_cellfile import EXAMPLE
 from tests.test_docs import ROOT
@@ -201,3 +202,40 @@ async def test_signing_in_again_behind_tls_and_paging_a_history(deploy, tmp_path
             await page.get_by_text("Sign in again").click()
             await expect(page.get_by_role("status")).to_contain_text("Live")
             await expect(page.locator("#details h2")).to_contain_text("Sandbox box")
+
+
+async def test_a_sandboxs_requests_and_its_workspaces_usage_are_shown(proxied):
+    async with proxied() as proxy:
+        cell, url = proxy.cell, proxy.upstream.url
+        agent = await one_sandbox(proxy, proxy.policy("GET /items"))
+        assert (await agent.call("GET", f"{url}/items"))[0] == 200
+        async with opened(await cell.start_api(), cell.token("operator")) as page:
+            await page.get_by_role("link", name="Usage").click()
+            await expect(page.get_by_role("status")).to_contain_text("coordinator usage serve")
+            cell.spawn("usage", python("coordinator", "usage", "serve", "--config", str(cell.path)))
+
+            await page.evaluate("location.hash = 'workspace=acme&sandbox=box'")
+            requests = page.locator("#requests")
+            await expect(requests).to_contain_text(f"allowedGET {url}/items")
+            assert (await agent.call("PUT", f"{url}/<b>x"))[0] == 403
+            await expect(requests.locator("tbody tr").first).to_contain_text(
+                f"deniedPUT {url}/<b>x"
+            )
+            await page.screenshot(path=SHOTS / "requests.png", full_page=True)
+            await page.get_by_text("only denied").click()
+            await expect(requests.locator("tbody tr")).to_have_count(1)
+
+            owner = (await proxy.serving("acme")).owner_id
+            terminate([proxy.processes["alpha"]], 0)
+            await cell.operator.attest_death(owner)
+            await expect(requests).to_contain_text("epoch 1 did not finish")
+
+            await page.get_by_role("link", name="Usage").click()
+            takeovers = page.locator("#workspaces tbody td").nth(5)
+            await expect(takeovers).to_have_text("1")
+            await page.locator("#workspaces").get_by_text("acme").click()
+            await page.get_by_text("by day").click()
+            await expect(page.locator("#usage h2")).to_contain_text("Usage of acme, by day")
+            bar = page.locator("#usage rect.active").first
+            assert (await bar.bounding_box())["height"] > 0
+            await page.screenshot(path=SHOTS / "usage.png", full_page=True)

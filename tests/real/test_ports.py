@@ -41,6 +41,7 @@ async def test_records_come_back_in_order_from_any_offset(ports):
     async with bus.writer() as writer:
         offsets = await writer.send([Message(Topic.REPLIES, 1, value, b"k") for value in values])
     assert (offsets, await bus.bounds(Topic.REPLIES, 1)) == ([0, 1, 2], (0, 3))
+    assert [await bus.offset_at(Topic.REPLIES, 1, at_ms) for at_ms in (0, 2**50)] == [0, 3]
     assert (await bus.partitions(Topic.REPLIES), await bus.bounds(Topic.REPLIES, 0)) == (2, (0, 0))
     found = []
     async with bus.reader(Topic.REPLIES, 1, 1) as reader:

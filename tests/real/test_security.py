@@ -84,12 +84,15 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
         return (folder / "logs" / f"{user}.log").read_text()
 
     worker, port = start("worker", "serve"), free_port()
-    start("siem", "audit", "stream")
+    start("siem", "audit", "stream", "--requests")
+    start("usage", "usage", "serve")
     tls = {
         f"COORDINATOR_API__{k}_FILE": f"server.{x}" for k, x in (("CERT", "crt"), ("KEY", "key"))
     }
     start("api", "api", "--listen", str(port), **tls)
-    await until(lambda: all("assigned cells: default" in output(u) for u in ("worker", "siem")))
+    await until(
+        lambda: all("assigned cells: default" in output(u) for u in ("worker", "siem", "usage"))
+    )
     await cli("operator", "apply", "-f", await waiving_receipts(folder))
 
     async with (
@@ -127,6 +130,8 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
             assert (await http.get(url, timeout=60)).is_success
 
         assert (await cli("doctor", "doctor", "--timeout", "60"))["ok"]
+        assert await cli("auditor", "sandbox", "requests", "kept") == []
+        await until(lambda: cli("auditor", "usage"))
         archive = "--archive", folder / "log.archive"
         for user, *arguments in (
             ("auditor", "head", "--out", folder / "head.json"),
@@ -155,7 +160,7 @@ async def test_the_product_runs_under_the_printed_acls_and_is_denied_nothing(sec
         assert (await bus.bounds(Topic.SNAPSHOTS, 0))[0] > 0  # the worker has trimmed its own
     logs = "".join(map(output, ("worker", "siem", "api")))
     assert not any(password in logs for password in secured.passwords.values())
-    processes.kill("siem", "api")
+    processes.kill("siem", "usage", "api")
     worker.send(signal.SIGTERM)
     await until(lambda: not worker.find())
     # Without `development`, it reads the topics' settings, and refuses one broker's.
@@ -254,9 +259,9 @@ async def waiving_receipts(folder):
 @pytest.mark.parametrize(
     ("user", "reads", "writes"),
     [
-        ("replica", {"ownership"}, {"reports"}),
+        ("replica", {"ownership"}, {"reports", "requests"}),
         ("authority", {"replies"}, {"commands", "revocations"}),
-        ("auditor", {"log", "snapshots", "reports"}, set()),
+        ("auditor", {"log", "snapshots", "reports", "requests", "usage", "usage-progress"}, set()),
     ],
 )
 async def test_a_client_reaches_only_its_own_topics_and_cannot_write_redis(

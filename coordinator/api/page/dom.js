@@ -1,8 +1,8 @@
 // Everything from the server goes into the page as text, never as markup.
 const TONES = {
-  good: ["ok", "live", "active"],
-  warn: ["pending", "reserved", "releasing", "recovering", "cordoned", "draining", "drained"],
-  bad: ["degraded", "frozen", "silent", "evicted", "expired", "dead", "stopped"],
+  good: ["ok", "live", "active", "allowed"],
+  warn: ["pending", "reserved", "releasing", "recovering", "cordoned", "draining", "drained", "missing"],
+  bad: ["degraded", "frozen", "silent", "evicted", "expired", "dead", "stopped", "denied"],
 };
 const UNITS = [["d", 86400], ["h", 3600], ["min", 60]];
 
@@ -17,8 +17,10 @@ export function age(ms) {
   return `${Math.floor(seconds / size)} ${unit}`;
 }
 
-export function element(tag, attributes, ...children) {
-  const made = document.createElement(tag);
+export const element = (tag, ...rest) => filled(document.createElement(tag), ...rest);
+export const shape = (tag, ...rest) => filled(document.createElementNS("http://www.w3.org/2000/svg", tag), ...rest);
+
+function filled(made, attributes, ...children) {
   for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
   made.append(...children.map((child) => child ?? "–"));
   return made;

@@ -51,9 +51,15 @@ async function checkHealth() {
 
 // Refresh one address's view until the reader goes to another.
 async function follow() {
-  const history = new History(), address = new URLSearchParams(location.hash.slice(1));
-  const page = { get, now, history: (names) => history.section(get, names) };
-  const own = (visit = { history, wake: () => {} });
+  const address = new URLSearchParams(location.hash.slice(1));
+  const lists = { history: new History("history"), requests: new History("requests") };
+  const page = {
+    get,
+    now,
+    history: (names) => lists.history.section(get, names, "History"),
+    requests: (names, title) => lists.requests.section(get, names, title),
+  };
+  const own = (visit = { lists, wake: () => {} });
   if (document.activeElement !== $("query")) $("query").value = address.get("q") ?? "";
   shownAt = null;
   show($("view"), element("p", { class: "empty" }, "Loading"));
@@ -87,8 +93,8 @@ $("search").addEventListener("submit", async (event) => {
   if (only && !another) location.hash = query({ workspace: only.workspace, sandbox: only.id });
 });
 $("view").addEventListener("click", (event) => {
-  if (event.target.id !== "older") return;
-  visit.history.showMore();
+  if (!event.target.dataset.older) return;
+  visit.lists[event.target.dataset.older].showMore();
   visit.wake();
 });
 $("sign-in").addEventListener("click", () => location.reload());

@@ -1,6 +1,7 @@
 // Each view is given the page's address, and returns its sections.
 import { age, element, link, number, query, section, state, table, terms, text, time, words } from "./dom.js";
 import { eventTable } from "./history.js";
+import { usage } from "./usage.js";
 
 const OWNED = ["reserved", "active", "releasing"];
 const WHY_IT_ENDED = {
@@ -14,7 +15,7 @@ const count = (filter, value) => link({ view: "sandboxes", ...filter }, number(v
 const one = (view, id, label = id) => link({ view, id }, label);
 const phaseOf = (s) => state(s.recovering && !OWNED.slice(1).includes(s.phase) ? "recovering" : s.frozen ? "frozen" : s.phase);
 
-function usage(filter, used, limit, without) {
+function share(filter, used, limit, without) {
   if (!limit) return element("span", {}, count(filter, used), `, ${without}`);
   const meter = element("meter", { max: 1, high: 0.9, value: used / limit });
   return element("span", {}, meter, count(filter, used), ` of ${number(limit)}`);
@@ -42,7 +43,7 @@ const REPLICA = (now) => ({
   Domain: (r) => r.domain,
   State: (r) => state(r.state),
   Sessions: (r) => (r.state in WHY_IT_ENDED && !r.sessions
-    ? link({ view: "replica", id: r.id }, "where they went") : usage({ replica: r.id }, r.sessions, r.capacity)),
+    ? link({ view: "replica", id: r.id }, "where they went") : share({ replica: r.id }, r.sessions, r.capacity)),
   Load: (r) => (r.load === null ? null : `${r.load}%`),
   Lease: (r) => (r.lease_left_ms ? `${age(r.lease_left_ms)} left` : `ended ${age(now - r.lease_ends_ms)} ago`),
 });
@@ -51,7 +52,7 @@ const POOL = () => ({
   Placement: (p) => p.placement,
   Health: (p) => state(p.health),
   Replicas: (p) => link({ view: "replicas", pool: p.name }, number(p.replicas)),
-  Sessions: (p) => usage({ pool: p.name, phase: OWNED }, p.sessions, p.capacity, "and no replica is available"),
+  Sessions: (p) => share({ pool: p.name, phase: OWNED }, p.sessions, p.capacity, "and no replica is available"),
   Pending: (p) => count({ pool: p.name, phase: "pending" }, p.pending),
   Spare: (p) => number(p.spare),
 });
@@ -61,8 +62,8 @@ const WORKSPACE = () => ({
   Authority: (w) => w.authority,
   Pool: (w) => one("pool", w.pool),
   Canary: (w) => one("pool", w.canary_pool, w.canary_pool && `${w.canary_percent}% in ${w.canary_pool}`),
-  Sandboxes: (w) => usage({ workspace: w.id, in_sandbox_quota: true }, w.sandboxes, w.sandbox_quota, "with no quota"),
-  Sessions: (w) => usage({ workspace: w.id, in_session_quota: true }, w.sessions, w.session_quota, "with no quota"),
+  Sandboxes: (w) => share({ workspace: w.id, in_sandbox_quota: true }, w.sandboxes, w.sandbox_quota, "with no quota"),
+  Sessions: (w) => share({ workspace: w.id, in_session_quota: true }, w.sessions, w.session_quota, "with no quota"),
 });
 const COLUMNS = { sandboxes: SANDBOX, replicas: REPLICA, pools: POOL, workspaces: WORKSPACE };
 
@@ -101,8 +102,9 @@ async function cell(page) {
   ];
 }
 
-function sandbox(page, { workspace, sandbox: id }) {
+function sandbox(page, { workspace, sandbox: id, denied }) {
   const names = { workspace, sandbox: id };
+  const title = denied ? ["Denied requests", link(names, "show all")] : ["Requests", link({ ...names, denied: true }, "only denied")];
   const timeline = element("a", { href: `timeline?${query(names)}` }, "timeline");
   return [
     details(page, "sandboxes", names, [`Sandbox ${id}`, timeline], (s) => ({
@@ -114,6 +116,9 @@ function sandbox(page, { workspace, sandbox: id }) {
       },
     })),
     page.history(names),
+    // The rest is still worth showing if only this topic cannot be read.
+    page.requests({ ...names, denied }, title)
+      .catch((error) => section("requests", title, element("p", { class: "bad" }, error.message))),
   ];
 }
 
@@ -141,6 +146,7 @@ function pool(page, { id }) {
 
 function workspace(page, { id }) {
   const heading = [`Workspace ${id}`, element("a", { href: `timeline?${query({ workspace: id })}` }, "timeline")];
+  heading.push(link({ view: "usage", workspace: id }, "usage"));
   return [
     details(page, "workspaces", { only: id }, heading, (w) => ({ below: [phases({ workspace: id }, w.phases)] })),
     list(page, "sandboxes", "Its sandboxes", { workspace: id }),
@@ -158,6 +164,6 @@ export async function sections(page, address) {
     const title = [view[0].toUpperCase() + view.slice(1), ...said].join(" · ");
     return [await list(page, view, title, filter)];
   }
-  const build = new Map(Object.entries({ sandbox, replica, pool, workspace })).get(view) ?? cell;
+  const build = new Map(Object.entries({ sandbox, replica, pool, workspace, usage })).get(view) ?? cell;
   return (await Promise.all(await build(page, Object.fromEntries(address)))).flat();
 }

@@ -13,7 +13,7 @@ from coordinator.chaos.simulation.node import SimNode
 from coordinator.clock import Timer
 from coordinator.protocol.directives import Notice
 from coordinator.testing.store import MemoryStore
-from coordinator.transport.ports import Message, Topic
+from coordinator.transport.ports import WORKER_TOPICS, Message, Topic
 from coordinator.transport.push_link import MESSAGES_PER_TURN
 
 Block = Iterator[None]
@@ -31,7 +31,6 @@ PUSHES_REPEATED = 12
 HOUR_MS = 3_600_000
 _WAYS: list[list[Direction]] = [["up"], ["down"], ["up", "down"]]
 _LANES = (Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS)
-_TOPICS = [topic for topic in Topic if topic is not Topic.OCSF]
 
 
 def _fault(
@@ -73,7 +72,7 @@ def _random_route(cluster: SimCluster, fault: Fault) -> NetworkFault:
     net_fault.servers = random.choice([{"kafka"}, {"kafka"}, {"redis"}, {"kafka", "redis"}])
     net_fault.directions = frozenset(random.choice(_WAYS))
     if net_fault.servers == {"kafka"} and random.random() < 0.5:
-        net_fault.topics = frozenset(random.sample(_TOPICS, 3))
+        net_fault.topics = frozenset(random.sample(WORKER_TOPICS, 3))
     parts = (sorted(some) for some in (net_fault.servers, net_fault.topics, net_fault.directions))
     fault.target += "".join(f", {' '.join(part)}" for part in parts if part)
     return net_fault

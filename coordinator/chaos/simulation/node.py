@@ -70,6 +70,10 @@ class SimNode(StoreClient):
         exchange = self.network.exchange
         return await exchange(self.process, "kafka", topic, lambda: (held.first, held.end))
 
+    async def offset_at(self, topic: AnyTopic, partition: int, at_ms: int) -> int:
+        held, exchange = self.network.topics[topic, partition], self.network.exchange
+        return await exchange(self.process, "kafka", topic, lambda: held.offset_at(at_ms))
+
     async def partitions(self, topic: AnyTopic) -> int:
         return partitions_of(topic, self.network.pool_topics)
 

@@ -2,7 +2,7 @@
 
 import click
 
-from coordinator.cli.audit import archives, events, integrity, queries
+from coordinator.cli.audit import archives, events, exports, integrity, queries
 from coordinator.cli.base import Group
 
 
@@ -10,7 +10,7 @@ from coordinator.cli.base import Group
     cls=Group,
     commands=[
         *(integrity.verify, integrity.head, queries.replay, integrity.diff, queries.history),
-        *(queries.who, events.events, queries.timeline, events.export, events.stream),
+        *(queries.who, events.events, queries.timeline, exports.export, exports.stream),
         *(archives.archive, archives.trim, archives.restore),
     ],
 )

@@ -5,8 +5,7 @@ from typing import Any
 
 import click
 
-from coordinator.cli import output
-from coordinator.cli.audit import params
+from coordinator.cli import output, params
 from coordinator.cli.audit.integrity import print_summary, verify_log
 from coordinator.cli.audit.sources import LogOptions, kafka_of, progress_bar
 from coordinator.cli.base import FILE, Command
@@ -14,10 +13,11 @@ from coordinator.cli.execution import load_config
 from coordinator.ops.audit import retention
 from coordinator.ops.audit.restore import restore as write_back
 from coordinator.ops.audit.source import LogSource
+from coordinator.ops.usage.reader import stored_progress
 from coordinator.transport.connection import connect
 from coordinator.transport.ports import Topic
 
-STREAM = "`audit stream`"
+STREAM, USAGE = "`audit stream`", "`usage serve`"
 
 
 @click.command(cls=Command)
@@ -58,9 +58,14 @@ def archive(
 @params.archives_option(required=True, help="Every archive from the log's start. May be repeated.")
 @click.option("--yes", is_flag=True, help="Do it. Without this, only show what it would do.")
 @click.option("--ignore-stream", is_flag=True, help="Do not wait for a retired `audit stream`.")
+@click.option("--ignore-usage", is_flag=True, help="Do not wait for a retired `usage serve`.")
 @params.tolerate_option
 def trim(
-    archives: tuple[Path, ...], yes: bool, ignore_stream: bool, tolerate: tuple[str, ...]
+    archives: tuple[Path, ...],
+    yes: bool,
+    ignore_stream: bool,
+    ignore_usage: bool,
+    tolerate: tuple[str, ...],
 ) -> None:
     """Delete from Kafka the records that an archive and a snapshot both cover.
 
@@ -76,8 +81,10 @@ def trim(
         with progress_bar("Verifying") as update:
             plan = await retention.plan_trim(connection, source, cell_key, yes, update)
         exported = None if ignore_stream else await siem.exported_before(config.kafka, connection)
-        if exported is not None and exported < plan.before:
-            plan = plan._replace(before=max(exported, plan.first), limited_by=STREAM)
+        counted = None if ignore_usage else await stored_progress(connection)
+        for needed, agent in ((exported, STREAM), (counted.offset if counted else None, USAGE)):
+            if needed is not None and needed < plan.before:
+                plan = plan._replace(before=max(needed, plan.first), limited_by=agent)
         if yes and plan.before > plan.first:
             await connection.bus.trim(Topic.LOG, connection.partition, plan.before)
         return plan
@@ -85,8 +92,8 @@ def trim(
     plan = LogOptions(archives, True, None, tolerate).run(work)
     count, verb = plan.before - plan.first, "Trimmed" if yes else "With --yes, this would trim"
     text = f"{verb} {count:,} records, up to offset {plan.before}, as limited by {plan.limited_by}."
-    if plan.limited_by == STREAM:
-        output.note("Run `audit stream` until it catches up, or pass --ignore-stream to skip it.")
+    if option := {STREAM: "--ignore-stream", USAGE: "--ignore-usage"}.get(plan.limited_by):
+        output.note(f"Run {plan.limited_by} until it catches up, or pass {option} to skip it.")
     output.done(text, done=yes, records=count, before=plan.before, limited_by=plan.limited_by)
 
 

@@ -1,32 +1,25 @@
-"""`audit events`, `export` and `stream`."""
+"""`audit events`, and the filters that other commands share."""
 
 import asyncio
-import logging
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import AsyncExitStack, nullcontext, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import click
 
-from coordinator.cli import output
-from coordinator.cli.audit import params
+from coordinator.cli import output, params
 from coordinator.cli.audit.sources import LogOptions, read
 from coordinator.cli.base import Command, combine
-from coordinator.cli.execution import load_config, stop_signal
 from coordinator.errors import InvalidInput
-from coordinator.files import replacing
 from coordinator.ops.audit import export as formats
-from coordinator.ops.audit.archive import Archive
 from coordinator.ops.audit.entries import KINDS, AuditEntry, EntryListener, Filter
 from coordinator.ops.audit.sentences import sentence
 from coordinator.ops.audit.source import LogSource
 from coordinator.ops.audit.times import LogPoint, format_time
 from coordinator.protocol.codec import printable
-from coordinator.transport.connection import connect
 
 period = combine(
     click.option("--since", type=params.TimeOrBatch(), metavar="TIME|SEQ", help="From then on."),
@@ -51,14 +44,14 @@ filters = combine(
 )
 
 
-def _pop_filter(options: dict[str, Any]) -> Filter:
+def pop_filter(options: dict[str, Any]) -> Filter:
     """Remove the filter options from `options`, and return them as a filter."""
     names = {key: options.pop(key) for key in ("workspace", "sandbox", "pool", "replica", "since")}
     kinds = KINDS if "all" in (given := options.pop("kinds")) else given or Filter.kinds
     return Filter(**names, kinds=frozenset(kinds), one_tenant=names["workspace"] is not None)
 
 
-def _emit_entries(
+def emit_entries(
     origin: LogOptions,
     wanted: Filter,
     until: LogPoint | None,
@@ -106,7 +99,7 @@ def print_entries(
                     print(f"    {printable(line)}")
 
         with_bar = as_json or not sys.stdout.isatty()
-        _emit_entries(origin, wanted, until, follow, lambda _: show, with_bar)
+        emit_entries(origin, wanted, until, follow, lambda _: show, with_bar)
         if as_json and not follow:
             spool.seek(0)
             print("[", end="")
@@ -120,75 +113,5 @@ def print_entries(
 @click.option("-f", "--follow", is_flag=True, help="Go on until Ctrl-C. --json then prints lines.")
 def events(until: LogPoint | None, follow: bool, **options: Any) -> None:
     """List what happened, the oldest first."""
-    wanted = _pop_filter(options)
+    wanted = pop_filter(options)
     print_entries(LogOptions(**options), wanted, until, follow)
-
-
-@click.command(cls=Command)
-@params.log_options
-@filters
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(list(formats.FORMATS)),
-    help="[default: by --out's suffix, or jsonl]",
-)
-@click.option(
-    "--out", type=params.out_file, help="It appears only once it is whole.  [default: stdout]"
-)
-def export(until: LogPoint | None, form: str | None, out: Path | None, **options: Any) -> None:
-    """Write events as JSON lines, as CSV that is safe in a spreadsheet, or as OCSF 1.8.0."""
-    if output.wants_json() and out is None:
-        raise click.UsageError("--json needs --out.")
-    wanted, count = _pop_filter(options), 0
-    chosen = form or ("csv" if out and out.suffix.lower() == ".csv" else "jsonl")
-    if out is not None:
-        fitting = formats.FORMATS[chosen]
-        writes = f"{chosen}; use {fitting[0]}, or see --format (a spreadsheet opens .csv)"
-        params.require_suffix(out, fitting, writes)
-    with (
-        replacing(out, "w", encoding="utf-8", newline="")
-        if out
-        else nullcontext(sys.stdout) as file
-    ):
-
-        def writer_for(cell: str) -> Callable[[AuditEntry], None]:
-            write = formats.writer(chosen, file, cell)
-
-            def counted(entry: AuditEntry) -> None:
-                nonlocal count
-                count += 1
-                write(entry)
-
-            return counted
-
-        _emit_entries(LogOptions(**options), wanted, until, False, writer_for, not file.isatty())
-    if out is not None:
-        output.done(f"{out} holds {count:,} events.", out=str(out), events=count)
-
-
-@click.command(cls=Command)
-@params.archives_option(help="Of what was trimmed, if that is needed to rebuild a cell's state.")
-def stream(archives: tuple[Path, ...]) -> None:
-    """Stream every cell's events as OCSF to the `ocsf` topic, in the foreground.
-
-    Run several, and they share the cells. An event may be sent twice, under the same id.
-    """
-    from streams import siem
-
-    config, opened = load_config(), [Archive(path) for path in archives]
-    logging.getLogger("coordinator").setLevel(logging.INFO)
-
-    async def work() -> None:
-        stop, exporters = stop_signal(), {}
-        async with AsyncExitStack() as exits:
-            for cell, partition in config.cells.items():
-                connection = await exits.enter_async_context(connect(config, cell))
-                own = [archive for archive in opened if archive.header.cell == cell]
-                source = LogSource(cell, partition, config.root, config.roots, own, connection)
-                writer = await exits.enter_async_context(connection.bus.writer())
-                exporters[partition] = siem.Exporter(config.kafka, connection, source, writer)
-            await siem.stream(config.kafka, exporters, stop)
-
-    asyncio.run(work())
-    output.done()

@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-from coordinator.cli import output
-from coordinator.cli.audit import params
+from coordinator.cli import output, params
 from coordinator.cli.audit.sources import LogOptions, kafka_of, progress_bar
 from coordinator.cli.base import Command
 from coordinator.cli.execution import load_config, run_async, timeout_option

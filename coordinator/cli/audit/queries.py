@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from coordinator.cli import output
-from coordinator.cli.audit import events, params
+from coordinator.cli import output, params
+from coordinator.cli.audit import events
 from coordinator.cli.audit.sources import LogOptions, read
 from coordinator.cli.base import Command
 from coordinator.cli.per_sandbox import COLUMNS

@@ -1,7 +1,7 @@
 """Open the log that the command line names, and read it with a progress bar."""
 
 import gc
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from coordinator.cli import output
 from coordinator.cli.execution import load_config, run_async
 from coordinator.clock import SystemClock
+from coordinator.config import Config
 from coordinator.errors import Damaged, InvalidInput
 from coordinator.ops.audit import times
 from coordinator.ops.audit.archive import Archive
@@ -21,7 +22,7 @@ from coordinator.ops.audit.unseen_names import UnseenNames
 from coordinator.protocol.codec import checked
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.values import AboutSandbox, SandboxKey
-from coordinator.transport.connection import Connection, connect
+from coordinator.transport.connection import Connection, connect, connect_cells
 
 T = TypeVar("T")
 
@@ -70,6 +71,26 @@ class LogOptions(NamedTuple):
                 return await work(source)
 
         return run_async(opened())
+
+
+@asynccontextmanager
+async def cell_logs(
+    config: Config, cells: Collection[str], archives: Sequence[Path]
+) -> AsyncIterator[list[LogSource]]:
+    """Open each cell's log, with whichever of the archives are its own."""
+    opened = [Archive(path) for path in archives]
+    async with connect_cells(config, cells) as connections:
+        yield [
+            LogSource(
+                each.cell,
+                each.partition,
+                config.root,
+                config.roots,
+                [archive for archive in opened if archive.header.cell == each.cell],
+                each,
+            )
+            for each in connections
+        ]
 
 
 def kafka_of(source: LogSource) -> Connection:

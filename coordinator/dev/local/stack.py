@@ -25,9 +25,11 @@ from coordinator.dev.local.processes import (
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.files import read_limited, write_durably
 from coordinator.ops.provision.cells import CONFIG_NAME, ProvisionSpec, provision
+from coordinator.ops.usage.reader import stored_progress
 from coordinator.protocol.codec import checked
 from coordinator.protocol.timing import Timing
 from coordinator.protocol.values import Model
+from coordinator.transport.connection import connect
 from coordinator.transport.redis.reader import RedisProjectionReader
 
 READY_S = 120.0
@@ -67,7 +69,7 @@ class Stack:
         return [p for p in self._state().processes if role in (None, p.role) and p.find()]
 
     def problems(self) -> list[str]:
-        wanted = {"kafka": 1, "redis": 1, "worker": self._state().workers}
+        wanted = {"kafka": 1, "redis": 1, "worker": self._state().workers, "usage": 1}
         wanted |= {"credentials": 1, "supervisor": 2} if self.proxy_folder.is_dir() else {}
         missing = [role for role, count in wanted.items() if len(self.running(role)) < count]
         restarts = [f"a {role} process is missing; `local up` starts it" for role in missing]
@@ -142,10 +144,23 @@ class Stack:
         await self.until(worker, joined)
         return worker
 
+    def start_usage(self) -> None:
+        if not self.running("usage"):
+            serve = python("coordinator", "usage", "serve", "--config", str(self.config))
+            self.start("usage", serve, None)
+
+    async def until_usage_is_counted(self) -> None:
+        async with connect(read_config(self.config, {})) as connection:
+
+            async def counted() -> bool:
+                return await stored_progress(connection) is not None
+
+            await self.until(self._last("usage"), counted)
+
     def down(self, grace_s: float = GRACE_S) -> None:
         """Stop everything, and keep the data. Clients stop first, so that they can hand over."""
         terminate(self.running("supervisor"), grace_s)
-        terminate(self.running("worker"), grace_s)
+        terminate([*self.running("worker"), *self.running("usage")], grace_s)
         terminate(self.running(), grace_s)
         for child in self._children:
             child.poll()
@@ -192,7 +207,12 @@ class Stack:
         values["timing"] = plan.timing or values.get("timing", {})
         if (after := tomli_w.dumps(values)) != before:
             write_durably(self.config, after.encode())
-            for role in ("supervisor", "credentials", "worker"):  # they read it only at the start
+            for role in (
+                "supervisor",
+                "credentials",
+                "usage",
+                "worker",
+            ):  # each reads it at its start
                 terminate(self.running(role), GRACE_S)
 
     async def until(self, process: Process, ready: Callable[[], Awaitable[bool]]) -> None:

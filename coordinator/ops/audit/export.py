@@ -1,31 +1,28 @@
-"""Write audit entries as JSON lines, CSV or OCSF."""
+"""Write rows as JSON lines, or as CSV that is safe to open in a spreadsheet."""
 
 import csv
 import json
 import re
-from collections.abc import Callable
-from typing import TextIO
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TextIO
 
-from coordinator.ops.audit import ocsf
-from coordinator.ops.audit.entries import AuditEntry
 from coordinator.protocol.codec import printable
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 FORMATS = {"jsonl": _JSON_LINES, "csv": (".csv",), "ocsf": _JSON_LINES}
 """The file suffixes that suit each format."""
-COLUMNS = ("id", "time", *AuditEntry._fields[1:])
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 """Finds where a formula could start. Spreadsheets in much of Europe also split cells at `;`."""
 
+Write = Callable[[Mapping[str, Any]], object]
 
-def writer(form: str, file: TextIO, cell: str) -> Callable[[AuditEntry], object]:
-    if form == "jsonl":
-        return lambda entry: file.write(f"{compact(entry.document())}\n")
-    if form == "ocsf":
-        return lambda entry: file.write(f"{compact(ocsf.event(entry, cell))}\n")
+
+def writer(form: str, file: TextIO, columns: Sequence[str]) -> Write:
+    if form != "csv":
+        return lambda document: file.write(f"{compact(document)}\n")
     table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    table.writerow(COLUMNS)
-    return lambda entry: table.writerow(map(_cell, entry.document().values()))
+    table.writerow(columns)
+    return lambda document: table.writerow([_cell(document[name]) for name in columns])
 
 
 def compact(document: object) -> str:

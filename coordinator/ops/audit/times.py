@@ -1,7 +1,7 @@
 """Parse the times that users type, and refuse any that could mean two moments."""
 
 import re
-from datetime import UTC, datetime, time, timedelta
+from datetime import UTC, datetime, time, timedelta, tzinfo
 from typing import NamedTuple
 
 from coordinator.errors import InvalidInput
@@ -54,15 +54,15 @@ def format_time(ms: int) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def parse(typed: str, now_ms: int, whole_day: bool = False) -> LogPoint:
-    """Parse a time or a batch number. A time without a zone is in this machine's zone.
+def parse(typed: str, now_ms: int, whole_day: bool = False, zone: tzinfo | None = None) -> LogPoint:
+    """Parse a time or a batch number. A time without a zone is in `zone`, or this machine's.
 
     A date alone means the start of that day, or its end if `whole_day`.
     """
     # Text that was copied from our own output may include quotes or punctuation.
     text = " ".join(typed[: MAX_CHARS + 1].split()).lstrip("\"'").rstrip("\"',.:")
     try:
-        point = _parse(text, now_ms, whole_day) if len(typed) <= MAX_CHARS else None
+        point = _parse(text, now_ms, whole_day, zone) if len(typed) <= MAX_CHARS else None
     except InvalidInput as error:
         raise InvalidInput(f"{printable(text)!r} is ambiguous: {error}") from None
     except (ValueError, OverflowError, OSError):
@@ -72,17 +72,19 @@ def parse(typed: str, now_ms: int, whole_day: bool = False) -> LogPoint:
     return point
 
 
-def _parse(text: str, now_ms: int, whole_day: bool) -> LogPoint | None:
+def _parse(text: str, now_ms: int, whole_day: bool, zone: tzinfo | None) -> LogPoint | None:
     word = re.sub(r" ?(utc|gmt)$", "z", text.lower())
     if word == "now":
         return LogPoint(now_ms)
     if word in ("today", "yesterday"):
-        day = datetime.fromtimestamp(now_ms / 1000).date() - timedelta(days=word == "yesterday")
+        day = datetime.fromtimestamp(now_ms / 1000, zone).date() - timedelta(
+            days=word == "yesterday"
+        )
         if whole_day and word == "today":
             return LogPoint(now_ms)
         word = day.isoformat()
     if found := _DAY_AND_TIME.fullmatch(word):
-        word = _dated(found, now_ms)
+        word = _dated(found, now_ms, zone)
     if word.endswith(" ago"):
         seconds = _duration_s(text[: -len("ago")])
         return None if seconds is None else LogPoint(now_ms - round(seconds * 1000))
@@ -101,6 +103,7 @@ def _parse(text: str, now_ms: int, whole_day: bool) -> LogPoint | None:
     if date_only := re.fullmatch(r"\d{4}-\d\d-\d\d(Z|[+-].*)?", iso):
         iso = f"{iso[:10]}T{'23:59:59.999' if whole_day else '00:00'}{iso[10:]}"
     moment = datetime.fromisoformat(iso)
+    moment = moment.replace(tzinfo=moment.tzinfo or zone)
     if not -12 * 3600 <= (moment.utcoffset() or timedelta()).total_seconds() <= 14 * 3600:
         return None
     point = LogPoint(round(moment.timestamp() * 1000)) if moment.tzinfo else _local(moment)
@@ -108,13 +111,13 @@ def _parse(text: str, now_ms: int, whole_day: bool) -> LogPoint | None:
     return LogPoint(now_ms) if today else point
 
 
-def _dated(found: re.Match[str], now_ms: int) -> str:
+def _dated(found: re.Match[str], now_ms: int, default: tzinfo | None) -> str:
     """Rewrite `today 3:47` in ISO 8601. If it names a zone, the day is that zone's."""
     day, hour, rest, half, zone = found.groups("")
     if not (rest or half) or (half and not 1 <= int(hour) <= 12):
         raise ValueError("not a time of day")
     hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
-    there = time.fromisoformat(f"00:00{zone.upper()}").tzinfo
+    there = time.fromisoformat(f"00:00{zone.upper()}").tzinfo or default
     date = datetime.fromtimestamp(now_ms / 1000, there).date() - timedelta(days=day == "yesterday")
     return f"{date} {hours:02}{rest or ':00'}{zone}"
 

@@ -12,7 +12,7 @@ from coordinator.ops.provision.topic_checks import TopicDescription
 from coordinator.protocol.timing import CLAIM_MS
 from coordinator.transport.kafka.bus import admin
 from coordinator.transport.kafka.options import ConnectionRefused, connection_options, dial
-from coordinator.transport.ports import SHARED_TOPICS, Topic
+from coordinator.transport.ports import CELL_TOPICS, Topic
 
 SESSION_TIMEOUT = "broker.session.timeout.ms"
 
@@ -42,7 +42,7 @@ def partitions(topics: Sequence[TopicDescription], config: Config) -> Iterator[F
     bring_back = "bring back the missing brokers, and wait for them to catch up"
     for described in topics:
         topic, name, layout, _ = described
-        if topic not in SHARED_TOPICS and len(layout) <= max(config.cells.values()):
+        if topic in CELL_TOPICS and len(layout) <= max(config.cells.values()):
             found["fail", "a cell has no partition", "run `coordinator init` again"].append(name)
         needed = described.needed_in_sync(max(len(each["replicas"]) for each in layout))
         if any(each["leader"] < 0 or len(each["isr"]) < needed for each in layout):

@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 from coordinator.config import Config
 from coordinator.engine.log.genesis import FIRST_HOLDER
-from coordinator.transport.ports import LEADER, SHARED_TOPICS, Channel, PoolTopic, Topic
+from coordinator.transport.ports import (
+    LEADER,
+    SHARED_TOPICS,
+    WORKER_TOPICS,
+    Channel,
+    PoolTopic,
+    Topic,
+)
 from coordinator.transport.redis.reader import RedisKeys
 
 
@@ -21,7 +28,7 @@ class RoleRights(NamedTuple):
     keys: Sequence[str]
     """The Redis keys that it reads, as named in `_key_patterns`."""
     commands: str
-    group: str | None = None
+    groups: Sequence[str] = ()
     writes_redis: bool = False
     every_cell: bool = False
     """Whether it may read every cell's Redis keys, rather than only the configured cell's."""
@@ -46,7 +53,7 @@ class Scope(NamedTuple):
 
 _LANES = Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS
 _LOG_AND_SNAPSHOTS = Topic.LOG, Topic.SNAPSHOTS
-_USED_BY_WORKERS = [topic for topic in Topic if topic is not Topic.OCSF]
+_USAGE = Topic.USAGE, Topic.USAGE_PROGRESS
 _STATUSES = "checkpoint", "every status"
 _LOOKUPS = "hgetall hmget hvals zrangebyscore multi exec"
 _SCRIPT = "evalsha script|load hgetall hmget hset hdel hlen set pexpire unlink"
@@ -63,11 +70,11 @@ ROLES = {
             "Read": (*_LANES, *_LOG_AND_SNAPSHOTS, Topic.CELLS),
             "Write": (*_LOG_AND_SNAPSHOTS, Topic.OWNERSHIP, Topic.REPLIES),
             "Delete": (Topic.SNAPSHOTS,),
-            "DescribeConfigs": _USED_BY_WORKERS,
+            "DescribeConfigs": WORKER_TOPICS,
         },
         keys=(),
         commands=f"{_SCRIPT} publish subscribe",
-        group="workers",
+        groups=("workers",),
         writes_redis=True,
     ),
     "authority": RoleRights(
@@ -84,16 +91,26 @@ ROLES = {
         {**_SENDS_COMMANDS, "Delete": SHARED_TOPICS}, _STATUSES, _LOOKUPS, listens="replies"
     ),
     "replica": RoleRights(
-        {"Read": (Topic.OWNERSHIP,), "Write": (Topic.REPORTS,)},
+        {"Read": (Topic.OWNERSHIP,), "Write": (Topic.REPORTS, Topic.REQUESTS)},
         keys=("own pools",),
         commands="get hget zrangebyscore",
         listens="own notices",
     ),
     # Heartbeats carry signed heads, which show a cut tail.
     "auditor": RoleRights(
-        {"Read": (*_LOG_AND_SNAPSHOTS, Topic.REPORTS)}, (*_STATUSES, "every policy"), _AUDITS
+        {"Read": (*_LOG_AND_SNAPSHOTS, Topic.REPORTS, Topic.REQUESTS, *_USAGE)},
+        (*_STATUSES, "every policy"),
+        _AUDITS,
     ),
-    "siem": RoleRights({"Read": _LOG_AND_SNAPSHOTS, "Write": (Topic.OCSF,)}, (), "", "ocsf"),
+    "siem": RoleRights(
+        {"Read": (*_LOG_AND_SNAPSHOTS, Topic.REQUESTS), "Write": (Topic.OCSF,)},
+        keys=(),
+        commands="",
+        groups=("ocsf", "ocsf-requests"),
+    ),
+    "usage": RoleRights(
+        {"Read": (*_LOG_AND_SNAPSHOTS, *_USAGE), "Write": _USAGE}, (), "", groups=("usage",)
+    ),
     "doctor": RoleRights(
         {"Read": (Topic.LOG,), "Describe": list(Topic), "DescribeConfigs": list(Topic)},
         keys=("checkpoint",),
@@ -134,9 +151,9 @@ def _kafka_acls(config: Config, name: str, scope: Scope) -> Iterator[KafkaAcl]:
         yield KafkaAcl("Read", "topic", f"{prefix}.{PoolTopic(config.cell, pool)}")
     for operation in {"worker": ("Create", "Write"), "admin": ("All",)}.get(name, ()):
         yield KafkaAcl(operation, "topic", f"{prefix}.{Topic.OWNERSHIP}.", "prefixed")
-    if role.group:
+    for group in role.groups:
         yield KafkaAcl(
-            "Read", "group", f"{prefix}.{role.group}", "prefixed" if name == "worker" else "literal"
+            "Read", "group", f"{prefix}.{group}", "prefixed" if name == "worker" else "literal"
         )
     if name in ("doctor", "admin"):
         yield KafkaAcl("DescribeConfigs", "cluster", "kafka-cluster")

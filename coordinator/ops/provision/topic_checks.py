@@ -14,7 +14,7 @@ from coordinator.ops.provision.topics import SAFE_REPLICATION
 from coordinator.protocol.codec import printable
 from coordinator.transport.kafka.bus import admin
 from coordinator.transport.kafka.topics import LEAST_RECORD_LIMIT, topic_name, topic_settings
-from coordinator.transport.ports import Topic
+from coordinator.transport.ports import WORKER_TOPICS, Topic
 
 _RISKS = {
     "min.insync.replicas": ("in-sync replicas", "one broker's loss can lose acknowledged records"),
@@ -108,6 +108,8 @@ def unsafe_settings(described: TopicDescription) -> Iterator[UnsafeSetting]:
 
 def _wanted(described: TopicDescription) -> dict[str, str]:
     wanted = topic_settings(described.topic, SAFE_REPLICATION)
+    if described.topic is Topic.REQUESTS:  # how long to keep these is the operator's choice
+        del wanted["retention.ms"]
     if described.is_redpanda:
         wanted = {key: value for key, value in wanted.items() if key not in _IMPLIED_BY_RAFT}
     if "write.caching" in described.settings:
@@ -132,7 +134,7 @@ def _number(text: str | None) -> int | None:
 
 async def require_safe(kafka: KafkaSettings) -> None:
     """Raise `UnsafeTopics` if a worker's topics are unsafe, and log any setting that is hidden."""
-    described = await describe(kafka, (topic for topic in Topic if topic is not Topic.OCSF))
+    described = await describe(kafka, WORKER_TOPICS)
     every = [setting for each in described for setting in unsafe_settings(each)]
     for problem in dict.fromkeys(setting.problem for setting in every if not setting.known):
         log.warning("Kafka: %s", problem)

@@ -10,7 +10,7 @@ from coordinator.config import KafkaSettings
 from coordinator.errors import InvalidInput, Unavailable
 from coordinator.transport.kafka.bus import KafkaBus, admin
 from coordinator.transport.kafka.topics import create, topic_name
-from coordinator.transport.ports import SHARED_TOPICS, AnyTopic, Topic
+from coordinator.transport.ports import CELL_TOPICS, AnyTopic, Topic
 
 SHARED_PARTITIONS = 16
 SAFE_REPLICATION = 3
@@ -28,7 +28,7 @@ async def create_topics(
 ) -> None:
     """Make what is missing. An existing topic gains partitions, and keeps its settings."""
     wanted: dict[AnyTopic, int] = {
-        topic: shared_partitions if topic in SHARED_TOPICS else cells for topic in only
+        topic: cells if topic in CELL_TOPICS else shared_partitions for topic in only
     }
     async with admin(kafka) as client:
         brokers = len((await client.describe_cluster())["brokers"])
@@ -41,6 +41,8 @@ async def create_topics(
     async with aclosing(KafkaBus(kafka)) as bus:
         for topic, count in wanted.items():
             await _until_ready(bus, topic, 0)
+            if topic is Topic.REQUESTS:  # with more, a sandbox's earlier records would not be found
+                count = await bus.partitions(topic)
             if await bus.partitions(topic) < count:
                 async with admin(kafka) as client:
                     await client.create_partitions({topic_name(kafka, topic): NewPartitions(count)})

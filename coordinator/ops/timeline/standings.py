@@ -1,12 +1,12 @@
 """Work out from the log whether each sandbox is active, reserved, frozen or suspended.
 
-`audit who`, `audit timeline` and the operator's page all use this, so they agree. What it says of a
-moment depends only on the batches up to that moment.
+`audit who`, `audit timeline`, `usage` and the operator's page all use this, so they agree. What it
+says of a moment depends only on the batches up to that moment.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from coordinator.engine.rules import rows
@@ -53,8 +53,9 @@ class Standings:
         self,
         on_end: Callable[[Period], object] = lambda _: None,
         wanted: Callable[[rows.Sandbox], bool] = lambda _: True,
+        on_begin: Callable[[SandboxKey, Standing, int], object] = lambda *_: None,
     ) -> None:
-        self._on_end, self._wanted = on_end, wanted
+        self._on_end, self._wanted, self._on_begin = on_end, wanted, on_begin
         self._open: dict[SandboxKey, tuple[Standing, int]] = {}
         self._held = defaultdict[str, set[SandboxKey]](set)
         self._leases: dict[str, _Lease] = {}
@@ -65,18 +66,31 @@ class Standings:
         """Start from a snapshot or a recovery, whose rows have changed with no events."""
         self.update(state, [*self._open, *state.sandboxes], [*self._leases, *state.replicas])
 
+    def restore(self, state: State, now_ms: int, lease_ends_ms: Mapping[str, int]) -> None:
+        """Go on exactly as another instance would, which knew these of the same state."""
+        self.advance(now_ms)
+        for replica, ends_ms in lease_ends_ms.items():
+            self._leases[replica] = _Lease(
+                state.replicas[replica].deadline_ms, ends_ms, None, False
+            )
+        self.reset(state)
+
+    def advance(self, to_ms: int) -> None:
+        """End the leases that run out by then, given that no batch comes before it."""
+        self._now_ms = max(self._now_ms, to_ms)
+        if self._next_lapse_ms <= self._now_ms:
+            self._end_leases()
+
     def update(self, state: State, keys: Iterable[SandboxKey], replicas: Iterable[str]) -> None:
         """Take the state after a batch, with the rows that the batch wrote."""
-        self._now_ms = now_ms = max(self._now_ms, state.time.wall_ms)
-        if self._next_lapse_ms <= now_ms:
-            self._end_leases()
+        self.advance(state.time.wall_ms)
         changed = dict.fromkeys(keys)
         for replica in replicas:
             if self._note_lease(state, replica):
                 changed |= state.held[replica]
         for key in changed:
             row = state.sandboxes.get(key)
-            self._set(key, self._of(row) if row and self._wanted(row) else None, now_ms)
+            self._set(key, self._of(row) if row and self._wanted(row) else None, self._now_ms)
 
     def lease_ends_ms(self, replica: str) -> int:
         return self._leases[replica].ends_ms
@@ -161,6 +175,7 @@ class Standings:
             self._counts[new.kind] += 1
             if new.replica:
                 self._held[new.replica].add(key)
+            self._on_begin(key, new, at_ms)
 
 
 def _doubt(replica: rows.Replica) -> str | None:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from coordinator.proxy.errors import ProxyError
-from coordinator.proxy.policy.calls import Content, unreadable
+from coordinator.proxy.policy.calls import Call, Content, unreadable
 from coordinator.proxy.policy.endpoints import CompiledEndpoint, Verdict, Work
 from coordinator.proxy.policy.globs import StepBudget
 from coordinator.proxy.policy.graphql import message_calls
@@ -83,7 +83,7 @@ class Selection:
         inspected: bool = True,
     ) -> None:
         """`possible` endpoints cover the path for some server, and `chosen` ones for every one."""
-        self._chosen, self._inspected = chosen, inspected
+        self.chosen, self._inspected = chosen, inspected
         most, self._families = chosen[0].specificity, {each.family for each in chosen}
         # A wider endpoint of another protocol could not read a body that is meant for these.
         self._judges = [
@@ -120,7 +120,7 @@ class Selection:
     def decide(self, method: str, target: Target, content: Content) -> Allowed:
         """Return the rule that allows a request, or raise `ProxyError`."""
         if not self._inspected:
-            return Allowed(self._chosen[0].name)
+            return Allowed(self.chosen[0].name)
         if len(content.body) > self.body_limit > 0:
             raise unreadable(f"its body is over {self.body_limit} bytes")
         self._refuse_ambiguous(target)
@@ -139,9 +139,9 @@ class Selection:
     def _combine(
         self, verdicts: dict[CompiledEndpoint, Verdict], what: str, target: Target
     ) -> Allowed:
-        if len(verdicts) == 1 and (only := verdicts.get(self._chosen[0])) and only.allowance:
+        if len(verdicts) == 1 and (only := verdicts.get(self.chosen[0])) and only.allowance:
             return Allowed(only.allowance)
-        chosen = [each for each in self._chosen if each in verdicts]
+        chosen = [each for each in self.chosen if each in verdicts]
         for denial, _, call in verdicts.values():
             if denial:
                 denying = [each for each, verdict in verdicts.items() if verdict.denial]
@@ -151,14 +151,15 @@ class Selection:
         refusing = [e for e in self._narrower if e in verdicts and not verdicts[e].allowance]
         refusing += [each for each in chosen if each.family not in allowances]
         if not refusing:
-            return Allowed(next(iter(allowances.values()), self._chosen[0].name))
-        why = f"no rule allows {verdicts[refusing[0]].about or what + _in_words(target)}"
-        return _violation([*refusing, *chosen], refusing[0].name, why)
+            return Allowed(next(iter(allowances.values()), self.chosen[0].name))
+        call = verdicts[refusing[0]].about
+        why = f"no rule allows {call or what + _in_words(target)}"
+        return _violation([*refusing, *chosen], refusing[0].name, why, call)
 
     def _refuse_ambiguous(self, target: Target) -> None:
-        first = self._chosen[0].name
+        first = self.chosen[0].name
         target.require_readable()
-        if target.has_encoded_slash and not all(e.spec.allow_encoded_slash for e in self._chosen):
+        if target.has_encoded_slash and not all(e.spec.allow_encoded_slash for e in self.chosen):
             why = "the path has %2F, and the endpoint lacks allow_encoded_slash"
             raise ProxyError("policy_denied", why, first)
         if not _METHOD_PARAMETERS.isdisjoint(target.parameters):
@@ -186,7 +187,9 @@ def _in_words(target: Target) -> str:
     return f"{target.path} in every way that servers read it" if several else target.path
 
 
-def _violation(endpoints: list[CompiledEndpoint], rule: str, why: str) -> Allowed:
+def _violation(
+    endpoints: list[CompiledEndpoint], rule: str, why: str, call: Call | None = None
+) -> Allowed:
     if any(each.enforced for each in endpoints):
-        raise ProxyError("policy_denied", why, rule)
+        raise ProxyError("policy_denied", why, rule, call._asdict() if call else None)
     return Allowed(rule, why)

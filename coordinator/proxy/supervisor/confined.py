@@ -9,7 +9,7 @@ from coordinator.proxy.policy.hosts import Destination, canonical_host
 from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor.connection import AgentConnection
 from coordinator.proxy.supervisor.context import SandboxContext
-from coordinator.proxy.supervisor.decision_log import Attempt
+from coordinator.proxy.supervisor.decision_log import DNS_PORT, Attempt
 from coordinator.proxy.supervisor.revisions import NO_POLICY
 from coordinator.proxy.wire import messages as m
 from coordinator.proxy.wire.streams import MessageStream, Stream
@@ -17,7 +17,6 @@ from coordinator.proxy.wire.streams import MessageStream, Stream
 FIRST_MESSAGE_S = 10.0
 MAX_INCOMPLETE = 32
 """How many streams may be in the middle of their first message, each with a buffer."""
-DNS_PORT = 53
 FIXED = (
     "filesystem_policy, landlock and process are fixed once the agent has started; "
     "put them back, or restart the sandbox"

@@ -152,7 +152,7 @@ class SandboxContext:
         program = (attempt.program and attempt.program.path) or ""
         text = sum(min(len(each), MAX_TEXT_CHARS) for each in (attempt.path, program))
         await self.throttle.spend("log", RECORD_BYTES + text)
-        await self.log.wait_for_room()
+        await self.log.wait_for_room(self.session.workspace)
 
     async def _resolve(self, destination: Destination, program: Program | None) -> Route | None:
         """Return None if the policy changes before the name is looked up."""

@@ -1,7 +1,8 @@
 """Write allow and deny decisions as JSON lines, in the Open Cybersecurity Schema Framework 1.8.0.
 
-A record holds no header, query or body, and its path is the one from before placeholders were
-replaced. Records are never dropped. A tenant is slowed if it exceeds its rate, or the writer lags.
+Each goes to a file or to standard output, and to the audit's topic. A record holds no header, query
+or body, and its path is the one from before placeholders were replaced. Records are never dropped.
+A tenant is slowed if it exceeds its rate, or a writer lags.
 """
 
 import asyncio
@@ -11,10 +12,10 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import msgspec
 
@@ -29,6 +30,8 @@ MAX_TEXT_CHARS = 1024
 RECORD_BYTES = 800
 """About what a record takes, apart from its path."""
 WRITE_EVERY_S = 0.1
+DNS_PORT = 53
+"""What a refused lookup of a name is recorded with."""
 OPEN, CLOSE, REFUSE, OTHER = 1, 2, 5, 99
 
 _METHODS = ("CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT", "TRACE", "PATCH")
@@ -64,17 +67,30 @@ class Attempt:
         return self.opened.program if self.opened else None
 
 
+class RecordTopic(Protocol):
+    def recording(self, session: Session) -> AbstractContextManager[None]: ...
+
+    def add(self, session: Session, line: bytes) -> None: ...
+
+    async def wait_for_room(self, workspace: str) -> None: ...
+
+
 class DecisionLog:
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, topic: RecordTopic | None = None) -> None:
         """Append to `path`, or to standard output if it is None."""
-        self._path = path
+        self._path, self._topic = path, topic
         self._lines: list[bytes] = []
         self._unrecorded: dict[Attempt, float] = {}
         self._has_work, self._written = asyncio.Event(), asyncio.Event()
         self._uid_prefix, self._uids = str(uuid.uuid4())[:24], count()
         self._append(b"")
 
-    async def wait_for_room(self) -> None:
+    def recording(self, session: Session) -> AbstractContextManager[None]:
+        return self._topic.recording(session) if self._topic and session.grant else nullcontext()
+
+    async def wait_for_room(self, workspace: str) -> None:
+        if self._topic is not None:
+            await self._topic.wait_for_room(workspace)
         while len(self._lines) >= MAX_QUEUED:
             self._written.clear()
             await self._written.wait()
@@ -140,7 +156,9 @@ class DecisionLog:
         event.update(more)
         if not (line := msgspec.json.encode(event)).isascii():
             line = json.dumps(event).encode()  # which escapes what a terminal could act on
-        self._lines.append(line + b"\n")
+        self._lines.append(line := line + b"\n")
+        if self._topic is not None:
+            self._topic.add(attempt.session, line)
         self._has_work.set()
 
     def _append(self, lines: bytes) -> None:
@@ -216,6 +234,8 @@ def _record(
         event["metadata"]["profiles"] += ("host",)
     if attempt.command is not None:
         own["command"] = attempt.command[:MAX_TEXT_CHARS]
+    if isinstance(decision, ProxyError) and 0 < len(str(decision.call or "")) <= MAX_TEXT_CHARS:
+        own["call"] = decision.call
     if attempt.providers:
         own["providers"] = attempt.providers
     if attempt.middlewares:

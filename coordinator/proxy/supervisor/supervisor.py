@@ -12,7 +12,7 @@ from coordinator.proxy.policy.rules import Policy
 from coordinator.proxy.supervisor import inbound, metrics
 from coordinator.proxy.supervisor.attachment import Attachment, Rejected
 from coordinator.proxy.supervisor.context import SandboxContext, Shared
-from coordinator.proxy.supervisor.decision_log import DecisionLog
+from coordinator.proxy.supervisor.decision_log import DecisionLog, RecordTopic
 from coordinator.proxy.supervisor.dialer import Dialer
 from coordinator.proxy.supervisor.inbound import Inbound
 from coordinator.proxy.supervisor.middleware import Middlewares
@@ -31,11 +31,13 @@ POLICIES_KEPT = 32
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, dialer: Dialer) -> None:
+    def __init__(
+        self, settings: Settings, dialer: Dialer, topic: RecordTopic | None = None
+    ) -> None:
         self._settings, self._dialer = settings, dialer
         self._runtimes, self._attachments = RuntimeDialer(), dict[tuple[str, str], Attachment]()
         self._inbound = Inbound(self._attachments)
-        self._log, self._scheduler = DecisionLog(settings.decision_log), FairScheduler()
+        self._log, self._scheduler = DecisionLog(settings.decision_log, topic), FairScheduler()
         self._workspaces = WeakValueDictionary[str, WorkspaceBudget]()
         self._policies = ParserPool(partial(_parse, settings), POLICIES_KEPT)
         self._service = ServiceProbe(settings.credentials)
@@ -78,6 +80,10 @@ class Supervisor:
             await self._runtimes.prepare(upcoming)
 
     async def _supervise(self, session: Session) -> None:
+        with self._log.recording(session):
+            await self._serve_session(session)
+
+    async def _serve_session(self, session: Session) -> None:
         """Serve one session. Losing the channel gives it back, to be assigned at a new epoch."""
         try:
             address = Destination.parse(session.runtime_address or "")

@@ -50,7 +50,7 @@ LONG_POLL_MS = 1000
 FETCH_BYTES = 1024 * 1024
 BATCH_BYTES = 256 * 1024
 ALL_REPLICAS = -1
-_LARGE_RECORDS = (Topic.LOG, Topic.SNAPSHOTS, Topic.OWNERSHIP, Topic.REPLIES)
+_LARGE_RECORDS = (Topic.LOG, Topic.SNAPSHOTS, Topic.OWNERSHIP, Topic.REPLIES, Topic.USAGE_PROGRESS)
 _NO_COORDINATOR = (
     GroupCoordinatorNotAvailableError,
     GroupLoadInProgressError,
@@ -267,10 +267,15 @@ class KafkaBus:
         with closing(KafkaWriter(self)) as writer:
             yield writer
 
-    async def bounds(self, topic: AnyTopic, partition: int) -> tuple[int, int]:
+    async def offset_at(self, topic: AnyTopic, partition: int, at_ms: int) -> int:
+        return (await self.bounds(topic, partition, at_ms))[0]
+
+    async def bounds(
+        self, topic: AnyTopic, partition: int, since_ms: int | None = None
+    ) -> tuple[int, int]:
         at = self.place(topic, partition)
         async with deadline(self.settings):
-            found = await self.brokers.bounds(*at)
+            found = await self.brokers.bounds(at.topic, at.partition, since_ms)
         if found is None:
             await self.partitions(topic)
             raise self._missing(f"partition {partition} of topic {at.topic}")

@@ -79,15 +79,17 @@ class Brokers:
             raise KafkaError(f"too few of the brokers that hold {topic} can be reached")
         raise ConnectionRefused(self._last_error)
 
-    async def bounds(self, topic: str, partition: int) -> tuple[int, int] | None:
-        """Return the partition's first and end offsets, or None if it does not exist."""
+    async def bounds(
+        self, topic: str, partition: int, since_ms: int | None = None
+    ) -> tuple[int, int] | None:
+        """Return the first offset, of all or since a time, and the end. None if it is missing."""
         view = self.views.get((topic, partition))
         while True:
             if view is None or not view.replicas:
                 view = await self.agreed(topic, partition)
             if not view.replicas:
                 return None
-            if found := await self._bounds_from(view, topic, partition):
+            if found := await self._bounds_from(view, topic, partition, since_ms):
                 return found
             await asyncio.sleep(ASK_AGAIN_S)
             view = None
@@ -111,7 +113,7 @@ class Brokers:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _bounds_from(
-        self, view: PartitionView, topic: str, partition: int
+        self, view: PartitionView, topic: str, partition: int, since_ms: int | None
     ) -> tuple[int, int] | None:
         async def still_leads() -> bool:
             alone = len(view.replicas) == 1
@@ -121,7 +123,7 @@ class Brokers:
             return None
         asks = [
             self._ask(leader, OffsetRequest(_CONSUMER, UNCOMMITTED, [(topic, [(partition, end)])]))
-            for end in (_EARLIEST, _LATEST)
+            for end in (_EARLIEST if since_ms is None else max(since_ms, 0), _LATEST)
         ]
         while (await asyncio.wait(asks, timeout=SLOW_S))[1]:
             if not await still_leads():
@@ -129,7 +131,9 @@ class Brokers:
         if None in (responses := [ask.result() for ask in asks]):
             return None
         (_, first_error, _, first), (_, end_error, _, end) = (r.topics[0][1][0] for r in responses)
-        return None if first_error or end_error or not await still_leads() else (first, end)
+        if first_error or end_error or not await still_leads():
+            return None
+        return (end if first < 0 else first), end
 
     def _read(self, response: Any, partition: int) -> PartitionView:
         self._addresses.update({node: (host, port) for node, host, port, *_ in response.brokers})

@@ -27,11 +27,15 @@ _RETENTION_MS = {
     Topic.COMMANDS: 24 * HOUR_MS,
     Topic.REPORTS: 24 * HOUR_MS,
     Topic.OCSF: 7 * 24 * HOUR_MS,
+    Topic.REQUESTS: 7 * 24 * HOUR_MS,
+    Topic.USAGE: -1,
+    Topic.USAGE_PROGRESS: -1,
     Topic.CELLS: HOUR_MS,
     Topic.OWNERSHIP: HOUR_MS,
     Topic.REPLIES: HOUR_MS,
 }
-_INPUTS = (Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS)
+_INPUTS = (Topic.COMMANDS, Topic.REVOCATIONS, Topic.REPORTS, Topic.REQUESTS)
+_COMPACTED = (Topic.USAGE, Topic.USAGE_PROGRESS)
 
 
 def topic_name(settings: KafkaSettings, topic: AnyTopic) -> str:
@@ -40,7 +44,7 @@ def topic_name(settings: KafkaSettings, topic: AnyTopic) -> str:
 
 def topic_settings(topic: Topic, replication: int) -> dict[str, str]:
     return {
-        "cleanup.policy": "delete",
+        "cleanup.policy": "compact" if topic in _COMPACTED else "delete",
         "retention.ms": str(_RETENTION_MS[topic]),
         "retention.bytes": "-1",
         "min.insync.replicas": str(min(2, replication)),

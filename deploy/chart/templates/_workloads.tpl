@@ -117,10 +117,10 @@ spec:
           {{- with .tlsSecret }}
           - secret: {name: {{ quote . }}}
           {{- end }}
-          {{- if $hasMadeKeys }}
+          {{- if and $hasMadeKeys (not .hasNoKey) }}
           - secret: {name: {{ include "coordinator.keySecret" $owner | quote }}}
           {{- end }}
-          {{- if not $values.bootstrap.enabled }}
+          {{- if not (or $values.bootstrap.enabled .hasNoKey) }}
           - secret: {name: {{ required (printf "%s needs a secret" $owner.name) .spec.secret | quote }}}
           {{- else if .spec.secret }}
           - secret: {name: {{ quote .spec.secret }}, optional: true}

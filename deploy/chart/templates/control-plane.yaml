@@ -2,6 +2,7 @@
 {{- $parts := list
   (dict "name" "worker" "key" "cell" "args" (list "serve"))
   (dict "name" "api" "key" "api" "port" 8420 "args" (list "api" (printf "--listen=%s:8420" $on)))
+  (dict "name" "usage" "hasNoKey" true "args" (list "usage" "serve"))
   (dict "name" "credentials" "port" 8443
     "files" (dict "credentials.yaml" .Values.credentials.settings)
     "args" (list "credentials" "serve" "--key=key.pem" "--providers=credentials.yaml" "--ca=." (printf "--listen=%s:8443" $on)))

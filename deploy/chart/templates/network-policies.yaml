@@ -8,7 +8,7 @@
 {{- end }}
 {{- $pods := dict }}
 {{- $roles := list "worker" "api" "credentials" "supervisor" }}
-{{- range list "controller" "bootstrap" }}
+{{- range list "usage" "controller" "bootstrap" }}
 {{- if (get $.Values .).enabled }}{{ $roles = append $roles . }}{{ end }}
 {{- end }}
 {{- range $roles }}

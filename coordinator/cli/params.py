@@ -1,6 +1,7 @@
-"""The options and parameter types that the audit commands share."""
+"""The options and parameter types of the commands that read the past."""
 
 from collections.abc import Collection
+from datetime import tzinfo
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,27 @@ class TimeOrBatch(click.ParamType):
             self.fail(str(error), param, ctx)
 
 
+class Time(click.ParamType):
+    """Gives Unix milliseconds."""
+
+    name = "time"
+
+    def __init__(self, zone: tzinfo | None = None) -> None:
+        self._zone = zone
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        try:
+            return time_of(times.parse(value, SystemClock().wall_ms(), zone=self._zone))
+        except InvalidInput as error:
+            self.fail(str(error), param, ctx)
+
+
+def time_of(point: LogPoint) -> int:
+    if point.ms is None:
+        raise InvalidInput(f"this needs a time, such as 2026-03-01 or `1h ago`, and not {point}")
+    return point.ms
+
+
 def archives_option(**options: Any) -> Decorator:
     kind = FILE
     return click.option("--archive", "archives", type=kind, multiple=True, **options)
@@ -55,6 +77,7 @@ log_options = combine(
     click.option("--live", is_flag=True, help="Go on from the archives' end into Kafka."),
     click.option("--root", metavar="KEY", help="The root public key.  [default: root_key]"),
 )
+since_option = click.option("--since", type=Time(), help="From then on, such as `1h ago`.")
 workspace_option = click.option("--workspace", help="[default: the configuration's]")
 
 

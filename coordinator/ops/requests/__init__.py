@@ -1,0 +1,1 @@
+"""Write and read the topic of the proxy's decision records."""
