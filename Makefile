@@ -87,6 +87,7 @@ format: install
 schemas: install
 	$(BIN)/python -m tests.contract.generate
 	$(BIN)/python -m tests.contract.surface
+	$(BIN)/python -m tests.contract.references
 
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path schemas/sidecar/v1
 

@@ -235,6 +235,7 @@ class Config(Model):
         return tuple(map(PublicKey.parse, self.trusted_roots or [self.root_key]))
 
     def key(self, name: KeyName) -> SigningKey:
+        """Read the private key from the file that `keys.NAME` names."""
         path: Path | None = getattr(self.keys, name)
         if path is None:
             raise InvalidInput(f"this needs the {name} key: set keys.{name} in the configuration")

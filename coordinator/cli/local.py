@@ -46,7 +46,16 @@ def local() -> None:
     help="The other timings follow it. A change restarts the workers.  [default: 14, or as before]",
 )
 @click.option("--proxy", is_flag=True, help="Add a CA, a credential service and two supervisors.")
-def up(directory: Path, workers: int | None, lease: float | None, proxy: bool) -> None:
+@click.option(
+    "--alias",
+    "aliases",
+    multiple=True,
+    metavar="HOST",
+    help="With --proxy: a name by which a policy may allow this machine. May be repeated.",
+)
+def up(
+    directory: Path, workers: int | None, lease: float | None, proxy: bool, aliases: tuple[str, ...]
+) -> None:
     """Start whatever is not running, and return when it is ready.
 
     A new stack has workspace `default` and pool `default`, which waives receipts unless it is made
@@ -56,7 +65,9 @@ def up(directory: Path, workers: int | None, lease: float | None, proxy: bool) -
     before, lease_ms = stack.running("worker"), None if lease is None else round(lease * 1000)
     added = _proxy_of(stack) if proxy or stack.proxy_folder.is_dir() else None
     if added:
-        added.create()
+        added.create(aliases)
+    elif aliases:
+        raise click.UsageError("--alias needs --proxy.")
     run_async(stack.up(workers=workers, lease_ms=lease_ms, receipts=added is not None))
     stack.start_usage()
     if added and stack.running("worker"):

@@ -21,6 +21,8 @@ class Role(StrEnum):
 
 
 class Phase(StrEnum):
+    """Where a sandbox is in its life."""
+
     PENDING = "pending"
     RESERVED = "reserved"
     ACTIVE = "active"

@@ -37,6 +37,7 @@ class PublicKey:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Read a key that is written as `ed25519:...`."""
         if not re.fullmatch(rf"{_PREFIX}[A-Za-z0-9_-]{{43}}", text):
             raise InvalidInput(f"a public key is {_PREFIX!r} followed by 43 base64url characters")
         return cls(base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "="))
@@ -54,6 +55,7 @@ class PublicKey:
         return Ed25519PublicKey.from_public_bytes(self.raw)
 
     def verifies(self, signature: bytes, message: bytes) -> bool:
+        """Return whether this key signed the message."""
         try:
             self.native.verify(signature, message)
         except InvalidSignature:
@@ -71,14 +73,17 @@ class SigningKey:
 
     @classmethod
     def generate(cls) -> Self:
+        """Make a new random key."""
         return cls(Ed25519PrivateKey.generate())
 
     @classmethod
     def from_seed(cls, seed: bytes) -> Self:
+        """Make the key that these 32 secret bytes stand for."""
         return cls(Ed25519PrivateKey.from_private_bytes(seed))
 
     @classmethod
     def from_pem(cls, pem: bytes) -> Self:
+        """Read a key from unencrypted PEM."""
         try:
             # An RSA key is refused below, and checking its primes first could take seconds.
             native = serialization.load_pem_private_key(
@@ -91,6 +96,7 @@ class SigningKey:
         return cls(native)
 
     def to_pem(self) -> bytes:
+        """Return the private key as unencrypted PEM."""
         return self.native.private_bytes(
             serialization.Encoding.PEM,
             serialization.PrivateFormat.PKCS8,

@@ -59,6 +59,8 @@ class SandboxStatus(OpenModel):
 
 
 class ReplicaStatus(OpenModel):
+    """One replica at one moment."""
+
     id: str
     name: str
     pool: str
@@ -107,6 +109,8 @@ class KeyStatus(OpenModel):
 
 
 class CellStatus(OpenModel):
+    """A cell's pools, workspaces and keys, as `Operator.describe` gives them."""
+
     pools: tuple[PoolStatus, ...]
     workspaces: tuple[WorkspaceStatus, ...]
     keys: tuple[KeyStatus, ...]
@@ -126,6 +130,8 @@ class RunningSoftware(OpenModel):
 
 
 class UpgradeStatus(OpenModel):
+    """A cell's format level, and the releases of the processes that it can see."""
+
     level: Count
     latest: Count
     """The highest level that this release can write."""

@@ -122,6 +122,7 @@ class MemoryCell:
         self._links[replica].cut()
 
     def heal(self, replica: Replica) -> None:
+        """Reconnect a replica that was isolated."""
         self._links[replica].heal()
 
     def fence(self, key: SigningKey, sandbox: str, *, generation: str = FIRST_GENERATION) -> Fence:

@@ -1,4 +1,4 @@
-# A development stack: one Kafka broker, and no TLS or ACLs. See docs/deploying.md.
+# A development stack: one Kafka broker, and no TLS or ACLs. See docs/guides/deploying.md.
 name: sandbox-coordinator
 
 x-coordinator: &coordinator

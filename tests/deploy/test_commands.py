@@ -297,7 +297,9 @@ async def test_the_compose_files_services_govern_its_sandbox(tmp_path):
         for name in ("worker", "api", "credentials", "supervisor", "runtime"):
             start(name)
             assert len([*(tmp_path / name).rglob("*.pem")]) == 1 + (name == "credentials")
+        start("usage")
         await finish("admit")
+        await until(lambda: "counting usage from" in processes["usage"].output())
         await until(lambda: answers("http://127.88.2.1:8420/readyz", 200))
         agent = Agent("default", port, tmp_path / "trust" / "bundle.pem")
 

@@ -6,7 +6,7 @@ from coordinator.dev.local.stack import Stack
 from tests.real.test_docs import run_session
 from tests.test_docs import ROOT, blocks
 
-PAGE = "docs/runbooks.md"
+PAGE = "docs/guides/runbooks.md"
 BEFORE, AFTER, *REHEARSALS = blocks(PAGE, "sh")
 TITLES = re.findall(r"^## (.+)", (ROOT / PAGE).read_text(), re.MULTILINE)
 ENDS_WITH = {

@@ -1,6 +1,6 @@
 """Mutate a frame or a token, and then sign it again or leave it a forgery.
 
-The layouts are written out again from docs/protocol.md, because the product's own encoders refuse
+The layouts repeat docs/reference/protocol.md, because the product's own encoders refuse
 most of what is made here.
 """
 

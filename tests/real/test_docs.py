@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -6,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from coordinator import SigningKey
 from coordinator.dev.local.processes import free_port
 from coordinator.dev.local.stack import Stack
 from tests.test_docs import ROOT, blocks
@@ -20,7 +20,7 @@ async def test_the_example_supervisor_prints_what_the_guide_says(deploy, receipt
         environment = {**os.environ, "COORDINATOR_CONFIG": str(cell.path)}
         command = [sys.executable, ROOT / "examples" / "supervisor.py"]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert ([done.stdout], done.stderr) == (blocks("docs/supervisor.md", "text"), "")
+    assert ([done.stdout], done.stderr) == (blocks("docs/guides/supervisor.md", "text"), "")
 
 
 def run_session(script, folder, config=None):
@@ -43,45 +43,64 @@ def test_the_readmes_session_runs(tmp_path):
     assert [(row[0], row[3]) for row in rows] == [("box-1", "suspended"), ("box-2", "active")]
 
 
-async def test_the_api_guides_session_runs(deploy):
-    async with deploy() as cell:
-        url = await cell.start_api()
-        script = blocks("docs/api.md", "sh")[1].replace("http://127.0.0.1:8420", url)
-        run_session(script, cell.directory, cell.path)
-        assert (await cell.authority.inspect("box-1")).phase == "suspended"
+def script_of(page, *replaced_ports):
+    script = "".join(blocks(f"docs/{page}.md", "sh"))
+    for port in replaced_ports:
+        script = script.replace(port, str(free_port()))
+    return script
+
+
+def on_its_own_stack(script, folder):
+    try:
+        return run_session(f"exec 2>&1\n{script}", folder)
+    finally:
+        Stack(folder / "stack").down(0)
+
+
+def test_the_tutorial_runs_and_shows_what_it_says(tmp_path):
+    printed = on_its_own_stack(script_of("tutorial", "8000", "7443"), tmp_path)
+    _, refused, answers, _, diff = blocks("docs/tutorial.md", "text")
+    for expected in (refused, answers, diff):
+        assert re.search(re.escape(expected).replace("8000", r"\d+"), printed), printed
+    assert re.search(r"denied +GET http://files.test:\d+/news .* no rule allows GET /news", printed)
+    assert re.search(r"^box +default +1 +active +supervisor-\d +2 ", printed, re.MULTILINE), printed
+    assert re.search(r"^(\d+)\n\1$", printed, re.MULTILINE), "the suspended agent made progress"
+    assert 'reason "it needs the news"' in printed
+    assert "the agent was ended" in (tmp_path / "runtime.log").read_text()
 
 
 @pytest.mark.long
-async def test_the_auditors_session_runs(deploy):
-    async with deploy() as cell:
-        await cell.start_replica("a")
-        await cell.authority.admit("box-1")
-        await cell.active("box-1")
-        printed = run_session(blocks("docs/audit.md", "sh")[0], cell.directory, cell.path)
-    assert ("was active with a " in printed, "Trimmed" in printed) == (True, True)
+def test_the_guides_for_the_local_stack_run_one_after_another(tmp_path):
+    start, stop = blocks("docs/guides/running.md", "sh")
+    pages = "tenants", "gateways", "sleep", "usage", "security", "page"
+    (tmp_path / "example.py").write_text(blocks("docs/guides/python.md", "python")[0])
+    script = start + "".join(script_of(f"guides/{page}") for page in pages) + "python example.py\n"
+    script += "until curl -sf http://127.0.0.1:8420/readyz; do sleep 0.2; done\n"
+    script += blocks("docs/reference/api.md", "sh")[1] + script_of("concepts/placement")
+    script = f"export COORDINATOR_API__LISTEN=8420\n{script}".replace("8420", str(free_port()))
+    printed = on_its_own_stack(script + script_of("guides/audit") + stop, tmp_path)
+    for words in ("+# reviewed", 'reason "ticket 4711"', "SETUSER api ", "990", "WAKES"):
+        assert words in printed
+    for words in ("first 1", '"phase":"releasing"', "was active with first ", "Trimmed"):
+        assert words in printed
 
 
-async def test_the_pools_and_security_guides_commands_run(deploy):
-    script = "".join(blocks("docs/pools.md", "sh") + blocks("docs/security.md", "sh"))
-    async with deploy(workspace="acme") as cell:
-        keys = [str(SigningKey.generate().public)]
-        pool = {"placement": "dedicated", "receipts": "waived", "enrolment_keys": keys}
-        await cell.declare(pools={"acme-dedicated": pool})
-        await cell.start_replica("first")
-        printed = run_session(script, cell.directory, cell.path)
-        assert [replica.state for replica in await cell.operator.replicas()] != ["live"]
-    assert ("990" in printed, "SETUSER api " in printed) == (True, True)
+@pytest.mark.long
+def test_the_proxy_guides_denial_is_reviewed_and_allowed(tmp_path):
+    script = blocks("docs/guides/proxy.md", "sh")[0] + script_of("guides/requests")
+    printed = on_its_own_stack(script, tmp_path)
+    assert ("no rule allows DELETE /items" in printed, "method: DELETE" in printed) == (True, True)
+    assert '"denied"' in (tmp_path / "requests.csv").read_text()
 
 
-async def test_the_gateway_guides_session_runs(deploy):
-    async with deploy() as cell:
-        await cell.start_replica("a")
-        printed = run_session("".join(blocks("docs/gateways.md", "sh")), cell.directory, cell.path)
-    assert ("+# reviewed" in printed, 'reason "ticket 4711"' in printed) == (True, True)
+@pytest.mark.long
+def test_the_guide_to_faults_runs(tmp_path):
+    run_session(script_of("guides/faults"), tmp_path)
+    assert "kill-replica" in (tmp_path / "chaos-report.html").read_text()
 
 
 async def test_the_proxy_guides_session_runs(deploy):
-    _, script = blocks("docs/proxy.md", "sh")
+    _, script = blocks("docs/guides/proxy.md", "sh")
     for port in ("8443", "7443", "3128"):
         script = script.replace(port, str(free_port()))
     async with deploy(receipts=True) as cell:
@@ -93,11 +112,7 @@ async def test_the_proxy_guides_session_runs(deploy):
 
 @pytest.mark.long
 def test_the_confinement_guides_session_runs(tmp_path):
-    [script] = blocks("docs/confinement.md", "sh")
-    try:
-        printed = run_session("exec 2>&1\n" + script.replace("7443", str(free_port())), tmp_path)
-    finally:
-        Stack(tmp_path / "stack").down(0)
+    printed = on_its_own_stack(script_of("guides/confinement", "7443"), tmp_path)
     assert ((tmp_path / "work" / "inside").exists(), (tmp_path / "keys" / "outside").exists()) == (
         True,
         False,
@@ -108,16 +123,13 @@ def test_the_confinement_guides_session_runs(tmp_path):
 @pytest.mark.long
 def test_the_sidecar_guides_session_runs(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    try:
-        printed = run_session(blocks("docs/other-languages.md", "sh")[0], tmp_path)
-    finally:
-        Stack(tmp_path / "stack").down(0)
+    printed = on_its_own_stack(script_of("guides/other-languages"), tmp_path)
     assert ("mine" in printed, "suspended" in printed) == (True, True)
 
 
 @pytest.mark.long
 def test_a_users_own_test_gets_the_lab(tmp_path):
-    (tmp_path / "test_mine.py").write_text(blocks("docs/chaos.md", "python")[0])
+    (tmp_path / "test_mine.py").write_text(blocks("docs/guides/faults.md", "python")[0])
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
     )

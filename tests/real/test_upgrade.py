@@ -15,6 +15,7 @@ from coordinator.chaos.real.scenarios import CLIENT, REPLICAS
 from coordinator.chaos.real.servers import LabServers
 from coordinator.config import CONFIG_VARIABLE, Config
 from coordinator.dev.local.processes import free_port, python
+from coordinator.ops.usage.reader import Wanted, stored
 from coordinator.protocol import tokens
 from coordinator.protocol.claims import Bearer
 from coordinator.transport.ports import Topic
@@ -54,7 +55,8 @@ class MixedLab(Lab):
         servers += "--redis", self._servers.redis.settings()["url"]
         more = [f"--set=timing.{name}={value}" for name, value in timing.items()]
         more += "--prefix", self._prefix, "--replication", "1"
-        coordinator_json("init", "--dir", self._folder, *servers, *more, env=self.released)
+        self.init = "init", "--dir", self._folder, *servers, *more
+        coordinator_json(*self.init, env=self.released)
 
 
 class UpgradeRun(FaultRun):
@@ -74,6 +76,8 @@ class UpgradeRun(FaultRun):
             ("worker", "0.1.0"),
         }
 
+        await lab.cli("audit", "head", "--out", head := self.archive.with_name("head.json"))
+        await lab.cli(*lab.init)
         await self.replace(["api", REPLICAS[0], *WORKERS], upgraded=True)
         refusal = await lab.cli("upgrade", "finalize", "--yes", "--wait", "0", code=1)
         assert "nothing was changed" in refusal["message"]
@@ -91,11 +95,21 @@ class UpgradeRun(FaultRun):
         assert (await lab.cli("upgrade", "finalize", "--yes"))["level"] == 2
         await self.gateway_works()
         assert "upgrade this reader" in (await self.verify(old=True, code=1))["problem"]
-        assert (await self.verify())["ok"]
+        assert (await self.verify("--head", head))["ok"]
+        lab.upgraded.add("usage")
+        lab.start("usage", python("coordinator", "usage", "serve", "--archive", str(self.archive)))
+
+        async def counted():
+            return any(
+                row.wakes for row in (await stored(clients.connection, Wanted(0, 2**50))).hours
+            )
+
+        await until(counted)
         assert (await lab.cli("audit", "diff", "--archive", self.archive))["ok"]
 
-    async def verify(self, **options):
-        return await self.lab.cli("audit", "verify", "--archive", self.archive, "--live", **options)
+    async def verify(self, *more, **options):
+        source = "--archive", self.archive, "--live"
+        return await self.lab.cli("audit", "verify", *source, *more, **options)
 
     async def replace(self, parties, upgraded):
         lab = self.lab

@@ -1,4 +1,4 @@
-"""Search the Promela models exhaustively: `python -m tests.spin.check`. See docs/model.md.
+"""Search the Promela models exhaustively. See docs/concepts/model.md.
 
 The sound models must hold. Every other variant must fail, and on the property that it names, which
 shows that the property can fail and that the model reaches the races that matter.

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from coordinator.files import write_durably
 from coordinator.key_files import read_key
 from coordinator.protocol.values import digest_of
 from coordinator.proxy.credentials import roots
+from coordinator.proxy.policy.hosts import canonical_host
 from coordinator.proxy.supervisor.settings import Settings
 from coordinator.sdk.authority import FIRST_GENERATION
 
@@ -44,13 +46,23 @@ class LocalProxy:
     def __init__(self, stack: Stack) -> None:
         self._stack, self.folder = stack, stack.proxy_folder
         self.bundle = self.folder / "ca" / roots.BUNDLE
-        self._settings = self.folder / "supervisor.yaml"
+        self._settings, self._aliases = self.folder / "supervisor.yaml", dict[str, str]()
 
-    def create(self) -> None:
+    def create(self, aliases: Sequence[str] = ()) -> None:
         """Mark a stack as one with a proxy. Its pool must require receipts from the start."""
         if self._stack.config.exists() and not self.folder.is_dir():
             raise InvalidInput(
                 f"{self._stack.directory} was made without --proxy; use another --dir"
+            )
+        try:
+            self._aliases = dict.fromkeys(map(canonical_host, aliases), HOST)
+        except ValueError as error:
+            raise InvalidInput(f"--alias: {error}") from None
+        known = Settings.read(self._settings).aliases if self._settings.exists() else self._aliases
+        for name in self._aliases.keys() - known.keys():
+            raise InvalidInput(
+                f"--alias is for a new stack; add `{name}: {HOST}` under `aliases` in "
+                f"{self._settings}, and run `local down` and `local up`"
             )
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -135,6 +147,7 @@ class LocalProxy:
         if not self._settings.exists():
             service = {"address": address, "key": str(key)}
             settings = {"version": 1, "credentials": service, "decision_log": "decisions.jsonl"}
+            settings |= {"aliases": self._aliases} if self._aliases else {}
             write_durably(self._settings, yaml.safe_dump(settings, sort_keys=False).encode())
         elif (before := Settings.read(self._settings).credentials.address) != address:
             moved = self._settings.read_bytes().replace(before.encode(), address.encode())
