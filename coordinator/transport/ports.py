@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, Protocol, TypeVar
 
+from coordinator.errors import Unavailable
+
 T = TypeVar("T")
 
 
@@ -78,6 +80,10 @@ class Message(NamedTuple):
     partition: int
     value: bytes
     key: bytes | None = None
+
+
+class NotCreated(Unavailable):
+    """Kafka answers, and has no such topic or partition."""
 
 
 class OutOfRange(Exception):

@@ -245,7 +245,7 @@ async def test_each_program_works_with_a_placeholder_and_never_sees_its_secret(w
         values = {x.name.removeprefix("coordinator_proxy_"): x.value for x in samples}
         assert (values["denials_total"], values["sessions"]) == (3, 1)
         assert min(values["bytes_sent_total"], values["bytes_received_total"]) > 30_000_000
-        page = (HERE.parents[1] / "docs" / "proxy.md").read_text()
+        page = (HERE.parents[1] / "docs/reference/proxy.md").read_text()
         assert ([name for name in values if f"_proxy_{name}`" not in page], len(values)) == ([], 7)
 
 

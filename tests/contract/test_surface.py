@@ -18,7 +18,7 @@ def test_nothing_is_public_by_accident():
 
 
 def test_the_docs_show_every_promised_class_member_and_metric():
-    pages = ROOT / "README.md", *ROOT.glob("docs/*.md")
+    pages = ROOT / "README.md", *ROOT.glob("docs/**/*.md")
     code = re.findall(r"```.*?```|`[^`]+`", "".join(p.read_text() for p in pages), re.DOTALL)
     shown = set(re.findall(r"\w+", " ".join(code)))
     promised = {

@@ -271,11 +271,11 @@ async def test_a_client_reaches_only_its_own_topics_and_cannot_write_redis(
     async with connect(config) as connection, aclosing(KafkaBus(secured.superuser)) as root:
         for topic in Topic:
             async with root.writer() as writer:
-                await writer.send([Message(topic, 0, b"something to read")])
+                await writer.send([Message(topic, 0, b"something to read", b"key")])
             first, end = await root.bounds(topic, 0)
             with suppress(Unavailable):
                 async with connection.bus.writer() as writer:
-                    await writer.send([Message(topic, 0, b"junk")])
+                    await writer.send([Message(topic, 0, b"junk", b"key")])
             if (await root.bounds(topic, 0))[1] > end:
                 could_write.add(topic)
             with suppress(Unavailable):

@@ -112,7 +112,7 @@ async def test_metrics_logs_and_readiness(deploy):
         assert values["coordinator_revocation_lag_seconds_count"] == 1
         labels = {label for sample in samples for label in sample.labels if "otel" not in label}
         assert labels == {"cell", "pool", "lane", "phase", "reason", "outcome", "by", "le"}
-        page = (ROOT / "docs" / "telemetry.md").read_text()
+        page = (ROOT / "docs/reference/telemetry.md").read_text()
         documented = {
             line.split("`")[1] for line in page.splitlines() if line.startswith("| `coord")
         }

@@ -1,5 +1,6 @@
 """`audit archive`, `trim` and `restore`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from coordinator.ops.audit.restore import restore as write_back
 from coordinator.ops.audit.source import LogSource
 from coordinator.ops.usage.reader import stored_progress
 from coordinator.transport.connection import connect
-from coordinator.transport.ports import Topic
+from coordinator.transport.ports import NotCreated, Topic
 
 STREAM, USAGE = "`audit stream`", "`usage serve`"
 
@@ -81,7 +82,9 @@ def trim(
         with progress_bar("Verifying") as update:
             plan = await retention.plan_trim(connection, source, cell_key, yes, update)
         exported = None if ignore_stream else await siem.exported_before(config.kafka, connection)
-        counted = None if ignore_usage else await stored_progress(connection)
+        counted = None
+        with suppress(NotCreated):  # so no agent has run
+            counted = None if ignore_usage else await stored_progress(connection)
         for needed, agent in ((exported, STREAM), (counted.offset if counted else None, USAGE)):
             if needed is not None and needed < plan.before:
                 plan = plan._replace(before=max(needed, plan.first), limited_by=agent)

@@ -39,6 +39,7 @@ from coordinator.transport.kafka.topics import create, topic_name
 from coordinator.transport.ports import (
     AnyTopic,
     Message,
+    NotCreated,
     OutOfRange,
     PoolTopic,
     Record,
@@ -313,4 +314,4 @@ class KafkaBus:
 
     def _missing(self, what: str) -> Unavailable:
         where = self.settings.bootstrap
-        return Unavailable("kafka", f"Kafka at {where} has no {what}; `coordinator init` makes it")
+        return NotCreated("kafka", f"Kafka at {where} has no {what}; `coordinator init` makes it")
