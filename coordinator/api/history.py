@@ -53,7 +53,7 @@ async def history(
         )
 
     batches = accepted_from(caller.cell.follower.connection, start)
-    async with caller.cell.history_readers, aclosing(batches):
+    async with caller.kafka_reads, aclosing(batches):
         stop_at = clock.now() + READ_S
         async for link, frame, seq in batches:
             if seq is None:

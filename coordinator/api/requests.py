@@ -46,7 +46,7 @@ async def requests(
     start, known = _parsed(before) or Cursor(sys.maxsize, below), _parsed(after)
     newer_than = known.offset if known and known.below_epoch == (below or 0) else None
     reader, wanted = RequestReader(follower.connection), Selection(denied)
-    async with caller.cell.history_readers:
+    async with caller.kafka_reads:
         page = await reader.newest(key, wanted, limit, start, after=newer_than, seconds=READ_S)
     end: HistoryEnd = (
         "after" if newer_than is not None else "trimmed" if page.has_expired else "start"

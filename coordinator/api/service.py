@@ -1,7 +1,7 @@
 """The state that all routes share, and the authenticated caller of a request."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -27,7 +27,7 @@ from coordinator.transport.connection import Connection
 
 MAX_TOKEN_LIFE_S = 24 * 60 * 60
 CLOCK_SKEW_S = 300
-HISTORIES_AT_ONCE = 4
+KAFKA_READS_AT_ONCE = 4
 
 
 class Unauthenticated(CoordinatorError):
@@ -42,7 +42,6 @@ class CellService:
         self.follower = Follower(connection, self.log_index.add)
         self.verifier = Verifier([self.follower], "", timeout)
         self.commands = CommandClient(connection, key, timeout)
-        self.history_readers = asyncio.Semaphore(HISTORIES_AT_ONCE)
 
 
 class ApiService:
@@ -52,6 +51,9 @@ class ApiService:
         self.cells = {each.cell: CellService(each, key, timeout) for each in connections}
         self.home = self.cells[connections[0].cell]
         self.streams: Counter[tuple[Role, str]] = Counter()
+        self.kafka_reads = defaultdict[tuple[Role, str], asyncio.Semaphore](
+            partial(asyncio.Semaphore, KAFKA_READS_AT_ONCE)
+        )
         self.closing = False
         self.owners = OwnerConnections(key)
 
@@ -118,6 +120,11 @@ class Caller(NamedTuple):
     @property
     def state(self) -> State:
         return self.chain.state
+
+    @property
+    def kafka_reads(self) -> asyncio.Semaphore:
+        """Each caller has its own, so that a tenant's slow reads hold up no operator's."""
+        return self.service.kafka_reads[self.role, self.holder]
 
     def may_read(self, workspace: str | None) -> bool:
         """Return whether the caller is an operator, or this workspace's authority."""

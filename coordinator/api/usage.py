@@ -35,7 +35,7 @@ async def usage(
     wanted = reader.Wanted(*rows.whole_windows(from_ms, to_ms, by), workspace)
     if wanted.to_ms - wanted.from_ms > MAX_WINDOWS * size:
         raise InvalidInput(f"a period has at most {MAX_WINDOWS} windows")
-    async with caller.cell.history_readers:
+    async with caller.kafka_reads:
         hours, through_ms = await reader.stored(follower.connection, wanted)
     windows = rows.by_window(rows.summed(hours, lambda row: row.start), by, through_ms)
     workspaces = rows.summed(hours, lambda row: row.workspace)

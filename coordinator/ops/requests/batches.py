@@ -22,6 +22,7 @@ class VerifiedBatch(NamedTuple):
     place: tuple[int, int]
     """Its run and its number."""
     last: bool
+    offset: int
     at_ms: int
     records: list[Decided]
 
@@ -50,4 +51,6 @@ class BatchVerifier:
         if (frame.key, record.key) != (grant.replica_key, own_key):
             raise InvalidInput("the grant is for another replica or another sandbox")
         records = [decided(line, grant) for line in batch.lines()]
-        return VerifiedBatch(grant, (batch.run, batch.number), batch.last, record.at_ms, records)
+        return VerifiedBatch(
+            grant, (batch.run, batch.number), batch.last, record.offset, record.at_ms, records
+        )

@@ -82,25 +82,26 @@ class RequestReader:
         """
         own, clock = message_key(self._connection.cell, *key), self._connection.clock
         at = await self._at(partition_of(own, await self._bus.partitions(Topic.REQUESTS)), wanted)
-        start, end = max(at.start, after or 0), min(at.end, before.offset)
+        first, end = max(at.first, after or 0), min(at.end, before.offset)
         batches, count, stop_at, stopped = list[VerifiedBatch](), 0, clock.now() + seconds, None
-        async with aclosing(newest_first(at.connection, Topic.REQUESTS, start, end)) as found:
+        async with aclosing(newest_first(at.connection, Topic.REQUESTS, first, end)) as found:
             async for record in found:
+                if record.offset < at.start and batches and not _follows_another(batches[-1], at):
+                    first = record.offset + 1
+                    break
                 if record.key == own and (batch := self.verifier.open(record)):
-                    kept = [
-                        each._replace(event={}) for each in batch.records if wanted.keeps(each.row)
-                    ]
+                    kept = [x._replace(event={}) for x in batch.records if wanted.keeps(x.row)]
                     batches.append(batch._replace(records=kept))
                     count += len(kept)
                     await asyncio.sleep(0)
-                if record.offset > start and (count >= limit or clock.now() > stop_at):
+                if record.offset > first and (count >= limit or clock.now() > stop_at):
                     stopped = record.offset
                     break
         finder = GapFinder(key)
         rows = [each.row for b in reversed(batches) if finder.add(b) for each in b.records]
         below = max(finder.epochs, default=0) if before.below_epoch is None else before.below_epoch
         if after is None or stopped is not None:
-            rows += [gap.row for gap in finder.gaps(below, start == 0 and stopped is None)]
+            rows += [gap.row for gap in finder.gaps(below, first == 0 and stopped is None)]
         rows.sort(key=lambda row: (row.epoch, row.action == "missing", row.time_ms))
         following = None if stopped is None else Cursor(stopped, min([below, *finder.epochs]))
         return Page(rows, end, following, at.first > 0)
@@ -159,3 +160,8 @@ class _Range(NamedTuple):
     first: int
     start: int
     end: int
+
+
+def _follows_another(batch: VerifiedBatch, period: _Range) -> bool:
+    """Return whether an earlier epoch may have ended inside the period, and lost records there."""
+    return batch.offset >= period.start and batch.place[1] == 0 and batch.grant.epoch > 1
