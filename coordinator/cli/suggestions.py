@@ -112,5 +112,6 @@ def _policy(sandbox: str, workspace: str | None) -> str:
 
 def _diff(before: str, after: str, name: str) -> str:
     old, new = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (before, after))
+    name += "\t" * (" " in name)  # which is how `patch` finds the end of such a name
     lines = difflib.unified_diff(old, new, name, name)
     return "".join(x if x.endswith("\n") else f"{x}\n\\ No newline at end of file\n" for x in lines)

@@ -10,11 +10,12 @@ from pathlib import Path
 import click
 
 from coordinator.cli import output, params
-from coordinator.cli.audit.sources import cell_logs, kafka_of, progress_bar
+from coordinator.cli.audit.sources import cell_logs, kafka_of, progress_bar, require_known
 from coordinator.cli.base import Group
 from coordinator.cli.execution import load_config, require_cells, run_async, stop_signal
 from coordinator.clock import SystemClock
 from coordinator.ops.audit import export
+from coordinator.ops.audit.entries import Filter
 from coordinator.ops.audit.source import LogSource
 from coordinator.ops.audit.times import format_time
 from coordinator.ops.usage import reader, rows
@@ -54,6 +55,8 @@ def usage(
         return
     if archives and not from_log:
         raise click.UsageError("--archive needs --from-log.")
+    if form == "csv" and output.wants_json():
+        raise click.UsageError("Give --format csv or --json, and not both.")
     config = load_config()
     require_cells(config, cells)
     to_ms = SystemClock().wall_ms() if to_ms is None else to_ms
@@ -69,7 +72,10 @@ def usage(
 
     async def read_all() -> list[Usage]:
         async with cell_logs(config, cells or config.cells, archives) as logs:
-            return [await read(source) for source in logs]
+            found = [await read(source) for source in logs]
+            if not any(each.hours for each in found):
+                await require_known([*map(kafka_of, logs)], Filter(workspace))
+            return found
 
     found = run_async(read_all())
     windows = [row for each in found for row in rows.by_window(each.hours, by, each.through_ms)]
@@ -84,7 +90,10 @@ def usage(
     else:
         output.print_table((*SHOWN, "cell") if len(found) > 1 else SHOWN, documents)
     through_ms = min(wanted.to_ms, *(each.through_ms for each in found))
-    output.note(f"Counted from {format_time(wanted.from_ms)} up to {format_time(through_ms)}.")
+    if through_ms < wanted.from_ms:
+        output.note(f"The count has not reached this period. It is at {format_time(through_ms)}.")
+    else:
+        output.note(f"Counted from {format_time(wanted.from_ms)} up to {format_time(through_ms)}.")
 
 
 @usage.command()

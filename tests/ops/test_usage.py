@@ -53,10 +53,12 @@ def plain_replay(chain, log):
         before, last_ms = [], now_ms
         for row in state.sandboxes.values():
             kind, ends_ms = None, float("inf")
-            if row.phase in ("reserved", "suspended"):
-                kind = str(row.phase)
-            elif row.phase == "releasing" or (row.phase == "pending" and row.recovering):
+            if row.phase == "releasing" or (
+                row.phase in ("pending", "reserved") and row.recovering
+            ):
                 kind = "frozen"
+            elif row.phase in ("reserved", "suspended"):
+                kind = str(row.phase)
             elif row.phase == "active":
                 owner = state.replicas[row.session.replica]
                 is_doubted = owner.ended or owner.silent or not owner.responsive

@@ -59,8 +59,8 @@ def on_its_own_stack(script, folder):
 
 def test_the_tutorial_runs_and_shows_what_it_says(tmp_path):
     printed = on_its_own_stack(script_of("tutorial", "8000", "7443"), tmp_path)
-    _, refused, answers, _, diff = blocks("docs/tutorial.md", "text")
-    for expected in (refused, answers, diff):
+    _, refused, answers, _, diff, _ = blocks("docs/tutorial.md", "text")
+    for expected in (refused, answers.removesuffix("...\n"), diff):
         assert re.search(re.escape(expected).replace("8000", r"\d+"), printed), printed
     assert re.search(r"denied +GET http://files.test:\d+/news .* no rule allows GET /news", printed)
     assert re.search(r"^box +default +1 +active +supervisor-\d +2 ", printed, re.MULTILINE), printed
@@ -81,7 +81,7 @@ def test_the_guides_for_the_local_stack_run_one_after_another(tmp_path):
     printed = on_its_own_stack(script + script_of("guides/audit") + stop, tmp_path)
     for words in ("+# reviewed", 'reason "ticket 4711"', "SETUSER api ", "990", "WAKES"):
         assert words in printed
-    for words in ("first 1", '"phase":"releasing"', "was active with first ", "Trimmed"):
+    for words in ("first 1", '"phase":"releasing"', "was active with first ", "would trim"):
         assert words in printed
 
 

@@ -56,6 +56,7 @@ async def test_a_denial_is_listed_exported_and_allowed_by_its_suggestion(proxied
         assert other["error"] == "unknown_sandbox"
 
         out = cell.directory / "denied.csv"
+        await cell.cli("audit", "export", "--requests", "--sandbox", "typo", "--out", out, code=1)
         await cell.cli("audit", "export", "--requests", "--denied", "--out", out)
         assert [r["id"] for r in csv.DictReader(out.read_text().splitlines())] == [
             r["id"] for r in denied

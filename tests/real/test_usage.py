@@ -82,7 +82,8 @@ async def test_totals_equal_a_plain_replay_across_a_crash_and_a_rebalance(deploy
             listed = await cell.cli("usage", "--from", "yesterday", "--by", by)
             assert totals_of(listed) == expected
         assert await cell.cli("usage", "--by", "day", "--from-log") == listed
-        assert await cell.cli("usage", "--workspace", "another") == []
+        assert (await cell.cli("usage", "--workspace", "typo", code=1))["error"] == "unknown_name"
+        assert await cell.cli("usage", "--workspace", "default", "--to", "2020-01-02") == []
         assert await cell.cli("usage", "--from", "2020-01-01", "--to", "2020-01-02") == []
         table = coordinator("usage", "--format", "csv", config=cell.path).stdout.splitlines()
         assert sum(int(row["wakes"]) for row in csv.DictReader(table)) == 4

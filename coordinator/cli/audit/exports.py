@@ -12,7 +12,7 @@ import click
 
 from coordinator.cli import output, params
 from coordinator.cli.audit.events import emit_entries, filters, pop_filter
-from coordinator.cli.audit.sources import LogOptions, cell_logs, kafka_of
+from coordinator.cli.audit.sources import LogOptions, cell_logs, kafka_of, require_known
 from coordinator.cli.base import Command
 from coordinator.cli.execution import load_config, run_async, stop_signal
 from coordinator.cli.requests import warn_about
@@ -20,7 +20,7 @@ from coordinator.errors import InvalidInput
 from coordinator.files import replacing
 from coordinator.ops.audit import export as formats
 from coordinator.ops.audit import ocsf
-from coordinator.ops.audit.entries import AuditEntry
+from coordinator.ops.audit.entries import AuditEntry, Filter
 from coordinator.ops.audit.times import LogPoint
 from coordinator.ops.requests import rows
 from coordinator.ops.requests.reader import RequestReader, Selection
@@ -118,9 +118,13 @@ def _export_requests(
         async with connect(config) as connection:
             reader, write = RequestReader(connection), start()
             only = (*names, sandbox) if names and sandbox else names
+            is_known = False
             async for row, event in reader.every(only, wanted):
                 if sandbox in (None, row.sandbox):
                     write(event if as_ocsf else row.document())
+                    is_known = True
+            if not is_known:
+                await require_known([connection], Filter(workspace, sandbox))
         warn_about(reader)
 
     run_async(work())

@@ -22,6 +22,8 @@ from coordinator.ops.audit.unseen_names import UnseenNames
 from coordinator.protocol.codec import checked
 from coordinator.protocol.keys import PublicKey
 from coordinator.protocol.values import AboutSandbox, SandboxKey
+from coordinator.replay import snapshots
+from coordinator.replay.log_reader import replay
 from coordinator.transport.connection import Connection, connect, connect_cells
 
 T = TypeVar("T")
@@ -91,6 +93,18 @@ async def cell_logs(
             )
             for each in connections
         ]
+
+
+async def require_known(connections: Sequence[Connection], wanted: Filter) -> None:
+    """Raise `Refused` if no cell has the names, so that a misspelt one gives no empty answer."""
+    unseen = UnseenNames(wanted)
+    for each in connections:
+        if unseen.fields:
+            unseen.look_in(
+                (await replay(each, await snapshots.load(each, each.snapshot_keys))).state
+            )
+    if refusal := unseen.refusal():
+        raise refusal
 
 
 def kafka_of(source: LogSource) -> Connection:

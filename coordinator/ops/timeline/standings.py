@@ -23,6 +23,8 @@ class Standing(NamedTuple):
     epoch: int | None = None
     why: str | None = None
     """Why a sandbox that should be running may not be."""
+    recovering: bool = False
+    """It is reserved in place of an owner that it lost, so its agent is still frozen."""
 
     def lapsed(self) -> "Standing":
         why = f"{self.replica_name}'s lease had run out, and nobody had taken over"
@@ -153,7 +155,7 @@ class Standings:
         owner, why = (session.replica, name, row.epoch), lease.doubt
         if session.phase is Phase.RESERVED:
             why = f"{name} had been offered it, and could not act yet"
-            return Standing("reserved", *owner, why)
+            return Standing("reserved", *owner, why, row.recovering)
         if session.phase is Phase.RELEASING:
             why = f"{name} had been told to stop ({row.cause}), but may have acted"
         standing = Standing("frozen" if why else "active", *owner, why)

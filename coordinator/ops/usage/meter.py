@@ -113,14 +113,18 @@ class Meter(StandingsListener):
                 )
 
     def _begin(self, key: SandboxKey, standing: Standing, at_ms: int) -> None:
-        tally, name = self._tallies[key.workspace], f"{standing.kind}_seconds"
+        tally, name = self._tallies[key.workspace], _duration_of(standing)
         tally.open[name] += 1
         tally.totals[name] -= at_ms
 
     def _end(self, period: Period) -> None:
-        tally, name = self._tallies[period.key.workspace], f"{period.standing.kind}_seconds"
+        tally, name = self._tallies[period.key.workspace], _duration_of(period.standing)
         tally.open[name] -= 1
         tally.totals[name] += period.until_ms
+
+
+def _duration_of(standing: Standing) -> str:
+    return "frozen_seconds" if standing.recovering else f"{standing.kind}_seconds"
 
 
 def _counted(batch: Batch, before: State) -> Iterator[tuple[str, str]]:

@@ -96,7 +96,8 @@ def _checked_endpoints(policy: Policy, content: Any, denial: Denial) -> list[dic
             Binary.model_validate({"path": glob.escape(denial.program)}, context=Counter())
     except ValueError as error:
         cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-        raise _NoRule(f"no rule can name it exactly ({cause})") from None
+        why = str(cause).removeprefix("Value error, ").removeprefix("rules: ")
+        raise _NoRule(f"no rule can name it exactly: {why}") from None
     return endpoints
 
 

@@ -136,9 +136,10 @@ class SandboxContext:
         self.log.allowed(attempt, decision)
 
     async def deny(self, attempt: Attempt, refusal: ProxyError) -> None:
-        was_allowed = attempt.decision is not None
+        changes_no_decision = attempt.decision is not None and refusal.code == "upstream_failed"
+        attempt.failure = refusal if changes_no_decision else None
         self.log.ended(attempt)
-        if not (was_allowed and refusal.code == "upstream_failed"):  # which changes no decision
+        if not changes_no_decision:
             self.throttle.counts["denials"] += 1
             self.log.denied(attempt, refusal)
             await self.pay_for_a_record(attempt)

@@ -52,6 +52,8 @@ class Attempt:
     middlewares: tuple[str, ...] = ()
     """What each middleware did, other than pass it on."""
     first_record: str | None = None
+    failure: ProxyError | None = None
+    """Why an allowed attempt did not succeed."""
     caller: str | None = None
     """The id of the key that connects into the sandbox."""
     command: str | None = None
@@ -217,6 +219,9 @@ def _record(
     if detail:
         event["status_code"] = decision.code if isinstance(decision, ProxyError) else "audit"
         event["message"] = detail[:MAX_TEXT_CHARS]
+    if attempt.failure is not None:
+        code, why = attempt.failure.code, attempt.failure.detail[:MAX_TEXT_CHARS]
+        event |= {"status_id": 2, "status_code": code, "message": why}
     if decision.rule:
         event["firewall_rule"] = {"name": decision.rule[:MAX_TEXT_CHARS]}
     if attempt.destination is not None:
