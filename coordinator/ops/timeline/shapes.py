@@ -10,7 +10,7 @@ from coordinator.protocol.values import SandboxKey
 
 def bar_of(period: Period, from_ms: int) -> Bar:
     """What lies before `from_ms` is cut off."""
-    key, (kind, replica, name, epoch, why), since_ms, until_ms = period
+    key, (kind, replica, name, epoch, why, _), since_ms, until_ms = period
     times = max(since_ms, from_ms) / 1000, max(until_ms, from_ms) / 1000
     owner = replica and printable(f"{name} ({replica[:6]})")
     return Bar(_label(key), kind, *times, owner, epoch, why and printable(why))
