@@ -3,6 +3,7 @@ pytest_plugins = ["coordinator.chaos.fixtures"]
 SLOWEST_FIRST = (
     "tests/real/test_upgrade.py",
     "tests/deploy/test_controller_quickly.py",
+    "tests/real/test_docs.py",
     "tests/real/test_confinement.py",
     "tests/real/test_proxy.py",
     "tests/engine/rules/test_machine.py",

@@ -81,6 +81,7 @@ def test_waiting_is_excused_when_an_operator_has_cordoned_every_replica():
     assert check_history(history).violations == []
 
 
+@pytest.mark.long
 def test_a_seed_gives_the_same_bytes_in_any_process_and_after_any_other():
     def digests(seeds, hash_seed):
         command, environment = (
@@ -104,6 +105,7 @@ def test_the_command_reports_counts_and_writes_a_page(tmp_path):
     assert "cannot write" in nowhere["message"]
 
 
+@pytest.mark.long
 def test_a_violation_exits_1_and_prints_the_command_that_repeats_it(monkeypatch, tmp_path):
     def run(*arguments):
         arguments = [*arguments, "--report", str(tmp_path / "page.html")]

@@ -202,6 +202,7 @@ async def test_the_log_is_trimmed_only_behind_an_archive_and_a_snapshot(deploy):
 
 
 @pytest.mark.parametrize("complete", [True, False])
+@pytest.mark.long
 async def test_a_cell_is_restored_into_an_empty_kafka_and_epochs_never_restart(deploy, complete):
     async with deploy(lease_ms=2000) as cell:
         replica, _ = await cell.start_replica("a")

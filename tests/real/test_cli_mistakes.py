@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 
+import pytest
 import yaml
 
 from coordinator.replay.log_reader import replay
@@ -33,6 +34,7 @@ async def test_removing_what_was_never_admitted_records_nothing(deploy):
         assert (await cell.cli("sandbox", "delete", "early", "--unseen"))["phase"] == "deleted"
 
 
+@pytest.mark.long
 async def test_pruning_says_how_many_sandboxes_would_end_and_needs_confirming(deploy):
     async with deploy() as cell:
         smaller = cell.directory / "smaller.yaml"

@@ -84,6 +84,7 @@ async def passes(box, *arguments):
     assert await box.script(INSIDE, *map(str, arguments)) == (0, "")
 
 
+@pytest.mark.long
 def test_the_demo_passes_every_step():
     assert [step["ok"] for step in coordinator_json("demo", "--confined")["scenes"]] == [True] * 8
 

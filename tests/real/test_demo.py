@@ -57,6 +57,7 @@ def test_the_demo_runs_from_a_wheel_beside_a_users_own_modules(tmp_path, scratch
 
 
 @pytest.mark.parametrize("moment", ["while Kafka starts", "while a replica is paused"])
+@pytest.mark.long
 async def test_ctrl_c_leaves_nothing_behind(scratch, moment):
     def reached():
         if moment == "while Kafka starts":

@@ -66,6 +66,7 @@ async def test_the_cell_key_rotates_under_a_running_session(deploy, tmp_path):
         assert ((await cell.authority.wait_for("box")).epoch, handler.cancelled) == (1, [])
 
 
+@pytest.mark.long
 async def test_a_drain_with_a_deadline_and_a_canary_with_its_rollback(deploy, tmp_path):
     async with deploy() as cell:
         run = partial(coordinator_json, config=cell.path)
@@ -151,6 +152,7 @@ async def test_adding_partitions_leaves_cells_where_they_are(deploy):
         assert set(ends) == {(0, 0)}
 
 
+@pytest.mark.long
 async def test_with_outage_grace_a_session_runs_on_while_kafka_is_stopped(deploy):
     async with deploy(receipts=True, lease_ms=6000) as cell:
         await cell.declare(pools={"default": {"outage_grace_ms": 120_000}})

@@ -130,6 +130,7 @@ async def test_a_redis_that_is_full_or_evicts_permits_nothing_and_is_named(deplo
 
 
 @pytest.mark.parametrize("covered", [True, False])
+@pytest.mark.long
 async def test_a_trimmed_log_and_a_wiped_redis_are_rebuilt_or_halt(deploy, covered):
     async with (
         deploy(workers=0) as cell,

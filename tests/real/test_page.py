@@ -60,6 +60,7 @@ async def every_count_leads_to_that_many_sandboxes(page):
         await page.go_back()
 
 
+@pytest.mark.long
 async def test_the_page_leads_from_each_count_to_one_sandbox(deploy):
     async with deploy(lease_ms=30_000) as cell:
         await cell.operator.apply(EXAMPLE)

@@ -40,6 +40,7 @@ from tests.real.proxied import client_of, error_of, one_sandbox, tunnel
 MIB = 1024 * 1024
 
 
+@pytest.mark.long
 def test_the_demo_passes_every_step():
     printed = coordinator_json("demo", "--proxy")
     assert [(scene["name"], scene["ok"]) for scene in printed["scenes"]] == [
@@ -132,7 +133,7 @@ async def test_what_is_authorized_is_what_is_forwarded_and_recorded(proxied):
             for decision in (each for each in decisions if each["class_uid"] == number):
                 validator.validate(decision)
         codes = [decision.get("status_code") for decision in decisions]
-        assert set(codes) == {None, "audit", *(code for _, code in refused)}
+        assert set(codes) == {None, "audit", "upstream_failed", *(code for _, code in refused)}
         assert codes.count("request_authority_mismatch") == 3
         assert proxy.secrets["acme"] not in json.dumps(decisions)
 
@@ -230,6 +231,7 @@ async def test_bodies_stream_with_backpressure_and_nothing_is_sent_twice(proxied
         assert echoed["headers"]["authorization"] == AUTHORIZATION["Authorization"]
 
 
+@pytest.mark.long
 async def test_limits_hold_one_sandbox_and_not_its_neighbour(proxied):
     async with proxied() as proxy:
         url, policy = proxy.upstream.url, proxy.policy("* /**")

@@ -83,6 +83,7 @@ async def test_each_bad_policy_fails_the_wait_with_its_cause(proxied, tmp_path):
         assert (await agent.call("GET", url))[0] == 200
 
 
+@pytest.mark.long
 async def test_a_status_names_a_lost_credential_service_and_a_dead_runtime(proxied):
     async with proxied() as proxy:
         await one_sandbox(proxy, proxy.policy("GET /**"), "--silence", "3")
