@@ -166,6 +166,7 @@ async def measure(folder, count):
     stack = Stack(folder / "servers", dies_with_parent=True)
     values = {
         "api": {"enabled": False},
+        "usage": {"enabled": False},
         "pools": {"shared": {"capacity": count}},
         "controller": {"terms": {"templates": {"default": {"quota": {"sandboxes": count}}}}},
     }
