@@ -141,14 +141,19 @@ async def test_each_way_to_lose_records_is_shown(limit):
         assert ("missing", 5) in await it.listed(below=5)
 
 
-async def test_a_gap_is_shown_in_a_period_that_has_nothing_else_of_its_epoch():
+@pytest.mark.parametrize(("earlier", "gaps"), [("killed", [1]), ("silent", [1]), ("finished", [])])
+async def test_a_gap_is_shown_in_a_period_that_has_nothing_else_of_its_epoch(earlier, gaps):
     async with started() as it:
-        await it.send(await it.session(), 0, line("/long-ago"))
+        first = await it.session()
+        if earlier != "silent":
+            await it.send(first, 0, line("/long-ago"), last=earlier == "finished")
+        await it.send(await it.session("other"), 0, name="other")
         await it.cell.advance(120)
         since = Selection(since_ms=it.connection.clock.wall_ms())
         await it.send(await it.session(), 0)
         page = await it.reader.newest(BOX, since, 10, Cursor(sys.maxsize, 2))
-        assert [(row.action, row.epoch) for row in page.rows] == [("missing", 1)]
+        assert [(row.action, row.epoch) for row in page.rows] == [("missing", n) for n in gaps]
+        assert [each.row async for each in it.reader.every((), since)] == page.rows
 
 
 async def test_a_repeated_batch_is_listed_once_and_the_current_epoch_is_no_gap():

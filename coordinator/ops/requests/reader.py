@@ -120,21 +120,41 @@ class RequestReader:
         every = range(min(count, MAX_PARTITIONS))
         for partition in [partition_of(prefix, count)] if len(names) == 2 else every:
             began_ms, finders = self._connection.clock.wall_ms(), dict[SandboxKey, GapFinder]()
-            at = await self._at(partition, wanted)
+            at, lacking = await self._at(partition, wanted), dict[bytes, GapFinder]()
             async with aclosing(self._batches(at, prefix)) as batches:
                 async for batch in batches:
                     key = SandboxKey(batch.grant.workspace, batch.grant.sandbox)
-                    finder = finders.get(key) or finders.setdefault(key, GapFinder(key))
-                    for each in batch.records if finder.add(batch) else ():
+                    if key not in finders:
+                        finders[key] = GapFinder(key)
+                        if _follows_another(batch, at):
+                            lacking[message_key(self._connection.cell, *key)] = finders[key]
+                    for each in batch.records if finders[key].add(batch) else ():
                         if wanted.keeps(each.row):
                             yield each
+            with_nothing_earlier = await self._add_the_batch_before(at, lacking)
             for key, finder in finders.items():
                 below, status = max(finder.epochs), await self.status(key)
                 if status is not None and (status.since_ms or 0) < began_ms:
                     below = first_unfinished_epoch(status, began_ms)
-                for gap in finder.gaps(below, at.start == 0):
+                is_whole = at.start == 0 or (at.first == 0 and finder in with_nothing_earlier)
+                for gap in finder.gaps(below, is_whole):
                     if wanted.keeps(gap.row):
                         yield gap
+
+    async def _add_the_batch_before(
+        self, at: "_Range", lacking: dict[bytes, GapFinder]
+    ) -> set[GapFinder]:
+        """Give each finder its sandbox's last batch before the period. Return those with none."""
+        end = at.start if lacking else at.first
+        async with aclosing(newest_first(at.connection, Topic.REQUESTS, at.first, end)) as found:
+            async for record in found:
+                if record.key in lacking and (batch := self.verifier.open(record)):
+                    finder = lacking.pop(record.key)
+                    if batch.grant.epoch < min(finder.epochs):
+                        finder.add(batch)
+                    if not lacking:
+                        break
+        return set(lacking.values())
 
     async def _batches(self, at: "_Range", prefix: bytes) -> AsyncGenerator[VerifiedBatch, None]:
         try:
