@@ -127,6 +127,7 @@ async def test_three_brokers_and_sentinel_lose_no_command_and_no_session(lab):
 
 @pytest.mark.lab(workers=0, replicated=True)
 @pytest.mark.timeout(480)
+@pytest.mark.long
 async def test_a_broker_that_was_replaced_without_knowing_is_not_trusted_and_holds_no_reader(lab):
     """It goes on answering with its old end, which would look like a truncated log."""
     kafka = lab._servers.kafka

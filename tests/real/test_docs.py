@@ -99,6 +99,7 @@ def test_the_guide_to_faults_runs(tmp_path):
     assert "kill-replica" in (tmp_path / "chaos-report.html").read_text()
 
 
+@pytest.mark.long
 async def test_the_proxy_guides_session_runs(deploy):
     _, script = blocks("docs/guides/proxy.md", "sh")
     for port in ("8443", "7443", "3128"):

@@ -31,6 +31,7 @@ def built(folder, file=None, old="", new=""):
 
 
 @pytest.mark.clients
+@pytest.mark.long
 def test_the_go_supervisor_stops_while_its_sidecar_is_paused(tmp_path):
     done = coordinator_json("chaos", "run", *SHORT, *built(tmp_path), cwd=tmp_path)
     assert (done["verdict"], done["faults"]) == ("passed", 1)
