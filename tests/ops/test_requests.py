@@ -13,6 +13,7 @@ from coordinator import SigningKey
 from coordinator.ops.requests import writer as writers
 from coordinator.ops.requests.batches import BatchVerifier
 from coordinator.ops.requests.reader import Cursor, RequestReader, Selection
+from coordinator.ops.requests.rows import RequestRow
 from coordinator.ops.requests.writer import RequestWriter
 from coordinator.protocol import request_records
 from coordinator.protocol.frames import Purpose, signed_bytes
@@ -187,3 +188,17 @@ def test_a_stored_batch_opens():
     )
     [(row, _)] = BatchVerifier([KEYS.root.public], "default").open(record).records
     assert (row.sandbox, row.action, row.request) == ("box", "denied", "example.com:443")
+
+
+@pytest.mark.parametrize(
+    ("rule", "port", "described"),
+    [
+        ("inbound", 8080, "inbound request to port 8080"),
+        ("forward", 5432, "inbound forward to port 5432"),
+        ("ssh", 0, "inbound ssh"),
+    ],
+)
+def test_a_connection_into_a_sandbox_is_described_by_its_kind(rule, port, described):
+    whose = {"id": "a", "time_ms": 5, "workspace": "default", "sandbox": "box", "epoch": 1}
+    row = RequestRow(**whose, action="allowed", host="localhost", port=port, rule=rule, caller="k")
+    assert row.request == described

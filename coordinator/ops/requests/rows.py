@@ -62,7 +62,8 @@ class RequestRow(msgspec.Struct, frozen=True, kw_only=True):
             return None
         host = f"[{self.host}]" if ":" in self.host else self.host
         if self.caller is not None:
-            return f"inbound {self.rule}" + f" to port {self.port}" * bool(self.port)
+            kind = "request" if self.rule == "inbound" else self.rule
+            return f"inbound {kind}" + f" to port {self.port}" * bool(self.port)
         if self.method is None:
             return f"{host}:{self.port}"
         is_usual = (self.scheme, self.port) in (("http", 80), ("https", 443))
