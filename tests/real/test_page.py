@@ -165,6 +165,8 @@ async def test_the_page_tells_the_truth_during_faults(deploy):
                 await expect(status).to_contain_text(re.compile("Out of date: .*Kafka"))
             await expect(status).to_contain_text("Live")
             await page.click("#details h2 a")
+            await expect(page.locator("script#data")).to_be_attached()
+            await page.wait_for_load_state()
             bars = await page.evaluate("data.bars")
             assert [bar[1] for bar in bars if bar[1] != "reserved"][:2] == ["active", "frozen"]
             assert any("lease had run out" in (bar[6] or "") for bar in bars)
