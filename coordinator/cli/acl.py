@@ -53,6 +53,7 @@ def acl(
     \b
     worker     `serve`
     authority  One tenant's gateway
+    controller The Kubernetes controller
     operator   An operator's commands, or a gateway for every workspace
     replica    One pool's supervisors
     auditor    `audit`, `usage`, `sandbox requests`, a `Verifier`, and `credentials serve`

@@ -25,7 +25,7 @@ def warn_about(reader: "RequestReader") -> None:
     if count := reader.verifier.refused:
         output.note(f"Warning: {count} batches were left out, because no owner signed them.")
     if not reader.has_statuses:
-        output.note("Warning: Redis is unavailable, so a gap in a last epoch would not be shown.")
+        output.note("Warning: Redis cannot be read, so a gap in a last epoch would not be shown.")
 
 
 def newest(

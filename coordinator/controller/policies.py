@@ -30,7 +30,10 @@ def verdict(document: bytes) -> tuple[str, str]:
     for_run, for_a_sidecar = (next(iter(policy.problems(x).values()), "") for x in (True, False))
     if for_run:
         return "Invalid", for_run
-    return ("OnlyForRun", for_a_sidecar) if for_a_sidecar else ("Valid", "")
+    if for_a_sidecar:
+        cause = for_a_sidecar.removeprefix("spec:1: ").partition("; use")[0]
+        return "OnlyForRun", f"it is valid under `run`, but not under `sidecar` ({cause})"
+    return "Valid", ""
 
 
 class Policies:

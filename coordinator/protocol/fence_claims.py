@@ -39,7 +39,8 @@ class _Claims(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def from_json(cls, payload: bytes) -> Self:
         try:
-            return msgspec.json.decode(payload, type=cls)
+            # msgspec does not check the encoding of the claims that it skips.
+            return msgspec.json.decode(payload.decode(), type=cls)
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
 

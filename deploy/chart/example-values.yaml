@@ -28,13 +28,14 @@ credentials:
         file: acme-github-token
 
 pools:
-  acme: {placement: workspace, secret: pool-acme, autoscaling: {maxSaturation: 0.66}}
-  east: {placement: gateway-group, secret: pool-east}
-  everyone: {placement: broker, secret: pool-everyone, replicas: 5}
-  nodes: {placement: node, secret: pool-nodes}
+  acme: {placement: workspace, secret: pool-acme, user: replica.acme, autoscaling: {maxSaturation: 0.66}}
+  east: {placement: gateway-group, secret: pool-east, user: replica.east}
+  everyone: {placement: broker, secret: pool-everyone, user: replica.everyone, replicas: 5}
+  nodes: {placement: node, secret: pool-nodes, user: replica.nodes}
   acme-dedicated:
     placement: dedicated
     secret: pool-acme-dedicated
+    user: replica.acme-dedicated
     standby: true
     resources: {requests: {cpu: 10m, memory: 128Mi}, limits: {memory: 256Mi}}
     sandboxes: [{workspace: acme, sandbox: payroll}]

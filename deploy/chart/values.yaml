@@ -21,7 +21,8 @@ listenOn: "[::]"
 
 # Lets a Job make every key, create the topics, and declare the pools and the controller. It keeps the
 # root key and the operator's in the Secret RELEASE-admin. Leave config.root_key and
-# credentials.publicKey empty. Each component's Secret is then optional, and must have no key.pem.
+# credentials.publicKey empty. Each component's Secret then has no key.pem, and is needed only if
+# `config` names a file.
 bootstrap:
   enabled: false
   replication: 3  # copies of each topic; fewer needs config.development
@@ -109,11 +110,12 @@ credentials:
     requests: {cpu: 250m, memory: 1Gi}
     limits: {memory: 4Gi}
 
-# By their names in cell.yaml. Each has a `placement`, and without the bootstrap a `secret`, and may override poolDefaults.
+# By their names in cell.yaml. Each has a `placement`, and may override poolDefaults. It also needs a
+# `secret`, unless the bootstrap makes its key and `config` names no file.
 pools: {}
 
 poolDefaults:
-  user: replica
+  user: replica  # `coordinator acl` makes replica.POOL for each pool, so give each pool that
   terms: {}  # the pool's other options in cell.yaml, for the bootstrap to declare
   capacity: 1000
   drainSeconds: 120

@@ -128,4 +128,5 @@ def test_a_selector_matches_as_kubernetes_does(operator, values, matches):
     ids=range(5),
 )
 def test_a_policys_verdict(document, reason):
-    assert verdict(document)[0] == reason
+    found, message = verdict(document)
+    assert (found, "--" in message) == (reason, False)

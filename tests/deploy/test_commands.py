@@ -115,7 +115,9 @@ async def test_the_charts_pods_serve_the_example_sandbox_in_every_placement(secu
             "auditor", service, **lending, **{n: f"of-{n}" for n in keys}
         ),
         **{
-            f"pool-{name}": secret("replica", key, upstream=(tmp_path / "upstream.pem").read_text())
+            f"pool-{name}": secret(
+                f"replica.{name}", key, upstream=(tmp_path / "upstream.pem").read_text()
+            )
             for name, key in keys.items()
         },
         "sandbox-trust": {"root_key": config.root_key},
@@ -200,11 +202,9 @@ async def test_the_charts_pods_serve_the_example_sandbox_in_every_placement(secu
             await start("cell-credentials", address="127.88.1.1")
             await start("cell-api", address="127.88.1.2")
             await operator.apply(tmp_path / "cell.yaml")
-            pools = [f"--pool={name}" for name in PLACEMENTS]
-            asking = "acl", "replica", "--user=replica", *pools
-            await secured.grant(
-                "replica", *coordinator_json(*asking, config=secured.paths["admin"])
-            )
+            asking = "acl", "replica", "--file", tmp_path / "cell.yaml"
+            for rights in coordinator_json(*asking, config=secured.paths["admin"]):
+                await secured.grant(rights["user"], rights)
             await start(*(name for name in pods if "pool" in name))
             agents = {}
             for name in PLACEMENTS:

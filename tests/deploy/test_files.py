@@ -64,6 +64,16 @@ async def test_each_alert_fires_for_its_own_cause_alone_and_every_panel_parses(t
         ({"credentials": {"enabled": False, "address": "lender:8443"}}, "networkPolicy.lenders"),
         ({"pools": {"acme": {"placement": "tenant"}}}, "placement"),
         ({"pools": {"acme": {"replica": 9}}}, "replica"),
+        ({"image": {"pullSecrets": ["registry"]}}, "pullSecrets"),
+        ({"controller": {"terms": None}}, "missing property 'terms'"),
+        (
+            {
+                "bootstrap": {"enabled": True},
+                "config": {"root_key": ""},
+                "pools": {"acme": {"secret": ""}},
+            },
+            "pool-acme needs a secret, for the files",
+        ),
         (
             {"pools": {"acme-dedicated": {"sandboxes": [{"workspace": "a", "sandbox": 7}]}}},
             "string",
@@ -95,7 +105,9 @@ async def test_each_component_is_its_own_user_to_sentinel():
     files = [each["data"]["coordinator.toml"] for each in rendered if each["kind"] == "ConfigMap"]
     sections = [tomllib.loads(file)["redis"] for file in files]
     users = {(each["username"], each["sentinel_username"]) for each in sections}
-    assert users == {(user, user) for user in ("worker", "api", "auditor", "replica")}
+    pools = yaml.safe_load((DEPLOY.parent / "examples" / "cell.yaml").read_text())["pools"]
+    replicas = [f"replica.{pool}" for pool in pools]
+    assert users == {(user, user) for user in ("worker", "api", "auditor", *replicas)}
 
 
 async def test_supervisors_and_the_credential_service_may_be_in_different_releases():

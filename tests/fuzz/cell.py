@@ -53,8 +53,10 @@ class FuzzCell(Cell):
 
         self.watch = settles
         self.put(lane, data)
-        self.run()
-        self.watch = lambda: None
+        try:
+            self.run()
+        finally:
+            self.watch = lambda: None
         allowed = LOG_BYTES_PER_INPUT + LOG_BYTES_PER_BYTE * (size or len(data))
         assert sum(map(len, self.log[start:])) <= (LOG_BYTES_PER_FORGERY if forged else allowed)
         decisions = self._follow()

@@ -26,6 +26,7 @@ from coordinator.transport.connection import connect
 from coordinator.transport.kafka.bus import admin
 from tests.real.conftest import until
 
+EXAMPLE_POOLS = "acme", "east", "everyone", "nodes", "acme-dedicated"
 LOGINS = {
     "worker": ("SASLTLS", "SCRAM-SHA-512"),
     "authority": ("SASLTLS", "PLAIN"),
@@ -35,6 +36,7 @@ LOGINS = {
     "auditor": ("SASLPLAIN", "SCRAM-SHA-256"),
     "api": ("SASLTLS", "SCRAM-SHA-256"),
     "replica": ("MUTUAL", None),
+    **{f"replica.{pool}": ("MUTUAL", None) for pool in EXAMPLE_POOLS},
     "siem": ("MUTUAL", None),
     "usage": ("MUTUAL", None),
     "doctor": ("MUTUAL", None),

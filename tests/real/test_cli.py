@@ -225,6 +225,13 @@ async def test_the_local_stack_starts_what_is_missing_and_keeps_its_data(tmp_pat
         (["local", "up", "--dir", "new", "--lease", "0.1"], "--lease"),
         (["init", "--dir", "new", "--kafka", "nonsense", "--redis", "redis://x"], "host:port"),
         (["init", "--dir", "new", "--kafka", "x:1", "--redis", "redis://x", "--pool", "A"], "pool"),
+        (
+            [
+                *("init", "--dir", "new", "--kafka", "x:1", "--redis", "redis://x"),
+                *("--set", "redis.password_file=absent"),
+            ],
+            "cannot read redis.password_file",
+        ),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(arguments, named, tmp_path):

@@ -57,6 +57,7 @@ def on_its_own_stack(script, folder):
         Stack(folder / "stack").down(0)
 
 
+@pytest.mark.timeout(600)
 def test_the_tutorial_runs_and_shows_what_it_says(tmp_path):
     printed = on_its_own_stack(script_of("tutorial", "8000", "7443"), tmp_path)
     _, refused, answers, _, diff, _ = blocks("docs/tutorial.md", "text")

@@ -285,7 +285,7 @@ async def test_a_client_reaches_only_its_own_topics_and_cannot_write_redis(
     assert (could_read, could_write) == (reads, writes)
 
     async with aclosing(RedisProjection(config.redis, config.cell)) as projection:
-        with pytest.raises(Unavailable, match="no permissions"):
+        with pytest.raises(Unavailable, match="no permissions.*coordinator acl"):
             await projection.write(Write(clear=[]))
         keys = projection.keys
         for command in (
@@ -332,7 +332,7 @@ async def test_a_connection_that_cannot_be_secured_says_why_and_shows_no_secret(
         (kafka, "worker", {"bootstrap": f"localhost:{ports['SASLTLS']}"}, "Hostname mismatch"),
         (kafka, "worker", {"tls": False, "ca_file": None}, "kafka.tls"),
         (kafka, "replica", anonymous, "cert_file"),
-        (redis, "authority", {"password_file": wrong}, "invalid username-password"),
+        (redis, "authority", {"password_file": wrong}, "refused the login .invalid username"),
         (redis, "authority", {"ca_file": stranger}, "certificate is not trusted"),
         (redis, "authority", {"url": f"rediss://localhost:{ports['redis']}"}, "Hostname mismatch"),
         (redis, "authority", anonymous, "cert_file"),

@@ -5,7 +5,7 @@ import jwt
 import pytest
 
 from coordinator import Fence, Fenced, InvalidInput, SigningKey
-from coordinator.protocol import tokens
+from coordinator.protocol import fence_claims, tokens
 from coordinator.protocol.claims import Grant, Proof
 from coordinator.protocol.values import digest_of
 from coordinator.testing import MemoryCell
@@ -225,3 +225,11 @@ async def test_the_epoch_outlives_the_process(cell, handler, tmp_path):
     (tmp_path / "epoch").write_text("")
     with pytest.raises(InvalidInput, match="damaged"):
         start()
+
+
+def test_a_claim_that_the_fence_ignores_must_still_be_utf_8():
+    certificate = fence_claims.Certificate(cell="default", incarnation=0, key="A" * 43)
+    opening = certificate.to_json().removesuffix(b"}")
+    assert certificate.from_json(opening + b',"later":"a"}') == certificate
+    with pytest.raises(ValueError, match="utf-8"):
+        certificate.from_json(opening + b',"later":"\xd6"}')

@@ -25,6 +25,7 @@ from coordinator.protocol.levels import LATEST_LEVEL
 from coordinator.replay.log_reader import records
 from coordinator.transport.connection import Connection, connect
 from coordinator.transport.ports import Message, Topic
+from coordinator.transport.security import client_context, password
 
 CONFIG_NAME = "coordinator.toml"
 DECLARATION_NAME = "cell.yaml"
@@ -99,7 +100,7 @@ def _write_files(path: Path, spec: ProvisionSpec) -> None:
     }
     for section, more in spec.settings.items():
         values[section] = {**values.get(section, {}), **more}
-    checked(Config.model_validate, values)
+    _require_readable_files(checked(Config.model_validate, values))
     _first_record(keys, spec.cells[0], 0, spec)  # a bad name fails before any file is written
     folder = path.parent / "keys"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -111,6 +112,15 @@ def _write_files(path: Path, spec: ProvisionSpec) -> None:
     values["snapshot_keys"] = [str(keys.cell.public)]
     write_durably(path.with_name(DECLARATION_NAME), _declaration(keys, spec).encode())
     write_durably(path, tomli_w.dumps(values).encode())
+
+
+def _require_readable_files(config: Config) -> None:
+    """Refuse a wrong path now, because a configuration that exists is never written again."""
+    for section, settings in (("kafka", config.kafka), ("redis", config.redis)):
+        password(settings.password_file, f"{section}.password_file")
+        if settings.tls:
+            client_context(settings, section)
+    password(config.redis.sentinel_password_file, "redis.sentinel_password_file")
 
 
 def _declaration(keys: Keyring, spec: ProvisionSpec) -> str:

@@ -34,7 +34,7 @@ from coordinator.protocol.values import MAX_RECORD_BYTES
 from coordinator.transport.kafka.compression import uncompressed
 from coordinator.transport.kafka.leader_connections import LeaderConnections, LeaderFetchRequest
 from coordinator.transport.kafka.metadata import ASK_AGAIN_S, UNCOMMITTED, Brokers
-from coordinator.transport.kafka.options import connection_options
+from coordinator.transport.kafka.options import connection_options, describe
 from coordinator.transport.kafka.topics import create, topic_name
 from coordinator.transport.ports import (
     AnyTopic,
@@ -144,8 +144,8 @@ class KafkaReader:
                 first, end = await self._bus.bounds(self._topic, at.partition)
                 if not first <= self.position <= end:
                     raise OutOfRange
-            elif code and not (error := for_code(code)).retriable:
-                raise Unavailable("kafka", f"Kafka topic {at.topic}: {error.__name__}")
+            elif code and not for_code(code).retriable:
+                raise Unavailable("kafka", f"Kafka topic {at.topic}: {describe(code)}")
             if refresh := code != 0:
                 await asyncio.sleep(ASK_AGAIN_S)
             elif data:
@@ -279,7 +279,7 @@ class KafkaBus:
             found = await self.brokers.bounds(at.topic, at.partition, since_ms)
         if found is None:
             await self.partitions(topic)
-            raise self._missing(f"partition {partition} of topic {at.topic}")
+            raise self._missing(topic, f"partition {partition} of topic {at.topic}")
         return found
 
     async def partitions(self, topic: AnyTopic) -> int:
@@ -287,7 +287,7 @@ class KafkaBus:
         async with deadline(self.settings):
             count = (await self.brokers.agreed(name, 0)).partitions
         if not count:
-            raise self._missing(f"topic {name}")
+            raise self._missing(topic, f"topic {name}")
         return count
 
     async def pool_topics(self, cell: str) -> list[PoolTopic]:
@@ -312,6 +312,8 @@ class KafkaBus:
     def place(self, topic: AnyTopic, partition: int) -> TopicPartition:
         return TopicPartition(topic_name(self.settings, topic), partition)
 
-    def _missing(self, what: str) -> Unavailable:
-        where = self.settings.bootstrap
-        return NotCreated("kafka", f"Kafka at {where} has no {what}; `coordinator init` makes it")
+    def _missing(self, topic: AnyTopic, what: str) -> Unavailable:
+        where, maker = self.settings.bootstrap, "`coordinator init` makes it"
+        if isinstance(topic, PoolTopic):
+            maker = "a worker makes it, once the pool is declared"
+        return NotCreated("kafka", f"Kafka at {where} has no {what}; {maker}")

@@ -11,6 +11,7 @@ from aiokafka.errors import (
     KafkaError,
     SaslAuthenticationFailed,
     UnsupportedSaslMechanismError,
+    for_code,
 )
 
 from coordinator.config import KafkaSettings
@@ -25,6 +26,12 @@ class ConnectionRefused(KafkaError):  # type: ignore[misc]
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def describe(code: int) -> str:
+    """Name one of Kafka's error codes, and say where to look if an ACL caused it."""
+    name: str = for_code(code).__name__
+    return f"{name}; see `coordinator acl`" if "AuthorizationFailed" in name else name
 
 
 def connection_options(settings: KafkaSettings) -> Options:

@@ -5,13 +5,13 @@ from aiokafka.errors import (
     InvalidConfigurationError,
     PolicyViolationError,
     TopicAlreadyExistsError,
-    for_code,
 )
 
 from coordinator.config import KafkaSettings
 from coordinator.errors import Unavailable
 from coordinator.protocol.codec import printable
 from coordinator.protocol.values import MAX_EXAMINED_BYTES, MAX_RECORD_BYTES
+from coordinator.transport.kafka.options import describe
 from coordinator.transport.ports import AnyTopic, Topic, kind_of
 
 HOUR_MS = 60 * 60 * 1000
@@ -80,7 +80,7 @@ async def create(
             if code in (PolicyViolationError.errno, InvalidConfigurationError.errno):
                 left[name] = _without_refused(asked[name], message)
             if left.get(name, asked[name]) == asked[name]:
-                cause = f"{for_code(code).__name__} {message}"
+                cause = f"{message} ({describe(code)})".lstrip()
                 raise Unavailable("kafka", f"Kafka would not create topic {name}: {cause}")
 
 

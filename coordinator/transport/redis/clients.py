@@ -20,8 +20,8 @@ from redis.asyncio.sentinel import (
     SentinelManagedSSLConnection,
 )
 from redis.backoff import NoBackoff
+from redis.exceptions import AuthenticationError, NoPermissionError, RedisError
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import RedisError
 from redis.maint_notifications import MaintNotificationsConfig
 
 from coordinator.config import RedisSettings
@@ -108,7 +108,12 @@ def _connection_classes(settings: RedisSettings) -> tuple[type, type]:
 def unavailable(error: BaseException, settings: RedisSettings) -> Unavailable:
     url = urlsplit(settings.url.get_secret_value())
     address = url.netloc.rpartition("@")[2] or url.path  # without the password
-    return Unavailable("redis", f"Redis at {address} is unavailable ({why_not(error, settings)})")
+    cause = why_not(error, settings)
+    if isinstance(error, NoPermissionError):
+        return Unavailable("redis", f"Redis at {address} refused ({cause}); see `coordinator acl`")
+    if isinstance(error, AuthenticationError):
+        return Unavailable("redis", f"Redis at {address} refused the login ({cause})")
+    return Unavailable("redis", f"Redis at {address} is unavailable ({cause})")
 
 
 def why_not(error: BaseException, settings: RedisSettings) -> str:

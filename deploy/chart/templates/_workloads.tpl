@@ -122,6 +122,8 @@ spec:
           {{- end }}
           {{- if not (or $values.bootstrap.enabled .hasNoKey) }}
           - secret: {name: {{ required (printf "%s needs a secret" $owner.name) .spec.secret | quote }}}
+          {{- else if regexMatch `_file":"[^"]` (toJson $values.config) }}
+          - secret: {name: {{ required (printf "%s needs a secret, for the files that `config` names" $owner.name) .spec.secret | quote }}}
           {{- else if .spec.secret }}
           - secret: {name: {{ quote .spec.secret }}, optional: true}
           {{- end }}

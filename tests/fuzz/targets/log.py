@@ -94,7 +94,11 @@ def recoveries(fuzz):
             assert not given.forged, "a forgery halted the reader"
         scanner = IncarnationScanner(_chain_at(None, None), chain.halt(0, "lost"))
         records = [*samples[:at], given.data, *samples[at + 1 :]]
-        begun = [scanner.read(offset, data) for offset, data in enumerate(records)][-1]
+        try:
+            begun = [scanner.read(offset, data) for offset, data in enumerate(records)][-1]
+        except TooOld:
+            assert not given.forged, "a forgery halted the reader"
+            begun = None
         assert begun is None or begun.state.copy() == tables
         fuzz.record(given, begun is not None and not (given.forged and at == 0))
 
