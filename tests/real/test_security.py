@@ -285,7 +285,7 @@ async def test_a_client_reaches_only_its_own_topics_and_cannot_write_redis(
     assert (could_read, could_write) == (reads, writes)
 
     async with aclosing(RedisProjection(config.redis, config.cell)) as projection:
-        with pytest.raises(Unavailable, match="no permissions.*coordinator acl"):
+        with pytest.raises(Unavailable, match=r"no permissions.*coordinator acl"):
             await projection.write(Write(clear=[]))
         keys = projection.keys
         for command in (
