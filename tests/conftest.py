@@ -1,3 +1,9 @@
+import os
+
+from coordinator.dev.local.servers import QUICK_START
+
+os.environ.setdefault("JAVA_TOOL_OPTIONS", QUICK_START)  # also for the stacks that the docs start
+
 pytest_plugins = ["coordinator.chaos.fixtures"]
 
 SLOWEST_FIRST = (

@@ -32,23 +32,29 @@ from tests.real import forked
 from tests.sdk.conftest import Recorder
 
 TIMEOUT_S = 60
+NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+"""For plain HTTP. Otherwise httpx loads every public root for each client, which takes 0.1 s."""
 
 
 async def until(look):
-    """Poll until `look` returns a true value, also while it raises `Unavailable`."""
+    """Poll until `look` returns a true value, also while it raises `Unavailable`.
+
+    A costly `look` is called less often, to leave the cores to the processes that it waits for.
+    """
     give_up, last = time.monotonic() + TIMEOUT_S, None
     while time.monotonic() < give_up:
+        began = time.process_time()
         try:
             last = look()
             if last := await last if inspect.isawaitable(last) else last:
                 return last
         except Unavailable as error:
             last = error
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(min(0.02 + 10 * (time.process_time() - began), 0.25))
     raise AssertionError(f"still {last!r} after {TIMEOUT_S} s")
 
 
-def answers(url, status, verify=True):
+def answers(url, status, verify=NO_ROOTS):
     try:
         return httpx.get(url, verify=verify).status_code == status
     except httpx.TransportError:
@@ -172,7 +178,7 @@ class RealCell:
         url = f"{'https' if ca_file else 'http'}://127.0.0.1:{free_port()}"
         listen = ["--listen", url.partition("//")[2], "--config", str(self.path)]
         self.api, _ = self.spawn("api", python("coordinator", "api", *listen, *options))
-        trust = ssl.create_default_context(cafile=ca_file)
+        trust = ssl.create_default_context(cafile=ca_file) if ca_file else NO_ROOTS
         await until(lambda: answers(f"{url}/readyz", 200, trust))
         return url
 

@@ -13,6 +13,7 @@ from benchmarks.system import REPLICAS, run_and_wait
 
 
 @pytest.mark.parametrize("side", comparisons.SIDES)
+@pytest.mark.long
 async def test_every_counted_cycle_took_a_fence_to_a_new_epoch(stack, tmp_path, side):
     (tmp_path / "logs").mkdir()
     servers = BenchServers(tmp_path, stack.address("kafka"), f"redis://{stack.address('redis')}")

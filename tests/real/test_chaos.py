@@ -31,6 +31,7 @@ async def serving(lab, *sandboxes):
         yield authority, handler
 
 
+@pytest.mark.long
 def test_a_run_from_the_command_line(tmp_path):
     names = [scenario["name"] for scenario in coordinator_json("chaos", "list")]
     assert names == [*SCENARIOS, "mixed", *WITH_AGENTS, *WITH_A_SUPERVISOR]

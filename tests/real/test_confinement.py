@@ -341,6 +341,7 @@ async def test_a_command_goes_on_through_the_next_owner_unless_exec_is_off(confi
         assert (status, "--no-exec" in said) == (1, True)
 
 
+@pytest.mark.long
 async def test_the_bundle_runs_in_a_root_folder_that_has_no_python(confined, image):
     async with confined(allow_exec=False) as box:
         for name in ("proc", "tmp", "keys"):

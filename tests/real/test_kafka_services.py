@@ -175,6 +175,7 @@ async def two_brokers(tmp_path):
             processes.kill_all()
 
 
+@pytest.mark.long
 async def test_a_reader_follows_the_leader_after_a_planned_move(two_brokers):
     kafka = two_brokers.settings().model_copy(update={"timeout_ms": 30_000})
     name = topic_name(kafka, Topic.LOG)
