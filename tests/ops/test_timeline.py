@@ -20,7 +20,7 @@ from tests.real.test_page import QUIET, SHOTS
 
 pytestmark = pytest.mark.browser
 
-SCREENSHOT_SEED = 24
+SCREENSHOT_SEED = 32
 HOSTILE = "</script><img/src=x/onerror=alert(1)>$data"
 
 
