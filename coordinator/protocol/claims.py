@@ -7,10 +7,10 @@ from pydantic import ValidationError
 from coordinator.protocol.codec import explain
 from coordinator.protocol.values import (
     U64,
-    Bytes,
     Count,
     Digest,
     Generation,
+    HeadFrame,
     Id,
     Incarnation,
     KeyId,
@@ -80,7 +80,7 @@ class Lease(Claims):
     receipts: Literal["required", "waived"] | None = None
     """What the replica's pool says about receipts."""
     heartbeat_ms: Count
-    head: Bytes
+    head: HeadFrame
 
 
 class SessionClaims(Claims):

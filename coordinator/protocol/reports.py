@@ -14,6 +14,7 @@ from coordinator.protocol.values import (
     Bytes,
     Capacity,
     Count,
+    HeadFrame,
     Id,
     Incoming,
     Line,
@@ -59,7 +60,7 @@ class Heartbeat(Model):
     load: Percent | None = None
     draining: bool | None = None
     """It is about to stop, and asks for its sessions to be moved first."""
-    head: Annotated[Bytes, Field(max_length=1024)] | None = None
+    head: HeadFrame | None = None
 
 
 class Applied(Model):

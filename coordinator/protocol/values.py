@@ -118,6 +118,7 @@ PolicyRevision = Annotated[int, Strict(), Field(ge=0, le=MAX_POLICY_REVISION)]
 
 Bytes = Annotated[bytes, Strict()]
 Digest = Annotated[bytes, Strict(), Field(min_length=32, max_length=32)]
+HeadFrame = Annotated[Bytes, Field(max_length=1024)]
 RawKey = Annotated[bytes, Strict(), Field(min_length=32, max_length=32)]
 Nonce = Annotated[bytes, Strict(), Field(min_length=16, max_length=16)]
 Policy = Annotated[bytes, Strict(), Field(max_length=MAX_POLICY_BYTES)]

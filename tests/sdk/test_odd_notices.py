@@ -22,9 +22,18 @@ def test_a_second_take_ends_the_first_session():
 def lease_notice(cell, owner, **changes):
     certificate = cell.state.keys[KEYS.cell.public.id].certificate
     terms = {"heartbeat": 1, "length_ms": 1000, "directive": 0, "heartbeat_ms": 100, "head": b""}
-    lease = Lease(cell="default", replica=owner.id, **terms | changes)
+    lease = Lease.model_construct(cell="default", replica=owner.id, **terms | changes)
     token = tokens.issue(KEYS.cell, lease, crt=certificate)
     return Notice(certificate=certificate, replica=owner.id, lease=token)
+
+
+def test_a_lease_whose_head_would_not_fit_in_a_heartbeat_is_ignored():
+    cell = Cell()
+    owner = cell.join("a")
+    for head in (bytes(1024), bytes(1025)):
+        owner.table.receive(lease_notice(cell, owner, head=head), owner.now)
+        owner.table.send_heartbeat(owner.now)
+        assert owner.table.outbox["heartbeat"].head == bytes(1024)
 
 
 def test_a_lease_cannot_make_a_replica_beat_without_a_pause():
