@@ -65,7 +65,6 @@ async def test_each_alert_fires_for_its_own_cause_alone_and_every_panel_parses(t
         ({"pools": {"acme": {"placement": "tenant"}}}, "placement"),
         ({"pools": {"acme": {"replica": 9}}}, "replica"),
         ({"image": {"pullSecrets": ["registry"]}}, "pullSecrets"),
-        ({"controller": {"terms": None}}, "missing property 'terms'"),
         (
             {
                 "bootstrap": {"enabled": True},

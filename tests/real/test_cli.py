@@ -182,7 +182,7 @@ async def test_the_local_stack_starts_what_is_missing_and_keeps_its_data(tmp_pat
     try:
         first = local("up", "--dir", directory, "--workers", "2", "--lease", "3")
         pids = {process["pid"]: process["role"] for process in first["processes"]}
-        assert sorted(pids.values()) == ["kafka", "redis", "worker", "worker"]
+        assert sorted(pids.values()) == ["kafka", "redis", "usage", "worker", "worker"]
         listeners = [c for pid in pids for c in psutil.Process(pid).net_connections()]
         assert {c.laddr.ip for c in listeners if c.status == "LISTEN"} == {"127.0.0.1"}
         assert local("status", "--dir", directory) == first

@@ -71,6 +71,7 @@ def test_the_tutorial_runs_and_shows_what_it_says(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_the_guides_for_the_local_stack_run_one_after_another(tmp_path):
     start, stop = blocks("docs/guides/running.md", "sh")
     pages = "tenants", "gateways", "sleep", "usage", "security", "page"

@@ -12,7 +12,7 @@
 {{- if and (lt (int .Values.bootstrap.replication) 3) (not .Values.config.development) }}
 {{- fail "bootstrap.replication is under 3, so the loss of a broker can lose the log; to accept that, set config.development" }}
 {{- end }}
-{{- if and .Values.controller.enabled (not .Values.controller.terms.templates) }}
+{{- if and .Values.controller.enabled (not (.Values.controller.terms).templates) }}
 {{- fail "controller.terms.templates is required, such as {default: {pool: NAME}}" }}
 {{- end }}
 {{- $plan := dict
@@ -22,7 +22,7 @@
   "secrets" $secrets
   "replication" .Values.bootstrap.replication
   "authority" .Values.controller.authority
-  "authority_terms" .Values.controller.terms
+  "authority_terms" (.Values.controller.terms | default dict)
   "pools" $pools
 }}
 {{- $spec := merge (dict "resources" .Values.controller.resources) .Values.bootstrap (pick .Values.controller "nodeSelector" "tolerations") }}
