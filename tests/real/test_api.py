@@ -13,7 +13,7 @@ import jwt
 import pytest
 
 from coordinator import Fence, SigningKey
-from coordinator.dev.local.processes import terminate
+from coordinator.dev.local.processes import python, terminate
 from coordinator.replay import snapshots
 from coordinator.replay.log_reader import records
 from coordinator.transport.ports import Message, Topic
@@ -238,8 +238,14 @@ async def test_with_no_worker_reads_work_and_a_commands_outcome_is_unknown(deplo
 
 @pytest.mark.long
 async def test_schemathesis_finds_nothing(api, tmp_path):
-    async with api() as (cell, _):
+    async with api() as (cell, http):
+        cell.spawn("usage", python("coordinator", "usage", "serve", "--config", str(cell.path)))
         await cell.start_replica("a")
+
+        async def is_counted():
+            return (await http.get("/v1/usage?workspace=default")).is_success
+
+        await until(is_counted)
         (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.workspace" = "default"\n')
         checks = [
             "not_a_server_error",
