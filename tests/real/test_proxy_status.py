@@ -129,7 +129,7 @@ def test_three_commands_and_a_policy_govern_a_sandbox(tmp_path):
                 "processes"
             ]
         ]
-        assert roles == ["credentials", "kafka", "redis", "supervisor", "supervisor", "worker"]
+        assert roles == ["credentials", "kafka", "redis", *["supervisor"] * 2, "usage", "worker"]
         with (folder / "proxy" / "supervisor.yaml").open("a") as settings:
             settings.write("aliases: {api.example.com: 127.0.0.1}\n")  # so no name is looked up
         terminate(Stack(folder).running("supervisor"), 0)
