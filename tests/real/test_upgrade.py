@@ -170,6 +170,7 @@ class UpgradeRun(FaultRun):
         return Config.load(self.lab.config(CLIENT))
 
 
+@pytest.mark.long
 @pytest.mark.timeout(480)
 async def test_the_released_commit_is_upgraded_rolled_back_and_finalized_under_load(
     released, tmp_path
