@@ -104,7 +104,7 @@ def commands(fuzz):
 
 @target(rounds=5)
 def declarations(fuzz):
-    cell, random = fresh_cell(), fuzz.random
+    cell, random, declared = fresh_cell(), fuzz.random, 0
     for _ in range(INPUTS):
         plain = fuzz.mutate.encoded(corpus.DECLARATION)
         if random.random() < 0.02:
@@ -113,7 +113,9 @@ def declarations(fuzz):
         given = Input(fuzz.mutate.mutate_bytes(packed) if random.random() < 0.1 else packed)
         options = {"prune": random.random() < 0.3, "dry_run": random.random() < 0.1}
         command = c.COMMANDS.encode(c.Configure(declaration=given.data, **options))
-        accepted = _send_command(fuzz, cell, command, size=len(plain))
+        declared += len(plain)  # pruning writes an event for each thing that was declared before
+        size = declared if options["prune"] else len(plain)
+        accepted = _send_command(fuzz, cell, command, size=size)
         assert fuzz.problems <= MAX_PROBLEMS
         fuzz.record(given, accepted)
     cell.assert_healthy(random)
