@@ -24,6 +24,7 @@ class Step(Enum):
     ENROL = auto()
     """Dial the pod's runtime, and admit, restart or resume the sandbox with its key."""
     NOTE_SUSPENDING = auto()
+    """It precedes the suspension in the cell, so that any later resume keeps the generation."""
     SUSPEND = auto()
     SUSPEND_IF_IDLE = auto()
     RESUME = auto()
@@ -93,15 +94,18 @@ def next_step(view: View) -> Step | None:
     step = _while_suspended(view) if spec.operating_mode == "Suspended" else _while_running(view)
     is_outdated = view.row and view.row.admission and view.terms.differ_from(view.row)
     # A pod never starts under older terms, and nothing that takes authority away waits for them.
-    return Step.REVISE if is_outdated and step not in (Step.REVOKE, Step.SUSPEND) else step
+    is_urgent = step in (Step.REVOKE, Step.NOTE_SUSPENDING, Step.SUSPEND)
+    return Step.REVISE if is_outdated and not is_urgent else step
 
 
 def _while_suspended(view: View) -> Step | None:
     if view.note == str(view.sandbox.metadata.generation):
         return Step.START_POD if view.goal is Phase.PENDING else None
-    if view.goal is Phase.PENDING and view.live_pod and view.is_enrolled:
-        return Step.NOTE_SUSPENDING if view.note is None else None
-    return Step.SUSPEND
+    if view.goal is not Phase.PENDING:
+        return Step.SUSPEND
+    if view.note is None:
+        return Step.NOTE_SUSPENDING
+    return None if view.live_pod and view.is_enrolled else Step.SUSPEND
 
 
 def _while_running(view: View) -> Step | None:
