@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -29,9 +30,15 @@ def run_session(script, folder, config=None):
         {"COORDINATOR_CONFIG": str(config)} if config else {}
     )
     command = ["bash", "-ec", f"trap 'kill -KILL $(jobs -p) 2>/dev/null || true' EXIT\n{script}"]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stdout + done.stderr
-    return done.stdout
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(command, cwd=folder, env=environment, text=True, **options) as shell:
+        try:
+            printed, errors = shell.communicate()
+        except BaseException:  # such as the test's timeout, after which the trap does not run
+            os.killpg(shell.pid, signal.SIGKILL)
+            raise
+    assert (shell.returncode, "Traceback" in errors) == (0, False), printed + errors
+    return printed
 
 
 def test_the_readmes_session_runs(tmp_path):
