@@ -139,7 +139,11 @@ def test_three_commands_and_a_policy_govern_a_sandbox(tmp_path):
         curl = "curl", "-qs", "--proxy", started["proxy"], "--cacert", started["ca"], "-X", "DELETE"
         denied = subprocess.run([*curl, "https://api.example.com/items"], capture_output=True)
         assert json.loads(denied.stdout)["error"] == "policy_denied"
-        assert coordinator_json(*govern) == started
+        again = coordinator_json(*govern)
+        for each in (started, again):  # the owner reports these in its own time
+            for name in ("version", "idle_since_ms"):
+                each["sandbox"].pop(name, None)
+        assert again == started
         elsewhere = "--runtime-key", str(SigningKey.generate().public)
         coordinator_json("sandbox", "resume", "box", *elsewhere, config=Stack(folder).config)
         assert coordinator_json(*govern)["sandbox"]["phase"] == "active"
