@@ -22,9 +22,11 @@ class PlanModel:
         self.left_quietly: set[Session] = set()
         self.slept_after: dict[Session, float] = {}
         """For each conditional suspend, when the log held the idleness that it named."""
-        self.rebalanced_at: list[float] = []
+        self.rebalances: list[tuple[float, float]] = []
+        """When each was planned, and for how many seconds the replicas had not changed by then."""
         self.standing: dict[str, str] = {}
         self._level = 1
+        self._changed_ms = 0
         self._deadlines: dict[str, float] = {}
         self._planned: dict[Session, tuple[int, str]] = {}
         self._first_asked: dict[tuple[Session, str], int] = {}
@@ -36,6 +38,9 @@ class PlanModel:
     def add(self, batch: AcceptedBatch) -> None:
         promised: dict[SandboxRef, tuple[int, str]] = {}
         for event in (event for decision in batch.decisions for event in decision["events"]):
+            is_drained = (event["kind"], event.get("cause")) == ("session_released", "drained")
+            if is_drained or event["kind"] in ("replica_joined", "replica_ended"):
+                self._changed_ms = batch.connected_ms
             if "epoch" in event:
                 found = self._apply_session_event(batch, event, promised)
                 self.violations += [f"batch {batch.seq}: {text}" for text in found]
@@ -62,7 +67,9 @@ class PlanModel:
         if kind == "move_planned":
             self._planned[session] = batch.seq, event["successor"]
             self._first_asked.setdefault((session, event["successor"]), batch.seq)
-            self.rebalanced_at += [batch.landed] if cause == "rebalanced" else []
+            if cause == "rebalanced":
+                quiet_s = (batch.connected_ms - self._changed_ms) / 1000
+                self.rebalances.append((batch.landed, quiet_s))
         elif kind == "release_cancelled":
             self._planned.pop(session, None)
         elif kind == "release_requested" and cause == "suspended":
@@ -121,7 +128,10 @@ def check(history: History, model: LogModel, plans: PlanModel) -> Iterator[str]:
 
 
 def _after_a_deploy(history: History, model: LogModel, plans: PlanModel) -> Iterator[str]:
-    if any(since < at < until for since, until in history.deploys for at in plans.rebalanced_at):
+    # The cell takes a deploy that pauses for a lease to be over. It counts that lease from the last
+    # heartbeat of a replica that has ended, so only half is demanded here.
+    early = [at for at, quiet_s in plans.rebalances if quiet_s < history.lease_s / 2]
+    if any(since < at < until for since, until in history.deploys for at in early):
         yield "a session was moved in mid-deploy, when it might have to move again"
     if (final := history.final_state) is not None:
         held = Counter(

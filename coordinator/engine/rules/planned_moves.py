@@ -133,9 +133,9 @@ def _spread(context: RuleContext, out: Emitter, pool: str) -> None:
     if too_late or state.level < 2 or state.pools[pool].terms.local:
         del index.spreading[pool]
         return
-    if now_ms < _next_spread_ms(context, pool):
-        return
     if any(state.held[each] for each in index.draining if each in tally.replicas):
+        tally.changed_at_ms = now_ms
+    if now_ms < _next_spread_ms(context, pool):
         return
     while out.has_room and tally.preparing + tally.recovering < SPREAD_BATCH:
         if events := _even_out(context, pool):

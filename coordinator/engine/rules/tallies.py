@@ -71,7 +71,7 @@ class PoolTally:
     preparing: int = 0
     """Its sessions that have a plan, and those of them whose successors are not ready yet."""
     changed_at_ms: int = 0
-    """About when a replica last joined or ended."""
+    """About when a replica last joined, ended, or held sessions while it drained."""
     drained_at_ms: int | None = None
     """About when a replica last ended after a drain."""
     balanced_at_ms: int | None = None

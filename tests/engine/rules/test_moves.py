@@ -136,6 +136,20 @@ def test_a_deploy_ends_even_with_few_moves(cell, surge):
         assert (sum(n * count for n, count in counted.items()), max(counted)) == (100, 2)
 
 
+def test_the_spread_waits_again_after_a_drain_that_outlasts_a_lease(cell):
+    for name in "abc":
+        cell.join(name)
+    cell.admit_many(30).join("d")
+    stop(cell, "a")
+    for name in "ef":
+        cell.join(name)
+    busy = next(iter(cell.replicas["b"].handler_runs))
+    set_busy(cell, busy, True).operate(c.Drain, "b", deadline_ms=60_000)
+    set_busy(cell.advance(leases=2), busy, False).advance(cell.timing.lease_ms // 2)
+    assert loads(cell) == {"b": 0, "c": 10, "d": 10, "e": 5, "f": 5}
+    assert sorted(loads(cell.advance(leases=1)).values()) == [0, 7, 7, 8, 8]
+
+
 def test_a_new_replica_alone_moves_nothing(cell):
     cell.join("a")
     cell.admit_many(4).join("b")
