@@ -42,6 +42,10 @@ class SpanRecorder:
     def add(self, session: Session, replica: Replica) -> _Watched:
         return self._sessions.setdefault(session, _Watched(replica.id, replica.name))
 
+    def one_served_by(self, name: str) -> Session | None:
+        held = (session for session, watched in self._sessions.items() if watched.name == name)
+        return next(filter(check_passes, held), None)
+
     def forget(self, name: str) -> None:
         """Close the spans of a replica whose process has died."""
         for session, watched in list(self._sessions.items()):

@@ -76,6 +76,7 @@ LAST_CAUGHT_BY = {
     "no_death_notice": 0,
     "no_spread": 7,
     "spread_in_mid_deploy": 7,
+    "spread_during_a_long_drain": 16,
     "suspend_by_the_log_alone": 2,
     "advice_at_once": 0,
     "no_wait_for_a_delegate": 5,
@@ -326,6 +327,19 @@ def spread_in_mid_deploy(patch):
     patch.setattr(planned_moves, "_spread", at_once)
 
 
+def spread_during_a_long_drain(patch):
+    """The wait before a spread runs on while a replica is still draining."""
+    spread = planned_moves._spread
+
+    def unaware_of_drains(context, out, pool):
+        index = context.state.index
+        draining, index.draining = index.draining, {}
+        spread(context, out, pool)
+        index.draining = draining
+
+    patch.setattr(planned_moves, "_spread", unaware_of_drains)
+
+
 def suspend_by_the_log_alone(patch):
     """The owner reports no new work, so the cell believes that the sandbox is still idle."""
     patch.setattr(work.WorkTracker, "note_use", lambda tracker, assignment: None)
@@ -402,6 +416,7 @@ MUTANTS = [
     (no_death_notice, SEAMLESS, "was seen to die"),
     (no_spread, SEAMLESS, "after a deploy"),
     (spread_in_mid_deploy, SEAMLESS, "in mid-deploy"),
+    (spread_during_a_long_drain, SEAMLESS, "in mid-deploy"),
     (suspend_by_the_log_alone, SEAMLESS, "had worked since"),
     (advice_at_once, SEAMLESS, "advised before"),
 ]

@@ -21,25 +21,43 @@ def test_a_successor_may_have_prepared_for_a_plan_that_was_called_off(asked_befo
     assert (plans.violations == []) == is_legal
 
 
+SLOW_DRAIN = [{"kind": "session_reserved", "epoch": 1}, {"kind": "drain_started"}]
+
+
+def violations_of_a_spread(at_ms, *batches):
+    """Check a spread in a deploy with a lease of 10 s, after batches of a time and some events."""
+    plans, about = PlanModel(), {"workspace": "w", "sandbox": "box", "replica": "a"}
+    spread = {"kind": "move_planned", "cause": "rebalanced", "epoch": 2, "successor": "b"}
+    for seq, (ms, events) in enumerate([*batches, (at_ms, [spread])]):
+        decisions = [{"events": [about | event for event in events]}]
+        plans.add(SimpleNamespace(seq=seq, landed=5, connected_ms=ms, decisions=decisions))
+    history = SimpleNamespace(
+        deploys=[(0, 9)], lease_s=10, work=[], requests=[], seen_dead=[], final_state=None
+    )
+    return len(list(check_plans(history, SimpleNamespace(replicas={}), plans)))
+
+
 @pytest.mark.parametrize(("quiet_ms", "found"), [(0, 1), (4000, 1), (10_000, 0)])
 @pytest.mark.parametrize(
     "change",
     [
-        {"kind": "replica_joined"},
         {"kind": "replica_ended", "standing": "left"},
+        {"kind": "replica_uncordoned"},
         {"kind": "session_released", "cause": "drained", "epoch": 1},
     ],
 )
-def test_sessions_may_spread_during_a_deploy_only_if_it_has_paused(change, quiet_ms, found):
-    plans, about = PlanModel(), {"workspace": "w", "sandbox": "box", "replica": "a"}
-    spread = {"kind": "move_planned", "cause": "rebalanced", "epoch": 2, "successor": "b"}
-    for seq, (at_ms, event) in enumerate([(50_000, change), (50_000 + quiet_ms, spread)]):
-        decisions = [{"events": [about | event]}]
-        plans.add(SimpleNamespace(seq=seq, landed=5, connected_ms=at_ms, decisions=decisions))
-    history = SimpleNamespace(
-        deploys=[(0, 9)], lease_s=10, work=[], requests=[], seen_dead=[], final_state=None
-    )
-    assert len(list(check_plans(history, SimpleNamespace(replicas={}), plans))) == found
+def test_sessions_may_spread_only_some_time_after_a_drain(change, quiet_ms, found):
+    assert violations_of_a_spread(50_000 + quiet_ms, (0, SLOW_DRAIN), (50_000, [change])) == found
+
+
+@pytest.mark.parametrize(("quiet_ms", "found"), [(0, 1), (4000, 1), (10_000, 0)])
+def test_sessions_may_spread_only_some_time_after_a_replica_joins(quiet_ms, found):
+    joined = 50_000, [{"kind": "replica_joined"}]
+    assert violations_of_a_spread(50_000 + quiet_ms, joined) == found
+
+
+def test_sessions_may_not_spread_while_a_draining_replica_holds_one():
+    assert violations_of_a_spread(50_000, (0, SLOW_DRAIN)) == 1
 
 
 def test_a_replica_that_expired_and_joined_again_is_judged_by_its_last_id():

@@ -27,6 +27,8 @@ class PlanModel:
         self.standing: dict[str, str] = {}
         self._level = 1
         self._changed_ms = 0
+        self._draining: set[str] = set()
+        self._held: Counter[str] = Counter()
         self._deadlines: dict[str, float] = {}
         self._planned: dict[Session, tuple[int, str]] = {}
         self._first_asked: dict[tuple[Session, str], int] = {}
@@ -38,14 +40,25 @@ class PlanModel:
     def add(self, batch: AcceptedBatch) -> None:
         promised: dict[SandboxRef, tuple[int, str]] = {}
         for event in (event for decision in batch.decisions for event in decision["events"]):
-            is_drained = (event["kind"], event.get("cause")) == ("session_released", "drained")
-            if is_drained or event["kind"] in ("replica_joined", "replica_ended"):
-                self._changed_ms = batch.connected_ms
+            self._note_changes_of_replicas(batch, event)
             if "epoch" in event:
                 found = self._apply_session_event(batch, event, promised)
                 self.violations += [f"batch {batch.seq}: {text}" for text in found]
             else:
                 self._apply_other_event(batch, event)
+
+    def _note_changes_of_replicas(self, batch: AcceptedBatch, event: Fields) -> None:
+        """A pool changes when a replica joins or ends, and while a draining one holds a session."""
+        kind = event["kind"]
+        is_draining = any(self._held[replica] for replica in self._draining)
+        if is_draining or kind in ("replica_joined", "replica_ended"):
+            self._changed_ms = batch.connected_ms
+        if kind == "drain_started":
+            self._draining.add(event["replica"])
+        elif kind in ("replica_uncordoned", "replica_ended"):
+            self._draining.discard(event["replica"])
+        elif kind in ("session_reserved", "session_released"):
+            self._held[event["replica"]] += 1 if kind == "session_reserved" else -1
 
     def _apply_other_event(self, batch: AcceptedBatch, event: Fields) -> None:
         kind = event["kind"]

@@ -24,6 +24,7 @@ FAULT_LEASES = 4
 FINAL_FAULT_SHARE = 0.35
 """The share of the seeds that end with one more fault."""
 POOL_OUTAGE_S, KAFKA_OUTAGE_S = 45, 60
+SLOW_DRAIN_LEASES = 1.2
 BUSY, BYSTANDERS = 5, 1
 """How many sandboxes the workload changes, and how many it leaves running untouched."""
 _STATE_OF_LOG_EVENT = {
@@ -119,23 +120,37 @@ async def _final_fault(cluster: SimCluster) -> None:
 
 
 async def _deploy(cluster: SimCluster) -> None:
-    """Stop each replica and start another, one at a time, and then let the sessions spread."""
+    """Stop each replica and start another, one at a time, and then let the sessions spread.
+
+    In half of the deploys the pool also grows, and then a busy session delays each drain.
+    """
     clock, history = cluster.clock, cluster.history
     await cluster.clients.operate("finalize_upgrade")
     await clock.sleep(history.lease_s)
-    old, began = list(cluster.replicas), clock.now()
-    for node in old:
-        fault = Fault("deploy", node.process.name, clock.now(), proof="it was replaced")
-        history.faults.append(fault)
-        if node in cluster.replicas:
-            cluster.drain(node)
-        while node in cluster.replicas or sum(r.ready for r in cluster.replicas.values()) < len(
-            old
-        ):
-            await clock.sleep(0.5)
-        fault.ended = clock.now()
-    history.deploys.append((began + 1, clock.now()))
-    await clock.sleep(history.lease_s)
+    (first, *rest), began = cluster.replicas, clock.now()
+    await _replace(cluster, first, 1 + len(rest), busy_s=0)
+    added = [cluster.run_replica()] if cluster.random.random() < 0.5 else []
+    busy_s = SLOW_DRAIN_LEASES * history.lease_s if added else 0
+    async with background(*added):
+        for node in rest:
+            await _replace(cluster, node, 1 + len(rest) + len(added), busy_s)
+        history.deploys.append((began + 1, clock.now()))
+        await clock.sleep(history.lease_s)
+
+
+async def _replace(cluster: SimCluster, node: SimNode, pool_size: int, busy_s: float) -> None:
+    """Drain a replica while one of its sessions is busy, and wait until the pool is full again."""
+    clock, replicas = cluster.clock, cluster.replicas
+    fault = Fault("deploy", node.process.name, clock.now(), proof="it was replaced")
+    cluster.history.faults.append(fault)
+    if node in replicas:
+        cluster.drain(node)
+        if busy_s and (session := cluster.recorder.one_served_by(node.process.name)):
+            with session.busy():
+                await clock.sleep(busy_s)
+    while node in replicas or sum(replica.ready for replica in replicas.values()) < pool_size:
+        await clock.sleep(0.5)
+    fault.ended = clock.now()
 
 
 def _kill_an_owner(cluster: SimCluster, owner: SimNode) -> None:
